@@ -1,0 +1,1 @@
+"""A KV-cache-aware router and gateway for fleets of vLLM workers."""

@@ -1,0 +1,55 @@
+"""What can go wrong, in terms that every dialect can word for its own clients."""
+
+import enum
+
+
+class Fault(enum.Enum):
+    INVALID = "invalid"
+    CONTEXT_OVERFLOW = "context_overflow"
+    UNAUTHENTICATED = "unauthenticated"
+    FORBIDDEN = "forbidden"
+    UNKNOWN_MODEL = "unknown_model"
+    NOT_FOUND = "not_found"
+    WRONG_METHOD = "wrong_method"
+    SLOW_SENDER = "slow_sender"
+    TOO_LARGE = "too_large"
+    RATE_LIMITED = "rate_limited"  # this tenant asks for too much
+    OVERLOADED = "overloaded"  # everyone together does
+    UNAVAILABLE = "unavailable"  # no worker, or no Redis, can serve it for now
+    WORKER_FAILED = "worker_failed"
+    INTERNAL = "internal"
+
+
+class RequestError(Exception):
+    """One request is refused or has failed. The message goes to its client, never to a log."""
+
+    def __init__(
+        self,
+        message: str,
+        fault: Fault = Fault.INVALID,
+        *,
+        param: str | None = None,
+        retry_after_s: float | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.message = message
+        self.fault = fault
+        self.param = param
+        self.retry_after_s = retry_after_s
+
+
+class ContextOverflowError(RequestError):
+    """The prompt leaves no room for a reply. Clients compact on their own wording of this."""
+
+    def __init__(self, prompt_tokens: int, context_tokens: int) -> None:
+        super().__init__(
+            f"This model's maximum context length is {context_tokens} tokens. "
+            f"However, your prompt has {prompt_tokens} tokens, which leaves no room for a reply.",
+            Fault.CONTEXT_OVERFLOW,
+        )
+        self.prompt_tokens = prompt_tokens
+        self.context_tokens = context_tokens
+
+
+class SetupError(Exception):
+    """The operator's files or settings cannot be used. The message is one line that names the cause."""

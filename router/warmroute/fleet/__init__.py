@@ -1,0 +1,1 @@
+"""Talking to workers and to other replicas."""

@@ -1,0 +1,79 @@
+"""The one request that every dialect becomes, and the prompt that it renders to."""
+
+from __future__ import annotations
+
+import enum
+from array import array
+from typing import Any
+
+import msgspec
+
+JsonObject = dict[str, Any]
+
+
+class Conversation(msgspec.Struct, kw_only=True):
+    """All that decides a chat prompt's ids. Messages and tools have OpenAI chat's shape."""
+
+    messages: list[JsonObject]
+    tools: list[JsonObject] | None = None
+    tool_choice: str | JsonObject | None = None
+    response_format: JsonObject | None = None
+    thinking: bool | None = None  # None leaves it to the model
+    reasoning_effort: str | None = None
+    documents: list[JsonObject] | None = None
+    chat_template: str | None = None
+    template_arguments: JsonObject = {}
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    add_special_tokens: bool = False
+    truncate_prompt_tokens: int | None = None
+    truncation_side: str | None = None
+    echo: bool = False  # the reply quotes the prompt, which vLLM does only if it renders it
+
+
+class PlainPrompts(msgspec.Struct, kw_only=True):
+    """Prompts that no template touches: text or ids, for completions and embeddings."""
+
+    prompts: list[str | list[int]]
+    add_special_tokens: bool = True
+    truncate_prompt_tokens: int | None = None
+    truncation_side: str | None = None
+
+
+class WorkerRoute(enum.StrEnum):
+    CHAT = "/v1/chat/completions"
+    COMPLETIONS = "/v1/completions"
+    EMBEDDINGS = "/v1/embeddings"
+
+
+class Request(msgspec.Struct, kw_only=True):
+    route: WorkerRoute
+    model: str | None
+    input: Conversation | PlainPrompts
+    stream: bool = False
+    max_tokens: int | None = None
+    choice_count: int = 1
+    cache_salt: str | None = None
+    priority: int | None = None  # lower goes first, as in vLLM
+    unstreamable: bool = False  # vLLM answers it only whole: prompt_logprobs, beam search, embeddings
+    options: JsonObject = {}  # sampling and unknown fields, passed on as they are
+    repairs: list[str] = []  # the kind of each item that the dialect mended or skipped
+
+
+class PromptMode(enum.StrEnum):
+    IDS = "ids"  # the worker executes exactly our ids
+    WORKER = "worker"  # the worker renders; our ids only identify the prefix and are never sent
+
+
+class Prompt(msgspec.Struct, kw_only=True):
+    mode: PromptMode
+    ids: array[int]  # type code "I"
+    ids_json: bytes  # the ids joined by commas; empty in worker mode
+    unbilled_tokens: int = 0  # the tail of the prompt that usage leaves out
+    worker_fields: JsonObject = {}  # messages, tools and template arguments for the worker's body
+    repairs: list[str] = []
+
+    def billed_tokens(self, executed_tokens: int | None = None) -> int:
+        """The prompt tokens in usage and in counting. Worker mode passes the worker's own count."""
+        executed = len(self.ids) if executed_tokens is None else executed_tokens
+        return max(executed - self.unbilled_tokens, 0)

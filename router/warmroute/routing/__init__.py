@@ -1,0 +1,1 @@
+"""Where and when a prompt runs. Pure: time is an argument."""

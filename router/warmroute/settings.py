@@ -1,0 +1,114 @@
+"""Every setting, declared once. Flags, WARMROUTE_* variables and TOML keys are derived from these fields."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+Count = Annotated[int, Meta(gt=0)]
+Seconds = Annotated[float, Meta(gt=0)]
+PriorityClass = Literal["high", "normal", "low"]
+
+
+def _doc(description: str) -> Meta:
+    return Meta(description=description)
+
+
+class RenderSettings(Struct, kw_only=True, forbid_unknown_fields=True):
+    """How a model's prompts are made. The router and its workers must agree on these."""
+
+    model: Annotated[str, _doc("A hub id, a folder or a .gguf file.")]
+    revision: Annotated[str | None, _doc("The hub revision of the model.")] = None
+    tokenizer: Annotated[str | None, _doc("Take the tokenizer from another hub id, folder or file.")] = None
+    chat_template: Annotated[
+        str | None, _doc("A Jinja template: a file, its text, or the name of one of the model's own.")
+    ] = None
+    served_model_name: Annotated[
+        str | None, _doc("The model's name for clients and on workers; by default, MODEL as given.")
+    ] = None
+    default_chat_template_kwargs: Annotated[
+        dict[str, Any], _doc("Template arguments for every request, as a JSON object.")
+    ] = {}
+    trust_remote_code: Annotated[bool, _doc("Run the checkpoint's own Python renderer.")] = False
+    control_tokens_in_content: Annotated[
+        Literal["text", "tokens"],
+        _doc("What a control string in a message becomes. vLLM and transformers make it a token."),
+    ] = "text"
+    trust_request_chat_template: Annotated[bool, _doc("Let a request bring its own template.")] = False
+    system_messages: Annotated[
+        Literal["auto", "keep", "fold"],
+        _doc("Whether a system message in mid-conversation keeps its role or joins its neighbour."),
+    ] = "auto"
+    strict: Annotated[bool, _doc("Refuse broken history rather than repair it.")] = False
+    fast_engines: Annotated[bool, _doc("Use faster engines that agree with the reference ones.")] = True
+    prompt_cache_mib: Annotated[int, Meta(ge=0), _doc("Memory for reusing ids across turns.")] = 256
+
+    @property
+    def served_name(self) -> str:
+        return self.served_model_name or self.model
+
+
+class ModelSettings(RenderSettings, kw_only=True, forbid_unknown_fields=True):
+    """One model and its workers."""
+
+    worker: Annotated[
+        list[str], _doc("A worker's URL. dns+http://NAME:PORT means every address of NAME.")
+    ] = []
+    kv_events: Annotated[
+        list[str], _doc("WORKER_URL=ENDPOINT[,REPLAY_ENDPOINT], for a worker that does not list its own.")
+    ] = []
+    worker_api_key: Annotated[str | None, _doc("The key that the workers ask for.")] = None
+    alias: Annotated[list[str], _doc("Another name for the model; * is a wildcard.")] = []
+    policy: Annotated[
+        Literal["warmroute", "round_robin"], _doc("round_robin is a baseline for comparisons.")
+    ] = "warmroute"
+    max_queue_wait_s: Annotated[Seconds, _doc("The longest that a request waits in the router.")] = 120.0
+    max_queue_length: Annotated[Count, _doc("How many requests may wait in the router.")] = 2048
+    probe_interval_s: Annotated[Seconds, _doc("Time between health probes of a worker.")] = 1.0
+    stall_timeout_s: Annotated[
+        Seconds, _doc("How long a busy worker may send no token before it is tested for a hang.")
+    ] = 30.0
+
+
+class TenantSettings(Struct, kw_only=True, forbid_unknown_fields=True):
+    """A holder of API keys. Given in the TOML file only."""
+
+    name: Annotated[str, Meta(pattern=r"^[A-Za-z0-9_.-]{1,64}$"), _doc("Shown in logs and metrics.")]
+    keys: Annotated[list[Annotated[str, Meta(min_length=1)]], Meta(min_length=1), _doc("Its API keys.")]
+    models: Annotated[list[str], _doc("The models it may use; * is a wildcard.")] = ["*"]
+    requests_per_minute: Annotated[Count | None, _doc("Its request rate.")] = None
+    tokens_per_minute: Annotated[Count | None, _doc("Its rate of prompt and output tokens.")] = None
+    max_concurrency: Annotated[Count | None, _doc("How many requests it may have open.")] = None
+    priority: Annotated[PriorityClass, _doc("The highest class that its requests can have.")] = "normal"
+    cache_group: Annotated[str | None, _doc("Tenants of one group share cached prefixes.")] = None
+
+
+class ServerSettings(Struct, kw_only=True, forbid_unknown_fields=True):
+    """The router as a whole."""
+
+    host: Annotated[str, _doc("The address to listen on.")] = "127.0.0.1"
+    port: Annotated[int, Meta(ge=0, le=65535), _doc("The port to listen on.")] = 8000
+    api_key: Annotated[list[Annotated[str, Meta(min_length=1)]], _doc("A key that clients may use.")] = []
+    admin_key: Annotated[Annotated[str, Meta(min_length=1)] | None, _doc("The key for /admin.")] = None
+    allow_unauthenticated: Annotated[bool, _doc("Listen beyond loopback with no API key.")] = False
+    tls_cert: Annotated[str | None, _doc("Serve HTTPS with this PEM certificate chain.")] = None
+    tls_key: Annotated[str | None, _doc("The certificate's private key.")] = None
+    redis: Annotated[str | None, _doc("A redis://, rediss:// or unix:// URL that replicas share.")] = None
+    processes: Annotated[Count, _doc("Router processes behind the one port.")] = 1
+    drain_timeout_s: Annotated[Seconds, _doc("How long open requests may take after SIGTERM.")] = 120.0
+    keep_alive_interval_s: Annotated[Seconds, _doc("Silence after which a stream gets a keep-alive.")] = 15.0
+    client_timeout_s: Annotated[Seconds, _doc("How long a client may stall, sending or reading.")] = 60.0
+    max_body_mib: Annotated[Count, _doc("The largest request body, after decompression.")] = 64
+    max_pending_mib: Annotated[Count, _doc("All the bodies that wait for a worker, together.")] = 1024
+    response_ttl_s: Annotated[Seconds, _doc("How long a stored response is kept.")] = 3600.0
+    response_store_mib: Annotated[Count, _doc("Room for stored responses.")] = 256
+    log_level: Annotated[Literal["debug", "info", "warning", "error"], _doc("The least level logged.")] = (
+        "info"
+    )
+    log_format: Annotated[Literal["auto", "text", "json"], _doc("auto is text on a terminal.")] = "auto"
+    otlp_endpoint: Annotated[str | None, _doc("Send OpenTelemetry spans to this OTLP/HTTP URL.")] = None
+
+
+class Settings(Struct, kw_only=True):
+    server: ServerSettings
+    models: list[ModelSettings]
+    tenants: list[TenantSettings] = []

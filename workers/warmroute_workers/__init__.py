@@ -1,0 +1,1 @@
+"""Workers for warmroute: real vLLM, and a simulation of it."""

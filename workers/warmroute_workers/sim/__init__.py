@@ -1,0 +1,1 @@
+"""A simulated vLLM: the engine model and its HTTP face."""

@@ -1,0 +1,1 @@
+"""Installing and launching vLLM, and the add-on that runs inside it."""
