@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 Count = Annotated[int, Meta(gt=0)]
 Seconds = Annotated[float, Meta(gt=0)]
@@ -74,7 +74,9 @@ class TenantSettings(Struct, kw_only=True, forbid_unknown_fields=True):
 
     name: Annotated[str, Meta(pattern=r"^[A-Za-z0-9_.-]{1,64}$"), _doc("Shown in logs and metrics.")]
     keys: Annotated[list[Annotated[str, Meta(min_length=1)]], Meta(min_length=1), _doc("Its API keys.")]
-    models: Annotated[list[str], _doc("The models it may use; * is a wildcard.")] = ["*"]
+    models: Annotated[list[str], _doc("The models it may use; * is a wildcard.")] = field(
+        default_factory=lambda: ["*"]
+    )
     requests_per_minute: Annotated[Count | None, _doc("Its request rate.")] = None
     tokens_per_minute: Annotated[Count | None, _doc("Its rate of prompt and output tokens.")] = None
     max_concurrency: Annotated[Count | None, _doc("How many requests it may have open.")] = None
