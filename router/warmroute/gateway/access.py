@@ -1,0 +1,190 @@
+"""Who is calling: API keys, tenants and their cache salts, and the guard on the admin routes."""
+
+import hashlib
+import hmac
+import ipaddress
+import json
+import re
+from collections.abc import Iterator, Mapping
+from fnmatch import fnmatchcase
+from urllib.parse import urlsplit
+
+from msgspec import Struct
+
+from warmroute.errors import Fault, RequestError, SetupError
+from warmroute.settings import Settings, TenantSettings
+
+_HIGH, _NORMAL, _LOW = range(3)
+_PRIORITIES = {"high": _HIGH, "normal": _NORMAL, "low": _LOW}
+_DEFAULT_TENANT = "default"
+_DERIVED_SALT_PREFIX = "warmroute1-"
+_SALT_THAT_VLLM_TAKES = re.compile(r"[^@/\\\x00]{1,128}")
+_SENDABLE_KEY = re.compile(r"[!-~]+")
+_PROXY_HEADERS = ("Forwarded", "X-Forwarded-For", "X-Real-IP")
+
+
+class Tenant(Struct, frozen=True, kw_only=True):
+    name: str
+    priority: int = _NORMAL  # 0 high, 1 normal, 2 low
+    may_raise_priority: bool = False
+    models: tuple[str, ...] = ("*",)
+    cache_scope: str | None = None  # None is the cache that needs no salt
+
+    def may_use(self, model: str) -> bool:
+        return "*" in self.models or any(
+            pattern == model or fnmatchcase(model, pattern) for pattern in self.models
+        )
+
+    def priority_for(self, requested: int | None) -> int:
+        """The class of a request, given vLLM's `priority` field: 0 is usual and lower goes first."""
+        if not requested:
+            return self.priority
+        if requested > 0:
+            return _LOW
+        return _HIGH if self.may_raise_priority else self.priority
+
+    def salt(self, client_salt: str | None) -> str | None:
+        """The worker's `cache_salt`. A client's own salt can only divide its tenant's cache further."""
+        if self.cache_scope is None and (not client_salt or _passes_unchanged(client_salt)):
+            return client_salt or None
+        parts = json.dumps([self.cache_scope, client_salt or None]).encode()
+        return _DERIVED_SALT_PREFIX + hashlib.sha256(parts).hexdigest()
+
+
+_ANYONE = Tenant(name=_DEFAULT_TENANT, may_raise_priority=True)
+
+
+class Access:
+    """Headers are looked up as aiohttp's are, whatever their case."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._bound_host = settings.server.host  # a reload cannot move the socket
+        self.reconfigure(settings)
+
+    def check(self, settings: Settings) -> None:
+        """Raises the SetupError that `reconfigure` would, and changes nothing."""
+        _check_keys(settings, self._bound_host)
+
+    def reconfigure(self, settings: Settings) -> None:
+        self.check(settings)
+        self._tenants = {_digest(key): tenant for key, tenant in _key_holders(settings)}
+        admin_key = settings.server.admin_key
+        self._admin_digest = None if admin_key is None else _digest(admin_key)
+
+    def tenant(self, headers: Mapping[str, str]) -> Tenant:
+        if not self._tenants:
+            return _ANYONE
+        # Only digests are compared, so the time taken says nothing of how near a guess came to a key.
+        digests = _presented_digests(headers)
+        for digest in digests:
+            if tenant := self._tenants.get(digest):
+                return tenant
+        raise _unauthenticated("API key", presented=bool(digests))
+
+    def check_admin(self, headers: Mapping[str, str]) -> None:
+        if self._admin_digest is not None:
+            digests = _presented_digests(headers)
+            if not any(hmac.compare_digest(digest, self._admin_digest) for digest in digests):
+                raise _unauthenticated("admin key", presented=bool(digests))
+        elif self._tenants or not _is_loopback(self._bound_host):
+            raise RequestError(
+                "The admin routes are off. Start the router with --admin-key to use them.", Fault.FORBIDDEN
+            )
+        elif origin := _foreign_origin(headers):
+            raise RequestError(
+                f"Without --admin-key, the admin routes refuse a request {origin}.", Fault.FORBIDDEN
+            )
+
+
+def check_exposure(settings: Settings) -> None:
+    """Refuses keys that cannot work, and an open port that was not asked for."""
+    _check_keys(settings, settings.server.host)
+
+
+def _check_keys(settings: Settings, host: str) -> None:
+    server = settings.server
+    if not (server.api_key or settings.tenants or server.allow_unauthenticated or _is_loopback(host)):
+        raise SetupError(
+            f"host {host!r} is beyond loopback and no API key is set: "
+            "give --api-key, or --allow-unauthenticated to let in anyone who can reach the port"
+        )
+    names = [tenant.name for tenant in settings.tenants] + [_DEFAULT_TENANT] * bool(server.api_key)
+    if len(set(names)) < len(names):
+        twice = next(name for name in names if names.count(name) > 1)
+        hint = " (the holders of api_key have that name)" if twice == _DEFAULT_TENANT else ""
+        raise SetupError(f"two tenants have the name {twice!r}{hint}")
+    if server.admin_key is not None:
+        _check_sendable(server.admin_key, "admin_key")
+    holders: dict[str, str] = {}
+    for key, tenant in _key_holders(settings):
+        _check_sendable(key, f"one of the keys of tenant {tenant.name!r}")
+        if holders.setdefault(key, tenant.name) != tenant.name:
+            raise SetupError(f"tenants {holders[key]!r} and {tenant.name!r} have one of their keys in common")
+
+
+def _check_sendable(key: str, described: str) -> None:
+    if not _SENDABLE_KEY.fullmatch(key):
+        raise SetupError(f"{described} has a space, a line end or a character that is not ASCII")
+
+
+def _key_holders(settings: Settings) -> Iterator[tuple[str, Tenant]]:
+    default = Tenant(name=_DEFAULT_TENANT)
+    yield from ((key, default) for key in settings.server.api_key)
+    for declared in settings.tenants:
+        tenant = _tenant_of(declared)
+        yield from ((key, tenant) for key in declared.keys)
+
+
+def _tenant_of(declared: TenantSettings) -> Tenant:
+    return Tenant(
+        name=declared.name,
+        priority=_PRIORITIES[declared.priority],
+        models=tuple(declared.models),
+        cache_scope=f"group:{declared.cache_group}" if declared.cache_group else f"tenant:{declared.name}",
+    )
+
+
+def _passes_unchanged(client_salt: str) -> bool:
+    imitates_ours = client_salt.startswith(_DERIVED_SALT_PREFIX)
+    return not imitates_ours and _SALT_THAT_VLLM_TAKES.fullmatch(client_salt) is not None
+
+
+def _digest(key: str) -> bytes:
+    return hashlib.sha256(key.encode(errors="surrogatepass")).digest()
+
+
+def _presented_digests(headers: Mapping[str, str]) -> list[bytes]:
+    """Anthropic's clients may fill both headers, one of them with a key meant for someone else."""
+    scheme, _, credentials = headers.get("Authorization", "").partition(" ")
+    keys = (credentials.strip() if scheme.lower() == "bearer" else "", headers.get("X-Api-Key", "").strip())
+    return [_digest(key) for key in keys if key]
+
+
+def _unauthenticated(kind: str, *, presented: bool) -> RequestError:
+    missing = f"No {kind} was given. Send it as 'Authorization: Bearer KEY' or as 'x-api-key: KEY'."
+    return RequestError(f"The {kind} is not valid." if presented else missing, Fault.UNAUTHENTICATED)
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return host.lower() == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
+
+
+def _foreign_origin(headers: Mapping[str, str]) -> str | None:
+    """Where a request on loopback really comes from, if not from the operator or the router's own page."""
+    host = headers.get("Host", "localhost")
+    try:
+        host_name = urlsplit(f"//{host}").hostname or ""
+    except ValueError:
+        host_name = ""
+    # A page whose DNS name was pointed at 127.0.0.1 counts as same-origin, and only Host gives it away.
+    if not _is_loopback(host_name):
+        return "whose Host is not localhost or a loopback address"
+    own_origin = headers.get("Origin") in (None, f"http://{host}", f"https://{host}")
+    if not own_origin or headers.get("Sec-Fetch-Site", "none") not in ("none", "same-origin"):
+        return "made by another web page"
+    if any(name in headers for name in _PROXY_HEADERS):
+        return "that came through a proxy"
+    return None
