@@ -1,0 +1,129 @@
+"""Where a worker and its event sockets are, as the operator or the worker wrote it."""
+
+import base64
+import ipaddress
+import re
+from urllib.parse import unquote, urlsplit
+
+import msgspec
+
+from warmroute.errors import SetupError
+
+_DNS_PREFIX = "dns+"
+_CREDENTIALS = re.compile(r"(?<=//).*@|^[^/]*@")
+_TCP_ENDPOINT = re.compile(r"tcp://(?P<host>[^\s/]+):(?P<port>\d{1,5})")
+_WILDCARD_HOSTS = frozenset({"*", "0.0.0.0", "::", "[::]"})
+
+
+class Address(msgspec.Struct, frozen=True, kw_only=True):
+    url: str  # as given, less any credentials: safe to show
+    host: str
+    port: int
+    tls: bool
+    server_name: str  # the name on its certificate, also when `host` is one address of that name
+    path_prefix: str
+    basic_authorization: str | None = None
+    by_dns: bool = False
+
+    def __repr__(self) -> str:
+        return f"Address({self.url!r})"
+
+    @property
+    def base_url(self) -> str:
+        """One spelling for all the ways to write this address."""
+        scheme = (_DNS_PREFIX if self.by_dns else "") + ("https" if self.tls else "http")
+        return f"{scheme}://{_bracketed(self.host)}:{self.port}{self.path_prefix}"
+
+    @property
+    def host_header(self) -> str:
+        return f"{_bracketed(self.server_name)}:{self.port}"
+
+    def at(self, ip: str) -> "Address":
+        """The worker at one address of this name."""
+        resolved = msgspec.structs.replace(self, host=ip, by_dns=False)
+        return msgspec.structs.replace(resolved, url=resolved.base_url)
+
+    def authorization(self, api_key: str | None) -> str | None:
+        return self.basic_authorization or (f"Bearer {api_key}" if api_key else None)
+
+
+class EventSource(msgspec.Struct, frozen=True):
+    endpoint: str
+    replay_endpoint: str | None = None
+    topic: str = ""
+
+    def seen_from(self, worker: Address, port_offset: int = 0) -> "EventSource":
+        """The endpoints that reach the worker's sockets from here."""
+        replay = self.replay_endpoint and _reachable(self.replay_endpoint, worker.host, port_offset)
+        return EventSource(_reachable(self.endpoint, worker.host, port_offset), replay or None, self.topic)
+
+
+def parse_address(given: str) -> Address:
+    shown = _CREDENTIALS.sub("", given.strip())
+    problem = f"worker: {shown!r} is not a URL like http://HOST:PORT or dns+http://NAME:PORT"
+    try:
+        parts = urlsplit(given.strip().removeprefix(_DNS_PREFIX))
+        port = parts.port
+        host = (parts.hostname or "").encode("idna").decode()
+    except ValueError:
+        raise SetupError(problem) from None
+    is_plain = shown.isascii() and shown.isprintable() and " " not in shown
+    if parts.scheme not in ("http", "https") or not host or port == 0 or not is_plain:
+        raise SetupError(problem)
+    if parts.query or parts.fragment or "@" in parts.path:
+        raise SetupError(problem)
+    credentials = f"{unquote(parts.username or '')}:{unquote(parts.password or '')}".encode()
+    return Address(
+        url=shown,
+        host=host,
+        port=port or (443 if parts.scheme == "https" else 80),
+        tls=parts.scheme == "https",
+        server_name=host,
+        # People paste the base URL that they give to an SDK.
+        path_prefix=parts.path.rstrip("/").removesuffix("/v1"),
+        basic_authorization=f"Basic {base64.b64encode(credentials).decode()}" if parts.username else None,
+        by_dns=shown.startswith(_DNS_PREFIX),
+    )
+
+
+def parse_event_source(given: str) -> EventSource:
+    """Reads ENDPOINT[,REPLAY_ENDPOINT]."""
+    endpoints = [endpoint.strip() for endpoint in given.split(",")]
+    if len(endpoints) > 2 or not all(map(is_endpoint, endpoints)):
+        raise SetupError(
+            f"kv_events: {given!r} is not ENDPOINT[,REPLAY_ENDPOINT], each tcp://HOST:PORT or ipc://PATH"
+        )
+    return EventSource(*endpoints)
+
+
+def is_endpoint(text: str) -> bool:
+    if match := _TCP_ENDPOINT.fullmatch(text):
+        return 0 < int(match["port"]) < 65536
+    return text.startswith("ipc://") and text != "ipc://" and text.isprintable()
+
+
+def _reachable(endpoint: str, worker_host: str, port_offset: int) -> str:
+    match = _TCP_ENDPOINT.fullmatch(endpoint)
+    if match is None:
+        return endpoint
+    host = match["host"]
+    if host in _WILDCARD_HOSTS:
+        host = _bracketed(worker_host)
+    return f"tcp://{host}:{int(match['port']) + port_offset}"
+
+
+def is_foreign_loopback(endpoint: str, worker: Address) -> bool:
+    """Whether the endpoint is another machine's loopback. Here, that port could be some other worker's."""
+    match = _TCP_ENDPOINT.fullmatch(endpoint)
+    return match is not None and _is_loopback(match["host"]) and not _is_loopback(worker.host)
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _bracketed(host: str) -> str:
+    return f"[{host}]" if ":" in host else host

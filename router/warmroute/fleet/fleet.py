@@ -1,0 +1,216 @@
+"""One model's workers, kept in step with the roster, and the scheduler's targets in step with them."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Callable
+
+from warmroute.errors import Fault, RequestError, SetupError
+from warmroute.fleet.address import Address, parse_address, parse_event_source
+from warmroute.fleet.monitor import Monitor
+from warmroute.fleet.probe import one_line
+from warmroute.fleet.roster import Entry, Roster
+from warmroute.fleet.verification import Verifier, mixed_settings, other_model
+from warmroute.fleet.worker import Worker, WorkerState
+from warmroute.prompt.renderer import Renderer
+from warmroute.routing.scheduler import Scheduler
+from warmroute.settings import ModelSettings
+
+_log = logging.getLogger(__name__)
+
+_DNS_ROUNDS = 5  # in probe intervals
+_WORKERS_NAMED_IN_REFUSAL = 4
+
+
+class Fleet:
+    def __init__(
+        self, settings: ModelSettings, renderer: Renderer, scheduler: Scheduler, on_change: Callable[[], None]
+    ) -> None:
+        self.workers: dict[str, Worker] = {}
+        self.ready = False
+        self.context_tokens: int | None = None
+        self.adapters: dict[str, frozenset[str]] = {}
+        self._settings = settings
+        self._render_version = renderer.render_version
+        self._scheduler = scheduler
+        self._on_change = on_change
+        self._verifier = Verifier(renderer)
+        self._roster = Roster(settings)
+        self._monitors: dict[str, Monitor] = {}  # by base URL
+        self._drained: set[str] = set()
+        self._warnings: list[str] = []
+        self._roster_changed = asyncio.Event()
+        self._upkeep: asyncio.Task[None] | None = None
+        self._closing: set[asyncio.Task[None]] = set()
+
+    async def start(self) -> None:
+        self._upkeep = asyncio.create_task(self._keep_up())
+        self._follow_roster()
+
+    async def close(self) -> None:
+        upkeep, self._upkeep = self._upkeep, None
+        if upkeep:
+            upkeep.cancel()
+            await asyncio.wait([upkeep])
+        await asyncio.gather(*(monitor.close() for monitor in self._monitors.values()), *self._closing)
+
+    def reconfigure(self, settings: ModelSettings) -> None:
+        """Raises SetupError before it changes anything."""
+        self._roster.reconfigure(settings)
+        self._settings = settings
+        self._roster_changed.set()
+        self._follow_roster()
+
+    def add(self, url: str, kv_events: str | None = None) -> None:
+        try:
+            entry = Entry(_parse(url), parse_event_source(kv_events) if kv_events else None)
+        except SetupError as error:
+            raise RequestError(str(error), param="kv_events") from None
+        self._roster.add(entry)
+        self._roster_changed.set()
+        self._follow_roster()
+
+    def drain(self, url: str) -> None:
+        self._drained.update(self._members_of(url))
+        self._follow_roster()
+
+    def undrain(self, url: str) -> None:
+        self._drained.difference_update(self._members_of(url))
+        self._follow_roster()
+
+    def remove(self, url: str) -> None:
+        """The worker gets no more requests, and leaves `workers` when its open ones have ended."""
+        self._members_of(url)
+        self._roster.remove(_parse(url).base_url)
+        self._follow_roster()
+
+    def refusal(self) -> RequestError:
+        """Why no worker can take traffic."""
+        workers = sorted(self.workers.values(), key=lambda worker: worker.state is not WorkerState.MISMATCH)
+        reasons = [_standing(worker) for worker in workers[:_WORKERS_NAMED_IN_REFUSAL]]
+        if len(workers) > len(reasons):
+            reasons.append(f"{len(workers) - len(reasons)} more are in /admin/workers")
+        reasons += [f"{name} has no address yet" for name in self._roster.unresolved_names()]
+        summary = f"No worker can serve {self._settings.served_name}"
+        if workers and workers[0].state is WorkerState.MISMATCH:
+            summary += f" with the router's render_version {self._render_version}"
+        return RequestError(
+            f"{summary}: {'; '.join(reasons) or 'it has no workers'}.",
+            Fault.UNAVAILABLE,
+            retry_after_s=2 * self._settings.probe_interval_s,
+        )
+
+    def _members_of(self, url: str) -> list[str]:
+        address = _parse(url)
+        members = self._roster.members_of(address)
+        if members is None and address.base_url not in self._monitors:
+            raise RequestError(f"{address.url} is not one of the workers.", Fault.NOT_FOUND, param="url")
+        return members or []
+
+    async def _keep_up(self) -> None:
+        while True:
+            self._roster_changed.clear()
+            await self._roster.resolve()
+            for _ in range(1 if self._roster.unresolved_names() else _DNS_ROUNDS):
+                self._follow_roster()
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(self._settings.probe_interval_s):
+                        await self._roster_changed.wait()
+
+    def _follow_roster(self) -> None:
+        if self._upkeep is None:
+            return
+        members = self._roster.members()
+        if not self._roster.unresolved_names():
+            self._drained &= members.keys()
+        for key, entry in members.items():
+            self._enlist(key, entry)
+        for key in self._monitors.keys() - members.keys():
+            self._dismiss(key)
+        self._take_stock()
+
+    def _enlist(self, key: str, entry: Entry) -> None:
+        monitor = self._monitors.get(key)
+        worker = (
+            monitor.worker if monitor else Worker(entry.address, self._settings.served_name, self._take_stock)
+        )
+        worker.authorization = entry.address.authorization(self._settings.worker_api_key)
+        worker.drained_because = "drained by the operator" if key in self._drained else None
+        if monitor:
+            monitor.reconfigure(self._settings, entry.events)
+        else:
+            self.workers[worker.url] = worker
+            self._monitors[key] = Monitor(
+                worker, self._settings, entry.events, self._verifier, self._scheduler
+            )
+
+    def _dismiss(self, key: str) -> None:
+        worker = self._monitors[key].worker
+        worker.drained_because = "removed; it leaves when its open requests have ended"
+        if worker.inflight:
+            return
+        for target in worker.targets:
+            self._scheduler.set_available(target, False)
+        del self.workers[worker.url]
+        closing = asyncio.create_task(self._monitors.pop(key).close())
+        self._closing.add(closing)
+        closing.add_done_callback(self._closing.discard)
+        _log.info("worker %s has left", worker.url)
+
+    def _take_stock(self) -> None:
+        self._compare_workers()
+        ready = [worker for worker in self.workers.values() if worker.state is WorkerState.READY]
+        for worker in self.workers.values():
+            for target in worker.targets:
+                if target.available != (available := worker.state is WorkerState.READY):
+                    self._scheduler.set_available(target, available)
+        self.ready = bool(ready)
+        models = {worker.url: worker.facts.model for worker in ready if worker.facts}
+        if models:  # with every worker down, what was last known is still the best answer
+            lengths = [model.context_tokens for model in models.values() if model.context_tokens]
+            self.context_tokens = min(lengths, default=None)
+        self.adapters = self._find_adapters()
+        self._on_change()
+
+    def _find_adapters(self) -> dict[str, frozenset[str]]:
+        adapters: dict[str, frozenset[str]] = {}
+        for worker in self.workers.values():
+            if worker.facts and worker.state is not WorkerState.MISMATCH:
+                for name in worker.facts.model.adapters:
+                    adapters[name] = adapters.get(name, frozenset()) | {worker.url}
+        return adapters
+
+    def _compare_workers(self) -> None:
+        verified = [
+            (worker, worker.facts)
+            for worker in self.workers.values()
+            if worker.facts and not worker.verdict.fault
+        ]
+        peers = [facts for _, facts in verified]
+        for worker, facts in verified:
+            objection = other_model(facts, peers)
+            if objection and objection != worker.objection:
+                _log.warning("worker %s gets no traffic: %s", worker.url, objection)
+            worker.objection = objection
+        serving = [(facts, worker.verdict) for worker, facts in verified if worker.state is WorkerState.READY]
+        warnings = mixed_settings(serving)
+        for warning in warnings:
+            if warning not in self._warnings:
+                _log.warning("%s: %s", self._settings.served_name, warning)
+        self._warnings = warnings
+        for worker in self.workers.values():
+            worker.fleet_warnings = warnings if worker.state is WorkerState.READY else []
+
+
+def _parse(url: str) -> Address:
+    try:
+        return parse_address(url)
+    except SetupError as error:
+        raise RequestError(str(error), param="url") from None
+
+
+def _standing(worker: Worker) -> str:
+    if worker.state is not WorkerState.MISMATCH:
+        return f"{worker.url} is {worker.state} ({worker.reason})"
+    version = one_line(worker.render_version or "unknown")
+    return f"{worker.url} has render_version {version} ({worker.reason})"

@@ -1,0 +1,166 @@
+"""Compares a worker's vocabulary and rendering with the router's, through vLLM's own routes."""
+
+import asyncio
+import os
+import re
+from collections.abc import Sequence
+
+import msgspec
+import xxhash
+
+from warmroute.fleet.probe import ProbeError, Prober
+from warmroute.fleet.trial import TrialReply, one_token_fields
+from warmroute.prompt.renderer import Renderer
+from warmroute.request import Conversation, JsonObject, Prompt, PromptMode, WorkerRoute
+
+_BATCH_IDS = 8192
+_CONTEXT_TOKENS = 8
+_PADDING = re.compile(r"\[PAD\d+\]")  # how GGUF files fill the rows that no token uses
+_PLAIN_TEXT = 'Sphinx of black quartz, judge my vow.\n\n1. def f(x):\n    return {"é": 1234567}  # 你好，世界'
+
+
+class UncheckableError(Exception):
+    """The worker lacks or refuses the route that a comparison needs."""
+
+
+class Difference(msgspec.Struct, frozen=True):
+    description: str
+    same_text: bool  # only split into other tokens
+
+
+class _Tokenized(msgspec.Struct):
+    tokens: list[int]
+
+
+class _Detokenized(msgspec.Struct):
+    prompt: str
+
+
+class Parity:
+    """One for each model: it keeps the router's side of the vocabulary comparison."""
+
+    def __init__(self, renderer: Renderer) -> None:
+        self._renderer = renderer
+        self._vocabulary = renderer.checkpoint.vocabulary
+        self._batch_digests: dict[int, int] = {}
+
+    async def compare_vocabulary(self, prober: Prober, model_name: str) -> Difference | None:
+        """Has the worker decode every id."""
+        for first in range(0, self._vocabulary.size, _BATCH_IDS):
+            ids = range(first, min(first + _BATCH_IDS, self._vocabulary.size))
+            if first not in self._batch_digests:
+                self._batch_digests[first] = _digest(self._vocabulary.decode(list(ids)))
+            if _digest(await _detokenize(prober, model_name, ids)) == self._batch_digests[first]:
+                continue
+            for comparable in await asyncio.to_thread(self._comparable, ids):
+                if difference := await self._first_other_token(prober, model_name, comparable):
+                    return difference
+        return None
+
+    def _comparable(self, ids: range) -> tuple[list[int], list[int]]:
+        """The ordinary and the added ids that every decoder spells alike: no lone bytes, no padding."""
+        added = {token.id for token in self._vocabulary.added_tokens.values()}
+        texts = ((token, self._vocabulary.decode([token])) for token in ids)
+        whole = [token for token, text in texts if "\ufffd" not in text and not _PADDING.fullmatch(text)]
+        return [token for token in whole if token not in added], [token for token in whole if token in added]
+
+    async def _first_other_token(self, prober: Prober, model_name: str, ids: list[int]) -> Difference | None:
+        if not ids:
+            return None
+        theirs = await _detokenize(prober, model_name, ids)
+        ours = self._vocabulary.decode(ids)
+        # Some tokenizers never show their special tokens.
+        if _digest(theirs) in (_digest(ours), _digest(self._vocabulary.decode(ids, True))):
+            return None
+        if len(ids) == 1:
+            return Difference(f"id {ids[0]} is {ours!r} for the router and {theirs[:80]!r} there", False)
+        for half in (ids[: len(ids) // 2], ids[len(ids) // 2 :]):
+            if difference := await self._first_other_token(prober, model_name, half):
+                return difference
+        return None
+
+    async def compare_text(self, prober: Prober, model_name: str) -> Difference | None:
+        body = {"model": model_name, "prompt": _PLAIN_TEXT, "add_special_tokens": False}
+        return self._difference(self._vocabulary.encode(_PLAIN_TEXT), await _tokenize(prober, body))
+
+    def canaries(self) -> list[tuple[Conversation, Prompt]]:
+        """Rendered afresh, since a template may print the date. None if the workers do the rendering."""
+        conversations = self._renderer.canaries() if self._renderer.can_chat else []
+        rendered = [(conversation, self._renderer.render(conversation)) for conversation in conversations]
+        return [(conversation, prompt) for conversation, prompt in rendered if prompt.mode is PromptMode.IDS]
+
+    async def compare_canary(
+        self, prober: Prober, model_name: str, conversation: Conversation, prompt: Prompt, timeout_s: float
+    ) -> Difference | None:
+        fields = {name: value for name, value in prompt.worker_fields.items() if value is not None}
+        body = {**fields, "model": model_name, "messages": conversation.messages}
+        # For gpt-oss, /tokenize does not give the prompt that chat runs.
+        if self._renderer.checkpoint.model_type != "gpt_oss":
+            try:
+                return self._difference(prompt.ids, await _tokenize(prober, body))
+            except UncheckableError:
+                pass
+        answer = await prober.ask(WorkerRoute.CHAT, {**body, **one_token_fields()}, timeout_s=timeout_s)
+        if answer.is_refusal or (theirs := answer.decode(TrialReply).prompt_token_ids) is None:
+            raise UncheckableError(answer.describe() if answer.is_refusal else "it does not return ids")
+        return self._difference(prompt.ids, theirs)
+
+    def _difference(self, ours: Sequence[int], theirs: Sequence[int]) -> Difference | None:
+        if list(ours) == list(theirs):
+            return None
+        our_text, their_text = self._text(ours), self._text(theirs)
+        same_text = our_text == their_text or self._unspaced(our_text) == self._unspaced(their_text)
+        at = next((i for i, pair in enumerate(zip(ours, theirs, strict=False)) if pair[0] != pair[1]), None)
+        our_at = their_at = min(len(ours), len(theirs)) if at is None else at
+        if not same_text:  # a harmless split may come before the place that matters
+            shared = len(os.path.commonprefix([our_text, their_text]))
+            our_at, their_at = self._token_at(ours, shared, our_at), self._token_at(theirs, shared, their_at)
+        before = self._text(ours[max(our_at - _CONTEXT_TOKENS, 0) : our_at])
+        return Difference(
+            f"token {our_at}, after {before!r}, is {self._quote(ours, our_at)} for the router "
+            f"and {self._quote(theirs, their_at)} there",
+            same_text,
+        )
+
+    def _token_at(self, ids: Sequence[int], characters: int, start: int) -> int:
+        return next(
+            (i for i in range(start, len(ids)) if len(self._text(ids[: i + 1])) > characters), len(ids)
+        )
+
+    def _unspaced(self, text: str) -> str:
+        """SentencePiece models mark a word's start after a control token or not, by a `legacy` flag."""
+        if "▁" not in self._vocabulary.token_text(self._vocabulary.encode("a a")[-1]):
+            return text
+        for token in self._vocabulary.added_tokens:
+            text = text.replace(token + " ", token)
+        return text.removeprefix(" ")
+
+    def _quote(self, ids: Sequence[int], at: int) -> str:
+        if at >= len(ids):
+            return "the end"
+        return f"{ids[at]} ({self._text(ids[at : at + _CONTEXT_TOKENS])!r}...)"
+
+    def _text(self, ids: Sequence[int]) -> str:
+        if all(0 <= token < self._vocabulary.size for token in ids):
+            return self._vocabulary.decode(list(ids))
+        return "".join(self._text([i]) if 0 <= i < self._vocabulary.size else f"<id {i}>" for i in ids)
+
+
+def _digest(text: str) -> int:
+    # Decoders disagree on spaces around special tokens and punctuation.
+    return xxhash.xxh3_64_intdigest(text.replace(" ", "").encode())
+
+
+async def _tokenize(prober: Prober, body: JsonObject) -> list[int]:
+    answer = await prober.ask("/tokenize", body, timeout_s=30.0)
+    if answer.is_refusal:
+        raise UncheckableError(answer.describe())
+    return answer.decode(_Tokenized).tokens
+
+
+async def _detokenize(prober: Prober, model_name: str, ids: Sequence[int]) -> str:
+    answer = await prober.ask("/detokenize", {"model": model_name, "tokens": list(ids)}, timeout_s=30.0)
+    try:
+        return answer.decode(_Detokenized).prompt
+    except ProbeError as error:
+        raise UncheckableError(str(error)) from None

@@ -1,0 +1,239 @@
+"""Decides whether a worker may run this router's ids. The router and `warmroute doctor` share it."""
+
+import enum
+
+import msgspec
+
+from warmroute.fleet.facts import Facts
+from warmroute.fleet.parity import Difference, Parity, UncheckableError
+from warmroute.fleet.probe import Answer, ProbeError, Prober, one_line
+from warmroute.fleet.trial import Trial, TrialReply
+from warmroute.prompt.renderer import Renderer
+from warmroute.request import WorkerRoute
+
+_TOOLS = [{"type": "function", "function": {"name": "probe", "parameters": {"type": "object"}}}]
+_THINKING_MODEL_TYPES = frozenset({"gpt_oss", "kimi_k3", "kimi_linear"})
+_OTHER_TOKENIZER = "Likely cause: another model, --revision or --tokenizer"
+_OTHER_TEMPLATE = "Likely cause: another --chat-template, --revision or default template arguments"
+
+
+class Level(enum.StrEnum):
+    OK = "ok"
+    WARNING = "warning"
+    FAULT = "fault"  # the worker gets no traffic
+
+
+class Finding(msgspec.Struct, frozen=True):
+    level: Level
+    text: str
+
+
+class Verdict(msgspec.Struct, kw_only=True):
+    findings: list[Finding] = []
+    render_version: str | None = None  # the add-on's, or the router's if probes show that it fits
+    trial: Trial | None = None  # one that the worker has answered
+    takes_tools: bool | None = None  # None: not known
+
+    @property
+    def fault(self) -> str | None:
+        return next((finding.text for finding in self.findings if finding.level is Level.FAULT), None)
+
+    def add(self, level: Level, text: str) -> None:
+        self.findings.append(Finding(level, text))
+
+
+class Verifier:
+    def __init__(self, renderer: Renderer) -> None:
+        self._renderer = renderer
+        self._parity = Parity(renderer)
+
+    async def verify(
+        self, prober: Prober, facts: Facts, *, timeout_s: float, thorough: bool = False
+    ) -> Verdict:
+        """Raises ProbeError if the worker cannot be judged now. Stops at the first fault unless thorough."""
+        verdict = Verdict(render_version=facts.add_on.render_version if facts.add_on else None)
+        self._check_version(facts, verdict)
+        if facts.add_on is None or (thorough and verdict.fault):
+            await self._check_parity(prober, facts, verdict, timeout_s)
+        if verdict.fault and not thorough:
+            return verdict
+        await self._check_ids(prober, facts, verdict, timeout_s)
+        if verdict.trial and verdict.trial.route is WorkerRoute.CHAT:
+            await self._check_parsers(prober, facts, verdict, verdict.trial, timeout_s)
+        verdict.findings += _set_up_findings(facts)
+        if facts.add_on is None and not verdict.fault:
+            verdict.render_version = self._renderer.render_version
+        return verdict
+
+    def _check_version(self, facts: Facts, verdict: Verdict) -> None:
+        ours = self._renderer.render_version
+        if facts.add_on is None:
+            verdict.add(
+                Level.WARNING,
+                "it has no warmroute add-on, so only probes verify it; `warmroute worker` starts vLLM with one",
+            )
+        elif (theirs := facts.add_on.render_version) == ours:
+            verdict.add(Level.OK, f"its render_version is the router's, {ours}")
+        else:
+            cause = "other model files or rendering settings (--revision, --tokenizer, --chat-template, ...)"
+            if theirs.partition("-")[0] != ours.partition("-")[0]:
+                cause = "another release of warmroute"
+            verdict.add(
+                Level.FAULT,
+                f"its render_version is {one_line(theirs)} and the router's is {ours}. Likely cause: {cause}",
+            )
+
+    async def _check_parity(self, prober: Prober, facts: Facts, verdict: Verdict, timeout_s: float) -> None:
+        name = facts.model.name
+        checked = await self._check_vocabulary(prober, name, verdict)
+        if checked is Level.FAULT:
+            return
+        differences: list[Difference | None] = []
+        refusal = None
+        for conversation, prompt in self._parity.canaries():
+            try:
+                differences.append(
+                    await self._parity.compare_canary(prober, name, conversation, prompt, timeout_s)
+                )
+            except UncheckableError as error:
+                refusal = str(error)
+        worst = min(filter(None, differences), key=lambda difference: difference.same_text, default=None)
+        if worst and not worst.same_text:
+            cause = _OTHER_TEMPLATE if checked else _OTHER_TOKENIZER
+            verdict.add(Level.FAULT, f"it renders conversations to other text: {worst.description}. {cause}")
+        elif worst:
+            text = (
+                "it splits the same text into other tokens, which is harmless since it runs the router's ids"
+            )
+            verdict.add(Level.WARNING, f"{text}: {worst.description}")
+        elif differences:
+            verdict.add(Level.OK, f"it renders {len(differences)} test conversations to the router's ids")
+        elif not checked:
+            verdict.add(Level.FAULT, "it cannot be verified: it has no add-on, /tokenize or /detokenize")
+        if refusal:
+            verdict.add(Level.WARNING, f"it would not render a test conversation: {refusal}")
+
+    async def _check_vocabulary(self, prober: Prober, model_name: str, verdict: Verdict) -> Level | None:
+        """None if the worker offers no way to check."""
+        try:
+            difference = await self._parity.compare_vocabulary(prober, model_name)
+            if difference is None:
+                verdict.add(Level.OK, "every id means the same to it as to the router")
+        except UncheckableError as error:
+            verdict.add(Level.WARNING, f"only a sample of its vocabulary can be checked: {error}")
+            try:
+                difference = await self._parity.compare_text(prober, model_name)
+            except UncheckableError:
+                return None
+        if difference is None or difference.same_text:
+            return Level.OK
+        verdict.add(Level.FAULT, f"its vocabulary differs: {difference.description}. {_OTHER_TOKENIZER}")
+        return Level.FAULT
+
+    async def _check_ids(self, prober: Prober, facts: Facts, verdict: Verdict, timeout_s: float) -> None:
+        ids = self._renderer.checkpoint.vocabulary.encode("one two three")[:3]
+        version = facts.add_on.render_version if facts.add_on else self._renderer.render_version
+        route = WorkerRoute.CHAT if self._renderer.can_chat else WorkerRoute.COMPLETIONS
+        trial = Trial(route, facts.model.name, ids, version)
+        answer = await trial.run(prober, timeout_s=timeout_s)
+        if answer.status in (401, 403, 409):
+            raise ProbeError(answer.describe())
+        if not answer.is_refusal:
+            verdict.trial = trial
+            verdict.findings += self._judge_ids(trial, answer)
+            return
+        trial = msgspec.structs.replace(trial, route=WorkerRoute.EMBEDDINGS)
+        if (await trial.run(prober, timeout_s=timeout_s)).status == 200:
+            verdict.trial = trial
+            verdict.add(Level.OK, "it serves embeddings only, and accepts ids")
+        else:
+            verdict.add(Level.FAULT, f"it refuses a request with ids: {answer.describe()}")
+
+    def _judge_ids(self, trial: Trial, answer: Answer) -> list[Finding]:
+        reply = answer.decode(TrialReply)
+        counted = reply.usage is not None and reply.usage.prompt_tokens == len(trial.ids)
+        if reply.prompt_token_ids == trial.ids or (reply.prompt_token_ids is None and counted):
+            findings = [Finding(Level.OK, "it runs the ids that the router sends")]
+        elif trial.route is WorkerRoute.CHAT and not self._parity.canaries():
+            findings = [Finding(Level.OK, "it renders this model's conversations itself")]
+        else:
+            text = (
+                "it ignores the ids in kv_transfer_params.prompt_token_ids. Likely cause: a vLLM before 0.27"
+            )
+            findings = [Finding(Level.FAULT, f"{text}, or a proxy that drops the field")]
+        if reply.usage is None or reply.usage.prompt_tokens_details is None:
+            text = "it does not report cached tokens; start vLLM with --enable-prompt-tokens-details"
+            findings.append(Finding(Level.WARNING, text))
+        return findings
+
+    async def _check_parsers(
+        self, prober: Prober, facts: Facts, verdict: Verdict, trial: Trial, timeout_s: float
+    ) -> None:
+        if facts.add_on:
+            verdict.takes_tools = facts.add_on.tool_parser is not None
+        else:
+            answer = await trial.run(prober, timeout_s=timeout_s, extra={"tools": _TOOLS})
+            verdict.takes_tools = not answer.is_refusal
+        if not verdict.takes_tools:
+            verdict.add(
+                Level.WARNING,
+                "it has no tool parser, so requests with tools get a 400; "
+                "start vLLM with --enable-auto-tool-choice --tool-call-parser NAME",
+            )
+        if facts.add_on and facts.add_on.reasoning_parser is None and self._model_thinks():
+            verdict.add(
+                Level.WARNING,
+                "it has no reasoning parser, so thinking leaks into answers; "
+                "start vLLM with --reasoning-parser NAME",
+            )
+
+    def _model_thinks(self) -> bool:
+        checkpoint = self._renderer.checkpoint
+        return checkpoint.model_type in _THINKING_MODEL_TYPES or any(
+            "</think>" in template or "[THINK]" in template for template in checkpoint.templates.values()
+        )
+
+
+def _set_up_findings(facts: Facts) -> list[Finding]:
+    warnings = []
+    if not facts.model.is_named:
+        warnings.append(f"it calls its model {one_line(facts.model.name)!r}; make sure that is the one meant")
+    if not facts.cache.prefix_caching:
+        warnings.append("its prefix cache is off; start vLLM with --enable-prefix-caching")
+    if not facts.cache.is_reported:
+        warnings.append("/metrics does not give its block size and cache size, so they are guessed")
+    if None in facts.ranks.values():
+        warnings.append(
+            "it offers no KV events that the router can reach, so it is routed by history; "
+            "start vLLM with --kv-events-config, or name its sockets with --kv-events"
+        )
+    elif any(source and source.replay_endpoint is None for source in facts.ranks.values()):
+        warnings.append("it has no replay_endpoint, so lost KV events cannot be fetched again")
+    return [Finding(Level.WARNING, text) for text in warnings]
+
+
+def mixed_settings(workers: list[tuple[Facts, Verdict]]) -> list[str]:
+    """How one model's workers differ in ways that clients would notice."""
+    add_ons = [facts.add_on for facts, _ in workers if facts.add_on]
+    tool_parsers = {add_on.tool_parser for add_on in add_ons}
+    tool_parsers |= {None for _, verdict in workers if verdict.takes_tools is False}
+    if tool_parsers == {None} and any(verdict.takes_tools for _, verdict in workers):
+        tool_parsers.add("unknown")
+    values: dict[str, set[str | None] | set[int | None]] = {
+        "tool parsers": tool_parsers,
+        "reasoning parsers": {add_on.reasoning_parser for add_on in add_ons},
+        "context lengths": {facts.model.context_tokens for facts, _ in workers},
+    }
+    return [
+        f"the workers have mixed {name}: {', '.join(sorted(one_line(str(value or 'none')) for value in found))}"
+        for name, found in values.items()
+        if len(found) > 1
+    ]
+
+
+def other_model(facts: Facts, peers: list[Facts]) -> str | None:
+    """Models of one family share a tokenizer and template, so no probe tells them apart. Their names can."""
+    roots = {peer.model.root for peer in peers if peer.model.is_named}
+    if facts.model.is_named or not roots or facts.model.root in roots:
+        return None
+    return f"it serves {one_line(facts.model.root)!r}, while other workers serve {one_line(min(roots))!r}"

@@ -1,0 +1,183 @@
+"""One worker as the router sees it. The gateway reports on it, and its monitor passes judgement."""
+
+import asyncio
+import enum
+import logging
+from collections.abc import Callable
+from typing import Protocol
+
+from warmroute.fleet.address import Address
+from warmroute.fleet.facts import Facts
+from warmroute.fleet.kv_events import EventFeed
+from warmroute.fleet.probe import one_line
+from warmroute.fleet.rank import Rank
+from warmroute.fleet.verification import Level, Verdict
+from warmroute.request import JsonObject
+from warmroute.routing.scheduler import Target
+
+_log = logging.getLogger(__name__)
+
+_UNKNOWN_CONTEXT_TOKENS = 1 << 30  # the worker then refuses what is too long itself
+_PROVEN_FAILURES_TO_EJECT = 3
+
+
+class WorkerState(enum.StrEnum):
+    STARTING = "starting"
+    READY = "ready"
+    DRAINING = "draining"
+    DOWN = "down"
+    EJECTED = "ejected"
+    MISMATCH = "mismatch"
+
+
+class Abortable(Protocol):
+    def abort(self, reason: str) -> None: ...
+
+
+class Worker:
+    def __init__(self, address: Address, model_name: str, on_change: Callable[[], None]) -> None:
+        self.address = address
+        self.url = address.url
+        self.authorization: str | None = None
+        self.model_name = model_name
+        self.context_tokens = _UNKNOWN_CONTEXT_TOKENS
+        self.render_version: str | None = None
+        self.facts: Facts | None = None
+        self.verdict = Verdict()
+        self.ranks: list[Rank] = []
+
+        self.exchanges: set[Abortable] = set()
+        self.progress_count = 0
+        self.failures_in_a_row = 0
+        self.attention = asyncio.Event()  # wakes the monitor before its next round
+
+        self.health = WorkerState.STARTING  # by probes and traffic alone
+        self.drained_because: str | None = None
+        self.objection: str | None = None  # from comparing it with the other workers
+        self.fleet_warnings: list[str] = []
+        self._health_reason = "not probed yet"
+        self._proven_failures = 0
+        self._on_change = on_change
+
+    @property
+    def state(self) -> WorkerState:
+        if self.drained_because:
+            return WorkerState.DRAINING
+        return WorkerState.MISMATCH if self.objection and self.health is WorkerState.READY else self.health
+
+    @property
+    def reason(self) -> str:
+        return "; ".join(filter(None, (self.drained_because, self._health_reason or self.objection)))
+
+    @property
+    def targets(self) -> list[Target]:
+        return [rank.target for rank in self.ranks]
+
+    @property
+    def feeds(self) -> list[EventFeed]:
+        return [rank.feed for rank in self.ranks if rank.feed]
+
+    @property
+    def inflight(self) -> int:
+        # A lease comes before its exchange, and an exchange may outlive a restarted worker's targets.
+        return max(len(self.exchanges), sum(target.inflight for target in self.targets))
+
+    @property
+    def warnings(self) -> list[str]:
+        found = [finding.text for finding in self.verdict.findings if finding.level is Level.WARNING]
+        if self.health is WorkerState.READY:
+            found += filter(None, (rank.event_warning() for rank in self.ranks))
+        return found + self.fleet_warnings
+
+    def note_success(self) -> None:
+        self.failures_in_a_row = self._proven_failures = 0
+
+    def note_failure(self, reason: str) -> None:
+        """A request failed here. The request may be to blame, so this only has the worker looked at."""
+        _log.debug("worker %s failed a request: %s", self.url, one_line(reason))
+        self.failures_in_a_row += 1
+        self.attention.set()
+
+    def note_served_elsewhere(self) -> None:
+        """A request that failed here has succeeded on another worker, so it was not to blame."""
+        if self.health is not WorkerState.READY:
+            return
+        self._proven_failures += 1
+        if self._proven_failures >= _PROVEN_FAILURES_TO_EJECT:
+            self.judge(WorkerState.EJECTED, "it fails requests that other workers serve")
+
+    def note_mismatch(self, reason: str) -> None:
+        """It answered 409, or ran another number of tokens than it was sent."""
+        if self.health is WorkerState.READY:
+            self.judge(WorkerState.MISMATCH, one_line(reason))
+            self.attention.set()
+
+    def judge(self, health: WorkerState, reason: str = "") -> None:
+        if (health, reason) == (self.health, self._health_reason):
+            return
+        self.health, self._health_reason = health, reason
+        self.failures_in_a_row = self._proven_failures = 0
+        level = logging.INFO if health in (WorkerState.READY, WorkerState.STARTING) else logging.WARNING
+        _log.log(level, "worker %s is %s%s", self.url, health, reason and f": {reason}")
+        self._on_change()
+
+    def learn(self, facts: Facts) -> None:
+        self.facts = facts
+        self.model_name = facts.model.name
+        self.context_tokens = facts.model.context_tokens or _UNKNOWN_CONTEXT_TOKENS
+        self._on_change()
+
+    def abort_exchanges(self, reason: str) -> None:
+        for exchange in list(self.exchanges):
+            exchange.abort(reason)
+
+    def describe(self) -> JsonObject:
+        row = {
+            "url": self.url,
+            "state": self.state,
+            "reason": self.reason,
+            "inflight": self.inflight,
+            "render_version": self.render_version,
+            "warnings": self.warnings,
+            "ranks": [_describe_rank(rank) for rank in self.ranks],
+        }
+        return row | (_describe_facts(self.facts) if self.facts else {})
+
+
+def _describe_facts(facts: Facts) -> JsonObject:
+    add_on = facts.add_on
+    return {
+        "add_on": add_on is not None,
+        "simulated": bool(add_on and add_on.simulated),
+        "vllm_version": facts.vllm_version,
+        "model_name": facts.model.name,
+        "adapters": sorted(facts.model.adapters),
+        "context_tokens": facts.model.context_tokens,
+        "block_tokens": facts.cache.block_tokens,
+        "capacity_blocks": facts.cache.capacity_blocks,
+        "tool_parser": add_on and add_on.tool_parser,
+        "reasoning_parser": add_on and add_on.reasoning_parser,
+    }
+
+
+def _describe_rank(rank: Rank) -> JsonObject:
+    events = None
+    if rank.feed and rank.source:
+        events = {
+            "endpoint": rank.source.endpoint,
+            "connected": rank.feed.connected,
+            "batches": rank.feed.batches,
+            "gaps": rank.feed.gaps,
+            "unrepaired_gaps": rank.feed.unrepaired_gaps,
+            "bad_frames": rank.feed.bad_frames,
+            "lag_s": rank.feed.lag_s,
+        }
+    return {
+        "rank": rank.number,
+        "inflight": rank.target.inflight,
+        "indexed_blocks": rank.target.index.block_count,
+        "running": rank.load and int(rank.load.running),
+        "waiting": rank.load and int(rank.load.waiting),
+        "kv_usage": rank.load and rank.load.kv_usage,
+        "events": events,
+    }
