@@ -26,7 +26,7 @@ _RESPONSE_PREFIX = _PREFIX + "response:"
 
 _TIMEOUT_S = 2.0
 _MAX_CONNECTIONS = 32
-_KEPT_REPORTS = 2048
+_KEPT_REPORTS = 1024
 _READ_BLOCK_MS = 1000
 _ABANDONED_AFTER_MS = 600_000  # what no replica has touched for this long is dropped
 _REFILL_S = 2.0  # how long the replicas get to write back what Redis lost or missed

@@ -5,10 +5,13 @@ place: a late replica reads all of it, and any replica can refill it.
 """
 
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Literal
 
 import msgspec
+from msgspec.structs import replace
+
+from warmroute.fleet.address import parse_address
 
 WorkerAction = Literal["add", "drain", "undrain", "remove"]
 
@@ -17,7 +20,8 @@ _MAX_CHANGES = 1024
 
 class WorkerChange(msgspec.Struct, frozen=True, kw_only=True):
     model: str
-    url: str
+    base_url: str
+    url: str  # as the operator gave it
     listed: bool | None = None  # added, removed, or None if left to the settings
     draining: bool = False
     kv_events: str | None = None
@@ -25,7 +29,7 @@ class WorkerChange(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def field(self) -> bytes:
-        return msgspec.json.encode([self.model, self.url])
+        return msgspec.json.encode([self.model, self.base_url])
 
     def is_later_than(self, other: "WorkerChange") -> bool:
         # The content breaks a tie the same way on every replica.
@@ -33,7 +37,7 @@ class WorkerChange(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Merge(msgspec.Struct):
-    learnt: list[WorkerChange]  # to apply here
+    learnt: list[WorkerChange]  # to apply here, oldest first
     missing: dict[bytes, bytes]  # to write to Redis
     dropped: list[bytes]  # to delete from Redis
 
@@ -46,22 +50,29 @@ class WorkerChanges:
     def __init__(self) -> None:
         self._changes: dict[bytes, WorkerChange] = {}
 
-    def of_model(self, model: str) -> list[WorkerChange]:
-        return [change for change in self._changes.values() if change.model == model]
+    def __iter__(self) -> Iterator[WorkerChange]:
+        """Oldest first."""
+        return iter(sorted(self._changes.values(), key=lambda change: change.made_at_us))
 
-    def record(self, model: str, action: WorkerAction, url: str, kv_events: str | None = None) -> None:
-        untouched = WorkerChange(model=model, url=url)
+    def record(
+        self, model: str, action: WorkerAction, url: str, kv_events: str | None = None
+    ) -> WorkerChange:
+        untouched = WorkerChange(model=model, base_url=parse_address(url).base_url, url=url)
         last = self._changes.get(untouched.field, untouched)
-        if action in ("drain", "undrain"):
-            # Only a worker that is there can be drained, so an earlier removal no longer holds.
-            change = msgspec.structs.replace(last, draining=action == "drain", listed=last.listed or None)
+        if action == "add":
+            change = replace(last, listed=True, url=url, kv_events=kv_events or last.kv_events)
+        elif action == "remove":
+            change = replace(untouched, listed=False)
         else:
-            change = msgspec.structs.replace(untouched, listed=action == "add", kv_events=kv_events)
-        made_at_us = max(time.time_ns() // 1000, last.made_at_us + 1)  # later even if our clock lags
-        self._changes[change.field] = msgspec.structs.replace(change, made_at_us=made_at_us)
+            change = replace(last, draining=action == "drain" and last.listed is not False)
+        return self._keep(change, after=last)
+
+    def lift(self, change: WorkerChange) -> None:
+        """Leaves the worker to the settings again."""
+        self._keep(replace(change, listed=None, draining=False), after=change)
 
     def merge(self, stored: Mapping[bytes, bytes]) -> Merge:
-        learnt = []
+        learnt = set()
         for field, encoded in stored.items():
             ours = self._changes.get(field)
             if ours and _encode(ours) == encoded:
@@ -72,13 +83,17 @@ class WorkerChanges:
                 continue
             if theirs.field == field and (ours is None or theirs.is_later_than(ours)):
                 self._changes[field] = theirs
-                learnt.append(theirs)
-        by_age = sorted(self._changes.values(), key=lambda change: change.made_at_us)
-        for change in by_age[:-_MAX_CHANGES]:
+                learnt.add(field)
+        for change in list(self)[:-_MAX_CHANGES]:
             del self._changes[change.field]
         current = {field: _encode(change) for field, change in self._changes.items()}
         return Merge(
-            learnt=[change for change in learnt if change.field in current],
+            learnt=[change for change in self if change.field in learnt],
             missing={field: encoded for field, encoded in current.items() if stored.get(field) != encoded},
             dropped=[field for field in stored if field not in current],
         )
+
+    def _keep(self, change: WorkerChange, *, after: WorkerChange) -> WorkerChange:
+        made_at_us = max(time.time_ns() // 1000, after.made_at_us + 1)  # later even if our clock lags
+        self._changes[change.field] = replace(change, made_at_us=made_at_us)
+        return change

@@ -23,6 +23,7 @@ _log = logging.getLogger(__name__)
 
 _HEARTBEAT_S = 0.5
 _REPORT_GAP_S = 0.01  # changes that come closer together share a report
+_REPORT_GAP_S_PER_REQUEST = 1e-4  # a report lists every open request, so this bounds its share of the CPU
 
 
 class _Report(msgspec.Struct, omit_defaults=True):
@@ -40,10 +41,10 @@ class Replica:
     def __init__(self, url: str, quotas: Quotas, shelf: RecordShelf) -> None:
         self.link = RedisLink(url)
         self.store = SharedResponseStore(shelf, self.link, self._announce_deletion)
+        self.workers = SharedWorkers(self.link)
         self.report_due = asyncio.Event()
         self._name = secrets.token_hex(8)
         self._quotas = quotas
-        self._workers = SharedWorkers(self.link)
         self._schedulers: dict[str, tuple[Scheduler, Callable[[], None]]] = {}
         self._heard_at: dict[str, float] = {}
         self._next_report = _Report()
@@ -58,11 +59,11 @@ class Replica:
 
     def attach(self, model: str, scheduler: Scheduler, fleet: Fleet, on_change: Callable[[], None]) -> None:
         self._schedulers[model] = scheduler, on_change
-        self._workers.attach(model, fleet)
+        self.workers.attach(model, fleet)
 
     def detach(self, model: str) -> None:
         self._schedulers.pop(model, None)
-        self._workers.detach(model)
+        self.workers.detach(model)
 
     async def start(self) -> None:
         with contextlib.suppress(RedisDownError):
@@ -74,7 +75,7 @@ class Replica:
             (self._check_redis, _HEARTBEAT_S),
             (self._write_back_responses, _HEARTBEAT_S),
             (self._forget_silent_peers, _HEARTBEAT_S),
-            (self._report_when_due, _REPORT_GAP_S),
+            (self._report_when_due, 0.0),
             (self._read_reports, 0.0),
         )
         self._tasks = [asyncio.create_task(self._repeat(step, pause_s)) for step, pause_s in steps]
@@ -93,10 +94,10 @@ class Replica:
     async def share_worker_change(
         self, model: str, action: WorkerAction, url: str, kv_events: str | None
     ) -> None:
-        self._workers.record(model, action, url, kv_events)
+        self.workers.record(model, action, url, kv_events)
         if self.link.up:
             with contextlib.suppress(RedisDownError):  # the next check that succeeds writes it
-                await self._workers.sync()
+                await self.workers.sync()
                 self._next_report.workers_changed = True
                 self.report_due.set()
 
@@ -115,7 +116,7 @@ class Replica:
     async def _check_redis(self) -> None:
         await self.link.probe()
         if self.link.up:
-            await self._workers.sync()
+            await self.workers.sync()
 
     async def _write_back_responses(self) -> None:
         if self.link.up:
@@ -130,9 +131,11 @@ class Replica:
             async with asyncio.timeout(_HEARTBEAT_S):
                 await self.report_due.wait()
         self.report_due.clear()
-        await self._report()
+        request_count = await self._report()
+        await asyncio.sleep(_REPORT_GAP_S + request_count * _REPORT_GAP_S_PER_REQUEST)
 
-    async def _report(self) -> None:
+    async def _report(self) -> int:
+        """Returns the number of requests in the report."""
         now = time.monotonic()
         # Taken even if they cannot be sent: dispatches would be stale by the time Redis is back.
         models = {model: scheduler.export(now) for model, (scheduler, _) in self._schedulers.items()}
@@ -140,6 +143,7 @@ class Replica:
             report, self._next_report = self._next_report, _Report()
             report.models, report.tenants = models, self._quotas.report(now)
             await self.link.append_report(self._name, msgspec.msgpack.encode(report))
+        return sum(len(model.requests) for model in models.values())
 
     async def _read_reports(self) -> None:
         # After a failure or a silence, start at the end: what was missed is stale, and the ids of
@@ -150,7 +154,7 @@ class Replica:
             if sender != self._name and (report := self._readable(encoded)):
                 self._take_in(sender, report, time.monotonic())
                 if report.workers_changed:
-                    await self._workers.sync()
+                    await self.workers.sync()
 
     def _readable(self, encoded: bytes) -> _Report | None:
         try:

@@ -54,6 +54,9 @@ class Replication:
             await self._replica.close()
 
     def reconfigure(self, settings: ServerSettings) -> None:
+        """Call it at each reload."""
+        if self._replica:
+            self._replica.workers.note_reload()
         self._shelf.capacity_bytes = settings.response_store_mib * 2**20
         self._shelf.ttl_s = settings.response_ttl_s
 
