@@ -1,0 +1,110 @@
+"""The fields that all dialects share, and which of a body's fields reach the worker."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from warmroute.api.shapes import MAX_INTEGER, Name, Natural, TokenId, field_names, invalid, read
+from warmroute.request import JsonObject
+
+_Penalty = Annotated[float, Meta(ge=-2, le=2)]
+_IdText = Annotated[str, Meta(pattern=r"^[0-9]{1,10}$")]
+
+# These can replace the prompt, name a host for the worker to contact, or falsify its KV events.
+_ROUTER_ONLY = frozenset(
+    {"kv_transfer_params", "ec_transfer_params", "kv_cache_report_mode", "prompt_token_ids"}
+)
+
+
+class Envelope(Struct, kw_only=True):
+    """What the router itself reads from every request."""
+
+    model: str | None = None
+    stream: bool | None = None
+    cache_salt: Name | None = None
+    priority: Annotated[int, Meta(ge=-(2**31), lt=2**31)] | None = None
+
+
+class Truncation(Struct, kw_only=True):
+    add_special_tokens: bool | None = None
+    truncate_prompt_tokens: Annotated[int, Meta(ge=-1, le=MAX_INTEGER)] | None = None
+    truncation_side: Literal["left", "right"] | None = None
+
+
+class Sampling(Struct, kw_only=True):
+    """vLLM's sampling fields. They are checked here and passed on as the client wrote them."""
+
+    temperature: Annotated[float, Meta(ge=0)] | None = None
+    top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
+    top_k: Annotated[int, Meta(ge=-1, le=MAX_INTEGER)] | None = None
+    min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    presence_penalty: _Penalty | None = None
+    frequency_penalty: _Penalty | None = None
+    repetition_penalty: Annotated[float, Meta(gt=0)] | None = None
+    seed: Annotated[int, Meta(ge=-(2**63), le=MAX_INTEGER)] | None = None
+    min_tokens: Natural | None = None
+    ignore_eos: bool | None = None
+    stop: Name | list[Name] | None = None
+    stop_token_ids: list[TokenId] | None = None
+    include_stop_str_in_output: bool | None = None
+    skip_special_tokens: bool | None = None
+    spaces_between_special_tokens: bool | None = None
+    logit_bias: dict[_IdText, float] | None = None
+    allowed_token_ids: Annotated[list[TokenId], Meta(min_length=1)] | None = None
+    bad_words: list[Name] | None = None
+    structured_outputs: JsonObject | None = None
+    thinking_token_budget: int | None = None
+    vllm_xargs: JsonObject | None = None
+
+
+_SAMPLING = field_names(Sampling)
+
+
+def forward_all(
+    body: JsonObject, used: frozenset[str], known: frozenset[str], repairs: list[str]
+) -> JsonObject:
+    """Every field but the `used` ones, for the dialects that the worker speaks itself."""
+    read(body, Sampling)
+    if body.get("prompt_embeds") is not None:
+        raise invalid("prompt_embeds", "Not supported: the router needs the prompt's tokens.")
+    if not all(name in used or name in known or name in _SAMPLING or name in _ROUTER_ONLY for name in body):
+        repairs.append("unknown_field")
+    return _screened({name: value for name, value in body.items() if name not in used}, known, repairs)
+
+
+def forward_sampling(body: JsonObject, known: frozenset[str], repairs: list[str]) -> JsonObject:
+    """The sampling fields alone. A translated dialect's other fields could mean anything to the worker."""
+    read(body, Sampling)
+    if not all(name in known or name in _SAMPLING for name in body):
+        repairs.append("unknown_field")
+    return _screened({name: value for name, value in body.items() if name in _SAMPLING}, known, repairs)
+
+
+def _screened(options: JsonObject, known: frozenset[str], repairs: list[str]) -> JsonObject:
+    kept = {}
+    for name, value in options.items():
+        if name in _ROUTER_ONLY:
+            repairs.append("skipped_router_field")
+        elif name in ("structured_outputs", "response_format"):  # a schema may name any property
+            kept[name] = value
+        else:
+            kept[name] = _without_router_fields(value, repairs)
+    # vLLM refuses null for some of the fields that it lets a client leave out.
+    return {
+        name: value
+        for name, value in kept.items()
+        if value is not None or not (name in _SAMPLING or name in known)
+    }
+
+
+def _without_router_fields(value: Any, repairs: list[str]) -> Any:
+    """vLLM reads these from `vllm_xargs` too, and a later version may read them from elsewhere."""
+    if not isinstance(value, dict):
+        return value
+    if not _ROUTER_ONLY.isdisjoint(value):
+        repairs.append("skipped_router_field")
+    return {
+        name: _without_router_fields(item, repairs)
+        for name, item in value.items()
+        if name not in _ROUTER_ONLY
+    }

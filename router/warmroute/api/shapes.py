@@ -1,0 +1,49 @@
+"""Checking a body's fields against their declared types, with errors that name the field."""
+
+from typing import Annotated, TypeVar
+
+import msgspec
+from msgspec import Meta
+
+from warmroute.errors import RequestError
+
+MAX_MESSAGES = 100_000
+MAX_CHOICES = 128
+MAX_PROMPTS = 2048
+MAX_INTEGER = 2**63 - 1  # vLLM passes numbers to its engine as msgpack
+
+Name = Annotated[str, Meta(min_length=1)]
+Positive = Annotated[int, Meta(gt=0, le=MAX_INTEGER)]
+Natural = Annotated[int, Meta(ge=0, le=MAX_INTEGER)]
+TokenId = Annotated[int, Meta(ge=0, lt=2**32)]
+ChoiceCount = Annotated[int, Meta(gt=0, le=MAX_CHOICES)]
+
+_Shape = TypeVar("_Shape")
+_LONGEST_CAUSE = 300  # an error may quote a value, which can be megabytes long
+
+
+def read(value: object, shape: type[_Shape], where: str = "") -> _Shape:
+    """`value` as `shape`. `where` is its path in the body. Fields that the shape lacks are ignored."""
+    try:
+        return msgspec.convert(value, shape)
+    except msgspec.ValidationError as error:
+        cause, found, path = str(error).rpartition(" - at ")
+        if not found or "$" not in path:
+            cause, path = str(error), ""
+        path = path.partition("$")[2].rstrip("`")
+        raise invalid((where + path).lstrip("."), cause[:_LONGEST_CAUSE]) from None
+
+
+def invalid(where: str, cause: str) -> RequestError:
+    return RequestError(f"{where}: {cause}" if where else cause, param=where or None)
+
+
+def check_message_count(count: int, where: str) -> None:
+    if count == 0:
+        raise invalid(where, "At least one message is needed.")
+    if count > MAX_MESSAGES:
+        raise invalid(where, f"There are {count} messages; the limit is {MAX_MESSAGES}.")
+
+
+def field_names(*shapes: type[msgspec.Struct]) -> frozenset[str]:
+    return frozenset(name for shape in shapes for name in shape.__struct_fields__)
