@@ -1,0 +1,92 @@
+"""Pure text to ids, by the fast engine for as long as it agrees with the reference."""
+
+import logging
+import threading
+from array import array
+from collections.abc import Callable, Iterator
+
+from warmroute.prompt.files import first_line
+from warmroute.prompt.vocabulary import TextEngine, Vocabulary
+
+_log = logging.getLogger(__name__)
+
+# The reference is some sixty times slower, so checking one character in 256 adds about a quarter.
+_CHECK_ONE_IN = 256
+_LONGEST_CHECKED_CHARS = 8192
+_SAMPLED_TOKENS = 2000
+_PROBES = (
+    "It's 1234567 o'clock; we'LL see, I'M told they'Re 3.14159e-10 apart.",
+    "def f(x):\n\tif x  >=  10:\r\n        return {'a/b': [1, 22, 333]}\n\n\n  1. first\n\n2) second  \n ",
+    "HTTPServer parseJSON snake_case ALLCAPS ǅungla ſ'ſ x.\n/y ?!...---===>",
+    "naïve cafe\u0301 \u212b \u1112\u1161\u11ab q\u0323\u0307 việc İstanbul ½ ² ٣٤٥٦ Ⅻ",
+    "你好，世界。漢字、かなカナー々〆〇 한국어 Привет! مرحبا नमस्ते สวัสดี",
+    "👩\u200d👩\u200d👧 🇫🇷 \U0001fae0\ufe0f \ufeff\ufffd\U000f0000 \x00\x1c\x1f\x7f\x85\xa0\u180e\u2028\u3000 ▁x ▁▁",
+    " " * 70 + "a" * 300 + "\n" * 40 + "=" * 200 + "7" * 50,
+)
+
+
+class CheckedEngine:
+    def __init__(self, vocabulary: Vocabulary, *, fast: bool, on_step_back: Callable[[], None]) -> None:
+        self.step_backs = 0
+        self._vocabulary = vocabulary
+        self._on_step_back = on_step_back
+        self._lock = threading.Lock()
+        self._chars_until_check = 0
+        self._fast = self._load_agreeing() if fast else None
+
+    @property
+    def name(self) -> str:
+        return self._vocabulary.engine if self._fast is None else "fastokens"
+
+    def encode(self, text: str) -> "array[int]":
+        fast = self._fast
+        if fast is None:
+            return self._reference(text)
+        try:
+            ids = fast(text)
+        except (KeyboardInterrupt, SystemExit):
+            raise
+        except BaseException as error:  # a panic in Rust is not an Exception
+            self._step_back(f"failed with {type(error).__name__}")
+            return self._reference(text)
+        self._chars_until_check -= len(text)
+        if self._chars_until_check > 0 or len(text) > _LONGEST_CHECKED_CHARS:
+            return ids
+        self._chars_until_check = len(text) * _CHECK_ONE_IN
+        expected = self._reference(text)
+        if ids != expected:
+            self._step_back("gave other ids than the reference")
+        return expected
+
+    def _reference(self, text: str) -> "array[int]":
+        return array("I", self._vocabulary.encode_text(text))
+
+    def _step_back(self, reason: str) -> None:
+        with self._lock:
+            if self._fast is None:
+                return
+            self._fast = None
+            self.step_backs += 1
+        self._on_step_back()
+        _log.error("fastokens %s; %s encodes all prompts from now on", reason, self._vocabulary.engine)
+
+    def _load_agreeing(self) -> TextEngine | None:
+        try:
+            fast = self._vocabulary.load_fast_engine()
+            if fast is None or all(fast(text) == self._reference(text) for text in self._probes()):
+                return fast
+            reason = "its ids differ from the reference's"
+        except (KeyboardInterrupt, SystemExit):
+            raise
+        except BaseException as error:
+            reason = first_line(error)
+        _log.warning("fastokens is not used for this model, so new text is slower to encode: %s", reason)
+        return None
+
+    def _probes(self) -> Iterator[str]:
+        """Awkward text, and words from all over this vocabulary, which exercise its own merges."""
+        yield from _PROBES
+        size = self._vocabulary.size
+        words = [self._vocabulary.decode([id_]) for id_ in range(0, size, max(1, size // _SAMPLED_TOKENS))]
+        yield "".join(words)
+        yield "\n".join(words)

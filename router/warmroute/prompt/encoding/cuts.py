@@ -1,0 +1,38 @@
+"""Where a prompt can be cut so that its two sides, encoded apart, give the ids of the whole."""
+
+import re
+from collections.abc import Collection, Mapping
+
+from warmroute.prompt.encoding.splitter import any_of
+from warmroute.prompt.vocabulary import AddedToken, CutRule, Vocabulary
+
+
+def safe_cuts(vocabulary: Vocabulary) -> re.Pattern[str]:
+    """Each match starts at a safe cut, unless it is a control string that has to stay text."""
+    if vocabulary.cut_rule is None:
+        return _before_added_tokens(vocabulary.added_tokens)
+    return _within_text(vocabulary.cut_rule, vocabulary.added_tokens)
+
+
+def _within_text(rule: CutRule, added_texts: Collection[str]) -> re.Pattern[str]:
+    # Leading with the rarer class lets the regular expression engine skip ahead.
+    after = f"[{re.escape(rule.after)}]"
+    pair = re.compile(f"[{rule.before}]{after}")
+    # A cut may neither break an added token nor follow one, whose flags act on the text after it.
+    excluded = rule.except_pairs.union(
+        found for text in added_texts for follower in rule.after for found in pair.findall(text + follower)
+    )
+    return re.compile(
+        f"{after}(?<={pair.pattern})" + "".join(f"(?<!{re.escape(p)})" for p in sorted(excluded))
+    )
+
+
+def _before_added_tokens(tokens: Mapping[str, AddedToken]) -> re.Pattern[str]:
+    """Any tokenizer encodes the text on the two sides of an added token apart.
+
+    A spelling is certain to be a token only if no other token can start earlier and overlap it, and the text
+    before it is untouched only if no token that starts the same way strips it.
+    """
+    doubtful = {character for text in tokens for character in text[1:]}
+    doubtful.update(text[:1] for text, token in tokens.items() if token.lstrip or text[:1].isspace())
+    return any_of(text for text in tokens if text[:1] not in doubtful)

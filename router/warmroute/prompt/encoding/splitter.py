@@ -1,0 +1,106 @@
+"""Finds added tokens in text as `tokenizers` does, but can be told to leave some occurrences as text."""
+
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from itertools import groupby
+from os.path import commonprefix
+
+from warmroute.prompt.vocabulary import AddedToken
+
+# Unicode's White_Space. Python's own idea of it also has the separators U+001C to U+001F.
+_WHITESPACE = (
+    "\t\n\v\f\r \x85\xa0\u1680\u2000\u2001\u2002\u2003\u2004\u2005\u2006\u2007\u2008\u2009\u200a"
+    "\u2028\u2029\u202f\u205f\u3000"
+)
+_WHITESPACE_RUN = re.compile(f"[{_WHITESPACE}]+")
+
+# A token's id, or the start and end of a stretch of text.
+Part = int | tuple[int, int]
+
+
+def any_of(strings: Iterable[str]) -> re.Pattern[str]:
+    """Matches the longest of the strings. It is shaped as a trie, so thousands cost about as much as one."""
+    ordered = sorted(set(strings) - {""})
+    return re.compile(_trie(ordered) if ordered else "(?!)")
+
+
+def _trie(ordered: list[str]) -> str:
+    shared = commonprefix(ordered)
+    rests = [string[len(shared) :] for string in ordered if string != shared]
+    if not rests:
+        return re.escape(shared)
+    branches = "|".join(_trie(list(group)) for _, group in groupby(rests, key=lambda rest: rest[0]))
+    return f"{re.escape(shared)}(?:{branches}){'?' if ordered[0] == shared else ''}"
+
+
+class TokenSplitter:
+    def __init__(self, tokens: Mapping[str, AddedToken], control_strings: Collection[str]) -> None:
+        self._tokens = tokens
+        self._controls = any_of(control_strings)
+        self._control_strings = control_strings
+        groups = ([text for text, t in tokens.items() if t.normalized == late] for late in (False, True))
+        # For each pass over the text: all of its tokens, and those that stay tokens even in content.
+        self._passes = [
+            (any_of(group), any_of(text for text in group if text not in control_strings))
+            for group in groups
+            if group
+        ]
+
+    def split(self, text: str, literal_at: Iterable[int] = ()) -> list[Part]:
+        literal_ends = self._literal_ends(text, literal_at)
+        parts: list[Part] = [(0, len(text))] if text else []
+        for every, ordinary in self._passes:
+            earlier, parts = parts, []
+            for part in earlier:
+                if isinstance(part, int):
+                    parts.append(part)
+                elif literal_ends:
+                    parts += self._around(
+                        self._matches(text, part, every, ordinary, literal_ends), text, *part
+                    )
+                else:
+                    parts += self._around(every.finditer(text, *part), text, *part)
+        return parts
+
+    def _literal_ends(self, text: str, literal_at: Iterable[int]) -> dict[int, int]:
+        """For each offset in a literal control string, where it ends: one that it holds is literal too."""
+        ends: dict[int, int] = {}
+        for offset in literal_at:
+            if match := self._controls.match(text, offset):
+                ends |= {at: max(match.end(), ends.get(at, 0)) for at in range(offset, match.end())}
+        return ends
+
+    def _matches(
+        self,
+        text: str,
+        span: tuple[int, int],
+        every: re.Pattern[str],
+        ordinary: re.Pattern[str],
+        literal_ends: Mapping[int, int],
+    ) -> Iterator[re.Match[str]]:
+        at, end = span
+        while found := every.search(text, at, end):
+            is_literal = found[0] in self._control_strings and found.end() <= literal_ends.get(
+                found.start(), 0
+            )
+            match = ordinary.match(text, found.start(), end) if is_literal else found
+            at = match.end() if match else found.start() + 1
+            if match:
+                yield match
+
+    def _around(self, matches: Iterable[re.Match[str]], text: str, at: int, end: int) -> list[Part]:
+        parts: list[Part] = []
+        for match in matches:
+            token = self._tokens[match[0]]
+            start, stop = match.span()
+            if token.lstrip:
+                start = at + len(text[at:start].rstrip(_WHITESPACE))
+            if token.rstrip and (spaces := _WHITESPACE_RUN.match(text, stop, end)):
+                stop = spaces.end()
+            if at < start:
+                parts.append((at, start))
+            parts.append(token.id)
+            at = stop
+        if at < end:
+            parts.append((at, end))
+        return parts

@@ -1,0 +1,59 @@
+"""The split patterns of byte-level tokenizers, and where text can be cut under them."""
+
+from collections.abc import Sequence
+
+from warmroute.prompt.vocabulary import CutRule
+
+_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_UPPER = r"\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}"
+_LOWER = r"\p{Ll}\p{Lm}\p{Lo}\p{M}"
+_SYMBOLS = r" ?[^\s\p{L}\p{N}]+"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+
+
+def _cased_words(*, ending: str = "", restriction: str = "") -> str:
+    upper, lower = f"[{_UPPER}{restriction}]", f"[{_LOWER}{restriction}]"
+    return f"{_LEAD}{upper}*{lower}+{ending}|{_LEAD}{upper}+{lower}*{ending}"
+
+
+DIGIT = r"\p{N}"
+NUMBER = r"\p{N}+"
+THREE_DIGITS = r"\p{N}{1,3}"
+
+GPT2 = rf"'s|'t|'re|'ve|'m|'ll|'d| ?\p{{L}}+| ?{NUMBER}|{_SYMBOLS}|\s+(?!\S)|\s+"
+QWEN2 = rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|{DIGIT}|{_SYMBOLS}[\r\n]*|{_SPACES}"
+QWEN35 = rf"{_CONTRACTION}|{_LEAD}[\p{{L}}\p{{M}}]+|{DIGIT}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{_SPACES}"
+LLAMA3 = rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|{THREE_DIGITS}|{_SYMBOLS}[\r\n]*|{_SPACES}"
+O200K = rf"{_cased_words(ending=_CONTRACTION + '?')}|{THREE_DIGITS}|{_SYMBOLS}[\r\n/]*|{_SPACES}"
+TEKKEN = rf"{_cased_words()}|{DIGIT}|{_SYMBOLS}[\r\n/]*|{_SPACES}"
+KIMI = "|".join(
+    (
+        r"[\p{Han}]+",
+        _cased_words(ending=_CONTRACTION + "?", restriction=r"&&[^\p{Han}]"),
+        rf"{THREE_DIGITS}|{_SYMBOLS}[\r\n]*|{_SPACES}",
+    )
+)
+
+DEEPSEEK3_IDEOGRAPHS = "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+"
+DEEPSEEK3_WORDS = (
+    r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"""
+    rf"| ?[\p{{P}}\p{{S}}]+[\r\n]*|{_SPACES}"
+)
+FALCON_SYMBOLS = r"[\p{P}\$\+<=>\^~\|`]+"
+FALCON_DIGITS = "[0-9][0-9][0-9]"
+
+# Why a cut after a letter or digit and before a space or one of these marks is safe. No branch of any
+# pattern above matches across such a pair: only an apostrophe may follow a letter within a match. None looks
+# behind, and the only lookahead follows whitespace, so each side matches alone as it does in the whole. A word
+# pattern always ends a piece there, and merges stay within pieces. NFC never composes these marks with a letter.
+_WORD_END = CutRule(before="0-9A-Za-zа-яぁ-ん\u4e00-\u9fa5가-힣", after=' \n,."/，。')
+_WORD_PATTERNS = {GPT2, QWEN2, QWEN35, LLAMA3, O200K, TEKKEN, KIMI, DEEPSEEK3_WORDS}
+_OTHER_PATTERNS = {DIGIT, NUMBER, THREE_DIGITS, DEEPSEEK3_IDEOGRAPHS, FALCON_SYMBOLS, FALCON_DIGITS}
+
+
+def cut_rule_for(patterns: Sequence[str]) -> CutRule | None:
+    """Where text that these patterns split, one after the other, can be cut. Patterns are compared whole."""
+    spelled = {pattern.replace("\r", r"\r").replace("\n", r"\n") for pattern in patterns}
+    is_proved = bool(spelled & _WORD_PATTERNS) and spelled <= _WORD_PATTERNS | _OTHER_PATTERNS
+    return _WORD_END if is_proved else None

@@ -1,0 +1,136 @@
+"""What a tokenizer.json does to text before its model sees it, and what follows from that."""
+
+import re
+import string
+from collections.abc import Mapping
+
+import msgspec
+
+from warmroute.prompt.formats import patterns
+from warmroute.prompt.vocabulary import CutRule
+from warmroute.request import JsonObject
+
+SPACE_MARK = "▁"
+NFC = {"type": "NFC"}
+MARK_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE_MARK}
+PREPEND_MARK = {"type": "Prepend", "prepend": SPACE_MARK}
+
+# Keys that only newer releases of `tokenizers` write, with the values that older ones imply.
+_DEFAULTS: dict[str, JsonObject] = {
+    "ByteLevel": {"use_regex": True},
+    "Split": {"invert": False},
+    "Metaspace": {"split": True, "prepend_scheme": "always"},
+}
+_WITHOUT_EFFECT_ON_IDS = ("trim_offsets", "str_rep")
+_ALPHANUMERIC = string.digits + string.ascii_letters
+
+
+class LeadingMarker(msgspec.Struct, frozen=True):
+    """What the tokenizer puts before a stretch of text, so that its first word is spelled like the others."""
+
+    text: str
+    unless_before: tuple[str, ...] = ()
+    only_at_start: bool = False
+
+
+class Pipeline(msgspec.Struct, frozen=True):
+    normalizers: list[JsonObject]
+    pre_tokenizers: list[JsonObject]
+
+    @classmethod
+    def of(cls, definition: JsonObject) -> "Pipeline":
+        """The steps in one spelling, whichever release of `tokenizers` wrote them."""
+        return cls(
+            _steps(definition.get("normalizer"), "normalizers"),
+            _steps(definition.get("pre_tokenizer"), "pretokenizers"),
+        )
+
+    def definition(self) -> JsonObject:
+        steps = [{"trim_offsets": False, **s} if s["type"] == "ByteLevel" else s for s in self.pre_tokenizers]
+        return {
+            "normalizer": _sequence(self.normalizers, "normalizers"),
+            "pre_tokenizer": _sequence(steps, "pretokenizers"),
+        }
+
+    def without_leading_marker(self) -> "tuple[Pipeline, LeadingMarker | None]":
+        """The same pipeline with the marker taken out of it, if its shape is one that allows that."""
+        first, *others = self.pre_tokenizers or [{"type": None}]
+        if self.normalizers == [PREPEND_MARK, MARK_SPACES]:
+            return Pipeline([MARK_SPACES], self.pre_tokenizers), LeadingMarker(SPACE_MARK)
+        if self.normalizers not in ([], [NFC]):
+            return self, None
+        if first["type"] == "Metaspace" and first["prepend_scheme"] != "never":
+            mark = first["replacement"]
+            bare = Pipeline(self.normalizers, [{**first, "prepend_scheme": "never"}, *others])
+            return bare, LeadingMarker(mark, (" ", mark), first["prepend_scheme"] == "first")
+        if first["type"] == "ByteLevel" and first["add_prefix_space"]:
+            bare = Pipeline(self.normalizers, [{**first, "add_prefix_space": False}, *others])
+            return bare, LeadingMarker(" ", (" ",))
+        return self, None
+
+    def marks_only_the_start(self) -> bool:
+        return any(step.get("prepend_scheme") == "first" for step in self.pre_tokenizers)
+
+    def cut_rule(self, model: JsonObject) -> CutRule | None:
+        """Where text can be cut, for a pipeline that adds no leading marker."""
+        if model.get("type", "BPE") != "BPE" or "merges" not in model:
+            return None
+        if self.normalizers in ([], [NFC]) and (splits := self._byte_level_splits()):
+            return patterns.cut_rule_for(splits)
+        looks_at_whole_words = ("ignore_merges", "continuing_subword_prefix", "end_of_word_suffix")
+        if self._only_marks_spaces() and not any(model.get(key) for key in looks_at_whole_words):
+            return _unmerged_pairs(model["vocab"])
+        return None
+
+    def _byte_level_splits(self) -> list[str] | None:
+        *steps, last = self.pre_tokenizers or [{"type": None}]
+        if last["type"] != "ByteLevel" or last["add_prefix_space"]:
+            return None
+        splits = [patterns.GPT2] if last["use_regex"] else []
+        for step in steps:
+            if step["type"] == "Digits":
+                splits.append(patterns.DIGIT if step["individual_digits"] else patterns.NUMBER)
+            elif step["type"] == "Split" and (step["behavior"], step["invert"]) in _KEEPING_MATCHES_APART:
+                splits.append(step["pattern"].get("Regex", ""))
+            else:
+                return None
+        return splits
+
+    def _only_marks_spaces(self) -> bool:
+        """True of SentencePiece's BPE models, which run merges over a whole stretch of text."""
+        if self.normalizers == [MARK_SPACES]:
+            # Gemma splits on spaces, of which none is left by then.
+            return all(
+                step.get("pattern") == {"String": " "} and not step["invert"] for step in self.pre_tokenizers
+            )
+        shapes = [(s["type"], s.get("replacement"), s.get("prepend_scheme")) for s in self.pre_tokenizers]
+        return not self.normalizers and shapes == [("Metaspace", SPACE_MARK, "never")]
+
+
+_KEEPING_MATCHES_APART = (("Isolated", False), ("Removed", True))
+
+
+def _unmerged_pairs(vocab: Mapping[str, int]) -> CutRule | None:
+    """A merge that joined two characters would make a token that holds both. Elsewhere a cut is safe."""
+    if any(character not in vocab for character in _ALPHANUMERIC):
+        return None
+    # A newline that falls back on its byte has no spelling of its own to search for, nor any merge.
+    joined = re.findall(f"[{_ALPHANUMERIC}][{SPACE_MARK}\n]", "\0".join(vocab))
+    return CutRule(_ALPHANUMERIC, " \n", frozenset(pair.replace(SPACE_MARK, " ") for pair in joined))
+
+
+def _steps(step: JsonObject | None, list_key: str) -> list[JsonObject]:
+    if step is None:
+        return []
+    if step["type"] == "Sequence":
+        return [inner for part in step[list_key] for inner in _steps(part, list_key)]
+    step = _DEFAULTS.get(step["type"], {}) | {
+        k: v for k, v in step.items() if k not in _WITHOUT_EFFECT_ON_IDS
+    }
+    if step["type"] == "Metaspace" and not step.pop("add_prefix_space", True):
+        step["prepend_scheme"] = "never"
+    return [step]
+
+
+def _sequence(steps: list[JsonObject], list_key: str) -> JsonObject | None:
+    return {"type": "Sequence", list_key: steps} if len(steps) > 1 else next(iter(steps), None)

@@ -1,0 +1,104 @@
+"""One face for a tokenizer.json, a GGUF and a rank file."""
+
+import abc
+import hashlib
+import json
+from array import array
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+import msgspec
+
+from warmroute.errors import SetupError
+
+# Encodes pure text as `Vocabulary.encode_text` does.
+TextEngine = Callable[[str], "array[int]"]
+
+
+class AddedToken(msgspec.Struct, frozen=True):
+    """A string that becomes one id before the rest of the text is encoded."""
+
+    id: int
+    special: bool = False
+    lstrip: bool = False  # it swallows the whitespace before it
+    rstrip: bool = False
+    normalized: bool = False  # it is sought after normalization, and after the tokens that are not
+    single_word: bool = False
+
+
+class CutRule(msgspec.Struct, frozen=True):
+    """Pure text encodes the same when cut between one of `before` and one of `after`, bar `except_pairs`."""
+
+    before: str  # the inside of a regular expression's character class
+    after: str  # the characters themselves
+    except_pairs: frozenset[str] = frozenset()
+
+
+class Vocabulary(abc.ABC):
+    """The reference tokenizer, and the facts about it that let `PromptEncoder` work piece by piece."""
+
+    engine: str
+    size: int
+    fingerprint: str  # a digest of all that decides ids, and of nothing else
+    added_tokens: Mapping[str, AddedToken]
+    prefix_ids: tuple[int, ...]  # what add_special_tokens puts before the text
+    suffix_ids: tuple[int, ...] = ()
+    unknown_id: int | None = None
+    cut_rule: CutRule | None  # None if no cut inside text is proved safe
+
+    @abc.abstractmethod
+    def encode(self, text: str) -> list[int]:
+        """The reference ids: added tokens are recognised, and no BOS is added."""
+
+    @abc.abstractmethod
+    def encode_text(self, text: str) -> list[int]:
+        """Pure text in the middle of a sequence: no added token, no leading marker, no forced cut."""
+
+    @abc.abstractmethod
+    def decode(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str: ...
+
+    @abc.abstractmethod
+    def token_text(self, token_id: int) -> str:
+        """The token as the vocabulary spells it, such as "Ġthe"; empty for an unused id."""
+
+    @abc.abstractmethod
+    def token_id(self, token_text: str) -> int | None: ...
+
+    @abc.abstractmethod
+    def load_fast_engine(self) -> TextEngine | None:
+        """A faster `encode_text`, not yet checked. It raises if that engine refuses this vocabulary."""
+
+    def with_leading_marker(self, text: str, at_start: bool) -> str:
+        """Text that opens the prompt or follows an added token, with the space that the tokenizer adds."""
+        return text
+
+    def forced_cuts(self, text: str) -> list[int]:
+        """The offsets at which the reference cuts long text before all else. They change the ids."""
+        return []
+
+    def encodes_piecewise(self, text: str) -> bool:
+        """Whether finding the added tokens by their spelling, and encoding what is between, is exact."""
+        return True
+
+
+def digest(*parts: object) -> str:
+    """A hash of JSON values that depends on neither key order nor any library's version."""
+    hasher = hashlib.sha256()
+    for part in parts:
+        hasher.update(json.dumps(part, sort_keys=True, separators=(",", ":")).encode())
+    return hasher.hexdigest()
+
+
+def describe_added_tokens(tokens: Mapping[str, AddedToken]) -> dict[str, object]:
+    return {text: msgspec.structs.astuple(token) for text, token in tokens.items()}
+
+
+def require_rows(ordinary_ids: Iterable[int], model_rows: int | None, source: str) -> None:
+    """Refuse a tokenizer whose ordinary tokens the model has no embedding for."""
+    highest_id = max(ordinary_ids, default=None)
+    if highest_id is None:
+        raise SetupError(f"{source} holds no tokens")
+    if model_rows is not None and highest_id >= model_rows:
+        raise SetupError(
+            f"{source} has ids up to {highest_id}, but vocab_size in config.json is {model_rows}: "
+            "this is another model's tokenizer"
+        )
