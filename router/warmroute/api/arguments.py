@@ -1,6 +1,11 @@
 """A tool call's arguments: JSON text that the model may not have finished."""
 
+import copy
 import re
+
+from warmroute.api.body import decode_body
+from warmroute.errors import RequestError
+from warmroute.request import JsonObject
 
 _SIGNIFICANT = re.compile(r'["\\{}\[\]\x00-\x1f]')
 
@@ -30,6 +35,12 @@ class Arguments:
         self._escaped_at = max(self._escaped_at - len(fragment), -1)
         return mended
 
+    def would_close(self, fragment: str) -> bool:
+        """vLLM's XML parsers close a cut call's JSON in the last event, and a client would then run it."""
+        trial = copy.copy(self)
+        trial.add(fragment)
+        return trial.is_closed and not self.is_closed
+
     def _step(self, match: re.Match[str]) -> str:
         character = match[0]
         if match.start() == self._escaped_at:
@@ -46,7 +57,8 @@ class Arguments:
         return character
 
 
-def is_unclosed(text: str) -> bool:
-    arguments = Arguments()
-    arguments.add(text)
-    return arguments.is_open
+def parse_object(text: str) -> JsonObject | None:
+    try:
+        return decode_body(text.encode())[0]
+    except RequestError:
+        return None

@@ -18,7 +18,7 @@ _TOO_DEEP = f"The request body is nested more than {MAX_DEPTH} levels deep."
 def decode_body(raw: bytes) -> tuple[JsonObject, list[str]]:
     """The body's object, and the kinds of repair that it needed."""
     try:
-        body, repairs = decode_json(raw)
+        body, repairs = _decode_json(raw)
     except ValueError as error:
         raise RequestError(f"The request body is not valid JSON: {error}") from None
     except RecursionError:
@@ -30,7 +30,7 @@ def decode_body(raw: bytes) -> tuple[JsonObject, list[str]]:
     return body, repairs
 
 
-def decode_json(raw: bytes | str) -> tuple[object, list[str]]:
+def _decode_json(raw: bytes) -> tuple[object, list[str]]:
     """Any JSON value, with U+FFFD for each lone surrogate. Raises ValueError or RecursionError."""
     try:
         return msgspec.json.decode(raw), []

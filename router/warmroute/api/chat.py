@@ -154,7 +154,8 @@ def read_conversation(body: JsonObject, repairs: list[str]) -> Conversation:
     tools, tool_choice = _read_tools(body, prompt, messages, repairs)
     thinking, effort = prompt.thinking, prompt.reasoning_effort
     if isinstance(thinking, _Thinking):
-        thinking, effort = thinking.type != "disabled", effort or thinking.effort
+        effort = effort or thinking.effort
+        thinking = thinking.type != "disabled"
     return Conversation(
         messages=prompt.messages,
         tools=tools or None,

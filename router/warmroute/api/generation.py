@@ -8,7 +8,7 @@ from msgspec import Struct
 from warmroute.api.dialect import Call
 from warmroute.api.fold import Fold
 from warmroute.api.relay import Relay
-from warmroute.api.shapes import ChoiceCount, invalid
+from warmroute.api.shapes import ChoiceCount, Positive, TokenId, invalid
 from warmroute.request import JsonObject, Request
 
 
@@ -25,6 +25,9 @@ class Generation(Struct, kw_only=True):
     length_penalty: float | None = None
     return_token_ids: bool | None = None
     return_tokens_as_token_ids: bool | None = None
+    logprob_token_ids: list[TokenId] | None = None
+    stream_interval: Positive | None = None
+    session_id: str | None = None
     user: str | None = None
 
 

@@ -22,6 +22,12 @@ _Shape = TypeVar("_Shape")
 _LONGEST_CAUSE = 300  # an error may quote a value, which can be megabytes long
 
 
+class Typed(msgspec.Struct):
+    """A block, item or tool whose type may be one that we do not know."""
+
+    type: str
+
+
 def read(value: object, shape: type[_Shape], where: str = "") -> _Shape:
     """`value` as `shape`. `where` is its path in the body. Fields that the shape lacks are ignored."""
     try:

@@ -1,0 +1,201 @@
+"""A chat stream as a sequence of blocks, which is how Messages and Responses both present a reply."""
+
+import enum
+from typing import Protocol
+
+import msgspec
+
+from warmroute.api.arguments import Arguments
+from warmroute.api.dialect import ReplyContext
+from warmroute.api.sealed import new_id, outward_call_id
+from warmroute.api.wire import reached_cap
+from warmroute.errors import Fault, RequestError
+from warmroute.reply import Choice, Chunk, ToolCallDelta, Usage
+from warmroute.request import Request
+
+_CUT_REASONS = ("length", "repetition")
+
+
+class Kind(enum.Enum):
+    REASONING = enum.auto()
+    TEXT = enum.auto()
+    CALL = enum.auto()
+
+
+_REASONING, _TEXT, _CALL = Kind  # looking up a member on the class is slow, and this is done per token
+
+
+class Block:
+    def __init__(self, kind: Kind) -> None:
+        self.kind = kind
+        self.pieces: list[str] = []  # for a call, of its arguments
+        self.is_cut = False
+        self.call_id = ""
+        self.name = ""
+        self.arguments = Arguments()
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
+
+
+class Ending(msgspec.Struct):
+    usage: Usage
+    is_cut: bool
+    is_filtered: bool
+    has_calls: bool
+    stop_string: str | None
+
+
+class Writer(Protocol):
+    """A dialect's events. One block is open at a time."""
+
+    def start(self) -> bytes: ...
+    def open(self, block: Block) -> bytes: ...
+    def extend(self, text: str) -> bytes: ...
+    def close(self, block: Block) -> bytes: ...
+    def keep_alive(self) -> bytes: ...
+    def end(self, ending: Ending) -> bytes: ...
+    def fail(self, error: RequestError) -> bytes: ...
+
+    def whole(self) -> bytes:
+        """The JSON body that the events so far amount to."""
+
+
+class BlockEncoder:
+    """Blocks open in the order of their first delta. Those behind an unfinished call wait for it."""
+
+    def __init__(self, request: Request, context: ReplyContext, writer: Writer) -> None:
+        self._request = request
+        self._context = context
+        self._writer = writer
+        self._blocks: list[Block] = []
+        self._open_index = -1
+        self._calls: dict[int, Block] = {}
+        self._call_ids: set[str] = set()
+        self._blank: list[str] = []  # parsers leave white space around calls: it is text only if more follows
+        self._closers: list[tuple[Block, str]] = []  # fragments by which the last event closes calls
+        self._last_choice = Choice()
+
+    def start(self) -> bytes:
+        return self._sent(self._writer.start())
+
+    def feed(self, payload: bytes, chunk: Chunk, first_index: int = 0) -> bytes:
+        events = b""
+        for choice in chunk.choices:
+            if choice.finish_reason:
+                self._last_choice = choice
+            if delta := choice.delta:
+                if reasoning := delta.reasoning or delta.reasoning_content:
+                    events += self._add_text(_REASONING, reasoning)
+                if delta.content:
+                    events += self._add_text(_TEXT, delta.content)
+                for call in delta.tool_calls or ():
+                    events += self._add_call(call, is_last=bool(choice.finish_reason))
+        return events if self._request.stream else b""
+
+    def resumed(self) -> None:
+        """Nothing to do: the second worker's deltas extend the open block."""
+
+    def keep_alive(self) -> bytes:
+        return self._sent(self._writer.keep_alive())
+
+    def finish(self, usage: Usage) -> bytes:
+        reason, stop = self._last_choice.finish_reason, self._last_choice.stop_reason
+        at_cap = reason in _CUT_REASONS or (
+            bool(self._calls) and reached_cap(self._request, self._context, usage)
+        )
+        events = self._add_held(at_cap)
+        for call in self._calls.values():
+            call.is_cut = call.arguments.is_open
+        is_cut = at_cap or any(call.is_cut for call in self._calls.values())
+        if not is_cut and not all(call.name for call in self._calls.values()):
+            raise RequestError("The worker sent a tool call with no name.", Fault.WORKER_FAILED)
+        for call, _ in self._closers:
+            call.is_cut |= at_cap
+        if at_cap and self._blocks:
+            self._blocks[-1].is_cut = True
+        events += self._advance(force=True) + self._close()
+        ending = Ending(
+            usage=usage,
+            is_cut=is_cut,
+            is_filtered=reason == "content_filter",
+            has_calls=bool(self._calls),
+            stop_string=stop if isinstance(stop, str) else None,
+        )
+        events += self._writer.end(ending)
+        return events if self._request.stream else self._writer.whole()
+
+    def fail(self, error: RequestError) -> bytes:
+        return self._writer.fail(error)
+
+    def _sent(self, events: bytes) -> bytes:
+        return events if self._request.stream else b""
+
+    def _add_text(self, kind: Kind, text: str) -> bytes:
+        if self._blocks and self._blocks[-1].kind is kind:
+            self._blocks[-1].pieces.append(text)
+            return self._writer.extend(text) if self._open_index == len(self._blocks) - 1 else b""
+        block = Block(kind)
+        if kind is _TEXT:
+            self._blank.append(text)
+            if text.isspace():
+                return b""
+            block.pieces, self._blank = self._blank, []
+        else:
+            block.pieces = [text]
+        self._blocks.append(block)
+        return self._advance()
+
+    def _add_call(self, delta: ToolCallDelta, is_last: bool) -> bytes:
+        call = self._calls.get(delta.index) or self._calls.setdefault(delta.index, Block(_CALL))
+        call.call_id = call.call_id or delta.id or ""
+        if delta.function is None:
+            return b""
+        fragment = delta.function.arguments or ""
+        if is_last and call.name and call.arguments.would_close(fragment):
+            self._closers.append((call, fragment))
+            return b""
+        if delta.function.name and not call.name:
+            call.name = delta.function.name
+            is_new = call.call_id and call.call_id not in self._call_ids
+            self._call_ids.add(call.call_id)
+            call.call_id = outward_call_id(call.call_id) if is_new else new_id("call_")
+            self._blocks.append(call)
+        return self._add_arguments(call, fragment) + self._advance()
+
+    def _add_arguments(self, call: Block, fragment: str) -> bytes:
+        if not fragment or call.arguments.is_closed:  # its block may be closed too
+            return b""
+        fragment = call.arguments.add(fragment)
+        call.pieces.append(fragment)
+        is_open = self._open_index >= 0 and self._blocks[self._open_index] is call
+        return self._writer.extend(fragment) if is_open else b""
+
+    def _add_held(self, at_cap: bool) -> bytes:
+        if self._blank and not self._calls:
+            self._blocks.append(Block(_TEXT))
+            self._blocks[-1].pieces = self._blank
+        return b"" if at_cap else b"".join(self._add_arguments(*closer) for closer in self._closers)
+
+    def _advance(self, force: bool = False) -> bytes:
+        events = []
+        while self._open_index + 1 < len(self._blocks):
+            current = self._blocks[self._open_index]
+            if self._open_index >= 0 and current.kind is _CALL and not (force or current.arguments.is_closed):
+                break
+            events.append(self._close())
+            self._open_index += 1
+            block = self._blocks[self._open_index]
+            events.append(self._writer.open(block))
+            if block.pieces:
+                events.append(self._writer.extend(block.text))
+        return b"".join(events)
+
+    def _close(self) -> bytes:
+        if self._open_index < 0:
+            return b""
+        block, events = self._blocks[self._open_index], b""
+        if block.kind is _CALL and not block.is_cut and not block.text.strip():
+            events = self._add_arguments(block, "{}")
+        return events + self._writer.close(block)

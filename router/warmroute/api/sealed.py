@@ -1,0 +1,59 @@
+"""State that travels with the client, so that any replica can restore it. Encoded, not encrypted."""
+
+import base64
+import re
+import secrets
+import zlib
+
+_REASONING_PREFIX = "warmroute.1."
+_CALL_PREFIX = "call_wr1_"
+_NONCE_BYTES = 8
+_PORTABLE_ID = re.compile(r"[A-Za-z0-9_-]+")
+
+
+def seal_reasoning(text: str) -> str:
+    """For a thinking block's `signature` or a reasoning item's `encrypted_content`."""
+    data = text.encode()
+    return _REASONING_PREFIX + base64.b64encode(_checksum(data) + data).decode()
+
+
+def restore_reasoning(sealed: str | None, visible: str, repairs: list[str]) -> str:
+    """The reasoning inside one of our seals, or else the text that the client could see."""
+    if not sealed:
+        return visible
+    if not sealed.startswith(_REASONING_PREFIX):
+        if not visible:
+            repairs.append("skipped_foreign_reasoning")
+        return visible
+    try:
+        data = base64.b64decode(sealed[len(_REASONING_PREFIX) :])
+        if data[:4] == _checksum(data[4:]):
+            return data[4:].decode() or visible
+    except ValueError:
+        pass
+    repairs.append("broken_signature")
+    return visible
+
+
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(16)
+
+
+def outward_call_id(call_id: str) -> str:
+    """Kimi writes ids like `functions.read:0`, which clients refuse or confuse, and needs them back."""
+    if _PORTABLE_ID.fullmatch(call_id):
+        return call_id
+    return _CALL_PREFIX + secrets.token_hex(_NONCE_BYTES) + call_id.encode().hex()
+
+
+def inward_call_id(call_id: str) -> str:
+    if not call_id.startswith(_CALL_PREFIX):
+        return call_id
+    try:
+        return bytes.fromhex(call_id[len(_CALL_PREFIX) :])[_NONCE_BYTES:].decode() or call_id
+    except ValueError:
+        return call_id
+
+
+def _checksum(data: bytes) -> bytes:
+    return zlib.crc32(data).to_bytes(4)
