@@ -46,6 +46,11 @@ class WorkerUsage(msgspec.Struct, gc=False):
     prompt_tokens_details: PromptDetails | None = None
     completion_tokens_details: CompletionDetails | None = None
 
+    @property
+    def cached_tokens(self) -> int | None:
+        details = self.prompt_tokens_details
+        return details.cached_tokens if details else None
+
 
 class Chunk(msgspec.Struct, gc=False):
     """One event of a worker's stream."""

@@ -65,7 +65,7 @@ class ModelSettings(RenderSettings, kw_only=True, forbid_unknown_fields=True):
     max_queue_length: Annotated[Count, _doc("How many requests may wait in the router.")] = 2048
     probe_interval_s: Annotated[Seconds, _doc("Time between health probes of a worker.")] = 1.0
     stall_timeout_s: Annotated[
-        Seconds, _doc("How long a busy worker may send no token before it is tested for a hang.")
+        Seconds, _doc("How long a busy worker may show no progress, beyond its pending prefill.")
     ] = 30.0
 
 
@@ -100,7 +100,7 @@ class ServerSettings(Struct, kw_only=True, forbid_unknown_fields=True):
     keep_alive_interval_s: Annotated[Seconds, _doc("Silence after which a stream gets a keep-alive.")] = 15.0
     client_timeout_s: Annotated[Seconds, _doc("How long a client may stall, sending or reading.")] = 60.0
     max_body_mib: Annotated[Count, _doc("The largest request body, after decompression.")] = 64
-    max_pending_mib: Annotated[Count, _doc("All the bodies that wait for a worker, together.")] = 1024
+    max_pending_mib: Annotated[Count, _doc("The bodies of all open requests, together.")] = 2048
     response_ttl_s: Annotated[Seconds, _doc("How long a stored response is kept.")] = 3600.0
     response_store_mib: Annotated[Count, _doc("Room for stored responses.")] = 256
     log_level: Annotated[Literal["debug", "info", "warning", "error"], _doc("The least level logged.")] = (

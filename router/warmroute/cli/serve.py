@@ -1,0 +1,26 @@
+"""`warmroute serve`: the router."""
+
+from functools import partial
+from typing import Any
+
+import click
+
+from warmroute.cli.options import settings_options
+from warmroute.config import load_settings
+from warmroute.settings import ModelSettings, ServerSettings
+
+
+@click.command("serve")
+@settings_options(ModelSettings, ServerSettings)
+def command(**flags: Any) -> None:
+    """Route requests to workers that are running, or will be."""
+    from warmroute.gateway.access import check_exposure
+    from warmroute.gateway.logs import configure_logs
+    from warmroute.gateway.processes import run_processes
+    from warmroute.gateway.server import serve
+
+    read_settings = partial(load_settings, flags)
+    settings = read_settings()
+    check_exposure(settings)
+    configure_logs(settings.server.log_level, settings.server.log_format)
+    run_processes(settings, read_settings, partial(serve, read_settings))

@@ -1,0 +1,178 @@
+"""From an HTTP request to its route, and from whatever happens there to a reply and a record."""
+
+import asyncio
+import enum
+import logging
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
+
+from aiohttp import web
+
+from warmroute.api.errors import anthropic_error, openai_error, responses_error
+from warmroute.errors import Fault, RequestError
+from warmroute.gateway import admin, routes
+from warmroute.gateway.record import Record
+from warmroute.gateway.state import Gateway
+from warmroute.gateway.visit import Visit
+
+if TYPE_CHECKING:
+    from warmroute.gateway.tracing import Tracer
+
+_request_log = logging.getLogger("warmroute.request")
+
+_HUNG_UP_STATUS = 499  # nginx's, for logs and metrics only
+_LOGGED_FIELDS = tuple(
+    name for name in Record.__struct_fields__ if name not in ("started_unix_s", "costs", "failures")
+)
+
+_Handler = Callable[[Gateway, Visit], Awaitable[web.StreamResponse]]
+
+
+class _Guard(enum.Enum):
+    OPEN = enum.auto()
+    CLIENT = enum.auto()
+    ADMIN = enum.auto()
+
+
+class _Route(NamedTuple):
+    guard: _Guard
+    handlers: dict[str, _Handler]
+
+
+# A path that ends in a slash is followed by an id.
+_ROUTES = {
+    "/v1/chat/completions": _Route(_Guard.CLIENT, {"POST": routes.chat_completions}),
+    "/v1/completions": _Route(_Guard.CLIENT, {"POST": routes.text_completions}),
+    "/v1/embeddings": _Route(_Guard.CLIENT, {"POST": routes.embed}),
+    "/v1/messages": _Route(_Guard.CLIENT, {"POST": routes.create_message}),
+    "/v1/messages/count_tokens": _Route(_Guard.CLIENT, {"POST": routes.count_message_tokens}),
+    "/v1/responses": _Route(_Guard.CLIENT, {"POST": routes.create_response}),
+    "/v1/responses/": _Route(_Guard.CLIENT, {"GET": routes.get_response, "DELETE": routes.delete_response}),
+    "/v1/models": _Route(_Guard.CLIENT, {"GET": routes.list_models}),
+    "/v1/models/": _Route(_Guard.CLIENT, {"GET": routes.get_model}),
+    "/tokenize": _Route(_Guard.CLIENT, {"POST": routes.tokenize_prompt}),
+    "/detokenize": _Route(_Guard.CLIENT, {"POST": routes.detokenize_ids}),
+    "": _Route(_Guard.OPEN, {"GET": admin.home}),
+    "/health": _Route(_Guard.OPEN, {"GET": admin.health}),
+    "/ready": _Route(_Guard.OPEN, {"GET": admin.ready}),
+    "/metrics": _Route(_Guard.OPEN, {"GET": admin.metrics}),
+    "/status": _Route(_Guard.OPEN, {"GET": admin.status_page}),
+    "/status/": _Route(_Guard.OPEN, {"GET": admin.status_page}),
+    "/admin/status": _Route(_Guard.ADMIN, {"GET": admin.status}),
+    "/admin/requests/": _Route(_Guard.ADMIN, {"GET": admin.explain_request}),
+    "/admin/reload": _Route(_Guard.ADMIN, {"POST": admin.reload}),
+    "/admin/workers": _Route(
+        _Guard.ADMIN,
+        {
+            "GET": admin.list_workers,
+            "POST": partial(admin.change_worker, "add"),
+            "DELETE": partial(admin.change_worker, "remove"),
+        },
+    ),
+    "/admin/workers/drain": _Route(_Guard.ADMIN, {"POST": partial(admin.change_worker, "drain")}),
+    "/admin/workers/undrain": _Route(_Guard.ADMIN, {"POST": partial(admin.change_worker, "undrain")}),
+}
+_ID_PREFIXES = tuple(path for path in _ROUTES if path.endswith("/"))
+_UNKNOWN = "unknown"
+
+
+class Dispatcher:
+    def __init__(self, gateway: Gateway, tracer: "Tracer | None") -> None:
+        self._gateway = gateway
+        self._tracer = tracer
+
+    async def __call__(self, http: web.BaseRequest) -> web.StreamResponse:
+        gateway = self._gateway
+        pattern, path_id = _match(http.path.rstrip("/"))
+        route = _ROUTES.get(pattern)
+        visit = Visit(http, pattern, path_id)
+        is_recorded = route is None or route.guard is _Guard.CLIENT
+        if is_recorded and self._tracer:
+            self._tracer.begin(visit)
+        gateway.drain.open_count += 1
+        try:
+            response = await self._respond(route, visit)
+            visit.record.status = response.status
+            if gateway.drain.has_begun:
+                response.force_close()
+            return response
+        except asyncio.CancelledError:
+            visit.record.status, visit.record.outcome = _HUNG_UP_STATUS, "hung_up"
+            raise
+        finally:
+            gateway.drain.open_count -= 1
+            gateway.intake.release(visit)
+            if is_recorded:
+                visit.record.duration_s = visit.elapsed_s()
+                asyncio.get_running_loop().call_soon(self._record, visit)  # after the reply has gone out
+
+    async def _respond(self, route: _Route | None, visit: Visit) -> web.StreamResponse:
+        try:
+            return await self._handler(route, visit)(self._gateway, visit)
+        except ConnectionError:
+            visit.record.outcome = "hung_up"
+            return web.Response(status=_HUNG_UP_STATUS)
+        except Exception as exception:
+            return _error_response(visit, visit.note_failure(exception))
+
+    def _handler(self, route: _Route | None, visit: Visit) -> _Handler:
+        http, access = visit.http, self._gateway.access
+        if route is None:
+            raise RequestError(f"There is no route {http.path[:200]!a}.", Fault.NOT_FOUND)
+        if route.guard is _Guard.CLIENT:
+            visit.tenant = access.tenant(http.headers)
+            visit.record.tenant = visit.tenant.name
+        elif route.guard is _Guard.ADMIN:
+            access.check_admin(http.headers)
+        handler = route.handlers.get("GET" if http.method == "HEAD" else http.method)
+        if handler is None:
+            visit.reply_headers["allow"] = ", ".join(route.handlers)
+            raise RequestError(f"This route takes {' or '.join(route.handlers)}.", Fault.WRONG_METHOD)
+        return handler
+
+    def _record(self, visit: Visit) -> None:
+        record = visit.record
+        self._gateway.metrics.observe(record)
+        if visit.http.method == "POST":
+            self._gateway.recent.add(record)
+        if self._tracer:
+            self._tracer.end(visit)
+        if _request_log.isEnabledFor(logging.INFO):
+            _request_log.info("request", extra={"fields": _logged_fields(record)})
+
+
+def _match(path: str) -> tuple[str, str]:
+    if path in _ROUTES:
+        return path, ""
+    for prefix in _ID_PREFIXES:
+        if path.startswith(prefix):
+            return prefix, path.removeprefix(prefix)
+    return _UNKNOWN, ""
+
+
+def _error_response(visit: Visit, error: RequestError) -> web.Response:
+    http = visit.http
+    if http.path.startswith("/v1/responses"):
+        reply = responses_error(error, visit.record.id)
+    elif http.path.startswith("/v1/messages") or (
+        "anthropic-version" in http.headers and "completions" not in http.path
+    ):
+        reply = anthropic_error(error, visit.record.id)
+    else:
+        reply = openai_error(error, visit.record.id)
+    response = web.Response(status=reply.status, body=reply.body, headers=visit.reply_headers | reply.headers)
+    if error.fault in (Fault.SLOW_SENDER, Fault.TOO_LARGE):
+        response.force_close()
+    return response
+
+
+def _logged_fields(record: Record) -> dict[str, object]:
+    fields: dict[str, object] = {}
+    for name in _LOGGED_FIELDS:
+        value = getattr(record, name)
+        if value or (name == "cached_tokens" and value is not None):
+            fields[name] = round(value, 4) if type(value) is float else value
+    if record.failures:
+        fields["failures"] = [f"{failure.worker} {failure.reason}" for failure in record.failures]
+    return fields

@@ -1,0 +1,38 @@
+"""Requests that two workers have failed on. Clients resend them, and each resend could cost two more."""
+
+import msgspec
+import xxhash
+
+from warmroute.request import Prompt, Request
+
+_REMEMBER_S = 60.0
+_MAX_SUSPECTS = 1024
+
+
+class Suspects:
+    """A suspect is confined to the workers that it has met, where an innocent one succeeds once they mend."""
+
+    def __init__(self) -> None:
+        self._confined: dict[int, tuple[float, frozenset[str]]] = {}  # oldest first
+
+    def confine(self, request: Request, prompt: Prompt, workers: frozenset[str], now_s: float) -> None:
+        fingerprint = _fingerprint(request, prompt)
+        self._confined.pop(fingerprint, None)
+        self._confined[fingerprint] = (now_s + _REMEMBER_S, workers)
+        if len(self._confined) > _MAX_SUSPECTS:
+            del self._confined[next(iter(self._confined))]
+
+    def workers_for(self, request: Request, prompt: Prompt, now_s: float) -> frozenset[str] | None:
+        while self._confined:
+            oldest = next(iter(self._confined))
+            if self._confined[oldest][0] > now_s:
+                entry = self._confined.get(_fingerprint(request, prompt))
+                return entry[1] if entry else None
+            del self._confined[oldest]
+        return None
+
+
+def _fingerprint(request: Request, prompt: Prompt) -> int:
+    digest = xxhash.xxh3_64(prompt.ids.tobytes())
+    digest.update(msgspec.json.encode([request.options, prompt.worker_fields]))
+    return digest.intdigest()
