@@ -16,6 +16,7 @@ class Conversation(msgspec.Struct, kw_only=True):
 
     messages: list[JsonObject]
     tools: list[JsonObject] | None = None
+    deferred_tools: list[JsonObject] = []  # callable, but defined in the messages that loaded them
     tool_choice: str | JsonObject | None = None
     response_format: JsonObject | None = None
     thinking: bool | None = None  # None leaves it to the model
@@ -68,7 +69,7 @@ class PromptMode(enum.StrEnum):
 class Prompt(msgspec.Struct, kw_only=True):
     mode: PromptMode
     ids: array[int]  # type code "I"
-    ids_json: bytes  # the ids joined by commas; empty in worker mode
+    ids_json: bytes  # the same as a JSON array; empty in worker mode
     unbilled_tokens: int = 0  # the tail of the prompt that usage leaves out
     worker_fields: JsonObject = {}  # messages, tools and template arguments for the worker's body
     repairs: list[str] = []

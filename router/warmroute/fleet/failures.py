@@ -20,7 +20,7 @@ class FailureKind(enum.StrEnum):
 
 
 class WorkerError(Exception):
-    """Another worker may do better. The reason is logged, so it never quotes the worker, who may quote a prompt."""
+    """Another worker may do better. The reason is logged, so it never quotes the worker's own words."""
 
     def __init__(self, kind: FailureKind, reason: str) -> None:
         super().__init__(reason)

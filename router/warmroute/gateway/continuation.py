@@ -56,7 +56,7 @@ class Received:
                 raise _lost_its_place()
 
     def expect_same_channel(self) -> None:
-        """Reasoning parsers differ in what they make of a prompt that ends in mid-reply, so watch the next."""
+        """Reasoning parsers differ on a prompt that ends in mid-reply, so the next worker is watched."""
         self._is_reasoning_over = bool(self.content)
         self._must_go_on_reasoning = bool(self.reasoning) and not self.content
 

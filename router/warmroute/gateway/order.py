@@ -10,12 +10,11 @@ from warmroute.request import Conversation, Prompt, PromptMode, Request, WorkerR
 from warmroute.routing.keys import root_key
 from warmroute.routing.scheduler import Job
 
-_DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's and vLLM's, on /v1/completions only
 _TOLERATED_REPAIRS = ("unknown_", "skipped_")
 _ID_FIELDS = {
-    WorkerRoute.CHAT: (b',"kv_transfer_params":{"prompt_token_ids":[', b"]}}"),
-    WorkerRoute.COMPLETIONS: (b',"prompt":[', b"]}"),
-    WorkerRoute.EMBEDDINGS: (b',"input":[', b"]}"),
+    WorkerRoute.CHAT: (b',"kv_transfer_params":{"prompt_token_ids":', b"}}"),
+    WorkerRoute.COMPLETIONS: (b',"prompt":', b"}"),
+    WorkerRoute.EMBEDDINGS: (b',"input":', b"}"),
 }
 
 
@@ -50,8 +49,6 @@ class Order(msgspec.Struct, kw_only=True):
     def token_cap(self, prompt: Prompt, generated_tokens: int = 0) -> tuple[int | None, bool]:
         """The `max_tokens` for a worker, and whether it is the context that ends a long reply."""
         wanted = self.request.max_tokens
-        if wanted is None and self.request.route is WorkerRoute.COMPLETIONS:
-            wanted = _DEFAULT_COMPLETION_TOKENS
         if wanted is None:
             return None, True  # the worker knows the model's own default
         wanted -= generated_tokens
@@ -119,7 +116,7 @@ def place_order(request: Request, tenant: Tenant, catalog: Catalog) -> Order:
         prompts = [pool.renderer.render(request.input)]
     else:
         prompts = pool.renderer.render_plain(request.input)
-    _check_stop_ids(request.options.get("stop_token_ids") or [], pool.renderer.checkpoint.vocabulary.size)
+    _check_option_ids(request.options, pool.renderer.checkpoint.vocabulary.size)
     salt = tenant.salt(request.cache_salt)
     return Order(request=request, prompts=prompts, tenant=tenant, pool=pool, adapter=adapter, salt=salt)
 
@@ -129,8 +126,8 @@ def _refuse_repairs(repairs: list[str]) -> None:
         raise RequestError(f"The request needs repair ({', '.join(broken)}), and this server is strict.")
 
 
-def _check_stop_ids(stop_ids: list[int], vocabulary_size: int) -> None:
-    for token_id in stop_ids:
-        if not 0 <= token_id < vocabulary_size:
-            message = f"Token id {token_id} is outside the vocabulary of {vocabulary_size}."
-            raise RequestError(message, param="stop_token_ids")
+def _check_option_ids(options: JsonObject, vocabulary_size: int) -> None:
+    for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
+        if options.get(name) and (largest := max(map(int, options[name]))) >= vocabulary_size:
+            message = f"{name}: Token id {largest} is outside the vocabulary of {vocabulary_size}."
+            raise RequestError(message, param=name)

@@ -39,7 +39,7 @@ async def count_message_tokens(gateway: Gateway, visit: Visit) -> web.StreamResp
     order = await gateway.lanes.run(
         visit.body_bytes, lambda: pipeline.render(gateway, visit, messages.parse_count(body))
     )
-    return await send_json(gateway, visit, {"input_tokens": await count_tokens(gateway, visit, order)})
+    return await send_json(gateway, visit, messages.count_reply(await count_tokens(gateway, visit, order)))
 
 
 async def create_response(gateway: Gateway, visit: Visit) -> web.StreamResponse:
@@ -49,7 +49,7 @@ async def create_response(gateway: Gateway, visit: Visit) -> web.StreamResponse:
         gateway.intake.hold(visit, len(record))
         history = responses.history_of(record)
 
-    async def keep(call: responses.ResponsesCall) -> None:
+    async def keep(call: responses.ResponseCall) -> None:
         if call.store:
             await gateway.replication.store.put(visit.tenant.name, call.response_id, call.record())
 
@@ -64,7 +64,7 @@ async def get_response(gateway: Gateway, visit: Visit) -> web.StreamResponse:
 async def delete_response(gateway: Gateway, visit: Visit) -> web.StreamResponse:
     if not await gateway.replication.store.delete(visit.tenant.name, visit.path_id):
         raise _no_such_response(visit.path_id, None)
-    return await send_json(gateway, visit, {"id": visit.path_id, "object": "response", "deleted": True})
+    return await send_json(gateway, visit, responses.deleted_reply(visit.path_id))
 
 
 async def list_models(gateway: Gateway, visit: Visit) -> web.StreamResponse:
