@@ -104,7 +104,8 @@ def test_a_command_for_one_model_picks_it_from_the_file(write):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ('model = "m"\nworkers = []', "unknown key 'workers'; did you mean worker?"),
+        ('model = "m"\nwroker = []', "unknown key 'wroker'; did you mean worker?"),
+        ('model = "m"\nworkers = ["http://a"]', "goes under the key worker"),
         (
             '[[models]]\nmodel = "m"\nmax_queue_length = "many"',
             r"models\[0\].max_queue_length: Expected `int`",

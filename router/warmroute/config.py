@@ -12,9 +12,19 @@ import msgspec
 from msgspec import inspect
 
 from warmroute.errors import SetupError
-from warmroute.settings import ModelSettings, ServerSettings, Settings, TenantSettings
+from warmroute.settings import (
+    EngineSettings,
+    ModelSettings,
+    ServerSettings,
+    Settings,
+    TenantSettings,
+    UpSettings,
+    WorkerSettings,
+)
 
 FORMAT_VERSION = 1
+# One file can serve the router and its workers, so each accepts the keys of all.
+_COMMON_SECTIONS = (ServerSettings, ModelSettings, EngineSettings, WorkerSettings, UpSettings)
 
 Section = TypeVar("Section", bound=msgspec.Struct)
 Table = dict[str, Any]
@@ -22,7 +32,9 @@ Table = dict[str, Any]
 
 def load_settings(flags: Mapping[str, Any]) -> Settings:
     """All of the router's settings. `flags["config"]` names the TOML file, if there is one."""
-    file = _read_file(flags.get("config"), ServerSettings)
+    file = _read_file(flags.get("config"))
+    if isinstance(file.get("workers"), list):
+        raise SetupError("workers is how many `up` starts; a list of URLs goes under the key worker")
     overrides = _overrides(ModelSettings, flags)
     models = [_convert(ModelSettings, table, place) for place, table in _model_tables(file, overrides)]
     tenants = [
@@ -77,7 +89,7 @@ def _read_file(path: str | None, *sections: type[msgspec.Struct]) -> Table:
     except (UnicodeDecodeError, tomllib.TOMLDecodeError) as error:
         raise SetupError(f"{path} is not TOML in UTF-8: {error}") from None
     known = {"format_version", "models", "tenants"}.union(
-        *(section.__struct_fields__ for section in (ServerSettings, ModelSettings, *sections))
+        *(section.__struct_fields__ for section in (*_COMMON_SECTIONS, *sections))
     )
     file = _checked_keys(file, known, f"{path}: ")
     if (version := file.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:

@@ -110,6 +110,49 @@ class ServerSettings(Struct, kw_only=True, forbid_unknown_fields=True):
     otlp_endpoint: Annotated[str | None, _doc("Send OpenTelemetry spans to this OTLP/HTTP URL.")] = None
 
 
+class EngineSettings(Struct, kw_only=True, forbid_unknown_fields=True):
+    """What runs the model."""
+
+    engine: Annotated[Literal["vllm", "sim"], _doc("Real vLLM, or a simulation of it.")] = "vllm"
+    vllm: Annotated[
+        str | None, _doc("The vllm command, or its environment's folder. Found or installed.")
+    ] = None
+    tool_call_parser: Annotated[
+        str, _doc("vLLM's parser of tool calls. auto goes by the model; none turns it off.")
+    ] = "auto"
+    reasoning_parser: Annotated[
+        str, _doc("vLLM's parser of reasoning. auto goes by the model; none turns it off.")
+    ] = "auto"
+    time_scale: Annotated[
+        float, Meta(ge=0), _doc("For sim: 1 is an 8B model on an H100, 2 half as fast, 0 instant.")
+    ] = 1.0
+
+
+class WorkerSettings(Struct, kw_only=True, forbid_unknown_fields=True):
+    """How one worker is reached."""
+
+    host: Annotated[str, _doc("The address to listen on.")] = "127.0.0.1"
+    port: Annotated[int, Meta(ge=0, le=65535), _doc("The port to listen on.")] = 8000
+    events_port: Annotated[
+        Annotated[int, Meta(gt=0, le=65000)] | None,
+        _doc(
+            "Open KV events, which show prompts and salts to anyone, to the network: on this "
+            "port and the next, two for each data-parallel rank. Without it they stay on this machine."
+        ),
+    ] = None
+    worker_api_key: Annotated[str | None, _doc("The key that this worker asks for.")] = None
+
+
+class UpSettings(Struct, kw_only=True, forbid_unknown_fields=True):
+    """A fleet on one machine."""
+
+    workers: Annotated[
+        Annotated[int, Meta(gt=0, le=256)] | None,
+        _doc("How many workers to start. By default two, or one if the GPUs allow no more."),
+    ] = None
+    traffic: Annotated[bool, _doc("Send generated agent traffic, to watch on /status.")] = False
+
+
 class Settings(Struct, kw_only=True):
     server: ServerSettings
     models: list[ModelSettings]

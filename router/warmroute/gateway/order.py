@@ -6,7 +6,7 @@ from warmroute.errors import ContextOverflowError, RequestError
 from warmroute.gateway.access import Tenant
 from warmroute.gateway.catalog import Catalog
 from warmroute.gateway.pool import Pool
-from warmroute.request import Conversation, Prompt, PromptMode, Request, WorkerRoute
+from warmroute.request import Conversation, JsonObject, Prompt, PromptMode, Request, WorkerRoute
 from warmroute.routing.keys import root_key
 from warmroute.routing.scheduler import Job
 
