@@ -1,0 +1,73 @@
+"""Tool declarations, and the calls in a conversation's history."""
+
+import json
+import re
+from typing import Any
+
+import msgspec
+import xxhash
+
+from warmroute.prompt.control import map_strings
+from warmroute.prompt.jinja.sandbox import to_json
+from warmroute.request import JsonObject
+
+_decode_object = msgspec.json.Decoder(dict).decode
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_SHORT_ID = re.compile("[A-Za-z0-9]{9}")
+_MAX_NESTING = 128
+
+
+def standard_tool(tool: JsonObject) -> JsonObject:
+    """The fields that vLLM shows a template, in its order."""
+    given = tool["function"]
+    function = {
+        "name": given["name"],
+        "description": given.get("description"),
+        "parameters": given.get("parameters"),
+    }
+    for flag in ("strict", "defer_loading"):
+        if given.get(flag) is not None:
+            function[flag] = given[flag]
+    return {"type": "function", "function": function}
+
+
+def parse_arguments(arguments: Any) -> JsonObject | None:
+    """None if they are not a JSON object."""
+    if isinstance(arguments, dict):
+        return arguments
+    if not isinstance(arguments, str):
+        return {} if arguments is None else None
+    try:
+        parsed = _decode_object(arguments)
+    except (msgspec.MsgspecError, RecursionError):
+        parsed = _parse_leniently(arguments)
+    is_long = len(arguments) > 2 * _MAX_NESTING
+    return None if parsed is None or (is_long and _nests_deeper(parsed, _MAX_NESTING)) else parsed
+
+
+def arguments_text(arguments: Any) -> str:
+    return arguments if isinstance(arguments, str) else to_json(arguments)
+
+
+def short_call_id(call_id: str) -> str:
+    return call_id if _SHORT_ID.fullmatch(call_id) else xxhash.xxh3_64_hexdigest(call_id.encode())[:9]
+
+
+def without_surrogates(text: str) -> str:
+    return _SURROGATE.sub("\ufffd", text)
+
+
+def _parse_leniently(arguments: str) -> JsonObject | None:
+    """Python's parser, which vLLM uses, also takes NaN and escaped lone surrogates."""
+    try:
+        parsed = map_strings(json.loads(arguments.strip() or "{}"), without_surrogates)
+    except (ValueError, RecursionError):
+        return None
+    return parsed if isinstance(parsed, dict) else None
+
+
+def _nests_deeper(value: Any, levels: int) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    children = value.values() if isinstance(value, dict) else value
+    return levels == 0 or any(_nests_deeper(child, levels - 1) for child in children)

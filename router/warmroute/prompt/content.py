@@ -1,0 +1,102 @@
+"""Message content: text parts, media, and the line that would spoil every prefix."""
+
+import re
+from typing import Any
+
+import msgspec
+import xxhash
+
+from warmroute.prompt.checkpoint import Checkpoint
+from warmroute.request import JsonObject
+
+Content = str | list[JsonObject]
+
+BILLING_HEADER = "x-anthropic-billing-header"
+_TEXT_KEYS = {
+    "text": "text",
+    "input_text": "text",
+    "output_text": "text",
+    "refusal": "refusal",
+    "thinking": "thinking",
+    "tool_reference": "name",
+}
+_MEDIUM = re.compile("image|video|audio")
+_SEEING = re.compile("vision|visual|image|video|^img_|^vit_")
+_HEARING = re.compile("audio|speech|whisper|sound")
+
+
+def accepted_media(checkpoint: Checkpoint) -> frozenset[str]:
+    """Which of image, video and audio the model takes, going by its configuration."""
+    config = checkpoint.config
+    sections = [config, config.get("thinker_config"), config.get("multimodal")]
+    keys = [
+        key
+        for section in sections
+        if isinstance(section, dict)
+        for key, value in section.items()
+        if value is not None
+    ]
+    hears = any(map(_HEARING.search, keys))
+    sees = checkpoint.model_type == "kimi_k3" or any(map(_SEEING.search, keys))
+    if not (sees or hears):
+        sees = any(name.endswith("ForConditionalGeneration") for name in checkpoint.architectures) or any(
+            checkpoint.files.path(name) for name in ("preprocessor_config.json", "processor_config.json")
+        )
+    return frozenset((["image", "video"] if sees else []) + (["audio"] if hears else []))
+
+
+def text_part(text: str) -> JsonObject:
+    return {"type": "text", "text": text}
+
+
+def text_of_part(part: Any) -> str | None:
+    """None for a part that is not text."""
+    if isinstance(part, str):
+        return part
+    key = _TEXT_KEYS.get(part.get("type") or "")
+    if key is None:
+        return None
+    text = part.get(key)
+    return text if isinstance(text, str) else ""
+
+
+def medium_of(part: JsonObject) -> str:
+    found = _MEDIUM.search(part.get("type") or " ".join(part))
+    return found[0] if found else "file"
+
+
+def without_billing_header(text: str) -> str:
+    return text.partition("\n")[2] if text.startswith(BILLING_HEADER) else text
+
+
+def simplest(parts: list[JsonObject], *, join: bool) -> Content:
+    """A string wherever that says the same, so that equivalent shapes render alike."""
+    if (join or len(parts) < 2) and all(part["type"] == "text" for part in parts):
+        return "\n".join(part["text"] for part in parts)
+    return parts
+
+
+def as_parts(content: Content) -> list[JsonObject]:
+    return [text_part(content)] if isinstance(content, str) else content
+
+
+def joined(first: Content, second: Content) -> Content:
+    """Two messages' content as one, with a blank line between."""
+    if not first or not second:
+        return first or second
+    if isinstance(first, str) and isinstance(second, str):
+        return f"{first}\n\n{second}"
+    left, right = as_parts(first), as_parts(second)
+    if left[-1]["type"] == right[0]["type"] == "text":
+        return [*left[:-1], text_part(f"{left[-1]['text']}\n\n{right[0]['text']}"), *right[1:]]
+    return left + right
+
+
+def media_as_digests(parts: list[JsonObject]) -> list[JsonObject]:
+    """Media as text that identifies it. A URL stands for itself, and is never fetched."""
+    return [
+        part
+        if part["type"] == "text"
+        else text_part(f"({xxhash.xxh3_64_hexdigest(msgspec.json.encode(part, order='sorted'))})")
+        for part in parts
+    ]

@@ -1,0 +1,96 @@
+"""Control strings: which they are, and how the template's are told from those in content.
+
+A template writes its own control strings with a secret mark after the first character. Whatever control
+string stands whole in its output therefore came from the client, however it was cut, joined or escaped
+on the way, and is encoded as text.
+"""
+
+import re
+import secrets
+from collections.abc import Callable, Container, Iterable
+from typing import Any
+
+from warmroute.prompt.checkpoint import Checkpoint
+from warmroute.prompt.encoding.splitter import any_of
+
+_BARRED = re.compile(r"<[|｜].+[|｜]>")
+
+
+def find_control_strings(checkpoint: Checkpoint, template_sources: Iterable[str]) -> frozenset[str]:
+    """The added tokens that are markup. The `special` flag alone misses <tool_call> and <｜User｜>."""
+    spelled = "\n".join([*template_sources, *checkpoint.special_tokens.values()])
+    return frozenset(
+        text
+        for text, token in checkpoint.vocabulary.added_tokens.items()
+        if text.strip()
+        and (token.special or token.id in checkpoint.stop_ids or _BARRED.fullmatch(text) or text in spelled)
+    )
+
+
+class ControlStrings:
+    def __init__(self, strings: Iterable[str], mark: str | None = None) -> None:
+        self.strings = frozenset(strings)
+        # Printable, caseless and without spaces, so that tojson, upper and trim leave it alone.
+        self.mark = mark or f"~{secrets.randbelow(10**18):018d}~"
+        self.beginnings = frozenset(text[:end] for text in self.strings for end in range(1, len(text)))
+        self._longest = max(map(len, self.strings), default=0)
+        # The mark follows a control string of one character, and so leaves it whole.
+        lone = [f"{re.escape(text)}(?!{self.mark})" for text in self.strings if len(text) == 1]
+        longer = any_of(text for text in self.strings if len(text) > 1)
+        self.pattern = re.compile("|".join([longer.pattern, *lone]))
+
+    def marked(self, text: str) -> str:
+        return self.pattern.sub(lambda found: found[0][0] + self.mark + found[0][1:], text)
+
+    def unmarked(self, text: str) -> str:
+        return text.replace(self.mark, "")
+
+    def whole_offsets(self, marked_text: str) -> list[int]:
+        """Where control strings without a mark start, counted in the unmarked text."""
+        offsets = []
+        start = mark_count = 0
+        found = self.pattern.search(marked_text)
+        while found:
+            mark_count += marked_text.count(self.mark, start, found.start())
+            start = found.start()
+            offsets.append(start - mark_count * len(self.mark))
+            found = self.pattern.search(marked_text, start + 1)
+        return offsets
+
+    def marked_offsets(self, marked_text: str) -> list[int]:
+        """Where control strings with a mark start, counted in the unmarked text."""
+        offsets = []
+        length = 0
+        for piece in marked_text.split(self.mark)[:-1]:
+            length += len(piece)
+            offsets.append(length - 1)
+        return offsets
+
+    def broken(self, text: str, wedge: str, *, keep: Container[str] = (), unfinished: bool = False) -> str:
+        """A wedge in each control string; with `unfinished`, also in one that more text could complete."""
+        starts = []
+        found = self.pattern.search(text)
+        while found:
+            if found[0] not in keep:
+                starts.append(found.start())
+            found = self.pattern.search(text, found.start() + 1)
+        if unfinished:
+            end = len(text.rstrip())
+            starts += [
+                at for at in range(max(end - self._longest, 0), end) if text[at:end] in self.beginnings
+            ]
+        if not starts:
+            return text
+        cuts = [0, *(start + 1 for start in sorted(set(starts)))]
+        return wedge.join(text[left:right] for left, right in zip(cuts, [*cuts[1:], len(text)], strict=True))
+
+
+def map_strings(value: Any, change: Callable[[str], str]) -> Any:
+    """A copy of a JSON value with every string changed, keys included."""
+    if isinstance(value, str):
+        return change(value)
+    if isinstance(value, list):
+        return [map_strings(item, change) for item in value]
+    if isinstance(value, dict):
+        return {change(key): map_strings(item, change) for key, item in value.items()}
+    return value

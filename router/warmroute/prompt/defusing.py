@@ -1,0 +1,73 @@
+"""Breaks up control strings in a chat that the worker will render, since it would make tokens of them."""
+
+from collections.abc import Callable
+from functools import partial
+
+from msgspec.structs import replace
+
+from warmroute.errors import RequestError
+from warmroute.prompt.calls import parse_arguments
+from warmroute.prompt.chat import Chat
+from warmroute.prompt.control import ControlStrings, map_strings
+from warmroute.request import JsonObject
+
+_ZERO_WIDTH_SPACE = "\u200b"
+# Templates cut an assistant's reasoning out of its text at these.
+_REASONING_MARKERS = frozenset(
+    {"<think>", "</think>", "<mm:think>", "</mm:think>", "<|channel>", "<channel|>"}
+)
+
+_Change = Callable[[str], str]
+
+
+def defuse(
+    chat: Chat, controls: ControlStrings, spells_control_string: Callable[[Chat], bool | None]
+) -> Chat:
+    """Changes as little as is safe. Where the format can be asked, its answer proves the result."""
+    whole = partial(controls.broken, wedge=_ZERO_WIDTH_SPACE)
+    verdict = spells_control_string(chat)
+    if verdict is None:
+        return _changed(chat, whole, whole)
+    if not verdict:
+        return chat
+    pieces = partial(whole, unfinished=True)
+    for change, change_reply in ((whole, partial(whole, keep=_REASONING_MARKERS)), (pieces, pieces)):
+        defused = _changed(chat, change, change_reply)
+        if not spells_control_string(defused):
+            return defused
+    raise RequestError(
+        "The chat template forms a control token out of this request's text. That can be prevented only "
+        "in requests without media or echo.",
+        param="messages",
+    )
+
+
+def _changed(chat: Chat, change: _Change, change_reply: _Change) -> Chat:
+    return replace(
+        chat,
+        messages=[
+            _changed_message(message, change, change_reply if message["role"] == "assistant" else change)
+            for message in chat.messages
+        ],
+        tools=map_strings(chat.tools, change),
+        tool_choice=map_strings(chat.tool_choice, change),
+        response_format=map_strings(chat.response_format, change),
+        arguments=map_strings(chat.arguments, change),
+    )
+
+
+def _changed_message(message: JsonObject, change: _Change, change_content: _Change) -> JsonObject:
+    content = message["content"]
+    changed: JsonObject = map_strings(message | {"content": ""}, change)
+    if isinstance(content, str):
+        changed["content"] = change_content(content)
+    else:
+        changed["content"] = [
+            map_strings(part, change_content) if part["type"] == "text" else part for part in content
+        ]
+    for call in changed.get("tool_calls", ()):
+        # In JSON text, an escape can hide a control string until the worker parses it.
+        parsed = parse_arguments(call["function"]["arguments"])
+        if (safe := map_strings(parsed, change)) != parsed:
+            call["function"]["arguments"] = safe
+    return changed

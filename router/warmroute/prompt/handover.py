@@ -1,0 +1,78 @@
+"""The fields of the worker's chat request that depend on rendering."""
+
+from warmroute.prompt.calls import arguments_text
+from warmroute.prompt.chat import EFFORTS, Chat
+from warmroute.request import Conversation, JsonObject
+
+
+def fields_with_ids(chat: Chat, defaults: JsonObject, deferred_tools: list[JsonObject]) -> JsonObject:
+    """The worker renders nothing. Its parsers read the tools and arguments, and count the past calls."""
+    stubs = [
+        {
+            "id": call["id"],
+            "type": "function",
+            "function": {"name": call["function"]["name"], "arguments": "{}"},
+        }
+        for message in chat.messages
+        if "tool_calls" in message
+        for call in message["tool_calls"]
+    ]
+    last = chat.messages[-1]
+    ending = {"role": last["role"], "content": last["content"]}
+    if last["role"] == "tool":
+        ending["tool_call_id"] = last.get("tool_call_id", "")
+    messages = [{"role": "assistant", "content": "", "tool_calls": stubs}, ending] if stubs else [ending]
+    # The parsers must also know the tools that only a message declares.
+    declared = [tool for message in chat.messages if "tools" in message for tool in message["tools"]]
+    return _common_fields(chat, defaults, messages, [*(chat.tools or ()), *declared, *deferred_tools])
+
+
+def fields_to_render(chat: Chat, defaults: JsonObject, conversation: Conversation) -> JsonObject:
+    fields = _common_fields(chat, defaults, [_wire_message(message) for message in chat.messages], chat.tools)
+    asked = {
+        "documents": chat.arguments.get("documents"),
+        "chat_template": conversation.chat_template,
+        "add_special_tokens": conversation.add_special_tokens or None,
+        "truncate_prompt_tokens": conversation.truncate_prompt_tokens,
+        "truncation_side": conversation.truncation_side,
+    }
+    return fields | {name: value for name, value in asked.items() if value is not None}
+
+
+def _common_fields(
+    chat: Chat, defaults: JsonObject, messages: list[JsonObject], tools: list[JsonObject] | None
+) -> JsonObject:
+    fields: JsonObject = {"messages": messages}
+    if tools:
+        fields["tools"] = tools
+        if chat.tool_choice is not None:
+            fields["tool_choice"] = chat.tool_choice
+    if chat.response_format is not None:
+        fields["response_format"] = chat.response_format
+    arguments = defaults | chat.arguments
+    arguments.pop("documents", None)
+    if arguments:
+        fields["chat_template_kwargs"] = arguments
+    if chat.arguments.get("reasoning_effort") in EFFORTS:
+        fields["reasoning_effort"] = chat.arguments["reasoning_effort"]
+    if not chat.add_generation_prompt:
+        fields["add_generation_prompt"] = False
+    if chat.continue_final_message:
+        fields["continue_final_message"] = True
+    return fields
+
+
+def _wire_message(message: JsonObject) -> JsonObject:
+    wire = {key: value for key, value in message.items() if key not in ("thinking", "reasoning_content")}
+    if "tool_calls" in message:
+        wire["tool_calls"] = [
+            call
+            | {
+                "function": call["function"]
+                | {"arguments": arguments_text(call["function"]["arguments"] or {})}
+            }
+            for call in message["tool_calls"]
+        ]
+    if message["role"] == "tool":
+        wire.setdefault("tool_call_id", "")
+    return wire

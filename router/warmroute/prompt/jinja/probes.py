@@ -1,0 +1,163 @@
+"""Finds a template's traits by rendering small conversations with it."""
+
+import re
+from collections.abc import Callable
+from datetime import UTC, datetime
+
+from warmroute.errors import RequestError
+from warmroute.prompt.chat import EFFORTS, Traits
+from warmroute.prompt.content import as_parts, text_part
+from warmroute.prompt.jinja.template import ChatTemplate
+from warmroute.request import JsonObject
+
+HARMONY_EFFORTS = ("low", "medium", "high")
+SAMPLE_TOOL: JsonObject = {
+    "type": "function",
+    "function": {
+        "name": "look_up",
+        "description": 'Finds a word, such as "é" or a<b & c.',
+        "parameters": {
+            "type": "object",
+            "properties": {
+                "word": {"type": "string", "description": "The word."},
+                "count": {"type": "integer", "description": "How many senses."},
+            },
+            "required": ["word"],
+        },
+    },
+}
+_NOW = datetime(2025, 1, 1, tzinfo=UTC)
+
+_Try = Callable[..., str]
+
+
+def find_traits(template: ChatTemplate) -> Traits:
+    """Every probe that renders is also a sample on which the template's faster form is verified."""
+    samples = []
+
+    def render(messages: list[JsonObject], **arguments: object) -> str:
+        if needs_parts:
+            messages = [message | {"content": as_parts(message["content"])} for message in messages]
+        variables = {"messages": messages, "tools": None, "documents": None, "add_generation_prompt": True}
+        try:
+            text = template.reference_text(variables | arguments, _NOW)
+        except RequestError:
+            return ""
+        samples.append(variables | arguments)
+        return text
+
+    needs_parts = False
+    listed = render([{"role": "user", "content": [text_part("Alpha"), text_part("Bravo")]}])
+    takes_parts = _in_order(listed, "Alpha", "Bravo") and "'Alpha'" not in listed
+    needs_parts = takes_parts and "Alpha" not in render([_said("user", "Alpha")])
+    has_developer_role = _quotes(template.source, "developer")
+    arguments, call_id = _call_shape(render)
+    tool_turn = _tool_turn(arguments, call_id)
+    roles = ("system", "developer") if has_developer_role else ("system",)
+    traits = Traits(
+        has_developer_role=has_developer_role,
+        inline_roles=frozenset(role for role in roles if _shows_in_place(render, role, tool_turn)),
+        no_user_after=_no_user_after(render, tool_turn),
+        media_in_results=not takes_parts or _shows_media_in_results(render, tool_turn),
+        content="parts" if needs_parts else "either" if takes_parts else "string",
+        arguments="string" if isinstance(arguments, str) else "object",
+        short_call_ids=len(call_id) == 9,
+        efforts=_efforts(render, template),
+        thinking_switches=("enable_thinking", *({"thinking"} & template.variables)),
+    )
+    reasoned = _said("assistant", "Bravo") | dict.fromkeys(
+        ("reasoning", "reasoning_content", "thinking"), "Hm"
+    )
+    for thinking in (True, False):
+        switches = dict.fromkeys(traits.thinking_switches, thinking)
+        render([_said("user", "Alpha"), reasoned, *tool_turn], tools=[SAMPLE_TOOL], **switches)
+        render([_said("user", "Alpha"), reasoned], add_generation_prompt=False, **switches)
+    template.verify(samples)
+    return traits
+
+
+def _said(role: str, text: str) -> JsonObject:
+    return {"role": role, "content": text}
+
+
+def _in_order(text: str, *words: str) -> bool:
+    places = [text.find(word) for word in words]
+    return min(places) >= 0 and places == sorted(places)
+
+
+def _quotes(source: str, word: str) -> bool:
+    return f'"{word}"' in source or f"'{word}'" in source
+
+
+def _tool_turn(arguments: object, call_id: str) -> list[JsonObject]:
+    call = {"id": call_id, "type": "function", "function": {"name": "look_up", "arguments": arguments}}
+    return [
+        _said("user", "Charlie"),
+        _said("assistant", "") | {"tool_calls": [call]},
+        _said("tool", "Delta") | {"tool_call_id": call_id},
+    ]
+
+
+def _call_shape(render: _Try) -> tuple[object, str]:
+    shapes = [
+        (arguments, call_id)
+        for arguments in ({"word": "Echo"}, '{"word": "Echo"}')
+        for call_id in ("call_0123456789", "abcde6789")
+    ]
+    shown = (shape for shape in shapes if "Echo" in render(_tool_turn(*shape), tools=[SAMPLE_TOOL]))
+    return next(shown, shapes[0])
+
+
+def _shows_in_place(render: _Try, role: str, tool_turn: list[JsonObject]) -> bool:
+    """Whether such a message stays where it is, wherever it stands, and a reply can still follow it."""
+    head, note = _said("system", "Foxtrot"), _said(role, "Golf")
+    question, answer = _said("user", "Alpha"), _said("assistant", "Bravo")
+    if not _in_order(render([head, note, question]), "Foxtrot", "Golf", "Alpha"):
+        return False
+    if not _in_order(
+        render([head, question, answer, note, _said("user", "Hotel")]), "Bravo", "Golf", "Hotel"
+    ):
+        return False
+    for history, last_word in (([head, question], "Alpha"), ([head, *tool_turn], "Charlie")):
+        before = render(history, tools=[SAMPLE_TOOL])
+        after = render([*history, note], tools=[SAMPLE_TOOL])
+        opener = before.removeprefix(render(history, tools=[SAMPLE_TOOL], add_generation_prompt=False))
+        if before and not (_in_order(after, last_word, "Golf") and after.endswith(opener)):
+            return False
+    return True
+
+
+def _no_user_after(render: _Try, tool_turn: list[JsonObject]) -> frozenset[str]:
+    """Agents do not take turns. A template without tools serves none, and keeps its right to refuse."""
+    if "Echo" not in render(tool_turn, tools=[SAMPLE_TOOL]):
+        return frozenset()
+    histories = (tool_turn[:1], tool_turn)
+    return frozenset(past[-1]["role"] for past in histories if not render([*past, _said("user", "Hotel")]))
+
+
+def _shows_media_in_results(render: _Try, tool_turn: list[JsonObject]) -> bool:
+    *call, result = tool_turn
+    without, shown = (
+        render([*call, result | {"content": parts}])
+        for parts in ([text_part("Delta")], [text_part("Delta"), {"type": "image"}])
+    )
+    return shown != without and "Delta" in shown and not re.search("[\"']Delta", shown)
+
+
+def _efforts(render: _Try, template: ChatTemplate) -> tuple[str, ...]:
+    """The levels that the template tells apart. Several that read alike count only where it names them."""
+    if "reasoning_effort" not in template.variables:
+        return EFFORTS
+    if "<|channel|>" in template.source:
+        return HARMONY_EFFORTS  # gpt-oss prints any word, and was trained on three
+    texts = {
+        level: render([_said("user", "Alpha")], reasoning_effort=level, enable_thinking=True, thinking=True)
+        for level in EFFORTS
+    }
+    alike = list(texts.values()).count
+    levels = [
+        level
+        for level, text in texts.items()
+        if text and (alike(text) == 1 or _quotes(template.source, level))
+    ]
+    return tuple(levels) or EFFORTS

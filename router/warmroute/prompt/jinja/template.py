@@ -1,0 +1,150 @@
+"""One compiled chat template, and the checks that keep its faster and marked forms honest."""
+
+import logging
+from collections.abc import Iterable
+from datetime import UTC, datetime
+from itertools import count
+from typing import NamedTuple
+
+from jinja2 import Template, TemplateError, meta, nodes
+
+from warmroute.errors import RequestError, SetupError
+from warmroute.prompt.control import ControlStrings, map_strings
+from warmroute.prompt.jinja.inlined import InliningSandbox
+from warmroute.prompt.jinja.marking import compile_marked
+from warmroute.prompt.jinja.sandbox import Sandbox
+from warmroute.request import JsonObject
+
+_log = logging.getLogger(__name__)
+_SPOT_CHECK_INTERVAL = 256
+
+
+class Rendered(NamedTuple):
+    text: str
+    literal_at: list[int]  # where content spells a control string
+
+
+class ChatTemplate:
+    """`controls` is None when control strings in content are to become tokens, as in transformers.
+
+    `trusted` holds the variables that the operator and the model's files give, which may be markup.
+    """
+
+    def __init__(self, source: str, controls: ControlStrings | None, trusted: JsonObject, fast: bool) -> None:
+        self.source = source
+        self.step_backs = 0
+        self._controls = controls
+        self._trusted = trusted
+        self._marked_trusted = map_strings(trusted, controls.marked) if controls else trusted
+        self._render_count = count()
+        try:
+            tree = Sandbox().parse(source)
+            self.variables = frozenset(meta.find_undeclared_variables(tree))
+            self._reference = Sandbox().from_string(source)
+        except (TemplateError, SyntaxError, RecursionError) as error:
+            line = f" at line {error.lineno}" if hasattr(error, "lineno") else ""
+            raise SetupError(f"The chat template is not valid Jinja{line}: {error}") from error
+        self.date_formats = _date_formats(tree, self.variables)
+        self._is_fast = fast
+        self._working = self._compile()  # None once marks have proved to change this template's text
+
+    @property
+    def engine(self) -> str:
+        return "jinja2-inlined" if self._is_fast and self._working else "jinja2"
+
+    def render(self, variables: JsonObject) -> Rendered:
+        variables = self._dated(variables, None)
+        if next(self._render_count) % _SPOT_CHECK_INTERVAL == _SPOT_CHECK_INTERVAL - 1:
+            self._check(variables, is_harmless=False)
+        try:
+            return self._render(variables)
+        except RequestError:
+            self._check(variables, is_harmless=False)
+            return self._render(variables)
+
+    def reference_text(self, variables: JsonObject, now: datetime | None = None) -> str:
+        return self._run(self._reference, self._trusted | self._dated(variables, now))
+
+    def verify(self, samples: Iterable[JsonObject]) -> None:
+        """Steps back unless these samples, which spell no control string, render as the reference's do."""
+        for variables in samples:
+            self._check(self._dated(variables, None), is_harmless=True)
+
+    def _render(self, variables: JsonObject) -> Rendered:
+        working, controls = self._working, self._controls
+        if controls is None:
+            return Rendered(self._run(working or self._reference, self._trusted | variables), [])
+        if working:
+            text = self._run(working, self._marked_trusted | variables)
+            return Rendered(controls.unmarked(text), controls.whole_offsets(text))
+        # The weaker way round: mark the content's control strings, which misses those that a template forms.
+        marked = map_strings(variables, lambda text: controls.broken(text, controls.mark, unfinished=True))
+        text = self._run(self._reference, self._trusted | marked)
+        clean = controls.unmarked(text)
+        return Rendered(
+            clean, [at for at in controls.marked_offsets(text) if controls.pattern.match(clean, at)]
+        )
+
+    def _check(self, variables: JsonObject, *, is_harmless: bool) -> None:
+        try:
+            expected = self.reference_text(variables)
+        except RequestError:
+            return
+        while self._working and not self._agrees(variables, expected, is_harmless):
+            self.step_backs += 1
+            if self._is_fast:
+                _log.error("The fast template engine differs from Jinja2 on this template; using Jinja2.")
+                self._is_fast = False
+                self._working = self._compile()
+            else:
+                _log.error(
+                    "This template computes its control strings, so they cannot be marked. Those in content "
+                    "still stay text, but not those that the template forms out of pieces of content."
+                )
+                self._working = None
+
+    def _agrees(self, variables: JsonObject, expected: str, is_harmless: bool) -> bool:
+        try:
+            text, literal_at = self._render(variables)
+        except RequestError:
+            return False
+        return text == expected and not (is_harmless and literal_at)
+
+    def _compile(self) -> Template | None:
+        sandbox = InliningSandbox() if self._is_fast else Sandbox()
+        if self._controls is None:
+            return sandbox.from_string(self.source)
+        marked = frozenset(
+            name for name, value in self._trusted.items() if value != self._marked_trusted.get(name)
+        )
+        return compile_marked(sandbox, self.source, self._controls, marked)
+
+    def _dated(self, variables: JsonObject, now: datetime | None) -> JsonObject:
+        """One reading of the clock for all renders of a request, in UTC so that replicas agree."""
+        if "strftime_now" not in self.variables or callable(variables.get("strftime_now")):
+            return variables
+        return variables | {"strftime_now": (now or datetime.now(UTC)).strftime}
+
+    def _run(self, template: Template, variables: JsonObject) -> str:
+        try:
+            return template.render(variables)
+        except Exception as error:  # a template is a program, and can fail in any way on odd input
+            reason = str(error) or type(error).__name__
+            if self._controls:
+                reason = self._controls.unmarked(reason)
+            raise RequestError(
+                f"The chat template refused the request: {reason}", param="messages"
+            ) from error
+
+
+def _date_formats(tree: nodes.Template, variables: frozenset[str]) -> dict[str, str]:
+    """The variables that default to today's date, with the format of each."""
+    formats = {}
+    for assignment in tree.find_all(nodes.Assign):
+        match assignment:
+            case nodes.Assign(
+                target=nodes.Name(name=name),
+                node=nodes.Call(node=nodes.Name(name="strftime_now"), args=[nodes.Const(value=str(spec))]),
+            ) if name in variables:
+                formats[name] = spec
+    return formats

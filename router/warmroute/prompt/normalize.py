@@ -1,0 +1,67 @@
+"""A client's conversation, made into the chat that a format takes."""
+
+from warmroute.errors import RequestError
+from warmroute.prompt.calls import standard_tool
+from warmroute.prompt.chat import EFFORTS, Chat, Repairs, Traits
+from warmroute.prompt.history import History
+from warmroute.request import Conversation, JsonObject
+
+# The request's own fields decide these; vLLM overrides them too.
+_IGNORED_ARGUMENTS = ("add_generation_prompt", "continue_final_message")
+REFUSED_ARGUMENTS = frozenset({"chat_template", "tokenize", "messages", "conversation", "tools"})
+
+
+def normalize(conversation: Conversation, traits: Traits, media: frozenset[str], *, strict: bool) -> Chat:
+    repairs = Repairs(strict)
+    history = History(traits, media, repairs)
+    history.extend(conversation.messages)
+    if not history.messages:
+        raise RequestError("messages must hold at least one message.", param="messages")
+    last = conversation.messages[-1]
+    continues = conversation.continue_final_message or (
+        last.get("partial") is True and last["role"] == "assistant"
+    )
+    tools = conversation.tools or None
+    return Chat(
+        messages=history.messages,
+        tools=tools if tools is None or traits.verbatim else [standard_tool(tool) for tool in tools],
+        tool_choice=conversation.tool_choice,
+        response_format=conversation.response_format,
+        arguments=_template_arguments(conversation, traits),
+        add_generation_prompt=conversation.add_generation_prompt and not continues,
+        continue_final_message=continues,
+        has_media=history.has_media,
+        repairs=repairs.kinds,
+    )
+
+
+def nearest_effort(effort: str, levels: tuple[str, ...]) -> str:
+    """Of two levels equally near, the higher."""
+    wanted = EFFORTS.index(effort)
+    return min(reversed(levels), key=lambda level: abs(EFFORTS.index(level) - wanted))
+
+
+def _template_arguments(conversation: Conversation, traits: Traits) -> JsonObject:
+    arguments = dict(conversation.template_arguments)
+    if arguments:
+        if refused := sorted(REFUSED_ARGUMENTS.intersection(arguments)):
+            raise RequestError(f"chat_template_kwargs cannot set {refused[0]}.", param="chat_template_kwargs")
+        for name in _IGNORED_ARGUMENTS:
+            arguments.pop(name, None)
+    if conversation.documents is not None:
+        arguments["documents"] = conversation.documents
+    effort, thinking = conversation.reasoning_effort, conversation.thinking
+    if thinking is None and effort is not None:
+        thinking = effort != "none"
+    if thinking is not None:
+        thinking = next(
+            (arguments[name] for name in ("enable_thinking", "thinking") if name in arguments), thinking
+        )
+        arguments = dict.fromkeys(traits.thinking_switches, thinking) | arguments
+    if conversation.thinking is False and traits.efforts != EFFORTS:
+        effort = "none"  # for models that think unless their effort says otherwise
+    if effort := effort or arguments.get("reasoning_effort"):
+        arguments["reasoning_effort"] = (
+            nearest_effort(effort, traits.efforts) if effort in EFFORTS else effort
+        )
+    return arguments

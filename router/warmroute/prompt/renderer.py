@@ -1,0 +1,227 @@
+"""The one renderer: routing, counting, the command line and the workers all get their ids here."""
+
+from collections.abc import Sequence
+
+import msgspec
+import xxhash
+from msgspec.structs import replace
+
+from warmroute.errors import RequestError
+from warmroute.prompt import canaries, handover, landmarks
+from warmroute.prompt.chat import Chat
+from warmroute.prompt.checkpoint import Checkpoint, load_checkpoint
+from warmroute.prompt.content import accepted_media, media_as_digests, simplest
+from warmroute.prompt.control import ControlStrings
+from warmroute.prompt.defusing import defuse
+from warmroute.prompt.encoder import Encoded
+from warmroute.prompt.normalize import normalize
+from warmroute.prompt.renderers import kimi_k3
+from warmroute.prompt.renderers.base import Format, Segment, encoded
+from warmroute.prompt.selection import Selection
+from warmroute.request import Conversation, JsonObject, PlainPrompts, Prompt, PromptMode
+from warmroute.settings import RenderSettings
+
+_INLINE_ROLES = {"keep": frozenset({"system", "developer"}), "fold": frozenset[str]()}
+_SEAM_TOKENS = 8
+
+
+def load_renderer(settings: RenderSettings) -> "Renderer":
+    return Renderer(settings, load_checkpoint(settings))
+
+
+class Renderer:
+    """Thread-safe. No method changes its arguments."""
+
+    def __init__(self, settings: RenderSettings, checkpoint: Checkpoint) -> None:
+        self.settings = settings
+        self.checkpoint = checkpoint
+        self.stop_ids = checkpoint.stop_ids
+        self._selection = selection = Selection(settings, checkpoint)
+        self.encoder = selection.encoder
+        self.server_template = selection.server_template  # the text that --chat-template stands for
+        self.can_chat = selection.plain is not None
+        self._media = accepted_media(checkpoint)
+        added = checkpoint.vocabulary.added_tokens
+        self._control_ids = frozenset(added[text].id for text in selection.controls.strings)
+        self._defused = selection.controls
+        if checkpoint.model_type in kimi_k3.MODEL_TYPES:
+            self._defused = ControlStrings(selection.controls.strings | kimi_k3.OTHER_CONTROL_STRINGS)
+        self.render_version = self._version()
+
+    @property
+    def engines(self) -> dict[str, str]:
+        selection = self._selection
+        chat = selection.plain.name if selection.plain else "none"
+        return {
+            "template": selection.templates[0].engine if selection.templates else chat,
+            "tokenizer": self.encoder.engine,
+        }
+
+    @property
+    def step_backs(self) -> int:
+        return self.encoder.step_backs + sum(template.step_backs for template in self._selection.templates)
+
+    def why_no_chat(self) -> str:
+        return self._selection.why_no_chat()
+
+    def render(self, conversation: Conversation) -> Prompt:
+        """Raises RequestError."""
+        form = self._selection.choose(conversation)
+        chat = self._normalize(conversation, form)
+        defaults = self.settings.default_chat_template_kwargs
+        has_ids = form.is_exact and not chat.has_media and not conversation.echo
+        if has_ids:
+            fields = handover.fields_with_ids(chat, defaults, conversation.deferred_tools)
+        else:
+            chat = self._for_the_worker(chat, form)
+            fields = handover.fields_to_render(chat, defaults, conversation)
+        if self._selection.family == "mistral":  # vLLM's Mistral tokenizer refuses even an empty object
+            fields.pop("chat_template_kwargs", None)
+        whole = form.encode(_without_media(chat, form))
+        kept = self._fitted(whole, conversation)
+        keeps_ending = kept is whole or kept.ids[-1:] == whole.ids[-1:]
+        return Prompt(
+            mode=PromptMode.IDS if has_ids else PromptMode.WORKER,
+            ids=kept.ids,
+            ids_json=kept.ids_json if has_ids else b"",
+            unbilled_tokens=form.unbilled_tokens(chat) if keeps_ending else 0,
+            worker_fields=fields,
+            repairs=chat.repairs,
+        )
+
+    def render_plain(self, prompts: PlainPrompts) -> list[Prompt]:
+        """The text is the whole prompt, so control strings in it are tokens. Raises RequestError."""
+        as_given = replace(prompts, add_special_tokens=False)
+        rendered = []
+        for prompt in prompts.prompts:
+            if isinstance(prompt, str):
+                kept = self._fitted(self.encoder.encode(prompt), prompts)
+            else:
+                self._check_ids(prompt)
+                kept = self._fitted(encoded(prompt), as_given)
+            rendered.append(Prompt(mode=PromptMode.IDS, ids=kept.ids, ids_json=kept.ids_json))
+        return rendered
+
+    def resume(
+        self, conversation: Conversation | None, prompt: Prompt, reasoning: str, content: str
+    ) -> Prompt | None:
+        """`prompt` followed by what a client has received, or None unless that is provably the same text."""
+        if prompt.mode is not PromptMode.IDS or self._selection.family == "harmony":
+            return None
+        if not (reasoning or content):
+            return prompt
+        if any(map(self._selection.controls.pattern.search, (reasoning, content))):
+            return None
+        segments: Sequence[Segment] | None = None if reasoning else [content]
+        if conversation is not None:
+            form = self._selection.choose(conversation)
+            segments = form.reply_segments(self._normalize(conversation, form), reasoning, content)
+        ids = self._continuation(list(prompt.ids[-_SEAM_TOKENS:]), segments) if segments else None
+        if not ids:
+            return None
+        added = encoded(ids)
+        return replace(
+            prompt, ids=prompt.ids + added.ids, ids_json=prompt.ids_json[:-1] + b"," + added.ids_json[1:]
+        )
+
+    def message_starts(self, conversation: Conversation, prompt: Prompt) -> list[int]:
+        """The token at which each of the client's messages starts, to within its header."""
+        return landmarks.message_starts(conversation.messages, prompt.ids, self._control_ids, self.encoder)
+
+    def canaries(self) -> list[Conversation]:
+        """Conversations that stock vLLM must render to the same text, whatever its clock says."""
+        plain = self._selection.plain
+        if plain is None or (self._selection.family and self.settings.chat_template):
+            return []
+        pinned = plain.pinned_arguments() | self.settings.default_chat_template_kwargs
+        return [candidate for candidate in canaries.candidates(pinned) if self._suits_canary(candidate)]
+
+    def _suits_canary(self, conversation: Conversation) -> bool:
+        form = self._selection.choose(conversation)
+        # vLLM always parses arguments, and a template that needs them as text then fails.
+        if not form.is_exact or (conversation.tools and form.traits.arguments == "string"):
+            return False
+        return form.suits_canary(self._normalize(conversation, form))
+
+    def _normalize(self, conversation: Conversation, form: Format) -> Chat:
+        traits = form.traits
+        if self.settings.system_messages != "auto":
+            traits = replace(traits, inline_roles=_INLINE_ROLES[self.settings.system_messages])
+        return normalize(conversation, traits, self._media, strict=self.settings.strict)
+
+    def _for_the_worker(self, chat: Chat, form: Format) -> Chat:
+        defaults = self.settings.default_chat_template_kwargs
+        pinned = {name: value for name, value in form.pinned_arguments().items() if name not in defaults}
+        chat = replace(chat, arguments=pinned | chat.arguments)
+        if self._defused is not self._selection.controls:
+            chat = defuse(chat, self._defused, lambda _: None)
+        if self._selection.guard is None:
+            return chat
+        return defuse(
+            chat, self._defused, lambda tried: form.spells_control_string(_without_media(tried, form))
+        )
+
+    def _fitted(self, whole: Encoded, wishes: Conversation | PlainPrompts) -> Encoded:
+        """Adds the tokenizer's special ids and truncates, as asked."""
+        vocabulary, limit = self.checkpoint.vocabulary, wishes.truncate_prompt_tokens
+        if wishes.add_special_tokens and (vocabulary.prefix_ids or vocabulary.suffix_ids):
+            whole = encoded([*vocabulary.prefix_ids, *whole.ids, *vocabulary.suffix_ids])
+        if limit == -1:  # all that fits, with room for one token of reply
+            limit = self.checkpoint.context_tokens and self.checkpoint.context_tokens - 1
+        if limit is not None and limit < len(whole.ids):
+            start = 0 if wishes.truncation_side == "right" else len(whole.ids) - limit
+            whole = encoded(whole.ids[start : start + limit].tolist())
+        if not whole.ids:
+            raise RequestError("The prompt is empty.")
+        return whole
+
+    def _check_ids(self, ids: Sequence[int]) -> None:
+        size = self.checkpoint.vocabulary.size
+        for extreme in (min(ids, default=0), max(ids, default=0)):
+            if not 0 <= extreme < size:
+                raise RequestError(
+                    f"Token id {extreme} is out of vocabulary (0 to {size - 1}).", param="prompt"
+                )
+
+    def _continuation(self, seam: list[int], segments: Sequence[Segment]) -> list[int] | None:
+        vocabulary = self.checkpoint.vocabulary
+        ids: list[int] = []
+        text = ""
+        for segment in segments:
+            ids += self.encoder.encode_continuation(segment) if isinstance(segment, str) else [segment]
+            text += segment if isinstance(segment, str) else vocabulary.token_text(segment)
+        # U+FFFD may stand for half a character, which no text can continue.
+        is_same = "\ufffd" not in text and vocabulary.decode(seam + ids) == vocabulary.decode(seam) + text
+        return ids if is_same else None
+
+    def _version(self) -> str:
+        selection, settings, checkpoint = self._selection, self.settings, self.checkpoint
+        forms = [form for form in (selection.plain, selection.with_tools) if form]
+        sources = "".join(template.source for template in selection.templates)
+        decisive: JsonObject = {
+            "formats": [(form.name, form.fingerprint) for form in forms],
+            "vocabulary": checkpoint.vocabulary.fingerprint,
+            "special_tokens": sorted(
+                item for item in checkpoint.special_tokens.items() if item[0] in sources
+            ),
+            "default_arguments": sorted(settings.default_chat_template_kwargs.items()),
+            "control_strings": selection.guard and sorted(selection.guard.strings),
+            "system_messages": settings.system_messages,
+            "stop_ids": sorted(self.stop_ids),
+        }
+        digest = xxhash.xxh3_64_hexdigest(msgspec.json.encode(decisive))
+        return f"{forms[0].revision if forms else 1}-{digest}"
+
+
+def _without_media(chat: Chat, form: Format) -> Chat:
+    if not chat.has_media:
+        return chat
+    join = form.traits.content == "string"
+    messages = [
+        message
+        if isinstance(content := message["content"], str)
+        else message
+        | {"content": simplest(media_as_digests(content), join=join or message["role"] == "tool")}
+        for message in chat.messages
+    ]
+    return replace(chat, messages=messages)

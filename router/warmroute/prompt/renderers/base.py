@@ -1,0 +1,48 @@
+"""What the renderer asks of a prompt format."""
+
+from abc import ABC, abstractmethod
+from array import array
+from collections.abc import Sequence
+
+import msgspec
+
+from warmroute.prompt.chat import Chat, Traits
+from warmroute.prompt.encoder import Encoded
+from warmroute.request import JsonObject
+
+Segment = str | int  # text that is encoded alone and holds no control token, or an id
+
+
+class Format(ABC):
+    name: str
+    revision: int  # raised whenever the same input gives other ids
+    traits: Traits
+    is_exact = True  # if not, the worker renders, and the ids only identify the prefix
+    fingerprint = ""  # whatever else decides the ids, such as a template
+
+    @abstractmethod
+    def encode(self, chat: Chat) -> Encoded:
+        """Raises RequestError."""
+
+    def unbilled_tokens(self, chat: Chat) -> int:
+        return 0
+
+    def spells_control_string(self, chat: Chat) -> bool | None:
+        """Whether content would become a control token if the worker rendered it. None if unknown."""
+        return None
+
+    def pinned_arguments(self) -> JsonObject:
+        """Template arguments that keep a worker's clock out of what it renders."""
+        return {}
+
+    def reply_segments(self, chat: Chat, reasoning: str, content: str) -> Sequence[Segment] | None:
+        """An unfinished reply as it follows the prompt. None where its markup is not certain."""
+        return None
+
+    def suits_canary(self, chat: Chat) -> bool:
+        """Whether stock vLLM is sure to render this chat as we do."""
+        return False
+
+
+def encoded(ids: list[int]) -> Encoded:
+    return Encoded(ids=array("I", ids), ids_json=msgspec.json.encode(ids))

@@ -1,0 +1,65 @@
+"""Model families for which vLLM ignores any template and has a renderer in code."""
+
+import logging
+from pathlib import Path
+
+from warmroute.errors import SetupError
+from warmroute.prompt.chat import Traits
+from warmroute.prompt.checkpoint import Checkpoint
+from warmroute.prompt.encoder import PromptEncoder
+from warmroute.prompt.jinja.probes import HARMONY_EFFORTS
+from warmroute.prompt.renderers.base import Format
+from warmroute.prompt.renderers.outline import OutlineFormat
+from warmroute.request import JsonObject
+
+_log = logging.getLogger(__name__)
+_BOTH_SWITCHES = ("enable_thinking", "thinking")
+_TRAITS = {
+    "harmony": Traits(inline_roles=frozenset({"system"}), arguments="string", efforts=HARMONY_EFFORTS),
+    "mistral": Traits(
+        no_user_after=frozenset({"tool"}), arguments="string", short_call_ids=True, efforts=("none", "high")
+    ),
+    "deepseek": Traits(efforts=("none", "low", "high", "max"), thinking_switches=_BOTH_SWITCHES),
+    "inkling": Traits(),
+}
+_MISTRAL_FILES = ("tekken.json", *(f"tokenizer.model.v{version}" for version in ("7m1", 7, 3, 2, 1)))
+
+
+def family_of(checkpoint: Checkpoint) -> str | None:
+    names = [
+        name.lower().replace("_", "") for name in (checkpoint.model_type or "", *checkpoint.architectures)
+    ]
+    if checkpoint.model_type == "gpt_oss":
+        return "harmony"
+    if any(name.startswith(("deepseekv32", "deepseekv4")) for name in names):
+        return "deepseek"
+    if any(name.startswith("inkling") for name in names):
+        return "inkling"
+    # vLLM looks for Mistral's own weights, which always come with params.json.
+    is_plain = checkpoint.templates and not checkpoint.tokenizer_files.path("params.json")
+    return "mistral" if not is_plain and _mistral_file(checkpoint) else None
+
+
+def load_format(family: str, checkpoint: Checkpoint, encoder: PromptEncoder, defaults: JsonObject) -> Format:
+    """Through the makers' library where there is one. Otherwise the workers render."""
+    traits = _TRAITS[family]
+    try:
+        if family == "harmony":
+            from warmroute.prompt.renderers.harmony import HarmonyFormat
+
+            return HarmonyFormat(traits, checkpoint.vocabulary, encoder, defaults)
+        if family == "mistral" and (file := _mistral_file(checkpoint)):
+            from warmroute.prompt.renderers.mistral import MistralFormat
+
+            return MistralFormat(traits, file)
+    except ImportError:
+        _log.warning(
+            "Workers will render this model's prompts. To render them here, install warmroute[%s].", family
+        )
+    except SetupError as error:
+        _log.warning("Workers will render this model's prompts: %s.", error)
+    return OutlineFormat(family, traits, encoder)
+
+
+def _mistral_file(checkpoint: Checkpoint) -> Path | None:
+    return next(filter(None, map(checkpoint.tokenizer_files.path, _MISTRAL_FILES)), None)

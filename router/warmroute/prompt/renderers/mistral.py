@@ -1,0 +1,68 @@
+"""Repositories in Mistral's own format, through mistral-common."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from mistral_common.protocol.instruct.request import ChatCompletionRequest
+from mistral_common.protocol.instruct.validator import ValidationMode
+from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
+
+from warmroute.errors import RequestError, SetupError
+from warmroute.prompt.chat import Chat, Traits
+from warmroute.prompt.encoder import Encoded
+from warmroute.prompt.renderers.base import Format, Segment, encoded
+from warmroute.request import JsonObject
+
+_FIRST_WITH_REASONING = 13
+_FIRST_WITH_EFFORT = 15
+
+
+class MistralFormat(Format):
+    name = "mistral"
+    revision = 1
+
+    def __init__(self, traits: Traits, tokenizer_file: Path) -> None:
+        self.traits = traits
+        try:
+            self._tokenizer: Any = MistralTokenizer.from_file(str(tokenizer_file), mode=ValidationMode.test)
+        except Exception as error:
+            raise SetupError(f"mistral-common cannot read {tokenizer_file.name}") from error
+        self._version = int(self._tokenizer.instruct_tokenizer.tokenizer.version.value.removeprefix("v"))
+
+    def encode(self, chat: Chat) -> Encoded:
+        effort = chat.arguments.get("reasoning_effort") if self._version >= _FIRST_WITH_EFFORT else None
+        messages = [self._shaped(message) for message in chat.messages]
+        tools = chat.tools and [_tool(tool["function"]) for tool in chat.tools]
+        try:
+            request: Any = ChatCompletionRequest.from_openai(
+                messages, tools, chat.continue_final_message, reasoning_effort=effort
+            )
+            return encoded(self._tokenizer.encode_chat_completion(request).tokens)
+        except (KeyboardInterrupt, SystemExit):
+            raise
+        except BaseException as error:  # a panic in tiktoken's Rust code is no Exception
+            raise RequestError(f"mistral-common refused the request: {error}", param="messages") from error
+
+    def reply_segments(self, chat: Chat, reasoning: str, content: str) -> Sequence[Segment] | None:
+        return None if reasoning else [content]
+
+    def suits_canary(self, chat: Chat) -> bool:
+        return True
+
+    def _shaped(self, message: JsonObject) -> JsonObject:
+        shaped = {
+            key: message[key] for key in ("role", "content", "tool_calls", "tool_call_id") if key in message
+        }
+        if message["role"] == "tool" and "name" in message:
+            shaped["name"] = message["name"]
+        if message.get("reasoning") and self._version >= _FIRST_WITH_REASONING:
+            shaped["reasoning"] = message["reasoning"]
+        if "tool_calls" in message and self._version < 7:
+            shaped["content"] = None  # these versions have no place for text beside calls
+        return shaped
+
+
+def _tool(function: JsonObject) -> JsonObject:
+    described = {"description": function["description"] or "", "parameters": function["parameters"] or {}}
+    return {"type": "function", "function": {"name": function["name"], **described}}

@@ -1,0 +1,27 @@
+"""Models that only the worker can render."""
+
+from warmroute.prompt.calls import arguments_text
+from warmroute.prompt.chat import Chat, Traits
+from warmroute.prompt.encoder import Encoded, PromptEncoder
+from warmroute.prompt.jinja.sandbox import to_json
+from warmroute.prompt.renderers.base import Format
+
+
+class OutlineFormat(Format):
+    """Its ids are never sent. They grow as the real prompt grows, which is all that affinity needs."""
+
+    revision = 1
+    is_exact = False
+
+    def __init__(self, name: str, traits: Traits, encoder: PromptEncoder) -> None:
+        self.name = name
+        self.traits = traits
+        self._encoder = encoder
+
+    def encode(self, chat: Chat) -> Encoded:
+        segments = [to_json(head) for head in (chat.arguments, chat.tools) if head]
+        for message in chat.messages:
+            segments += [f"\n{message['role']}\n", message.get("reasoning", ""), message["content"]]
+            for call in message.get("tool_calls", ()):
+                segments.append(call["function"]["name"] + arguments_text(call["function"]["arguments"]))
+        return self._encoder.encode_segments(filter(None, segments))

@@ -1,0 +1,51 @@
+"""A template that one request brings along."""
+
+from warmroute.prompt.chat import Chat, Traits
+from warmroute.prompt.control import ControlStrings
+from warmroute.prompt.encoder import Encoded, PromptEncoder
+from warmroute.prompt.jinja.isolated import render_isolated
+from warmroute.prompt.jinja.template import Rendered
+from warmroute.prompt.renderers.base import Format
+from warmroute.prompt.renderers.templated import Prepare, TemplatedFormat, render_chat, template_variables
+from warmroute.request import JsonObject
+
+_SAMPLE = Chat(messages=[{"role": "user", "content": "Alpha"}])
+
+
+class RequestedFormat(Format):
+    """It is not probed for traits, which would multiply what a hostile template can cost."""
+
+    name = TemplatedFormat.name
+    revision = TemplatedFormat.revision
+
+    def __init__(
+        self,
+        source: str,
+        controls: ControlStrings | None,
+        trusted: JsonObject,
+        encoder: PromptEncoder,
+        prepare: Prepare | None,
+    ) -> None:
+        self.traits = Traits(
+            has_developer_role="'developer'" in source or '"developer"' in source,
+            inline_roles=frozenset({"system", "developer"}),
+        )
+        self._source = source
+        self._controls = controls
+        self._trusted = trusted
+        self._encoder = encoder
+        self._prepare = prepare
+
+    def encode(self, chat: Chat) -> Encoded:
+        return self._encoder.encode(*render_chat(chat, self._render))
+
+    def spells_control_string(self, chat: Chat) -> bool:
+        return bool(render_chat(chat, self._render).literal_at)
+
+    def _render(self, chat: Chat) -> Rendered:
+        variables = template_variables(chat)
+        if self._prepare:
+            variables = self._prepare(variables)
+        return render_isolated(
+            self._source, self._controls, self._trusted, variables, template_variables(_SAMPLE)
+        )

@@ -1,0 +1,168 @@
+"""Models with a Jinja chat template."""
+
+import re
+from collections.abc import Callable, Sequence
+from datetime import UTC, datetime
+
+from msgspec.structs import replace
+
+from warmroute.errors import RequestError
+from warmroute.prompt.chat import Chat, Traits
+from warmroute.prompt.content import as_parts, text_part
+from warmroute.prompt.encoder import Encoded, PromptEncoder
+from warmroute.prompt.jinja.template import ChatTemplate, Rendered
+from warmroute.prompt.renderers.base import Format, Segment
+from warmroute.prompt.vocabulary import Vocabulary
+from warmroute.request import JsonObject
+
+_CUT = "WARMROUTE_CONTINUES_HERE"
+_REASONING, _CONTENT = "WARMROUTE_REASONING", "WARMROUTE_CONTENT"
+_OPEN_THOUGHT = re.compile(r"[<\[][^/<>\[\]]*think[^<>\[\]]*[>\]]\s*\Z", re.IGNORECASE)
+_TWO_DATES = (datetime(2025, 1, 1, tzinfo=UTC), datetime(2026, 6, 15, 12, 30, 30, tzinfo=UTC))
+
+Prepare = Callable[[JsonObject], JsonObject]
+
+
+class TemplatedFormat(Format):
+    """`prepare` is the checkpoint's own code that runs before its template, if it has any."""
+
+    name = "jinja"
+    revision = 1
+
+    def __init__(
+        self,
+        template: ChatTemplate,
+        traits: Traits,
+        vocabulary: Vocabulary,
+        encoder: PromptEncoder,
+        prepare: Prepare | None = None,
+    ) -> None:
+        self.template = template
+        self.traits = traits
+        # Jinja reads all line ends alike, and drops the last.
+        self.fingerprint = re.sub("\r\n?", "\n", template.source).removesuffix("\n")
+        self._vocabulary = vocabulary
+        self._encoder = encoder
+        self._prepare = prepare
+
+    def encode(self, chat: Chat) -> Encoded:
+        return self._encoder.encode(*self._render(chat))
+
+    def spells_control_string(self, chat: Chat) -> bool:
+        return bool(self._render(chat).literal_at)
+
+    def pinned_arguments(self) -> JsonObject:
+        return {name: datetime.now(UTC).strftime(spec) for name, spec in self.template.date_formats.items()}
+
+    def reply_segments(self, chat: Chat, reasoning: str, content: str) -> Sequence[Segment] | None:
+        prompt = self._render(chat).text
+        if not reasoning:
+            return None if _OPEN_THOUGHT.search(prompt[-64:]) else [content]
+        frame = self._reasoning_frame(chat, prompt) if chat.add_generation_prompt else None
+        if frame is None:
+            return None
+        opening, closing = frame
+        segments = [*self._markup(_before(opening, reasoning)), reasoning]
+        if content:
+            closing = _before(closing[::-1], reasoning[::-1])[::-1]
+            segments += [*self._markup(_before(closing, content)), content]
+        return _merged(segments)
+
+    def suits_canary(self, chat: Chat) -> bool:
+        """Not if the text depends on the date, or on whether vLLM wraps content in parts."""
+        shapes = [chat]
+        if self.traits.content == "either":
+            shapes.append(replace(chat, messages=[_with_parts(message) for message in chat.messages]))
+        try:
+            texts = {
+                self.template.reference_text(self._variables(shape), now)
+                for shape in shapes
+                for now in _TWO_DATES
+            }
+        except RequestError:
+            return False
+        return len(texts) == 1
+
+    def _render(self, chat: Chat) -> Rendered:
+        return render_chat(chat, lambda shaped: self.template.render(self._variables(shaped)))
+
+    def _variables(self, chat: Chat) -> JsonObject:
+        variables = template_variables(chat)
+        if self.traits.content == "parts":
+            variables["messages"] = [_with_parts(message) for message in chat.messages]
+        return self._prepare(variables) if self._prepare else variables
+
+    def _reasoning_frame(self, chat: Chat, prompt: str) -> tuple[str, str] | None:
+        """What the template writes before a reply's reasoning, and between that and its text."""
+        reply = {"role": "assistant", "content": _CONTENT}
+        reply |= dict.fromkeys(("reasoning", "reasoning_content", "thinking"), _REASONING)
+        try:
+            text = self._render(
+                replace(chat, messages=[*chat.messages, reply], add_generation_prompt=False)
+            ).text
+        except RequestError:
+            return None
+        found = re.match(f"(.*?){_REASONING}(.+?){_CONTENT}", text[len(prompt) :], re.DOTALL)
+        return (found[1], found[2]) if found and text.startswith(prompt) else None
+
+    def _markup(self, markup: str) -> list[Segment]:
+        added = self._vocabulary.added_tokens
+        spelled = sorted(
+            (token for token in added if token.strip() and token in markup), key=len, reverse=True
+        )
+        pieces = re.split(f"({'|'.join(map(re.escape, spelled)) or '(?!)'})", markup)
+        return [added[piece].id if piece in spelled else piece for piece in pieces]
+
+
+def template_variables(chat: Chat) -> JsonObject:
+    return {
+        "documents": None,
+        **chat.arguments,
+        "messages": chat.messages,
+        "tools": chat.tools,
+        "add_generation_prompt": chat.add_generation_prompt,
+    }
+
+
+def render_chat(chat: Chat, render: Callable[[Chat], Rendered]) -> Rendered:
+    """For a message that is to be continued, the text ends where that message's content does."""
+    if not chat.continue_final_message:
+        return render(chat)
+    *earlier, last = chat.messages
+    content = last["content"]
+    if isinstance(content, str):
+        content = f"{content}{_CUT} "
+    else:
+        content = [*content[:-1], text_part(f"{content[-1]['text']}{_CUT} ")]
+    text, literal_at = render(replace(chat, messages=[*earlier, last | {"content": content}]))
+    kept, found, rest = text.rpartition(_CUT)
+    if not found:
+        raise RequestError(
+            "The chat template does not show the final message, so it cannot be continued.",
+            param="continue_final_message",
+        )
+    if not rest.startswith(" "):  # the template trims content
+        kept = kept.rstrip()
+    return Rendered(kept, [at for at in literal_at if at < len(kept)])
+
+
+def _with_parts(message: JsonObject) -> JsonObject:
+    return message if message["role"] == "tool" else message | {"content": as_parts(message["content"])}
+
+
+def _before(markup: str, text: str) -> str:
+    """The markup without its closing whitespace, if the worker's parser has left that on the text."""
+    gap = markup[len(markup.rstrip()) :]
+    while not text.startswith(gap):
+        gap = gap[:-1]
+    return markup[: len(markup) - len(gap)]
+
+
+def _merged(segments: list[Segment]) -> list[Segment]:
+    merged: list[Segment] = []
+    for segment in segments:
+        if merged and isinstance(segment, str) and isinstance(merged[-1], str):
+            merged[-1] += segment
+        else:
+            merged.append(segment)
+    return merged

@@ -1,0 +1,175 @@
+"""Which format renders a model's requests."""
+
+import copy
+import logging
+import os.path
+from functools import partial
+from pathlib import Path
+
+from warmroute.errors import RequestError, SetupError
+from warmroute.prompt.checkpoint import Checkpoint
+from warmroute.prompt.control import ControlStrings, find_control_strings
+from warmroute.prompt.encoder import PromptEncoder
+from warmroute.prompt.files import read_text
+from warmroute.prompt.jinja.probes import find_traits
+from warmroute.prompt.jinja.template import ChatTemplate
+from warmroute.prompt.normalize import REFUSED_ARGUMENTS
+from warmroute.prompt.renderers import in_code, kimi_k3
+from warmroute.prompt.renderers.base import Format
+from warmroute.prompt.renderers.remote_code import OwnCode, RemoteCodeFormat, own_code_file
+from warmroute.prompt.renderers.requested import RequestedFormat
+from warmroute.prompt.renderers.templated import Prepare, TemplatedFormat
+from warmroute.request import Conversation
+from warmroute.settings import RenderSettings
+
+_log = logging.getLogger(__name__)
+_CHAT_VARIABLES = frozenset({"messages", "tools", "documents", "add_generation_prompt"})
+
+
+class Selection:
+    """A template is taken from the request, the server, the processor or the tokenizer, in that order.
+
+    A checkpoint's native renderer applies only if none of them has one.
+    """
+
+    def __init__(self, settings: RenderSettings, checkpoint: Checkpoint) -> None:
+        if refused := sorted(REFUSED_ARGUMENTS.intersection(settings.default_chat_template_kwargs)):
+            raise SetupError(f"--default-chat-template-kwargs cannot set {refused[0]}.")
+        self._settings = settings
+        self._checkpoint = checkpoint
+        self._trusted = checkpoint.special_tokens | settings.default_chat_template_kwargs
+        self.server_template = _read_template(settings.chat_template, checkpoint)
+        self.family = in_code.family_of(checkpoint)
+        self.controls = ControlStrings(self._control_strings())
+        self.guard = self.controls if settings.control_tokens_in_content == "text" else None
+        self.encoder = PromptEncoder(
+            checkpoint.vocabulary,
+            self.guard.strings if self.guard else frozenset(),
+            cache_bytes=settings.prompt_cache_mib * 1024**2,
+            fast=settings.fast_engines,
+        )
+        self._code_file = own_code_file(checkpoint)
+        self._code = self._load_code()
+        self.templates: list[ChatTemplate] = []
+        self.plain, self.with_tools = self._formats()
+
+    def choose(self, conversation: Conversation) -> Format:
+        if conversation.chat_template is not None:
+            return self._requested(conversation.chat_template)
+        chosen = self.with_tools if conversation.tools else self.plain
+        if chosen is None:
+            raise RequestError(self.why_no_chat(), param="messages")
+        return chosen
+
+    def why_no_chat(self) -> str:
+        if self._code_file and not self._settings.trust_remote_code:
+            return (
+                f"The model has no chat template; pass --chat-template, or --trust-remote-code if its own "
+                f"{self._code_file} renders chat."
+            )
+        if names := sorted(self._checkpoint.templates):
+            return f"The model has no default chat template; pass one of --chat-template {', '.join(names)}."
+        return "The model has no chat template in its files; pass --chat-template."
+
+    def _control_strings(self) -> frozenset[str]:
+        checkpoint = self._checkpoint
+        sources = [
+            *checkpoint.templates.values(),
+            checkpoint.processor_template or "",
+            self.server_template or "",
+        ]
+        if self.family or not any(sources):  # no template shows which added tokens are markup
+            sources = list(checkpoint.vocabulary.added_tokens)
+        return find_control_strings(checkpoint, sources)
+
+    def _load_code(self) -> OwnCode | None:
+        if not (self._code_file and self._settings.trust_remote_code) or self._has_known_k3_renderer():
+            return None
+        code = OwnCode(self._settings)
+        return code if code.renders_chat else None
+
+    def _has_known_k3_renderer(self) -> bool:
+        checkpoint = self._checkpoint
+        return (
+            checkpoint.model_type in kimi_k3.MODEL_TYPES
+            and checkpoint.tokenizer_files.path(kimi_k3.RENDERER_FILE) is not None
+            and kimi_k3.renderer_revision(checkpoint) in kimi_k3.KNOWN_RENDERERS.values()
+        )
+
+    def _formats(self) -> tuple[Format | None, Format | None]:
+        """For requests without tools, and with."""
+        checkpoint, defaults = self._checkpoint, self._settings.default_chat_template_kwargs
+        if self.family and self.server_template is None:
+            coded = in_code.load_format(self.family, checkpoint, self.encoder, defaults)
+            return coded, coded
+        named, processor = checkpoint.templates, checkpoint.processor_template
+        # vLLM passes over the processor's template when there are tools.
+        plain_source = self.server_template or processor or named.get("default")
+        tools_source = self.server_template or named.get("tool_use") or named.get("default") or processor
+        if tools_source is None:
+            native = None if named else self._native()
+            return native, native
+        plain = self._templated(plain_source) if plain_source else None
+        with_tools = plain if plain and tools_source == plain_source else self._templated(tools_source)
+        if self._code is None and self._has_override():
+            _log.warning(
+                "%s prepares tools for the template, so workers will render requests that have tools. "
+                "Pass --trust-remote-code to render them here.",
+                self._code_file,
+            )
+            with_tools = copy.copy(with_tools)
+            with_tools.is_exact = False
+        return plain, with_tools
+
+    def _has_override(self) -> bool:
+        if self._code_file is None or self._checkpoint.model_type in kimi_k3.MODEL_TYPES:
+            return False
+        return "def apply_chat_template" in (self._checkpoint.tokenizer_files.text(self._code_file) or "")
+
+    def _native(self) -> Format | None:
+        checkpoint, defaults = self._checkpoint, self._settings.default_chat_template_kwargs
+        if self._code:
+            return RemoteCodeFormat(self._code, checkpoint, defaults)
+        if checkpoint.model_type in kimi_k3.MODEL_TYPES:
+            return kimi_k3.KimiK3Format(checkpoint, self.encoder, defaults)
+        return None
+
+    def _templated(self, source: str) -> TemplatedFormat:
+        template = ChatTemplate(source, self.guard, self._trusted, self._settings.fast_engines)
+        self.templates.append(template)
+        prepare = self._preparer(template.variables)
+        templated = TemplatedFormat(
+            template, find_traits(template), self._checkpoint.vocabulary, self.encoder, prepare
+        )
+        if self._code:
+            templated.fingerprint += self._code.fingerprint
+        return templated
+
+    def _requested(self, source: str) -> Format:
+        if not self._settings.trust_request_chat_template:
+            problem = "A request cannot bring its own chat_template without --trust-request-chat-template."
+            raise RequestError(problem, param="chat_template")
+        source = self._checkpoint.templates.get(source, source)
+        known = frozenset().union(*(template.variables for template in self.templates))
+        return RequestedFormat(source, self.guard, self._trusted, self.encoder, self._preparer(known))
+
+    def _preparer(self, variables: frozenset[str]) -> Prepare | None:
+        if self._code is None:
+            return None
+        # Special tokens stay ours: read back from the code they would count as content.
+        names = (variables | _CHAT_VARIABLES) - self._checkpoint.special_tokens.keys()
+        return partial(self._code.prepare, names, self._settings.default_chat_template_kwargs)
+
+
+def _read_template(given: str | None, checkpoint: Checkpoint) -> str | None:
+    if given is None:
+        return None
+    if given in checkpoint.templates:
+        return checkpoint.templates[given]
+    if os.path.isfile(given):
+        return read_text(Path(given))
+    if "{{" not in given and "{%" not in given:
+        raise SetupError(
+            f"--chat-template {given!r} is not a file, Jinja text, or one of the model's templates."
+        )
+    return given
