@@ -1,0 +1,88 @@
+"""Block keys: the router's own name for a block of tokens together with all that precedes it."""
+
+from __future__ import annotations
+
+from array import array
+from collections import OrderedDict
+from collections.abc import Sequence
+from typing import Protocol
+
+from xxhash import xxh3_64_intdigest
+
+TOKEN_BYTES = array("I").itemsize
+_SPAN_TOKENS = 1024
+_SPAN_BYTES = 750  # the keys of one span in 16-token blocks, with their cache entry
+
+
+def root_key(model: str, adapter: str | None, salt: str | None) -> int:
+    """The key that comes before a prompt's first block. Like vLLM, it takes an empty salt for none."""
+    return xxh3_64_intdigest(ascii((model, adapter or None, salt or None)).encode())
+
+
+def chain_keys(parent: int, tokens: bytes, block_tokens: int) -> array[int]:
+    """One key for each full block of the packed `tokens`, which follow the block keyed `parent`."""
+    size = block_tokens * TOKEN_BYTES
+    ends = range(size, len(tokens) + 1, size)
+    return array("Q", [parent := xxh3_64_intdigest(tokens[end - size : end], parent) for end in ends])
+
+
+class Prefix(Protocol):
+    """A prompt, as far as routing needs to know it."""
+
+    @property
+    def token_count(self) -> int: ...
+
+    def keys(self, block_tokens: int) -> Sequence[int]:
+        """An unsigned 64-bit key for each full block. Equal keys imply equal prompts up to there."""
+
+
+class TokenPrefix:
+    """A prompt's ids. Unless `exact`, they only identify it, and the worker executes others."""
+
+    __slots__ = ("_cache", "_keys", "exact", "root", "token_count", "tokens")
+
+    def __init__(self, cache: KeyCache, root: int, ids: array[int], exact: bool) -> None:
+        self.root = root
+        self.tokens = ids.tobytes()
+        self.token_count = len(ids)
+        self.exact = exact
+        self._cache = cache
+        self._keys: dict[int, array[int]] = {}
+
+    def keys(self, block_tokens: int) -> array[int]:
+        keys = self._keys.get(block_tokens)
+        if keys is None:
+            keys = self._keys[block_tokens] = self._cache._chain(self.root, self.tokens, block_tokens)
+        return keys
+
+
+class KeyCache:
+    """Remembers keys a span of blocks at a time, so that what a turn repeats costs one digest a span."""
+
+    def __init__(self, max_bytes: int = 24 << 20) -> None:
+        self._max_spans = max_bytes // _SPAN_BYTES
+        self._spans: OrderedDict[int, array[int]] = OrderedDict()
+
+    def prefix(self, root: int, ids: array[int], *, exact: bool = True) -> TokenPrefix:
+        return TokenPrefix(self, root, ids, exact)
+
+    def _chain(self, parent: int, tokens: bytes, block_tokens: int) -> array[int]:
+        span_bytes = max(_SPAN_TOKENS // block_tokens, 1) * block_tokens * TOKEN_BYTES
+        spanned_bytes = len(tokens) - len(tokens) % span_bytes
+        keys = array("Q")
+        for start in range(0, spanned_bytes, span_bytes):
+            keys += self._span_keys(parent, tokens[start : start + span_bytes], block_tokens)
+            parent = keys[-1]
+        keys += chain_keys(parent, tokens[spanned_bytes:], block_tokens)
+        return keys
+
+    def _span_keys(self, parent: int, span: bytes, block_tokens: int) -> array[int]:
+        digest = xxh3_64_intdigest(span, parent ^ block_tokens)
+        keys = self._spans.get(digest)
+        if keys is not None:
+            self._spans.move_to_end(digest)
+            return keys
+        keys = self._spans[digest] = chain_keys(parent, span, block_tokens)
+        if len(self._spans) > self._max_spans:
+            self._spans.popitem(last=False)
+        return keys
