@@ -9,10 +9,9 @@ import time
 from pathlib import Path
 from urllib.parse import quote
 
-import pytest
 import redis
 
-SKIP_REASON = "redis-server is not installed, so replicas and --processes were NOT tested"
+from tests.support.shared import missing
 
 
 class RedisServer:
@@ -20,7 +19,7 @@ class RedisServer:
 
     def __init__(self, *, password=None, tls=False):
         if shutil.which("redis-server") is None:
-            pytest.skip(SKIP_REASON)
+            missing("redis-server is not installed, so replicas and --processes were NOT tested")
         self._folder = tempfile.TemporaryDirectory(prefix="redis-")
         self._process = None
         with socket.create_server(("127.0.0.1", 0)) as probe:

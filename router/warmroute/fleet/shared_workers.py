@@ -37,7 +37,7 @@ class SharedWorkers:
         self._unapplied.pop(self._changes.record(model, action, url, kv_events).field, None)
 
     def note_reload(self) -> None:
-        """A reload brings back the removed workers that the settings name, so a late replica keeps them too."""
+        """A reload brings back the removed workers that the settings name; a late replica must agree."""
         self._drained_here.clear()
         for change in self._changes:
             if change.listed is False:

@@ -1,0 +1,14 @@
+# KV events carry prompts and salts with no authentication, so only the routers reach the workers and Redis.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: warmroute-private
+spec:
+  podSelector:
+    matchExpressions:
+      - { key: app.kubernetes.io/name, operator: In, values: [warmroute-worker, warmroute-redis] }
+  policyTypes: [Ingress]
+  ingress:
+    - from:
+        - podSelector:
+            matchLabels: { app.kubernetes.io/name: warmroute-router }
