@@ -1,0 +1,124 @@
+"""`warmroute up`"""
+
+import contextlib
+import json
+import os
+import shlex
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+import click
+import msgspec
+
+from warmroute.cli.options import load_section, settings_options
+from warmroute.config import flag_name, load_settings
+from warmroute.gateway.access import check_exposure
+from warmroute.prompt.renderer import load_renderer
+from warmroute.settings import (
+    EngineSettings,
+    ModelSettings,
+    RenderSettings,
+    ServerSettings,
+    Settings,
+    UpSettings,
+)
+from warmroute_workers.children import interrupt_on_signals
+from warmroute_workers.local_fleet import LocalFleet, say
+from warmroute_workers.network import claim_ports, http_url
+from warmroute_workers.traffic import Traffic
+from warmroute_workers.vllm import gpus, launch
+from warmroute_workers.vllm.flags import VllmFlags
+from warmroute_workers.vllm.install import find_vllm
+
+_USUAL_WORKERS = 2
+
+
+class _UpModel(ModelSettings, kw_only=True):
+    model: Annotated[str, msgspec.Meta(description="A hub id, a folder or a .gguf file.")] = (
+        "HuggingFaceTB/SmolLM2-135M-Instruct"
+    )
+
+
+@click.command("up")
+@settings_options(UpSettings, EngineSettings, _UpModel, ServerSettings)
+@click.argument("vllm_flags", nargs=-1, type=click.UNPROCESSED, metavar="[-- VLLM FLAGS]")
+def command(vllm_flags: tuple[str, ...], **given: Any) -> None:
+    """Run a router and its workers on this machine, each worker on its own GPUs.
+
+    It takes all the settings of `serve`. Flags after -- go to each worker's `vllm serve`.
+    """
+    interrupt_on_signals()
+    try:
+        _run(given, VllmFlags(vllm_flags))
+    except KeyboardInterrupt:
+        say("Stopped.")
+
+
+def _run(given: dict[str, Any], flags: VllmFlags) -> None:
+    model = load_section(_UpModel, given)
+    up, engine = load_section(UpSettings, given), load_section(EngineSettings, given)
+    given["model"] = model.model
+    # Whatever can fail quickly does so before the workers' slow start.
+    settings = load_settings(given)
+    server = settings.server
+    check_exposure(settings)
+    launch.refuse_our_flags(flags)
+    [server.port] = claim_ports(server.host, [server.port])
+    say(f"Reading {model.model}")
+    load_renderer(msgspec.structs.replace(model, fast_engines=False))
+    environments = _worker_environments(engine, up.workers, flags)
+    ports = claim_ports("127.0.0.1", [0] * len(environments))
+    urls = [http_url("127.0.0.1", port) for port in ports]
+    if key := model.worker_api_key:  # not on a command line, which other users can read
+        os.environ["WARMROUTE_WORKER_API_KEY"] = key
+    with LocalFleet(worker_patience_s=flags.patience_s, router_patience_s=server.drain_timeout_s) as fleet:
+        common = ["worker", *_passed_on(given, RenderSettings, EngineSettings), "--host=127.0.0.1"]
+        for port, url, environment in zip(ports, urls, environments, strict=True):
+            fleet.start_worker([*common, f"--port={port}", "--", *flags.arguments], url, environment)
+        fleet.wait_for_workers()
+        given |= {"port": server.port, "worker": (*urls, *model.worker)}
+        router_url = http_url(server.host, server.port, "https" if server.tls_cert else "http")
+        fleet.start_router(["serve", *_passed_on(given, ModelSettings, ServerSettings)], router_url)
+        key = _any_key(settings)
+        say(_welcome(router_url, model.served_name, needs_key=bool(key), simulated=engine.engine == "sim"))
+        with Traffic(router_url, model.served_name, key) if up.traffic else contextlib.nullcontext():
+            fleet.watch()
+
+
+def _any_key(settings: Settings) -> str | None:
+    return next(iter(settings.server.api_key or [tenant.keys[0] for tenant in settings.tenants]), None)
+
+
+def _welcome(url: str, model: str, *, needs_key: bool, simulated: bool) -> str:
+    body = {"model": model, "messages": [{"role": "user", "content": "Say hello."}], "max_tokens": 64}
+    headers = "-H 'Content-Type: application/json'" + ' -H "Authorization: Bearer $API_KEY"' * needs_key
+    chat_url = shlex.quote(f"{url}/v1/chat/completions")
+    return (
+        f"\nReady at {url}{'. The workers are simulated, so replies are filler' * simulated}. Try:\n\n"
+        f"curl -i {chat_url} {headers} -d {shlex.quote(json.dumps(body))}\n\n"
+        f"Watch it at {url}/status. Ctrl-C stops everything.\n"
+    )
+
+
+def _worker_environments(engine: EngineSettings, count: int | None, flags: VllmFlags) -> list[dict[str, str]]:
+    """One for each worker to start."""
+    wanted = count or _USUAL_WORKERS
+    if engine.engine == "sim":
+        return [{}] * wanted
+    if find_vllm(engine.vllm, say).on_cpu:
+        return [{"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or launch.cpu_threads(wanted)}] * wanted
+    visible = gpus.visible_gpus()
+    if count is None and flags.gpu_count <= len(visible) < wanted * flags.gpu_count:
+        say("There are GPUs for one worker only.")
+        wanted = 1
+    return gpus.share_out(visible, wanted, flags.gpu_count)
+
+
+def _passed_on(given: dict[str, Any], *sections: type[msgspec.Struct]) -> Iterator[str]:
+    """Our own flags again. The child reads the same variables and file, so it comes to the same settings."""
+    for name in ("config", *(name for section in sections for name in section.__struct_fields__)):
+        value, flag = given.get(name), flag_name(name)
+        if isinstance(value, bool):
+            yield flag if value else f"--no-{flag[2:]}"
+        elif value is not None:
+            yield from (f"{flag}={each}" for each in (value if isinstance(value, tuple) else [value]))

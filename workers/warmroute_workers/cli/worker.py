@@ -1,0 +1,110 @@
+"""`warmroute worker`"""
+
+import asyncio
+import signal
+import sys
+from typing import Any
+
+import click
+import msgspec
+import uvloop
+
+from warmroute.cli.options import load_section, settings_options
+from warmroute.prompt.renderer import Renderer, load_renderer
+from warmroute.settings import EngineSettings, RenderSettings, WorkerSettings
+from warmroute_workers.children import Child, interrupt_on_signals, stop
+from warmroute_workers.network import claim_ports, http_url, private_folder
+from warmroute_workers.sim.server.options import SimOptions, with_flags
+from warmroute_workers.sim.server.worker import serving
+from warmroute_workers.vllm import launch
+from warmroute_workers.vllm.flags import VllmFlags
+from warmroute_workers.vllm.install import find_vllm
+from warmroute_workers.vllm.parsers import Parsers, known_parsers, overridden
+
+
+@click.command("worker")
+@settings_options(RenderSettings, WorkerSettings, EngineSettings)
+@click.argument("vllm_flags", nargs=-1, type=click.UNPROCESSED, metavar="[-- VLLM FLAGS]")
+def command(vllm_flags: tuple[str, ...], **given: Any) -> None:
+    """Run one worker, set up for the router.
+
+    Give it the router's rendering settings. Flags after -- go to `vllm serve` and beat our defaults.
+    """
+    render, worker = load_section(RenderSettings, given), load_section(WorkerSettings, given)
+    # A worker renders next to nothing, so it does without the time and memory that speed would cost.
+    render = msgspec.structs.replace(render, fast_engines=False)
+    engine, flags = load_section(EngineSettings, given), VllmFlags(vllm_flags)
+    launch.refuse_our_flags(flags)
+    engine.tool_call_parser = flags.text("--tool-call-parser") or engine.tool_call_parser
+    engine.reasoning_parser = flags.text("--reasoning-parser") or engine.reasoning_parser
+    interrupt_on_signals()
+    try:
+        if engine.engine == "sim":
+            uvloop.run(_simulate(load_renderer(render), _sim_options(worker, engine, flags), worker))
+        else:
+            sys.exit(_run_vllm(render, worker, engine, flags))
+    except KeyboardInterrupt:
+        pass
+
+
+def _say(message: str) -> None:
+    click.echo(message, err=True)
+
+
+def _sim_options(worker: WorkerSettings, engine: EngineSettings, flags: VllmFlags) -> SimOptions:
+    parsers = overridden(Parsers("sim", "sim"), engine.tool_call_parser, engine.reasoning_parser)
+    options = SimOptions(
+        time_scale=engine.time_scale,
+        api_key=worker.worker_api_key,
+        events_port=worker.events_port,
+        tool_parser=parsers.tools,
+        reasoning_parser=parsers.reasoning,
+    )
+    options, ignored = with_flags(options, flags)
+    if ignored:
+        _say(f"The simulation ignores {', '.join(ignored)}.")
+    return options
+
+
+async def _simulate(renderer: Renderer, options: SimOptions, worker: WorkerSettings) -> None:
+    stopping = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, stopping.set)
+    async with serving(renderer, options, worker.host, worker.port) as url:
+        _say(f"Simulated worker at {url}. No model runs: its replies are filler.")
+        await stopping.wait()
+
+
+def _run_vllm(
+    render: RenderSettings, worker: WorkerSettings, engine: EngineSettings, flags: VllmFlags
+) -> int:
+    # Whatever can fail quickly does so before vLLM's slow start.
+    [port] = claim_ports(worker.host, [worker.port])
+    worker = msgspec.structs.replace(worker, port=port)
+    template, known = _read_model(render)
+    parsers = overridden(known, engine.tool_call_parser, engine.reasoning_parser)
+    if not parsers.tools:
+        _say("No tool-call parser, so vLLM will refuse requests with tools. --tool-call-parser names one.")
+    patience_s = flags.patience_s
+    vllm = find_vllm(engine.vllm, _say)
+    with private_folder() as folder:
+        prepared = launch.prepare(
+            vllm, render, worker, flags, parsers=parsers, template=template, folder=folder
+        )
+        _say(
+            f"Starting {vllm.command} at {http_url(worker.host, port)}, with tool-call parser "
+            f"{parsers.tools or 'none'} and reasoning parser {parsers.reasoning or 'none'}."
+        )
+        child = Child(prepared.command, prepared.environment)
+        try:
+            return child.wait()
+        finally:
+            stop([child], patience_s)
+
+
+def _read_model(render: RenderSettings) -> tuple[str | None, Parsers]:
+    """The text of the operator's template, if there is one, and the parsers that fit."""
+    renderer = load_renderer(render)
+    checkpoint, chosen = renderer.checkpoint, renderer.server_template
+    own = "\n".join([*checkpoint.templates.values(), checkpoint.processor_template or ""]).strip()
+    return chosen, known_parsers(checkpoint.model_type, chosen or own)

@@ -1,0 +1,94 @@
+"""A request's body as vLLM reads it, and vLLM's errors."""
+
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from warmroute.request import JsonObject
+
+TokenId = Annotated[int, Meta(ge=0, lt=2**32)]
+Prompts = str | list[TokenId | str | list[TokenId]]
+_Shape = TypeVar("_Shape")
+_ERROR_TYPES = {400: "BadRequestError", 404: "NotFoundError"}
+
+
+class VllmError(Exception):
+    def __init__(
+        self, message: str, status: int = 400, *, param: str | None = None, in_engine: bool = False
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.in_engine = in_engine  # found after a stream's headers have gone, so it becomes an event
+        kind = _ERROR_TYPES.get(status, "InternalServerError")
+        self.body = {"error": {"message": message, "type": kind, "param": param, "code": status}}
+
+
+class StreamOptions(Struct):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class _Transfer(Struct):
+    prompt_token_ids: list[TokenId] | None = None
+
+
+class Body(Struct, kw_only=True):
+    """The fields of every route together. Unknown ones are ignored."""
+
+    model: str | None = None
+    messages: list[JsonObject] | None = None
+    prompt: Prompts | None = None
+    input: Prompts | None = None
+    tokens: list[TokenId] = []
+    kv_transfer_params: _Transfer | None = None
+    cache_salt: str | None = None
+
+    tools: list[JsonObject] | None = None
+    tool_choice: str | JsonObject | None = None
+    response_format: JsonObject | None = None
+    structured_outputs: JsonObject | None = None
+    documents: list[JsonObject] | None = None
+    chat_template_kwargs: JsonObject | None = None
+    reasoning_effort: str | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    add_special_tokens: bool | None = None
+    truncate_prompt_tokens: int | None = None
+
+    max_tokens: int | None = None
+    max_completion_tokens: int | None = None
+    min_tokens: int | None = None
+    n: Annotated[int, Meta(gt=0, le=16384)] | None = None
+    temperature: Annotated[float, Meta(ge=0)] | None = None
+    top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
+    stop: str | list[str] | None = None
+    stop_token_ids: list[TokenId] | None = None
+    include_stop_str_in_output: bool = False
+    ignore_eos: bool = False
+
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    echo: bool | None = None
+    logprobs: bool | int | None = None
+    top_logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    return_token_ids: bool | None = None
+    return_token_strs: bool | None = None
+    include_reasoning: bool = True
+    encoding_format: str | None = None
+    dimensions: Annotated[int, Meta(gt=0, le=16384)] | None = None
+
+
+def decode(raw: bytes, shape: type[_Shape]) -> _Shape:
+    try:
+        return msgspec.json.decode(raw, type=shape, strict=False)
+    except (ValueError, msgspec.DecodeError, RecursionError) as error:
+        raise VllmError(f"1 validation error: {error}") from None
+
+
+def member(value: Any, *keys: str) -> Any:
+    """`value[key][key]...`, or None where the shape is another."""
+    for key in keys:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value

@@ -1,0 +1,123 @@
+"""The routes that run the engine: chat, completions and embeddings."""
+
+import base64
+import math
+import random
+from array import array
+
+from aiohttp import web
+from msgspec import Struct
+
+from warmroute.prompt.renderer import Renderer
+from warmroute_workers.sim.server.body import Body, VllmError, decode
+from warmroute_workers.sim.server.delivery import Delivery, event_response, json_response
+from warmroute_workers.sim.server.options import SimOptions
+from warmroute_workers.sim.server.planner import Plan, Planner
+from warmroute_workers.sim.server.prompts import chat_ids, plain_ids
+from warmroute_workers.sim.server.rank import Rank
+from warmroute_workers.sim.server.script import Control
+from warmroute_workers.sim.server.wire import DONE, Wire, event
+from warmroute_workers.sim.server.writer import Kind, Token
+
+_EMBEDDING_DIMENSIONS = 64
+
+
+class Generation(Struct, kw_only=True):
+    renderer: Renderer
+    options: SimOptions
+    control: Control
+    planner: Planner
+    ranks: list[Rank]
+
+    async def chat(self, request: web.Request) -> web.StreamResponse:
+        return await self._generate(request, chat=True)
+
+    async def completions(self, request: web.Request) -> web.StreamResponse:
+        return await self._generate(request, chat=False)
+
+    async def embeddings(self, request: web.Request) -> web.Response:
+        body = await self._accept(request)
+        renderer = self.renderer
+        prompts = [chat_ids(renderer, body)] if body.messages else plain_ids(renderer, body, body.input)
+        self.planner.check_length(max(map(len, prompts)) + 1)
+        plans = [Plan(prompt, [Token(0, Kind.END)], "stop") for prompt in prompts]
+        await self._delivery(request, body, plans).wait()
+        data = [
+            {"index": index, "object": "embedding", "embedding": _embedding(prompt, body)}
+            for index, prompt in enumerate(prompts)
+        ]
+        count = sum(map(len, prompts))
+        usage = {"prompt_tokens": count, "total_tokens": count, "completion_tokens": 0}
+        return json_response({"object": "list", "model": self._model(body), "data": data, "usage": usage})
+
+    def check_model(self, body: Body) -> None:
+        if body.model and body.model != self._model(body):
+            raise VllmError(f"The model `{body.model}` does not exist.", 404, param="model")
+
+    async def _generate(self, request: web.Request, *, chat: bool) -> web.StreamResponse:
+        body = await self._accept(request)
+        faults = self.control.faults
+        if faults.only_done and body.stream:
+            return event_response(DONE)
+        try:
+            if chat:
+                prompts = [chat_ids(self.renderer, body, ignore_ids=faults.ignore_ids)]
+            else:
+                prompts = plain_ids(self.renderer, body, body.prompt)
+            plans = self.planner.plan(body, prompts, chat=chat)
+            delivery = self._delivery(request, body, plans)
+        except VllmError as error:
+            if error.in_engine and body.stream:
+                return event_response(event(error.body) + DONE)
+            raise
+        request_id = request.headers.get("X-Request-Id")
+        wire = Wire(
+            body, plans, self.planner.writer, chat=chat, model=self._model(body), request_id=request_id
+        )
+        if body.stream:
+            return await delivery.stream(wire)
+        await delivery.wait()
+        return json_response(wire.whole(delivery.cached_tokens))
+
+    async def _accept(self, request: web.Request) -> Body:
+        raw = await request.read()
+        self.control.record(request.path, request.headers, raw)
+        if status := self.control.faults.status:
+            raise VllmError("This failure is simulated.", status)
+        body = decode(raw, Body)
+        self.check_model(body)
+        return body
+
+    def _model(self, body: Body) -> str:
+        return body.model if body.model in self.options.adapters else self.renderer.settings.served_name
+
+    def _delivery(self, request: web.Request, body: Body, plans: list[Plan]) -> Delivery:
+        scores_prompt = body.prompt_logprobs is not None or bool(body.echo and body.messages)
+        return Delivery(
+            request=request,
+            rank=self._rank(request.headers.get("X-data-parallel-rank")),
+            faults=self.control.faults,
+            plans=plans,
+            choice_count=body.n or 1,
+            adapter=body.model if body.model in self.options.adapters else None,
+            salt=body.cache_salt,
+            uses_cache=not scores_prompt,
+            reports_cached_tokens=self.options.reports_cached_tokens,
+        )
+
+    def _rank(self, header: str | None) -> Rank:
+        if header is None:
+            return min(self.ranks, key=lambda rank: len(rank.engine.running) + len(rank.engine.waiting))
+        if not header.isdecimal() or int(header) >= len(self.ranks):
+            message = f"data_parallel_rank {header} is out of range [0, {len(self.ranks)})."
+            raise VllmError(message, in_engine=True)
+        return self.ranks[int(header)]
+
+
+def _embedding(prompt: "array[int]", body: Body) -> list[float] | str:
+    """A unit vector that depends on the ids alone."""
+    generator = random.Random(prompt.tobytes())
+    values = [generator.gauss() for _ in range(body.dimensions or _EMBEDDING_DIMENSIONS)]
+    length = math.hypot(*values)
+    vector = array("f", [value / length for value in values])
+    return base64.b64encode(vector).decode() if body.encoding_format == "base64" else vector.tolist()

@@ -1,0 +1,191 @@
+"""Planned replies in vLLM's JSON, streamed and whole."""
+
+import secrets
+import time
+from collections.abc import Sequence
+
+import msgspec
+
+from warmroute.request import JsonObject
+from warmroute_workers.sim.server.body import Body
+from warmroute_workers.sim.server.planner import Plan
+from warmroute_workers.sim.server.writer import Kind, Token, Writer
+
+DONE = b"data: [DONE]\n\n"
+FINGERPRINT = "warmroute-simulated"
+_LOGPROB = -0.25
+
+
+def event(payload: object) -> bytes:
+    return b"data: %b\n\n" % msgspec.json.encode(payload)
+
+
+class Wire:
+    """One reply. Choices are numbered across all the prompts of a request."""
+
+    def __init__(
+        self, body: Body, plans: list[Plan], writer: Writer, *, chat: bool, model: str, request_id: str | None
+    ) -> None:
+        self._body, self._plans, self._writer, self._chat = body, plans, writer, chat
+        self._call_counts = [0] * len(plans)
+        self._prompt_tokens = sum(len(plan.prompt) for plan in plans[:: body.n or 1])
+        self._wants_logprobs = bool(body.logprobs) if chat else body.logprobs is not None
+        self._head = {
+            "id": f"{'chatcmpl' if chat else 'cmpl'}-{request_id or secrets.token_hex(8)}",
+            "object": "chat.completion" + ".chunk" * bool(body.stream) if chat else "text_completion",
+            "created": int(time.time()),
+            "model": model,
+        }
+
+    def events(self, index: int, start: int, end: int) -> list[bytes]:
+        """The events for one choice's tokens from `start` to `end`."""
+        plan, body = self._plans[index], self._body
+        events = self._chat_opening(index) if self._chat and start == 0 else []
+        for position in range(start, end):
+            token, last = plan.tokens[position], position == len(plan.tokens) - 1
+            choice: JsonObject = {"index": index}
+            if not self._chat:
+                choice["text"] = (self._echo(plan) if position == 0 else "") + token.text
+                choice["stop_reason"] = None
+                choice["prompt_token_ids"] = self._prompt_ids(plan) if position == 0 else None
+            elif (delta := self._delta(index, token)) or last or body.return_token_ids:
+                choice["delta"] = delta
+            else:
+                continue
+            choice["logprobs"] = self._logprobs([token])
+            choice["finish_reason"] = plan.finish_reason if last else None
+            if last:
+                choice["stop_reason"] = plan.stop_reason
+            choice["token_ids"] = [token.id] if body.return_token_ids else None
+            events.append(
+                event({**self._head, "choices": [choice], **self._running_usage(plan, position + 1)})
+            )
+        return events
+
+    def ending(self, cached_tokens: int | None) -> bytes:
+        if not (self._body.stream_options and self._body.stream_options.include_usage):
+            return DONE
+        usage = self._usage(cached_tokens)
+        return event({**self._head, "choices": [], "usage": usage, "system_fingerprint": FINGERPRINT}) + DONE
+
+    def whole(self, cached_tokens: int | None) -> JsonObject:
+        choices = [self._whole_choice(index, plan) for index, plan in enumerate(self._plans)]
+        reply = {**self._head, "choices": choices, "usage": self._usage(cached_tokens)}
+        if self._chat:
+            reply |= self._about_prompt(self._plans[0])
+        return reply | {"system_fingerprint": FINGERPRINT}
+
+    def _chat_opening(self, index: int) -> list[bytes]:
+        plan = self._plans[index]
+        deltas = [{"role": "assistant", "content": ""}]
+        if echo := self._echo(plan):
+            deltas.append({"content": echo})
+        rest = {"prompt_token_ids": self._prompt_ids(plan), **self._running_usage(plan, 0)}
+        choices = [
+            {"index": index, "delta": each, "logprobs": None, "finish_reason": None} for each in deltas
+        ]
+        return [event({**self._head, "choices": [choice], **rest}) for choice in choices]
+
+    def _delta(self, index: int, token: Token) -> JsonObject:
+        if token.kind is Kind.END:
+            return {} if self._call_counts[index] else {"content": ""}
+        if token.kind is Kind.CALL:
+            call = {**_call_head(), "index": self._call_counts[index], "function": {"name": token.text}}
+            self._call_counts[index] += 1
+            return {"content": None, "tool_calls": [call]}
+        if token.kind is Kind.ARGUMENTS and token.text:
+            call = {"index": self._call_counts[index] - 1, "function": {"arguments": token.text}}
+            return {"content": None, "tool_calls": [call]}
+        hidden = token.kind is Kind.REASONING and not self._body.include_reasoning
+        return {token.kind.value: token.text} if token.text and not hidden else {}
+
+    def _whole_choice(self, index: int, plan: Plan) -> JsonObject:
+        choice = {
+            "index": index,
+            "logprobs": self._logprobs(plan.tokens),
+            "finish_reason": plan.finish_reason,
+            "stop_reason": plan.stop_reason,
+            "token_ids": [token.id for token in plan.tokens] if self._body.return_token_ids else None,
+        }
+        if self._chat:
+            return choice | {"message": self._message(plan)}
+        text = self._echo(plan) + "".join([token.text for token in plan.tokens])
+        return choice | {"text": text} | self._about_prompt(plan)
+
+    def _message(self, plan: Plan) -> JsonObject:
+        calls: list[JsonObject] = []
+        for token in plan.tokens:
+            if token.kind is Kind.CALL:
+                calls.append({**_call_head(), "function": {"name": token.text, "arguments": ""}})
+            elif token.kind is Kind.ARGUMENTS:
+                calls[-1]["function"]["arguments"] += token.text
+        content = self._echo(plan) + _text(plan, Kind.CONTENT)
+        reasoning = _text(plan, Kind.REASONING) if self._body.include_reasoning else ""
+        message = {"role": "assistant", "content": content, "refusal": None, "reasoning": reasoning or None}
+        return message | {"content": content or None, "tool_calls": calls} if calls else message
+
+    def _echo(self, plan: Plan) -> str:
+        if not self._body.echo:
+            return ""
+        if not self._chat:
+            return self._writer.text(plan.prompt)
+        last = (self._body.messages or [{}])[-1]
+        continued = not self._body.add_generation_prompt and isinstance(last.get("content"), str)
+        return last["content"] if continued else ""
+
+    def _prompt_ids(self, plan: Plan) -> list[int] | None:
+        return plan.prompt.tolist() if self._body.return_token_ids else None
+
+    def _about_prompt(self, plan: Plan) -> JsonObject:
+        scores = None
+        if self._body.prompt_logprobs is not None:
+            scores = [
+                {str(each): {"logprob": _LOGPROB, "rank": 1, "decoded_token": self._writer.text([each])}}
+                for each in plan.prompt[1:]
+            ]
+        return {"prompt_token_ids": self._prompt_ids(plan), "prompt_logprobs": scores and [None, *scores]}
+
+    def _logprobs(self, tokens: Sequence[Token]) -> JsonObject | None:
+        if not self._wants_logprobs:
+            return None
+        texts = [token.text for token in tokens]
+        if self._chat:
+            scores = [{"token": text, "logprob": _LOGPROB, "bytes": list(text.encode())} for text in texts]
+            tops = self._body.top_logprobs or 0
+            return {"content": [score | {"top_logprobs": [score] * tops} for score in scores]}
+        offsets = [0]
+        for text in texts[:-1]:
+            offsets.append(offsets[-1] + len(text))
+        return {
+            "text_offset": offsets,
+            "token_logprobs": [_LOGPROB] * len(texts),
+            "tokens": texts,
+            "top_logprobs": [{text: _LOGPROB} for text in texts],
+        }
+
+    def _running_usage(self, plan: Plan, output_tokens: int) -> JsonObject:
+        options = self._body.stream_options
+        if options and options.include_usage and options.continuous_usage_stats:
+            return {"usage": _counts(len(plan.prompt), output_tokens)}
+        return {}
+
+    def _usage(self, cached_tokens: int | None) -> JsonObject:
+        usage = _counts(self._prompt_tokens, sum(len(plan.tokens) for plan in self._plans))
+        if cached_tokens is not None:
+            usage["prompt_tokens_details"] = {"cached_tokens": cached_tokens}
+        if thought := sum(token.kind is Kind.REASONING for plan in self._plans for token in plan.tokens):
+            usage["completion_tokens_details"] = {"reasoning_tokens": thought}
+        return usage
+
+
+def _counts(prompt_tokens: int, output_tokens: int) -> JsonObject:
+    total = prompt_tokens + output_tokens
+    return {"prompt_tokens": prompt_tokens, "total_tokens": total, "completion_tokens": output_tokens}
+
+
+def _call_head() -> JsonObject:
+    return {"id": f"chatcmpl-tool-{secrets.token_hex(8)}", "type": "function"}
+
+
+def _text(plan: Plan, kind: Kind) -> str:
+    return "".join([token.text for token in plan.tokens if token.kind is kind])

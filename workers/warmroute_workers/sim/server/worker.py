@@ -1,0 +1,96 @@
+"""Puts a simulated worker together and serves it."""
+
+import contextlib
+from collections.abc import AsyncIterator
+
+from aiohttp import web
+
+from warmroute.errors import SetupError
+from warmroute.prompt.renderer import Renderer
+from warmroute_workers.network import http_url, private_folder
+from warmroute_workers.sim.engine import Engine
+from warmroute_workers.sim.server.generation import Generation
+from warmroute_workers.sim.server.options import SimOptions
+from warmroute_workers.sim.server.planner import Planner
+from warmroute_workers.sim.server.prompts import vocabulary_size
+from warmroute_workers.sim.server.publisher import Publisher
+from warmroute_workers.sim.server.rank import Rank
+from warmroute_workers.sim.server.routes import Routes
+from warmroute_workers.sim.server.script import Control
+from warmroute_workers.sim.server.writer import Writer
+
+_CACHE_TOKENS = 448_000  # about what an 8B model leaves of an H100
+_UNSTATED_CONTEXT_TOKENS = 131_072
+_KEEP_ALIVE_S = 5.0  # as in vLLM
+
+
+@contextlib.asynccontextmanager
+async def serving(
+    renderer: Renderer, options: SimOptions, host: str = "127.0.0.1", port: int = 0
+) -> AsyncIterator[str]:
+    """Serves while the block runs, and gives the worker's URL. Open streams break at its end."""
+    async with contextlib.AsyncExitStack() as stack:
+        control = Control()
+        block_count, context_tokens = _sizes(renderer, options)
+        planner = Planner(
+            writer=Writer(renderer, parses_reasoning=bool(options.reasoning_parser)),
+            control=control,
+            context_tokens=context_tokens,
+            vocabulary_size=vocabulary_size(renderer),
+            parses_tools=bool(options.tool_parser),
+        )
+        folder = stack.enter_context(private_folder())
+        ranks = []
+        for number in range(options.ranks):
+            engine = Engine(
+                block_tokens=options.block_tokens,
+                block_count=block_count,
+                max_step_tokens=options.max_step_tokens,
+                max_running=options.max_running,
+            )
+            publisher = _publisher(options, number, host, f"ipc://{folder}") if options.events else None
+            ranks.append(Rank(engine, publisher, options.time_scale, control.faults))
+            stack.callback(ranks[-1].close)
+        generation = Generation(
+            renderer=renderer, options=options, control=control, planner=planner, ranks=ranks
+        )
+        yield await _listen(stack, Routes(generation).application(), host, port)
+
+
+def _sizes(renderer: Renderer, options: SimOptions) -> tuple[int, int]:
+    """The number of blocks and the context length, each fitted to the other unless it is given."""
+    context_tokens = options.context_tokens or renderer.checkpoint.context_tokens or _UNSTATED_CONTEXT_TOKENS
+    block_count = options.block_count or -(-max(_CACHE_TOKENS, context_tokens) // options.block_tokens) + 1
+    cache_tokens = (block_count - 1) * options.block_tokens
+    if options.context_tokens and context_tokens > cache_tokens:
+        raise SetupError(f"--max-model-len is {context_tokens}, but the cache holds {cache_tokens} tokens")
+    return block_count, min(context_tokens, cache_tokens)
+
+
+def _publisher(options: SimOptions, rank: int, host: str, folder: str) -> Publisher:
+    if options.events_port is None:
+        return Publisher(rank, f"{folder}/events-{rank}", f"{folder}/replay-{rank}", options.replay_batches)
+    port = options.events_port + rank
+    address = host if host.startswith("127.") else "*"
+    return Publisher(
+        rank, f"tcp://{address}:{port}", f"tcp://{address}:{port + options.ranks}", options.replay_batches
+    )
+
+
+async def _listen(
+    stack: contextlib.AsyncExitStack, application: web.Application, host: str, port: int
+) -> str:
+    runner = web.AppRunner(
+        application,
+        handler_cancellation=True,
+        access_log=None,
+        keepalive_timeout=_KEEP_ALIVE_S,
+        shutdown_timeout=0.01,
+    )
+    await runner.setup()
+    stack.push_async_callback(runner.cleanup)
+    try:
+        await web.TCPSite(runner, host, port, backlog=4096).start()
+    except OSError as error:
+        raise SetupError(f"cannot listen on {host}:{port}: {error.strerror}") from None
+    return http_url(host, runner.addresses[0][1])

@@ -1,0 +1,154 @@
+"""The command line and environment that set vLLM up for the router."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+from typing import NamedTuple
+
+from warmroute.cli.options import to_flags
+from warmroute.errors import SetupError
+from warmroute.settings import RenderSettings, WorkerSettings
+from warmroute_workers.vllm import addon
+from warmroute_workers.vllm.flags import VllmFlags
+from warmroute_workers.vllm.install import Vllm
+from warmroute_workers.vllm.parsers import Parsers
+
+_ADDON_MODULE = "warmroute_addon"
+_OUR_FLAGS = (
+    "--model",
+    "--revision",
+    "--tokenizer",
+    "--chat-template",
+    "--default-chat-template-kwargs",
+    "--served-model-name",
+    "--host",
+    "--port",
+)
+_SPANS_MACHINES = (
+    "--nnodes",
+    "--data-parallel-address",
+    "--distributed-executor-backend",
+    "--kv-transfer-config",
+)
+_PRIVATE = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+# Otherwise vLLM's processes talk over the machine's outward address, without authentication.
+_LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_LOOPBACK_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+_CPU_FLAGS = {
+    "--dtype": "float32",  # without hardware for it, bfloat16 is five times slower
+    "--enforce-eager": "",
+    "--block-size": "32",
+    "--max-num-seqs": "16",
+    "--max-model-len": "auto",
+    "--kv-cache-memory-bytes": "1G",  # or it takes nearly all of the machine's memory
+}
+
+
+class Launch(NamedTuple):
+    command: list[str]
+    environment: dict[str, str]
+
+
+def refuse_our_flags(flags: VllmFlags) -> None:
+    """The router must get these too, so they cannot go to vLLM alone."""
+    for name in _OUR_FLAGS:
+        if flags.decides(name):
+            raise SetupError(f"{name} is a flag of warmroute's own: give it before the --")
+
+
+def cpu_threads(workers: int) -> str:
+    """Threads that compete for a core slow vLLM down severalfold."""
+    return str(min(max(len(os.sched_getaffinity(0)) // workers, 1), 8))
+
+
+def prepare(
+    vllm: Vllm,
+    render: RenderSettings,
+    worker: WorkerSettings,
+    flags: VllmFlags,
+    *,
+    parsers: Parsers,
+    template: str | None,
+    folder: Path,
+) -> Launch:
+    """`template` is the text that `render.chat_template` stands for. `folder` gets files and sockets."""
+    # A copy on PYTHONPATH needs no installation, and shows vLLM nothing else of our environment.
+    shutil.copy(addon.__file__, folder / f"{_ADDON_MODULE}.py")
+    defaults = {
+        "--host": worker.host,
+        "--port": str(worker.port),
+        **_render_flags(render, template, folder),
+        **_parser_flags(parsers),
+        "--enable-prefix-caching": "",
+        "--enable-prompt-tokens-details": "",
+        "--kv-events-config": _events_config(worker.events_port, flags.ranks, folder),
+        "--disable-uvicorn-access-log": "",  # the router logs each request, and probes every second
+        **(_CPU_FLAGS if vllm.on_cpu else {}),
+    }
+    command = [str(vllm.command), "serve", render.model, f"--middleware={_ADDON_MODULE}.Addon"]
+    for name, value in defaults.items():
+        if not flags.decides(name):
+            command += [name, value] if value else [name]
+    return Launch([*command, *flags.arguments], _environment(vllm, render, worker, flags, folder))
+
+
+def _render_flags(render: RenderSettings, template: str | None, folder: Path) -> dict[str, str]:
+    arguments = render.default_chat_template_kwargs
+    values = {
+        "--revision": render.revision,
+        "--tokenizer": render.tokenizer,
+        "--served-model-name": render.served_name,
+        "--default-chat-template-kwargs": json.dumps(arguments) if arguments else None,
+    }
+    if template is not None:
+        path = folder / "chat_template.jinja"
+        path.write_text(template, encoding="utf-8")
+        values["--chat-template"] = str(path)
+    switches = {
+        "--trust-remote-code": render.trust_remote_code,
+        "--trust-request-chat-template": render.trust_request_chat_template,
+    }
+    return {name: value for name, value in values.items() if value} | {
+        name: "" for name, wanted in switches.items() if wanted
+    }
+
+
+def _parser_flags(parsers: Parsers) -> dict[str, str]:
+    flags = {"--reasoning-parser": parsers.reasoning} if parsers.reasoning else {}
+    if parsers.tools:
+        flags |= {"--enable-auto-tool-choice": "", "--tool-call-parser": parsers.tools}
+    return flags
+
+
+def _events_config(port: int | None, ranks: int, folder: Path) -> str:
+    if port is None:
+        # vLLM gives each rank a socket of its own only if the endpoint has "tcp" or "inproc" in it.
+        live, replay = f"ipc://{folder}/events.inproc", f"ipc://{folder}/replay.inproc"
+    else:
+        live, replay = f"tcp://*:{port}", f"tcp://*:{port + ranks}"  # rank r adds r to both
+    return json.dumps(
+        {"enable_kv_cache_events": True, "topic": "kv", "endpoint": live, "replay_endpoint": replay}
+    )
+
+
+def _environment(
+    vllm: Vllm, render: RenderSettings, worker: WorkerSettings, flags: VllmFlags, folder: Path
+) -> dict[str, str]:
+    defaults = dict(_PRIVATE)
+    if not any(map(flags.decides, _SPANS_MACHINES)):
+        defaults |= _LOOPBACK
+    # Our variables are settled already; the add-on must not apply them again over the flags.
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("WARMROUTE_")}
+    if vllm.on_cpu:
+        defaults |= {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": cpu_threads(2)}
+        defaults["TORCHDYNAMO_DISABLE"] = "1"
+        inherited.pop("PYTHONDONTWRITEBYTECODE", None)  # or every start takes a minute longer
+    environment = defaults | inherited
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(folder), inherited.get("PYTHONPATH")]))
+    # vLLM runs tools of its environment, such as ninja, by name.
+    environment["PATH"] = os.pathsep.join([str(vllm.command.parent), inherited.get("PATH", os.defpath)])
+    version_command = [*addon.VERSION_COMMAND, *to_flags(render, RenderSettings)]
+    environment[addon.VERSION_COMMAND_VARIABLE] = json.dumps(version_command)
+    if worker.worker_api_key:
+        environment["VLLM_API_KEY"] = worker.worker_api_key
+    return environment

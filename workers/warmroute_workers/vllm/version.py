@@ -1,0 +1,23 @@
+"""Prints a model's render_version, for the add-on."""
+
+from typing import Any
+
+import click
+
+from warmroute.cli.options import load_section, settings_options
+from warmroute.errors import SetupError
+from warmroute.prompt.renderer import load_renderer
+from warmroute.settings import RenderSettings
+
+
+@click.command()
+@settings_options(RenderSettings)
+def _main(**flags: Any) -> None:
+    try:
+        click.echo(load_renderer(load_section(RenderSettings, flags)).render_version)
+    except SetupError as error:
+        raise click.ClickException(str(error)) from None
+
+
+if __name__ == "__main__":
+    _main()
