@@ -153,6 +153,9 @@ def shared_model(vocab_name, template_name=None):
     for name, source in sources.items():
         (partial / name).symlink_to(shared_file(source))
     (partial / "config.json").write_text(json.dumps({"max_position_embeddings": 131072, **config}))
+    if vocab_name == "qwen3.6":  # its rank file comes with no control tokens
+        names = {248044 + index: {"content": name} for index, name in enumerate(TINY_SPECIAL_TOKENS)}
+        (partial / "tokenizer_config.json").write_text(json.dumps({"added_tokens_decoder": names}))
     if template_name:
         shutil.copy(shared_path(f"render/templates/{template_name}.jinja"), partial / "chat_template.jinja")
     try:

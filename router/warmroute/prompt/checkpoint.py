@@ -127,6 +127,6 @@ def _checked_ids(values_by_file: Mapping[str, Mapping[str, object]], vocabulary_
                     raise SetupError(f"{file}: {key} holds {shown}, which is not a token id")
                 if not 0 <= id_ < vocabulary_size:
                     raise SetupError(
-                        f"{file}: {key} holds {id_}, which is outside the vocabulary of {vocabulary_size} tokens"
+                        f"{file}: {key} holds {id_}, outside the vocabulary of {vocabulary_size} tokens"
                     )
                 yield id_

@@ -1,7 +1,7 @@
 """Prompts to ids, doing only the work that is new.
 
-A prompt is cut into windows of a few thousand characters, counted from its start, at places where a cut cannot
-change the ids. Two prompts that begin alike therefore have the same windows, and their ids come from a cache.
+A prompt is cut into windows of a few thousand characters, counted from its start, where a cut cannot change
+the ids. Two prompts that begin alike therefore have the same windows, whose ids come from a cache.
 """
 
 from __future__ import annotations
@@ -13,14 +13,16 @@ from itertools import pairwise
 
 import msgspec
 
-from warmroute.errors import SetupError
+from warmroute.errors import Fault, RequestError, SetupError
 from warmroute.prompt.encoding.cache import Fragment, FragmentCache
 from warmroute.prompt.encoding.checked_engine import CheckedEngine
 from warmroute.prompt.encoding.cuts import safe_cuts
+from warmroute.prompt.encoding.long_words import PART_CHARS, encode_in_parts
 from warmroute.prompt.encoding.splitter import TokenSplitter
 from warmroute.prompt.vocabulary import Vocabulary
 
 _WINDOW_CHARS = 4096
+_LONGEST_UNBROKEN_CHARS = 8 << 20  # which can take 2 GB to tokenize
 
 
 class Encoded(msgspec.Struct):
@@ -137,14 +139,20 @@ class PromptEncoder:
         return ids
 
     def _encode_text(self, text: str) -> array[int]:
-        ids = self._engine.encode(text)
+        if len(text) > PART_CHARS:
+            ids = encode_in_parts(text, self._vocabulary, self._encode_unbroken)
+        else:
+            ids = self._engine.encode(text)
         if not self._respellings:
             return ids
         return array("I", [new for id_ in ids for new in self._respellings.get(id_, (id_,))])
 
+    def _encode_unbroken(self, text: str) -> array[int]:
+        return self._engine.encode(_within_limit(text))
+
     def _whole(self, text: str) -> Fragment | None:
         """The reference's own ids, unless its normalizer has made a control token out of a look-alike."""
-        ids = self._vocabulary.encode(text)
+        ids = self._vocabulary.encode(_within_limit(text))
         spelled_count = sum(part in self._control_ids for part in self._splitter.split(text))
         return (
             _fragment(array("I", ids))
@@ -169,6 +177,16 @@ class PromptEncoder:
     def _drop_cache(self) -> None:
         # A new object, so that a thread still at work with the fast engine fills only the abandoned one.
         self._cache = FragmentCache(self._cache_bytes)
+
+
+def _within_limit(text: str) -> str:
+    if len(text) > _LONGEST_UNBROKEN_CHARS:
+        raise RequestError(
+            f"The prompt has {len(text)} characters in a row that can only be tokenized at once; "
+            f"the limit is {_LONGEST_UNBROKEN_CHARS}.",
+            Fault.TOO_LARGE,
+        )
+    return text
 
 
 def _offsets_within(offsets: Sequence[int], start: int, end: int) -> tuple[int, ...]:

@@ -31,6 +31,8 @@ class CutRule(msgspec.Struct, frozen=True):
     before: str  # the inside of a regular expression's character class
     after: str  # the characters themselves
     except_pairs: frozenset[str] = frozenset()
+    # Classes of ASCII characters. A long run of one lies in one word, whose other end a cut there leaves alone.
+    word_classes: tuple[str, ...] = ()
 
 
 class Vocabulary(abc.ABC):
@@ -40,6 +42,8 @@ class Vocabulary(abc.ABC):
     size: int
     fingerprint: str  # a digest of all that decides ids, and of nothing else
     added_tokens: Mapping[str, AddedToken]
+    # Added tokens that the model has no row for, such as the image token of a text-only Gemma. They stay text.
+    dropped_tokens: frozenset[str]
     prefix_ids: tuple[int, ...]  # what add_special_tokens puts before the text
     suffix_ids: tuple[int, ...] = ()
     unknown_id: int | None = None
@@ -90,6 +94,10 @@ def digest(*parts: object) -> str:
 
 def describe_added_tokens(tokens: Mapping[str, AddedToken]) -> dict[str, object]:
     return {text: msgspec.structs.astuple(token) for text, token in tokens.items()}
+
+
+def within_rows(tokens: Mapping[str, AddedToken], model_rows: int | None) -> dict[str, AddedToken]:
+    return {text: token for text, token in tokens.items() if model_rows is None or token.id < model_rows}
 
 
 def require_rows(ordinary_ids: Iterable[int], model_rows: int | None, source: str) -> None:

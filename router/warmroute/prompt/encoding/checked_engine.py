@@ -1,5 +1,6 @@
 """Pure text to ids, by the fast engine for as long as it agrees with the reference."""
 
+import ctypes
 import logging
 import threading
 from array import array
@@ -20,7 +21,10 @@ _PROBES = (
     "HTTPServer parseJSON snake_case ALLCAPS ǅungla ſ'ſ x.\n/y ?!...---===>",
     "naïve cafe\u0301 \u212b \u1112\u1161\u11ab q\u0323\u0307 việc İstanbul ½ ² ٣٤٥٦ Ⅻ",
     "你好，世界。漢字、かなカナー々〆〇 한국어 Привет! مرحبا नमस्ते สวัสดี",
-    "👩\u200d👩\u200d👧 🇫🇷 \U0001fae0\ufe0f \ufeff\ufffd\U000f0000 \x00\x1c\x1f\x7f\x85\xa0\u180e\u2028\u3000 ▁x ▁▁",
+    "👩\u200d👩\u200d👧 🇫🇷 \U0001fae0\ufe0f \ufeff\ufffd\U000f0000",
+    # Letters and marks of Unicode 10 to 17, on which two libraries of different ages would disagree.
+    "a\u1df6\u0323 a\u0898\u0323 x\U0001e4d0's x\u1c89's x\U00010d4a's x\ua7ce's x\U000323b0's 1\U00011de023",
+    "\x00\x1c\x1f\x7f\x85\xa0\u180e\u2028\u3000 ▁x ▁▁",
     " " * 70 + "a" * 300 + "\n" * 40 + "=" * 200 + "7" * 50,
 )
 
@@ -33,6 +37,7 @@ class CheckedEngine:
         self._lock = threading.Lock()
         self._chars_until_check = 0
         self._fast = self._load_agreeing() if fast else None
+        _return_freed_memory()
 
     @property
     def name(self) -> str:
@@ -90,3 +95,9 @@ class CheckedEngine:
         words = [self._vocabulary.decode([id_]) for id_ in range(0, size, max(1, size // _SAMPLED_TOKENS))]
         yield "".join(words)
         yield "\n".join(words)
+
+
+def _return_freed_memory() -> None:
+    """Loading a vocabulary frees tens of megabytes, which glibc keeps unless it is asked."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

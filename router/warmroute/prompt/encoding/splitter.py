@@ -25,7 +25,7 @@ def any_of(strings: Iterable[str]) -> re.Pattern[str]:
 
 
 def _trie(ordered: list[str]) -> str:
-    shared = commonprefix(ordered)
+    shared = commonprefix(ordered)  # noqa: RUF071 (these are not paths)
     rests = [string[len(shared) :] for string in ordered if string != shared]
     if not rests:
         return re.escape(shared)

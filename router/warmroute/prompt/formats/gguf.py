@@ -8,7 +8,7 @@ import msgspec
 from warmroute.errors import SetupError
 from warmroute.prompt.formats.gguf_header import read_header
 from warmroute.prompt.formats.gguf_splits import BYTE_LEVEL_RULES
-from warmroute.prompt.formats.pipeline import MARK_SPACES, NFC, PREPEND_MARK, SPACE_MARK, Pipeline
+from warmroute.prompt.formats.pipeline import BYTE_LEVEL, MARK_SPACES, PREPEND_MARK, SPACE_MARK, Pipeline
 from warmroute.prompt.formats.tokenizer_json import load_definition
 from warmroute.prompt.vocabulary import AddedToken, Vocabulary
 from warmroute.request import JsonObject
@@ -18,7 +18,6 @@ _T = TypeVar("_T")
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
 _TOKEN_KEYS = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 _TEMPLATE_KEY = "tokenizer.chat_template"
-_BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
 
 
 class GgufFile:
@@ -75,18 +74,14 @@ class GgufFile:
                 f"{self.path} has tokenizer.ggml.pre {name!r}, a pre-tokenizer that is not known; "
                 "name the original model with --tokenizer"
             )
-        splits = [
-            {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
-            for pattern in rules.splits
-        ]
         model = {
             "type": "BPE",
             "vocab": vocab,
             "merges": self._merges(),
             "ignore_merges": rules.ignore_merges,
         }
-        pipeline = Pipeline([NFC] if rules.nfc else [], [*splits, _BYTE_LEVEL])
-        return {**pipeline.definition(), "model": model, "decoder": _BYTE_LEVEL}, rules.adds_bos
+        pipeline = Pipeline.byte_level(rules.splits, nfc=rules.nfc)
+        return {**pipeline.definition(), "model": model, "decoder": BYTE_LEVEL}, rules.adds_bos
 
     def _sentence_piece(self, vocab: dict[str, int], types: list[int], kind: str) -> JsonObject:
         has_marker = self._get("tokenizer.ggml.add_space_prefix", bool, kind == "llama")

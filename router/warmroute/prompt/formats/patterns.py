@@ -44,16 +44,25 @@ FALCON_SYMBOLS = r"[\p{P}\$\+<=>\^~\|`]+"
 FALCON_DIGITS = "[0-9][0-9][0-9]"
 
 # Why a cut after a letter or digit and before a space or one of these marks is safe. No branch of any
-# pattern above matches across such a pair: only an apostrophe may follow a letter within a match. None looks
-# behind, and the only lookahead follows whitespace, so each side matches alone as it does in the whole. A word
-# pattern always ends a piece there, and merges stay within pieces. NFC never composes these marks with a letter.
-_WORD_END = CutRule(before="0-9A-Za-zа-яぁ-ん\u4e00-\u9fa5가-힣", after=' \n,."/，。')
-_WORD_PATTERNS = {GPT2, QWEN2, QWEN35, LLAMA3, O200K, TEKKEN, KIMI, DEEPSEEK3_WORDS}
+# pattern above matches across such a pair: of all marks, only an apostrophe can follow a letter in a match.
+# None looks behind, and the only lookahead follows whitespace, so each side matches alone as in the whole.
+# A word pattern always ends a piece there, merges stay within pieces, and NFC composes none of these marks.
+_WORD_ENDS = "0-9A-Za-zа-яぁ-ん\u4e00-\u9fa5가-힣"
+_MARKS = ' \n,."/，。'
+_RULERS = "-=_*#."
+# The word patterns, each with the runs in which it goes on as it would start: see CutRule.word_classes.
+_WORD_PATTERNS: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys((GPT2, QWEN2, QWEN35, LLAMA3), ("A-Za-z", _RULERS)),
+    **dict.fromkeys((O200K, TEKKEN, KIMI), ("a-z", _RULERS)),
+    DEEPSEEK3_WORDS: (_RULERS,),
+}
 _OTHER_PATTERNS = {DIGIT, NUMBER, THREE_DIGITS, DEEPSEEK3_IDEOGRAPHS, FALCON_SYMBOLS, FALCON_DIGITS}
 
 
 def cut_rule_for(patterns: Sequence[str]) -> CutRule | None:
     """Where text that these patterns split, one after the other, can be cut. Patterns are compared whole."""
     spelled = {pattern.replace("\r", r"\r").replace("\n", r"\n") for pattern in patterns}
-    is_proved = bool(spelled & _WORD_PATTERNS) and spelled <= _WORD_PATTERNS | _OTHER_PATTERNS
-    return _WORD_END if is_proved else None
+    others = spelled - _OTHER_PATTERNS
+    if len(others) != 1 or (word_classes := _WORD_PATTERNS.get(others.pop())) is None:
+        return None
+    return CutRule(_WORD_ENDS, _MARKS, word_classes=() if FALCON_SYMBOLS in spelled else word_classes)

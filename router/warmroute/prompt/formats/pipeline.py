@@ -2,7 +2,7 @@
 
 import re
 import string
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import msgspec
 
@@ -14,6 +14,7 @@ SPACE_MARK = "▁"
 NFC = {"type": "NFC"}
 MARK_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE_MARK}
 PREPEND_MARK = {"type": "Prepend", "prepend": SPACE_MARK}
+BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
 
 # Keys that only newer releases of `tokenizers` write, with the values that older ones imply.
 _DEFAULTS: dict[str, JsonObject] = {
@@ -45,6 +46,14 @@ class Pipeline(msgspec.Struct, frozen=True):
             _steps(definition.get("pre_tokenizer"), "pretokenizers"),
         )
 
+    @classmethod
+    def byte_level(cls, splits: Iterable[str], *, nfc: bool) -> "Pipeline":
+        steps: list[JsonObject] = [
+            {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+            for pattern in splits
+        ]
+        return cls([NFC] if nfc else [], [*steps, BYTE_LEVEL])
+
     def definition(self) -> JsonObject:
         steps = [{"trim_offsets": False, **s} if s["type"] == "ByteLevel" else s for s in self.pre_tokenizers]
         return {
@@ -75,26 +84,27 @@ class Pipeline(msgspec.Struct, frozen=True):
         """Where text can be cut, for a pipeline that adds no leading marker."""
         if model.get("type", "BPE") != "BPE" or "merges" not in model:
             return None
-        if self.normalizers in ([], [NFC]) and (splits := self._byte_level_splits()):
+        if self.normalizers in ([], [NFC]) and (splits := self.byte_level_splits()):
             return patterns.cut_rule_for(splits)
         looks_at_whole_words = ("ignore_merges", "continuing_subword_prefix", "end_of_word_suffix")
         if self._only_marks_spaces() and not any(model.get(key) for key in looks_at_whole_words):
             return _unmerged_pairs(model["vocab"])
         return None
 
-    def _byte_level_splits(self) -> list[str] | None:
+    def byte_level_splits(self) -> list[str] | None:
+        """The patterns in the order they apply, if all the pipeline does is split by them and map bytes."""
         *steps, last = self.pre_tokenizers or [{"type": None}]
         if last["type"] != "ByteLevel" or last["add_prefix_space"]:
             return None
-        splits = [patterns.GPT2] if last["use_regex"] else []
+        splits = []
         for step in steps:
             if step["type"] == "Digits":
                 splits.append(patterns.DIGIT if step["individual_digits"] else patterns.NUMBER)
-            elif step["type"] == "Split" and (step["behavior"], step["invert"]) in _KEEPING_MATCHES_APART:
-                splits.append(step["pattern"].get("Regex", ""))
+            elif step["type"] == "Split" and _isolates_matches(step):
+                splits.append(step["pattern"]["Regex"])
             else:
                 return None
-        return splits
+        return [*splits, patterns.GPT2] if last["use_regex"] else splits
 
     def _only_marks_spaces(self) -> bool:
         """True of SentencePiece's BPE models, which run merges over a whole stretch of text."""
@@ -107,16 +117,20 @@ class Pipeline(msgspec.Struct, frozen=True):
         return not self.normalizers and shapes == [("Metaspace", SPACE_MARK, "never")]
 
 
-_KEEPING_MATCHES_APART = (("Isolated", False), ("Removed", True))
+def _isolates_matches(split: JsonObject) -> bool:
+    pattern, behaviour = split["pattern"].get("Regex"), (split["behavior"], split["invert"])
+    # Phi-4 and others drop what does not match, under a pattern that matches everything.
+    drops_nothing = behaviour == ("Removed", True) and pattern in (patterns.LLAMA3, patterns.O200K)
+    return pattern is not None and (behaviour == ("Isolated", False) or drops_nothing)
 
 
 def _unmerged_pairs(vocab: Mapping[str, int]) -> CutRule | None:
     """A merge that joined two characters would make a token that holds both. Elsewhere a cut is safe."""
     if any(character not in vocab for character in _ALPHANUMERIC):
         return None
-    # A newline that falls back on its byte has no spelling of its own to search for, nor any merge.
     joined = re.findall(f"[{_ALPHANUMERIC}][{SPACE_MARK}\n]", "\0".join(vocab))
-    return CutRule(_ALPHANUMERIC, " \n", frozenset(pair.replace(SPACE_MARK, " ") for pair in joined))
+    pairs = frozenset(pair.replace(SPACE_MARK, " ") for pair in joined)
+    return CutRule(_ALPHANUMERIC, " \n", pairs, word_classes=(_ALPHANUMERIC,))
 
 
 def _steps(step: JsonObject | None, list_key: str) -> list[JsonObject]:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from warmroute.errors import SetupError
 from warmroute.prompt.files import first_line, read_json, read_text
-from warmroute.prompt.formats import patterns
+from warmroute.prompt.formats import fastokens_engine, patterns
 from warmroute.prompt.formats.rank_families import TEKKEN_CONTROLS, RankFamily, identify_family
 from warmroute.prompt.vocabulary import (
     AddedToken,
@@ -19,6 +19,7 @@ from warmroute.prompt.vocabulary import (
     describe_added_tokens,
     digest,
     require_rows,
+    within_rows,
 )
 
 # Meta's and Moonshot's tokenizers cut text at these lengths, in code points, to spare tiktoken.
@@ -53,8 +54,8 @@ def load_rank_file(
     ranks_digest = _digest_ranks(ranks)
     family = identify_family(path, ranks_digest, model_type)
     added = family.added_tokens(path, len(ranks), declared_tokens)
-    usable = {text: token for text, token in added.items() if model_rows is None or token.id < model_rows}
-    return _TiktokenVocabulary(ranks, ranks_digest, family, usable)
+    usable = within_rows(added, model_rows)
+    return _TiktokenVocabulary(ranks, ranks_digest, family, usable, frozenset(added.keys() - usable))
 
 
 def load_tekken(path: Path, model_rows: int | None) -> Vocabulary:
@@ -94,7 +95,12 @@ class _TiktokenVocabulary(Vocabulary):
     engine = "tiktoken"
 
     def __init__(
-        self, ranks: dict[bytes, int], ranks_digest: str, family: RankFamily, added: dict[str, AddedToken]
+        self,
+        ranks: dict[bytes, int],
+        ranks_digest: str,
+        family: RankFamily,
+        added: dict[str, AddedToken],
+        dropped: frozenset[str] = frozenset(),
     ) -> None:
         import tiktoken
 
@@ -108,6 +114,7 @@ class _TiktokenVocabulary(Vocabulary):
             special_tokens={text: token.id for text, token in added.items()},
         )
         self.added_tokens = added
+        self.dropped_tokens = dropped
         self.size = self._encoding.n_vocab
         self.prefix_ids = (added[family.bos].id,) if family.bos in added else ()
         self.cut_rule = patterns.cut_rule_for([family.pattern])
@@ -143,7 +150,8 @@ class _TiktokenVocabulary(Vocabulary):
             return None
 
     def load_fast_engine(self) -> TextEngine | None:
-        return None
+        fast = fastokens_engine.from_ranks(self._ranks, self._family.pattern)
+        return (lambda text: fast(self._normalize(text))) if self._family.nfc else fast
 
     def forced_cuts(self, text: str) -> list[int]:
         if not self._family.cuts_long_text or len(text) <= _RUN_CHARS:

@@ -18,6 +18,7 @@ from warmroute.prompt.vocabulary import (
     describe_added_tokens,
     digest,
     require_rows,
+    within_rows,
 )
 from warmroute.request import JsonObject
 
@@ -37,11 +38,11 @@ def load_definition(
         for text in special_texts:
             if text not in added and text in ordinary_ids:
                 added[text] = AddedToken(ordinary_ids[text], special=True)
-        added_ids = {token.id for token in added.values()}
-        require_rows((id_ for id_ in ordinary_ids.values() if id_ not in added_ids), model_rows, source)
-        # A token that the model has no row for, such as the image token of a text-only Gemma, stays text.
-        usable = {text: token for text, token in added.items() if model_rows is None or token.id < model_rows}
-        return _TokenizersVocabulary(definition, usable, ordinary_ids, source)
+        require_rows(ordinary_ids.values(), model_rows, source)
+        usable = within_rows(added, model_rows)
+        return _TokenizersVocabulary(
+            definition, usable, frozenset(added.keys() - usable), ordinary_ids, source
+        )
     except SetupError:
         raise
     except Exception as error:  # `tokenizers` raises a bare Exception for all that it refuses
@@ -56,6 +57,7 @@ class _TokenizersVocabulary(Vocabulary):
         self,
         definition: JsonObject,
         added: dict[str, AddedToken],
+        dropped: frozenset[str],
         ordinary_ids: Mapping[str, int],
         source: str,
     ) -> None:
@@ -65,6 +67,7 @@ class _TokenizersVocabulary(Vocabulary):
             else definition["model"]
         )
         self.added_tokens = added
+        self.dropped_tokens = dropped
         self._reference = _build_reference(definition | {"model": model}, added, source)
         self._pipeline = Pipeline.of(definition)
         self._bare_pipeline, self._marker = self._pipeline.without_leading_marker()
