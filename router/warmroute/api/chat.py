@@ -12,7 +12,10 @@ from warmroute.api.tools import ToolChoice, named_choice, only_allowed, settle_c
 from warmroute.request import Conversation, JsonObject, Request, WorkerRoute
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
-_TEXT_FIELD = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+_PAYLOAD_FIELD = {
+    **dict.fromkeys(("text", "input_text", "output_text"), "text"),
+    **{kind: kind for kind in ("refusal", "image_url", "audio_url", "video_url")},
+}
 
 
 class _Url(Struct):
@@ -190,7 +193,7 @@ def _missing_field(part: _Part) -> str | None:
     if part.type is None:
         media = part.image_url or part.audio_url or part.video_url  # vLLM lets media go without a type
         return None if media else "type"
-    field = _TEXT_FIELD.get(part.type)
+    field = _PAYLOAD_FIELD.get(part.type)
     return field if field and getattr(part, field) is None else None
 
 
