@@ -64,6 +64,11 @@ class CacheIndex:
         """Whether the worker should be sending events and is not. History stands in meanwhile."""
         return self.has_events and self._silence.has_lasted
 
+    @property
+    def awaits_events(self) -> bool:
+        """Whether the request that ended last stored blocks which no event has announced yet."""
+        return self._due.blocks(self._reader.announced_total) > 0
+
     def cached_tokens(self, prefix: Prefix) -> int:
         """What vLLM will report as cached if the prompt is sent now."""
         blocks = self._hit(prefix, self._match(prefix))
@@ -102,7 +107,7 @@ class CacheIndex:
         promised = self._hit(claim.prefix, claim.matched_blocks)
         hit = cached_tokens // self.block_tokens if claim.exact and cached_tokens is not None else promised
         self._due = _Due.of(claim, hit, output_tokens, self.block_tokens)
-        events_due = self._due.blocks(self._reader.announced_total) > 0
+        events_due = self.awaits_events
         if events_due and self._reader.announced_total == claim.announced_before:
             self._silence.note_request(now)
         if cached_tokens is not None and claim.exact:
