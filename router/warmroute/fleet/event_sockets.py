@@ -1,7 +1,6 @@
 """Our ends of vLLM's two event sockets: the live stream and its replay buffer."""
 
 import asyncio
-import contextlib
 import time
 from collections.abc import AsyncGenerator
 
@@ -92,10 +91,26 @@ class Subscription:
 
     async def wait(self, timeout_s: float) -> bool:
         """Until a message may have come or the connection has changed. False if neither did in time."""
-        return await _wait(self._wake, timeout_s)
+        woken = await _wait(self._wake, timeout_s)
+        self._read_news()  # so that a new connection is known before its first message
+        return woken
 
-    def read_news(self) -> None:
-        """Bring `connected` and `connection_count` up to date."""
+    def close(self) -> None:
+        self._watching.cancel()
+        self._live.socket.disable_monitor()
+        self._monitor.close()
+        self._live.close()
+
+    async def _watch(self) -> None:
+        while True:
+            self._read_news()
+            if self._bound_to and not self.connection_count and not self._on_trial():
+                self._live.socket.unbind(self._bound_to)
+                self._live.socket.connect(self._endpoint)
+                self._bound_to = None
+            await _wait(self._news, 0.1 if self._on_trial() else 60.0)
+
+    def _read_news(self) -> None:
         while frames := self._monitor.take():
             event = parse_monitor_message(frames)["event"]
             if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
@@ -107,30 +122,18 @@ class Subscription:
                 self._listen()
             self._wake.set()
 
-    def close(self) -> None:
-        self._watching.cancel()
-        self._live.socket.disable_monitor()
-        self._monitor.close()
-        self._live.close()
-
-    async def _watch(self) -> None:
-        while True:
-            self.read_news()
-            if self._bound_to and not self.connection_count and not self._on_trial():
-                self._live.socket.unbind(self._bound_to)
-                self._live.socket.connect(self._endpoint)
-                self._bound_to = None
-            await _wait(self._news, 0.1 if self._on_trial() else 60.0)
-
     def _on_trial(self) -> bool:
         return not self.connection_count and time.monotonic() < self._trial_ends_at
 
     def _listen(self) -> None:
         socket = self._live.socket
-        with contextlib.suppress(zmq.ZMQError):  # another machine's address, or in use
+        socket.disconnect(self._endpoint)
+        try:
             socket.bind(self._endpoint.replace("://localhost:", "://127.0.0.1:"))
             self._bound_to = socket.get_string(zmq.LAST_ENDPOINT)
-            socket.disconnect(self._endpoint)
+        except zmq.ZMQError:  # another machine's address, or in use
+            self._trial_ends_at = 0.0
+            socket.connect(self._endpoint)
 
 
 async def replay(endpoint: str, start: int) -> AsyncGenerator[list[bytes]]:
