@@ -164,7 +164,7 @@ def _cache_shape(config: dict[str, str], rank_count: int) -> CacheShape:
     blocks = count("kv_cache_size_tokens") // block_tokens or count("num_gpu_blocks") // rank_count
     return CacheShape(
         block_tokens=block_tokens,
-        capacity_blocks=max((blocks or _ASSUMED_CACHE_TOKENS // block_tokens) - 1, 1),  # one is reserved
+        capacity_blocks=blocks or max(_ASSUMED_CACHE_TOKENS // block_tokens, 1),
         is_reported=bool(count("block_size") and blocks),
         prefix_caching=config.get("enable_prefix_caching") != "False",
     )

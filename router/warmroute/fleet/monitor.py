@@ -51,7 +51,7 @@ class Monitor:
         self._prober = Prober(worker.address, worker.authorization)
         self._watchdogs: list[Watchdog] = []
         self._mirrored: Facts | None = None  # what the ranks were built for
-        self._is_stale = False  # it may no longer be the worker that was verified
+        self._is_stale = True  # not verified, or perhaps no longer the worker that was
         self._lost_connections = 0
         self._strikes = 0
         self._retry_at: float | None = None
@@ -86,7 +86,7 @@ class Monitor:
     async def _pause(self) -> None:
         # Jitter keeps the probes of many workers from landing together.
         pause_s = self._settings.probe_interval_s * random.uniform(0.9, 1.1)
-        if self.worker.health is WorkerState.STARTING:
+        if self.worker.facts is None and self._is_stale:  # it is loading its model, and someone is waiting
             pause_s /= 4
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(pause_s):
@@ -118,8 +118,7 @@ class Monitor:
         try:
             await self._check_alive()
         except ProbeError as error:
-            # One that has never answered is most likely loading its model.
-            worker.judge(WorkerState.DOWN if worker.facts else WorkerState.STARTING, str(error))
+            worker.judge(WorkerState.DOWN, str(error))
             self._is_stale, self._retry_at = True, None
             return
         with contextlib.suppress(ProbeError):  # liveness alone decides whether it is down

@@ -1,7 +1,8 @@
 """Compares a worker's vocabulary and rendering with the router's, through vLLM's own routes."""
 
 import asyncio
-import os
+import contextlib
+import functools
 import re
 from collections.abc import Sequence
 
@@ -11,7 +12,7 @@ import xxhash
 from warmroute.fleet.probe import ProbeError, Prober
 from warmroute.fleet.trial import TrialReply, one_token_fields
 from warmroute.prompt.renderer import Renderer
-from warmroute.request import Conversation, JsonObject, Prompt, PromptMode, WorkerRoute
+from warmroute.request import Conversation, JsonObject, Prompt, WorkerRoute
 
 _BATCH_IDS = 8192
 _CONTEXT_TOKENS = 8
@@ -73,7 +74,9 @@ class Parity:
         if _digest(theirs) in (_digest(ours), _digest(self._vocabulary.decode(ids, True))):
             return None
         if len(ids) == 1:
-            return Difference(f"id {ids[0]} is {ours!r} for the router and {theirs[:80]!r} there", False)
+            return Difference(
+                f"id {ids[0]} is {ours!r} for the router and {theirs[:80]!r} for the worker", False
+            )
         for half in (ids[: len(ids) // 2], ids[len(ids) // 2 :]):
             if difference := await self._first_other_token(prober, model_name, half):
                 return difference
@@ -83,23 +86,17 @@ class Parity:
         body = {"model": model_name, "prompt": _PLAIN_TEXT, "add_special_tokens": False}
         return self._difference(self._vocabulary.encode(_PLAIN_TEXT), await _tokenize(prober, body))
 
+    @functools.cached_property
     def canaries(self) -> list[tuple[Conversation, Prompt]]:
-        """Rendered afresh, since a template may print the date. None if the workers do the rendering."""
-        conversations = self._renderer.canaries() if self._renderer.can_chat else []
-        rendered = [(conversation, self._renderer.render(conversation)) for conversation in conversations]
-        return [(conversation, prompt) for conversation, prompt in rendered if prompt.mode is PromptMode.IDS]
+        return [(canary, self._renderer.render(canary)) for canary in self._renderer.canaries()]
 
     async def compare_canary(
         self, prober: Prober, model_name: str, conversation: Conversation, prompt: Prompt, timeout_s: float
     ) -> Difference | None:
         fields = {name: value for name, value in prompt.worker_fields.items() if value is not None}
         body = {**fields, "model": model_name, "messages": conversation.messages}
-        # For gpt-oss, /tokenize does not give the prompt that chat runs.
-        if self._renderer.checkpoint.model_type != "gpt_oss":
-            try:
-                return self._difference(prompt.ids, await _tokenize(prober, body))
-            except UncheckableError:
-                pass
+        with contextlib.suppress(UncheckableError):
+            return self._difference(prompt.ids, await _tokenize(prober, body))
         answer = await prober.ask(WorkerRoute.CHAT, {**body, **one_token_fields()}, timeout_s=timeout_s)
         if answer.is_refusal or (theirs := answer.decode(TrialReply).prompt_token_ids) is None:
             raise UncheckableError(answer.describe() if answer.is_refusal else "it does not return ids")
@@ -110,15 +107,15 @@ class Parity:
             return None
         our_text, their_text = self._text(ours), self._text(theirs)
         same_text = our_text == their_text or self._unspaced(our_text) == self._unspaced(their_text)
-        at = next((i for i, pair in enumerate(zip(ours, theirs, strict=False)) if pair[0] != pair[1]), None)
-        our_at = their_at = min(len(ours), len(theirs)) if at is None else at
-        if not same_text:  # a harmless split may come before the place that matters
-            shared = len(os.path.commonprefix([our_text, their_text]))
+        our_at = their_at = _shared_length(ours, theirs)
+        shared = _shared_length(our_text, their_text)
+        if not same_text and len(self._text(ours[: our_at + _CONTEXT_TOKENS // 2])) < shared:
+            # That was a harmless split, well before the place that matters.
             our_at, their_at = self._token_at(ours, shared, our_at), self._token_at(theirs, shared, their_at)
         before = self._text(ours[max(our_at - _CONTEXT_TOKENS, 0) : our_at])
         return Difference(
-            f"token {our_at}, after {before!r}, is {self._quote(ours, our_at)} for the router "
-            f"and {self._quote(theirs, their_at)} there",
+            f"at token {our_at}, after {before!r}, the router has {self._quote(ours, our_at)} "
+            f"and the worker {self._quote(theirs, their_at)}",
             same_text,
         )
 
@@ -138,12 +135,17 @@ class Parity:
     def _quote(self, ids: Sequence[int], at: int) -> str:
         if at >= len(ids):
             return "the end"
-        return f"{ids[at]} ({self._text(ids[at : at + _CONTEXT_TOKENS])!r}...)"
+        return f"{self._text(ids[at : at + _CONTEXT_TOKENS])!r} (from id {ids[at]})"
 
     def _text(self, ids: Sequence[int]) -> str:
         if all(0 <= token < self._vocabulary.size for token in ids):
             return self._vocabulary.decode(list(ids))
         return "".join(self._text([i]) if 0 <= i < self._vocabulary.size else f"<id {i}>" for i in ids)
+
+
+def _shared_length(ours: Sequence[object], theirs: Sequence[object]) -> int:
+    pairs = enumerate(zip(ours, theirs, strict=False))
+    return next((at for at, (our, their) in pairs if our != their), min(len(ours), len(theirs)))
 
 
 def _digest(text: str) -> int:

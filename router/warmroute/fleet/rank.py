@@ -8,7 +8,7 @@ from warmroute.routing.scheduler import Target
 # Prefill runs in chunks, and nothing can be seen of an engine until it ends one.
 _LARGEST_CHUNK_TOKENS = 8192
 _SLOWEST_PREFILL_TOKENS_PER_S = 25.0  # one CPU core
-_SLOWDOWN_ALLOWED = 10
+_SLOWDOWN_ALLOWED = 20  # speeds learnt from short prompts flatter a worker
 
 
 class Rank:

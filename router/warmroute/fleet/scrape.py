@@ -1,6 +1,6 @@
 """The few figures that the router takes from a worker's /metrics page.
 
-A page is about 90 kB, nearly all histograms. A full parser takes milliseconds; a search for these names does not.
+A page is about 90 kB, nearly all histograms. Parsing it all would take milliseconds.
 """
 
 import math

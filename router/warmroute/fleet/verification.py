@@ -4,12 +4,15 @@ import enum
 
 import msgspec
 
+from warmroute.errors import RequestError
 from warmroute.fleet.facts import Facts
 from warmroute.fleet.parity import Difference, Parity, UncheckableError
 from warmroute.fleet.probe import Answer, ProbeError, Prober, one_line
 from warmroute.fleet.trial import Trial, TrialReply
 from warmroute.prompt.renderer import Renderer
-from warmroute.request import WorkerRoute
+from warmroute.request import Conversation, PromptMode, WorkerRoute
+
+GREETING = Conversation(messages=[{"role": "user", "content": "Hello."}])
 
 _TOOLS = [{"type": "function", "function": {"name": "probe", "parameters": {"type": "object"}}}]
 _THINKING_MODEL_TYPES = frozenset({"gpt_oss", "kimi_k3", "kimi_linear"})
@@ -70,7 +73,7 @@ class Verifier:
         if facts.add_on is None:
             verdict.add(
                 Level.WARNING,
-                "it has no warmroute add-on, so only probes verify it; `warmroute worker` starts vLLM with one",
+                "it has no warmroute add-on, so only probes verify it; `warmroute worker` sets one up",
             )
         elif (theirs := facts.add_on.render_version) == ours:
             verdict.add(Level.OK, f"its render_version is the router's, {ours}")
@@ -90,7 +93,7 @@ class Verifier:
             return
         differences: list[Difference | None] = []
         refusal = None
-        for conversation, prompt in self._parity.canaries():
+        for conversation, prompt in self._parity.canaries:
             try:
                 differences.append(
                     await self._parity.compare_canary(prober, name, conversation, prompt, timeout_s)
@@ -152,9 +155,11 @@ class Verifier:
     def _judge_ids(self, trial: Trial, answer: Answer) -> list[Finding]:
         reply = answer.decode(TrialReply)
         counted = reply.usage is not None and reply.usage.prompt_tokens == len(trial.ids)
-        if reply.prompt_token_ids == trial.ids or (reply.prompt_token_ids is None and counted):
+        if counted and reply.prompt_token_ids in (trial.ids, None):
             findings = [Finding(Level.OK, "it runs the ids that the router sends")]
-        elif trial.route is WorkerRoute.CHAT and not self._parity.canaries():
+        elif reply.usage is None or reply.prompt_token_ids == trial.ids:
+            findings = [Finding(Level.FAULT, "its usage does not count the prompt tokens that it was sent")]
+        elif trial.route is WorkerRoute.CHAT and self._workers_render():
             findings = [Finding(Level.OK, "it renders this model's conversations itself")]
         else:
             text = (
@@ -186,6 +191,12 @@ class Verifier:
                 "it has no reasoning parser, so thinking leaks into answers; "
                 "start vLLM with --reasoning-parser NAME",
             )
+
+    def _workers_render(self) -> bool:
+        try:
+            return self._renderer.render(GREETING).mode is PromptMode.WORKER
+        except RequestError:
+            return False
 
     def _model_thinks(self) -> bool:
         checkpoint = self._renderer.checkpoint
@@ -225,7 +236,9 @@ def mixed_settings(workers: list[tuple[Facts, Verdict]]) -> list[str]:
         "context lengths": {facts.model.context_tokens for facts, _ in workers},
     }
     return [
-        f"the workers have mixed {name}: {', '.join(sorted(one_line(str(value or 'none')) for value in found))}"
+        one_line(
+            f"the workers have mixed {name}: " + ", ".join(sorted(str(each or "none") for each in found))
+        )
         for name, found in values.items()
         if len(found) > 1
     ]

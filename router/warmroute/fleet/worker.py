@@ -175,6 +175,8 @@ def _describe_rank(rank: Rank) -> JsonObject:
     return {
         "rank": rank.number,
         "inflight": rank.target.inflight,
+        "peer_inflight": rank.target.peer_inflight,
+        "inflight_tokens": rank.target.context_tokens,
         "indexed_blocks": rank.target.index.block_count,
         "running": rank.load and int(rank.load.running),
         "waiting": rank.load and int(rank.load.waiting),

@@ -1,0 +1,153 @@
+"""`warmroute doctor`: what the router would make of a model's files and workers, in plain words."""
+
+import asyncio
+from importlib.metadata import version
+from typing import Any
+
+import click
+import msgspec
+
+from warmroute.cli.options import settings_options
+from warmroute.config import load_settings
+from warmroute.errors import RequestError, SetupError
+from warmroute.fleet.cache_check import check_cache
+from warmroute.fleet.facts import Facts, read_facts
+from warmroute.fleet.probe import ProbeError, Prober, one_line
+from warmroute.fleet.roster import Entry, Roster
+from warmroute.fleet.verification import (
+    GREETING,
+    Finding,
+    Level,
+    Verdict,
+    Verifier,
+    mixed_settings,
+    other_model,
+)
+from warmroute.prompt.renderer import Renderer, load_renderer
+from warmroute.request import PromptMode
+from warmroute.settings import ModelSettings
+
+_COLOURS = {Level.OK: "green", Level.WARNING: "yellow", Level.FAULT: "red"}
+
+
+class _Report(msgspec.Struct):
+    subject: str
+    findings: list[Finding] = []
+    verified: tuple[Facts, Verdict] | None = None
+
+
+@click.command("doctor")
+@settings_options(ModelSettings)
+def command(**flags: Any) -> None:
+    """Check model files and workers.
+
+    Exits with 1 on a fault: something that would keep the router from starting, or a worker from traffic.
+    """
+    levels: list[Level] = []
+    for settings in load_settings(flags).models:
+        for report in asyncio.run(_examine(settings)):
+            click.secho(report.subject, bold=True)
+            for finding in report.findings:
+                click.echo(
+                    f"  {click.style(finding.level.ljust(7), _COLOURS[finding.level])}  {finding.text}"
+                )
+                levels.append(finding.level)
+    faults, warnings = levels.count(Level.FAULT), levels.count(Level.WARNING)
+    click.echo(f"{_counted(faults, 'fault')}, {_counted(warnings, 'warning')}.")
+    if faults:
+        raise SystemExit(1)
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+async def _examine(settings: ModelSettings) -> list[_Report]:
+    subject = f"Model {settings.model}"
+    try:
+        roster = Roster(settings)
+        renderer = load_renderer(settings)
+    except SetupError as error:
+        return [_Report(subject, [Finding(Level.FAULT, str(error))])]
+    await roster.resolve()
+    verifier = Verifier(renderer)
+    workers = await asyncio.gather(
+        *(_examine_worker(entry, settings, verifier) for entry in roster.members().values())
+    )
+    names = [
+        _Report(f"Worker {name}", [Finding(Level.FAULT, "the name has no address")])
+        for name in roster.unresolved_names()
+    ]
+    return [_Report(subject, _examine_model(renderer)), *workers, *names, *_compare(workers)]
+
+
+def _examine_model(renderer: Renderer) -> list[Finding]:
+    checkpoint = renderer.checkpoint
+    findings = [
+        Finding(
+            Level.OK, f"warmroute {version('warmroute')} gives it render_version {renderer.render_version}"
+        ),
+        Finding(Level.OK, f"its vocabulary has {checkpoint.vocabulary.size} tokens"),
+        Finding(Level.OK, f"replies stop at ids {', '.join(map(str, renderer.stop_ids))}")
+        if renderer.stop_ids
+        else Finding(Level.WARNING, "its files name no eos_token_id, so replies may run to max_tokens"),
+    ]
+    try:
+        prompt = renderer.render(GREETING)
+    except RequestError as error:
+        if renderer.can_chat:
+            return [*findings, Finding(Level.FAULT, f"it cannot render a greeting: {error.message}")]
+        text = f"it serves completions and embeddings only. {renderer.why_no_chat()}"
+        return [*findings, Finding(Level.WARNING, text)]
+    who = "the router (ids mode)" if prompt.mode is PromptMode.IDS else "the workers (worker mode)"
+    return [*findings, Finding(Level.OK, f"conversations are rendered by {who}")]
+
+
+async def _examine_worker(entry: Entry, settings: ModelSettings, verifier: Verifier) -> _Report:
+    report = _Report(f"Worker {entry.address.url}")
+    prober = Prober(entry.address, entry.address.authorization(settings.worker_api_key))
+    timeout_s = 2 * settings.stall_timeout_s
+    try:
+        health = await prober.ask("/health")
+        if health.status != 200 and not health.is_refusal:
+            raise ProbeError(health.describe())
+        facts = await read_facts(prober, settings, entry.events)
+        report.findings += _introduce(facts)
+        verdict = await verifier.verify(prober, facts, timeout_s=timeout_s, thorough=True)
+        report.findings += verdict.findings
+        if verdict.trial and not verdict.fault:
+            report.verified = (facts, verdict)
+            for rank in facts.ranks:
+                report.findings += await check_cache(prober, facts, verdict.trial, rank, timeout_s)
+    except ProbeError as error:
+        report.findings.append(Finding(Level.FAULT, str(error)))
+    finally:
+        await prober.close()
+    return report
+
+
+def _introduce(facts: Facts) -> list[Finding]:
+    engine = f"vLLM {facts.vllm_version or 'of an unknown version'}"
+    if facts.add_on and facts.add_on.simulated:
+        engine = "a simulated engine"
+    context = f"a context of {facts.model.context_tokens or 'unknown'} tokens"
+    lines = [f"{engine} serves {facts.model.name} with {context}"]
+    if facts.cache.is_reported:
+        each = f" on each of {len(facts.ranks)} ranks" if len(facts.ranks) > 1 else ""
+        lines.append(
+            f"it caches {facts.cache.capacity_blocks} blocks of {facts.cache.block_tokens} tokens{each}"
+        )
+    if facts.add_on and facts.add_on.tool_parser:
+        lines.append(f"its tool parser is {facts.add_on.tool_parser}")
+    if facts.add_on and facts.add_on.reasoning_parser:
+        lines.append(f"its reasoning parser is {facts.add_on.reasoning_parser}")
+    return [Finding(Level.OK, one_line(line)) for line in lines]
+
+
+def _compare(reports: list[_Report]) -> list[_Report]:
+    verified = [report.verified for report in reports if report.verified]
+    for report in reports:
+        if report.verified and (text := other_model(report.verified[0], [facts for facts, _ in verified])):
+            report.findings.append(Finding(Level.FAULT, text))
+    findings = [Finding(Level.WARNING, text) for text in mixed_settings(verified)]
+    return [_Report("Fleet", findings)] if findings else []

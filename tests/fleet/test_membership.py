@@ -1,0 +1,119 @@
+import socket
+
+import pytest
+
+from tests.support.fleets import Bench, OpenRequest, reaches, rounds, until
+from warmroute.errors import Fault, RequestError, SetupError
+from warmroute.fleet import roster
+
+
+@pytest.fixture
+async def bench(tmp_path):
+    async with Bench(tmp_path) as bench:
+        yield bench
+
+
+@pytest.fixture
+def dns(monkeypatch):
+    """The addresses of every name; none makes the look-up fail."""
+    addresses = []
+
+    async def look_up(host):
+        if not addresses:
+            raise socket.gaierror(socket.EAI_AGAIN, "Temporary failure in name resolution")
+        return list(addresses)
+
+    monkeypatch.setattr(roster, "_look_up", look_up)
+    return addresses
+
+
+def states(fleet):
+    return {url: worker.state for url, worker in fleet.workers.items()}
+
+
+async def test_drain_and_undrain(bench):
+    stock = await bench.stock()
+    fleet = await bench.fleet(stock, stock.url + "/v1")
+    worker = await reaches(fleet.workers[stock.url], "ready")
+    fleet.drain(stock.url + "/")
+    fleet.reconfigure(bench.settings(stock))
+    assert (states(fleet), fleet.ready, worker.targets[0].available) == (
+        {stock.url: "draining"},
+        False,
+        False,
+    )
+    fleet.undrain(stock.url)
+    assert (fleet.ready, worker.targets[0].available) == (True, True)
+
+
+async def test_a_removed_worker_finishes_its_requests(bench):
+    stock = await bench.stock()
+    fleet = await bench.fleet(stock)
+    request = OpenRequest(await reaches(fleet.workers[stock.url], "ready"))
+    fleet.remove(stock.url)
+    await rounds(stock, 3)
+    assert (states(fleet), fleet.ready, request.aborted) == ({stock.url: "draining"}, False, None)
+    request.end()
+    await until(lambda: not fleet.workers and not bench.scheduler.targets)
+    fleet.add(stock.url)
+    await until(lambda: fleet.ready)
+
+
+async def test_a_reload_follows_the_file_and_keeps_added_workers(bench):
+    kept, dropped, added, new = [await bench.stock() for _ in range(4)]
+    fleet = await bench.fleet(kept, dropped)
+    targets = (await reaches(fleet.workers[kept.url], "ready")).targets
+    fleet.add(added.url)
+    with pytest.raises(SetupError, match="worker"):
+        fleet.reconfigure(bench.settings(new, "nonsense"))
+    assert set(fleet.workers) == {kept.url, dropped.url, added.url}
+    fleet.reconfigure(bench.settings(kept, new))
+    await until(lambda: states(fleet) == dict.fromkeys((kept.url, added.url, new.url), "ready"))
+    assert fleet.workers[kept.url].targets == targets
+
+
+async def test_bad_changes_are_refused(bench):
+    fleet = await bench.fleet()
+    for change in (fleet.drain, fleet.undrain, fleet.remove):
+        with pytest.raises(RequestError) as caught:
+            change("http://127.0.0.1:1")
+        assert caught.value.fault is Fault.NOT_FOUND
+    for arguments, param in ((["gpu1"], "url"), (["http://127.0.0.1:1", "5557"], "kv_events")):
+        with pytest.raises(RequestError) as caught:
+            fleet.add(*arguments)
+        assert caught.value.param == param
+    assert not fleet.workers
+
+
+async def test_adapters_are_followed(bench):
+    first, second = await bench.stock(), await bench.stock()
+    fleet = await bench.fleet(first, second)
+    await until(lambda: set(states(fleet).values()) == {"ready"})
+    second.adapters.append("blue")
+    await until(lambda: fleet.adapters == {"blue": {second.url}})
+
+
+async def test_a_name_is_looked_up_by_the_system(bench):
+    stock = await bench.stock()
+    fleet = await bench.fleet(f"dns+http://localhost:{stock.port}")
+    await until(lambda: states(fleet) == {stock.url: "ready"})
+
+
+async def test_workers_follow_dns_and_outlive_its_failure(bench, dns):
+    first = await bench.stock()
+    second = await bench.stock(host="127.0.0.2", port=first.port)
+    name = f"dns+http://workers:{first.port}"
+    fleet = await bench.fleet(name)
+    assert "has no address yet" in fleet.refusal().message
+    dns += [first.host, second.host]
+    await until(lambda: states(fleet) == {first.url: "ready", second.url: "ready"})
+    dns.clear()
+    await rounds(first, 12)
+    assert states(fleet) == {first.url: "ready", second.url: "ready"}
+    dns.append(second.host)
+    await until(lambda: states(fleet) == {second.url: "ready"})
+    fleet.remove(second.url)
+    dns.append(first.host)
+    await until(lambda: states(fleet) == {first.url: "ready"})
+    fleet.remove(name)
+    assert not fleet.workers
