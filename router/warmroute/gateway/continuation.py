@@ -66,6 +66,8 @@ def obstacle(order: Order, received: Received) -> str | None:
     request, options = order.request, order.request.options
     if request.choice_count > 1 or len(order.prompts) > 1:
         return "it has several choices"
+    if order.conversation and order.conversation.chat_template:
+        return "it brought its own template"
     if received.has_tool_call:
         return "a tool call had begun"
     if _has_grammar(request):

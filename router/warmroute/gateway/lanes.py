@@ -9,6 +9,7 @@ _Result = TypeVar("_Result")
 
 _INLINE_BYTES = 8 << 10  # about what a hop to a thread costs
 _USUAL_BYTES = 512 << 10  # some 128,000 tokens
+UNBOUNDED_BYTES = _USUAL_BYTES + 1  # the size to give for work that may be slow at any size
 
 
 class Lanes:

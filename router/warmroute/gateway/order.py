@@ -37,7 +37,7 @@ class Order(msgspec.Struct, kw_only=True):
     def check_fit(self) -> None:
         """In worker mode our count is no more than a guess, so there the worker decides."""
         context_tokens = self.pool.context_tokens
-        reply_tokens = 0 if self.request.route is WorkerRoute.EMBEDDINGS else 1
+        reply_tokens = _least_reply_tokens(self.request)
         for prompt in self.prompts:
             if (
                 prompt.mode is PromptMode.IDS
@@ -112,6 +112,8 @@ def place_order(request: Request, tenant: Tenant, catalog: Catalog) -> Order:
     pool, adapter = catalog.find(request.model, tenant)
     if pool.settings.strict:
         _refuse_repairs(request.repairs)
+    if request.input.truncate_prompt_tokens == -1 and pool.context_tokens:  # the workers' may be the shorter
+        request.input.truncate_prompt_tokens = pool.context_tokens - _least_reply_tokens(request)
     if isinstance(request.input, Conversation):
         prompts = [pool.renderer.render(request.input)]
     else:
@@ -119,6 +121,10 @@ def place_order(request: Request, tenant: Tenant, catalog: Catalog) -> Order:
     _check_option_ids(request.options, pool.renderer.checkpoint.vocabulary.size)
     salt = tenant.salt(request.cache_salt)
     return Order(request=request, prompts=prompts, tenant=tenant, pool=pool, adapter=adapter, salt=salt)
+
+
+def _least_reply_tokens(request: Request) -> int:
+    return 0 if request.route is WorkerRoute.EMBEDDINGS else 1
 
 
 def _refuse_repairs(repairs: list[str]) -> None:

@@ -35,7 +35,7 @@ async def answer(
         call = parse()
         return call, render(gateway, visit, call.request)
 
-    call, order = await gateway.lanes.run(visit.body_bytes, prepare)
+    call, order = await gateway.lanes.run(visit.work_bytes, prepare)
     order.check_fit()
     context, settings = _reply_context(visit, order), gateway.settings.server
     if order.request.unstreamable:

@@ -37,7 +37,7 @@ async def create_message(gateway: Gateway, visit: Visit) -> web.StreamResponse:
 async def count_message_tokens(gateway: Gateway, visit: Visit) -> web.StreamResponse:
     body = await read_json(gateway, visit)
     order = await gateway.lanes.run(
-        visit.body_bytes, lambda: pipeline.render(gateway, visit, messages.parse_count(body))
+        visit.work_bytes, lambda: pipeline.render(gateway, visit, messages.parse_count(body))
     )
     return await send_json(gateway, visit, messages.count_reply(await count_tokens(gateway, visit, order)))
 
@@ -79,7 +79,7 @@ async def get_model(gateway: Gateway, visit: Visit) -> web.StreamResponse:
 async def tokenize_prompt(gateway: Gateway, visit: Visit) -> web.StreamResponse:
     body = await read_json(gateway, visit)
     order = await gateway.lanes.run(
-        visit.body_bytes, lambda: pipeline.render(gateway, visit, tokenize.parse_tokenize(body))
+        visit.work_bytes, lambda: pipeline.render(gateway, visit, tokenize.parse_tokenize(body))
     )
     wants_texts = order.request.options.pop("return_token_strs")
     ids = await executed_ids(gateway, visit, order)
@@ -89,7 +89,7 @@ async def tokenize_prompt(gateway: Gateway, visit: Visit) -> web.StreamResponse:
         texts = [vocabulary.token_text(token_id) for token_id in ids] if wants_texts else None
         return tokenize.tokenize_reply(ids, order.pool.context_tokens, texts)
 
-    return await send_json(gateway, visit, await gateway.lanes.run(visit.body_bytes, write))
+    return await send_json(gateway, visit, await gateway.lanes.run(visit.work_bytes, write))
 
 
 async def detokenize_ids(gateway: Gateway, visit: Visit) -> web.StreamResponse:
@@ -101,11 +101,12 @@ async def detokenize_ids(gateway: Gateway, visit: Visit) -> web.StreamResponse:
             renderer.render_plain(PlainPrompts(prompts=[asked.tokens]))  # refuses ids outside the vocabulary
         return tokenize.detokenize_reply(renderer.checkpoint.vocabulary.decode(asked.tokens))
 
-    return await send_json(gateway, visit, await gateway.lanes.run(visit.body_bytes, write))
+    return await send_json(gateway, visit, await gateway.lanes.run(visit.work_bytes, write))
 
 
 async def read_json(gateway: Gateway, visit: Visit) -> JsonObject:
     body, visit.record.repairs = decode_body(await gateway.intake.read(visit))
+    visit.brings_template = bool(body.get("chat_template"))
     return body
 
 

@@ -9,6 +9,7 @@ from aiohttp import web
 
 from warmroute.errors import Fault, RequestError
 from warmroute.gateway.access import Tenant
+from warmroute.gateway.lanes import UNBOUNDED_BYTES
 from warmroute.gateway.record import Candidate, Record
 from warmroute.request import Prompt
 from warmroute.routing.scheduler import Lease
@@ -28,6 +29,7 @@ class Visit:
         self.path_id = path_id
         self.started_s = self.now_s()
         self.body_bytes = 0
+        self.brings_template = False
         self.placed_s: float | None = None  # after arrival
         # A client may use one request id twice, so replies and workers get one of our own.
         self.reply_id = os.urandom(12).hex()
@@ -39,6 +41,11 @@ class Visit:
 
     def elapsed_s(self) -> float:
         return self.now_s() - self.started_s
+
+    @property
+    def work_bytes(self) -> int:
+        """The size that chooses the request's lane. A client's template runs in a process of its own."""
+        return UNBOUNDED_BYTES if self.brings_template else self.body_bytes
 
     def note_placement(self, lease: Lease, prompt: Prompt) -> None:
         record, worker = self.record, lease.target.worker
