@@ -182,7 +182,7 @@ def test_a_custom_tool_gets_raw_text(written, expected):
     response = reply([call(0, "patch", "c1", written), end("tool_calls")], {"tools": [PATCH]})
     assert (response.output[0].type, response.output[0].input) == ("custom_tool_call", expected)
     (made,) = replayed(response, tools=[PATCH]).input.messages[1]["tool_calls"]
-    assert json.loads(made["function"]["arguments"]) == {"input": expected}
+    assert made["function"]["arguments"] == {"input": expected}
 
 
 @pytest.mark.parametrize("last", [end("length"), end("tool_calls"), arguments(0, '"}', "length")])

@@ -7,7 +7,7 @@ from msgspec import Struct
 from warmroute.api.dialect import Call
 from warmroute.api.generation import Generation, ResponseFormat, generation_call, is_unstreamable
 from warmroute.api.options import Envelope, Truncation, forward_all
-from warmroute.api.shapes import Name, Positive, check_message_count, field_names, invalid, read
+from warmroute.api.shapes import Name, Positive, check_message_count, field_names, invalid, missing, read
 from warmroute.api.tools import ToolChoice, named_choice, only_allowed, settle_choice, skip_hosted
 from warmroute.request import Conversation, JsonObject, Request, WorkerRoute
 
@@ -184,9 +184,8 @@ def _check_messages(messages: list[_Message]) -> None:
             raise invalid(f"messages[{index}].role", cause)
         if type(message.content) is list:
             for position, part in enumerate(message.content):
-                if isinstance(part, _Part) and (missing := _missing_field(part)):
-                    where = f"messages[{index}].content[{position}]"
-                    raise invalid(where, f"Object missing required field `{missing}`")
+                if isinstance(part, _Part) and (field := _missing_field(part)):
+                    raise missing(field, where=f"messages[{index}].content[{position}]")
 
 
 def _missing_field(part: _Part) -> str | None:
@@ -207,7 +206,7 @@ def _read_tools(
         if tool.type != "function":
             hosted.append(tool.function.name if tool.function else tool.type)
         elif tool.function is None:
-            raise invalid(f"tools[{index}]", "Object missing required field `function`")
+            raise missing("function", where=f"tools[{index}]")
         else:
             tools.append(body["tools"][index])
     skip_hosted(hosted, len(tools), repairs)
@@ -219,7 +218,7 @@ def _read_tools(
     elif given.allowed_tools:
         tools, choice = only_allowed(tools, _names(given.allowed_tools.tools)), given.allowed_tools.mode
     elif given.function is None and given.type == "function":
-        raise invalid("tool_choice", "Object missing required field `function`")
+        raise missing("function", where="tool_choice")
     else:
         choice = named_choice(given.function.name if given.function else given.type)
     usable = {tool["function"]["name"] for tool in tools}

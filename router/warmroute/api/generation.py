@@ -8,7 +8,7 @@ from msgspec import Struct
 from warmroute.api.dialect import Call
 from warmroute.api.fold import Fold
 from warmroute.api.relay import Relay
-from warmroute.api.shapes import ChoiceCount, Positive, TokenId, invalid
+from warmroute.api.shapes import ChoiceCount, Positive, TokenId, invalid, missing
 from warmroute.request import JsonObject, Request
 
 
@@ -44,7 +44,7 @@ class ResponseFormat(Struct):
 
     def check(self) -> None:
         if self.type == "json_schema" and self.json_schema is None:
-            raise invalid("response_format", "Object missing required field `json_schema`")
+            raise missing("json_schema", where="response_format")
 
 
 def is_unstreamable(generation: Generation, stream: bool) -> bool:

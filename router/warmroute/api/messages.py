@@ -8,10 +8,10 @@ from msgspec.json import encode
 
 from warmroute.api.blocks import BlockEncoder
 from warmroute.api.dialect import Call, Encoder, ReplyContext
-from warmroute.api.messages_content import Content, ContentReader, Message
+from warmroute.api.messages_content import ContentReader, Message
 from warmroute.api.messages_reply import MessageWriter
 from warmroute.api.options import Envelope, forward_sampling
-from warmroute.api.shapes import Name, Positive, check_message_count, field_names, invalid, read
+from warmroute.api.shapes import Name, Positive, check_message_count, field_names, invalid, missing, read
 from warmroute.api.tools import ToolChoice, function_tool, named_choice, settle_choice, skip_hosted
 from warmroute.request import Conversation, JsonObject, Request, WorkerRoute
 
@@ -50,7 +50,7 @@ class _OutputConfig(Struct):
 class _Body(Envelope, kw_only=True):
     messages: list[Message]
     max_tokens: Positive | None = None
-    system: Content | None = None
+    system: str | list[JsonObject] | None = None
     tools: list[_Tool] | None = None
     tool_choice: _Choice | None = None
     thinking: _Thinking | None = None
@@ -145,7 +145,7 @@ def _read_tools(
         if tool.input_schema is None and tool.type not in (None, "custom"):
             hosted.append(tool.name or str(tool.type))
         elif tool.name is None:
-            raise invalid(f"tools[{index}]", "Object missing required field `name`")
+            raise missing("name", where=f"tools[{index}]")
         else:
             tools.append((tool, function_tool(tool.name, tool.description, tool.input_schema, tool.strict)))
     skip_hosted(hosted, len(tools), repairs)
@@ -170,7 +170,7 @@ def _choice(given: _Choice | None) -> ToolChoice:
     if given.type != "tool":
         return "required" if given.type == "any" else given.type
     if given.name is None:
-        raise invalid("tool_choice", "Object missing required field `name`")
+        raise missing("name", where="tool_choice")
     return named_choice(given.name)
 
 

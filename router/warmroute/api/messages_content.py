@@ -6,39 +6,38 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from warmroute.api.sealed import restore_reasoning
-from warmroute.api.shapes import Typed, invalid, read
+from warmroute.api.shapes import invalid, missing, read, within
 from warmroute.api.transcript import Part, Transcript, decode_document, image_part, json_text, left_out
+from warmroute.errors import RequestError
 from warmroute.request import JsonObject
 
-Content = str | list[JsonObject]
 
+class Block(Struct, gc=False):
+    """The fields of every type of block at once: a tagged union would refuse next year's types."""
 
-class Message(Struct):
-    role: Literal["user", "assistant", "system"]
-    content: Content
-
-
-class _Text(Struct):
-    text: str
-
-
-class _Thinking(Struct):
+    type: str
+    text: str | None = None
     thinking: str | None = None
     signature: str | None = None
-    data: str | None = None  # of redacted thinking
-
-
-class _ToolUse(Struct):
-    id: str
-    name: str
-    input: Any = {}  # the renderer mends what is not an object
-
-
-class _ToolResult(Struct):
-    tool_use_id: str
-    content: Content | None = None
+    data: Any = None
+    id: str | None = None
+    name: str | None = None
+    input: Any = None
+    tool_use_id: str | None = None
+    content: Any = None
     is_error: bool | None = None
-    status: str | None = None
+    status: Any = None
+    source: Any = None
+    title: str | None = None
+    context: str | None = None
+    tool_name: str | None = None
+    tabs: Any = None
+    state_changes: Any = None
+
+
+class Message(Struct, gc=False):
+    role: Literal["user", "assistant", "system"]
+    content: str | list[Block]
 
 
 class _Source(Struct):
@@ -46,23 +45,7 @@ class _Source(Struct):
     media_type: str = ""
     data: str | None = None
     url: str | None = None
-    content: Content | None = None
-
-
-class _Media(Struct):
-    source: _Source
-    title: str | None = None
-    context: str | None = None
-
-
-class _SearchResult(Struct):
-    source: str
-    title: str
-    content: list[_Text]
-
-
-class _ToolReference(Struct):
-    tool_name: str
+    content: Any = None
 
 
 class ContentReader:
@@ -72,105 +55,107 @@ class ContentReader:
         self._transcript = Transcript()
         self.loaded_tools: dict[str, JsonObject] = {}  # the deferred tools that a block has defined
 
-    def read(self, system: Content | None, messages: list[Message]) -> list[JsonObject]:
-        if system:
-            self._transcript.add_message("system", self._parts(system, "system"))
+    def read(self, system: Any, messages: list[Message]) -> list[JsonObject]:
+        if parts := self._parts(system, "system"):
+            self._transcript.add_message("system", parts)
         for index, message in enumerate(messages):
-            where = f"messages[{index}].content"
-            if message.role == "assistant":
-                self._add_assistant(message.content, where)
-            else:
-                self._add_input(message.role, message.content, where)
+            try:
+                self._add_message(message)
+            except RequestError as error:
+                raise within(f"messages[{index}]", error) from None
         return self._transcript.messages()
 
-    def _add_assistant(self, content: Content, where: str) -> None:
-        if isinstance(content, str):
-            self._transcript.add_text(content)
-            return
-        for position, block in enumerate(content):
-            at = f"{where}[{position}]"
-            match block.get("type"):
-                case "text":
-                    self._transcript.add_text(read(block, _Text, at).text)
-                case "tool_use":
-                    use = read(block, _ToolUse, at)
-                    self._transcript.add_call(use.id, use.name, use.input)
-                case "thinking" | "redacted_thinking":
-                    thinking = read(block, _Thinking, at)
-                    sealed, visible = thinking.signature or thinking.data, thinking.thinking or ""
-                    self._transcript.add_reasoning(restore_reasoning(sealed, visible, self._repairs))
-                case "tool_result":
-                    raise invalid(at, "A `tool_result` block belongs in a user message.")
-                case _:  # a hosted tool's call or result, from a turn that another server answered
-                    read(block, Typed, at)
-                    self._repairs.append("unknown_block")
-
-    def _add_input(self, role: str, content: Content, where: str) -> None:
-        if isinstance(content, str):
-            self._transcript.add_message(role, [content])
-            return
+    def _add_message(self, message: Message) -> None:
+        is_assistant, content = message.role == "assistant", message.content
         parts: list[Part] = []
-        for position, block in enumerate(content):
-            if block.get("type") == "tool_result":  # results must follow their calls directly
-                self._add_result(block, f"{where}[{position}]")
-            else:
-                parts += self._block_parts(block, f"{where}[{position}]")
-        if parts or not content:
-            self._transcript.add_message(role, parts)
+        for position, block in enumerate([Block("text", content)] if isinstance(content, str) else content):
+            try:
+                if is_assistant:
+                    self._add_output(block)
+                elif block.type == "tool_result":  # ahead of the text, since results must follow their calls
+                    self._add_result(block)
+                else:
+                    parts += self._block_parts(block)
+            except RequestError as error:
+                raise within(f"content[{position}]", error) from None
+        if parts or not (content or is_assistant):
+            self._transcript.add_message(message.role, parts)
 
-    def _add_result(self, block: JsonObject, where: str) -> None:
-        result = read(block, _ToolResult, where)
-        parts = self._parts(result.content or "", where + ".content")
-        if result.is_error or result.status == "failed":  # chat has no such flag, so the text must say it
-            first = parts.pop(0) if parts and isinstance(parts[0], str) else ""
-            parts.insert(0, first if "error" in str(first)[:20].lower() else f"Error: {first}")
-        self._transcript.add_result(result.tool_use_id, parts)
+    def _add_output(self, block: Block) -> None:
+        match block.type:
+            case "text":
+                if block.text is None:
+                    raise missing("text")
+                self._transcript.add_text(block.text)
+            case "tool_use":
+                if block.id is None or block.name is None:
+                    raise missing("id", "name")
+                self._transcript.add_call(block.id, block.name, {} if block.input is None else block.input)
+            case "thinking" | "redacted_thinking":
+                sealed = block.signature or read(block.data or "", str, "data")
+                self._transcript.add_reasoning(restore_reasoning(sealed, block.thinking or "", self._repairs))
+            case "tool_result":
+                raise invalid("", "A `tool_result` block belongs in a user message.")
+            case _:  # such as a hosted tool's call or result, from a turn that another server answered
+                self._repairs.append("unknown_block")
 
-    def _parts(self, content: Content, where: str) -> list[Part]:
-        if isinstance(content, str):
-            return [content]
+    def _add_result(self, block: Block) -> None:
+        if block.tool_use_id is None:
+            raise missing("tool_use_id")
+        parts = self._parts(block.content, "content")
+        if block.is_error or block.status == "failed":  # chat has no such flag, so the text must say it
+            first = str(parts.pop(0)) if parts and isinstance(parts[0], str) else ""
+            parts.insert(0, first if "error" in first[:20].lower() else f"Error: {first}")
+        self._transcript.add_result(block.tool_use_id, parts)
+
+    def _parts(self, content: Any, where: str) -> list[Part]:
+        if content is None or isinstance(content, str):
+            return [content] if content else []
         parts: list[Part] = []
-        for position, block in enumerate(content):
-            parts += self._block_parts(block, f"{where}[{position}]")
+        for position, block in enumerate(read(content, list[Block], where)):
+            try:
+                parts += self._block_parts(block)
+            except RequestError as error:
+                raise within(f"{where}[{position}]", error) from None
         return parts
 
-    def _block_parts(self, block: JsonObject, where: str) -> list[Part]:
-        match block.get("type"):
+    def _block_parts(self, block: Block) -> list[Part]:
+        match block.type:
             case "text":
-                return [read(block, _Text, where).text]
+                if block.text is None:
+                    raise missing("text")
+                return [block.text]
             case "image":
-                return [self._image(read(block, _Media, where).source, where)]
+                return [self._image(read(block.source, _Source, "source"))]
             case "document":
-                return self._document(read(block, _Media, where), where)
+                heading = filter(None, (block.title, block.context))
+                return [*heading, *self._document(read(block.source, _Source, "source"))]
             case "search_result":
-                found = read(block, _SearchResult, where)
-                return [found.title, found.source, *(text.text for text in found.content)]
+                heading = filter(None, (block.title, read(block.source, str, "source")))
+                return [*heading, *self._parts(block.content, "content")]
             case "tool_reference":
-                return [self._tool_definition(read(block, _ToolReference, where).tool_name)]
+                return [self._tool_definition(read(block.tool_name, str, "tool_name"))]
             case "browser_state":
-                return [json_text({name: block[name] for name in ("tabs", "state_changes") if name in block})]
+                return [json_text({"tabs": block.tabs, "state_changes": block.state_changes or []})]
             case "tool_use":
-                raise invalid(where, "A `tool_use` block belongs in an assistant message.")
-        read(block, Typed, where)
+                raise invalid("", "A `tool_use` block belongs in an assistant message.")
         self._repairs.append("unknown_block")
         return []
 
-    def _image(self, source: _Source, where: str) -> Part:
+    def _image(self, source: _Source) -> Part:
         if source.type == "base64" and source.data and source.media_type:
             return image_part(f"data:{source.media_type};base64,{source.data}")
         if source.type == "url" and source.url:
             return image_part(source.url)
         if source.type in ("base64", "url"):
-            raise invalid(where + ".source", "An image needs `media_type` and `data`, or `url`.")
-        return left_out("An uploaded image", "unreadable_file", self._repairs)
+            raise invalid("source", "An image needs `media_type` and `data`, or `url`.")
+        return left_out("An uploaded image", self._repairs)
 
-    def _document(self, document: _Media, where: str) -> list[Part]:
-        source = document.source
-        heading: list[Part] = [text for text in (document.title, document.context) if text]
+    def _document(self, source: _Source) -> list[Part]:
         if source.type == "content":
-            return heading + self._parts(source.content or "", where + ".source.content")
+            return self._parts(source.content, "source.content")
         text = source.data if source.type == "text" else decode_document(source.media_type, source.data or "")
-        return [*heading, left_out("A document", "unreadable_file", self._repairs) if text is None else text]
+        return [left_out("A document", self._repairs) if text is None else text]
 
     def _tool_definition(self, name: str) -> str:
         """A loaded tool is defined where it was found: at the head it would void the whole cache."""

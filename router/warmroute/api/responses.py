@@ -9,11 +9,11 @@ from msgspec import Struct
 from warmroute.api.blocks import BlockEncoder
 from warmroute.api.dialect import Call, Encoder, ReplyContext
 from warmroute.api.options import Envelope, forward_sampling
-from warmroute.api.responses_items import ItemReader, declare_item_tools
+from warmroute.api.responses_items import Item, ItemReader, declare_item_tools
 from warmroute.api.responses_reply import ReasoningStyle, ResponseWriter
 from warmroute.api.responses_tools import Choice, ToolTable
 from warmroute.api.sealed import new_id
-from warmroute.api.shapes import Positive, check_message_count, field_names, invalid, read
+from warmroute.api.shapes import Positive, check_message_count, field_names, invalid, missing, read
 from warmroute.api.transcript import Transcript
 from warmroute.errors import Fault, RequestError
 from warmroute.request import Conversation, JsonObject, Request, WorkerRoute
@@ -48,7 +48,7 @@ class _Previous(Struct):
 
 
 class _Body(Envelope, kw_only=True):
-    input: str | list[JsonObject] | None = None
+    input: str | list[Any] | None = None
     instructions: str | None = None
     previous_response_id: str | None = None
     max_output_tokens: Positive | None = None
@@ -144,14 +144,15 @@ def _request(
         options["parallel_tool_calls"] = False
     check_message_count(len(history) + len(items), "input")
     table.declare(fields.tools or [], "tools")
-    for some in (history, items):
+    typed = [read(some, list[Item], "input") for some in (history, items)]
+    for some in typed:
         declare_item_tools(some, table)
     tools, choice = table.settle(fields.tool_choice, repairs)
     transcript = Transcript()
     if fields.instructions:
         transcript.add_message("system", [fields.instructions])
     reader = ItemReader(transcript, table, repairs)
-    for some in (history, items):
+    for some in typed:
         reader.add(some)
     conversation = Conversation(
         messages=transcript.messages(),
@@ -181,7 +182,7 @@ def _response_format(given: _Format | None) -> JsonObject | None:
     if given.type == "json_object":
         return {"type": "json_object"}
     if given.schema is None:
-        raise invalid("text.format", "Object missing required field `schema`")
+        raise missing("schema", where="text.format")
     fields: dict[str, Any] = msgspec.structs.asdict(given)
     schema = {name: value for name, value in fields.items() if name != "type" and value is not None}
     return {"type": "json_schema", "json_schema": schema}

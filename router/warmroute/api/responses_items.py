@@ -6,12 +6,15 @@ from msgspec import Struct
 
 from warmroute.api.responses_tools import CUSTOM_INPUT, ToolTable
 from warmroute.api.sealed import restore_reasoning
-from warmroute.api.shapes import Typed, invalid, read
+from warmroute.api.shapes import invalid, missing, read, within
 from warmroute.api.transcript import Part, Transcript, decode_document, image_part, json_text, left_out
+from warmroute.errors import RequestError
 from warmroute.request import JsonObject
 
+_TOOL_DECLARATIONS = ("additional_tools", "tool_search_output")
 
-class _Part(Struct):
+
+class _Part(Struct, gc=False):
     type: str
     text: str | None = None
     refusal: str | None = None
@@ -20,44 +23,29 @@ class _Part(Struct):
     file_data: str | None = None
 
 
-_Content = str | list[_Part]
+class Item(Struct, gc=False):
+    """The fields of every type of item at once: a tagged union would refuse next year's types."""
 
-
-class _Message(Struct):
-    role: Literal["user", "assistant", "system", "developer"]
-    content: _Content
-
-
-class _Reasoning(Struct):
-    summary: list[_Part] | None = None
-    content: list[_Part] | None = None
+    type: str | None = None
+    id: Any = None
+    role: Literal["user", "assistant", "system", "developer"] | None = None
+    content: str | list[_Part] | None = None
+    summary: str | list[_Part] | None = None
     encrypted_content: str | None = None
-
-
-class _Call(Struct):
-    call_id: str
-    name: str
-    namespace: str | None = None
-    arguments: Any = ""  # the renderer mends whatever is here
-    input: str = ""
-
-
-class _Output(Struct):
     call_id: str | None = None
+    name: str | None = None
+    namespace: str | None = None
+    arguments: Any = ""
+    input: Any = ""
     output: Any = None
+    tools: Any = None
 
 
-class _MoreTools(Struct):
-    tools: list[JsonObject]
-
-
-_TOOL_DECLARATIONS = ("additional_tools", "tool_search_output")
-
-
-def declare_item_tools(items: list[JsonObject], table: ToolTable) -> None:
+def declare_item_tools(items: list[Item], table: ToolTable) -> None:
     for index, item in enumerate(items):
-        if item.get("type") in _TOOL_DECLARATIONS:
-            table.declare(read(item, _MoreTools, f"input[{index}]").tools, f"input[{index}].tools")
+        if item.type in _TOOL_DECLARATIONS:
+            where = f"input[{index}].tools"
+            table.declare(read(item.tools, list[JsonObject], where), where)
 
 
 class ItemReader:
@@ -66,37 +54,41 @@ class ItemReader:
         self._table = table
         self._repairs = repairs
 
-    def add(self, items: list[JsonObject]) -> None:
+    def add(self, items: list[Item]) -> None:
         for index, item in enumerate(items):
-            self._add(item, f"input[{index}]")
+            try:
+                self._add(item)
+            except RequestError as error:
+                raise within(f"input[{index}]", error) from None
 
-    def _add(self, item: JsonObject, where: str) -> None:
-        kind = item.get("type") or ("item_reference" if item.keys() == {"id"} else "message")
-        match kind:
+    def _add(self, item: Item) -> None:
+        match item.type or ("item_reference" if item.id and not item.role else "message"):
             case "message":
-                self._add_message(read(item, _Message, where), where)
+                self._add_message(item)
             case "function_call" | "custom_tool_call":
-                call = read(item, _Call, where)
-                arguments = call.arguments if kind == "function_call" else {CUSTOM_INPUT: call.input}
+                if item.call_id is None or item.name is None:
+                    raise missing("call_id", "name")
+                arguments = item.arguments if item.type == "function_call" else {CUSTOM_INPUT: item.input}
                 self._transcript.add_call(
-                    call.call_id, self._table.flat_name(call.name, call.namespace), arguments
+                    item.call_id, self._table.flat_name(item.name, item.namespace), arguments
                 )
             case "function_call_output" | "custom_tool_call_output":
-                result = read(item, _Output, where)
-                self._transcript.add_result(result.call_id or "", self._output_parts(result.output, where))
+                self._transcript.add_result(item.call_id or "", self._output_parts(item.output))
             case "reasoning":
-                self._add_reasoning(read(item, _Reasoning, where))
+                shown = item.content or item.summary or ""
+                text = shown if isinstance(shown, str) else "\n\n".join(part.text or "" for part in shown)
+                self._transcript.add_reasoning(restore_reasoning(item.encrypted_content, text, self._repairs))
             case "item_reference":
-                cause = "References are not supported: send the item itself, or `previous_response_id`."
-                raise invalid(where, cause)
-            case _ if kind not in _TOOL_DECLARATIONS:
-                read(item, Typed, where)
+                raise invalid("", "References are not supported: send the item, or `previous_response_id`.")
+            case kind if kind not in _TOOL_DECLARATIONS:
                 self._repairs.append("unknown_item")
 
-    def _add_message(self, message: _Message, where: str) -> None:
-        parts = self._parts(message.content, where + ".content")
-        if message.role != "assistant":
-            self._transcript.add_message(message.role, parts)
+    def _add_message(self, item: Item) -> None:
+        if item.role is None or item.content is None:
+            raise missing("role", "content")
+        parts = self._parts(item.content, "content")
+        if item.role != "assistant":
+            self._transcript.add_message(item.role, parts)
             return
         for part in parts:
             if isinstance(part, str):
@@ -104,18 +96,14 @@ class ItemReader:
             else:
                 self._repairs.append("unknown_block")
 
-    def _add_reasoning(self, reasoning: _Reasoning) -> None:
-        visible = "\n\n".join(part.text or "" for part in reasoning.content or reasoning.summary or ())
-        self._transcript.add_reasoning(restore_reasoning(reasoning.encrypted_content, visible, self._repairs))
-
-    def _output_parts(self, output: Any, where: str) -> list[Part]:
+    def _output_parts(self, output: Any) -> list[Part]:
         if isinstance(output, str):
             return [output]
         if isinstance(output, list) and all(isinstance(part, dict) and "type" in part for part in output):
-            return self._parts(read(output, list[_Part], where + ".output"), where + ".output")
+            return self._parts(read(output, list[_Part], "output"), "output")
         return [] if output is None else [json_text(output)]
 
-    def _parts(self, content: _Content, where: str) -> list[Part]:
+    def _parts(self, content: str | list[_Part], where: str) -> list[Part]:
         if isinstance(content, str):
             return [content]
         parts: list[Part] = []
@@ -123,7 +111,7 @@ class ItemReader:
             if (text := part.refusal if part.text is None else part.text) is not None:
                 parts.append(text)
             elif part.type in ("input_text", "output_text", "text"):
-                raise invalid(f"{where}[{position}]", "Object missing required field `text`")
+                raise missing("text", where=f"{where}[{position}]")
             elif part.type == "input_image" and part.image_url:
                 parts.append(image_part(part.image_url))
             elif part.type in ("input_image", "input_file", "input_audio"):
@@ -135,5 +123,5 @@ class ItemReader:
     def _file_parts(self, part: _Part) -> list[Part]:
         header, _, data = (part.file_data or "").partition(";base64,")
         text = decode_document(header.removeprefix("data:"), data)
-        heading: list[Part] = [part.filename] if part.filename else []
-        return [*heading, left_out("A file", "unreadable_file", self._repairs) if text is None else text]
+        heading = [part.filename] if part.filename else []
+        return [*heading, left_out("A file", self._repairs) if text is None else text]

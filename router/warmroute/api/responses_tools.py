@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 from msgspec import Struct
 
 from warmroute.api.arguments import parse_object
-from warmroute.api.shapes import Name, Typed, invalid, read
+from warmroute.api.shapes import Name, missing, read
 from warmroute.api.tools import (
     ToolChoice,
     function_tool,
@@ -102,7 +102,7 @@ class ToolTable:
         return self._origins.get(flat_name) or Origin(flat_name, None, False)
 
     def _declare(self, given: JsonObject, namespace: str | None, where: str) -> _Tool | None:
-        kind = read(given, Typed, where).type
+        kind = read(given.get("type"), str, f"{where}.type")
         if kind not in ("function", "custom"):
             self._hosted.append(kind)
             return None
@@ -121,7 +121,7 @@ class ToolTable:
 
     def _referred(self, reference: _Reference) -> str:
         if reference.name is None and reference.type in ("function", "custom"):
-            raise invalid("tool_choice", "Object missing required field `name`")
+            raise missing("name", where="tool_choice")
         return self.flat_name(reference.name or reference.type, reference.namespace)
 
 

@@ -22,12 +22,6 @@ _Shape = TypeVar("_Shape")
 _LONGEST_CAUSE = 300  # an error may quote a value, which can be megabytes long
 
 
-class Typed(msgspec.Struct):
-    """A block, item or tool whose type may be one that we do not know."""
-
-    type: str
-
-
 def read(value: object, shape: type[_Shape], where: str = "") -> _Shape:
     """`value` as `shape`. `where` is its path in the body. Fields that the shape lacks are ignored."""
     try:
@@ -42,6 +36,17 @@ def read(value: object, shape: type[_Shape], where: str = "") -> _Shape:
 
 def invalid(where: str, cause: str) -> RequestError:
     return RequestError(f"{where}: {cause}" if where else cause, param=where or None)
+
+
+def missing(*fields: str, where: str = "") -> RequestError:
+    return invalid(where, f"Object missing required field {' or '.join(f'`{name}`' for name in fields)}")
+
+
+def within(where: str, error: RequestError) -> RequestError:
+    """The same error, seen from further out. Building paths only on failure keeps long histories cheap."""
+    if error.param is None:
+        return invalid(where, error.message)
+    return invalid(f"{where}.{error.param}", error.message.removeprefix(f"{error.param}: "))
 
 
 def check_message_count(count: int, where: str) -> None:

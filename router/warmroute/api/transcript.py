@@ -12,33 +12,15 @@ Part = str | JsonObject  # a text, or a media part in chat's shape
 _TEXT_MEDIA_TYPES = ("text/", "application/json", "application/xml")
 
 
-class _Turn:
-    """What the assistant wrote between two messages of others."""
-
-    __slots__ = ("calls", "follows_text", "reasoning", "texts")
-
-    def __init__(self) -> None:
-        self.reasoning: list[str] = []
-        self.texts: list[list[str]] = []  # each text in the pieces that calls or reasoning cut it into
-        self.calls: list[JsonObject] = []
-        self.follows_text = False
-
-    def message(self) -> JsonObject:
-        content = _content(["".join(pieces) for pieces in self.texts]) if self.texts else None
-        message: JsonObject = {"role": "assistant", "content": content}
-        if self.reasoning:
-            message["reasoning"] = "".join(self.reasoning)
-        if self.calls:
-            message["tool_calls"] = self.calls
-        return message
-
-
 class Transcript:
     """Adjacent reasoning, text and calls make one assistant turn, as the model wrote them."""
 
     def __init__(self) -> None:
         self._messages: list[JsonObject] = []
-        self._turn: _Turn | None = None
+        self._reasoning: list[str] = []
+        self._texts: list[list[str]] = []  # each text in the pieces that calls or reasoning cut it into
+        self._calls: list[JsonObject] = []
+        self._follows_text = False
 
     def add_message(self, role: str, parts: list[Part]) -> None:
         self._end_turn()
@@ -51,39 +33,42 @@ class Transcript:
         )
 
     def add_text(self, text: str) -> None:
-        turn = self._turn = self._turn or _Turn()
-        if turn.follows_text or not turn.texts:
-            turn.texts.append([])
-        turn.texts[-1].append(text)
-        turn.follows_text = True
+        if self._follows_text or not self._texts:
+            self._texts.append([text])
+        else:
+            self._texts[-1].append(text)
+        self._follows_text = True
 
     def add_reasoning(self, text: str) -> None:
         if text:
-            turn = self._turn = self._turn or _Turn()
-            turn.reasoning.append(text)
-            turn.follows_text = False
+            self._reasoning.append(text)
+            self._follows_text = False
 
     def add_call(self, call_id: str, name: str, arguments: object) -> None:
-        function = {
-            "name": name,
-            "arguments": arguments if isinstance(arguments, str) else json_text(arguments),
-        }
-        turn = self._turn = self._turn or _Turn()
-        turn.calls.append({"id": inward_call_id(call_id), "type": "function", "function": function})
-        turn.follows_text = False
+        """`arguments` stay as they came, text or object: the renderer reads both, and mends the rest."""
+        function = {"name": name, "arguments": arguments}
+        self._calls.append({"id": inward_call_id(call_id), "type": "function", "function": function})
+        self._follows_text = False
 
     def messages(self) -> list[JsonObject]:
         self._end_turn()
         return self._messages
 
     def _end_turn(self) -> None:
-        if self._turn:
-            self._messages.append(self._turn.message())
-            self._turn = None
+        if not (self._texts or self._calls or self._reasoning):
+            return
+        message: JsonObject = {"role": "assistant", "content": None}
+        if self._texts:
+            message["content"], self._texts = _content(list(map("".join, self._texts))), []
+        if self._reasoning:
+            message["reasoning"], self._reasoning = "".join(self._reasoning), []
+        if self._calls:
+            message["tool_calls"], self._calls = self._calls, []
+        self._messages.append(message)
 
 
 def json_text(value: object) -> str:
-    """Spaced as models write it, since some templates keep the text of a call's arguments."""
+    """On one line, and spaced as models write it."""
     return msgspec.json.format(msgspec.json.encode(value), indent=0).decode()
 
 
@@ -91,9 +76,9 @@ def image_part(url: str) -> JsonObject:
     return {"type": "image_url", "image_url": {"url": url}}
 
 
-def left_out(what: str, repair: str, repairs: list[str]) -> str:
+def left_out(what: str, repairs: list[str]) -> str:
     """The note that stands where something unusable was, so that the model does not imagine it."""
-    repairs.append(repair)
+    repairs.append("unreadable_file")
     return f"[{what} was left out: this server cannot read it.]"
 
 
