@@ -132,11 +132,14 @@ class Worker:
             exchange.abort(reason)
 
     def describe(self) -> JsonObject:
+        # Any replica may be asked, by an operator who waits for a drained worker to fall idle.
+        peer_inflight = sum(target.peer_inflight for target in self.targets)
         row = {
             "url": self.url,
             "state": self.state,
             "reason": self.reason,
-            "inflight": self.inflight,
+            "inflight": self.inflight + peer_inflight,
+            "peer_inflight": peer_inflight,
             "render_version": self.render_version,
             "warnings": self.warnings,
             "ranks": [_describe_rank(rank) for rank in self.ranks],
@@ -175,9 +178,9 @@ def _describe_rank(rank: Rank) -> JsonObject:
     return {
         "rank": rank.number,
         "inflight": rank.target.inflight,
-        "peer_inflight": rank.target.peer_inflight,
         "inflight_tokens": rank.target.context_tokens,
         "indexed_blocks": rank.target.index.block_count,
+        "offloaded_blocks": rank.target.index.offloaded_block_count,
         "running": rank.load and int(rank.load.running),
         "waiting": rank.load and int(rank.load.waiting),
         "kv_usage": rank.load and rank.load.kv_usage,
