@@ -1,0 +1,200 @@
+"""Why a prompt's uncached tokens were uncached.
+
+Earlier prompts are remembered as block keys, four bits of each token id and digests. No text is kept.
+"""
+
+from __future__ import annotations
+
+import enum
+from array import array
+from bisect import bisect_left, bisect_right
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from os.path import commonprefix
+
+from msgspec import Struct
+from xxhash import xxh3_64_intdigest
+
+from warmroute.request import JsonObject
+from warmroute.routing.job import Lease
+from warmroute.routing.keys import TOKEN_BYTES, TokenPrefix
+
+_TAIL_TOKENS = 12  # a generation prompt, which the next turn may spell differently
+_OPENING_TOKENS = 32  # two conversations may start alike for this long
+_TURNS_LOOKED_BACK = 3
+_FINGERPRINT_CHARS = 256
+_MAX_TURNS = 32_768
+_TRAIL_OVERHEAD_BYTES = 400
+_MARK_OF_BYTE = bytes(byte * 167 % 251 % 16 for byte in range(256))
+
+
+class Cause(enum.StrEnum):
+    NEW = "new"
+    EVICTED = "evicted"
+    BUSY = "busy"  # another worker had it, and cost more all the same
+    CHANGED = "changed"  # the client, or the template, changed earlier content
+
+
+class Miss(Struct):
+    tokens: dict[str, int]  # by cause, without zeros; they add up to the uncached tokens
+    diverged_at_message: int | None = None
+
+
+class _Trail(Struct, gc=False):
+    """What one line of prompts added to those before it. It is found by the key of its first block."""
+
+    keys: array[int]
+    marks: bytearray  # one for each token, to find where in a block two prompts part
+    message_count: int  # of the prompt that ends it
+
+
+class Sighting(Struct):
+    """How a prompt stood to earlier ones when it arrived."""
+
+    prefix: TokenPrefix
+    seen_tokens: int  # what would be cached if nothing were ever evicted
+    parted_at: int  # its first token that no earlier prompt had
+    previous_tokens: int = 0  # the length of a known turn of this conversation, which it fails to extend
+    # It leaves an earlier prompt halfway: its first user message and its last reply, by position.
+    history: tuple[int, int] | None = None
+
+    def explain(
+        self, lease: Lease, prompt_tokens: int, cached_tokens: int, message_starts: Callable[[], list[int]]
+    ) -> Miss:
+        """`message_starts` is slow, and is called only if earlier content may have changed."""
+        covered = min(cached_tokens, prompt_tokens)
+        reach = {Cause.BUSY: covered, Cause.EVICTED: self.seen_tokens}  # each cause explains up to here
+        if lease.best_cached_tokens > lease.predicted_cached_tokens:
+            reach[Cause.BUSY] = lease.best_cached_tokens
+        if not self.prefix.exact and cached_tokens > 0.9 * self.seen_tokens:
+            reach[Cause.EVICTED] = covered  # the worker counts other tokens than ours
+        reach[Cause.CHANGED], message = self._change(max(covered, *reach.values()), message_starts)
+        reach[Cause.NEW] = prompt_tokens
+        tokens = {}
+        for cause, end in reach.items():
+            if (count := min(end, prompt_tokens) - covered) > 0:
+                tokens[cause.value] = count
+                covered += count
+        return Miss(tokens, message if Cause.CHANGED in tokens else None)
+
+    def _change(self, explained: int, message_starts: Callable[[], list[int]]) -> tuple[int, int | None]:
+        """How far the prompt would have been cached but for a change, and the message that has it."""
+        if self.previous_tokens > explained:
+            return self.previous_tokens, max(bisect_right(message_starts(), self.parted_at) - 1, 0)
+        # A hit past the parting means that the prompt before this one went through another replica.
+        if self.history is None or explained > self.parted_at:
+            return 0, None
+        starts, (first_user, last_reply) = message_starts(), self.history
+        own_from = min(starts[first_user] + _OPENING_TOKENS, starts[first_user + 1])
+        if own_from <= self.parted_at < starts[last_reply]:
+            return starts[last_reply], bisect_right(starts, self.parted_at) - 1
+        return 0, None
+
+
+class MissAnalyst:
+    """One model's recent prompts, bounded in bytes."""
+
+    def __init__(self, max_bytes: int = 48 << 20) -> None:
+        self._free_bytes = max_bytes
+        self._block_tokens = 0
+        self._trails: OrderedDict[int, _Trail] = OrderedDict()
+        self._turn_tokens: OrderedDict[int, int] = OrderedDict()  # by the fingerprint of a turn's ending
+
+    def observe(self, lease: Lease, messages: Sequence[JsonObject] = ()) -> Sighting:
+        """Call it once for each prompt, when it is first placed."""
+        prefix = lease.job.prefix
+        assert isinstance(prefix, TokenPrefix)
+        size = self._block_tokens = self._block_tokens or lease.target.index.block_tokens
+        keys = prefix.keys(size)
+        depth, trail, offset = self._follow(keys)
+        marks = prefix.tokens[depth * size * TOKEN_BYTES :: TOKEN_BYTES].translate(_MARK_OF_BYTE)
+        known_marks = trail.marks[offset * size : (offset + 1) * size + _TAIL_TOKENS] if trail else b""
+        alike = len(commonprefix([marks[:size], bytes(known_marks)]))
+        sighting = Sighting(prefix, min(depth, (prefix.token_count - 1) // size) * size, depth * size + alike)
+        if messages:
+            leaves_halfway = len(known_marks) - alike > _TAIL_TOKENS
+            extended_count = trail.message_count if trail and not leaves_halfway else 0
+            self._compare_turns(sighting, messages, extended_count, leaves_halfway)
+        self._remember(keys[depth:], marks, trail, offset, len(messages))
+        return sighting
+
+    def _follow(self, keys: Sequence[int]) -> tuple[int, _Trail | None, int]:
+        """How many blocks are known, the trail that has the last of them, and how many of them it has."""
+        depth, offset, path = 0, 0, []
+        while depth < len(keys) and (trail := self._trails.get(keys[depth])):
+            path.append(keys[depth])
+            offset = _shared_blocks(trail.keys, keys, depth)
+            depth += offset
+        for key in reversed(path):
+            self._trails.move_to_end(key)
+        return depth, self._trails[path[-1]] if path else None, offset
+
+    def _compare_turns(
+        self, sighting: Sighting, messages: Sequence[JsonObject], extended_count: int, leaves_halfway: bool
+    ) -> None:
+        root, count = sighting.prefix.root, len(messages)
+        ending = _fingerprint(root, messages, count)
+        replies = _last_replies(messages)  # an earlier turn's prompt ended before each of them
+        if replies and extended_count not in (count, replies[0]):
+            endings = [ending, *(_fingerprint(root, messages, reply) for reply in replies)]
+            previous_tokens = next(filter(None, map(self._turn_tokens.get, endings)), 0)
+            if previous_tokens > sighting.parted_at + _TAIL_TOKENS:
+                sighting.previous_tokens = previous_tokens
+            first_user = next((at for at, each in enumerate(messages) if each.get("role") == "user"), count)
+            if leaves_halfway and first_user < replies[0]:
+                sighting.history = first_user, replies[0]
+        self._turn_tokens.pop(ending, None)
+        self._turn_tokens[ending] = sighting.prefix.token_count
+        if len(self._turn_tokens) > _MAX_TURNS:
+            self._turn_tokens.popitem(last=False)
+
+    def _remember(
+        self, new_keys: array[int], marks: bytes, trail: _Trail | None, offset: int, message_count: int
+    ) -> None:
+        if trail and offset == len(trail.keys):
+            self._free_bytes += _size(trail)
+            trail.keys += new_keys
+            trail.marks[offset * self._block_tokens :] = marks
+            trail.message_count = message_count
+        elif new_keys:
+            trail = self._trails[new_keys[0]] = _Trail(new_keys, bytearray(marks), message_count)
+        else:
+            return
+        self._free_bytes -= _size(trail)
+        while self._free_bytes < 0:
+            self._free_bytes += _size(self._trails.popitem(last=False)[1])
+
+
+def _size(trail: _Trail) -> int:
+    return _TRAIL_OVERHEAD_BYTES + len(trail.marks) + len(trail.keys) * trail.keys.itemsize
+
+
+def _shared_blocks(own: Sequence[int], keys: Sequence[int], depth: int) -> int:
+    """How far `own` equals `keys[depth:]`. Keys are chained, so once they differ they go on differing."""
+    length = min(len(own), len(keys) - depth)
+    if own[length - 1] == keys[depth + length - 1]:
+        return length
+    return bisect_left(range(length), True, key=lambda at: own[at] != keys[depth + at])
+
+
+def _last_replies(messages: Sequence[JsonObject]) -> list[int]:
+    replies: list[int] = []
+    for at in range(len(messages) - 1, 0, -1):
+        if messages[at].get("role") == "assistant":
+            replies.append(at)
+            if len(replies) == _TURNS_LOOKED_BACK:
+                break
+    return replies
+
+
+def _fingerprint(root: int, messages: Sequence[JsonObject], count: int) -> int:
+    """Knows a turn by the last two of its `count` messages, whatever has changed ahead of them."""
+    words = []
+    for message in messages[max(count - 2, 0) : count]:
+        if message.get("role") not in ("system", "developer"):
+            content = message.get("content")
+            parts = content if isinstance(content, list) else [content]
+            texts = [part.get("text") if isinstance(part, dict) else part for part in parts]
+            words += [text[-_FINGERPRINT_CHARS:] for text in texts if isinstance(text, str)]
+            words.append(str(message.get("tool_call_id")))
+    return xxh3_64_intdigest("\0".join(words).encode(errors="replace"), root)
