@@ -1,0 +1,140 @@
+"""Where a job should go: the seconds that it would cost, itself and others, on each target.
+
+The weights were tuned by trace replay; docs/routing.md explains the terms.
+"""
+
+from collections.abc import Sequence
+from random import Random
+
+from warmroute.routing.job import Cost, Demand
+from warmroute.routing.lineage import Lineage
+from warmroute.routing.speeds import DECODE_DOUBLING_TOKENS, FleetSpeeds, prefill_work
+from warmroute.routing.target import Target
+
+# A second of prefill costs each running request, and each queued one per target, this much.
+_STALL_WEIGHT = 0.15
+_QUEUE_WEIGHT = 0.5
+_DECODE_WEIGHT = 0.3
+_EVICTION_WEIGHT = 1.0
+# Computing again what another target holds also doubles its memory, so it counts this much more.
+_RECOMPUTE_WEIGHT = 1.0
+_CROWDING_WEIGHT = 0.1
+# Loading a token from a slower tier, as a share of computing it.
+_OFFLOAD_SHARE = 0.2
+# A conversation leaves an idle target only if that is this many times dearer than another.
+_IDLE_HOME_FACTOR = 4.0
+
+
+class CostModel:
+    def __init__(self, lineage: Lineage, speeds: FleetSpeeds, random: Random) -> None:
+        self._lineage = lineage
+        self._speeds = speeds
+        self._random = random.random
+        self._placements = 0
+        self.target_count = 1
+
+    def costs(
+        self,
+        demand: Demand,
+        targets: Sequence[Target],
+        ahead_s: dict[Target, float],
+        queue_length: int,
+        now: float,
+    ) -> list[Cost]:
+        """`ahead_s` is the prefill of queued jobs that would go to a target before this one."""
+        prefix = demand.job.prefix
+        prompt_tokens = prefix.token_count
+        cached = [target.index.cached_tokens(prefix) for target in targets]
+        best_cached = max(cached)
+        common_tokens, free_tokens = self._common_tokens(demand)
+        has_home = best_cached > common_tokens
+        least_work = prefill_work(max(best_cached, free_tokens), prompt_tokens)
+        fleet_unit_s = self._speeds.prefill.unit_s
+        crowding_unit_s = _CROWDING_WEIGHT * least_work * fleet_unit_s
+        token_s = prefill_work(0, prompt_tokens) / max(prompt_tokens, 1) * fleet_unit_s
+        queue_weight = _QUEUE_WEIGHT * queue_length / self.target_count
+        output_tokens = demand.output_tokens
+        costs = []
+        for target, cached_tokens in zip(targets, cached, strict=True):
+            start = max(cached_tokens, free_tokens)
+            offloaded = target.index.offloaded_tokens(prefix) * (1 - _OFFLOAD_SHARE)
+            work = prefill_work(max(start, cached_tokens + offloaded), prompt_tokens)
+            unit_s = target.prefill.unit_s
+            prefill_s = work * unit_s
+            batch = target.sequences + target.foreign_requests
+            context_tokens = target.context_tokens + target.foreign_tokens + prompt_tokens * (1 + batch)
+            lifetime_s = output_tokens * target.decode.unit_s
+            decode_s = _DECODE_WEIGHT * lifetime_s * (1 + context_tokens / DECODE_DOUBLING_TOKENS)
+            wait_s = ahead_s.get(target, 0.0)
+            if batch:
+                wait_s += target.backlog_s(now)
+                if shortfall := memory_shortfall(demand, target):
+                    wait_s += lifetime_s * (1 + 8 * shortfall / target.memory.capacity_tokens)
+            delay_s = prefill_s * (_STALL_WEIGHT * batch + queue_weight)
+            if work > least_work:
+                delay_s += _RECOMPUTE_WEIGHT * (work - least_work) * unit_s
+            eviction_s = _EVICTION_WEIGHT * token_s * self.wanted_tokens_lost(demand, target, start, now)
+            at_home = has_home and cached_tokens == best_cached
+            crowding_s = 0.0 if at_home else crowding_unit_s * self._crowding(target)
+            total_s = wait_s + prefill_s + delay_s + decode_s + eviction_s + crowding_s
+            if at_home and not batch:
+                total_s = min(total_s, total_s / _IDLE_HOME_FACTOR + wait_s)
+            costs.append(
+                Cost(
+                    target,
+                    cached_tokens,
+                    wait_s,
+                    prefill_s,
+                    delay_s,
+                    decode_s,
+                    eviction_s,
+                    crowding_s,
+                    total_s,
+                )
+            )
+        return costs
+
+    def wanted_tokens_lost(self, demand: Demand, target: Target, cached_tokens: int, now: float) -> float:
+        memory = target.memory
+        idle_tokens = min(memory.idle_tokens, target.index.block_count * target.index.block_tokens)
+        blank_tokens = memory.capacity_tokens - memory.held_tokens - target.foreign_tokens - idle_tokens
+        evicted = demand.job.prefix.token_count - cached_tokens - max(blank_tokens, 0)
+        return memory.wanted_tokens_lost(evicted, self._lineage.pauses, now) if evicted > 0 else 0.0
+
+    def note_placement(self, cost: Cost) -> None:
+        if cost.crowding_s:
+            target = cost.target
+            target.placements = self._recent_placements(target) + 1
+            self._placements += 1
+            target.placed_at = self._placements
+
+    def _recent_placements(self, target: Target) -> float:
+        return target.placements * (1 - 0.5 / self.target_count) ** (self._placements - target.placed_at)
+
+    def _crowding(self, target: Target) -> float:
+        """Favours empty targets, but none many times running. The random part parts replicas' choices."""
+        memory = target.memory
+        fill = (memory.held_tokens + memory.idle_tokens) / memory.capacity_tokens
+        return fill + self._recent_placements(target) + 0.01 * self._random()
+
+    def _common_tokens(self, demand: Demand) -> tuple[int, int]:
+        """The start that the prompt shares with many others, and how much of it is free to copy.
+
+        A start deserves as large a share of the targets as it has of the traffic. Until it has that,
+        computing it once more is an investment and not this job's cost.
+        """
+        common = demand.visit.common
+        if common is None:
+            return 0, 0
+        tokens = common.end * self._lineage.block_tokens
+        copies = [copy.holders or (copy.cohort and copy.cohort.tokens) for copy in common.copies.values()]
+        scarce = sum(map(bool, copies)) + 0.5 < demand.visit.common_share * self.target_count
+        return tokens, min(tokens, demand.job.prefix.token_count - 1) if scarce else 0
+
+
+def memory_shortfall(demand: Demand, target: Target) -> int:
+    """The tokens that running requests must free before the job fits."""
+    memory = target.memory
+    needed = demand.job.prefix.token_count + int(demand.output_tokens) * demand.job.choice_count
+    shortfall = needed + memory.held_tokens + target.foreign_tokens - memory.capacity_tokens
+    return max(shortfall - memory.held_part(demand.visit.tip), 0) if shortfall > 0 else 0
