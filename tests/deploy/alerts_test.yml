@@ -3,6 +3,7 @@ rule_files: [../../deploy/prometheus/alerts.yml]
 
 tests:
   - name: routers
+    interval: 1m
     input_series:
       - { series: 'up{job="warmroute",instance="a"}', values: 0x20 }
       - { series: 'up{job="warmroute",instance="b"}', values: 1x10 0x10 }
@@ -35,6 +36,7 @@ tests:
       - { alertname: WarmrouteReloadRefused, eval_time: 20m, exp_alerts: [] }
 
   - name: workers
+    interval: 1m
     input_series:
       - { series: 'warmroute_model_info{model="served"}', values: 1x20 }
       - { series: 'warmroute_model_info{model="empty"}', values: 1x20 }
@@ -77,6 +79,7 @@ tests:
             exp_annotations: { summary: KV events from lossy keep being lost beyond replay. }
 
   - name: traffic
+    interval: 1m
     input_series:
       - { series: 'warmroute_requests_total{model="bad",status="200",outcome="ok"}', values: 0+95x30 }
       - { series: 'warmroute_requests_total{model="bad",status="200",outcome="worker_failed"}', values: 0+5x30 }
