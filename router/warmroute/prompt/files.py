@@ -13,6 +13,7 @@ _log = logging.getLogger(__name__)
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _FILE_SUFFIXES = (".gguf", ".json", ".model", ".tiktoken")
+_CACHE_MARKS = ("tokenizer.json", "tokenizer_config.json", "tekken.json")
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -106,10 +107,17 @@ def _refuse_pointer(path: Path) -> Path:
 
 class _HubRepository:
     def __init__(self, name: str, revision: str | None) -> None:
+        from huggingface_hub import try_to_load_from_cache
+
         self._name = name
         self._revision = revision
         self._paths: dict[str, Path | None] = {}
         self._is_unreachable = False
+        try:
+            cached = [try_to_load_from_cache(name, file, revision=revision) for file in _CACHE_MARKS]
+        except ValueError as error:
+            raise SetupError(f"{name!r} is not a folder, a file or a hub id") from error
+        self._was_cached = any(isinstance(path, str) for path in cached)
 
     def download(self, name: str) -> Path | None:
         if name not in self._paths:
@@ -145,14 +153,9 @@ class _HubRepository:
 
     def _go_on_from_cache(self, name: str, error: Exception) -> None:
         """Without the hub, a model that was downloaded before is taken to have only its cached files."""
-        from huggingface_hub import try_to_load_from_cache
-
         if self._is_unreachable:
             return
-        marks = ("config.json", "params.json", "tokenizer.json")
-        if not any(
-            isinstance(try_to_load_from_cache(self._name, n, revision=self._revision), str) for n in marks
-        ):
+        if not self._was_cached:
             raise SetupError(
                 f"{self._name} is not a folder here, is not in the hub's cache, and cannot be downloaded: "
                 f"{first_line(error.__cause__ or error)}"

@@ -31,7 +31,7 @@ class CutRule(msgspec.Struct, frozen=True):
     before: str  # the inside of a regular expression's character class
     after: str  # the characters themselves
     except_pairs: frozenset[str] = frozenset()
-    # Classes of ASCII characters. A long run of one lies in one word, whose other end a cut there leaves alone.
+    # Classes of ASCII characters. A long run of one lies in one word, and a cut in it moves no word's end.
     word_classes: tuple[str, ...] = ()
 
 
@@ -42,7 +42,7 @@ class Vocabulary(abc.ABC):
     size: int
     fingerprint: str  # a digest of all that decides ids, and of nothing else
     added_tokens: Mapping[str, AddedToken]
-    # Added tokens that the model has no row for, such as the image token of a text-only Gemma. They stay text.
+    # Added tokens that the model has no row for, such as a text-only Gemma's image token. They stay text.
     dropped_tokens: frozenset[str]
     prefix_ids: tuple[int, ...]  # what add_special_tokens puts before the text
     suffix_ids: tuple[int, ...] = ()

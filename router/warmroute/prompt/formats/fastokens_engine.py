@@ -41,11 +41,13 @@ def from_tokenizer(reference: tokenizers.Tokenizer, pipeline: Pipeline) -> TextE
 def from_ranks(ranks: Mapping[bytes, int], pattern: str) -> TextEngine:
     import fastokens
 
-    # It reads ranks only from a file, and only in the plainest form.
+    # It reads ranks only from a file, and only if they start at zero, which Tekken's do not.
+    first = min(ranks.values())
     with tempfile.NamedTemporaryFile(suffix=".tiktoken") as file:
-        file.writelines(b"%s %d\n" % (base64.b64encode(token), rank) for token, rank in ranks.items())
+        file.writelines(b"%s %d\n" % (base64.b64encode(token), rank - first) for token, rank in ranks.items())
         file.flush()
-        return _encoder(fastokens.Tokenizer.from_tiktoken(file.name, pattern, {}))
+        encode = _encoder(fastokens.Tokenizer.from_tiktoken(file.name, pattern, {}))
+    return (lambda text: array("I", [first + rank for rank in encode(text)])) if first else encode
 
 
 def _encoder(engine: fastokens.Tokenizer) -> TextEngine:

@@ -170,5 +170,8 @@ def _build_reference(definition: JsonObject, added: Mapping[str, AddedToken], so
 def _describe_model(model: JsonObject) -> JsonObject:
     described = {key: value for key, value in model.items() if value and key != "type"}
     if "merges" in described:
-        described["merges"] = [m if isinstance(m, str) else " ".join(m) for m in described["merges"]]
+        # Older files spell a merge as one string. Joining all of them also makes the digest quick.
+        described["merges"] = "\0".join(m if isinstance(m, str) else " ".join(m) for m in model["merges"])
+    if isinstance(vocab := model["vocab"], dict):
+        described["vocab"] = ["\0".join(sorted(vocab, key=vocab.__getitem__)), sorted(vocab.values())]
     return described

@@ -1,0 +1,304 @@
+"""Model folders and hub repositories, as people have them."""
+
+import hashlib
+import http.server
+import json
+import threading
+
+import pytest
+from tokenizers import Tokenizer, processors
+
+from tests.support.models import TINY_TEMPLATE, tiny_model
+from warmroute.errors import SetupError
+from warmroute.prompt.checkpoint import load_checkpoint
+from warmroute.settings import RenderSettings
+
+LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 2104556\n"
+
+
+def load(model, **settings):
+    return load_checkpoint(RenderSettings(model=str(model), **settings))
+
+
+def refusal(model, **settings):
+    with pytest.raises(SetupError) as caught:
+        load(model, **settings)
+    assert "\n" not in str(caught.value)
+    return str(caught.value)
+
+
+def edit_tokenizer(folder, change):
+    definition = json.loads((folder / "tokenizer.json").read_text())
+    change(definition)
+    (folder / "tokenizer.json").write_text(json.dumps(definition))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("config", "generation", "expected"),
+    [
+        ({"eos_token_id": None}, None, (2,)),
+        ({"eos_token_id": 0}, None, (0, 2)),
+        ({"eos_token_id": []}, {"eos_token_id": None}, (2,)),
+        ({"eos_token_id": [5, 1]}, {"eos_token_id": [7, 0]}, (0, 1, 2, 5, 7)),
+        ({"eos_token_id": 3, "text_config": {"eos_token_id": 4}}, {}, (2, 3, 4)),
+    ],
+)
+def test_stop_ids_are_the_union_of_all_sources(tmp_path, config, generation, expected):
+    assert (
+        load(tiny_model(tmp_path, config=config, files={"generation_config.json": generation})).stop_ids
+        == expected
+    )
+
+
+@pytest.mark.parametrize("value", [True, [2, False], -1, 692, [2, 10**6], "2", 2.0, [[2]]])
+@pytest.mark.parametrize(
+    ("file", "key"),
+    [
+        ("config.json", "eos_token_id"),
+        ("config.json", "text_config.eos_token_id"),
+        ("generation_config.json", "eos_token_id"),
+    ],
+)
+def test_a_bad_stop_id_is_refused_with_its_file_and_key(tmp_path, value, file, key):
+    content = {"text_config": {"eos_token_id": value}} if "." in key else {key: value}
+    assert refusal(tiny_model(tmp_path, files={file: content})).startswith(
+        f"{file} of {tmp_path}: {key} holds"
+    )
+
+
+def test_the_tokenizers_stop_token(tmp_path):
+    as_object = {"eos_token": {"__type": "AddedToken", "content": "<|endoftext|>"}}
+    assert load(tiny_model(tmp_path, tokenizer_config=as_object)).stop_ids == (0, 2)
+    assert (
+        load(tiny_model(tmp_path, tokenizer_config={"eos_token": None}, config={"eos_token_id": []})).stop_ids
+        == ()
+    )
+    assert "eos_token '</s>' is not in the vocabulary" in refusal(
+        tiny_model(tmp_path, tokenizer_config={"eos_token": "</s>"})
+    )
+
+
+def test_where_templates_come_from(tmp_path):
+    named = [{"name": "default", "template": "A"}, {"name": "tool_use", "template": "B"}]
+    assert load(tiny_model(tmp_path, template=None)).templates == {}
+    assert load(tiny_model(tmp_path, template=None, tokenizer_config={"chat_template": "A"})).templates == {
+        "default": "A"
+    }
+    in_list = tiny_model(tmp_path, template=None, tokenizer_config={"chat_template": named})
+    assert load(in_list).templates == {"default": "A", "tool_use": "B"}
+    (tmp_path / "chat_template.json").write_text('{"chat_template": "P"}')
+    assert load(tmp_path).processor_template == "P"
+    files = {"additional_chat_templates/rag.jinja": "D"}
+    in_files = tiny_model(tmp_path, template="C", tokenizer_config={"chat_template": named}, files=files)
+    assert load(in_files).templates == {"default": "C", "rag": "D"}
+
+
+@pytest.mark.parametrize(
+    ("config", "expected"),
+    [
+        ({"max_position_embeddings": None}, None),
+        ({"text_config": {"max_position_embeddings": 4096}}, 4096),
+        (
+            {
+                "max_position_embeddings": 40960,
+                "rope_scaling": {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768},
+            },
+            131072,
+        ),
+        ({"rope_scaling": {"rope_type": "llama3", "factor": 8.0}}, 131072),
+    ],
+)
+def test_context_length(tmp_path, config, expected):
+    assert load(tiny_model(tmp_path, config=config)).context_tokens == expected
+
+
+def test_added_and_special_tokens_agree_with_transformers(tmp_path):
+    from transformers import AutoTokenizer
+
+    declared = {"2": {"content": "<|im_end|>", "special": True, "rstrip": True, "normalized": False}}
+    declared["692"] = {"content": "<|late|>", "special": True, "normalized": False}
+    overrides = {"added_tokens_decoder": declared, "bos_token": "hello", "add_bos_token": True}
+    folder = tiny_model(tmp_path, tokenizer_config=overrides, config={"vocab_size": 700})
+    ours, theirs = load(folder), AutoTokenizer.from_pretrained(folder)
+    text = "Othello<|im_end|>\n <|late|> x"
+    assert ours.special_tokens == theirs.special_tokens_map
+    assert [*ours.vocabulary.prefix_ids, *ours.vocabulary.encode(text)] == theirs.encode(text)
+
+
+def test_what_the_post_processor_adds_is_kept_apart(tmp_path):
+    tokenizer = Tokenizer.from_file(str(tiny_model(tmp_path) / "tokenizer.json"))
+    expected = tokenizer.encode("hello world again").ids
+    tokenizer.post_processor = processors.TemplateProcessing("B $A E", special_tokens=[("B", 0), ("E", 2)])
+    tokenizer.enable_truncation(3)
+    tokenizer.enable_padding(length=9)
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    vocabulary = load(tmp_path).vocabulary
+    assert (vocabulary.prefix_ids, vocabulary.encode("hello world again"), vocabulary.suffix_ids) == (
+        (0,),
+        expected,
+        (2,),
+    )
+
+
+def test_no_id_lies_outside_the_models_vocabulary(tmp_path):
+    declared = {"added_tokens_decoder": {"692": {"content": "<image>", "special": True}}}
+    vocabulary = load(tiny_model(tmp_path, tokenizer_config=declared)).vocabulary
+    assert max(vocabulary.encode("<image>")) < vocabulary.size == 692
+    assert vocabulary.dropped_tokens == {"<image>"}
+    assert "another model's tokenizer" in refusal(tiny_model(tmp_path, config={"vocab_size": 600}))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_files_as_people_save_them(tmp_path, encoding):
+    original = load(tiny_model(tmp_path / "original"))
+    folder = tiny_model(tmp_path / "saved again")
+    for path in folder.iterdir():
+        text = path.read_text("utf-8")
+        if path.suffix == ".json":
+            text = json.dumps(json.loads(text), indent="\t", sort_keys=True, ensure_ascii=False)
+        path.write_text(text, encoding, newline="\r\n")
+    saved = load(folder)
+    assert saved.vocabulary.fingerprint == original.vocabulary.fingerprint
+    assert (saved.templates, saved.stop_ids) == ({"default": TINY_TEMPLATE}, (2,))
+
+
+def as_an_older_release_wrote_it(definition):
+    model = definition["model"]
+    model["merges"] = [" ".join(pair) for pair in model["merges"]]
+    model["continuing_subword_prefix"] = ""
+    del model["ignore_merges"], model["byte_fallback"]
+    definition["normalizer"] = {"type": "Sequence", "normalizers": []}
+    definition["pre_tokenizer"]["pretokenizers"][1]["trim_offsets"] = False
+
+
+def test_the_fingerprint_is_stable(tmp_path):
+    """Routers and workers of different releases compare it, so the value itself is pinned."""
+    assert load(tiny_model(tmp_path)).vocabulary.fingerprint[:16] == "4c1384a1fc88d3a9"
+    assert (
+        load(edit_tokenizer(tmp_path, as_an_older_release_wrote_it)).vocabulary.fingerprint[:16]
+        == "4c1384a1fc88d3a9"
+    )
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda d: d["model"]["merges"].reverse(),
+        lambda d: d["model"].update(ignore_merges=True),
+        lambda d: d["model"]["vocab"].update(a=d["model"]["vocab"]["b"], b=d["model"]["vocab"]["a"]),
+        lambda d: d["added_tokens"][2].update(rstrip=True),
+        lambda d: d["pre_tokenizer"]["pretokenizers"][0]["pattern"].update(Regex=r"\w+"),
+        lambda d: d.update(normalizer={"type": "NFC"}),
+    ],
+)
+def test_the_fingerprint_follows_all_that_decides_ids(tmp_path, change):
+    before = load(tiny_model(tmp_path)).vocabulary.fingerprint
+    assert load(edit_tokenizer(tmp_path, change)).vocabulary.fingerprint != before
+
+
+def test_the_tokenizer_may_come_from_another_folder_or_file(tmp_path):
+    model = tiny_model(tmp_path / "model", config={"vocab_size": 800, "eos_token_id": 1})
+    other = tiny_model(tmp_path / "other", words=["tangerine"], template="T")
+    for tokenizer in (other, other / "tokenizer.json"):
+        checkpoint = load(model, tokenizer=str(tokenizer))
+        assert len(checkpoint.vocabulary.encode(" tangerine")) == 1
+        assert (checkpoint.templates, checkpoint.stop_ids) == ({"default": "T"}, (1, 2))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("tokenizer.json", LFS_POINTER, "Git LFS pointer"),
+        ("tokenizer.json", '{"model": {"vocab": {"a"', "not valid JSON"),
+        ("tokenizer.json", "", "not valid JSON"),
+        ("tokenizer.json", "{}", "it has no 'model'"),
+        ("tokenizer.json", {"model": {"vocab": {"a": 0}, "merges": ["a b"]}}, "not a usable tokenizer"),
+        ("config.json", [], "must hold a JSON object"),
+        ("tokenizer_config.json", {"chat_template": 7}, "chat_template"),
+        ("tokenizer_config.json", {"added_tokens_decoder": ["x"]}, "added_tokens_decoder"),
+        (
+            "tokenizer_config.json",
+            {"added_tokens_decoder": {"9": {"content": "<x>"}}},
+            "do not belong together",
+        ),
+    ],
+)
+def test_a_broken_file_gets_one_line_that_names_the_cause(tmp_path, name, content, cause):
+    message = refusal(tiny_model(tmp_path, template=None, files={name: content}))
+    assert cause in message
+    assert str(tmp_path) in message
+
+
+def test_missing_files(tmp_path):
+    assert "is not a folder, a file or a hub id" in refusal(tmp_path / "absent")
+    assert "is not a folder, a file or a hub id" in refusal("absent.gguf")
+    assert "has no tokenizer.json" in refusal(tmp_path)
+    (tmp_path / "tokenizer.model").write_bytes(b"\n\x0e\n\x05<unk>\x15\0\0\0\0\x18\x02\xff")
+    assert "is a SentencePiece model" in refusal(tmp_path)
+    (tmp_path / "tokenizer.json").symlink_to(tmp_path / "blobs/absent")
+    assert "cannot read" in refusal(tmp_path)
+
+
+class Hub(http.server.BaseHTTPRequestHandler):
+    """Serves single files, and like a mirror has no listing."""
+
+    def do_HEAD(self):
+        _, _owner, repository, _resolve, revision, name = self.path.split("/", 5)
+        path = self.server.folder / name
+        status, code = {"gated": (401, "GatedRepo"), "absent": (401, "RepoNotFound")}.get(
+            repository, (200, "")
+        )
+        if status == 200 and revision != "main":
+            status, code = 404, "RevisionNotFound"
+        if status == 200 and not path.exists():
+            status, code = 404, "EntryNotFound"
+        body = path.read_bytes() if status == 200 else b""
+        etag = hashlib.sha1(body).hexdigest()
+        self.send_response(status)
+        headers = {"X-Error-Code": code, "X-Repo-Commit": "a" * 40, "ETag": etag, "Content-Length": len(body)}
+        for header, value in headers.items():
+            self.send_header(header, str(value))
+        self.end_headers()
+        return body
+
+    def do_GET(self):
+        self.wfile.write(self.do_HEAD())
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    from huggingface_hub import constants
+
+    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub)
+    server.folder = tiny_model(tmp_path / "remote", files={"generation_config.json": {"eos_token_id": 0}})
+    url = f"http://127.0.0.1:{server.server_port}"
+    monkeypatch.setattr(constants, "ENDPOINT", url)
+    monkeypatch.setattr(
+        constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}"
+    )
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+def test_a_hub_model_loads_and_then_loads_offline(hub, monkeypatch):
+    expected = load(hub.folder).vocabulary.fingerprint
+    for offline in (False, True):
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", offline)
+        checkpoint = load("maker/model")
+        assert (checkpoint.vocabulary.fingerprint, checkpoint.stop_ids) == (expected, (0, 2))
+    assert "cannot be downloaded" in refusal("maker/other")
+
+
+def test_what_the_hub_refuses_gets_one_line(hub):
+    assert "maker/gated is a gated model" in refusal("maker/gated")
+    assert "neither a folder here nor a model on the hub" in refusal("maker/absent")
+    assert "has no revision 'v9'" in refusal("maker/model", revision="v9")
