@@ -160,6 +160,25 @@ def test_a_loaded_tool_is_defined_where_it_was_found():
     assert [tool["function"]["name"] for tool in after.deferred_tools] == ["deploy"]
 
 
+def test_a_system_message_may_change_tools_and_effort():
+    def change(kind, **tool):
+        return {"role": "system", "content": [{"type": kind, "tool": tool}]}
+
+    history = [
+        *HI,
+        change("tool_addition", type="tool_reference", name="deploy"),
+        change("tool_addition", type="tool_definition", definition={**READ, "name": "inline"}),
+        change("tool_removal", type="tool_reference", name="read"),
+        {"role": "system", "output_config": {"effort": "low"}},
+    ]
+    tools = [READ, {**READ, "name": "deploy", "defer_loading": True}]
+    conversation = parsed(tools=tools, messages=history, output_config={"effort": "max"}).request.input
+    _, deploy, inline, removal = (message["content"] for message in conversation.messages)
+    assert ('"name": "deploy"' in deploy, '"name": "inline"' in inline) == (True, True)
+    assert (removal, conversation.reasoning_effort) == ("The tool read was removed.", "low")
+    assert (len(conversation.tools), len(conversation.deferred_tools)) == (1, 2)
+
+
 def test_no_tool_waits_for_a_hosted_search():
     search = {"type": "tool_search_tool_regex_20251119", "name": "tool_search_tool_regex"}
     tools = [search, READ, {**READ, "name": "deploy", "defer_loading": True}]

@@ -120,6 +120,26 @@ def test_tools_may_come_as_an_item_and_be_narrowed():
     assert (conversation.tool_choice, conversation.messages) == ("required", HI)
 
 
+def test_a_tool_that_the_client_finds_is_defined_where_it_was_found():
+    tools = [{"type": "tool_search", "execution": "client", "parameters": {"type": "object"}}]
+    response = reply([call(0, "tool_search", "c1", '{"query": "read"}'), end("tool_calls")], {"tools": tools})
+    (search,) = response.output
+    assert (search.type, search.execution, search.arguments) == (
+        "tool_search_call",
+        "client",
+        {"query": "read"},
+    )
+    found = {"type": "tool_search_output", "call_id": "c1", "tools": [namespace("files")]}
+    fields = {"tools": tools, "input": [*HI, search.model_dump(), found]}
+    conversation = parsed(**fields).request.input
+    assert conversation.tools == parsed(tools=tools).request.input.tools
+    assert conversation.messages[1]["tool_calls"][0]["function"]["name"] == "tool_search"
+    assert '"name": "files__read"' in conversation.messages[2]["content"]
+    assert [tool["function"]["name"] for tool in conversation.deferred_tools] == ["files__read"]
+    (made,) = reply([call(0, "files__read", "c2", "{}"), end("tool_calls")], fields).output
+    assert (made.namespace, made.name) == ("files", "read")
+
+
 def test_a_reply_with_reasoning_text_and_parallel_calls():
     events = [KEEP_ALIVE, role(), thought("Plan"), KEEP_ALIVE, thought(" 100%."), text("On "), text("it.")]
     events += [call(0, "read", "c1"), arguments(0, '{"a": '), arguments(0, "1}"), call(1, "read", "c2")]
@@ -155,7 +175,7 @@ def test_namespaces_are_restored_from_a_table():
     fields = {"tools": [namespace("a"), namespace("b"), {**READ, "name": "a__read"}]}
     functions = [tool["function"] for tool in parsed(**fields).request.input.tools]
     names = [function["name"] for function in functions]
-    assert (names, functions[0]["description"]) == (["a__read_2", "b__read", "a__read"], "About a.")
+    assert (names, functions[0]["description"]) == (["a__read_1", "b__read", "a__read"], "About a.")
     events = [call(index, name, f"c{index}", "{}") for index, name in enumerate(names)]
     response = reply([*events, end("tool_calls")], fields)
     assert [(made.namespace, made.name) for made in response.output] == [

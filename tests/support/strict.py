@@ -62,5 +62,7 @@ def check_response_events(events):
 
 
 def _text_of(item):
+    if item["type"] == "tool_search_call":
+        return ""  # it has no deltas
     parts = item.get("content") or item.get("summary")
     return parts[0]["text"] if parts else item.get("arguments", item.get("input"))

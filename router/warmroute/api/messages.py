@@ -10,25 +10,10 @@ from warmroute.api.blocks import BlockEncoder
 from warmroute.api.dialect import Call, Encoder, ReplyContext
 from warmroute.api.messages_content import ContentReader, Message
 from warmroute.api.messages_reply import MessageWriter
+from warmroute.api.messages_tools import Choice, Tool, Toolbox
 from warmroute.api.options import Envelope, forward_sampling
-from warmroute.api.shapes import Name, Positive, check_message_count, field_names, invalid, missing, read
-from warmroute.api.tools import ToolChoice, function_tool, named_choice, settle_choice, skip_hosted
+from warmroute.api.shapes import Name, Positive, check_message_count, field_names, invalid, read
 from warmroute.request import Conversation, JsonObject, Request, WorkerRoute
-
-
-class _Tool(Struct):
-    name: Name | None = None
-    type: str | None = None
-    description: str | None = None
-    input_schema: JsonObject | None = None
-    strict: bool | None = None
-    defer_loading: bool | None = None
-
-
-class _Choice(Struct):
-    type: Literal["auto", "any", "tool", "none"]
-    name: str | None = None
-    disable_parallel_tool_use: bool | None = None
 
 
 class _Thinking(Struct):
@@ -51,8 +36,8 @@ class _Body(Envelope, kw_only=True):
     messages: list[Message]
     max_tokens: Positive | None = None
     system: str | list[JsonObject] | None = None
-    tools: list[_Tool] | None = None
-    tool_choice: _Choice | None = None
+    tools: list[Tool] | None = None
+    tool_choice: Choice | None = None
     thinking: _Thinking | None = None
     output_config: _OutputConfig | None = None
     output_format: _Format | None = None  # the older place of `output_config.format`
@@ -106,20 +91,20 @@ def _request(body: JsonObject, fields: _Body) -> Request:
 
 def _conversation(fields: _Body, repairs: list[str]) -> Conversation:
     check_message_count(len(fields.messages), "messages")
-    listed, deferred, choice = _read_tools(fields, repairs)
-    reader = ContentReader(deferred, repairs)
+    toolbox = Toolbox(fields.tools or [], fields.tool_choice, repairs)
+    reader = ContentReader(toolbox, repairs)
     messages = reader.read(fields.system, fields.messages)
     continues = _take_prefill(messages)
     check_message_count(len(messages), "messages")
     output = fields.output_config or _OutputConfig()
     return Conversation(
         messages=messages,
-        tools=listed or None,
-        deferred_tools=list(reader.loaded_tools.values()),
-        tool_choice=choice,
+        tools=toolbox.listed or None,
+        deferred_tools=list(toolbox.loaded.values()),
+        tool_choice=toolbox.choice(),
         response_format=_response_format(output.format or fields.output_format),
         thinking=fields.thinking.type != "disabled" if fields.thinking else None,
-        reasoning_effort=output.effort,
+        reasoning_effort=reader.latest_effort or output.effort,
         template_arguments=fields.chat_template_kwargs or {},
         add_generation_prompt=not continues,
         continue_final_message=continues,
@@ -134,44 +119,6 @@ def _take_prefill(messages: list[JsonObject]) -> bool:
         messages.pop()
         return False
     return True
-
-
-def _read_tools(
-    fields: _Body, repairs: list[str]
-) -> tuple[list[JsonObject], dict[str, JsonObject], ToolChoice]:
-    """The tools at the head of the prompt, those that wait to be loaded, and the choice."""
-    tools, hosted = [], []
-    for index, tool in enumerate(fields.tools or ()):
-        if tool.input_schema is None and tool.type not in (None, "custom"):
-            hosted.append(tool.name or str(tool.type))
-        elif tool.name is None:
-            raise missing("name", where=f"tools[{index}]")
-        else:
-            tools.append((tool, function_tool(tool.name, tool.description, tool.input_schema, tool.strict)))
-    skip_hosted(hosted, len(tools), repairs)
-    choice = settle_choice(_choice(fields.tool_choice), {str(tool.name) for tool, _ in tools}, hosted)
-
-    # A tool can wait only while the model has a search tool, of the client's own, to find it with.
-    can_search = not all(tool.defer_loading for tool, _ in tools) and not any(
-        name.startswith("tool_search") for name in hosted
-    )
-    forced = fields.tool_choice.name if fields.tool_choice else None
-    deferred = {
-        str(tool.name): function
-        for tool, function in tools
-        if tool.defer_loading and can_search and tool.name != forced
-    }
-    return [function for tool, function in tools if tool.name not in deferred], deferred, choice
-
-
-def _choice(given: _Choice | None) -> ToolChoice:
-    if given is None:
-        return None
-    if given.type != "tool":
-        return "required" if given.type == "any" else given.type
-    if given.name is None:
-        raise missing("name", where="tool_choice")
-    return named_choice(given.name)
 
 
 def _response_format(given: _Format | None) -> JsonObject | None:

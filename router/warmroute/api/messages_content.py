@@ -1,10 +1,10 @@
 """Anthropic's messages and content blocks, as chat messages."""
 
-from collections.abc import Mapping
 from typing import Any, Literal
 
 from msgspec import Struct
 
+from warmroute.api.messages_tools import Tool, Toolbox
 from warmroute.api.sealed import restore_reasoning
 from warmroute.api.shapes import invalid, missing, read, within
 from warmroute.api.transcript import Part, Transcript, decode_document, image_part, json_text, left_out
@@ -31,13 +31,25 @@ class Block(Struct, gc=False):
     title: str | None = None
     context: str | None = None
     tool_name: str | None = None
+    tool: Any = None
     tabs: Any = None
     state_changes: Any = None
 
 
+class _Effort(Struct):
+    effort: str | None = None
+
+
 class Message(Struct, gc=False):
     role: Literal["user", "assistant", "system"]
-    content: str | list[Block]
+    content: str | list[Block] | None = None
+    output_config: _Effort | None = None
+
+
+class _ToolChange(Struct):
+    type: str
+    name: str | None = None
+    definition: Tool | None = None
 
 
 class _Source(Struct):
@@ -49,11 +61,11 @@ class _Source(Struct):
 
 
 class ContentReader:
-    def __init__(self, deferred_tools: Mapping[str, JsonObject], repairs: list[str]) -> None:
-        self._deferred_tools = deferred_tools
+    def __init__(self, toolbox: Toolbox, repairs: list[str]) -> None:
+        self._toolbox = toolbox
         self._repairs = repairs
         self._transcript = Transcript()
-        self.loaded_tools: dict[str, JsonObject] = {}  # the deferred tools that a block has defined
+        self.latest_effort: str | None = None  # a system message may change the effort
 
     def read(self, system: Any, messages: list[Message]) -> list[JsonObject]:
         if parts := self._parts(system, "system"):
@@ -67,6 +79,12 @@ class ContentReader:
 
     def _add_message(self, message: Message) -> None:
         is_assistant, content = message.role == "assistant", message.content
+        if message.output_config:
+            self.latest_effort = message.output_config.effort or self.latest_effort
+            if not content:
+                return
+        if content is None:
+            raise missing("content")
         parts: list[Part] = []
         for position, block in enumerate([Block("text", content)] if isinstance(content, str) else content):
             try:
@@ -134,7 +152,9 @@ class ContentReader:
                 heading = filter(None, (block.title, read(block.source, str, "source")))
                 return [*heading, *self._parts(block.content, "content")]
             case "tool_reference":
-                return [self._tool_definition(read(block.tool_name, str, "tool_name"))]
+                return [self._toolbox.load(read(block.tool_name, str, "tool_name"))]
+            case "tool_addition" | "tool_removal":
+                return self._tool_change(block.type == "tool_addition", read(block.tool, _ToolChange, "tool"))
             case "browser_state":
                 return [json_text({"tabs": block.tabs, "state_changes": block.state_changes or []})]
             case "tool_use":
@@ -157,10 +177,10 @@ class ContentReader:
         text = source.data if source.type == "text" else decode_document(source.media_type, source.data or "")
         return [left_out("A document", self._repairs) if text is None else text]
 
-    def _tool_definition(self, name: str) -> str:
-        """A loaded tool is defined where it was found: at the head it would void the whole cache."""
-        tool = self._deferred_tools.get(name)
-        if tool is None or name in self.loaded_tools:
-            return f"The tool {name} can now be called."
-        self.loaded_tools[name] = tool
-        return f"This tool can now be called: {json_text(tool['function'])}"
+    def _tool_change(self, is_added: bool, change: _ToolChange) -> list[Part]:
+        if change.definition:
+            return [*self._toolbox.define(change.definition, "tool.definition")]
+        if change.type != "tool_reference" or change.name is None:  # one of an MCP server's, run by Anthropic
+            self._repairs.append("skipped_hosted_tool")
+            return []
+        return [self._toolbox.load(change.name) if is_added else f"The tool {change.name} was removed."]

@@ -9,7 +9,7 @@ from msgspec import Struct
 from warmroute.api.blocks import BlockEncoder
 from warmroute.api.dialect import Call, Encoder, ReplyContext
 from warmroute.api.options import Envelope, forward_sampling
-from warmroute.api.responses_items import Item, ItemReader, declare_item_tools
+from warmroute.api.responses_items import Item, ItemReader
 from warmroute.api.responses_reply import ReasoningStyle, ResponseWriter
 from warmroute.api.responses_tools import Choice, ToolTable
 from warmroute.api.sealed import new_id
@@ -95,24 +95,22 @@ def parse(body: JsonObject, history: list[JsonObject]) -> ResponseCall:
     items = (
         [{"role": "user", "content": fields.input}] if isinstance(fields.input, str) else fields.input or []
     )
-    table = ToolTable()
-    request = _request(body, fields, history, items, table)
-    shell = _shell(body, fields)
-    style = ReasoningStyle(
-        as_summary=fields.reasoning is not None and fields.reasoning.summary not in (None, "none"),
-        is_sealed=fields.store is False or "reasoning.encrypted_content" in (fields.include or ()),
+    repairs: list[str] = []
+    table = ToolTable(repairs)
+    request = Request(
+        route=WorkerRoute.CHAT,
+        model=fields.model,
+        input=_conversation(fields, history, items, table, repairs),
+        stream=bool(fields.stream),
+        max_tokens=fields.max_output_tokens,
+        cache_salt=fields.cache_salt,
+        priority=fields.priority,
+        options=forward_sampling(body, _KNOWN, repairs),
+        repairs=repairs,
     )
-    writers: list[ResponseWriter] = []
-
-    def encoder(context: ReplyContext) -> Encoder:
-        writers.append(ResponseWriter(context, shell, table, style))
-        return BlockEncoder(request, context, writers[-1])
-
-    def record() -> bytes:
-        conversation = [*history, *items, *writers[-1].output]
-        return msgspec.json.encode(_Record(_RECORD_FORMAT, conversation, msgspec.Raw(writers[-1].whole())))
-
-    return ResponseCall(request, encoder, shell["id"], shell["store"], record)
+    if fields.parallel_tool_calls is False:
+        request.options["parallel_tool_calls"] = False
+    return _call(request, body, fields, table, [*history, *items])
 
 
 def history_of(record: bytes) -> list[JsonObject]:
@@ -127,6 +125,27 @@ def deleted_reply(response_id: str) -> bytes:
     return msgspec.json.encode({"id": response_id, "object": "response.deleted", "deleted": True})
 
 
+def _call(
+    request: Request, body: JsonObject, fields: _Body, table: ToolTable, items: list[Any]
+) -> ResponseCall:
+    shell = _shell(body, fields)
+    style = ReasoningStyle(
+        as_summary=fields.reasoning is not None and fields.reasoning.summary not in (None, "none"),
+        is_sealed=fields.store is False or "reasoning.encrypted_content" in (fields.include or ()),
+    )
+    writers: list[ResponseWriter] = []
+
+    def encoder(context: ReplyContext) -> Encoder:
+        writers.append(ResponseWriter(context, shell, table, style))
+        return BlockEncoder(request, context, writers[-1])
+
+    def record() -> bytes:
+        conversation = [*items, *writers[-1].output]
+        return msgspec.json.encode(_Record(_RECORD_FORMAT, conversation, msgspec.Raw(writers[-1].whole())))
+
+    return ResponseCall(request, encoder, shell["id"], shell["store"], record)
+
+
 def _decode(record: bytes) -> _Record:
     try:
         return msgspec.json.decode(record, type=_Record)
@@ -135,44 +154,28 @@ def _decode(record: bytes) -> _Record:
         raise RequestError(message, Fault.NOT_FOUND) from None
 
 
-def _request(
-    body: JsonObject, fields: _Body, history: list[JsonObject], items: list[JsonObject], table: ToolTable
-) -> Request:
-    repairs: list[str] = []
-    options = forward_sampling(body, _KNOWN, repairs)
-    if fields.parallel_tool_calls is False:
-        options["parallel_tool_calls"] = False
+def _conversation(
+    fields: _Body, history: list[JsonObject], items: list[Any], table: ToolTable, repairs: list[str]
+) -> Conversation:
     check_message_count(len(history) + len(items), "input")
     table.declare(fields.tools or [], "tools")
-    typed = [read(some, list[Item], "input") for some in (history, items)]
-    for some in typed:
-        declare_item_tools(some, table)
-    tools, choice = table.settle(fields.tool_choice, repairs)
     transcript = Transcript()
     if fields.instructions:
         transcript.add_message("system", [fields.instructions])
     reader = ItemReader(transcript, table, repairs)
-    for some in typed:
-        reader.add(some)
-    conversation = Conversation(
-        messages=transcript.messages(),
+    for some in (history, items):
+        reader.add(read(some, list[Item], "input"))
+    messages = transcript.messages()
+    check_message_count(len(messages), "input")
+    tools, choice = table.settle(fields.tool_choice)
+    return Conversation(
+        messages=messages,
         tools=tools or None,
+        deferred_tools=list(table.loaded.values()),
         tool_choice=choice,
         response_format=_response_format(fields.text.format if fields.text else None),
         reasoning_effort=fields.reasoning.effort if fields.reasoning else None,
         template_arguments=fields.chat_template_kwargs or {},
-    )
-    check_message_count(len(conversation.messages), "input")
-    return Request(
-        route=WorkerRoute.CHAT,
-        model=fields.model,
-        input=conversation,
-        stream=bool(fields.stream),
-        max_tokens=fields.max_output_tokens,
-        cache_salt=fields.cache_salt,
-        priority=fields.priority,
-        options=options,
-        repairs=repairs,
     )
 
 

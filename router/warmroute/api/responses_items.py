@@ -4,14 +4,20 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from warmroute.api.responses_tools import CUSTOM_INPUT, ToolTable
+from warmroute.api.responses_tools import CUSTOM_INPUT, SEARCH, ToolTable
 from warmroute.api.sealed import restore_reasoning
 from warmroute.api.shapes import invalid, missing, read, within
-from warmroute.api.transcript import Part, Transcript, decode_document, image_part, json_text, left_out
+from warmroute.api.transcript import (
+    Part,
+    Transcript,
+    decode_document,
+    image_part,
+    json_text,
+    left_out,
+    tool_announcement,
+)
 from warmroute.errors import RequestError
 from warmroute.request import JsonObject
-
-_TOOL_DECLARATIONS = ("additional_tools", "tool_search_output")
 
 
 class _Part(Struct, gc=False):
@@ -39,13 +45,6 @@ class Item(Struct, gc=False):
     input: Any = ""
     output: Any = None
     tools: Any = None
-
-
-def declare_item_tools(items: list[Item], table: ToolTable) -> None:
-    for index, item in enumerate(items):
-        if item.type in _TOOL_DECLARATIONS:
-            where = f"input[{index}].tools"
-            table.declare(read(item.tools, list[JsonObject], where), where)
 
 
 class ItemReader:
@@ -80,7 +79,15 @@ class ItemReader:
                 self._transcript.add_reasoning(restore_reasoning(item.encrypted_content, text, self._repairs))
             case "item_reference":
                 raise invalid("", "References are not supported: send the item, or `previous_response_id`.")
-            case kind if kind not in _TOOL_DECLARATIONS:
+            case "additional_tools":
+                self._table.declare(read(item.tools, list[JsonObject], "tools"), "tools")
+            case "tool_search_call" if item.call_id:
+                self._transcript.add_call(item.call_id, self._table.flat_name(SEARCH, None), item.arguments)
+            case "tool_search_output" if item.call_id:
+                found = self._table.load(read(item.tools, list[JsonObject], "tools"), "tools")
+                text = "\n".join(map(tool_announcement, found)) or "No tool was found."
+                self._transcript.add_result(item.call_id, [text])
+            case _:
                 self._repairs.append("unknown_item")
 
     def _add_message(self, item: Item) -> None:

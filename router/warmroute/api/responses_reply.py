@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 from msgspec.json import encode
 
+from warmroute.api.arguments import parse_object
 from warmroute.api.blocks import Block, Ending, Kind
 from warmroute.api.dialect import ReplyContext
 from warmroute.api.errors import failed_response_error
-from warmroute.api.responses_tools import ToolTable, custom_input
+from warmroute.api.responses_tools import SEARCH, Origin, ToolTable, custom_input
 from warmroute.api.sealed import new_id, seal_reasoning
 from warmroute.errors import RequestError
 from warmroute.reply import Usage
@@ -139,14 +140,7 @@ class ResponseWriter:
         elif block.kind is Kind.REASONING:
             item = {"id": new_id("rs_"), "type": "reasoning", "summary": [], self._shape(block).field: []}
         else:
-            origin = self._table.origin(block.name)
-            if origin.is_custom:
-                item = {"id": new_id("ctc_"), "type": "custom_tool_call", "input": ""}
-            else:
-                item = {"id": new_id("fc_"), "type": "function_call", "arguments": ""}
-            item.update(call_id=block.call_id, name=origin.name)
-            if origin.namespace:
-                item["namespace"] = origin.namespace
+            item = {**_new_call(self._table.origin(block.name)), "call_id": block.call_id}
         return {**item, "status": "in_progress"}
 
     def _close_text(self, block: Block) -> bytes:
@@ -159,6 +153,9 @@ class ResponseWriter:
         return events + self._event(f"{shape.part_event}.done", **self._place, part=part)
 
     def _close_call(self, block: Block) -> bytes:
+        if self._item["type"] == "tool_search_call":
+            self._item["arguments"] = parse_object(block.text) or {}
+            return b""
         if self._item["type"] == "function_call":
             self._item["arguments"] = block.text
             done = {"name": self._item["name"], "arguments": block.text}
@@ -176,6 +173,15 @@ class ResponseWriter:
     def _event(self, name: str, /, **fields: object) -> bytes:
         data = encode({"type": name, **fields, "sequence_number": next(self._sequence)})
         return b"event: %b\ndata: %b\n\n" % (name.encode(), data)
+
+
+def _new_call(origin: Origin) -> JsonObject:
+    if origin.type == SEARCH:
+        return {"id": new_id("ts_"), "type": "tool_search_call", "execution": "client", "arguments": {}}
+    named = {"name": origin.name} | ({"namespace": origin.namespace} if origin.namespace else {})
+    if origin.type == "custom":
+        return {"id": new_id("ctc_"), "type": "custom_tool_call", **named, "input": ""}
+    return {"id": new_id("fc_"), "type": "function_call", **named, "arguments": ""}
 
 
 def _delta_template(stem: str, fields: JsonObject) -> bytes:

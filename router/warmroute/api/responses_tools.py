@@ -18,6 +18,8 @@ from warmroute.request import JsonObject
 
 CUSTOM_INPUT = "input"  # a custom tool takes free text, which the model writes as this one argument
 
+SEARCH = "tool_search"  # the type, and for the model the name, of a tool that finds further tools
+
 
 class _Format(Struct):
     syntax: str | None = None
@@ -55,69 +57,90 @@ class Origin(NamedTuple):
 
     name: str
     namespace: str | None
-    is_custom: bool
+    type: str  # function, custom or tool_search
 
 
 class ToolTable:
     """Gives each tool one flat name, and finds it again by that name: joined names cannot be split."""
 
-    def __init__(self) -> None:
-        self._declared: dict[tuple[str | None, str], _Tool] = {}
+    def __init__(self, repairs: list[str]) -> None:
+        self._repairs = repairs
         self._hosted: list[str] = []
         self._flat_names: dict[tuple[str | None, str], str] = {}
         self._origins: dict[str, Origin] = {}
+        self._listed: dict[str, JsonObject] = {}
+        self.loaded: dict[str, JsonObject] = {}
 
     def declare(self, tools: list[JsonObject], where: str) -> None:
-        for index, given in enumerate(tools):
-            at = f"{where}[{index}]"
-            if given.get("type") != "namespace":
-                self._declare(given, None, at)
-                continue
-            namespace = read(given, _Namespace, at)
-            for position, member in enumerate(namespace.tools):
-                tool = self._declare(member, namespace.name, f"{at}.tools[{position}]")
-                if tool and position == 0:  # said once, not for each of what may be hundreds of tools
-                    tool.description = _paragraphs(namespace.description, tool.description)
+        """Adds tools to the head of the prompt."""
+        self._listed.update(self._functions(tools, where))
 
-    def settle(self, given: str | Choice | None, repairs: list[str]) -> tuple[list[JsonObject], ToolChoice]:
-        """Called once, after all are declared. Returns the functions and the choice among them."""
-        skip_hosted(self._hosted, len(self._declared), repairs)
-        self._name_all()
-        functions = [_function(self._flat_names[key], tool) for key, tool in self._declared.items()]
+    def load(self, tools: list[JsonObject], where: str) -> list[JsonObject]:
+        """Adds tools that a search has found. The message that they came in is to define them."""
+        functions = self._functions(tools, where)
+        self.loaded.update((name, tool) for name, tool in functions.items() if name not in self._listed)
+        return list(functions.values())
+
+    def settle(self, given: str | Choice | None) -> tuple[list[JsonObject], ToolChoice]:
+        """The functions at the head, and the choice. Called once, after all tools are known."""
+        skip_hosted(self._hosted, len(self._origins), self._repairs)
+        listed, usable = list(self._listed.values()), set(self._origins)
         choice: ToolChoice
         if not isinstance(given, Choice):
             choice = given
         elif given.type == "allowed_tools":
-            functions, choice = only_allowed(functions, set(map(self._referred, given.tools))), given.mode
-        elif given.type in ("function", "custom"):
-            choice = named_choice(self._referred(given))
+            usable &= set(map(self._referred, given.tools))
+            listed, choice = only_allowed(listed, usable), given.mode
         else:
-            return functions, settle_choice(named_choice(given.type), (), [given.type])
-        return functions, settle_choice(choice, {tool["function"]["name"] for tool in functions}, ())
+            choice = named_choice(self._referred(given))
+        return listed, settle_choice(choice, usable, self._hosted)
 
     def flat_name(self, name: str, namespace: str | None) -> str:
         return self._flat_names.get((namespace or None, name)) or _joined(name, namespace)
 
     def origin(self, flat_name: str) -> Origin:
-        return self._origins.get(flat_name) or Origin(flat_name, None, False)
+        return self._origins.get(flat_name) or Origin(flat_name, None, "function")
 
-    def _declare(self, given: JsonObject, namespace: str | None, where: str) -> _Tool | None:
+    def _functions(self, tools: list[JsonObject], where: str) -> dict[str, JsonObject]:
+        found = [
+            member
+            for index, given in enumerate(tools)
+            for member in self._members(given, f"{where}[{index}]")
+        ]
+        for namespace, tool in sorted(
+            found, key=lambda member: bool(member[0])
+        ):  # plain tools keep their names
+            self._name(namespace, tool)
+        named = {self._flat_names[namespace, tool.name]: tool for namespace, tool in found}
+        return {flat_name: _function(flat_name, tool) for flat_name, tool in named.items()}
+
+    def _members(self, given: JsonObject, where: str) -> list[tuple[str | None, _Tool]]:
+        if given.get("type") != "namespace":
+            return [(None, tool)] if (tool := self._read(given, where)) else []
+        namespace = read(given, _Namespace, where)
+        tools = (self._read(tool, f"{where}.tools[{index}]") for index, tool in enumerate(namespace.tools))
+        members = list(filter(None, tools))
+        if members:  # said once, not for each of what may be hundreds of tools
+            members[0].description = _paragraphs(namespace.description, members[0].description)
+        return [(namespace.name, tool) for tool in members]
+
+    def _read(self, given: JsonObject, where: str) -> _Tool | None:
         kind = read(given.get("type"), str, f"{where}.type")
-        if kind not in ("function", "custom"):
-            self._hosted.append(kind)
-            return None
-        tool = read(given, _Tool, where)
-        self._declared[namespace, tool.name] = tool
-        return tool
+        if kind == SEARCH and given.get("execution") == "client":
+            return read({**given, "name": SEARCH}, _Tool, where)
+        if kind in ("function", "custom"):
+            return read(given, _Tool, where)
+        self._hosted.append(kind)
+        return None
 
-    def _name_all(self) -> None:
-        # Plain tools go first, so that they keep their names.
-        for (namespace, name), tool in sorted(self._declared.items(), key=lambda entry: bool(entry[0][0])):
-            flat_name = _joined(name, namespace)
-            while flat_name in self._origins:
-                flat_name += "_2"
-            self._flat_names[namespace, name] = flat_name
-            self._origins[flat_name] = Origin(name, namespace, tool.type == "custom")
+    def _name(self, namespace: str | None, tool: _Tool) -> None:
+        if (namespace, tool.name) in self._flat_names:
+            return
+        flat_name = _joined(tool.name, namespace)
+        while flat_name in self._origins:
+            flat_name += f"_{len(self._origins)}"
+        self._flat_names[namespace, tool.name] = flat_name
+        self._origins[flat_name] = Origin(tool.name, namespace, tool.type)
 
     def _referred(self, reference: _Reference) -> str:
         if reference.name is None and reference.type in ("function", "custom"):
@@ -133,7 +156,7 @@ def custom_input(arguments: str) -> str:
 
 
 def _function(flat_name: str, tool: _Tool) -> JsonObject:
-    if tool.type == "function":
+    if tool.type != "custom":
         return function_tool(flat_name, tool.description, tool.parameters, tool.strict)
     about = "The tool's whole input, as free text."
     if tool.format and tool.format.definition:

@@ -72,6 +72,11 @@ def json_text(value: object) -> str:
     return msgspec.json.format(msgspec.json.encode(value), indent=0).decode()
 
 
+def tool_announcement(tool: JsonObject) -> str:
+    """A tool that is loaded late is defined where it was found: at the head it would void the cache."""
+    return f"This tool can now be called: {json_text(tool['function'])}"
+
+
 def image_part(url: str) -> JsonObject:
     return {"type": "image_url", "image_url": {"url": url}}
 

@@ -1,0 +1,84 @@
+"""Anthropic's tools: those at the head of the prompt, and those that a message loads later."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from warmroute.api.shapes import Name, missing
+from warmroute.api.tools import ToolChoice, function_tool, named_choice, settle_choice, skip_hosted
+from warmroute.api.transcript import tool_announcement
+from warmroute.request import JsonObject
+
+
+class Tool(Struct):
+    name: Name | None = None
+    type: str | None = None
+    description: str | None = None
+    input_schema: JsonObject | None = None
+    strict: bool | None = None
+    defer_loading: bool | None = None
+
+    @property
+    def is_hosted(self) -> bool:
+        return self.input_schema is None and self.type not in (None, "custom")
+
+    def as_function(self, where: str) -> JsonObject:
+        if self.name is None:
+            raise missing("name", where=where)
+        return function_tool(self.name, self.description, self.input_schema, self.strict)
+
+
+class Choice(Struct):
+    type: Literal["auto", "any", "tool", "none"]
+    name: str | None = None
+    disable_parallel_tool_use: bool | None = None
+
+
+class Toolbox:
+    def __init__(self, tools: list[Tool], choice: Choice | None, repairs: list[str]) -> None:
+        self._choice = choice
+        self._repairs = repairs
+        self._hosted = [tool.name or str(tool.type) for tool in tools if tool.is_hosted]
+        skip_hosted(self._hosted, len(tools) - len(self._hosted), repairs)
+        # A tool can wait only while the model has a search tool, of the client's own, to find it with.
+        has_hosted_search = any(name.startswith("tool_search") for name in self._hosted)
+        can_wait = not has_hosted_search and not all(tool.defer_loading or tool.is_hosted for tool in tools)
+        forced = choice.name if choice else None
+        self._waiting: dict[str, JsonObject] = {}
+        self.listed: list[JsonObject] = []
+        self.loaded: dict[str, JsonObject] = {}
+        for index, tool in enumerate(tools):
+            if tool.is_hosted:
+                continue
+            function = tool.as_function(f"tools[{index}]")
+            if tool.defer_loading and can_wait and tool.name != forced:
+                self._waiting[str(tool.name)] = function
+            else:
+                self.listed.append(function)
+
+    def load(self, name: str) -> str:
+        """The text that stands for a reference to a tool."""
+        if name not in self._waiting:
+            return f"The tool {name} can now be called."
+        self.loaded[name] = self._waiting.pop(name)
+        return tool_announcement(self.loaded[name])
+
+    def define(self, tool: Tool, where: str) -> list[str]:
+        """The text, if any, that stands for a definition in a message."""
+        if tool.is_hosted:
+            self._repairs.append("skipped_hosted_tool")
+            return []
+        self._waiting[str(tool.name)] = tool.as_function(where)
+        return [self.load(str(tool.name))]
+
+    def choice(self) -> ToolChoice:
+        given = self._choice
+        choice: ToolChoice
+        if given is None or given.type != "tool":
+            choice = None if given is None else {"any": "required"}.get(given.type, given.type)
+        elif given.name is None:
+            raise missing("name", where="tool_choice")
+        else:
+            choice = named_choice(given.name)
+        usable = {tool["function"]["name"] for tool in self.listed} | self.loaded.keys()
+        return settle_choice(choice, usable, self._hosted)
