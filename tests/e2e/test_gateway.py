@@ -198,6 +198,24 @@ def test_a_request_leaves_a_line_and_a_record_without_its_secrets(cluster, route
     assert "secret" not in "".join(shown)
 
 
+def test_a_miss_is_explained_with_the_message_that_changed(router):
+    said = [f"Remark {number} of a long talk. " * 10 for number in range(7)]
+
+    def ask(count, request_id):
+        messages = [{"role": ("user", "assistant")[n % 2], "content": said[n]} for n in range(count)]
+        router.post(CHAT, chat(messages=messages), {"x-request-id": request_id})
+        return router.get(f"/admin/requests/{request_id}").json()
+
+    assert set(ask(5, "first")["missed_tokens"]) == {"new"}
+    said[2] = "Edited. " + said[2]
+    edited = ask(7, "edited")
+    assert (edited["diverged_at_message"], set(edited["missed_tokens"])) == (2, {"changed", "new"})
+    assert sum(edited["missed_tokens"].values()) == edited["prompt_tokens"] - edited["cached_tokens"]
+    assert (
+        router.metric("warmroute_missed_tokens_total", cause="changed") == edited["missed_tokens"]["changed"]
+    )
+
+
 def test_a_request_id_that_is_not_plain_is_replaced(router):
     assert router.post(CHAT, chat(), {"x-request-id": '"><script>'}).headers["x-request-id"].isalnum()
 

@@ -90,3 +90,21 @@ def test_a_client_that_stops_reading_is_dropped(cluster):
         wait_until(lambda: router.metric("warmroute_requests_total", outcome="hung_up") == 1)
         wait_until(lambda: cluster.workers[0].open_requests() == 0)
     assert router.workers()[cluster.workers[0].url]["inflight"] == 0
+
+
+def test_a_million_tokens_with_hundreds_of_tools_and_some_images_fit_the_defaults(cluster):
+    image = {
+        "type": "image",
+        "source": {"type": "base64", "media_type": "image/png", "data": "A" * (4 << 20)},
+    }
+    turn = [
+        {"role": "user", "content": "1 2 3 4 5 " * 50},
+        {"role": "assistant", "content": "6 7 8 9 0 " * 50},
+    ]
+    body = {
+        "model": "sim",
+        "messages": [*turn * 1000, {"role": "user", "content": [image] * 5}],
+        "tools": [{"name": f"tool{number}", "input_schema": {"type": "object"}} for number in range(500)],
+    }
+    answer = cluster.add_router().post("/v1/messages/count_tokens", body)
+    assert answer.json()["input_tokens"] > 1_000_000

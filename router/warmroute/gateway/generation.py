@@ -1,9 +1,10 @@
 """One prompt's way through the fleet: lease a worker, relay its reply, and go elsewhere if it fails."""
 
+from functools import partial
+
 from warmroute.errors import Fault, RequestError
-from warmroute.fleet.exchange import Events
 from warmroute.fleet.failures import FailureKind, WorkerError
-from warmroute.fleet.worker import Worker
+from warmroute.gateway.attempt import Attempt
 from warmroute.gateway.continuation import Received, obstacle
 from warmroute.gateway.delivery import Delivery
 from warmroute.gateway.order import Order
@@ -12,6 +13,7 @@ from warmroute.gateway.record import Failure
 from warmroute.gateway.visit import Visit
 from warmroute.reply import Usage, WorkerUsage
 from warmroute.request import Prompt, PromptMode
+from warmroute.routing.misses import Sighting
 from warmroute.routing.scheduler import Lease
 
 _MAX_BROKEN_WORKERS = 2  # a request that two workers fail on may be what breaks them
@@ -20,29 +22,42 @@ _MAX_BROKEN_WORKERS = 2  # a request that two workers fail on may be what breaks
 class Generation:
     """Without a delivery the worker is asked for a whole reply, which is left in `body`."""
 
-    lease: Lease
-
     def __init__(self, visit: Visit, order: Order, position: int, delivery: Delivery | None) -> None:
-        self.body = b""
-        self.has_run = False
-        self.output_tokens = 0  # by events, until the usage comes
         self._visit = visit
         self._order = order
-        self._passage = delivery and Passage(delivery, order, position)
         self._position = position
+        self._passage = delivery and Passage(delivery, order, position)
         self._prompt = self._original = order.prompts[position]
+        self._attempts: list[Attempt] = []
         self._failures: dict[str, WorkerError] = {}
-        self._is_answering = False
+        self._sighting: Sighting | None = None
+        self._usage: Usage | None = None
 
     async def run(self) -> Usage:
+        request_id = f"{self._visit.reply_id}-{self._position}" if self._position else self._visit.reply_id
         while True:
-            self.lease = await self._acquire()
+            attempt = self._begin(await self._acquire())
             try:
-                usage = await self._attempt()
+                usage = await attempt.run(self._prompt, self._generated_tokens, request_id)
             except WorkerError as error:
-                self._recover(error)
+                self._recover(attempt.lease.target.worker, error)
             else:
-                return self._conclude(usage)
+                return self._conclude(attempt.lease, usage)
+
+    @property
+    def body(self) -> bytes:
+        return self._attempts[-1].body
+
+    @property
+    def has_run(self) -> bool:
+        return any(attempt.has_run for attempt in self._attempts)
+
+    @property
+    def output_tokens(self) -> int:
+        """Until the usage comes, each event counts as one."""
+        return (
+            self._usage.completion_tokens if self._usage else sum(each.event_count for each in self._attempts)
+        )
 
     @property
     def _generated_tokens(self) -> int:
@@ -60,73 +75,20 @@ class Generation:
                 raise
             raise self._why_no_worker(is_suspect=only is not None) from None
 
-    async def _attempt(self) -> WorkerUsage:
-        order, lease = self._order, self.lease
-        usage, self._is_answering = None, False
-        try:
-            if self._position == 0:
-                self._visit.note_placement(lease, self._original)
-            worker = order.pool.fleet.workers.get(lease.target.worker)
-            if worker is None:
-                raise WorkerError(FailureKind.UNREACHABLE, "has left the fleet")
-            usage = await self._exchange(worker)
-            return usage
-        finally:
-            ran = self._is_answering or usage is not None
-            self.has_run |= ran
-            # A request for the prompt's logprobs does not read the cache, so its count says nothing of it.
-            is_telling = not (order.request.unstreamable or order.request.options.get("echo"))
-            order.pool.release(
-                lease,
-                ran=ran,
-                output_tokens=(usage and usage.completion_tokens) or 0,
-                cached_tokens=usage.cached_tokens if usage and is_telling else None,
+    def _begin(self, lease: Lease) -> Attempt:
+        order = self._order
+        self._attempts.append(Attempt(self._visit, order, lease, self._passage))
+        if self._position == 0:
+            self._visit.note_placement(lease, self._original)
+        if self._sighting is None and order.reads_cache:
+            self._sighting = order.pool.misses.observe(
+                lease, order.conversation.messages if order.conversation else ()
             )
+        return self._attempts[-1]
 
-    async def _exchange(self, worker: Worker) -> WorkerUsage:
-        order, prompt = self._order, self._prompt
-        max_tokens, _ = order.token_cap(prompt, self._generated_tokens)
-        body = order.worker_body(prompt, worker.model_name, max_tokens, self._generated_tokens)
-        on_events = self._on_events if self._passage else None
-        exchange = order.pool.exchange(worker, order.request.choice_count, on_events)
-        try:
-            usage = await exchange.run(order.request.route, self._worker_headers(), body)
-            if prompt.mode is PromptMode.IDS and usage.prompt_tokens != len(prompt.ids):
-                reason = f"executed {usage.prompt_tokens} prompt tokens where it was sent {len(prompt.ids)}"
-                raise WorkerError(FailureKind.WRONG_PROMPT, reason)
-        except WorkerError as error:
-            if error.kind in (FailureKind.OTHER_VERSION, FailureKind.WRONG_PROMPT):
-                worker.note_mismatch(f"it {error.reason}")
-            elif error.kind is not FailureKind.BUSY and not exchange.was_aborted:
-                worker.note_failure(error.reason)
-            raise
-        worker.note_success()
-        self.body = exchange.body
-        return usage
-
-    def _worker_headers(self) -> dict[str, str]:
-        visit, rank = self._visit, self.lease.target.rank
-        headers = {
-            "x-request-id": f"{visit.reply_id}-{self._position}" if self._position else visit.reply_id,
-            "x-warmroute-render-version": self._order.pool.renderer.render_version,
-            **visit.trace_headers,
-        }
-        if rank is not None:
-            headers["x-data-parallel-rank"] = str(rank)
-        return headers
-
-    def _on_events(self, events: Events) -> None:
-        if not self._is_answering:
-            self._is_answering = True
-            self._order.pool.first_token(self.lease)
-            self._visit.note_first_token()
-        self.output_tokens += len(events)
-        assert self._passage is not None
-        self._passage.add(events)
-
-    def _recover(self, error: WorkerError) -> None:
+    def _recover(self, url: str, error: WorkerError) -> None:
         """Make ready for another worker, or raise what the client is told."""
-        url, order = self.lease.target.worker, self._order
+        order = self._order
         self._failures[url] = error
         self._visit.record.failures.append(Failure(url, error.kind.value, error.reason))
         broken = frozenset(url for url, each in self._failures.items() if each.kind is FailureKind.BROKEN)
@@ -151,15 +113,19 @@ class Generation:
             why_not = "it has no tokens left" if prompt else "its prompt cannot be extended exactly"
         raise self._failed(f"The stream cannot go on elsewhere, because {why_not}.")
 
-    def _conclude(self, usage: WorkerUsage) -> Usage:
+    def _conclude(self, lease: Lease, usage: WorkerUsage) -> Usage:
         if self._passage:
             self._passage.flush()
         for url, error in self._failures.items():
             worker = self._order.pool.fleet.workers.get(url)
             if worker and error.kind in (FailureKind.BROKEN, FailureKind.UNREACHABLE):
                 worker.note_served_elsewhere()
-        billed = self._billed(usage)
-        self.output_tokens = billed.completion_tokens
+        self._usage = billed = self._billed(usage)
+        if self._sighting and billed.cached_tokens is not None:
+            starts = partial(self._order.message_starts, self._original)
+            miss = self._sighting.explain(lease, billed.prompt_tokens, billed.cached_tokens, starts)
+            predicted_tokens = min(lease.predicted_cached_tokens, billed.prompt_tokens)
+            self._visit.record.add_cache_use(predicted_tokens, billed.cached_tokens, miss)
         return billed
 
     def _billed(self, usage: WorkerUsage) -> Usage:

@@ -6,6 +6,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 
 from warmroute.fleet.failures import FailureKind
 from warmroute.gateway.record import Record
+from warmroute.routing.misses import Cause
 
 _LATENCY_BUCKETS_S = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300, 600)
 _STEP_BUCKETS_S = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5)
@@ -52,7 +53,7 @@ class Metrics:
             (self._failures, [kind.value for kind in FailureKind]),
             (self._mispredicted, ("over", "under")),
             (self._modes, ("ids", "worker")),
-            (self._missed, ()),
+            (self._missed, [cause.value for cause in Cause]),
         ):
             for value in values:
                 counter.labels(model, value)

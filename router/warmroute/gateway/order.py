@@ -34,6 +34,14 @@ class Order(msgspec.Struct, kw_only=True):
     def billed_tokens(self) -> int:
         return sum(prompt.billed_tokens() for prompt in self.prompts)
 
+    @property
+    def reads_cache(self) -> bool:
+        """Whether `cached_tokens` tells what a worker held. For the prompt's logprobs it recomputes all."""
+        return not (self.request.unstreamable or self.request.options.get("echo"))
+
+    def message_starts(self, prompt: Prompt) -> list[int]:
+        return self.pool.renderer.message_starts(self.conversation, prompt) if self.conversation else []
+
     def check_fit(self) -> None:
         """In worker mode our count is no more than a guess, so there the worker decides."""
         context_tokens = self.pool.context_tokens
@@ -80,13 +88,11 @@ class Order(msgspec.Struct, kw_only=True):
             allowed=only,
         )
 
-    def worker_body(
-        self, prompt: Prompt, model_name: str, max_tokens: int | None, generated_tokens: int
-    ) -> list[bytes]:
+    def worker_body(self, prompt: Prompt, model_name: str, generated_tokens: int) -> list[bytes]:
         """The worker's request, in pieces so that the ids are never copied."""
         request = self.request
         body = {**request.options, **prompt.worker_fields, "model": self.adapter or model_name}
-        if max_tokens is not None:
+        if (max_tokens := self.token_cap(prompt, generated_tokens)[0]) is not None:
             body["max_tokens"] = max_tokens
         if generated_tokens and body.get("min_tokens"):
             body["min_tokens"] = max(body["min_tokens"] - generated_tokens, 0)

@@ -79,8 +79,7 @@ async def generate(
     try:
         async with gateway.drain.patience():
             usage = await (generations[0].run() if len(generations) == 1 else _run_together(generations))
-        record = visit.record
-        record.prompt_tokens, record.cached_tokens = usage.prompt_tokens, usage.cached_tokens
+        visit.record.prompt_tokens = usage.prompt_tokens
         return usage, [generation.body for generation in generations]
     finally:
         visit.record.completion_tokens = sum(generation.output_tokens for generation in generations)

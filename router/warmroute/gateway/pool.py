@@ -13,6 +13,7 @@ from warmroute.gateway.replication import Replication
 from warmroute.gateway.suspects import Suspects
 from warmroute.prompt.renderer import Renderer
 from warmroute.routing.keys import KeyCache
+from warmroute.routing.misses import MissAnalyst
 from warmroute.routing.scheduler import POLL_INTERVAL_S, Job, Lease, Scheduler
 from warmroute.settings import ModelSettings
 
@@ -25,6 +26,7 @@ class Pool:
         self.name = settings.served_name
         self.renderer = renderer
         self.keys = KeyCache()
+        self.misses = MissAnalyst()
         self.suspects = Suspects()
         self.scheduler = Scheduler(
             policy=settings.policy,

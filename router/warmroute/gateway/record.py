@@ -5,6 +5,7 @@ from collections import Counter, OrderedDict
 from msgspec import Struct
 
 from warmroute.request import JsonObject
+from warmroute.routing.misses import Miss
 from warmroute.routing.scheduler import Cost
 
 _KEPT_RECORDS = 2048
@@ -62,6 +63,15 @@ class Record(Struct, kw_only=True):
     missed_tokens: dict[str, int] = {}  # by cause
     diverged_at_message: int | None = None
     costs: list[Candidate] = []
+
+    def add_cache_use(self, predicted_tokens: int, cached_tokens: int, miss: Miss) -> None:
+        """One prompt's share. The first replaces the prediction that was made at its placement."""
+        earlier_tokens = 0 if self.cached_tokens is None else self.predicted_cached_tokens or 0
+        self.predicted_cached_tokens = earlier_tokens + predicted_tokens
+        self.cached_tokens = (self.cached_tokens or 0) + cached_tokens
+        for cause, tokens in miss.tokens.items():
+            self.missed_tokens[cause] = self.missed_tokens.get(cause, 0) + tokens
+        self.diverged_at_message = miss.diverged_at_message
 
 
 class RecentRecords:

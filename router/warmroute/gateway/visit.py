@@ -50,7 +50,9 @@ class Visit:
     def note_placement(self, lease: Lease, prompt: Prompt) -> None:
         record, worker = self.record, lease.target.worker
         predicted_tokens = min(lease.predicted_cached_tokens, prompt.billed_tokens())
-        record.worker, record.predicted_cached_tokens = worker, predicted_tokens
+        record.worker = worker
+        if record.cached_tokens is None:
+            record.predicted_cached_tokens = predicted_tokens
         record.costs = [Candidate.of(cost) for cost in lease.costs]
         if self.placed_s is None:
             self.placed_s, record.queue_s = self.elapsed_s(), lease.waited_s
