@@ -14,7 +14,7 @@ class Target:
         self.rank = rank
         self.index = index
         self.available = True
-        self.memory = Memory(max(index.capacity_blocks, 1) * index.block_tokens)
+        self.memory = Memory(_capacity_tokens(index))
         self.prefill = Speed(fleet.prefill)
         self.decode = Speed(fleet.decode)
         # Requests from this router, from its replicas, and from nobody we know.
@@ -110,7 +110,7 @@ class Target:
     def refresh(self, now: float) -> None:
         """Catches up with the index, and drops a report that has gone stale."""
         index = self.index
-        self.memory.capacity_tokens = max(index.capacity_blocks, 1) * index.block_tokens
+        self.memory.capacity_tokens = _capacity_tokens(index)
         self.has_unknown_blocks = index.block_count * index.block_tokens > self._sent_tokens
         if now - self._reported_at > _REPORT_TTL_S:
             self.note_report(now, 0, 0, 0.0)
@@ -127,3 +127,7 @@ class Target:
             context_tokens = (charge.context_tokens + self.context_tokens) / 2
             work = (output_tokens - 1) * (1 + context_tokens / DECODE_DOUBLING_TOKENS)
             self.decode.observe(work, max(elapsed_s - stalled_s, elapsed_s / 4))
+
+
+def _capacity_tokens(index: CacheIndex) -> int:
+    return max(index.capacity_blocks - 1, 1) * index.block_tokens  # vLLM reserves a null block

@@ -19,6 +19,7 @@ class EngineRequest(Struct, eq=False):
     output_tokens: int
     block_hashes: Sequence[int]  # of prompt and output; blocks past its end are not cached
     owner: Any = None
+    reads_cache: bool = True  # vLLM recomputes a prompt whose logprobs are asked for
     cached_tokens: int | None = None  # known once it is first scheduled
     generated_tokens: int = 0
     computed_tokens: int = 0
@@ -165,7 +166,8 @@ class Engine:
         request = self.waiting[0]
         goal = request.prompt_tokens + request.generated_tokens
         # The last token is always recomputed, since its logits are needed.
-        hits = self.pool.match(request.block_hashes[: (goal - 1) // self.block_tokens])
+        reusable = (goal - 1) // self.block_tokens if request.reads_cache else 0
+        hits = self.pool.match(request.block_hashes[:reusable])
         needed = -(-goal // self.block_tokens)
         free = self.pool.free_blocks
         if needed > free and needed - len([block for block in hits if block.holders]) > free:

@@ -1,0 +1,184 @@
+"""`warmroute replay`: a trace on a simulated fleet, or against a live endpoint."""
+
+import asyncio
+import gc
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import click
+import msgspec
+
+from warmroute.cli.options import load_section, settings_options
+from warmroute.errors import SetupError
+from warmroute_workers.replay.chart import Panel, draw
+from warmroute_workers.replay.generated import GENERATORS
+from warmroute_workers.replay.live import Endpoint, LiveReplay
+from warmroute_workers.replay.rivals import RIVALS
+from warmroute_workers.replay.settings import ReplaySettings
+from warmroute_workers.replay.simulation import POLICIES, Setup, Simulation
+from warmroute_workers.replay.summary import Summary, as_table
+from warmroute_workers.replay.traces import read_trace
+from warmroute_workers.replay.workload import Conversation, count_turns, reshape
+from warmroute_workers.sim.step_times import StepTimes
+
+_GENERATED_REQUESTS = 3000
+_CHART_LOADS = (0.5, 0.75, 1.0, 1.25, 1.5)
+_CHART_PANELS = {
+    "ttft_mean_s": "Mean time to first token",
+    "ttft_p99_s": "p99 time to first token",
+    "e2e_mean_s": "Mean end-to-end time",
+}
+
+
+@click.command("replay")
+@click.argument("trace")
+@settings_options(ReplaySettings)
+def command(trace: str, **flags: Any) -> None:
+    """Replay a trace on a simulated fleet, or against a live endpoint.
+
+    TRACE is a Mooncake or WEKA trace, or a generated workload: agents, shared-prefix, hot-prefix or
+    no-sharing.
+    """
+    settings = load_section(ReplaySettings, flags)
+    policies, setup = _policies(settings), _setup(settings)
+    conversations = _load(trace, settings)
+    if settings.url:
+        results = {name: _replay_live(conversations, settings, setup, name) for name in policies}
+    else:
+        results = {name: _simulate(conversations, setup, name) for name in policies}
+    click.echo(msgspec.json.format(msgspec.json.encode(results)) if settings.json else as_table(results))
+    if settings.chart:
+        _write_chart(Path(settings.chart), conversations, setup, results)
+    if any(summary.failures for summary in results.values()):
+        sys.exit(1)
+
+
+def _policies(settings: ReplaySettings) -> list[str]:
+    if settings.url and settings.chart:
+        raise SetupError("--chart needs a simulated fleet, so it cannot go with --url.")
+    if len(settings.url) == 1:
+        if settings.policy != "warmroute":
+            raise SetupError("With one --url, the endpoint does its own routing. Leave out --policy.")
+        return ["live"]
+    known = [name for name, rule in RIVALS.items() if not rule.watches_workers] if settings.url else POLICIES
+    names = list(known) if settings.policy == "all" else [name.strip() for name in settings.policy.split(",")]
+    for name in names:
+        if name not in known:
+            where = " over several --url" if settings.url else ""
+            raise SetupError(f"There is no policy {name!r}{where}. Choose from {', '.join(known)}, or all.")
+    return list(dict.fromkeys(names))
+
+
+def _setup(settings: ReplaySettings) -> Setup:
+    try:
+        times = msgspec.convert(settings.step_times, StepTimes)
+    except msgspec.ValidationError as error:
+        raise SetupError(
+            f"--step-times: {error}. Its keys are {', '.join(StepTimes.__struct_fields__)}."
+        ) from None
+    return Setup(
+        workers=[times] * (len(settings.url) or settings.workers),
+        block_tokens=settings.block_tokens,
+        cache_tokens=settings.cache_tokens,
+        max_step_tokens=settings.max_step_tokens,
+        replicas=settings.replicas,
+        max_wait_s=settings.max_queue_wait_s,
+        speed=settings.speed,
+        concurrency=settings.concurrency,
+        seed=settings.seed,
+    )
+
+
+def _load(trace: str, settings: ReplaySettings) -> list[Conversation]:
+    if Path(trace).exists():
+        conversations = read_trace(Path(trace), settings.seed)
+    elif trace in GENERATORS:
+        conversations = GENERATORS[trace](settings.requests or _GENERATED_REQUESTS, settings.seed)
+    else:
+        raise SetupError(f"{trace} is neither a file nor one of the workloads {', '.join(GENERATORS)}.")
+    usable_tokens = settings.cache_tokens - settings.cache_tokens % settings.block_tokens
+    limit = min(settings.context_tokens, usable_tokens)
+    conversations, too_long = reshape(
+        conversations,
+        shrink=settings.shrink,
+        context_tokens=limit,
+        max_pause_s=settings.max_pause_s,
+        max_requests=settings.requests,
+    )
+    if not conversations:
+        raise SetupError(f"Every request is longer than {limit} tokens. See --context-tokens and --shrink.")
+    if too_long:
+        click.echo(f"Left out {too_long} requests of more than {limit} tokens.", err=True)
+    return conversations
+
+
+def _simulate(conversations: list[Conversation], setup: Setup, policy: str) -> Summary:
+    # The workload lives as long as the run; without this the collector walks it again and again.
+    gc.freeze()
+    with _progress(policy, conversations) as on_answer:
+        return Simulation(conversations, setup, policy).run(on_answer)
+
+
+def _replay_live(
+    conversations: list[Conversation], settings: ReplaySettings, setup: Setup, name: str
+) -> Summary:
+    endpoint = Endpoint(
+        urls=settings.url,
+        rule=RIVALS[name](setup.rival_facts(), setup.seed) if name in RIVALS else None,
+        block_tokens=settings.block_tokens,
+        model=settings.served_model_name,
+        api_key=settings.url_api_key,
+        chat=settings.route == "chat",
+    )
+    with _progress(name, conversations) as on_answer:
+        replay = LiveReplay(endpoint, on_answer)
+        summary = asyncio.run(replay.run(conversations, setup.speed, setup.concurrency))
+    if replay.errors:
+        click.echo(f"{len(replay.errors)} requests failed. The first: {replay.errors[0]}", err=True)
+    if not replay.reports_cached_tokens:
+        click.echo("No reply reported cached tokens, so the hit rate reads as zero.", err=True)
+    return summary
+
+
+def _write_chart(
+    path: Path, conversations: list[Conversation], setup: Setup, results: dict[str, Summary]
+) -> None:
+    def at(factor: float) -> Setup:
+        concurrency = setup.concurrency and max(round(setup.concurrency * factor), 1)
+        return msgspec.structs.replace(setup, speed=setup.speed * factor, concurrency=concurrency)
+
+    runs = {
+        name: [
+            known if factor == 1 else _simulate(conversations, at(factor), name) for factor in _CHART_LOADS
+        ]
+        for name, known in results.items()
+    }
+    loads = [at(factor).concurrency or at(factor).speed for factor in _CHART_LOADS]
+    load_name = (
+        f"{'concurrency' if setup.concurrency else 'speed'}, on {len(setup.workers)} simulated workers"
+    )
+    panels = [
+        Panel(title, load_name, loads, {name: [getattr(run, key) for run in runs[name]] for name in runs})
+        for key, title in _CHART_PANELS.items()
+    ]
+    try:
+        path.write_text(draw(panels), encoding="utf-8")
+    except OSError as error:
+        raise SetupError(f"Cannot write {path}: {error.strerror}") from None
+
+
+@contextmanager
+def _progress(label: str, conversations: list[Conversation]) -> Iterator[Callable[[], None]]:
+    total = count_turns(conversations)
+    if not sys.stderr.isatty():
+        yield lambda: None
+        return
+    stride = total // 100 + 1
+    with click.progressbar(
+        length=total, label=f"{label:<12}", file=sys.stderr, update_min_steps=stride
+    ) as bar:
+        yield lambda: bar.update(1)
+        bar.update(stride)

@@ -1,0 +1,75 @@
+"""Built-in workloads. At speed 1, each is a moderate load for four workers of the default kind."""
+
+from collections.abc import Callable, Iterator
+from random import Random
+
+from warmroute_workers.replay.workload import Conversation, Streams, Turn
+
+
+def shared_prefix(requests: int, seed: int, groups: int = 200) -> list[Conversation]:
+    """Single questions, each behind one of many 6,000-token prefixes."""
+    random, streams = Random(seed), Streams()
+
+    def turn() -> Turn:
+        prefix = (6000, streams.named(random.randrange(groups)))
+        return Turn((prefix, (6000 + _around(random, 1000), streams.fresh())), _around(random, 300))
+
+    return [Conversation(start_s, [turn()]) for start_s in _arrivals(random, 16, requests)]
+
+
+def hot_prefix(requests: int, seed: int) -> list[Conversation]:
+    """Single questions, all behind one 16,000-token prefix."""
+    random, streams = Random(seed), Streams()
+    prefix = (16_000, streams.fresh())
+
+    def turn() -> Turn:
+        return Turn((prefix, (16_000 + _around(random, 1500), streams.fresh())), _around(random, 200))
+
+    return [Conversation(start_s, [turn()]) for start_s in _arrivals(random, 12, requests)]
+
+
+def no_sharing(requests: int, seed: int) -> list[Conversation]:
+    """Prompts of about 4,000 tokens with nothing in common."""
+    random, streams = Random(seed), Streams()
+    return [
+        Conversation(start_s, [Turn(((_around(random, 4000), streams.fresh()),), _around(random, 300))])
+        for start_s in _arrivals(random, 12, requests)
+    ]
+
+
+def agents(requests: int, seed: int) -> list[Conversation]:
+    """Tool loops of 5 to 35 turns behind one 12,000-token preamble, with pauses of about 8 seconds."""
+    random, streams = Random(seed), Streams()
+    preamble = (12_000, streams.fresh())
+    conversations = []
+    for start_s in _arrivals(random, 0.1, requests):
+        stream, tokens, turns = streams.fresh(), 12_000 + _around(random, 20_000), []
+        for _ in range(min(random.randint(5, 35), requests)):
+            output_tokens = _around(random, 250)
+            turns.append(Turn((preamble, (tokens, stream)), output_tokens, _around(random, 8000) / 1000))
+            tokens += output_tokens + _around(random, 1200)
+        if not turns:
+            break
+        conversations.append(Conversation(start_s, turns))
+        requests -= len(turns)
+    return conversations
+
+
+GENERATORS: dict[str, Callable[[int, int], list[Conversation]]] = {
+    "agents": agents,
+    "shared-prefix": shared_prefix,
+    "hot-prefix": hot_prefix,
+    "no-sharing": no_sharing,
+}
+
+
+def _arrivals(random: Random, per_s: float, count: int) -> Iterator[float]:
+    start_s = 0.0
+    for _ in range(count):
+        yield start_s
+        start_s += random.expovariate(per_s)
+
+
+def _around(random: Random, mean: int) -> int:
+    """Log-normal, as lengths in real traffic roughly are."""
+    return max(round(mean * min(random.lognormvariate(-0.32, 0.8), 8.0)), 1)

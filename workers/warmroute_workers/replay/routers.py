@@ -1,0 +1,163 @@
+"""The two kinds of router in a simulation: the production scheduler, and a rival's rule."""
+
+from collections.abc import Callable, Sequence
+from random import Random
+from typing import Any, Protocol
+
+from msgspec import Struct
+
+from warmroute.errors import RequestError
+from warmroute.routing.index import CacheIndex
+from warmroute.routing.scheduler import POLL_INTERVAL_S, Job, Lease, Scheduler
+from warmroute_workers.replay.rivals import Rival
+from warmroute_workers.replay.virtual import Clock
+from warmroute_workers.replay.workload import TracePrefix
+from warmroute_workers.sim.block_pool import CacheEvent, Removed, Stored
+from warmroute_workers.sim.engine import Engine, EngineRequest
+
+_SCRAPE_INTERVAL_S = 2.0
+# From a change in one replica to the others' knowing it. Through a nearby Redis it takes less.
+_REPORT_DELAY_S = 0.1
+
+
+class Flight(Struct, eq=False):
+    """One request on its way. A router may read only its prefix."""
+
+    prefix: TracePrefix
+    client: Any
+    routing: Any = None
+
+
+class Fleet(Protocol):
+    """What a router sees of the simulation."""
+
+    clock: Clock
+    engines: list[Engine]
+
+    @property
+    def finished(self) -> bool: ...
+
+    def send(self, flight: Flight, worker: int) -> None: ...
+
+    def refuse(self, flight: Flight, retry_after_s: float) -> None: ...
+
+    def deliver_events(self) -> None: ...
+
+
+class RivalRouter:
+    def __init__(self, fleet: Fleet, rival: Rival) -> None:
+        self._fleet = fleet
+        self._rival = rival
+        self.note_events: Callable[[int, list[CacheEvent]], None] = rival.note_events
+
+    def submit(self, flight: Flight) -> None:
+        keys = flight.prefix.keys(self._fleet.engines[0].block_tokens)
+        flight.routing = self._rival.place(keys, flight.prefix.token_count)
+        self._fleet.send(flight, flight.routing.worker)
+
+    def note_progress(self, started: Sequence[EngineRequest], finished: Sequence[EngineRequest]) -> None:
+        for request in started:
+            self._rival.first_token(request.owner.routing)
+        for request in finished:
+            self._rival.finish(request.owner.routing)
+
+
+class SchedulerRouter:
+    """Drives one or more replicas as the gateway does. Each request goes to a replica at random."""
+
+    def __init__(self, fleet: Fleet, replicas: int, max_wait_s: float, seed: int) -> None:
+        self.schedulers = [Scheduler(max_wait_s=max_wait_s, seed=seed + each) for each in range(replicas)]
+        self._fleet = fleet
+        self._clock = fleet.clock
+        self._random = Random(seed)
+        self._tick_is_due = False
+        self._reports_due: set[Scheduler] = set()
+        for scheduler in self.schedulers:
+            for number, engine in enumerate(fleet.engines):
+                index = CacheIndex("replay", engine.block_tokens, engine.pool.usable_blocks + 1, True)
+                scheduler.add_target(str(number), None, index)
+        self._clock.at(0.0, self._scrape)
+
+    def submit(self, flight: Flight) -> None:
+        scheduler = self._random.choice(self.schedulers)
+        try:
+            lease = scheduler.submit(Job(flight.prefix, owner=flight), self._clock.now)
+        except RequestError as refusal:
+            self._act(scheduler, flight, refusal)
+        else:
+            if lease is not None:
+                self._act(scheduler, flight, lease)
+        self._keep_ticking()
+
+    def note_progress(self, started: Sequence[EngineRequest], finished: Sequence[EngineRequest]) -> None:
+        now = self._clock.now
+        for request in started:
+            scheduler, lease = request.owner.routing
+            scheduler.first_token(lease, now)
+        for request in finished:
+            scheduler, lease = request.owner.routing
+            scheduler.release(
+                lease, now, ran=True, output_tokens=request.output_tokens, cached_tokens=request.cached_tokens
+            )
+        for scheduler in dict.fromkeys(request.owner.routing[0] for request in (*started, *finished)):
+            self._report_soon(scheduler)
+            self._poll(scheduler)
+
+    def note_events(self, worker: int, events: list[CacheEvent]) -> None:
+        for scheduler in self.schedulers:
+            index = scheduler.targets[worker].index
+            for event in events:
+                if isinstance(event, Stored):
+                    parent = event.request.block_hashes[event.first_block - 1] if event.first_block else None
+                    index.store(parent, event.hashes, event.hashes, self._clock.now)
+                elif isinstance(event, Removed):
+                    index.remove(event.hashes)
+
+    def _act(self, scheduler: Scheduler, flight: Flight, outcome: Lease | RequestError) -> None:
+        if isinstance(outcome, RequestError):
+            self._fleet.refuse(flight, outcome.retry_after_s or 1.0)
+        else:
+            flight.routing = scheduler, outcome
+            self._report_soon(scheduler)
+            self._fleet.send(flight, int(outcome.target.worker))
+
+    def _poll(self, scheduler: Scheduler) -> None:
+        for job, outcome in scheduler.poll(self._clock.now):
+            self._act(scheduler, job.owner, outcome)
+
+    def _keep_ticking(self) -> None:
+        if not self._tick_is_due and any(scheduler.queue_length for scheduler in self.schedulers):
+            self._tick_is_due = True
+            self._clock.at(self._clock.now + POLL_INTERVAL_S, self._tick)
+
+    def _tick(self, _: None) -> None:
+        self._tick_is_due = False
+        self._fleet.deliver_events()
+        for scheduler in self.schedulers:
+            self._poll(scheduler)
+        self._keep_ticking()
+
+    def _scrape(self, _: None) -> None:
+        for scheduler in self.schedulers:
+            for target, engine in zip(scheduler.targets, self._fleet.engines, strict=True):
+                running, waiting = len(engine.running), len(engine.waiting)
+                scheduler.report_load(
+                    target, self._clock.now, running=running, waiting=waiting, kv_usage=engine.kv_usage
+                )
+            self._report_soon(scheduler)
+        if not self._fleet.finished:
+            self._clock.at(self._clock.now + _SCRAPE_INTERVAL_S, self._scrape)
+
+    def _report_soon(self, reporter: Scheduler) -> None:
+        if len(self.schedulers) > 1 and reporter not in self._reports_due:
+            self._reports_due.add(reporter)
+            self._clock.at(self._clock.now + _REPORT_DELAY_S, self._report, reporter)
+
+    def _report(self, reporter: Scheduler) -> None:
+        self._reports_due.remove(reporter)
+        self._fleet.deliver_events()
+        report = reporter.export(self._clock.now)
+        for scheduler in self.schedulers:
+            if scheduler is not reporter:
+                scheduler.absorb(str(self.schedulers.index(reporter)), report, self._clock.now)
+                self._poll(scheduler)

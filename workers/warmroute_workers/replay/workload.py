@@ -1,0 +1,113 @@
+"""Traffic without text: which prompts share which tokens, and when they are sent."""
+
+from array import array
+from collections.abc import Iterable, Sequence
+from itertools import count
+
+from msgspec import Struct
+
+# The tokens up to this position come from this stream. A stream stands for its own tokens and for all
+# before them, so two prompts are equal up to a position if both have the same stream there.
+Piece = tuple[int, int]
+_POSITION_BITS = 24
+
+
+class Turn(Struct, frozen=True):
+    pieces: tuple[Piece, ...]
+    output_tokens: int
+    pause_s: float = 0.0  # after the reply to the turn before
+
+    @property
+    def prompt_tokens(self) -> int:
+        return self.pieces[-1][0]
+
+    def shrunk(self, factor: float) -> "Turn":
+        pieces = tuple((max(round(end / factor), 1), stream) for end, stream in self.pieces)
+        return Turn(pieces, max(round(self.output_tokens / factor), 1), self.pause_s)
+
+
+class Conversation(Struct, frozen=True):
+    """Each turn waits for the reply to the one before."""
+
+    start_s: float
+    turns: list[Turn]
+
+
+class Streams:
+    """Numbers the streams of one workload."""
+
+    def __init__(self) -> None:
+        self._numbers = count(1)
+        self._known: dict[object, int] = {}
+
+    def fresh(self) -> int:
+        return next(self._numbers)
+
+    def named(self, name: object) -> int:
+        if name not in self._known:
+            self._known[name] = self.fresh()
+        return self._known[name]
+
+
+class TracePrefix:
+    """A turn's prompt as the router's index sees it."""
+
+    __slots__ = ("_keys", "_pieces", "token_count")
+
+    def __init__(self, turn: Turn) -> None:
+        self.token_count = turn.prompt_tokens
+        self._pieces = turn.pieces
+        self._keys: dict[int, array[int]] = {}
+
+    def keys(self, block_tokens: int) -> "array[int]":
+        keys = self._keys.get(block_tokens)
+        if keys is None:
+            keys = self._keys[block_tokens] = block_keys(self._pieces, block_tokens)
+        return keys
+
+
+def block_keys(pieces: Iterable[Piece], block_tokens: int) -> "array[int]":
+    keys = array("Q")
+    for end, stream in pieces:
+        # The multiplier scatters the keys over hash tables.
+        base = (stream << _POSITION_BITS) + stream * 7919
+        keys.extend(range(base + len(keys), base + end // block_tokens))
+    return keys
+
+
+def count_turns(conversations: Iterable[Conversation]) -> int:
+    return sum(len(conversation.turns) for conversation in conversations)
+
+
+def first_starts(conversations: Sequence[Conversation], speed: float, concurrency: int | None) -> list[float]:
+    """When the conversations start that do not wait for another to end."""
+    if concurrency is None:
+        return [conversation.start_s / speed for conversation in conversations]
+    # Spread over the longest pause, so that the first turns do not all come at once.
+    ramp_s = max((turn.pause_s for each in conversations for turn in each.turns[1:]), default=0.0)
+    return [ramp_s * number / concurrency for number in range(min(concurrency, len(conversations)))]
+
+
+def reshape(
+    conversations: Iterable[Conversation],
+    *,
+    shrink: float = 1.0,
+    context_tokens: int,
+    max_pause_s: float,
+    max_requests: int | None = None,
+) -> tuple[list[Conversation], int]:
+    """The traffic as it will be sent, and how many turns were left out for exceeding the context."""
+    reshaped, too_long, room = [], 0, max_requests
+    for conversation in conversations:
+        turns = [turn if shrink == 1 else turn.shrunk(shrink) for turn in conversation.turns]
+        fitting = [
+            Turn(turn.pieces, turn.output_tokens, min(turn.pause_s, max_pause_s))
+            for turn in turns
+            if turn.prompt_tokens + turn.output_tokens <= context_tokens
+        ]
+        too_long += len(turns) - len(fitting)
+        if fitting:
+            reshaped.append(Conversation(conversation.start_s, fitting[:room]))
+        if room is not None and (room := room - len(fitting)) <= 0:
+            break
+    return reshaped, too_long
