@@ -24,7 +24,13 @@ from warmroute.settings import (
 
 FORMAT_VERSION = 1
 # One file can serve the router and its workers, so each accepts the keys of all.
-_COMMON_SECTIONS = (ServerSettings, ModelSettings, EngineSettings, WorkerSettings, UpSettings)
+_COMMON_SECTIONS: tuple[type[msgspec.Struct], ...] = (
+    ServerSettings,
+    ModelSettings,
+    EngineSettings,
+    WorkerSettings,
+    UpSettings,
+)
 
 Section = TypeVar("Section", bound=msgspec.Struct)
 Table = dict[str, Any]

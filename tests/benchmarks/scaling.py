@@ -95,8 +95,8 @@ def main():
                 measure(cluster, make(n)) for n in (1, 10)
             )
             print(
-                f"| {name} | {tokens:,} | {small_s * 1e3:.0f} ms | {big_s * 1e3:.0f} ms | {big_s / small_s:.1f} "
-                f"| {small_bytes / 1e6:.0f} MB | {big_bytes / 1e6:.0f} MB |",
+                f"| {name} | {tokens:,} | {small_s * 1e3:.0f} ms | {big_s * 1e3:.0f} ms "
+                f"| {big_s / small_s:.1f} | {small_bytes / 1e6:.0f} MB | {big_bytes / 1e6:.0f} MB |",
                 flush=True,
             )
 

@@ -15,18 +15,24 @@ from warmroute.gateway.replication import Replication
 # A name that ends in _total is a counter. A reading of None leaves the series out.
 _RANK_READINGS: dict[str, tuple[str, Callable[[Rank], float | None]]] = {
     "inflight": ("This router's open requests.", lambda rank: rank.target.inflight),
-    "running": ("Requests it says that it runs.", lambda rank: rank.load and rank.load.running),
-    "waiting": ("Requests it says that it queues.", lambda rank: rank.load and rank.load.waiting),
-    "kv_usage": ("Share of KV memory in live requests.", lambda rank: rank.load and rank.load.kv_usage),
+    "running": ("Requests it says that it runs.", lambda rank: rank.load.running if rank.load else None),
+    "waiting": ("Requests it says that it queues.", lambda rank: rank.load.waiting if rank.load else None),
+    "kv_usage": (
+        "Share of KV memory in live requests.",
+        lambda rank: rank.load.kv_usage if rank.load else None,
+    ),
     "index_blocks": ("Blocks that the index holds.", lambda rank: rank.target.index.block_count),
     "capacity_blocks": ("Blocks that fit.", lambda rank: rank.target.index.capacity_blocks),
     "events_connected": ("1 if KV events can arrive.", lambda rank: bool(rank.feed and rank.feed.connected)),
-    "event_lag_seconds": ("Age of the last batch on arrival.", lambda rank: rank.feed and rank.feed.lag_s),
-    "event_batches_total": ("Batches of KV events.", lambda rank: rank.feed and rank.feed.batches),
-    "event_gaps_total": ("Gaps in the KV events.", lambda rank: rank.feed and rank.feed.gaps),
+    "event_lag_seconds": (
+        "Age of the last batch on arrival.",
+        lambda rank: rank.feed.lag_s if rank.feed else None,
+    ),
+    "event_batches_total": ("Batches of KV events.", lambda rank: rank.feed.batches if rank.feed else None),
+    "event_gaps_total": ("Gaps in the KV events.", lambda rank: rank.feed.gaps if rank.feed else None),
     "event_unrepaired_gaps_total": (
         "Gaps that replay left.",
-        lambda rank: rank.feed and rank.feed.unrepaired_gaps,
+        lambda rank: rank.feed.unrepaired_gaps if rank.feed else None,
     ),
 }
 _POOL_READINGS: dict[str, tuple[str, Callable[[Pool], float]]] = {

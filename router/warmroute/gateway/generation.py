@@ -26,7 +26,7 @@ class Generation:
         self._visit = visit
         self._order = order
         self._position = position
-        self._passage = delivery and Passage(delivery, order, position)
+        self._passage = Passage(delivery, order, position) if delivery else None
         self._prompt = self._original = order.prompts[position]
         self._attempts: list[Attempt] = []
         self._failures: dict[str, WorkerError] = {}

@@ -125,6 +125,8 @@ async def _end_reply(visit: Visit, response: web.StreamResponse, data: bytes, pa
     if transport is None:
         raise ConnectionResetError
 
+    timer: asyncio.TimerHandle
+
     def watch(unread_before_bytes: float) -> None:
         nonlocal timer
         unread_bytes = transport.get_write_buffer_size()

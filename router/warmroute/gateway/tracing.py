@@ -38,7 +38,7 @@ class Tracer:
 
     def end(self, visit: Visit) -> None:
         span, record = self._spans.pop(visit), visit.record
-        attributes = {
+        attributes: dict[str, str | int | None] = {
             "http.route": record.route,
             "http.response.status_code": record.status,
             "gen_ai.request.model": record.model,
