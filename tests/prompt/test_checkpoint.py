@@ -241,7 +241,7 @@ def test_missing_files(tmp_path):
 
 
 class Hub(http.server.BaseHTTPRequestHandler):
-    """Serves single files, and like a mirror has no listing."""
+    """Serves single files, and has no listing. A mirror also leaves out the error codes."""
 
     def do_HEAD(self):
         _, _owner, repository, _resolve, revision, name = self.path.split("/", 5)
@@ -253,6 +253,10 @@ class Hub(http.server.BaseHTTPRequestHandler):
             status, code = 404, "RevisionNotFound"
         if status == 200 and not path.exists():
             status, code = 404, "EntryNotFound"
+        if repository == "mirrored":
+            code = ""
+        if repository == "forbidden":
+            status, code = 403, ""
         body = path.read_bytes() if status == 200 else b""
         etag = hashlib.sha1(body).hexdigest()
         self.send_response(status)
@@ -289,16 +293,18 @@ def hub(tmp_path, monkeypatch):
     server.server_close()
 
 
-def test_a_hub_model_loads_and_then_loads_offline(hub, monkeypatch):
+@pytest.mark.parametrize("model", ["maker/model", "maker/mirrored"])
+def test_a_hub_model_loads_and_then_loads_offline(hub, model, monkeypatch):
     expected = load(hub.folder).vocabulary.fingerprint
     for offline in (False, True):
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", offline)
-        checkpoint = load("maker/model")
+        checkpoint = load(model)
         assert (checkpoint.vocabulary.fingerprint, checkpoint.stop_ids) == (expected, (0, 2))
     assert "cannot be downloaded" in refusal("maker/other")
 
 
 def test_what_the_hub_refuses_gets_one_line(hub):
     assert "maker/gated is a gated model" in refusal("maker/gated")
+    assert "if it is gated" in refusal("maker/forbidden")
     assert "neither a folder here nor a model on the hub" in refusal("maker/absent")
     assert "has no revision 'v9'" in refusal("maker/model", revision="v9")

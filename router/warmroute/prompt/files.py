@@ -134,7 +134,8 @@ class _HubRepository:
                 )
             )
         except errors.LocalEntryNotFoundError as error:
-            self._go_on_from_cache(name, error)
+            if _http_status(error.__cause__) != 404:  # a mirror's plain word that there is no such file
+                self._go_on_from_cache(name, error)
         except errors.EntryNotFoundError:
             pass
         except errors.GatedRepoError as error:
@@ -155,6 +156,10 @@ class _HubRepository:
         """Without the hub, a model that was downloaded before is taken to have only its cached files."""
         if self._is_unreachable:
             return
+        if not self._was_cached and (status := _http_status(error.__cause__)) in (401, 403):
+            raise SetupError(
+                f"the hub answers {status} for {self._name}: if it is gated, accept its terms and set HF_TOKEN"
+            ) from error
         if not self._was_cached:
             raise SetupError(
                 f"{self._name} is not a folder here, is not in the hub's cache, and cannot be downloaded: "
@@ -162,6 +167,10 @@ class _HubRepository:
             ) from error
         self._is_unreachable = True
         _log.warning("the hub gave no answer for %s of %s; using only the cached files", name, self._name)
+
+
+def _http_status(error: BaseException | None) -> int | None:
+    return getattr(getattr(error, "response", None), "status_code", None)
 
 
 def first_line(error: BaseException) -> str:

@@ -15,7 +15,7 @@ from warmroute.prompt.formats.pipeline import Pipeline
 from warmroute.prompt.vocabulary import TextEngine
 
 if TYPE_CHECKING:
-    import fastokens
+    import fastokens  # type: ignore[import-untyped]
     import tokenizers
 
 # SmolLM2's two passes as one, which fastokens runs five times as fast. A digit is a piece of its own, so

@@ -46,7 +46,7 @@ class _Reader:
         version, _tensor_count, key_count = self._unpack("IQQ")
         if version not in _VERSIONS:
             raise ValueError(f"version {version} is not supported")
-        return {self._strings(1)[0]: self._values(*self._unpack("I"), count=1)[0] for _ in range(key_count)}
+        return {self._strings(1)[0]: self._values(self._unpack("I")[0], 1)[0] for _ in range(key_count)}
 
     def _unpack(self, layout: str) -> tuple[Any, ...]:
         values = struct.unpack_from(self._order + layout, self._data, self._offset)
