@@ -9,28 +9,25 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
+from msgspec import Struct
+
 from warmroute.routing.block_tree import ALIAS, ASSUMED, BlockTree, Handle, Run
+from warmroute.routing.due_events import Footprint, Silence
 from warmroute.routing.event_reader import EventReader
 from warmroute.routing.events import Event
 from warmroute.routing.keys import Prefix, TokenPrefix
 
-# Events count as stopped when this many requests, over this long, have stored blocks unannounced.
-_SILENT_REQUESTS = 3
-_SILENT_S = 5.0
 _HIT_SHARE_DECAY = 0.9
 _REPLY_KEY_MASK = 0x5DEECE66D1CE4E5B  # turns the key of a prompt's end into one for its reply
 
 
-class Claim:
+class Claim(Struct, eq=False):
     """One dispatch, until it is settled."""
 
-    __slots__ = ("announced_before", "exact", "matched_blocks", "prefix")
-
-    def __init__(self, prefix: Prefix, matched_blocks: int, announced_before: int) -> None:
-        self.prefix = prefix
-        self.exact = not isinstance(prefix, TokenPrefix) or prefix.exact
-        self.matched_blocks = matched_blocks
-        self.announced_before = announced_before
+    prefix: Prefix
+    exact: bool
+    matched_blocks: int
+    announced_before: int  # where the count of announced blocks will stand when its own begin
 
 
 class CacheIndex:
@@ -47,8 +44,8 @@ class CacheIndex:
         """Forget everything: the worker has restarted, or events are lost for good."""
         self._reader.reset()
         self._doomed: dict[Run, int] | None = None
-        self._due = _Due()
-        self._silence = _Silence()
+        self._last = Footprint()
+        self._silence = Silence()
         self._promised_blocks = self._hit_blocks = 0.0
 
     @property
@@ -67,7 +64,7 @@ class CacheIndex:
     @property
     def awaits_events(self) -> bool:
         """Whether the request that ended last stored blocks which no event has announced yet."""
-        return self._due.blocks(self._reader.announced_total) > 0
+        return self._last.due_blocks(self._reader.announced_total) > 0
 
     def cached_tokens(self, prefix: Prefix) -> int:
         """What vLLM will report as cached if the prompt is sent now."""
@@ -87,7 +84,9 @@ class CacheIndex:
 
     def dispatched(self, prefix: Prefix, now: float) -> Claim:
         """Count a prompt as cached from now on. The claim must be settled once."""
-        claim = Claim(prefix, self._match(prefix), self._reader.announced_total)
+        exact = not isinstance(prefix, TokenPrefix) or prefix.exact
+        announced_before = self._last.announced_once_in(self._reader.announced_total, now)
+        claim = Claim(prefix, exact, self._match(prefix), announced_before)
         self._assume(claim, now)
         if self.has_events and isinstance(prefix, TokenPrefix) and prefix.exact:
             self._reader.expect(claim, prefix)
@@ -106,16 +105,16 @@ class CacheIndex:
             return
         promised = self._hit(claim.prefix, claim.matched_blocks)
         hit = cached_tokens // self.block_tokens if claim.exact and cached_tokens is not None else promised
-        self._due = _Due.of(claim, hit, output_tokens, self.block_tokens)
+        self._last = self._footprint(claim, hit, output_tokens, now)
         events_due = self.awaits_events
-        if events_due and self._reader.announced_total == claim.announced_before:
+        if events_due and self._reader.announced_total <= claim.announced_before:
             self._silence.note_request(now)
         if cached_tokens is not None and claim.exact:
             self._check(claim, promised, hit)
         if self._on_history:
             self._remember(claim, hit > promised, now)
-        elif events_due:  # removals for its blocks may have come ahead of the stores
-            self._assume(claim, now)
+        elif events_due or not claim.exact:
+            self._assume(claim, now)  # again, since late removals for earlier requests may have hit it
         else:
             self._tree.touch(keys, now)
         self._reader.stop_expecting(claim, events_due=events_due)
@@ -166,12 +165,24 @@ class CacheIndex:
         tree = self._tree
         unannounced = tree.assumed
         if not self._on_history:
-            unannounced += self._due.unkeyed_blocks(self._reader.announced_total)
+            unannounced += self._last.due_room(self._reader.announced_total)
         usable = self.capacity_blocks - 1  # vLLM reserves a null block
         return max(min(tree.announced + unannounced - usable, unannounced), 0)
 
     def _assume(self, claim: Claim, now: float) -> None:
         self._tree.assume(claim.prefix.keys(self.block_tokens), ASSUMED if claim.exact else ALIAS, now)
+
+    def _footprint(self, claim: Claim, hit_blocks: int, output_tokens: int, now: float) -> Footprint:
+        prompt_tokens = claim.prefix.token_count
+        prompt_blocks = prompt_tokens // self.block_tokens
+        # The last token sampled is never computed.
+        full_blocks, rest = divmod(prompt_tokens + max(output_tokens - 1, 0), self.block_tokens)
+        footprint = Footprint(now, reply_blocks=full_blocks - prompt_blocks, ends_in_partial_block=rest > 0)
+        if claim.exact:
+            footprint.announced_after = claim.announced_before + full_blocks - hit_blocks
+            footprint.copied_last_block = claim.matched_blocks == prompt_blocks == hit_blocks + 1
+            footprint.last_step_allocated = rest == 1 and output_tokens > 1
+        return footprint
 
     def _check(self, claim: Claim, promised: int, hit: int) -> None:
         if self._reader.is_hybrid:
@@ -188,11 +199,11 @@ class CacheIndex:
         keys = claim.prefix.keys(self.block_tokens)
         if hit_last_reply and 0 < claim.matched_blocks <= len(keys):
             self._tree.forget(keys[claim.matched_blocks - 1] ^ _REPLY_KEY_MASK)  # now it has real keys
-        if keys and self._due.reply_blocks:
+        if keys and self._last.reply_blocks:
             first = keys[-1] ^ _REPLY_KEY_MASK
-            self._tree.assume([first ^ block for block in range(self._due.reply_blocks)], ASSUMED, now)
+            self._tree.assume([first ^ block for block in range(self._last.reply_blocks)], ASSUMED, now)
         self._assume(claim, now)
-        self._tree.shrink_to(self.capacity_blocks - 1 - self._due.ends_in_partial_block)
+        self._tree.shrink_to(self.capacity_blocks - 1 - self._last.ends_in_partial_block)
 
     def _heard(self) -> None:
         self._silence.end()
@@ -203,53 +214,3 @@ class CacheIndex:
         # A bound on memory, for a worker that announces more than it removes. Aliases double a count.
         if len(self._reader.tree) > 3 * self.capacity_blocks:
             self._tree.shrink_to(2 * self.capacity_blocks)
-
-
-class _Due:
-    """What the request that ended last did to the cache, for as long as events may be on their way."""
-
-    __slots__ = ("_announced_after", "_opened_block", "_unkeyed", "ends_in_partial_block", "reply_blocks")
-
-    def __init__(self) -> None:
-        self._announced_after = self._unkeyed = self.reply_blocks = 0
-        self._opened_block = self.ends_in_partial_block = False
-
-    @classmethod
-    def of(cls, claim: Claim, hit_blocks: int, output_tokens: int, block_tokens: int) -> _Due:
-        due = cls()
-        prompt_blocks = claim.prefix.token_count // block_tokens
-        computed_tokens = claim.prefix.token_count + max(output_tokens - 1, 0)  # not the last one sampled
-        full_blocks, rest = divmod(computed_tokens, block_tokens)
-        due.reply_blocks = full_blocks - prompt_blocks
-        due.ends_in_partial_block = rest > 0
-        if claim.exact:
-            due._announced_after = claim.announced_before + full_blocks - hit_blocks
-            due._unkeyed = due.reply_blocks + (claim.matched_blocks == hit_blocks + 1 == prompt_blocks)
-            due._opened_block = rest == 1 and output_tokens > 1
-        return due
-
-    def blocks(self, announced_total: int) -> int:
-        return max(self._announced_after - announced_total, 0)
-
-    def unkeyed_blocks(self, announced_total: int) -> int:
-        """Room that it took beyond its prompt: the reply, a second copy of the last block, a partial one."""
-        due = self.blocks(announced_total)
-        return min(due, self._unkeyed) + (self.ends_in_partial_block and (due > 0 or self._opened_block))
-
-
-class _Silence:
-    __slots__ = ("_requests", "_since", "has_lasted")
-
-    def __init__(self) -> None:
-        self._since = 0.0
-        self.end()
-
-    def note_request(self, now: float) -> None:
-        if not self._requests:
-            self._since = now
-        self._requests += 1
-        self.has_lasted = self._requests >= _SILENT_REQUESTS and now - self._since >= _SILENT_S
-
-    def end(self) -> None:
-        self._requests = 0
-        self.has_lasted = False

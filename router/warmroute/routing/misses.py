@@ -10,7 +10,8 @@ from array import array
 from bisect import bisect_left, bisect_right
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from os.path import commonprefix
+from itertools import takewhile
+from operator import eq
 
 from msgspec import Struct
 from xxhash import xxh3_64_intdigest
@@ -109,7 +110,7 @@ class MissAnalyst:
         depth, trail, offset = self._follow(keys)
         marks = prefix.tokens[depth * size * TOKEN_BYTES :: TOKEN_BYTES].translate(_MARK_OF_BYTE)
         known_marks = trail.marks[offset * size : (offset + 1) * size + _TAIL_TOKENS] if trail else b""
-        alike = len(commonprefix([marks[:size], bytes(known_marks)]))
+        alike = sum(takewhile(bool, map(eq, marks[:size], known_marks)))
         sighting = Sighting(prefix, min(depth, (prefix.token_count - 1) // size) * size, depth * size + alike)
         if messages:
             leaves_halfway = len(known_marks) - alike > _TAIL_TOKENS
