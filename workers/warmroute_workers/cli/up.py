@@ -77,6 +77,8 @@ def _run(given: dict[str, Any], flags: VllmFlags) -> None:
             fleet.start_worker([*common, f"--port={port}", "--", *flags.arguments], url, environment)
         fleet.wait_for_workers()
         given |= {"port": server.port, "worker": (*urls, *model.worker)}
+        if up.traffic and server.log_level == "info" and not given["log_level"]:
+            given["log_level"] = "warning"  # a line for each request would bury the welcome
         router_url = http_url(server.host, server.port, "https" if server.tls_cert else "http")
         fleet.start_router(["serve", *_passed_on(given, ModelSettings, ServerSettings)], router_url)
         key = _any_key(settings)

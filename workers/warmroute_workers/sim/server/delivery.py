@@ -37,7 +37,7 @@ class Delivery(msgspec.Struct, kw_only=True):
     choice_count: int
     adapter: str | None
     salt: str | None
-    uses_cache: bool
+    reads_cache: bool
     reports_cached_tokens: bool
     cached_tokens: int | None = None  # known at the end
 
@@ -94,7 +94,7 @@ class Delivery(msgspec.Struct, kw_only=True):
                 prompt_tokens=len(plan.prompt),
                 adapter=self.adapter,
                 salt=self.salt,
-                uses_cache=self.uses_cache,
+                reads_cache=self.reads_cache,
                 on_progress=moved.set,
             )
             for plan in self.plans

@@ -101,7 +101,7 @@ class Generation(Struct, kw_only=True):
             choice_count=body.n or 1,
             adapter=body.model if body.model in self.options.adapters else None,
             salt=body.cache_salt,
-            uses_cache=not scores_prompt,
+            reads_cache=not scores_prompt,
             reports_cached_tokens=self.options.reports_cached_tokens,
         )
 

@@ -32,7 +32,7 @@ class Publisher:
         self._rank = rank
         self._next_sequence = 0
         self._batches: deque[tuple[bytes, bytes]] = deque(maxlen=replay_batches)
-        self._live = zmq.Context.instance().socket(zmq.PUB)
+        self._live: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.PUB)
         self._replay = zmq.asyncio.Context.instance().socket(zmq.ROUTER)
         for socket, address in ((self._live, endpoint), (self._replay, replay_endpoint)):
             socket.hwm, socket.linger = _HIGH_WATER_MARK, 0

@@ -25,7 +25,7 @@ class Sequence(Struct, kw_only=True):
     prompt_tokens: int
     adapter: str | None
     salt: str | None
-    uses_cache: bool
+    reads_cache: bool
     on_progress: Callable[[], None]
     ready_tokens: int = 0  # output whose step has ended
     cached_tokens: int = 0
@@ -44,9 +44,11 @@ class Rank:
         self._task = asyncio.create_task(self._run())
 
     def add(self, sequence: Sequence) -> EngineRequest:
-        hashes = _block_hashes(sequence, self.engine.block_tokens) if sequence.uses_cache else []
+        hashes = _block_hashes(sequence, self.engine.block_tokens)
         output_tokens = len(sequence.ids) - sequence.prompt_tokens
-        request = EngineRequest(sequence.prompt_tokens, output_tokens, hashes, sequence)
+        request = EngineRequest(
+            sequence.prompt_tokens, output_tokens, hashes, sequence, reads_cache=sequence.reads_cache
+        )
         self.engine.add(request)
         self._has_work.set()
         return request

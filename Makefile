@@ -1,0 +1,49 @@
+# ARGS goes to the command of a target, as in: make run ARGS="--model Qwen/Qwen3-8B --workers 4"
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: help run demo cluster test test-vllm test-install lint bench
+
+help:
+	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{printf "make %-13s %s\n", $$1, $$2}'
+
+run: .venv/installed ## a router and two real vLLM workers, on 127.0.0.1:8000
+	exec $(BIN)/warmroute up $(ARGS)
+
+demo: .venv/installed ## the same fleet simulated, with agent traffic to watch on /status
+	exec $(BIN)/warmroute up --engine sim --traffic $(ARGS)
+
+cluster: ## the multi-GPU cluster of deploy/, with Docker Compose
+	deploy/up.sh $(ARGS)
+
+# -rs ends the run with each skipped test and what it lacked, such as Redis, Prometheus, Chromium or Compose.
+test: .venv/installed-dev ## the tests that need no real vLLM
+	$(BIN)/pytest -q -rfEs --numprocesses auto --maxprocesses 8 --dist loadfile $(ARGS)
+
+test-vllm: .venv/installed-dev ## the tests on real vLLM, which they install if need be
+	$(BIN)/pytest -v -rfEs -m vllm --timeout 1800 $(ARGS)
+
+test-install: .venv/installed-dev ## installs the checkout, a wheel and a git URL, and runs each
+	$(BIN)/pytest -v -rfEs -m install --timeout 900 $(ARGS)
+
+lint: .venv/installed-dev ## style, types and the import rules
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' \
+		|| { echo "warmroute needs Python 3.11 or later; name one, as in: make run PYTHON=python3.12"; exit 1; }
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml constraints.txt | $(BIN)/pip
+	@echo "Installing warmroute into .venv"
+	@$(PIP) --editable .
+	@touch $@
+
+.venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
+	@echo "Installing warmroute and its test tools into .venv"
+	@$(PIP) --editable '.[dev]'
+	@touch $@ .venv/installed

@@ -1,0 +1,89 @@
+"""Real vLLM workers for the tests marked `vllm`, and for benchmarks.
+
+WARMROUTE_TEST_WORKERS may hold two URLs of running `warmroute worker`s, to save starting them.
+"""
+
+import contextlib
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from tests.support.cluster import WARMROUTE, Cluster, Process, Server, free_port
+from warmroute_workers.vllm.install import find_vllm
+
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+BLOCK_TOKENS = 32
+START_TIMEOUT_S = 900
+
+
+def vllm_command():
+    """The first call on a machine installs it."""
+    return find_vllm(os.environ.get("WARMROUTE_VLLM"), print).command
+
+
+def cache_flags(cache_tokens):
+    """For a cache that holds one full context and no more. vLLM reserves one block."""
+    blocks = cache_tokens // BLOCK_TOKENS + 1
+    return [
+        f"--block-size={BLOCK_TOKENS}",
+        f"--num-gpu-blocks-override={blocks}",
+        f"--max-model-len={cache_tokens}",
+    ]
+
+
+@contextlib.contextmanager
+def running(command_for, count, environment=()):
+    """`count` servers, each with its `.process`, started side by side by `command_for(port)`."""
+    with tempfile.TemporaryDirectory(prefix="real-") as folder, contextlib.ExitStack() as stack:
+        servers = [Server(f"http://127.0.0.1:{free_port()}") for _ in range(count)]
+        for server in servers:
+            server.process = Process(
+                command_for(server.port), Path(folder, f"{server.port}.log"), environment
+            )
+            stack.callback(_stop, server.process)
+        for server in servers:
+            server.process.wait_until(lambda s=server: s.get("/health").status == 200, START_TIMEOUT_S)
+        yield servers
+
+
+def real_workers_running(count, cache_tokens, *flags):
+    """Workers as `warmroute worker` starts them, whose caches can be emptied."""
+    common = [*WARMROUTE, "worker", f"--model={REAL_MODEL}", f"--vllm={vllm_command()}"]
+    # A small share of a GPU, where there is one, lets several workers use it.
+    vllm_flags = [*cache_flags(cache_tokens), "--gpu-memory-utilization=0.2", *flags]
+    return running(
+        lambda port: [*common, f"--port={port}", "--", *vllm_flags], count, {"VLLM_SERVER_DEV_MODE": "1"}
+    )
+
+
+def empty_caches(workers):
+    for worker in workers:
+        assert worker.post("/reset_prefix_cache").json() == {"success": True}
+        # vLLM announces a reset only with its next step.
+        assert worker.post("/v1/completions", {"prompt": [5], "max_tokens": 1}).status == 200
+
+
+def _stop(process):
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        process.terminate(30)
+    process.kill()
+
+
+@pytest.fixture(scope="session")
+def real_workers():
+    """Two workers with the add-on, the hermes tool parser, and 2,048 tokens of context and of cache."""
+    if urls := os.environ.get("WARMROUTE_TEST_WORKERS"):
+        yield [Server(url) for url in urls.replace(",", " ").split()]
+    else:
+        with real_workers_running(2, 2048) as workers:
+            yield workers
+
+
+@pytest.fixture(scope="module")
+def real_cluster():
+    """For routers of the real model: `real_cluster.add_router(workers=real_workers)`."""
+    with Cluster(REAL_MODEL, served_model_name=None) as cluster:
+        yield cluster
