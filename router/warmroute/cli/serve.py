@@ -23,4 +23,4 @@ def command(**flags: Any) -> None:
     settings = read_settings()
     check_exposure(settings)
     configure_logs(settings.server.log_level, settings.server.log_format)
-    run_processes(settings, read_settings, partial(serve, read_settings))
+    run_processes(settings, partial(serve, read_settings))

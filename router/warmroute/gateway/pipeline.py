@@ -76,6 +76,7 @@ async def generate(
     """Run every prompt, within the tenant's quota. Without a delivery the workers' bodies come back."""
     generations = [Generation(visit, order, position, delivery) for position in range(len(order.prompts))]
     ticket = gateway.quotas.admit(order.tenant, order.billed_tokens, visit.now_s())
+    gateway.replication.changed()
     try:
         async with gateway.drain.patience():
             usage = await (generations[0].run() if len(generations) == 1 else _run_together(generations))
@@ -95,6 +96,7 @@ async def _run_together(generations: list[Generation]) -> Usage:
         for generation in waiting:
             usages.append(await generation.run())
 
+    gateway.replication.changed()
     try:
         async with asyncio.TaskGroup() as group:
             for _ in generations[:_PROMPTS_AT_ONCE]:

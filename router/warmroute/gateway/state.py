@@ -89,6 +89,7 @@ class Gateway:
                 _log.error("reload refused, the running configuration stays: %s", error)
                 raise
             self.settings, self.intake.settings = settings, settings.server
+            self.siblings.note_settings(settings)
             self.access.reconfigure(settings)
             self.quotas.reconfigure(settings)
             self.replication.reconfigure(settings.server)
