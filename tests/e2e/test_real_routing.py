@@ -3,7 +3,7 @@
 import openai
 import pytest
 
-from tests.support.conversations import converse, evicted_turns, hit_rate, shuffled_rounds
+from tests.support.conversations import evicted_turns, evicting_run, hit_rate
 from tests.support.real import BLOCK_TOKENS, REAL_MODEL, empty_caches
 
 pytestmark = pytest.mark.vllm
@@ -19,9 +19,7 @@ def router(real_cluster, real_workers):
 
 
 def test_predicted_cached_tokens_equal_vllms_while_the_caches_evict(router, real_workers):
-    # Three conversations pause while four others grow into their memory, and then come back.
-    order = shuffled_rounds([0, 1, 2], 3) + shuffled_rounds([3, 4, 5, 6], 4) + [2, 1, 0]
-    turns = converse(router, REAL_MODEL, order, words=140)
+    turns = evicting_run(router, REAL_MODEL)
     assert [turn.predicted_tokens for turn in turns] == [turn.cached_tokens for turn in turns]
     assert evicted_turns(turns, BLOCK_TOKENS)
     assert {turn.worker for turn in turns} == {worker.url for worker in real_workers}

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.support.real import REAL_MODEL, cache_flags, running, vllm_command
+from tests.support.real import REAL_MODEL, SMALL_CACHE, running, vllm_command
 
 pytestmark = pytest.mark.vllm
 
@@ -29,7 +29,7 @@ QUIET = {
 @pytest.fixture(scope="module")
 def stock():
     command = [vllm_command(), "serve", REAL_MODEL, "--host=127.0.0.1", "--dtype=float32", "--enforce-eager"]
-    command += [*cache_flags(2048), "--kv-cache-memory-bytes=1G", "--gpu-memory-utilization=0.2"]
+    command += [*SMALL_CACHE, "--kv-cache-memory-bytes=1G"]
     with running(lambda port: [*command, f"--port={port}"], 1, QUIET) as [server]:
         yield server
 

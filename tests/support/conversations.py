@@ -72,7 +72,13 @@ def converse(router, model, order, *, words, seed=0):
     return turns
 
 
-def shuffled_rounds(conversations, rounds, seed=0):
+def evicting_run(router, model):
+    """Three conversations pause while four others grow into their memory, and then come back."""
+    order = [*_shuffled_rounds([0, 1, 2], 3), *_shuffled_rounds([3, 4, 5, 6], 4), 2, 1, 0]
+    return converse(router, model, order, words=140)
+
+
+def _shuffled_rounds(conversations, rounds, seed=0):
     """Every conversation once a round, in a new order each time, so that round robin has no luck."""
     chance = random.Random(seed)
     return [number for _ in range(rounds) for number in chance.sample(conversations, len(conversations))]

@@ -16,22 +16,19 @@ from warmroute_workers.vllm.install import find_vllm
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BLOCK_TOKENS = 32
+CACHE_TOKENS = 2048  # also the context
 START_TIMEOUT_S = 900
+SMALL_CACHE = [
+    f"--block-size={BLOCK_TOKENS}",
+    f"--num-gpu-blocks-override={CACHE_TOKENS // BLOCK_TOKENS + 1}",  # vLLM reserves one
+    f"--max-model-len={CACHE_TOKENS}",
+    "--gpu-memory-utilization=0.2",  # so that they can share a GPU, where there is one
+]
 
 
 def vllm_command():
     """The first call on a machine installs it."""
     return find_vllm(os.environ.get("WARMROUTE_VLLM"), print).command
-
-
-def cache_flags(cache_tokens):
-    """For a cache that holds one full context and no more. vLLM reserves one block."""
-    blocks = cache_tokens // BLOCK_TOKENS + 1
-    return [
-        f"--block-size={BLOCK_TOKENS}",
-        f"--num-gpu-blocks-override={blocks}",
-        f"--max-model-len={cache_tokens}",
-    ]
 
 
 @contextlib.contextmanager
@@ -49,13 +46,15 @@ def running(command_for, count, environment=()):
         yield servers
 
 
-def real_workers_running(count, cache_tokens, *flags):
-    """Workers as `warmroute worker` starts them, whose caches can be emptied."""
+def real_pair():
+    """Two workers as `warmroute worker` starts them: with the add-on and the hermes tool parser."""
+    if urls := os.environ.get("WARMROUTE_TEST_WORKERS"):
+        return contextlib.nullcontext([Server(url) for url in urls.replace(",", " ").split()])
     common = [*WARMROUTE, "worker", f"--model={REAL_MODEL}", f"--vllm={vllm_command()}"]
-    # A small share of a GPU, where there is one, lets several workers use it.
-    vllm_flags = [*cache_flags(cache_tokens), "--gpu-memory-utilization=0.2", *flags]
+    # The variable lets their caches be emptied, and the flag lets other routers ask them to render.
+    vllm_flags = [*SMALL_CACHE, "--enable-scale-out"]
     return running(
-        lambda port: [*common, f"--port={port}", "--", *vllm_flags], count, {"VLLM_SERVER_DEV_MODE": "1"}
+        lambda port: [*common, f"--port={port}", "--", *vllm_flags], 2, {"VLLM_SERVER_DEV_MODE": "1"}
     )
 
 
@@ -74,12 +73,8 @@ def _stop(process):
 
 @pytest.fixture(scope="session")
 def real_workers():
-    """Two workers with the add-on, the hermes tool parser, and 2,048 tokens of context and of cache."""
-    if urls := os.environ.get("WARMROUTE_TEST_WORKERS"):
-        yield [Server(url) for url in urls.replace(",", " ").split()]
-    else:
-        with real_workers_running(2, 2048) as workers:
-            yield workers
+    with real_pair() as workers:
+        yield workers
 
 
 @pytest.fixture(scope="module")

@@ -9,12 +9,11 @@ import zmq
 
 from tests.support.cluster import Cluster, wait_until
 from tests.support.models import tiny_model
-from tests.support.real import BLOCK_TOKENS, empty_caches
+from tests.support.real import BLOCK_TOKENS, CACHE_TOKENS, empty_caches
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 STREAM = {"stream": True, "stream_options": {"include_usage": True}}
 HELLO = [{"role": "user", "content": "Say hello."}]
-CONTEXT_TOKENS = 2048
 CITY = {"type": "object", "properties": {"city": {"enum": ["Paris"]}}, "required": ["city"]}
 CITY["additionalProperties"] = False
 WEATHER = {"type": "function", "function": {"name": "weather", "parameters": CITY, "strict": True}}
@@ -26,7 +25,7 @@ def worker(request, tmp_path_factory):
         yield request.getfixturevalue("real_workers")[0]
         return
     with Cluster(tiny_model(tmp_path_factory.mktemp("model"))) as cluster:
-        blocks = CONTEXT_TOKENS // BLOCK_TOKENS + 1
+        blocks = CACHE_TOKENS // BLOCK_TOKENS + 1
         yield cluster.add_worker(block_tokens=BLOCK_TOKENS, block_count=blocks, time_scale=0.2)
 
 
@@ -82,7 +81,7 @@ def next_sequence(worker):
 
 def test_it_describes_itself(worker):
     [model] = worker.get("/v1/models").json()["data"]
-    assert model["max_model_len"] == CONTEXT_TOKENS
+    assert model["max_model_len"] == CACHE_TOKENS
     assert worker.get("/health")[::2] == (200, b"")
     assert worker.metric("vllm:cache_config_info", block_size=BLOCK_TOKENS, num_gpu_blocks=65) == 1
     assert worker.get("/nothing").json() == {"detail": "Not Found"}
@@ -182,9 +181,9 @@ def test_a_named_tool_is_called_and_finishes_as_stop(worker):
     ("fields", "status"),
     [
         ({"max_tokens": 0}, 400),
-        ({"max_tokens": CONTEXT_TOKENS + 1}, 400),
-        ({"prompt": ids(CONTEXT_TOKENS)}, 400),
-        ({"prompt": ids(CONTEXT_TOKENS + 1)}, 400),
+        ({"max_tokens": CACHE_TOKENS + 1}, 400),
+        ({"prompt": ids(CACHE_TOKENS)}, 400),
+        ({"prompt": ids(CACHE_TOKENS + 1)}, 400),
         ({"prompt": []}, 400),
         ({"prompt": [5, -1]}, 400),
         ({"cache_salt": "a/b"}, 400),
@@ -281,7 +280,7 @@ def test_eviction_takes_the_oldest_prompt_from_its_tail(worker):
     start, old, new = next_sequence(worker), new_salt(), new_salt()
     empty_caches([worker])
     cached(worker, ids(4 * BLOCK_TOKENS + 1), old)
-    cached(worker, ids(CONTEXT_TOKENS - 2 * BLOCK_TOKENS - 1), new)  # two blocks more than are blank
+    cached(worker, ids(CACHE_TOKENS - 2 * BLOCK_TOKENS - 1), new)  # two blocks more than are blank
     events = events_through(worker, new, start)
     events = events[events.index({"type": "AllBlocksCleared"}) + 1 :]
     removed = [event["block_hashes"] for event in events if event["type"] == "BlockRemoved"]
