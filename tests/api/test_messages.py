@@ -127,6 +127,16 @@ def test_results_come_first_and_system_messages_stay_in_place():
     ]
 
 
+@pytest.mark.parametrize("note", ["<system-reminder>The date changed.</system-reminder>", "Tool loaded."])
+def test_claude_codes_notes_beside_a_result_do_not_start_a_user_turn(note):
+    block = {"type": "text", "text": note}
+    history = [user(block), user(result("ok"), block)]
+    assert parsed(messages=history).request.input.messages == [
+        {"role": "user", "content": note},
+        {"role": "tool", "tool_call_id": "c1", "content": [{"type": "text", "text": "ok"}, block]},
+    ]
+
+
 def test_documents_become_text_and_images_become_urls():
     def source(kind, media_type, data):
         return {"source": {"type": kind, "media_type": media_type, "data": data}}

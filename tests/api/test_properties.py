@@ -158,7 +158,7 @@ def replaced(body, path, value):
 TYPES = (
     "text image document search_result tool_reference tool_use tool_result browser_state thinking custom "
     "namespace function allowed_tools reasoning custom_tool_call additional_tools input_file assistant "
-    "tool_addition tool_search tool_search_call tool_search_output"
+    "tool_addition tool_search tool_search_call tool_search_output agent_message"
 )
 ODD_VALUES = [..., None, True, -1, 2**70, 0.5, "", [], [None], [[]], [{}], {}, {"type": []}, {"type": "x"}]
 PARSERS = [

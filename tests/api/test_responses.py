@@ -112,6 +112,23 @@ def test_loose_items_as_codex_replays_them():
     assert request.repairs == ["unknown_item"]
 
 
+def test_a_subagent_gets_its_task():
+    task = [
+        {"type": "input_text", "text": "Payload:"},
+        {"type": "encrypted_content", "encrypted_content": "Go."},
+    ]
+    request = parsed(input=[{"type": "agent_message", "author": "/root", "content": task}]).request
+    (message,) = request.input.messages
+    assert (message["role"], [part["text"] for part in message["content"]]) == ("user", ["Payload:", "Go."])
+
+
+def test_tools_of_the_default_namespace_keep_their_names():
+    fields = {"tools": [namespace("functions")]}
+    (made,) = reply([call(0, "read", "c1", "{}"), end("tool_calls")], fields).output
+    assert parsed(**fields).request.input.tools[0]["function"]["name"] == "read"
+    assert (made.namespace, made.name) == ("functions", "read")
+
+
 def test_tools_may_come_as_an_item_and_be_narrowed():
     items = [{"type": "additional_tools", "role": "developer", "tools": [PATCH]}, *HI]
     choice = {"type": "allowed_tools", "mode": "required", "tools": [{"type": "custom", "name": "patch"}]}

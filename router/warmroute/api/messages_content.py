@@ -11,6 +11,8 @@ from warmroute.api.transcript import Part, Transcript, decode_document, image_pa
 from warmroute.errors import RequestError
 from warmroute.request import JsonObject
 
+_CLAUDE_CODE_NOTES = ("<system-reminder>", "Tool loaded.")
+
 
 class Block(Struct, gc=False):
     """The fields of every type of block at once: a tagged union would refuse next year's types."""
@@ -60,6 +62,15 @@ class _Source(Struct):
     content: Any = None
 
 
+def _are_notes_on_results(content: str | list[Block], parts: list[Part]) -> bool:
+    """As a user's turn, Claude Code's own notes would make templates drop the loop's reasoning and cache."""
+    return (
+        not isinstance(content, str)
+        and any(block.type == "tool_result" for block in content)
+        and all(isinstance(part, str) and part.startswith(_CLAUDE_CODE_NOTES) for part in parts)
+    )
+
+
 class ContentReader:
     def __init__(self, toolbox: Toolbox, repairs: list[str]) -> None:
         self._toolbox = toolbox
@@ -96,7 +107,9 @@ class ContentReader:
                     parts += self._block_parts(block)
             except RequestError as error:
                 raise within(f"content[{position}]", error) from None
-        if parts or not (content or is_assistant):
+        if parts and _are_notes_on_results(content, parts):
+            self._transcript.extend_result(parts)
+        elif parts or not (content or is_assistant):
             self._transcript.add_message(message.role, parts)
 
     def _add_output(self, block: Block) -> None:

@@ -24,6 +24,7 @@ class _Part(Struct, gc=False):
     type: str
     text: str | None = None
     refusal: str | None = None
+    encrypted_content: str | None = None
     image_url: str | None = None
     filename: str | None = None
     file_data: str | None = None
@@ -64,6 +65,8 @@ class ItemReader:
         match item.type or ("item_reference" if item.id and not item.role else "message"):
             case "message":
                 self._add_message(item)
+            case "agent_message":  # from one of Codex's agents to another: a task, or its answer
+                self._transcript.add_message("user", self._parts(item.content or "", "content"))
             case "function_call" | "custom_tool_call":
                 if item.call_id is None or item.name is None:
                     raise missing("call_id", "name")
@@ -119,6 +122,8 @@ class ItemReader:
                 parts.append(text)
             elif part.type in ("input_text", "output_text", "text"):
                 raise missing("text", where=f"{where}[{position}]")
+            elif part.encrypted_content is not None:  # a call's argument, which only OpenAI would encrypt
+                parts.append(part.encrypted_content)
             elif part.type == "input_image" and part.image_url:
                 parts.append(image_part(part.image_url))
             elif part.type in ("input_image", "input_file", "input_audio"):

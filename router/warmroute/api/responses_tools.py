@@ -167,7 +167,9 @@ def _function(flat_name: str, tool: _Tool) -> JsonObject:
 
 
 def _joined(name: str, namespace: str | None) -> str:
-    return f"{namespace.removesuffix('__')}__{name}" if namespace else name
+    if not namespace or namespace == "functions":  # the default one, whose tools prompts name bare
+        return name
+    return f"{namespace.removesuffix('__')}__{name}"
 
 
 def _paragraphs(*texts: str | None) -> str | None:

@@ -32,6 +32,13 @@ class Transcript:
             {"role": "tool", "tool_call_id": inward_call_id(call_id), "content": _content(parts)}
         )
 
+    def extend_result(self, parts: list[Part]) -> None:
+        """Adds to the result that was added last."""
+        content = self._messages[-1]["content"]
+        self._messages[-1]["content"] = _content(
+            [*([content] if isinstance(content, str) else content), *parts]
+        )
+
     def add_text(self, text: str) -> None:
         if self._follows_text or not self._texts:
             self._texts.append([text])
