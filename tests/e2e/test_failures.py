@@ -32,7 +32,7 @@ class Site:
         self.router.wait_for(self.workers)
 
     def warm(self, dialect, **options):
-        """A request, its unbroken reply, and the worker that it will go to again, since its cache is there."""
+        """A request, its unbroken reply, and the worker whose cache will draw it again."""
         asked = question(dialect, f"{next(_numbers)} " + "tell me more " * 700, **options)
         answer = self.router.post(*asked)
         assert answer.status == 200, answer.body

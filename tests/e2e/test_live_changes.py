@@ -57,7 +57,8 @@ def test_a_reload_follows_the_file_and_a_bad_one_changes_nothing(cluster):
 
     def write(**models):
         tables = [
-            f'[[models]]\nmodel = "{cluster.settings.model}"\nserved_model_name = "{name}"\nworker = ["{url}"]\n'
+            f'[[models]]\nmodel = "{cluster.settings.model}"\n'
+            f'served_model_name = "{name}"\nworker = ["{url}"]\n'
             for name, url in models.items()
         ]
         file.write_text(f"port = {port}\nprobe_interval_s = 0.1\n" + "".join(tables))

@@ -176,3 +176,29 @@ async def test_events_that_cannot_be_reached_are_reported(bench, tmp_path, monke
     stock = await bench.stock()
     worker = await bench.judged(stock, "ready", kv_events=[f"{stock.url}=ipc://{tmp_path}/absent"])
     assert any("absent cannot be reached" in warning for warning in worker.warnings)
+
+
+async def test_a_hang_is_found_though_each_client_gives_up_early(bench):
+    stock = await bench.stock()
+    worker = await bench.judged(stock, "ready", **STALL)
+    stock.hung_ranks.add(0)
+    for _ in range(200):
+        request = OpenRequest(worker)
+        await asyncio.sleep(0.05)
+        request.end()
+        await asyncio.sleep(0.05)
+        if worker.state != "ready":
+            break
+    assert worker.reason.startswith("hung")
+
+
+@pytest.mark.parametrize(("running", "state"), [(0, "ejected"), (8, "ready")])
+async def test_503_from_an_idle_worker_is_a_failure_and_from_a_busy_one_is_not(bench, running, state):
+    stock = await bench.stock()
+    stock.loads[0]["running"] = running
+    worker = await bench.judged(stock, "ready")
+    await until(lambda: worker.ranks[0].load)
+    stock.overrides[CHAT] = 503
+    await keep_doing(lambda: worker.note_failure("is full"), 0.3)
+    await until(lambda: stock.count(CHAT) > 3)
+    assert worker.state == state

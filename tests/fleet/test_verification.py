@@ -68,7 +68,7 @@ async def test_two_swapped_ids_are_found_though_no_canary_uses_them(bench):
 
 async def test_another_split_of_the_same_text_is_only_a_warning(bench):
     model = edited_model(bench, lambda definition: definition["model"].update(merges=[]))
-    assert warned(await bench.judged(await bench.stock(model), "ready"), "splits the same text")
+    assert warned(await bench.judged(await bench.stock(model), "ready"), "splits some text")
 
 
 async def test_another_render_version_gets_no_request_and_the_refusal_names_both(bench):

@@ -14,15 +14,8 @@ from warmroute.fleet.cache_check import check_cache
 from warmroute.fleet.facts import Facts, read_facts
 from warmroute.fleet.probe import ProbeError, Prober, one_line
 from warmroute.fleet.roster import Entry, Roster
-from warmroute.fleet.verification import (
-    GREETING,
-    Finding,
-    Level,
-    Verdict,
-    Verifier,
-    mixed_settings,
-    other_model,
-)
+from warmroute.fleet.uniformity import mixed_settings, other_models
+from warmroute.fleet.verification import GREETING, Finding, Level, Verdict, Verifier
 from warmroute.prompt.renderer import Renderer, load_renderer
 from warmroute.request import PromptMode
 from warmroute.settings import ModelSettings
@@ -122,7 +115,7 @@ async def _examine_worker(entry: Entry, settings: ModelSettings, verifier: Verif
     except ProbeError as error:
         report.findings.append(Finding(Level.FAULT, str(error)))
     finally:
-        await prober.close()
+        prober.close()
     return report
 
 
@@ -145,9 +138,8 @@ def _introduce(facts: Facts) -> list[Finding]:
 
 
 def _compare(reports: list[_Report]) -> list[_Report]:
-    verified = [report.verified for report in reports if report.verified]
-    for report in reports:
-        if report.verified and (text := other_model(report.verified[0], [facts for facts, _ in verified])):
-            report.findings.append(Finding(Level.FAULT, text))
-    findings = [Finding(Level.WARNING, text) for text in mixed_settings(verified)]
+    verified = {report.subject: report.verified for report in reports if report.verified}
+    objections = other_models({subject: facts for subject, (facts, _) in verified.items()})
+    findings = [Finding(Level.FAULT, f"{subject}: {text}") for subject, text in objections.items()]
+    findings += [Finding(Level.WARNING, text) for text in mixed_settings(list(verified.values()))]
     return [_Report("Fleet", findings)] if findings else []

@@ -1,7 +1,7 @@
 """What a worker says about itself. Only /v1/models is required; the rest is used where it exists."""
 
 from pathlib import PurePosixPath
-from typing import TypeVar
+from typing import Annotated, TypeVar
 
 import msgspec
 
@@ -17,7 +17,7 @@ _ASSUMED_CACHE_TOKENS = 1 << 20  # generous: too small a guess would hold reques
 
 
 class AddOn(msgspec.Struct, frozen=True):
-    render_version: str
+    render_version: Annotated[str, msgspec.Meta(pattern=r"^[ -~]{1,200}\Z")]  # it goes into a header
     boot_id: str | None = None
     simulated: bool = False
     tool_parser: str | None = None

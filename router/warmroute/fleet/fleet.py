@@ -8,9 +8,9 @@ from collections.abc import Callable
 from warmroute.errors import Fault, RequestError, SetupError
 from warmroute.fleet.address import Address, parse_address, parse_event_source
 from warmroute.fleet.monitor import Monitor
-from warmroute.fleet.probe import one_line
 from warmroute.fleet.roster import Entry, Roster
-from warmroute.fleet.verification import Verifier, mixed_settings, other_model
+from warmroute.fleet.uniformity import mixed_settings, other_models
+from warmroute.fleet.verification import Verifier
 from warmroute.fleet.worker import Worker, WorkerState
 from warmroute.prompt.renderer import Renderer
 from warmroute.routing.scheduler import Scheduler
@@ -181,18 +181,18 @@ class Fleet:
         return adapters
 
     def _compare_workers(self) -> None:
-        verified = [
-            (worker, worker.facts)
-            for worker in self.workers.values()
-            if worker.facts and not worker.verdict.fault
+        workers = self.workers
+        verified = {url: each.facts for url, each in workers.items() if each.facts and not each.verdict.fault}
+        objections = other_models(verified)
+        for url, worker in workers.items():
+            if url in objections and objections[url] != worker.objection:
+                _log.warning("worker %s gets no traffic: %s", url, objections[url])
+            worker.objection = objections.get(url)
+        serving = [
+            (facts, workers[url].verdict)
+            for url, facts in verified.items()
+            if workers[url].state is WorkerState.READY
         ]
-        peers = [facts for _, facts in verified]
-        for worker, facts in verified:
-            objection = other_model(facts, peers)
-            if objection and objection != worker.objection:
-                _log.warning("worker %s gets no traffic: %s", worker.url, objection)
-            worker.objection = objection
-        serving = [(facts, worker.verdict) for worker, facts in verified if worker.state is WorkerState.READY]
         warnings = mixed_settings(serving)
         for warning in warnings:
             if warning not in self._warnings:
@@ -212,5 +212,4 @@ def _parse(url: str) -> Address:
 def _standing(worker: Worker) -> str:
     if worker.state is not WorkerState.MISMATCH:
         return f"{worker.url} is {worker.state} ({worker.reason})"
-    version = one_line(worker.render_version or "unknown")
-    return f"{worker.url} has render_version {version} ({worker.reason})"
+    return f"{worker.url} has render_version {worker.render_version or 'unknown'} ({worker.reason})"

@@ -71,7 +71,7 @@ class Monitor:
             task.cancel()
         await self._drop_ranks()
         await asyncio.gather(*self._tasks, return_exceptions=True)
-        await self._prober.close()
+        self._prober.close()
 
     async def _probe_forever(self) -> None:
         while True:
@@ -104,7 +104,7 @@ class Monitor:
             if self.worker.progress_count != progress_count or not self.worker.exchanges:
                 progress_count, progress_at = self.worker.progress_count, now
             elif self.worker.health is WorkerState.DOWN and now - progress_at >= _SILENCE_WHEN_DOWN_S:
-                self.worker.abort_exchanges("the worker is down")
+                self.worker.abort_exchanges("is down")
 
     def _look_at_engines(self) -> None:
         for watchdog in self._watchdogs:
@@ -205,8 +205,8 @@ class Monitor:
         self._is_stale, self._retry_at = False, None
         try:
             facts = await read_facts(self._prober, self._settings, self._given_events)
-            # A trial waits behind whatever the worker is doing, perhaps for another router.
-            timeout_s = 2 * self._settings.stall_timeout_s
+            # A trial waits behind the worker's other work. But one lost in a hang must not delay the next.
+            timeout_s = self._settings.stall_timeout_s * (min(self._strikes / 3, 2) or 2)
             verdict = await self._verifier.verify(self._prober, facts, timeout_s=timeout_s)
         except ProbeError as error:
             worker.judge(WorkerState.EJECTED if worker.facts else WorkerState.DOWN, str(error))

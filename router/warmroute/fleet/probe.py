@@ -1,18 +1,19 @@
 """The router's own small requests to one worker. Clients' requests do not pass through here."""
 
+import asyncio
 import os
-from typing import Any, TypeVar
+import ssl
+from typing import TypeVar
 
-import aiohttp
 import msgspec
 
 from warmroute.fleet.address import Address
+from warmroute.fleet.connection import Connection, ConnectionPool
 from warmroute.request import JsonObject
 
 _T = TypeVar("_T")
 
 _MAX_REPLY_BYTES = 32 << 20
-_KEEP_ALIVE_S = 4.0  # vLLM closes an idle connection after 5 s
 _QUOTED_CHARACTERS = 240
 
 
@@ -55,24 +56,35 @@ class Answer(msgspec.Struct, frozen=True):
         return f"{self.path} answered {self.status}" + (f": {one_line(detail)}" if detail.strip() else "")
 
 
+class _Reading:
+    """Collects one reply from a connection."""
+
+    def __init__(self) -> None:
+        self.pieces: list[bytes] = []
+        self.status: asyncio.Future[int] = asyncio.Future()
+        self._byte_count = 0
+
+    def on_body(self, status: int, data: bytes) -> None:
+        self.pieces.append(data)
+        self._byte_count += len(data)
+        if self._byte_count > _MAX_REPLY_BYTES:
+            self.on_end(0)
+
+    def on_end(self, status: int) -> None:
+        if not self.status.done():
+            self.status.set_result(status)
+
+
 class Prober:
     def __init__(self, address: Address, authorization: str | None) -> None:
         self.address = address
         self.authorization = authorization
         self.lost_connections = 0  # kept-alive connections that had to be replaced
         self._was_reused = False
-        trace = aiohttp.TraceConfig()
-        trace.on_connection_reuseconn.append(self._note_reuse)
-        trace.on_connection_create_end.append(self._note_connect)
-        self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(keepalive_timeout=_KEEP_ALIVE_S, use_dns_cache=False),
-            cookie_jar=aiohttp.DummyCookieJar(),
-            headers={"Host": address.host_header, "Accept-Encoding": "identity"},
-            trace_configs=[trace],
-        )
+        self._pool = ConnectionPool(address)
 
-    async def close(self) -> None:
-        await self._session.close()
+    def close(self) -> None:
+        self._pool.close()
 
     async def ask(
         self,
@@ -83,48 +95,40 @@ class Prober:
         timeout_s: float | None = 10.0,
     ) -> Answer:
         """GETs the path, or POSTs the body to it."""
+        content = b"" if body is None else msgspec.json.encode(body)
+        if self.authorization:
+            headers = {**(headers or {}), "authorization": self.authorization}
+        head = self._pool.head(path, headers or {}, len(content))
+        if body is None:
+            head = b"GET" + head.removeprefix(b"POST")
         try:
-            try:
-                return await self._ask(path, body, headers or {}, timeout_s)
-            except aiohttp.ClientConnectorError:
-                raise
-            except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError):
-                return await self._ask(path, body, headers or {}, timeout_s)  # the socket may have been stale
+            async with asyncio.timeout(timeout_s):
+                if (idle := self._pool.take_idle()) and (answer := await _send(idle, path, head, content)):
+                    self._was_reused = True
+                    return answer
+                if answer := await _send(await self._connect(), path, head, content):
+                    return answer
         except TimeoutError:
             raise ProbeTimeoutError(f"{path} did not answer in time") from None
-        except aiohttp.ClientConnectorError as error:
+        except OSError as error:
             raise ProbeError(f"cannot connect: {_cause(error)}") from None
-        except (aiohttp.ClientError, OSError) as error:
-            raise ProbeError(f"{path} broke off or is not HTTP ({type(error).__name__})") from None
+        raise ProbeError(f"{path} broke off, or its answer is not HTTP or has no end")
 
-    async def _ask(
-        self, path: str, body: JsonObject | None, headers: dict[str, str], timeout_s: float | None
-    ) -> Answer:
-        if self.authorization:
-            headers = {**headers, "Authorization": self.authorization}
-        async with self._session.request(
-            "GET" if body is None else "POST",
-            self.address.base_url + path,
-            json=body,
-            headers=headers,
-            allow_redirects=False,
-            server_hostname=self.address.server_name if self.address.tls else None,
-            timeout=aiohttp.ClientTimeout(total=timeout_s),
-        ) as response:
-            received = bytearray()
-            while piece := await response.content.readany():
-                received += piece
-                if len(received) > _MAX_REPLY_BYTES:
-                    raise ProbeError(f"{path} answered with more than {_MAX_REPLY_BYTES >> 20} MiB")
-            return Answer(path, response.status, bytes(received))
-
-    async def _note_reuse(self, *_: Any) -> None:
-        self._was_reused = True
-
-    async def _note_connect(self, *_: Any) -> None:
+    async def _connect(self) -> Connection:
         # A server that never keeps a connection has not lost one.
         self.lost_connections += self._was_reused
         self._was_reused = False
+        return await self._pool.connect()
+
+
+async def _send(connection: Connection, path: str, head: bytes, content: bytes) -> Answer | None:
+    reading = _Reading()
+    connection.send(head, [content], reading)
+    try:
+        status = await reading.status
+    finally:
+        connection.leave(reading, linger=False)
+    return Answer(path, status, b"".join(reading.pieces)) if status else None
 
 
 def one_line(text: str) -> str:
@@ -132,8 +136,7 @@ def one_line(text: str) -> str:
     return "".join(c if c.isprintable() else " " for c in text[:_QUOTED_CHARACTERS]).strip()
 
 
-def _cause(error: aiohttp.ClientConnectorError) -> str:
-    if isinstance(error, aiohttp.ClientSSLError):
-        return one_line(f"TLS failed ({error.__cause__})")
-    number = error.os_error.errno or 0
-    return os.strerror(number) if number > 0 else one_line(str(error.os_error))
+def _cause(error: OSError) -> str:
+    if isinstance(error, ssl.SSLError):
+        return one_line(f"TLS failed ({error})")
+    return os.strerror(error.errno) if error.errno and error.errno > 0 else one_line(str(error))

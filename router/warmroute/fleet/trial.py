@@ -8,7 +8,7 @@ from warmroute.fleet.probe import Answer, Prober
 from warmroute.reply import WorkerUsage
 from warmroute.request import JsonObject, WorkerRoute
 
-VERSION_HEADER = "x-warmroute-render-version"
+_VERSION_HEADER = "x-warmroute-render-version"
 
 # Renders to far more than three tokens, so the count alone tells which of the two the worker ran.
 _DECOY = [{"role": "user", "content": "The router is checking that this worker runs the ids that it sends."}]
@@ -33,7 +33,7 @@ class Trial(msgspec.Struct, frozen=True):
         rank: int | None = None,
         extra: JsonObject | None = None,
     ) -> Answer:
-        headers = {VERSION_HEADER: self.render_version}
+        headers = {_VERSION_HEADER: self.render_version}
         if rank is not None:
             headers["X-data-parallel-rank"] = str(rank)
         body = {"model": self.model_name, **self._fields(), **(extra or {})}

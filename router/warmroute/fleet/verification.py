@@ -1,6 +1,7 @@
 """Decides whether a worker may run this router's ids. The router and `warmroute doctor` share it."""
 
 import enum
+from collections.abc import Awaitable, Iterable
 
 import msgspec
 
@@ -45,6 +46,31 @@ class Verdict(msgspec.Struct, kw_only=True):
         self.findings.append(Finding(level, text))
 
 
+class _Comparison(msgspec.Struct):
+    """How many checks could be made, and the first result of each bad kind."""
+
+    count: int = 0
+    other_text: str | None = None
+    other_split: str | None = None
+    refusal: str | None = None
+
+    @classmethod
+    async def of(cls, checks: Iterable[Awaitable[Difference | None]]) -> "_Comparison":
+        result = cls()
+        for check in checks:
+            try:
+                difference = await check
+            except UncheckableError as error:
+                result.refusal = result.refusal or str(error)
+                continue
+            result.count += 1
+            if difference and difference.same_text:
+                result.other_split = result.other_split or difference.description
+            elif difference:
+                result.other_text = result.other_text or difference.description
+        return result
+
+
 class Verifier:
     def __init__(self, renderer: Renderer) -> None:
         self._renderer = renderer
@@ -83,55 +109,41 @@ class Verifier:
                 cause = "another release of warmroute"
             verdict.add(
                 Level.FAULT,
-                f"its render_version is {one_line(theirs)} and the router's is {ours}. Likely cause: {cause}",
+                f"its render_version is {theirs} and the router's is {ours}. Likely cause: {cause}",
             )
 
     async def _check_parity(self, prober: Prober, facts: Facts, verdict: Verdict, timeout_s: float) -> None:
-        name = facts.model.name
-        checked = await self._check_vocabulary(prober, name, verdict)
-        if checked is Level.FAULT:
+        name, parity = facts.model.name, self._parity
+        vocabulary = await _Comparison.of([parity.compare_vocabulary(prober, name)])
+        text = await _Comparison.of([parity.compare_text(prober, name)])
+        if other := vocabulary.other_text or (None if vocabulary.count else text.other_text):
+            verdict.add(Level.FAULT, f"its vocabulary differs: {other}. {_OTHER_TOKENIZER}")
             return
-        differences: list[Difference | None] = []
-        refusal = None
-        for conversation, prompt in self._parity.canaries:
-            try:
-                differences.append(
-                    await self._parity.compare_canary(prober, name, conversation, prompt, timeout_s)
-                )
-            except UncheckableError as error:
-                refusal = str(error)
-        worst = min(filter(None, differences), key=lambda difference: difference.same_text, default=None)
-        if worst and not worst.same_text:
-            cause = _OTHER_TEMPLATE if checked else _OTHER_TOKENIZER
-            verdict.add(Level.FAULT, f"it renders conversations to other text: {worst.description}. {cause}")
-        elif worst:
-            text = (
-                "it splits the same text into other tokens, which is harmless since it runs the router's ids"
+        if vocabulary.count:
+            verdict.add(Level.OK, "every id means the same to it as to the router")
+        else:
+            verdict.add(
+                Level.WARNING, f"only a sample of its vocabulary can be checked: {vocabulary.refusal}"
             )
-            verdict.add(Level.WARNING, f"{text}: {worst.description}")
-        elif differences:
-            verdict.add(Level.OK, f"it renders {len(differences)} test conversations to the router's ids")
-        elif not checked:
+        canaries = await _Comparison.of(
+            parity.compare_canary(prober, name, *canary, timeout_s) for canary in parity.canaries
+        )
+        if canaries.other_text:
+            cause = _OTHER_TEMPLATE if vocabulary.count or text.count else _OTHER_TOKENIZER
+            verdict.add(
+                Level.FAULT, f"it renders conversations to other text: {canaries.other_text}. {cause}"
+            )
+        elif canaries.count:
+            verdict.add(Level.OK, f"it renders {canaries.count} test conversations to the router's text")
+        elif not vocabulary.count and not text.count:
             verdict.add(Level.FAULT, "it cannot be verified: it has no add-on, /tokenize or /detokenize")
-        if refusal:
-            verdict.add(Level.WARNING, f"it would not render a test conversation: {refusal}")
-
-    async def _check_vocabulary(self, prober: Prober, model_name: str, verdict: Verdict) -> Level | None:
-        """None if the worker offers no way to check."""
-        try:
-            difference = await self._parity.compare_vocabulary(prober, model_name)
-            if difference is None:
-                verdict.add(Level.OK, "every id means the same to it as to the router")
-        except UncheckableError as error:
-            verdict.add(Level.WARNING, f"only a sample of its vocabulary can be checked: {error}")
-            try:
-                difference = await self._parity.compare_text(prober, model_name)
-            except UncheckableError:
-                return None
-        if difference is None or difference.same_text:
-            return Level.OK
-        verdict.add(Level.FAULT, f"its vocabulary differs: {difference.description}. {_OTHER_TOKENIZER}")
-        return Level.FAULT
+        if canaries.refusal:
+            verdict.add(Level.WARNING, f"it would not render a test conversation: {canaries.refusal}")
+        if split := canaries.other_split or text.other_split or text.other_text:
+            harmless = (
+                "it splits some text into other tokens, which is harmless since it runs the router's ids"
+            )
+            verdict.add(Level.WARNING, f"{harmless}: {split}")
 
     async def _check_ids(self, prober: Prober, facts: Facts, verdict: Verdict, timeout_s: float) -> None:
         ids = self._renderer.checkpoint.vocabulary.encode("one two three")[:3]
@@ -221,32 +233,3 @@ def _set_up_findings(facts: Facts) -> list[Finding]:
     elif any(source and source.replay_endpoint is None for source in facts.ranks.values()):
         warnings.append("it has no replay_endpoint, so lost KV events cannot be fetched again")
     return [Finding(Level.WARNING, text) for text in warnings]
-
-
-def mixed_settings(workers: list[tuple[Facts, Verdict]]) -> list[str]:
-    """How one model's workers differ in ways that clients would notice."""
-    add_ons = [facts.add_on for facts, _ in workers if facts.add_on]
-    tool_parsers = {add_on.tool_parser for add_on in add_ons}
-    tool_parsers |= {None for _, verdict in workers if verdict.takes_tools is False}
-    if tool_parsers == {None} and any(verdict.takes_tools for _, verdict in workers):
-        tool_parsers.add("unknown")
-    values: dict[str, set[str | None] | set[int | None]] = {
-        "tool parsers": tool_parsers,
-        "reasoning parsers": {add_on.reasoning_parser for add_on in add_ons},
-        "context lengths": {facts.model.context_tokens for facts, _ in workers},
-    }
-    return [
-        one_line(
-            f"the workers have mixed {name}: " + ", ".join(sorted(str(each or "none") for each in found))
-        )
-        for name, found in values.items()
-        if len(found) > 1
-    ]
-
-
-def other_model(facts: Facts, peers: list[Facts]) -> str | None:
-    """Models of one family share a tokenizer and template, so no probe tells them apart. Their names can."""
-    roots = {peer.model.root for peer in peers if peer.model.is_named}
-    if facts.model.is_named or not roots or facts.model.root in roots:
-        return None
-    return f"it serves {one_line(facts.model.root)!r}, while other workers serve {one_line(min(roots))!r}"

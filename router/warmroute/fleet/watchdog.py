@@ -23,71 +23,81 @@ class Watchdog:
         self._rank = rank
         self._prober = prober
         self._signs: tuple[float, ...] = ()
-        self._quiet_since = 0.0
+        self._looked_at = 0.0
+        self._silent_s = 0.0  # adds up over requests, since impatient clients may each wait only a little
         self._trial: asyncio.Task[Answer | ProbeError] | None = None
-        self._trial_since = 0.0
+        self._trial_s = 0.0
 
     def look(self, now: float, stall_timeout_s: float) -> None:
-        signs = self._current_signs()
-        progressed, self._signs = signs != self._signs, signs
-        busy = self._rank.target.inflight > 0 or (len(self._worker.ranks) == 1 and self._worker.exchanges)
-        if progressed or not busy:
-            self._quiet_since = now
-        if progressed:
-            self._trial_since = now  # the trial is only waiting its turn
+        trial_after_s = stall_timeout_s * _SILENCE_BEFORE_TRIAL
+        progressed = self._keep_time(now, trial_after_s)
+        is_failing = self._worker.failures_in_a_row >= _FAILURES_BEFORE_TRIAL
+        patience_s = stall_timeout_s + self._rank.longest_step_s()
         if self._trial is None:
-            silent = now - self._quiet_since >= stall_timeout_s * _SILENCE_BEFORE_TRIAL
-            if silent or self._worker.failures_in_a_row >= _FAILURES_BEFORE_TRIAL:
-                self._trial, self._trial_since = asyncio.create_task(self._run_trial()), now
+            if is_failing or self._silent_s >= trial_after_s:
+                self._trial, self._trial_s = asyncio.create_task(self._run_trial()), 0.0
         elif self._trial.done():
             outcome, self._trial = self._trial.result(), None
-            self._judge_trial(outcome, progressed, now, stall_timeout_s)
-        elif self._is_overdue(now - self._trial_since, stall_timeout_s):
+            self._judge_trial(outcome, progressed=progressed, is_overdue=self._silent_s >= patience_s)
+        elif progressed and not is_failing:
+            self._drop_trial()
+        elif trial_after_s + self._trial_s >= patience_s:
             self._judge_hung("it answers /health but produces no tokens")
 
     def stop(self) -> None:
+        self._drop_trial()
+        self._signs = ()
+
+    def _drop_trial(self) -> None:
         if self._trial:
             self._trial.cancel()
-        self._trial, self._signs = None, ()
+        self._trial = None
 
-    def _current_signs(self) -> tuple[float, ...]:
+    def _keep_time(self, now: float, longest_gap_s: float) -> bool:
+        """Returns whether the rank has made progress since the last look."""
+        worker, rank = self._worker, self._rank
         # Reply bytes are counted for the whole worker, where one rank's would hide another's hang.
-        has_own_signs = len(self._worker.ranks) > 1 and self._rank.load is not None
-        return (*self._rank.engine_signs(), 0 if has_own_signs else self._worker.progress_count)
-
-    def _is_overdue(self, waited_s: float, stall_timeout_s: float) -> bool:
-        return waited_s >= stall_timeout_s * (1 - _SILENCE_BEFORE_TRIAL) + self._rank.longest_step_s()
+        has_own_signs = len(worker.ranks) > 1 and rank.load is not None
+        signs = (*rank.engine_signs(), 0 if has_own_signs else worker.progress_count)
+        progressed, self._signs = signs != self._signs, signs
+        # After a long gap it is the router that stood still.
+        elapsed_s, self._looked_at = min(now - self._looked_at, longest_gap_s), now
+        if progressed:
+            self._silent_s = self._trial_s = 0.0
+            return True
+        self._trial_s += elapsed_s
+        if rank.target.inflight or (worker.exchanges and not has_own_signs):
+            self._silent_s += elapsed_s
+        return False
 
     async def _run_trial(self) -> Answer | ProbeError:
+        trial = self._worker.verdict.trial
+        assert trial is not None  # a worker has ranks only once it has answered one
         try:
-            if (trial := self._worker.verdict.trial) is None:
-                return ProbeError("it is not verified")
             return await trial.run(self._prober, timeout_s=None, rank=self._rank.target.rank)
         except ProbeError as error:
             return error
         finally:
             self._worker.attention.set()
 
-    def _judge_trial(
-        self, outcome: Answer | ProbeError, progressed: bool, now: float, stall_timeout_s: float
-    ) -> None:
+    def _judge_trial(self, outcome: Answer | ProbeError, *, progressed: bool, is_overdue: bool) -> None:
         status = outcome.status if isinstance(outcome, Answer) else None
         self._worker.failures_in_a_row = 0
         if status == 200:
-            self._quiet_since = now
+            self._silent_s = 0.0
             return
         problem = outcome.describe() if isinstance(outcome, Answer) else str(outcome)
-        if self._is_overdue(
-            now - self._quiet_since - stall_timeout_s * _SILENCE_BEFORE_TRIAL, stall_timeout_s
-        ):
+        load = self._rank.load
+        is_full = status in _BUSY_STATUSES and (
+            progressed or self._worker.exchanges or (load and load.running)
+        )
+        if is_overdue:
             self._judge_hung(f"it produces no tokens, and {problem}")
-        elif status in _BUSY_STATUSES and (progressed or self._worker.exchanges):
-            return  # a full queue
-        elif self._worker.health is WorkerState.READY:
+        elif not is_full and self._worker.health is WorkerState.READY:
             self._worker.judge(WorkerState.EJECTED, f"it fails even the smallest request: {problem}")
 
     def _judge_hung(self, reason: str) -> None:
         self.stop()
         if self._worker.health is WorkerState.READY:
             self._worker.judge(WorkerState.EJECTED, f"hung: {reason}")
-        self._worker.abort_exchanges("the worker hangs")
+        self._worker.abort_exchanges("hangs")
