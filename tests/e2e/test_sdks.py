@@ -1,6 +1,7 @@
 """The official openai and anthropic SDKs, through a router, on simulated workers."""
 
 import base64
+import re
 import threading
 import uuid
 
@@ -12,6 +13,7 @@ import pytest
 from tests.support.cluster import Cluster, Reply, ToolCall
 from tests.support.models import tiny_model
 from tests.support.sdks import AGENTS, MessagesAgent, anthropic_client, openai_client
+from tests.support.shared import REPOSITORY
 
 HI = [{"role": "user", "content": "hello"}]
 CONTEXT_TOKENS = 2048
@@ -284,3 +286,11 @@ def test_both_sdks_list_the_models(router):
     for client in (openai_client(router), anthropic_client(router)):
         assert [model.id for model in client.models.list()] == ["sim"]
         assert client.models.retrieve("claude-x").max_input_tokens == CONTEXT_TOKENS
+
+
+def test_the_examples_in_the_manual_run(router, worker, capsys):
+    page = (REPOSITORY / "docs" / "clients.md").read_text()
+    worker.script("one", "all", "yes")
+    for example in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
+        exec(example.replace("http://127.0.0.1:8000", router.url).replace('"local"', '"sim"'), {})
+    assert capsys.readouterr().out.split() == ["one", "all", "yes"]
