@@ -45,6 +45,7 @@ class WorkerUsage(msgspec.Struct, gc=False):
     completion_tokens: int | None = None
     prompt_tokens_details: PromptDetails | None = None
     completion_tokens_details: CompletionDetails | None = None
+    system_fingerprint: str | None = None  # copied from its event, the only one that has it
 
     @property
     def cached_tokens(self) -> int | None:
@@ -57,6 +58,7 @@ class Chunk(msgspec.Struct, gc=False):
 
     choices: list[Choice] = []
     usage: WorkerUsage | None = None
+    system_fingerprint: str | None = None
     error: Any = None
 
 
@@ -67,3 +69,4 @@ class Usage(msgspec.Struct, frozen=True):
     completion_tokens: int
     cached_tokens: int | None = None  # None: the worker does not report it
     reasoning_tokens: int | None = None
+    system_fingerprint: str | None = None

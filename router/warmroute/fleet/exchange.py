@@ -159,6 +159,7 @@ class Exchange:
                 return blame(code if isinstance(code, int) and code >= 400 else 500, chunk.error)
             if chunk.usage is not None:
                 self._usage = chunk.usage
+                self._usage.system_fingerprint = chunk.system_fingerprint
             for choice in chunk.choices:
                 if not 0 <= choice.index < self._choice_count:
                     return WorkerError(FailureKind.BROKEN, "sent a choice that was not asked for")

@@ -59,7 +59,7 @@ class Attempt:
         except WorkerError as error:
             if error.kind in (FailureKind.OTHER_VERSION, FailureKind.WRONG_PROMPT):
                 worker.note_mismatch(f"it {error.reason}")
-            elif error.kind is not FailureKind.BUSY and not exchange.was_aborted:
+            elif not exchange.was_aborted:
                 worker.note_failure(error.reason)
             raise
         worker.note_success()

@@ -17,6 +17,7 @@ from warmroute.routing.misses import Sighting
 from warmroute.routing.scheduler import Lease
 
 _MAX_BROKEN_WORKERS = 2  # a request that two workers fail on may be what breaks them
+_HARMFUL = (FailureKind.BROKEN, FailureKind.WRONG_PROMPT)
 
 
 class Generation:
@@ -91,7 +92,7 @@ class Generation:
         order = self._order
         self._failures[url] = error
         self._visit.record.failures.append(Failure(url, error.kind.value, error.reason))
-        broken = frozenset(url for url, each in self._failures.items() if each.kind is FailureKind.BROKEN)
+        broken = frozenset(url for url, each in self._failures.items() if each.kind in _HARMFUL)
         if len(broken) >= _MAX_BROKEN_WORKERS:
             order.pool.suspects.confine(order.request, self._original, broken, self._visit.now_s())
             raise self._failed("It is not tried on more workers, in case it is what breaks them.")
@@ -137,6 +138,7 @@ class Generation:
             completion_tokens=self._generated_tokens + (usage.completion_tokens or 0),
             cached_tokens=None if usage.cached_tokens is None else min(usage.cached_tokens, prompt_tokens),
             reasoning_tokens=details.reasoning_tokens if details else None,
+            system_fingerprint=usage.system_fingerprint,
         )
 
     def _why_no_worker(self, *, is_suspect: bool) -> RequestError:

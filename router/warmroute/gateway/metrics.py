@@ -67,8 +67,8 @@ class Metrics:
         if record.prompt_mode is None:
             return
         count(self._modes, model, record.prompt_mode).inc()
-        for kind in record.repairs:
-            count(self._repairs, model, kind).inc()
+        for kind, item_count in record.repairs.items():
+            count(self._repairs, model, kind).inc(item_count)
         if record.failures:
             self._observe_failures(record, model)
         if record.worker is not None:

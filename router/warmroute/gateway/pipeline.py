@@ -1,6 +1,7 @@
 """The life of a request for tokens, the same in every dialect."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
@@ -59,12 +60,12 @@ async def answer(
 
 def render(gateway: Gateway, visit: Visit, request: Request) -> Order:
     started_s = visit.now_s()
-    request.repairs += visit.record.repairs
+    request.repairs += visit.body_repairs
     order = place_order(request, visit.tenant, gateway.catalog)
     record, mode = visit.record, order.prompts[0].mode
     record.render_s = visit.now_s() - started_s
     record.model, record.prompt_mode, record.prompt_tokens = order.pool.name, mode.value, order.billed_tokens
-    record.repairs = request.repairs + order.prompts[0].repairs
+    record.repairs = Counter(repairs) if (repairs := request.repairs + order.prompts[0].repairs) else {}
     visit.reply_headers["x-warmroute-prompt-mode"] = mode.value
     visit.reply_headers["x-warmroute-render-version"] = order.pool.renderer.render_version
     return order
@@ -96,7 +97,6 @@ async def _run_together(generations: list[Generation]) -> Usage:
         for generation in waiting:
             usages.append(await generation.run())
 
-    gateway.replication.changed()
     try:
         async with asyncio.TaskGroup() as group:
             for _ in generations[:_PROMPTS_AT_ONCE]:
@@ -108,6 +108,7 @@ async def _run_together(generations: list[Generation]) -> Usage:
         prompt_tokens=sum(usage.prompt_tokens for usage in usages),
         completion_tokens=sum(usage.completion_tokens for usage in usages),
         cached_tokens=sum(cached) if cached else None,
+        system_fingerprint=usages[0].system_fingerprint,
     )
 
 

@@ -57,6 +57,8 @@ async def create_response(gateway: Gateway, visit: Visit) -> web.StreamResponse:
 
 
 async def get_response(gateway: Gateway, visit: Visit) -> web.StreamResponse:
+    if visit.http.query.get("stream", "false").lower() != "false":
+        raise RequestError("A stored response can only be fetched whole.", param="stream")
     record = await _stored_response(gateway, visit, visit.path_id)
     return await send_json(gateway, visit, responses.response_of(record))
 
@@ -105,7 +107,7 @@ async def detokenize_ids(gateway: Gateway, visit: Visit) -> web.StreamResponse:
 
 
 async def read_json(gateway: Gateway, visit: Visit) -> JsonObject:
-    body, visit.record.repairs = decode_body(await gateway.intake.read(visit))
+    body, visit.body_repairs = decode_body(await gateway.intake.read(visit))
     visit.brings_template = bool(body.get("chat_template"))
     return body
 

@@ -29,6 +29,7 @@ class Visit:
         self.path_id = path_id
         self.started_s = self.now_s()
         self.body_bytes = 0
+        self.body_repairs: list[str] = []
         self.brings_template = False
         self.placed_s: float | None = None  # after arrival
         # A client may use one request id twice, so replies and workers get one of our own.
