@@ -158,7 +158,7 @@ class _HubRepository:
             return
         if not self._was_cached and (status := _http_status(error.__cause__)) in (401, 403):
             raise SetupError(
-                f"the hub answers {status} for {self._name}: if it is gated, accept its terms and set HF_TOKEN"
+                f"the hub answers {status} for {self._name}: if it is gated, accept its terms, set HF_TOKEN"
             ) from error
         if not self._was_cached:
             raise SetupError(

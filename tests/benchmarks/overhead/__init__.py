@@ -1,0 +1,1 @@
+"""The router's own cost, beside its peers. Run it with `make bench`."""

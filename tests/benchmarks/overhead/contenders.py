@@ -1,0 +1,126 @@
+"""Starts each router before two workers of its kind, all on loopback."""
+
+import contextlib
+import json
+import shutil
+import sys
+import time
+from pathlib import Path
+
+import psutil
+
+from tests.benchmarks.overhead.peers import installed
+from tests.support.cluster import Cluster, Process, Server, free_port, wait_until
+from tests.support.models import shared_model
+
+MODEL = "bench"
+CONTEXT_TOKENS = 400_000
+_ROWS = {"qwen3": 151_936, "smollm2": 49_152}
+STEP_S = 0.0066  # of the simulated worker, with a few short streams
+
+OURS = "warmroute"
+TOKENIZING = ("smg gRPC", "vllm-router gRPC")
+NAMES = (OURS, *TOKENIZING, "smg characters", "aiohttp proxy")
+
+
+class Contender(Server):
+    def __init__(self, name, port, process):
+        super().__init__(f"http://127.0.0.1:{port}")
+        self.name = name
+        self.process = process
+        self._family = [psutil.Process(process.pid)]
+
+    def await_answers(self):
+        body = {"model": MODEL, "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1}
+        answers = []
+
+        def serves():
+            answers.append(self.post("/v1/chat/completions", body))
+            return answers[-1].status == 200
+
+        wait_until(serves, 60, lambda: f"{self.name}: {answers[-1:]}\n{self.process.output()[-2000:]}")
+        self._family[1:] = self._family[0].children(recursive=True)
+
+    def cpu_s(self):
+        """User and system time of all its threads, from Linux's clock for each process."""
+        return sum(time.clock_gettime((~member.pid << 3) | 2) for member in self._family)
+
+    def memory_mb(self):
+        return sum(member.memory_info().rss for member in self._family) / 1e6
+
+
+class Arena(contextlib.ExitStack):
+    """One model's processes, which end with the block."""
+
+    def __init__(self, model_name):
+        super().__init__()
+        self.cluster = self.enter_context(Cluster("", served_model_name=MODEL))
+        self.folder = self.cluster.folder / model_name
+        shutil.copytree(shared_model(model_name, model_name), self.folder)
+        self.cluster.settings.model = str(self.folder)
+        self._amend("config.json", max_position_embeddings=CONTEXT_TOKENS, vocab_size=_ROWS[model_name])
+        self._amend("tokenizer_config.json", model_max_length=CONTEXT_TOKENS)
+
+    def ours(self, workers):
+        """With nothing but a model and its workers, as a user would start it."""
+        port = free_port()
+        flags = [f"--model={self.folder}", f"--served-model-name={MODEL}", f"--port={port}"]
+        return Contender(
+            OURS, port, self.cluster.run("serve", *flags, *(f"--worker={w.url}" for w in workers))
+        )
+
+    def peers(self, http_workers, step_s):
+        smg, vllm_router = installed("smg"), installed("vllm-router")
+        http = [worker.url for worker in http_workers]
+        grpc = self._grpc_workers(smg.with_name("python"), step_s)
+        launch = [smg, "launch", "--backend", "vllm", "--log-level", "warn"]
+        return [
+            self._peer(
+                "smg gRPC", [*launch, "--model-path", self.folder, "--tokenizer-cache-enable-l1"], grpc
+            ),
+            self._peer(
+                "vllm-router gRPC",
+                [vllm_router, "--log-level", "error"],
+                grpc,
+                {"VLLM_ROUTER_TOKENIZER": str(self.folder), "VLLM_ROUTER_L1_CACHE": "1"},
+            ),
+            self._peer("smg characters", [*launch, "--disable-tokenizer-autoload"], http),
+            self._proxy(http),
+        ]
+
+    def _peer(self, name, command, worker_urls, environment=()):
+        port = free_port()
+        bind = ["--host", "127.0.0.1", "--port", port]
+        bind += ["--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()]
+        routing = [
+            "--policy",
+            "cache_aware",
+            "--worker-startup-check-interval",
+            1,
+            "--worker-urls",
+            *worker_urls,
+        ]
+        return Contender(name, port, self._run([*command, *bind, *routing], environment))
+
+    def _proxy(self, worker_urls):
+        port = free_port()
+        process = self._run([sys.executable, Path(__file__).with_name("proxy.py"), port, *worker_urls])
+        return Contender("aiohttp proxy", port, process)
+
+    def _grpc_workers(self, python, step_s):
+        ports = [free_port(), free_port()]
+        process = self._run(
+            [python, Path(__file__).with_name("grpc_worker.py"), self.folder, MODEL, step_s, *ports]
+        )
+        process.wait_until(lambda: "listening" in process.output())
+        return [f"grpc://127.0.0.1:{port}" for port in ports]
+
+    def _run(self, command, environment=()):
+        log = self.cluster.folder / f"{time.monotonic_ns()}.log"
+        process = Process(command, log, {"HF_HUB_OFFLINE": "1", "DO_NOT_TRACK": "1", **dict(environment)})
+        self.callback(process.kill)
+        return process
+
+    def _amend(self, name, **keys):
+        path = self.folder / name
+        path.write_text(json.dumps(json.loads(path.read_text("utf-8")) | keys))

@@ -1,0 +1,86 @@
+"""What one router spends on one batch of requests."""
+
+import asyncio
+import json
+import statistics
+import time
+from itertools import pairwise
+
+import aiohttp
+
+from tests.benchmarks.overhead.contenders import OURS
+from tests.benchmarks.overhead.workloads import CHAT
+
+_SETTLE_S = 0.03  # for the work that follows a reply: KV events, metrics and the log
+
+
+def session():
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0),
+        headers={"Content-Type": "application/json"},
+        timeout=aiohttp.ClientTimeout(total=120),
+    )
+
+
+async def post(client, contender, path, body):
+    async with client.post(contender.url + path, data=body) as response:
+        content = await response.read()
+    assert response.status == 200, f"{contender.name} answered {response.status}: {content[:300]}"
+    return response.headers, content
+
+
+async def request_cpu_ms(client, contender, batch):
+    """The CPU time of a request, and the prompt length that was reported for the last."""
+    for body in batch.unmeasured:
+        await post(client, contender, batch.path, body)
+    await asyncio.sleep(_SETTLE_S)
+    before_s = contender.cpu_s()
+    for body in batch.measured:
+        headers, content = await post(client, contender, batch.path, body)
+    await asyncio.sleep(_SETTLE_S)
+    cpu_ms = (contender.cpu_s() - before_s) * 1e3 / len(batch.measured)
+    if contender.name == OURS:
+        assert headers["x-warmroute-prompt-mode"] == "ids"
+    return cpu_ms, json.loads(content)["usage"].get("prompt_tokens")
+
+
+async def chunk_cpu_us(client, contender, path, long_wave, short_wave):
+    """What simultaneous long streams cost beyond short ones, for each further event."""
+    spent = []
+    for wave in (short_wave, long_wave):
+        before_s = contender.cpu_s()
+        replies = await asyncio.gather(*(post(client, contender, path, body) for body in wave))
+        await asyncio.sleep(_SETTLE_S)
+        spent.append((contender.cpu_s() - before_s, sum(content.count(b"data: ") for _, content in replies)))
+    (short_s, short_events), (long_s, long_events) = spent
+    assert long_events > 10 * len(long_wave), f"{contender.name} sent only {long_events} events"
+    return (long_s - short_s) * 1e6 / (long_events - short_events)
+
+
+async def token_gaps_ms(client, contender, stream_bodies, cold_bodies):
+    """The p99 gap between the streams' tokens: while the cold prompts are in the router, and before that."""
+    arrivals = [[] for _ in stream_bodies]
+
+    async def follow(body, times):
+        async with client.post(contender.url + CHAT, data=body) as response:
+            assert response.status == 200, await response.text()
+            async for _ in response.content.iter_any():
+                times.append(time.monotonic())
+
+    streams = [asyncio.create_task(follow(*each)) for each in zip(stream_bodies, arrivals, strict=True)]
+    await asyncio.sleep(0.5)
+    quiet_from = time.monotonic()
+    await asyncio.sleep(2)
+    busy_from = time.monotonic()
+    await asyncio.gather(*(post(client, contender, CHAT, body) for body in cold_bodies))
+    busy_until = time.monotonic()
+    assert not any(stream.done() for stream in streams), "a stream ended before the cold prompts did"
+    for stream in streams:
+        stream.cancel()
+    await asyncio.gather(*streams, return_exceptions=True)
+
+    def p99_ms(start, end):
+        gaps = [b - a for times in arrivals for a, b in pairwise(times) if start < b <= end]
+        return statistics.quantiles(gaps, n=100)[-1] * 1e3
+
+    return p99_ms(busy_from, busy_until), p99_ms(quiet_from, busy_from)
