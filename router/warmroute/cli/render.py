@@ -11,6 +11,7 @@ from warmroute.api.chat import parse
 from warmroute.cli.options import load_section, settings_options
 from warmroute.cli.request_files import read_requests
 from warmroute.errors import RequestError, SetupError
+from warmroute.prompt.chat import refuse_repairs
 from warmroute.prompt.renderer import Renderer, load_renderer
 from warmroute.request import Conversation, JsonObject, PromptMode
 from warmroute.settings import RenderSettings
@@ -42,6 +43,9 @@ def _describe(renderer: Renderer, raw: bytes, with_text: bool) -> JsonObject:
     body, repairs = decode_body(raw)
     request = parse(body).request
     assert isinstance(request.input, Conversation)
+    repairs += request.repairs
+    if renderer.settings.strict:
+        refuse_repairs(repairs)
     prompt = renderer.render(request.input)
     if prompt.mode is PromptMode.WORKER:
         raise RequestError(
@@ -53,7 +57,7 @@ def _describe(renderer: Renderer, raw: bytes, with_text: bool) -> JsonObject:
         "stop_token_ids": [] if body.get("ignore_eos") else renderer.stop_ids,
         "render_version": renderer.render_version,
     }
-    if repairs := repairs + request.repairs + prompt.repairs:
+    if repairs := repairs + prompt.repairs:
         line["repairs"] = repairs
     if with_text:
         line["text"] = renderer.checkpoint.vocabulary.decode(line["token_ids"])

@@ -22,11 +22,16 @@ def read_requests(file: str) -> Iterator[bytes]:
     lines = [line for line in raw.splitlines() if line.strip()]
     if not lines:
         raise SetupError(f"{'Standard input' if file == '-' else file} holds no request.")
-    # Even a broken document is one request, unless some line of it is an object that starts in column 1.
-    if len(lines) > 1 and not _is_json(raw) and any(line[:1] == b"{" and _is_json(line) for line in lines):
+    # Even a broken document is one request. Its inner lines do not start with a brace in column 1.
+    if len(lines) > 1 and not _is_json(raw) and _are_documents(lines):
         yield from lines
     else:
         yield raw
+
+
+def _are_documents(lines: list[bytes]) -> bool:
+    openers = [line for line in lines if line.startswith(b"{")]
+    return len(openers) == len(lines) or any(map(_is_json, openers))
 
 
 def _is_json(raw: bytes) -> bool:

@@ -37,6 +37,7 @@ def parse_arguments(arguments: Any) -> JsonObject | None:
         return arguments
     if not isinstance(arguments, str):
         return {} if arguments is None else None
+    parsed: JsonObject | None
     try:
         parsed = _decode_object(arguments)
     except (msgspec.MsgspecError, RecursionError):

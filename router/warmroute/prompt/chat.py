@@ -8,6 +8,7 @@ from warmroute.errors import RequestError
 from warmroute.request import JsonObject
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+_TOLERATED_REPAIRS = ("unknown_", "skipped_")
 
 
 class Traits(Struct, frozen=True, kw_only=True):
@@ -18,12 +19,14 @@ class Traits(Struct, frozen=True, kw_only=True):
     no_user_after: frozenset[str] = (
         frozenset()
     )  # roles that a user message must join, as it cannot follow them
+    text_beside_reasoned_calls: bool = True  # gpt-oss's template has one place for both
     media_in_results: bool = True
     content: Literal["string", "either", "parts"] = "string"
     arguments: Literal["object", "string"] = "object"
     short_call_ids: bool = False  # Mistral's nine letters and digits
     efforts: tuple[str, ...] = EFFORTS
     thinking_switches: tuple[str, ...] = ("enable_thinking",)
+    has_thinking_mode: bool = False  # MiniMax-M3's switch, which takes words
     verbatim: bool = False  # tools, arguments and parts of results stay as sent: the format has its own rules
 
 
@@ -50,3 +53,9 @@ class Repairs:
         if self._strict:
             raise RequestError(f"messages[{message_index}] {problem}.", param=f"messages[{message_index}]")
         self.kinds.append(kind)
+
+
+def refuse_repairs(kinds: list[str]) -> None:
+    """Strict mode, for what a dialect has mended before the renderer sees the request."""
+    if broken := sorted({kind for kind in kinds if not kind.startswith(_TOLERATED_REPAIRS)}):
+        raise RequestError(f"The request needs repair ({', '.join(broken)}), and this server is strict.")

@@ -80,16 +80,20 @@ def as_parts(content: Content) -> list[JsonObject]:
     return [text_part(content)] if isinstance(content, str) else content
 
 
-def joined(first: Content, second: Content) -> Content:
-    """Two messages' content as one, with a blank line between."""
-    if not first or not second:
-        return first or second
-    if isinstance(first, str) and isinstance(second, str):
-        return f"{first}\n\n{second}"
-    left, right = as_parts(first), as_parts(second)
-    if left[-1]["type"] == right[0]["type"] == "text":
-        return [*left[:-1], text_part(f"{left[-1]['text']}\n\n{right[0]['text']}"), *right[1:]]
-    return left + right
+def joined(contents: list[Content]) -> Content:
+    """Several messages' content as one, with a blank line between their texts."""
+    runs: list[JsonObject | list[str]] = []  # a medium, or the texts that become one part
+    for body in filter(None, contents):
+        for place, part in enumerate(as_parts(body)):
+            if part["type"] != "text":
+                runs.append(part)
+            elif place == 0 and runs and isinstance(runs[-1], list):
+                runs[-1].append(part["text"])
+            else:
+                runs.append([part["text"]])
+    return simplest(
+        [text_part("\n\n".join(run)) if isinstance(run, list) else run for run in runs], join=False
+    )
 
 
 def media_as_digests(parts: list[JsonObject]) -> list[JsonObject]:

@@ -43,7 +43,7 @@ class ControlStrings:
         return self.pattern.sub(lambda found: found[0][0] + self.mark + found[0][1:], text)
 
     def unmarked(self, text: str) -> str:
-        return text.replace(self.mark, "")
+        return "".join(text.split(self.mark))  # faster than replace, which searches twice
 
     def whole_offsets(self, marked_text: str) -> list[int]:
         """Where control strings without a mark start, counted in the unmarked text."""

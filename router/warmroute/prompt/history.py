@@ -28,7 +28,8 @@ class History:
         self._unanswered_count = 0
         self._in_preamble = True
         self._moved_media: list[JsonObject] = []  # taken out of tool results, for a user turn after them
-        self._held: Content = ""  # folded text that waits for a user or tool turn to join
+        self._held: list[Content] = []  # folded text that waits for a user or tool turn to join
+        self._additions: dict[int, list[Content]] = {}  # by message; joined at the end, in linear time
 
     def extend(self, messages: list[JsonObject]) -> None:
         for index, given in enumerate(messages):
@@ -55,10 +56,13 @@ class History:
                 message["task"] = given["task"]
         self._hold_moved_media()
         self._release_held()
+        for index, additions in self._additions.items():
+            self.messages[index]["content"] = content.joined([self.messages[index]["content"], *additions])
 
     def _content(self, body: Any, role: Any, index: int) -> Content:
-        parts = []
-        for part in [body] if isinstance(body, str) else body or ():
+        given: list[Any] = [body] if isinstance(body, str) else body or []
+        parts: list[JsonObject] = []
+        for part in given:
             text = content.text_of_part(part)
             if text is None:
                 medium = self._medium(part, index)
@@ -84,8 +88,9 @@ class History:
         return {"type": part.get("type") or f"{medium}_url"} | kept
 
     def _hold_moved_media(self) -> None:
-        self._held = content.joined(self._held, self._moved_media)
-        self._moved_media = []
+        if self._moved_media:
+            self._held.append(self._moved_media)
+            self._moved_media = []
 
     def _add_user(self, message: JsonObject) -> None:
         if self.messages and self.messages[-1]["role"] in self._traits.no_user_after and not self._held:
@@ -95,8 +100,8 @@ class History:
 
     def _add_turn(self, message: JsonObject) -> None:
         if self._held:
-            message["content"] = content.joined(self._held, message["content"])
-            self._held = ""
+            message["content"] = content.joined([*self._held, message["content"]])
+            self._held = []
         self._in_preamble = False
         self.messages.append(message)
 
@@ -110,6 +115,8 @@ class History:
         reasoning = given.get("reasoning_content") or given.get("reasoning", given.get("reasoning_content"))
         if isinstance(reasoning, str):
             message["reasoning"] = message["reasoning_content"] = message["thinking"] = reasoning
+            if given_calls and message["content"] and not self._traits.text_beside_reasoned_calls:
+                del message["thinking"]
         self._in_preamble = False
         self.messages.append(message)
 
@@ -145,7 +152,7 @@ class History:
             self._repairs.note(
                 "orphaned_result", index, "is the result of a call that is not in the conversation"
             )
-            self._fold(content.joined("[Result of an earlier tool call]", message["content"]))
+            self._fold(content.joined(["[Result of an earlier tool call]", message["content"]]))
             return
         self._unanswered_count -= 1
         if call_id is not None:
@@ -179,12 +186,12 @@ class History:
         """Joins the turn before if it can: a new user turn makes some templates drop earlier reasoning."""
         if not self._held and self.messages and self.messages[-1]["role"] in ("user", "tool"):
             self._append_to_last(body)
-        else:
-            self._held = content.joined(self._held, body)
+        elif body:
+            self._held.append(body)
         self._in_preamble = False
 
     def _append_to_last(self, body: Content) -> None:
-        self.messages[-1]["content"] = content.joined(self.messages[-1]["content"], body)
+        self._additions.setdefault(len(self.messages) - 1, []).append(body)
 
     def _release_held(self) -> None:
         if self._held:

@@ -3,55 +3,79 @@
 from __future__ import annotations
 
 from array import array
-from bisect import bisect_left
-from collections.abc import Container
-from itertools import compress, count
+from collections.abc import Container, Iterator
+from itertools import islice
 
 from warmroute.prompt.content import text_of_part, without_billing_header
 from warmroute.prompt.encoder import PromptEncoder
 from warmroute.request import JsonObject
 
-_SAMPLE_CHARS = 48
+_SAMPLE_CHARS = 64
 _HEADER_TOKENS = 12
+_MAX_HITS = 32
+_MAX_MISSED_TOKENS = 4_000_000  # searched in vain, over all messages
 
 
-def message_starts(
-    messages: list[JsonObject], ids: array[int], control_ids: Container[int], encoder: PromptEncoder
-) -> list[int]:
-    """Looks for each message's first words. One that the prompt does not show starts where the next does."""
-    raw = ids.tobytes()
-    controls = [0, *compress(count(), map(control_ids.__contains__, ids)), len(ids)]
-    starts: list[int | None] = []
-    cursor = 0
-    for message in messages:
-        places = (_find(raw, encoder.encode_continuation(text), cursor) for text in _samples(message))
-        found = next((place for place in places if place is not None), None)
-        if found is None:
-            starts.append(None)
-            continue
-        after = bisect_left(controls, found, lo=1)
-        opener = controls[after - 1]
-        starts.append(opener if opener >= max(cursor, found - _HEADER_TOKENS) else found)
-        cursor = found + 1
-    following = len(ids)
-    filled = [following := following if start is None else start for start in reversed(starts)]
-    return [0, *reversed(filled[:-1])]
+class Landmarks:
+    """Looks for each message's first words, preferably just after a control token."""
+
+    def __init__(self, ids: array[int], control_ids: Container[int], encoder: PromptEncoder) -> None:
+        self._ids = ids
+        self._raw = ids.tobytes()
+        self._control_ids = control_ids
+        self._encoder = encoder
+
+    def message_starts(self, messages: list[JsonObject]) -> list[int]:
+        """A message that the prompt does not show starts where the next one does."""
+        end = len(self._ids)
+        starts: list[int | None] = []
+        cursor = missed_tokens = 0
+        for message in messages:
+            body = (
+                self._find(_first_text(message), cursor, end) if missed_tokens < _MAX_MISSED_TOKENS else None
+            )
+            if body is None:
+                missed_tokens += end - cursor
+                starts.append(None)
+                continue
+            reasoning = message.get("reasoning_content") or message.get("reasoning") or ""
+            start, _ = self._find(reasoning, cursor, body[1]) or body
+            starts.append(start)
+            cursor = body[1] + 1
+        filled = [end := end if start is None else start for start in reversed(starts)]
+        return [0, *reversed(filled[:-1])]
+
+    def _find(self, text: str, start: int, end: int) -> tuple[int, int] | None:
+        """The place of the header before this text, and that of the text."""
+        first = None
+        for hit in islice(self._hits(text, start, end), _MAX_HITS):
+            for at in range(hit - 1, max(hit - _HEADER_TOKENS, start) - 1, -1):
+                if self._ids[at] in self._control_ids:
+                    return at, hit
+            first = first or (hit, hit)
+        return first
+
+    def _hits(self, text: str, start: int, end: int) -> Iterator[int]:
+        sample = text[:_SAMPLE_CHARS]
+        if len(text) > _SAMPLE_CHARS:  # half a word has other tokens than the whole
+            sample = sample.rpartition(" ")[0] or sample
+        if not sample.strip():
+            return
+        ids = self._encoder.encode_segments([sample.strip()]).ids
+        # The tokens at either end may have merged with their neighbours.
+        skipped = 1 if len(ids) > 3 else 0
+        needle, size = ids[skipped : len(ids) - skipped][:8].tobytes(), ids.itemsize
+        at = (start + skipped) * size - 1
+        while (at := self._raw.find(needle, at + 1, end * size)) >= 0:
+            if at % size == 0:
+                yield at // size - skipped
 
 
-def _samples(message: JsonObject) -> list[str]:
+def _first_text(message: JsonObject) -> str:
     content = message.get("content")
-    texts = [message.get("reasoning_content") or message.get("reasoning")]
-    texts += map(text_of_part, [content] if isinstance(content, str) else content or ())
-    texts += (call["function"]["name"] for call in message.get("tool_calls") or ())
-    samples = (without_billing_header(text)[:_SAMPLE_CHARS].strip() for text in texts if text)
-    return [sample for sample in samples if sample][:3]
-
-
-def _find(raw: bytes, sample: list[int], start: int) -> int | None:
-    # The tokens at either end may have merged with their neighbours.
-    skipped = 1 if len(sample) > 3 else 0
-    needle = array("I", sample[1:-1] if skipped else sample)
-    at = raw.find(needle.tobytes(), (start + skipped) * needle.itemsize)
-    while at > 0 and at % needle.itemsize:
-        at = raw.find(needle.tobytes(), at + 1)
-    return at // needle.itemsize - skipped if at >= 0 else None
+    for part in [content] if isinstance(content, str) else content or ():
+        if text := without_billing_header(text_of_part(part) or ""):
+            return text
+    calls = message.get("tool_calls")
+    name: str = calls[0]["function"]["name"] if calls else ""
+    return name

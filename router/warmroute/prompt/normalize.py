@@ -8,7 +8,11 @@ from warmroute.request import Conversation, JsonObject
 
 # The request's own fields decide these; vLLM overrides them too.
 _IGNORED_ARGUMENTS = ("add_generation_prompt", "continue_final_message")
-REFUSED_ARGUMENTS = frozenset({"chat_template", "tokenize", "messages", "conversation", "tools"})
+# These would be taken by transformers' own function, or by Kimi-K3's as markup, and not by a template.
+REFUSED_ARGUMENTS = frozenset(
+    {"chat_template", "messages", "conversation", "tools", "image_prompts"}
+    | {"tokenize", "tokenizer_kwargs", "padding", "truncation", "max_length", "return_tensors", "return_dict"}
+)
 
 
 def normalize(conversation: Conversation, traits: Traits, media: frozenset[str], *, strict: bool) -> Chat:
@@ -58,6 +62,8 @@ def _template_arguments(conversation: Conversation, traits: Traits) -> JsonObjec
             (arguments[name] for name in ("enable_thinking", "thinking") if name in arguments), thinking
         )
         arguments = dict.fromkeys(traits.thinking_switches, thinking) | arguments
+        if traits.has_thinking_mode:
+            arguments.setdefault("thinking_mode", "enabled" if thinking else "disabled")
     if conversation.thinking is False and traits.efforts != EFFORTS:
         effort = "none"  # for models that think unless their effort says otherwise
     if effort := effort or arguments.get("reasoning_effort"):

@@ -7,13 +7,14 @@ import xxhash
 from msgspec.structs import replace
 
 from warmroute.errors import RequestError
-from warmroute.prompt import canaries, handover, landmarks
+from warmroute.prompt import canaries, handover
 from warmroute.prompt.chat import Chat
 from warmroute.prompt.checkpoint import Checkpoint, load_checkpoint
 from warmroute.prompt.content import accepted_media, media_as_digests, simplest
 from warmroute.prompt.control import ControlStrings
 from warmroute.prompt.defusing import defuse
 from warmroute.prompt.encoder import Encoded
+from warmroute.prompt.landmarks import Landmarks
 from warmroute.prompt.normalize import normalize
 from warmroute.prompt.renderers import kimi_k3
 from warmroute.prompt.renderers.base import Format, Segment, encoded
@@ -43,9 +44,11 @@ class Renderer:
         self._media = accepted_media(checkpoint)
         added = checkpoint.vocabulary.added_tokens
         self._control_ids = frozenset(added[text].id for text in selection.controls.strings)
-        self._defused = selection.controls
-        if checkpoint.model_type in kimi_k3.MODEL_TYPES:
-            self._defused = ControlStrings(selection.controls.strings | kimi_k3.OTHER_CONTROL_STRINGS)
+        # Strings of which the worker's tokenizer would make ids that the model does not have.
+        self._past_vocabulary = ControlStrings(
+            checkpoint.vocabulary.dropped_tokens
+            | (kimi_k3.OTHER_CONTROL_STRINGS if checkpoint.model_type in kimi_k3.MODEL_TYPES else frozenset())
+        )
         self.render_version = self._version()
 
     @property
@@ -126,7 +129,7 @@ class Renderer:
 
     def message_starts(self, conversation: Conversation, prompt: Prompt) -> list[int]:
         """The token at which each of the client's messages starts, to within its header."""
-        return landmarks.message_starts(conversation.messages, prompt.ids, self._control_ids, self.encoder)
+        return Landmarks(prompt.ids, self._control_ids, self.encoder).message_starts(conversation.messages)
 
     def canaries(self) -> list[Conversation]:
         """Conversations that stock vLLM must render to the same text, whatever its clock says."""
@@ -153,13 +156,11 @@ class Renderer:
         defaults = self.settings.default_chat_template_kwargs
         pinned = {name: value for name, value in form.pinned_arguments().items() if name not in defaults}
         chat = replace(chat, arguments=pinned | chat.arguments)
-        if self._defused is not self._selection.controls:
-            chat = defuse(chat, self._defused, lambda _: None)
-        if self._selection.guard is None:
-            return chat
-        return defuse(
-            chat, self._defused, lambda tried: form.spells_control_string(_without_media(tried, form))
-        )
+        if self._past_vocabulary.strings:
+            chat = defuse(chat, self._past_vocabulary, lambda _: None)
+        if guard := self._selection.guard:
+            chat = defuse(chat, guard, lambda tried: form.spells_control_string(_without_media(tried, form)))
+        return chat
 
     def _fitted(self, whole: Encoded, wishes: Conversation | PlainPrompts) -> Encoded:
         """Adds the tokenizer's special ids and truncates, as asked."""

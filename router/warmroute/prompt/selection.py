@@ -154,7 +154,7 @@ class Selection:
         return RequestedFormat(source, self.guard, self._trusted, self.encoder, self._preparer(known))
 
     def _preparer(self, variables: frozenset[str]) -> Prepare | None:
-        if self._code is None:
+        if self._code is None or not self._code.uses_templates:
             return None
         # Special tokens stay ours: read back from the code they would count as content.
         names = (variables | _CHAT_VARIABLES) - self._checkpoint.special_tokens.keys()

@@ -5,18 +5,21 @@ such as `str.split`. Every shortcut here tests the exact type first and otherwis
 values, filters and errors stay Python's and Jinja2's own.
 """
 
+import gc
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import msgspec
 from jinja2 import nodes
 from jinja2.compiler import CodeGenerator, Frame, optimizeconst
-from jinja2.runtime import Context, Macro
+from jinja2.runtime import Context, Macro, Undefined
 from jinja2.utils import Namespace
 
-from warmroute.prompt.jinja.sandbox import Sandbox
+from warmroute.prompt.jinja.sandbox import Sandbox, tojson
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
+_PLAIN_TYPES = frozenset({dict, list, str, int, bool, type(None)})
 _LOOP_FIELDS = frozenset({"index", "index0", "first", "last", "length", "previtem", "nextitem"})
 _HARMLESS_METHODS = {
     **dict.fromkeys(("startswith", "endswith", "split", "strip", "lstrip", "rstrip", "replace"), "str"),
@@ -34,13 +37,14 @@ class _InliningGenerator(CodeGenerator):
         elif name in _DICT_ATTRIBUTES:
             super().visit_Getattr(node, frame)
         else:
-            self._branch(node.node, frame, f"it[{name!r}]", f"dict and {name!r} in it", usual)
+            self._branch(node.node, frame, self._item(name), "dict", usual)
 
     @optimizeconst
     def visit_Getitem(self, node: nodes.Getitem, frame: Frame) -> None:
-        if isinstance(node.arg, nodes.Const) and isinstance(key := node.arg.value, str):
+        key = node.arg.value if isinstance(node.arg, nodes.Const) else None
+        if isinstance(key, str) and key not in _DICT_ATTRIBUTES:
             usual = f"environment.getitem(it, {key!r})"
-            self._branch(node.node, frame, f"it[{key!r}]", f"dict and {key!r} in it", usual)
+            self._branch(node.node, frame, self._item(key), "dict", usual)
         else:
             super().visit_Getitem(node, frame)
 
@@ -60,6 +64,19 @@ class _InliningGenerator(CodeGenerator):
                 self.write(", ")
             self.write(")")
 
+    def visit_Test(self, node: nodes.Test, frame: Frame) -> None:
+        if node.name == "string" and not node.args:
+            self.write("isinstance(")
+            self.visit(node.node, frame)
+            self.write(", str)")
+        else:
+            super().visit_Test(node, frame)
+
+    def _item(self, key: str) -> str:
+        assert isinstance(self.environment, InliningSandbox)
+        self.environment.absent[key] = self.environment.undefined(None, {}, key)
+        return f"(it[{key!r}] if {key!r} in it else environment.absent[{key!r}])"
+
     def _branch(self, subject: nodes.Node, frame: Frame, shortcut: str, exact_type: str, usual: str) -> None:
         self.write(f"({shortcut} if type(it := ")
         self.visit(subject, frame)
@@ -69,17 +86,19 @@ class _InliningGenerator(CodeGenerator):
 class InliningSandbox(Sandbox):
     code_generator_class = _InliningGenerator
 
+    def __init__(self) -> None:
+        super().__init__()
+        self.absent: dict[str, Undefined] = {}  # for each key that the template names
+        self.filters["tojson"] = _tojson
+
     def getattr(self, obj: Any, attribute: str) -> Any:
-        kind = type(obj)
-        if kind is dict and attribute not in _DICT_ATTRIBUTES and attribute not in obj:
-            return self.undefined(None, obj, attribute)
-        if kind is Namespace and attribute[0] != "_":
+        if type(obj) is Namespace and attribute[0] != "_":
             value = getattr(obj, attribute, None)
             if type(value) in (bool, int, str, list):
                 return value
         return super().getattr(obj, attribute)
 
-    def call(self, context: Context, callee: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
         if type(callee) is not Macro:
             return super().call(context, callee, *args, **kwargs)
         kwargs.pop("_loop_vars", None)
@@ -88,3 +107,19 @@ class InliningSandbox(Sandbox):
 
     def vetted_method(self, context: Context, obj: Any, name: str) -> Callable[..., Any]:
         return partial(self.call, context, self.getattr(obj, name))
+
+
+def _tojson(value: Any, *args: Any, **options: Any) -> str:
+    """msgspec spells all that JSON holds as Python does, except floats."""
+    if not args and (not options or options == {"ensure_ascii": False}) and _is_plain(value):
+        return msgspec.json.format(msgspec.json.encode(value), indent=0).decode()
+    return tojson(value, *args, **options)
+
+
+def _is_plain(value: Any) -> bool:
+    level = [value]
+    while level:
+        if not _PLAIN_TYPES.issuperset(map(type, level)):
+            return False
+        level = gc.get_referents(*level)  # the items of these lists and dicts, gathered in C
+    return True

@@ -1,5 +1,6 @@
 """Rewrites a template so that the control strings it writes carry the mark, and those it looks for do not."""
 
+from functools import lru_cache
 from typing import Any
 
 from jinja2 import Template, nodes
@@ -8,7 +9,7 @@ from jinja2.visitor import NodeTransformer
 from warmroute.prompt.control import ControlStrings
 from warmroute.prompt.jinja.sandbox import Sandbox
 
-_UNMARK = "warmroute_unmarked"
+_UNMARK, _EXPOSE = "warmroute_unmarked", "warmroute_exposed"
 _TESTING_METHODS = frozenset({"startswith", "endswith", "count", "find", "rfind", "index", "rindex"})
 _CUTTING_METHODS = frozenset(
     {"split", "rsplit", "partition", "rpartition", "replace", "removeprefix", "removesuffix"}
@@ -28,7 +29,14 @@ def compile_marked(
             return [unmarked(item) for item in value]
         return controls.unmarked(value) if isinstance(value, str) else value
 
-    sandbox.filters[_UNMARK] = unmarked
+    marked_needle = lru_cache(maxsize=64)(controls.marked)
+
+    def exposed(value: Any, needle: Any) -> Any:
+        """A template may cut text that it has put together itself, at a control string that it marked."""
+        is_text = isinstance(value, str) and isinstance(needle, str)
+        return value.replace(marked_needle(needle), needle) if is_text else value
+
+    sandbox.filters.update({_UNMARK: unmarked, _EXPOSE: exposed})
     tree = _Marker(controls, marked_variables).visit(sandbox.parse(source))
     tree.set_environment(sandbox)
     return sandbox.from_string(tree)
@@ -83,6 +91,9 @@ class _Marker(NodeTransformer):
         needle = self._as_read(node.args.pop(0))
         self.generic_visit(node)
         node.args.insert(0, needle)
+        holder = node.node if isinstance(node, nodes.Call) else node
+        if isinstance(holder, nodes.Getattr | nodes.Filter) and holder.node:
+            holder.node = nodes.Filter(holder.node, _EXPOSE, [needle], [], None, None, lineno=node.lineno)
         return node
 
     def _as_read(self, node: nodes.Expr) -> nodes.Expr:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from datetime import UTC, datetime
+from os.path import commonprefix
 
 from warmroute.errors import RequestError
 from warmroute.prompt.chat import EFFORTS, Traits
@@ -33,7 +34,7 @@ _Try = Callable[..., str]
 
 def find_traits(template: ChatTemplate) -> Traits:
     """Every probe that renders is also a sample on which the template's faster form is verified."""
-    samples = []
+    samples: list[JsonObject] = []
 
     def render(messages: list[JsonObject], **arguments: object) -> str:
         if needs_parts:
@@ -58,12 +59,14 @@ def find_traits(template: ChatTemplate) -> Traits:
         has_developer_role=has_developer_role,
         inline_roles=frozenset(role for role in roles if _shows_in_place(render, role, tool_turn)),
         no_user_after=_no_user_after(render, tool_turn),
+        text_beside_reasoned_calls=_takes_text_beside_reasoned_calls(render, tool_turn),
         media_in_results=not takes_parts or _shows_media_in_results(render, tool_turn),
         content="parts" if needs_parts else "either" if takes_parts else "string",
         arguments="string" if isinstance(arguments, str) else "object",
         short_call_ids=len(call_id) == 9,
         efforts=_efforts(render, template),
         thinking_switches=("enable_thinking", *({"thinking"} & template.variables)),
+        has_thinking_mode="thinking_mode" in template.variables and _quotes(template.source, "disabled"),
     )
     reasoned = _said("assistant", "Bravo") | dict.fromkeys(
         ("reasoning", "reasoning_content", "thinking"), "Hm"
@@ -121,7 +124,8 @@ def _shows_in_place(render: _Try, role: str, tool_turn: list[JsonObject]) -> boo
     for history, last_word in (([head, question], "Alpha"), ([head, *tool_turn], "Charlie")):
         before = render(history, tools=[SAMPLE_TOOL])
         after = render([*history, note], tools=[SAMPLE_TOOL])
-        opener = before.removeprefix(render(history, tools=[SAMPLE_TOOL], add_generation_prompt=False))
+        closed = render(history, tools=[SAMPLE_TOOL], add_generation_prompt=False)
+        opener = before[len(commonprefix([before, closed])) :]  # noqa: RUF071 (these are not paths)
         if before and not (_in_order(after, last_word, "Golf") and after.endswith(opener)):
             return False
     return True
@@ -132,7 +136,16 @@ def _no_user_after(render: _Try, tool_turn: list[JsonObject]) -> frozenset[str]:
     if "Echo" not in render(tool_turn, tools=[SAMPLE_TOOL]):
         return frozenset()
     histories = (tool_turn[:1], tool_turn)
-    return frozenset(past[-1]["role"] for past in histories if not render([*past, _said("user", "Hotel")]))
+    question = _said("user", "Hotel")
+    return frozenset(
+        past[-1]["role"] for past in histories if not render([*past, question], tools=[SAMPLE_TOOL])
+    )
+
+
+def _takes_text_beside_reasoned_calls(render: _Try, tool_turn: list[JsonObject]) -> bool:
+    question, call, result = tool_turn
+    both = call | {"content": "Bravo", "thinking": "Hm"}
+    return bool(render([question, both, result])) or not render(tool_turn)
 
 
 def _shows_media_in_results(render: _Try, tool_turn: list[JsonObject]) -> bool:

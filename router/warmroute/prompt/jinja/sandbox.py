@@ -14,7 +14,7 @@ to_json = json.JSONEncoder(ensure_ascii=False).encode
 class Sandbox(ImmutableSandboxedEnvironment):
     def __init__(self) -> None:
         super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols])
-        self.filters["tojson"] = _tojson
+        self.filters["tojson"] = tojson
         self.globals["raise_exception"] = _raise_exception
 
 
@@ -29,7 +29,7 @@ class _Generation(Extension):
         return nodes.Scope(body, lineno=lineno)
 
 
-def _tojson(
+def tojson(
     value: Any,
     ensure_ascii: bool = False,
     indent: int | str | None = None,

@@ -1,6 +1,7 @@
 """One compiled chat template, and the checks that keep its faster and marked forms honest."""
 
 import logging
+import re
 from collections.abc import Iterable
 from datetime import UTC, datetime
 from itertools import count
@@ -17,6 +18,8 @@ from warmroute.request import JsonObject
 
 _log = logging.getLogger(__name__)
 _SPOT_CHECK_INTERVAL = 256
+_THINK_TAGS = ("<think>", "</think>")
+_READS_THOUGHTS = re.compile(r"""['"]</think>['"]\s+(not\s+)?in\s""")
 
 
 class Rendered(NamedTuple):
@@ -45,6 +48,11 @@ class ChatTemplate:
             line = f" at line {error.lineno}" if hasattr(error, "lineno") else ""
             raise SetupError(f"The chat template is not valid Jinja{line}: {error}") from error
         self.date_formats = _date_formats(tree, self.variables)
+        # Each tag with its marked form, if the template looks for reasoning in an assistant's text.
+        reads_thoughts = _READS_THOUGHTS.search(source)
+        self._think_tags = (
+            [(tag, controls.marked(tag)) for tag in _THINK_TAGS] if controls and reads_thoughts else []
+        )
         self._is_fast = fast
         self._working = self._compile()  # None once marks have proved to change this template's text
 
@@ -75,33 +83,53 @@ class ChatTemplate:
         if controls is None:
             return Rendered(self._run(working or self._reference, self._trusted | variables), [])
         if working:
-            text = self._run(working, self._marked_trusted | variables)
+            text = self._run(working, self._marked_trusted | self._with_thoughts(variables, self._think_tags))
             return Rendered(controls.unmarked(text), controls.whole_offsets(text))
         # The weaker way round: mark the content's control strings, which misses those that a template forms.
         marked = map_strings(variables, lambda text: controls.broken(text, controls.mark, unfinished=True))
-        text = self._run(self._reference, self._trusted | marked)
+        tags_back = [(new, old) for old, new in self._think_tags]
+        text = self._run(self._reference, self._trusted | self._with_thoughts(marked, tags_back))
         clean = controls.unmarked(text)
-        return Rendered(
-            clean, [at for at in controls.marked_offsets(text) if controls.pattern.match(clean, at)]
-        )
+        offsets = controls.marked_offsets(text)
+        return Rendered(clean, [at for at in offsets if controls.pattern.match(clean, at)])
+
+    @staticmethod
+    def _with_thoughts(variables: JsonObject, swaps: list[tuple[str, str]]) -> JsonObject:
+        """Respells the tags of reasoning that a client has left in the text of an assistant message."""
+        if not swaps:
+            return variables
+        (opening, new_opening), (closing, new_closing) = swaps
+        messages = list(variables["messages"])
+        for at, message in enumerate(messages):
+            if (
+                message["role"] == "assistant"
+                and "reasoning" not in message
+                and closing in message["content"]
+            ):
+                thought, _, answer = message["content"].partition(closing)
+                thought = thought.replace(opening, new_opening, 1)
+                messages[at] = message | {"content": thought + new_closing + answer}
+        return variables | {"messages": messages}
 
     def _check(self, variables: JsonObject, *, is_harmless: bool) -> None:
         try:
             expected = self.reference_text(variables)
         except RequestError:
             return
-        while self._working and not self._agrees(variables, expected, is_harmless):
-            self.step_backs += 1
-            if self._is_fast:
+        if self._working is None or self._agrees(variables, expected, is_harmless):
+            return
+        self.step_backs += 1
+        if self._is_fast:
+            self._is_fast = False
+            self._working = self._compile()
+            if self._agrees(variables, expected, is_harmless):
                 _log.error("The fast template engine differs from Jinja2 on this template; using Jinja2.")
-                self._is_fast = False
-                self._working = self._compile()
-            else:
-                _log.error(
-                    "This template computes its control strings, so they cannot be marked. Those in content "
-                    "still stay text, but not those that the template forms out of pieces of content."
-                )
-                self._working = None
+                return
+        self._working = None
+        _log.error(
+            "This template computes its control strings, so they cannot be marked. Those in content still "
+            "stay text, but not those that the template forms out of pieces of content."
+        )
 
     def _agrees(self, variables: JsonObject, expected: str, is_harmless: bool) -> bool:
         try:
@@ -111,6 +139,8 @@ class ChatTemplate:
         return text == expected and not (is_harmless and literal_at)
 
     def _compile(self) -> Template | None:
+        if self._controls is None and not self._is_fast:
+            return self._reference
         sandbox = InliningSandbox() if self._is_fast else Sandbox()
         if self._controls is None:
             return sandbox.from_string(self.source)
@@ -127,7 +157,9 @@ class ChatTemplate:
 
     def _run(self, template: Template, variables: JsonObject) -> str:
         try:
-            return template.render(variables)
+            # Template.render, without its slow merging of the globals.
+            context = template.new_context(template.environment.globals | variables, shared=True)
+            return "".join(template.root_render_func(context))
         except Exception as error:  # a template is a program, and can fail in any way on odd input
             reason = str(error) or type(error).__name__
             if self._controls:

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from unittest import mock
 
-import openai_harmony as harmony
+import openai_harmony as harmony  # type: ignore[import-untyped]
 from openai_harmony import Message, Role
 
 from warmroute.errors import RequestError, SetupError
@@ -28,9 +28,6 @@ _Turn = tuple[Message, str]  # a message with no text, and its text
 class HarmonyFormat(Format):
     """The library writes the preamble and all headers. Texts go through our encoder, for its cache."""
 
-    name = "harmony"
-    revision = 1
-
     def __init__(
         self, traits: Traits, vocabulary: Vocabulary, encoder: PromptEncoder, defaults: JsonObject
     ) -> None:
@@ -40,7 +37,7 @@ class HarmonyFormat(Format):
         self._encoder = encoder
         self._defaults = defaults
         if self._encoding.decode(self._encoding.render(_call_header("f"))) != _CALL_HEADER:
-            raise SetupError("this version of the Harmony library writes calls otherwise than vLLM does")
+            raise SetupError("this version of the Harmony library writes calls otherwise than the model does")
 
     def encode(self, chat: Chat) -> Encoded:
         if chat.continue_final_message and (

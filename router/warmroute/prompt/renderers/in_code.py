@@ -22,6 +22,7 @@ _TRAITS = {
     "deepseek": Traits(efforts=("none", "low", "high", "max"), thinking_switches=_BOTH_SWITCHES),
     "inkling": Traits(),
 }
+_REVISIONS = {"harmony": 1, "mistral": 1, "deepseek": 1, "inkling": 1}
 _MISTRAL_FILES = ("tekken.json", *(f"tokenizer.model.v{version}" for version in ("7m1", 7, 3, 2, 1)))
 
 
@@ -42,23 +43,33 @@ def family_of(checkpoint: Checkpoint) -> str | None:
 
 def load_format(family: str, checkpoint: Checkpoint, encoder: PromptEncoder, defaults: JsonObject) -> Format:
     """Through the makers' library where there is one. Otherwise the workers render."""
-    traits = _TRAITS[family]
+    form = None
     try:
-        if family == "harmony":
-            from warmroute.prompt.renderers.harmony import HarmonyFormat
-
-            return HarmonyFormat(traits, checkpoint.vocabulary, encoder, defaults)
-        if family == "mistral" and (file := _mistral_file(checkpoint)):
-            from warmroute.prompt.renderers.mistral import MistralFormat
-
-            return MistralFormat(traits, file)
+        form = _library_format(family, checkpoint, encoder, defaults)
     except ImportError:
         _log.warning(
             "Workers will render this model's prompts. To render them here, install warmroute[%s].", family
         )
     except SetupError as error:
         _log.warning("Workers will render this model's prompts: %s.", error)
-    return OutlineFormat(family, traits, encoder)
+    form = form or OutlineFormat(_TRAITS[family], encoder)
+    # The same with or without the library, which a worker may have where the router has not.
+    form.name, form.revision = family, _REVISIONS[family]
+    return form
+
+
+def _library_format(
+    family: str, checkpoint: Checkpoint, encoder: PromptEncoder, defaults: JsonObject
+) -> Format | None:
+    if family == "harmony":
+        from warmroute.prompt.renderers.harmony import HarmonyFormat
+
+        return HarmonyFormat(_TRAITS[family], checkpoint.vocabulary, encoder, defaults)
+    if family == "mistral" and (file := _mistral_file(checkpoint)):
+        from warmroute.prompt.renderers.mistral import MistralFormat
+
+        return MistralFormat(_TRAITS[family], file)
+    return None
 
 
 def _mistral_file(checkpoint: Checkpoint) -> Path | None:

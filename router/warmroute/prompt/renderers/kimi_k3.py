@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from warmroute.errors import RequestError, SetupError
@@ -11,7 +11,7 @@ from warmroute.prompt.checkpoint import Checkpoint
 from warmroute.prompt.content import as_parts
 from warmroute.prompt.encoder import Encoded, PromptEncoder
 from warmroute.prompt.renderers.base import Format, Segment
-from warmroute.prompt.renderers.kimi_k3_arguments import split_arguments
+from warmroute.prompt.renderers.kimi_k3_calls import split_arguments, with_named_results
 from warmroute.request import JsonObject
 
 MODEL_TYPES = ("kimi_k3", "kimi_linear")
@@ -68,7 +68,8 @@ def renderer_revision(checkpoint: Checkpoint) -> str:
 
 def thinking_options(defaults: JsonObject, arguments: JsonObject) -> JsonObject:
     """`thinking` and `thinking_effort`, under these names or those that other models use."""
-    thinking, effort = True, "max"
+    thinking: Any = True
+    effort: Any = "max"
     for given in (defaults, arguments):
         thinking = given.get("thinking", given.get("enable_thinking", thinking))
         effort = given.get("thinking_effort", given.get("reasoning_effort") or effort)
@@ -108,7 +109,7 @@ class KimiK3Format(Format):
                 raise RequestError("Kimi-K3's thinking effort is low, high or max.", param="reasoning_effort")
             segments += self._notice("thinking-effort", _EFFORT.format(effort))
         history = chat.messages[:-1] if chat.continue_final_message else chat.messages
-        for message in _with_named_results(history):
+        for message in with_named_results(history):
             segments += self._message(message, thinking)
         if isinstance(chat.tool_choice, str) and chat.tool_choice in _DUTIES:
             segments += self._notice(
@@ -210,42 +211,3 @@ def _format_demand(chat: Chat) -> str | None:
     return _RAW_JSON.format(kind) + _SCHEMA.format(
         _compact_json(chat.arguments.get("response_schema", schema))
     )
-
-
-def _with_named_results(messages: list[JsonObject]) -> Iterator[JsonObject]:
-    """Gives each result its tool and number, and puts a run of results in the order of their calls."""
-    calls: list[JsonObject] = []
-    names_by_id: dict[str, str] = {}
-    run: list[JsonObject] = []
-    number = 0
-    for message in [*messages, None]:
-        if message and message["role"] == "tool":
-            run.append(message)
-            continue
-        for result in _in_call_order(run, calls):
-            number += 1
-            name = result.get("tool", result.get("name"))
-            if not name or not isinstance(name, str):
-                name = calls[number - 1]["function"]["name"] if number <= len(calls) else None
-            yield result | {
-                "tool": name or names_by_id.get(result.get("tool_call_id", ""), ""),
-                "index": str(number),
-            }
-        run = []
-        if message:
-            if message["role"] == "assistant":
-                calls, number = message.get("tool_calls", []), 0
-                names_by_id.update((call["id"], call["function"]["name"]) for call in calls)
-            yield message
-
-
-def _in_call_order(run: list[JsonObject], calls: list[JsonObject]) -> list[JsonObject]:
-    if not run:
-        return run
-    places = {call["id"]: place for place, call in reversed(list(enumerate(calls)))}
-    if not all(result.get("tool_call_id") in places for result in run):
-        return run
-    ordered = sorted(run, key=lambda result: places[result["tool_call_id"]])
-    return [
-        result | {"tool": calls[places[result["tool_call_id"]]]["function"]["name"]} for result in ordered
-    ]

@@ -19,9 +19,6 @@ _FIRST_WITH_EFFORT = 15
 
 
 class MistralFormat(Format):
-    name = "mistral"
-    revision = 1
-
     def __init__(self, traits: Traits, tokenizer_file: Path) -> None:
         self.traits = traits
         try:
@@ -32,7 +29,7 @@ class MistralFormat(Format):
 
     def encode(self, chat: Chat) -> Encoded:
         effort = chat.arguments.get("reasoning_effort") if self._version >= _FIRST_WITH_EFFORT else None
-        messages = [self._shaped(message) for message in chat.messages]
+        messages = [self._shaped(message) for message in chat.messages if not _is_empty_reply(message)]
         tools = chat.tools and [_tool(tool["function"]) for tool in chat.tools]
         try:
             request: Any = ChatCompletionRequest.from_openai(
@@ -51,7 +48,7 @@ class MistralFormat(Format):
         return True
 
     def _shaped(self, message: JsonObject) -> JsonObject:
-        shaped = {
+        shaped: JsonObject = {
             key: message[key] for key in ("role", "content", "tool_calls", "tool_call_id") if key in message
         }
         if message["role"] == "tool" and "name" in message:
@@ -61,6 +58,11 @@ class MistralFormat(Format):
         if "tool_calls" in message and self._version < 7:
             shaped["content"] = None  # these versions have no place for text beside calls
         return shaped
+
+
+def _is_empty_reply(message: JsonObject) -> bool:
+    """The library refuses one, which would end the conversation for good."""
+    return message["role"] == "assistant" and not message["content"] and "tool_calls" not in message
 
 
 def _tool(function: JsonObject) -> JsonObject:

@@ -10,11 +10,9 @@ from warmroute.prompt.renderers.base import Format
 class OutlineFormat(Format):
     """Its ids are never sent. They grow as the real prompt grows, which is all that affinity needs."""
 
-    revision = 1
     is_exact = False
 
-    def __init__(self, name: str, traits: Traits, encoder: PromptEncoder) -> None:
-        self.name = name
+    def __init__(self, traits: Traits, encoder: PromptEncoder) -> None:
         self.traits = traits
         self._encoder = encoder
 

@@ -51,6 +51,14 @@ class OwnCode:
         self.renders_chat = kind.apply_chat_template is not PreTrainedTokenizerBase.apply_chat_template
         self.fingerprint = _source_digest(Path(inspect.getfile(kind)))
         self._lock = threading.Lock()
+        self.uses_templates = self.renders_chat and self._prints_a_template()
+
+    def _prints_a_template(self) -> bool:
+        try:
+            text = self.apply([{"role": "user", "content": "Alpha"}], chat_template=_CAPTURED, tokenize=False)
+        except RequestError:
+            return False
+        return bool(text == _CAPTURED)
 
     def apply(self, messages: list[JsonObject], **options: Any) -> Any:
         try:
@@ -72,7 +80,7 @@ class OwnCode:
         options = {name: value for name, value in (defaults | variables).items() if name != "messages"}
         text = self.apply(variables["messages"], **options, chat_template=printer, tokenize=False)
         if not (isinstance(text, str) and text.startswith(_CAPTURED)):
-            return variables  # the code uses no template, as Kimi-K3's
+            return variables  # the code has its own way with this request
         prepared: JsonObject = json.loads(text.removeprefix(_CAPTURED))
         return variables | {name: value for name, value in prepared.items() if value != defaults.get(name)}
 

@@ -69,8 +69,8 @@ class TemplatedFormat(Format):
         return _merged(segments)
 
     def suits_canary(self, chat: Chat) -> bool:
-        """Not if the text depends on the date, or on whether vLLM wraps content in parts."""
-        shapes = [chat]
+        """Not if the text depends on the date, or on how vLLM reshapes content and calls."""
+        shapes = [chat, replace(chat, messages=[_with_arguments_first(message) for message in chat.messages])]
         if self.traits.content == "either":
             shapes.append(replace(chat, messages=[_with_parts(message) for message in chat.messages]))
         try:
@@ -148,6 +148,13 @@ def render_chat(chat: Chat, render: Callable[[Chat], Rendered]) -> Rendered:
 
 def _with_parts(message: JsonObject) -> JsonObject:
     return message if message["role"] == "tool" else message | {"content": as_parts(message["content"])}
+
+
+def _with_arguments_first(message: JsonObject) -> JsonObject:
+    calls = [
+        call | {"function": dict(sorted(call["function"].items()))} for call in message.get("tool_calls", ())
+    ]
+    return message | {"tool_calls": calls} if calls else message
 
 
 def _before(markup: str, text: str) -> str:
