@@ -1,8 +1,8 @@
-"""What the cache index costs in time and memory. Prints the rows of docs/cache-index.md.
+"""What the cache index costs in time and memory. Prints rows of docs/benchmarks.md.
 
     python -m tests.benchmarks.index
 
-Times are this process's CPU, the best of several rounds. Events have vLLM 0.35's encoding and 16-token
+Times are CPU times. Events have vLLM 0.35's encoding and 16-token
 blocks, and reach 64 full caches through real ZMQ sockets.
 """
 
@@ -16,7 +16,6 @@ from array import array
 from collections import deque
 from types import SimpleNamespace
 
-import msgspec
 import uvloop
 import zmq
 
@@ -30,17 +29,18 @@ from warmroute.routing.misses import MissAnalyst
 BLOCK_TOKENS = 16
 H100_BLOCKS = 29_205  # Llama-3.1-8B
 WORKERS = 64
+# An engine sends a batch a step. At 100 steps a second, 150,000 blocks from 64 workers are 24 to a batch.
+BUSY_BATCH_BLOCKS = 24
 TOKENS = random.Random(0).choices(range(150_000), k=1 << 20)
 
 
-def batches(capacity_blocks, *, turn_blocks, reply_blocks, turns):
-    """An endless stream of (payload, blocks stored): each prompt in one step, then its reply block by block."""
+def batches(capacity_blocks, *, turn_blocks, reply_blocks, turns, batch_blocks=BUSY_BATCH_BLOCKS):
+    """Endless (payload, blocks stored): a prompt is one event, and so is each block of a reply."""
     chance, cached, evicting = random.Random(1), deque(), []
-    held = 0
+    held, events, batched = 0, [], 0
     while True:
         handles = []
         for count in [turn_blocks, *[1] * reply_blocks] * turns:
-            events = []
             held += count
             while held >= capacity_blocks:
                 evicting = evicting or cached.popleft()
@@ -51,7 +51,10 @@ def batches(capacity_blocks, *, turn_blocks, reply_blocks, turns):
             fields = {"lora_name": None, "extra_keys": [None] * count, "group_idx": 0}
             events.append(stored(new, tokens, parent, **fields, kv_cache_spec_kind="full_attention"))
             handles += new
-            yield payload_of(*events), count
+            batched += count
+            if batched >= batch_blocks:
+                yield payload_of(*events), batched
+                events, batched = [], 0
         cached.append(handles)
 
 
@@ -64,10 +67,10 @@ def take(stream, block_count):
     return payloads, total
 
 
-async def follow(shape):
-    """Blocks a CPU second, and how long other tasks wait, while every worker sends a backlog at once."""
-    capacity_blocks, stream = 4000, batches(4000, **shape)
-    (filling, _), (measured, block_count) = take(stream, capacity_blocks), take(stream, 3000)
+async def follow(shape, capacity_blocks=2000):
+    """Blocks a CPU second with a wake-up for each batch, and how long a backlog makes other tasks wait."""
+    stream = batches(capacity_blocks, **shape)
+    (filling, _), (measured, block_count), (backlog, _) = (take(stream, capacity_blocks) for _ in range(3))
     with tempfile.TemporaryDirectory() as folder:
         publishers, feeds = [], []
         for number in range(WORKERS):
@@ -80,29 +83,32 @@ async def follow(shape):
             await asyncio.sleep(0.01)
         for publisher in publishers:
             publisher.recv()
-        await deliver(publishers, feeds, filling, 0)
-        cpu_s, waits_s = await deliver(publishers, feeds, measured, len(filling))
+        await deliver(publishers, feeds, filling)
+        cpu_s = sum([sum(await deliver(publishers, feeds, [payload])) for payload in measured])
+        waits_s = await deliver(publishers, feeds, backlog)
         for publisher, feed in zip(publishers, feeds, strict=True):
             await feed.close()
             publisher.close(0)
     return WORKERS * block_count / cpu_s, sorted(waits_s)[len(waits_s) * 99 // 100]
 
 
-async def deliver(publishers, feeds, payloads, first_sequence):
+async def deliver(publishers, feeds, payloads):
+    """Sends the payloads to every feed. Returns the CPU time of each turn of the loop until they are in."""
+    first = feeds[0].batches
     for publisher in publishers:
-        for sequence, payload in enumerate(payloads, first_sequence):
+        for sequence, payload in enumerate(payloads, first):
             publisher.send_multipart([b"kv", sequence.to_bytes(8), payload])
-    started, waits_s = time.process_time(), []
-    while any(feed.batches < first_sequence + len(payloads) for feed in feeds):
+    turns_s = []
+    while any(feed.batches < first + len(payloads) for feed in feeds):
         paused = time.thread_time()
         await asyncio.sleep(0)
-        waits_s.append(time.thread_time() - paused)
-    return time.process_time() - started, waits_s
+        turns_s.append(time.thread_time() - paused)
+    return turns_s
 
 
 def bytes_per_block(shape):
-    """After the cache has turned over three times, since Python's tables grow with churn."""
-    payloads, _ = take(batches(H100_BLOCKS, **shape), 4 * H100_BLOCKS)
+    """After the cache has turned over twice, since Python's tables grow with churn."""
+    payloads, _ = take(batches(H100_BLOCKS, **shape), 3 * H100_BLOCKS)
     tracemalloc.start()
     index = CacheIndex(MODEL, BLOCK_TOKENS, H100_BLOCKS, True)
     for payload in payloads:
@@ -146,40 +152,30 @@ def turn_costs_us(prompt_tokens):
     return best
 
 
-def decoding_floor(shape):
-    """Blocks a CPU second for msgspec alone, decoding the same payloads into plain objects."""
-    stream = batches(4000, **shape)
-    take(stream, 4000)
-    payloads, block_count = take(stream, 30_000)
-    started = time.thread_time()
-    for payload in payloads:
-        msgspec.msgpack.decode(payload)
-    return block_count / (time.thread_time() - started)
-
-
 SHAPES = {
-    "prefill in 8,192-token steps": {"turn_blocks": 512, "reply_blocks": 0, "turns": 2},
     "12k-token prompts, 350-token replies": {"turn_blocks": 750, "reply_blocks": 22, "turns": 1},
-    "agent turns of 2k tokens, 200-token replies": {"turn_blocks": 128, "reply_blocks": 13, "turns": 12},
-    "chats of 500 tokens, 250-token replies": {"turn_blocks": 32, "reply_blocks": 16, "turns": 1},
+    "agent turns of 2k tokens, 200-token replies": {"turn_blocks": 128, "reply_blocks": 13, "turns": 6},
+    "500-token chats, 250-token replies": {"turn_blocks": 32, "reply_blocks": 16, "turns": 1},
 }
 
 
 def main():
-    print(
-        "| Traffic | Blocks stored, and as many removed, a CPU second | Times the cost of decoding alone "
-        "| p99 wait of other tasks | Bytes a block |\n|---|---|---|---|---|"
-    )
+    longest_wait_s = 0
     for name, shape in SHAPES.items():
-        rate, wait_s = max(uvloop.run(follow(shape)) for _ in range(3))
-        ratio = max(decoding_floor(shape) for _ in range(3)) / rate
-        print(
-            f"| {name} | {rate:,.0f} | {ratio:.1f} | {wait_s * 1e3:.1f} ms | {bytes_per_block(shape):.0f} |"
-        )
-    print("\n| A turn that adds 500 tokens | to 32k | to 320k |\n|---|---|---|")
+        rate, wait_s = uvloop.run(follow(shape))
+        longest_wait_s = max(longest_wait_s, wait_s)
+        print(f"| blocks stored and removed a CPU second: {name} | {rate:,.0f} | at least 150,000 |")
+    rate, _ = uvloop.run(follow({"turn_blocks": 1, "reply_blocks": 40, "turns": 1, "batch_blocks": 1}, 200))
+    print(f"| a batch of one block, from a worker that is nearly idle | {1e6 / rate:.0f} µs | none |")
+    print(
+        f"| p99 pause of the event loop under 64 backlogs of events | {longest_wait_s * 1e3:.1f} ms | none |"
+    )
+    print(f"| bytes a block in the index | {max(map(bytes_per_block, SHAPES.values())):.0f} | at most 200 |")
     small, large = turn_costs_us(32_000), turn_costs_us(320_000)
     for name in small:
-        print(f"| {name} | {small[name]:.0f} µs | {large[name]:.0f} µs |")
+        print(
+            f"| {name}, a turn at 32k and 320k tokens | {small[name]:.0f} and {large[name]:.0f} µs | none |"
+        )
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """When a job should go: now, or after waiting in the router where its turn and target can still change."""
 
-from warmroute.routing.cost import memory_shortfall
 from warmroute.routing.job import Cost, Demand
+from warmroute.routing.pauses import Pauses
 from warmroute.routing.target import Target
 
 # An engine computes fewer prompt tokens than this in one step, so there is no order to choose among them.
@@ -9,10 +9,11 @@ _STEP_TOKENS = 4096
 # A target gets its next prompt this long before it is expected to run dry.
 _LEAD_S = 0.1
 # Cold work is held back only if at least this share of what it would evict is wanted again soon.
-_WANTED_SHARE = 0.5
+_LIVE_SHARE = 0.4
+_SPARE_SHARE = 0.2
 # A job waits for memory up to this many times as long as its victims would take to recompute.
-_PATIENCE = 20.0
-_COLD_SHARE = 0.5
+_PATIENCE = 500.0
+_COLD_SHARE = 0.3
 
 
 def is_open(target: Target, now: float) -> bool:
@@ -25,14 +26,19 @@ def is_open(target: Target, now: float) -> bool:
 
 
 def has_room(demand: Demand, target: Target, now: float) -> bool:
-    return not target.sequences or (is_open(target, now) and not memory_shortfall(demand, target))
+    return not target.sequences or (is_open(target, now) and not target.shortfall_tokens(demand))
 
 
-def patience_s(demand: Demand, cost: Cost, wanted_tokens: float) -> float:
-    """How long the job should wait rather than evict `wanted_tokens` of paused conversations."""
+def patience_s(demand: Demand, cost: Cost, pauses: Pauses, prefill_share: float, now: float) -> float:
+    """How long the job should wait rather than evict paused conversations.
+
+    `prefill_share` is the part of the fleet's time that goes to prompts. While it is small, recomputing
+    an evicted conversation delays nobody much, and costs less than waiting would.
+    """
     prompt_tokens = demand.job.prefix.token_count
     new_tokens = prompt_tokens - cost.cached_tokens
-    if new_tokens < _COLD_SHARE * prompt_tokens or not demand.job.priority:
+    if prefill_share <= _SPARE_SHARE or new_tokens <= _COLD_SHARE * prompt_tokens or not demand.job.priority:
         return 0.0
-    excess = (wanted_tokens / new_tokens - _WANTED_SHARE) / (1 - _WANTED_SHARE)
-    return _PATIENCE * cost.prefill_s * excess
+    evicted = cost.target.evicted_tokens(new_tokens)
+    live_share = cost.target.memory.wanted_part(evicted, pauses.resume_chance, now) / new_tokens
+    return _PATIENCE * cost.prefill_s * (live_share - _LIVE_SHARE) * (prefill_share - _SPARE_SHARE)

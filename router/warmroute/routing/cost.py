@@ -33,15 +33,7 @@ class CostModel:
         self._placements = 0
         self.target_count = 1
 
-    def costs(
-        self,
-        demand: Demand,
-        targets: Sequence[Target],
-        ahead_s: dict[Target, float],
-        queue_length: int,
-        now: float,
-    ) -> list[Cost]:
-        """`ahead_s` is the prefill of queued jobs that would go to a target before this one."""
+    def costs(self, demand: Demand, targets: Sequence[Target], queue_length: int, now: float) -> list[Cost]:
         prefix = demand.job.prefix
         prompt_tokens = prefix.token_count
         cached = [target.index.cached_tokens(prefix) for target in targets]
@@ -54,6 +46,7 @@ class CostModel:
         token_s = prefill_work(0, prompt_tokens) / max(prompt_tokens, 1) * fleet_unit_s
         queue_weight = _QUEUE_WEIGHT * queue_length / self.target_count
         output_tokens = demand.output_tokens
+        return_chance = self._lineage.pauses.return_chance
         costs = []
         for target, cached_tokens in zip(targets, cached, strict=True):
             start = max(cached_tokens, free_tokens)
@@ -65,15 +58,17 @@ class CostModel:
             context_tokens = target.context_tokens + target.foreign_tokens + prompt_tokens * (1 + batch)
             lifetime_s = output_tokens * target.decode.unit_s
             decode_s = _DECODE_WEIGHT * lifetime_s * (1 + context_tokens / DECODE_DOUBLING_TOKENS)
-            wait_s = ahead_s.get(target, 0.0)
+            wait_s = 0.0
             if batch:
                 wait_s += target.backlog_s(now)
-                if shortfall := memory_shortfall(demand, target):
+                if shortfall := target.shortfall_tokens(demand):
                     wait_s += lifetime_s * (1 + 8 * shortfall / target.memory.capacity_tokens)
             delay_s = prefill_s * (_STALL_WEIGHT * batch + queue_weight)
             if work > least_work:
                 delay_s += _RECOMPUTE_WEIGHT * (work - least_work) * unit_s
-            eviction_s = _EVICTION_WEIGHT * token_s * self.wanted_tokens_lost(demand, target, start, now)
+            evicted = target.evicted_tokens(prompt_tokens - start)
+            wanted = target.memory.wanted_part(evicted, return_chance, now) if evicted else 0.0
+            eviction_s = _EVICTION_WEIGHT * token_s * wanted
             at_home = has_home and cached_tokens == best_cached
             crowding_s = 0.0 if at_home else crowding_unit_s * self._crowding(target)
             total_s = wait_s + prefill_s + delay_s + decode_s + eviction_s + crowding_s
@@ -93,13 +88,6 @@ class CostModel:
                 )
             )
         return costs
-
-    def wanted_tokens_lost(self, demand: Demand, target: Target, cached_tokens: int, now: float) -> float:
-        memory = target.memory
-        idle_tokens = min(memory.idle_tokens, target.index.block_count * target.index.block_tokens)
-        blank_tokens = memory.capacity_tokens - memory.held_tokens - target.foreign_tokens - idle_tokens
-        evicted = demand.job.prefix.token_count - cached_tokens - max(blank_tokens, 0)
-        return memory.wanted_tokens_lost(evicted, self._lineage.pauses, now) if evicted > 0 else 0.0
 
     def note_placement(self, cost: Cost) -> None:
         if cost.crowding_s:
@@ -130,11 +118,3 @@ class CostModel:
         copies = [copy.holders or (copy.cohort and copy.cohort.tokens) for copy in common.copies.values()]
         scarce = sum(map(bool, copies)) + 0.5 < demand.visit.common_share * self.target_count
         return tokens, min(tokens, demand.job.prefix.token_count - 1) if scarce else 0
-
-
-def memory_shortfall(demand: Demand, target: Target) -> int:
-    """The tokens that running requests must free before the job fits."""
-    memory = target.memory
-    needed = demand.job.prefix.token_count + int(demand.output_tokens) * demand.job.choice_count
-    shortfall = needed + memory.held_tokens + target.foreign_tokens - memory.capacity_tokens
-    return max(shortfall - memory.held_part(demand.visit.tip), 0) if shortfall > 0 else 0

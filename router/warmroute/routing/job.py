@@ -48,6 +48,7 @@ class Demand(Struct, eq=False):
     rank: float = 0.0
     choice: Cost | None = None
     deferred: bool = False  # it waits for memory anywhere, not for its turn on `choice`
+    reviewed_at: float = 0.0
     review_at: float = 0.0
 
 

@@ -39,21 +39,25 @@ class Prefix(Protocol):
 class TokenPrefix:
     """A prompt's ids. Unless `exact`, they only identify it, and the worker executes others."""
 
-    __slots__ = ("_cache", "_keys", "exact", "root", "token_count", "tokens")
+    __slots__ = ("_cache", "_ids", "_keys", "exact", "root", "token_count")
 
     def __init__(self, cache: KeyCache, root: int, ids: array[int], exact: bool) -> None:
         self.root = root
-        self.tokens = ids.tobytes()
         self.token_count = len(ids)
         self.exact = exact
         self._cache = cache
+        self._ids = ids
         self._keys: dict[int, array[int]] = {}
 
     def keys(self, block_tokens: int) -> array[int]:
         keys = self._keys.get(block_tokens)
         if keys is None:
-            keys = self._keys[block_tokens] = self._cache._chain(self.root, self.tokens, block_tokens)
+            keys = self._keys[block_tokens] = self._cache._chain(self.root, self._ids, block_tokens)
         return keys
+
+    def tokens_from(self, position: int) -> bytes:
+        """The ids from there on, packed."""
+        return self._ids[position:].tobytes()
 
 
 class KeyCache:
@@ -66,23 +70,24 @@ class KeyCache:
     def prefix(self, root: int, ids: array[int], *, exact: bool = True) -> TokenPrefix:
         return TokenPrefix(self, root, ids, exact)
 
-    def _chain(self, parent: int, tokens: bytes, block_tokens: int) -> array[int]:
+    def _chain(self, parent: int, ids: array[int], block_tokens: int) -> array[int]:
+        tokens = memoryview(ids).cast("B")
         span_bytes = max(_SPAN_TOKENS // block_tokens, 1) * block_tokens * TOKEN_BYTES
         spanned_bytes = len(tokens) - len(tokens) % span_bytes
         keys = array("Q")
         for start in range(0, spanned_bytes, span_bytes):
             keys += self._span_keys(parent, tokens[start : start + span_bytes], block_tokens)
             parent = keys[-1]
-        keys += chain_keys(parent, tokens[spanned_bytes:], block_tokens)
+        keys += chain_keys(parent, bytes(tokens[spanned_bytes:]), block_tokens)
         return keys
 
-    def _span_keys(self, parent: int, span: bytes, block_tokens: int) -> array[int]:
+    def _span_keys(self, parent: int, span: memoryview, block_tokens: int) -> array[int]:
         digest = xxh3_64_intdigest(span, parent ^ block_tokens)
         keys = self._spans.get(digest)
         if keys is not None:
             self._spans.move_to_end(digest)
             return keys
-        keys = self._spans[digest] = chain_keys(parent, span, block_tokens)
+        keys = self._spans[digest] = chain_keys(parent, bytes(span), block_tokens)
         if len(self._spans) > self._max_spans:
             self._spans.popitem(last=False)
         return keys

@@ -112,7 +112,8 @@ class Lineage:
     def _use(self, span: Span, now: float) -> None:
         if not span.users:
             self._idle.pop(span, None)
-            self.pauses.note_return(now - span.idle_since, len(span.keys) * self.block_tokens)
+            tokens = len(span.keys) * self.block_tokens
+            self.pauses.note_return(now - span.idle_since, tokens, resumed=len(span.children) <= 2)
         span.users += 1
         span.visits = span.visits * self._fade ** (self._visit_count - span.counted_at) + 1
         span.counted_at = self._visit_count

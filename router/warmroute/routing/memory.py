@@ -4,9 +4,9 @@ KV events carry no recency, so this follows vLLM's least-recently-freed order fr
 """
 
 from collections import deque
+from collections.abc import Callable
 
 from warmroute.routing.lineage import Cohort, Copy, Span
-from warmroute.routing.pauses import Pauses
 
 _COHORTS = 32
 
@@ -68,19 +68,20 @@ class Memory:
                     self.idle_tokens += copy.tokens
             span = span.parent
 
-    def wanted_tokens_lost(self, tokens: int, pauses: Pauses, now: float) -> float:
-        """Of the `tokens` idle longest, how many are likely to be asked for again soon."""
+    def wanted_part(self, tokens: int, chance: Callable[[float], float], now: float) -> float:
+        """Of the `tokens` idle longest, how many are wanted again, given the chance at each age."""
         wanted = 0.0
         for cohort in self._cohorts:
             if cohort.tokens >= tokens:
-                return wanted + tokens * pauses.return_chance(now - cohort.freed_at)
+                return wanted + tokens * chance(now - cohort.freed_at)
             if cohort.tokens:
-                wanted += cohort.tokens * pauses.return_chance(now - cohort.freed_at)
+                wanted += cohort.tokens * chance(now - cohort.freed_at)
                 tokens -= cohort.tokens
         return wanted
 
-    def clear(self) -> None:
-        self._evict(self.idle_tokens)
+    def limit_idle(self, tokens: int) -> None:
+        """For a cache that has lost blocks in some other way, such as a reset."""
+        self._evict(self.idle_tokens - tokens)
 
     def _newest_cohort(self, now: float) -> Cohort:
         cohorts = self._cohorts

@@ -108,7 +108,7 @@ class MissAnalyst:
         size = self._block_tokens = self._block_tokens or lease.target.index.block_tokens
         keys = prefix.keys(size)
         depth, trail, offset = self._follow(keys)
-        marks = prefix.tokens[depth * size * TOKEN_BYTES :: TOKEN_BYTES].translate(_MARK_OF_BYTE)
+        marks = prefix.tokens_from(depth * size)[::TOKEN_BYTES].translate(_MARK_OF_BYTE)
         known_marks = trail.marks[offset * size : (offset + 1) * size + _TAIL_TOKENS] if trail else b""
         alike = sum(takewhile(bool, map(eq, marks[:size], known_marks)))
         sighting = Sighting(prefix, min(depth, (prefix.token_count - 1) // size) * size, depth * size + alike)

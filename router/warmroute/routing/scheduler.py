@@ -22,6 +22,7 @@ POLL_INTERVAL_S = 0.05
 _REVIEW_DEPTH = 4
 # A fleet that has run nothing for this long holds no job back.
 _IDLE_S = 1.0
+_DEFERRED_REVIEW_S = 0.5
 _total_s = attrgetter("total_s")
 _cached_tokens = attrgetter("cached_tokens")
 
@@ -47,6 +48,7 @@ class Scheduler:
         self._queue = WaitQueue(max_wait_s)
         self._displaced: dict[Job, RequestError] = {}
         self._were_open: set[Target] = set()
+        self._queued_s: dict[Target, float] = {}  # the prefill that waits for each target
         self._turn = 0
         self._now = 0.0
         self._expire_at = 0.0
@@ -78,7 +80,7 @@ class Scheduler:
         """Its open leases stay valid, and are released as usual."""
         self._targets.remove(target)
         target.available = False
-        target.memory.clear()
+        target.memory.limit_idle(0)
         self._fleet_changed()
 
     def set_available(self, target: Target, available: bool) -> None:
@@ -95,8 +97,10 @@ class Scheduler:
         demand = self._ledger.arrive(job, now)
         if self.policy == "round_robin":
             return self._take_turns(demand, targets, now)
-        ahead_s = self._ahead_of(demand, targets, now) if self._queue.demands else {}
-        lease = self._consider(demand, targets, ahead_s, now)
+        if not self._queue.demands:
+            self._queued_s = {}
+        costs = self._costs(demand, targets, self._queued_s, now)
+        lease = self._consider(demand, costs, self._ahead_of(demand, costs, now), now)
         if lease is None:
             self._enqueue(demand, now)
         return lease
@@ -117,12 +121,17 @@ class Scheduler:
         open_targets = {target for target in self._available if admission.is_open(target, now)}
         reviews = 0 if open_targets <= self._were_open else _REVIEW_DEPTH
         ahead_s: dict[Target, float] = {}
+        deferred = 0
         overdue_at = now - self._queue.max_wait_s + POLL_INTERVAL_S
         for demand in self._queue.in_order(now):
             assert demand.choice is not None
             target = demand.choice.target
             due = now >= demand.review_at or demand.arrived_at <= overdue_at
-            if not due and not demand.deferred:
+            if demand.deferred and not due:
+                # The first in line look for memory often, and the rest ever less often.
+                deferred += 1
+                due = now - demand.reviewed_at >= _DEFERRED_REVIEW_S * deferred
+            elif not due:
                 its_turn = target in open_targets and target not in ahead_s
                 due = reviews > 0 or (its_turn and admission.has_room(demand, target, now))
             if due and (outcome := self._review(demand, ahead_s, now)):
@@ -132,7 +141,7 @@ class Scheduler:
             elif not demand.deferred:
                 reviews -= 1
                 _count_ahead(demand, ahead_s)
-        self._were_open = open_targets
+        self._were_open, self._queued_s = open_targets, ahead_s
         return outcomes
 
     def first_token(self, lease: Lease, now: float) -> None:
@@ -192,37 +201,45 @@ class Scheduler:
         chosen = targets[self._turn % len(targets)]
         self._turn += 1
         candidates = list(dict.fromkeys([chosen, *shortlist(demand, targets, {})]))
-        costs = self._model.costs(demand, candidates, {}, 0, now)
+        costs = self._model.costs(demand, candidates, 0, now)
         return self._dispatch(demand, costs[0], costs, now)
 
-    def _ahead_of(self, demand: Demand, targets: list[Target], now: float) -> dict[Target, float]:
-        costs = self._model.costs(demand, shortlist(demand, targets, {}), {}, 0, now)
-        self._queue.rank(demand, min(costs, key=_total_s).prefill_s)
+    def _costs(
+        self, demand: Demand, targets: list[Target], queued_s: dict[Target, float], now: float
+    ) -> list[Cost]:
+        return self._model.costs(demand, shortlist(demand, targets, queued_s), len(self._queue.demands), now)
+
+    def _ahead_of(self, demand: Demand, costs: list[Cost], now: float) -> dict[Target, float]:
         ahead_s: dict[Target, float] = {}
-        for earlier in self._queue.ahead_of(demand, now):
-            if not earlier.deferred:
-                _count_ahead(earlier, ahead_s)
+        if self._queued_s:
+            self._queue.rank(demand, min(costs, key=_total_s).prefill_s)
+            for earlier in self._queue.ahead_of(demand, now):
+                if not earlier.deferred:
+                    _count_ahead(earlier, ahead_s)
         return ahead_s
 
     def _consider(
-        self, demand: Demand, targets: list[Target], ahead_s: dict[Target, float], now: float
+        self, demand: Demand, costs: list[Cost], ahead_s: dict[Target, float], now: float
     ) -> Lease | None:
         """Dispatches the job to its cheapest target, or notes what it waits for."""
-        candidates = shortlist(demand, targets, ahead_s)
-        costs = self._model.costs(demand, candidates, ahead_s, len(self._queue.demands), now)
+        for cost in costs if ahead_s else ():
+            cost.wait_s += ahead_s.get(cost.target, 0.0)
+            cost.total_s += ahead_s.get(cost.target, 0.0)
         best = min(costs, key=_total_s)
         waited_s = now - demand.arrived_at
         if waited_s + POLL_INTERVAL_S >= self._queue.max_wait_s:
             return self._dispatch(demand, best, costs, now)
-        demand.deferred = best.eviction_s > 0 and waited_s < self._patience_s(demand, best, now)
+        patience_s = self._patience_s(demand, best, now) if best.eviction_s else 0.0
+        demand.deferred = waited_s < patience_s
         if (
             not demand.deferred
             and best.target not in ahead_s
             and admission.has_room(demand, best.target, now)
         ):
             return self._dispatch(demand, best, costs, now)
-        demand.choice = best
-        demand.review_at = now + (0.5 if demand.deferred else max(best.wait_s / 2, 2 * POLL_INTERVAL_S))
+        demand.choice, demand.reviewed_at = best, now
+        delay_s = patience_s - waited_s if demand.deferred else best.wait_s / 2
+        demand.review_at = now + max(delay_s, 2 * POLL_INTERVAL_S)
         self._queue.rank(demand, best.prefill_s)
         return None
 
@@ -230,8 +247,8 @@ class Scheduler:
         ledger = self._ledger
         if not ledger.open_count and (demand.choice is None or now - ledger.idle_since > _IDLE_S):
             return 0.0
-        wanted_tokens = self._model.wanted_tokens_lost(demand, cost.target, cost.cached_tokens, now)
-        return admission.patience_s(demand, cost, wanted_tokens)
+        prefill_share = ledger.speeds.prefilling_targets(now) / self._model.target_count
+        return admission.patience_s(demand, cost, ledger.lineage.pauses, prefill_share, now)
 
     def _review(
         self, demand: Demand, ahead_s: dict[Target, float], now: float
@@ -240,7 +257,7 @@ class Scheduler:
         if not targets:
             self._drop(demand, now)
             return _unavailable()
-        lease = self._consider(demand, targets, ahead_s, now)
+        lease = self._consider(demand, self._costs(demand, targets, ahead_s, now), ahead_s, now)
         if lease is not None:
             self._queue.remove(demand)
         return lease
@@ -266,6 +283,8 @@ class Scheduler:
             self._displaced[displaced.job] = self._overloaded(now)
             self._drop(displaced, now)
         self._queue.add(demand)
+        if not demand.deferred:
+            _count_ahead(demand, self._queued_s)
 
     def _drop(self, demand: Demand, now: float) -> None:
         self._queue.remove(demand)

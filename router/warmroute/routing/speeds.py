@@ -4,6 +4,8 @@ The shape of the work is fixed here; only seconds per unit of work are learnt, f
 the fleet. A target counts as average until its own timings clearly say otherwise.
 """
 
+from math import exp
+
 # At this context length, attention makes a prompt token cost twice what the first one does.
 _PREFILL_DOUBLING_TOKENS = 25_000
 # With this many tokens in the batch, a decode step takes twice as long as for one short request.
@@ -17,6 +19,7 @@ _TOLERANCE = 1.25
 _SLACK_S = 0.25
 # A target that gets no traffic is forgiven over this many of the fleet's samples, and so tried again.
 _FORGIVING_SAMPLES = 200
+_BUSY_WINDOW_S = 60.0
 
 
 def prefill_work(cached_tokens: float, prompt_tokens: int) -> float:
@@ -80,6 +83,16 @@ class FleetSpeeds:
         self.decode = FleetSpeed(6.5e-3)
         self.output_tokens = 256.0
         self._replies = 0
+        self._prefill_s = 0.0
+        self._prefill_at = 0.0
+
+    def prefilling_targets(self, now: float) -> float:
+        """How many targets were computing prompts, on average over the last minute or so."""
+        return self._prefill_s * exp(min(self._prefill_at - now, 0.0) / _BUSY_WINDOW_S) / _BUSY_WINDOW_S
+
+    def note_prefill(self, seconds: float, now: float) -> None:
+        self._prefill_s = self.prefilling_targets(now) * _BUSY_WINDOW_S + seconds
+        self._prefill_at = now
 
     def observe_output(self, tokens: int) -> None:
         self._replies += 1

@@ -1,7 +1,7 @@
 """One (worker, rank) as the scheduler sees it: a ledger of the work on it, and its speeds."""
 
 from warmroute.routing.index import CacheIndex
-from warmroute.routing.job import Charge
+from warmroute.routing.job import Charge, Demand
 from warmroute.routing.memory import Memory
 from warmroute.routing.speeds import DECODE_DOUBLING_TOKENS, FleetSpeeds, Speed
 
@@ -57,6 +57,19 @@ class Target:
             return foreign_s
         return foreign_s + abs(self.prefill_work * unit_s - (now - self._progress_at))
 
+    def shortfall_tokens(self, demand: Demand) -> int:
+        """The memory that running requests must free before the job fits."""
+        memory, job = self.memory, demand.job
+        needed = job.prefix.token_count + int(demand.output_tokens) * job.choice_count
+        shortfall = needed + memory.held_tokens + self.foreign_tokens - memory.capacity_tokens
+        return max(shortfall - memory.held_part(demand.visit.tip), 0) if shortfall > 0 else 0
+
+    def evicted_tokens(self, new_tokens: int) -> int:
+        """The cached tokens that computing so many would push out."""
+        memory = self.memory
+        blank = memory.capacity_tokens - memory.held_tokens - self.foreign_tokens - memory.idle_tokens
+        return new_tokens if blank <= 0 else new_tokens - blank if new_tokens > blank else 0
+
     def charge(self, charge: Charge, block_tokens: int) -> None:
         if not self.prefilling:
             self._progress_at = charge.dispatched_at
@@ -77,6 +90,7 @@ class Target:
         elapsed_s = max(now - self._progress_at, 0.0)
         self._progress_at = now
         self._prefill_clock_s += elapsed_s
+        self._fleet.note_prefill(elapsed_s, now)
         self.prefill.observe(charge.work, elapsed_s)
         self._end_prefill(charge)
         charge.first_token_at = now
@@ -111,7 +125,9 @@ class Target:
         """Catches up with the index, and drops a report that has gone stale."""
         index = self.index
         self.memory.capacity_tokens = _capacity_tokens(index)
-        self.has_unknown_blocks = index.block_count * index.block_tokens > self._sent_tokens
+        indexed_tokens = index.block_count * index.block_tokens
+        self.has_unknown_blocks = indexed_tokens > self._sent_tokens
+        self.memory.limit_idle(indexed_tokens)
         if now - self._reported_at > _REPORT_TTL_S:
             self.note_report(now, 0, 0, 0.0)
 

@@ -1,7 +1,7 @@
 """Stand-in workers for the peers' gRPC modes. Arguments: MODEL_FOLDER NAME STEP_SECONDS PORT...
 
-It runs in smg's environment, which has the gRPC libraries. Like an engine, it gives all its streams their next
-token at the same moment.
+It runs in smg's environment, which has the gRPC libraries. Like an engine, it gives all its streams their
+next token at the same moment.
 """
 
 import asyncio

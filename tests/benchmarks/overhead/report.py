@@ -11,7 +11,7 @@ from tests.benchmarks.overhead.workloads import CHAT, MESSAGES, RESPONSES
 
 MODELS = {"qwen3": "Qwen3", "smollm2": "SmolLM2"}
 
-# Title, our row, the peers' row, and the target for each model. Other dialects are held against the peers' chat.
+# Title, our row, the peers' row, and each model's target. Every dialect is held against the peers' chat.
 _COMPARISONS = (
     ("32k turn, chat (ms)", "turn", "turn", dict.fromkeys(MODELS, 0.5)),
     ("32k turn, Messages (ms)", "messages turn", "turn", dict.fromkeys(MODELS, 0.5)),
@@ -58,8 +58,9 @@ def by_itself(figures_by_model):
         ):
             if over in figures:
                 high, low = figures[over][OURS], figures[under][OURS]
-                measured = f"{_number(median(high))} ms against {_number(median(low))}: {_ratio(high, low):.1f} times"
-                rows.append([f"{title}, {MODELS[model]}", measured, _verdict(_ratio(high, low), target)])
+                ratio = _ratio(high, low)
+                measured = f"{_number(median(high))} ms against {_number(median(low))}: {ratio:.1f} times"
+                rows.append([f"{title}, {MODELS[model]}", measured, _verdict(ratio, target)])
     return _lines(rows)
 
 

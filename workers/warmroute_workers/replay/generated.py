@@ -6,15 +6,15 @@ from random import Random
 from warmroute_workers.replay.workload import Conversation, Streams, Turn
 
 
-def shared_prefix(requests: int, seed: int, groups: int = 200) -> list[Conversation]:
-    """Single questions, each behind one of many 6,000-token prefixes."""
+def shared_prefix(requests: int, seed: int, groups: int = 80) -> list[Conversation]:
+    """Single questions, each behind one of many 16,000-token prefixes."""
     random, streams = Random(seed), Streams()
 
     def turn() -> Turn:
-        prefix = (6000, streams.named(random.randrange(groups)))
-        return Turn((prefix, (6000 + _around(random, 1000), streams.fresh())), _around(random, 300))
+        prefix = (16_000, streams.named(random.randrange(groups)))
+        return Turn((prefix, (16_000 + _around(random, 2000), streams.fresh())), _around(random, 200))
 
-    return [Conversation(start_s, [turn()]) for start_s in _arrivals(random, 16, requests)]
+    return [Conversation(start_s, [turn()]) for start_s in _arrivals(random, 6, requests)]
 
 
 def hot_prefix(requests: int, seed: int) -> list[Conversation]:
@@ -23,17 +23,17 @@ def hot_prefix(requests: int, seed: int) -> list[Conversation]:
     prefix = (16_000, streams.fresh())
 
     def turn() -> Turn:
-        return Turn((prefix, (16_000 + _around(random, 1500), streams.fresh())), _around(random, 200))
+        return Turn((prefix, (16_000 + _around(random, 4000), streams.fresh())), _around(random, 200))
 
-    return [Conversation(start_s, [turn()]) for start_s in _arrivals(random, 12, requests)]
+    return [Conversation(start_s, [turn()]) for start_s in _arrivals(random, 6, requests)]
 
 
 def no_sharing(requests: int, seed: int) -> list[Conversation]:
-    """Prompts of about 4,000 tokens with nothing in common."""
+    """Prompts of about 10,000 tokens with nothing in common."""
     random, streams = Random(seed), Streams()
     return [
-        Conversation(start_s, [Turn(((_around(random, 4000), streams.fresh()),), _around(random, 300))])
-        for start_s in _arrivals(random, 12, requests)
+        Conversation(start_s, [Turn(((_around(random, 10_000), streams.fresh()),), _around(random, 200))])
+        for start_s in _arrivals(random, 5, requests)
     ]
 
 

@@ -24,7 +24,7 @@ class ReplaySettings(Struct, kw_only=True, forbid_unknown_fields=True):
     chart: Annotated[str | None, _doc("Also run at other loads, and draw latency in this SVG file.")] = None
     requests: Annotated[Count | None, _doc("Replay only the first so many; 3000 if generated.")] = None
     seed: Annotated[int, _doc("For generated workloads, invented start times and ties.")] = 0
-    max_pause_s: Annotated[Seconds, _doc("Cut longer pauses between turns to this.")] = 60.0
+    max_pause_s: Annotated[Seconds, _doc("Cut longer pauses between turns to this.")] = 20.0
     shrink: Annotated[Factor, _doc("Divide all token counts by this, for small workers.")] = 1.0
     context_tokens: Annotated[Count, _doc("Leave out requests longer than this.")] = 131_072
 
