@@ -52,7 +52,7 @@ def children(router):
 def is_whole(router):
     listening = router.process.output().count("listening on")
     return (
-        listening >= 2 + router.process.output().count("Replacing")
+        listening >= 2 + router.process.output().count("replacing")
         and router.metric("warmroute_replica_peers") == 2
     )
 
@@ -102,7 +102,7 @@ def test_what_one_process_does_the_other_knows(cluster, router):
 
 def test_a_reload_reaches_all_and_the_replacement_of_a_dead_one(cluster, router):
     (cluster.folder / "warmroute.toml").write_text(CONFIG.format(key="new"))
-    os.kill(router.process.pid, signal.SIGHUP)
+    assert router.post("/admin/reload", {}, router.admin_headers).status == 200
     wait_until(lambda: router.metric("warmroute_reloads_total", result="ok") == 2)
     (cluster.folder / "warmroute.toml").write_text("not TOML")
     os.kill(router.process.pid, signal.SIGHUP)
@@ -110,7 +110,7 @@ def test_a_reload_reaches_all_and_the_replacement_of_a_dead_one(cluster, router)
 
     dead, router.headers["x-api-key"] = children(router)[0], "new"
     dead.kill()
-    wait_until(lambda: "Replacing" in router.process.output())
+    wait_until(lambda: "replacing" in router.process.output())
     assert router.post("/v1/chat/completions", BODY).status == 200
     wait_until(lambda: is_whole(router))
     assert [

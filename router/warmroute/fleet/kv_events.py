@@ -11,14 +11,15 @@ import zmq
 from xxhash import xxh3_64_intdigest
 
 from warmroute.fleet.event_sockets import Subscription, replay
+from warmroute.fleet.time_share import loop_time_share
 from warmroute.routing.events import Batch, decode_batch
 from warmroute.routing.index import CacheIndex
 
 _log = logging.getLogger(__name__)
 
-_TURN_S = 0.0005  # how long a feed works before other tasks get their turn
 _EVENTS_AT_ONCE = 1024
-_QUIET_S = 1.0
+_RECEIVING_S = 10e-6  # charged for every message, so that a flood of useless ones also takes turns
+_QUIET_S = 0.5
 _REMEMBERED_BATCHES = 1024
 
 
@@ -39,7 +40,10 @@ class EventFeed:
         self._subscription: Subscription | None = None
         self._connection_count = 0  # of the subscription, when we last caught up
         self._replay_answers = True
-        self._turn_ends_at = 0.0
+        self._wants_replay = False
+        self._awake = asyncio.Event()
+        self._share = loop_time_share()
+        self._working_since = 0.0
         self._next = 0  # the sequence number that we need; 0 until a first batch is in
         self._last_live = -1
         # vLLM sends no boot id. Payloads hold a time, so they tell a repeat from a restart.
@@ -61,10 +65,11 @@ class EventFeed:
 
     async def _run(self) -> None:
         try:
-            self._subscription = Subscription(self._endpoint, self._topic)
+            self._subscription = Subscription(self._endpoint, self._topic, self._awake.set)
         except zmq.ZMQError as error:
             _log.warning("cannot subscribe to KV events at %s: %s", self._endpoint, error.strerror)
             return
+        watch = asyncio.create_task(self._watch_for_lost_ending())
         try:
             while True:
                 try:
@@ -74,23 +79,33 @@ class EventFeed:
                     self._index.clear()
                     await asyncio.sleep(_QUIET_S)
         finally:
+            watch.cancel()
             self._subscription.close()
             self._subscription = None
 
     async def _follow(self, live: Subscription) -> None:
         while True:
-            frames = live.take()
             if (connection_count := live.connection_count) != self._connection_count:
                 await self._catch_up()
                 self._connection_count = connection_count
-            elif frames is None:
-                # A lost batch shows only when the next one comes, and an idle worker sends none.
-                if not await live.wait(_QUIET_S) and self._index.awaits_events and self._replay_answers:
-                    await self._replay()
-                self._turn_ends_at = time.monotonic() + _TURN_S
-            if frames is not None:
+            elif frames := live.take():
+                await self._start_work()
                 await self._take_live(frames)
-                await self._share_loop()
+            elif self._wants_replay:
+                self._wants_replay = False
+                await self._replay()
+            else:
+                self._awake.clear()
+                await self._awake.wait()
+
+    async def _watch_for_lost_ending(self) -> None:
+        """A lost batch shows only when the next one comes, and an idle worker sends none."""
+        while True:
+            batches, was_awaited = self.batches, self._index.awaits_events
+            await asyncio.sleep(_QUIET_S)
+            if was_awaited and batches == self.batches and self._replay_answers and self.connected:
+                self._wants_replay = True
+                self._awake.set()
 
     async def _catch_up(self) -> None:
         """After connecting. A restarted engine is silent, and may even go on with the expected number."""
@@ -153,7 +168,7 @@ class EventFeed:
         start = self._next
         async with contextlib.aclosing(replay(endpoint, start)) as answer:
             async for frames in answer:
-                await self._share_loop()
+                await self._start_work()
                 message = self._parse(frames)
                 if message is None or message[0] < self._next:
                     continue
@@ -173,9 +188,11 @@ class EventFeed:
             return
         for start in range(0, len(batch.events), _EVENTS_AT_ONCE):
             if start:
-                await self._share_loop()
+                self._end_work()
+                await self._start_work()
             self._index.apply(batch.events[start : start + _EVENTS_AT_ONCE], time.monotonic())
         self.batches += 1
+        self._end_work()
 
     def _parse(self, frames: list[bytes]) -> tuple[int, bytes] | None:
         """The sequence number and the payload. Whether a topic precedes them depends on the version."""
@@ -201,7 +218,11 @@ class EventFeed:
         self._next, self._last_live = 0, -1
         self._digests = array("Q", bytes(8 * _REMEMBERED_BATCHES))
 
-    async def _share_loop(self) -> None:
-        if time.monotonic() >= self._turn_ends_at:
-            await asyncio.sleep(0)
-            self._turn_ends_at = time.monotonic() + _TURN_S
+    async def _start_work(self) -> None:
+        if self._share.left_s <= 0:
+            await self._share.next_turn()
+        self._share.left_s -= _RECEIVING_S
+        self._working_since = time.monotonic()
+
+    def _end_work(self) -> None:
+        self._share.left_s -= time.monotonic() - self._working_since

@@ -113,9 +113,10 @@ class Parity:
             # That was a harmless split, well before the place that matters.
             our_at, their_at = self._token_at(ours, shared, our_at), self._token_at(theirs, shared, their_at)
         before = self._text(ours[max(our_at - _CONTEXT_TOKENS, 0) : our_at])
+        shown = 1 if same_text else _CONTEXT_TOKENS
         return Difference(
-            f"at token {our_at}, after {before!r}, the router has {self._quote(ours, our_at)} "
-            f"and the worker {self._quote(theirs, their_at)}",
+            f"at token {our_at}, after {before!r}, the router has {self._quote(ours[our_at:][:shown])} "
+            f"and the worker {self._quote(theirs[their_at:][:shown])}",
             same_text,
         )
 
@@ -132,10 +133,10 @@ class Parity:
             text = text.replace(token + " ", token)
         return text.removeprefix(" ")
 
-    def _quote(self, ids: Sequence[int], at: int) -> str:
-        if at >= len(ids):
-            return "the end"
-        return f"{self._text(ids[at : at + _CONTEXT_TOKENS])!r} (from id {ids[at]})"
+    def _quote(self, ids: Sequence[int]) -> str:
+        if not ids:
+            return "nothing more"
+        return f"{self._text(ids)!r} ({'from ' if len(ids) > 1 else ''}id {ids[0]})"
 
     def _text(self, ids: Sequence[int]) -> str:
         if all(0 <= token < self._vocabulary.size for token in ids):

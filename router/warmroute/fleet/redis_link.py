@@ -158,7 +158,7 @@ def _connection_pool(url: str) -> BlockingConnectionPool:
         pool: BlockingConnectionPool = BlockingConnectionPool.from_url(
             url, max_connections=_MAX_CONNECTIONS, retry=Retry(NoBackoff(), 0), protocol=2
         )
-        pool.make_connection()  # opens nothing, but refuses unknown options
+        pool.connection_class(**pool.connection_kwargs)  # opens nothing, but refuses unknown options
     except (ValueError, TypeError, RedisError):
         raise SetupError(
             "redis must be redis://[[USER]:PASSWORD@]HOST[:PORT][/DB], the same with rediss://, or "

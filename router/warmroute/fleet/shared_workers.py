@@ -85,5 +85,5 @@ def _try_change(fleet: Fleet, change: WorkerChange) -> bool:
     except RequestError as error:
         if error.fault is Fault.NOT_FOUND:
             return False
-        _log.warning("Another replica's change to a worker cannot be made here: %s", error.message)
+        _log.warning("another replica's change to a worker cannot be made here: %s", error.message)
     return bool(fleet.workers)

@@ -108,7 +108,7 @@ class Replica:
             except RedisDownError:
                 await asyncio.sleep(_HEARTBEAT_S)
             except Exception:
-                _log.exception("Sharing state with the other replicas failed, and will be tried again")
+                _log.exception("sharing state with the other replicas failed, and will be tried again")
                 await asyncio.sleep(_HEARTBEAT_S)
             else:
                 await asyncio.sleep(pause_s)
@@ -161,7 +161,7 @@ class Replica:
             return _decode_report(encoded)
         except (msgspec.DecodeError, UnicodeDecodeError):
             if not self._warned_unreadable:
-                _log.warning("Ignoring reports on Redis that this release cannot read")
+                _log.warning("ignoring reports on Redis that this release cannot read")
             self._warned_unreadable = True
             return None
 

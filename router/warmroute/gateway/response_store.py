@@ -46,7 +46,7 @@ class RecordShelf:
             return [key]
         self._entries[key] = StoredRecord(record, now + self.ttl_s)
         self.used_bytes += _size(record)
-        dropped = []
+        dropped: list[str] = []
         while True:
             oldest_key, oldest = next(iter(self._entries.items()))
             if self.used_bytes <= self.capacity_bytes and oldest.expires_at > now:

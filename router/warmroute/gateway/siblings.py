@@ -3,27 +3,33 @@
 import asyncio
 import contextlib
 from collections.abc import Callable, Mapping
+from multiprocessing.connection import Connection
 from pathlib import Path
 
 import msgspec
 
+from warmroute.settings import Settings
+
+STARTED = "started"
 _ANSWER_TIMEOUT_S = 2.0
 
 Answerer = Callable[[str], bytes]
 
 
-def socket_path(folder: Path, number: int) -> Path:
-    """It exists once process `number` has started."""
-    return folder / f"{number}.sock"
-
-
 class Siblings:
-    """One process's view of the others. `folder` is private to this user, and None for a lone process."""
+    """One process's view of the others, through sockets in a private `folder`. By default it is alone."""
 
-    def __init__(self, folder: Path | None = None, number: int = 0, count: int = 1) -> None:
+    def __init__(
+        self,
+        folder: Path | None = None,
+        number: int = 0,
+        count: int = 1,
+        supervisor: Connection | None = None,
+    ) -> None:
         self.number = number
         self.count = count
-        self._paths = [socket_path(folder, sibling) for sibling in range(count)] if folder else []
+        self._paths = [folder / f"{sibling}.sock" for sibling in range(count)] if folder else []
+        self._supervisor = supervisor
         self._answerers: Mapping[str, Answerer] = {}
         self._server: asyncio.Server | None = None
 
@@ -31,7 +37,13 @@ class Siblings:
         """Call it once SIGHUP is handled: from now on, the supervisor passes that signal on."""
         self._answerers = answerers
         if self._paths:
+            self._paths[self.number].unlink(missing_ok=True)  # of the process that we replace
             self._server = await asyncio.start_unix_server(self._answer, str(self._paths[self.number]))
+        self._tell_supervisor(STARTED)
+
+    def note_settings(self, settings: Settings) -> None:
+        """Call it after a reload, so that the replacement of a dead process starts with these."""
+        self._tell_supervisor(settings)
 
     async def close(self) -> None:
         if self._server:
@@ -45,6 +57,11 @@ class Siblings:
     async def metrics(self) -> bytes:
         pages = await self.ask("metrics")
         return _merge_metric_pages(pages) if self.count > 1 else pages[self.number]
+
+    def _tell_supervisor(self, news: object) -> None:
+        if self._supervisor:
+            with contextlib.suppress(OSError):  # it has died, and we are about to drain
+                self._supervisor.send(news)
 
     async def _ask(self, number: int, topic: str, argument: str) -> bytes:
         if number == self.number:

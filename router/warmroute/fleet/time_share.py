@@ -1,0 +1,31 @@
+"""Divides the event loop between background work and the clients' streams."""
+
+import asyncio
+import time
+from weakref import WeakKeyDictionary
+
+_SHORTEST_TURN_S = 0.001
+_LONGEST_TURN_S = 0.02
+
+
+class TimeShare:
+    """One allowance for all who draw on it, so that 64 backlogs hold the loop no longer than one does."""
+
+    def __init__(self) -> None:
+        self.left_s = _SHORTEST_TURN_S
+        self._queue = asyncio.Lock()
+
+    async def next_turn(self) -> None:
+        """Call it when nothing is left. The turn is as long as the wait, or a busy loop would starve it."""
+        async with self._queue:
+            if self.left_s <= 0:
+                paused_at = time.monotonic()
+                await asyncio.sleep(0)
+                self.left_s = min(max(time.monotonic() - paused_at, _SHORTEST_TURN_S), _LONGEST_TURN_S)
+
+
+_shares: WeakKeyDictionary[asyncio.AbstractEventLoop, TimeShare] = WeakKeyDictionary()
+
+
+def loop_time_share() -> TimeShare:
+    return _shares.setdefault(asyncio.get_running_loop(), TimeShare())
