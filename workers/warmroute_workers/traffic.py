@@ -35,28 +35,29 @@ class Traffic:
 
     def _work(self, number: int) -> None:
         chance = random.Random(number)
-        for task in itertools.count():
+        for task in itertools.count(1):
             if self._stopping.wait(chance.uniform(0.1, 3)):
                 return
-            self._converse(f"Task {number}.{task}: find the bug.", chance)
+            self._converse(f"agent{number + 1}-task{task}", chance)
 
     def _converse(self, task: str, chance: random.Random) -> None:
         messages = [{"role": "system", "content": _SYSTEM_PROMPT}]
         for turn in range(chance.randint(6, 16)):
-            messages.append({"role": "user", "content": f"{task}\n{_source_file(chance)}"})
+            messages.append({"role": "user", "content": f"Find the bug for {task}.\n{_source_file(chance)}"})
             if turn > 2 and chance.random() < _EDIT_CHANCE:  # as agents do to save context
                 messages[3] = {"role": "user", "content": f"[output cleared at turn {turn}]"}
-            reply = self._ask(messages)
+            reply = self._ask(messages, f"{task}-turn{turn + 1}")
             if reply is None or self._stopping.wait(chance.uniform(0.3, 2)):
                 return
             messages.append({"role": "assistant", "content": reply["content"] or ""})
 
-    def _ask(self, messages: list[dict[str, str]]) -> Any:
+    def _ask(self, messages: list[dict[str, str]], request_id: str) -> Any:
         """None if the router refuses, as at the end of the context. The status page counts those."""
         body = json.dumps({"model": self._model, "messages": messages, "max_tokens": 48})
+        headers = self._headers | {"X-Request-Id": request_id}  # so that the page shows whose turn it was
         try:
             with own_server(self._url, timeout_s=600) as connection:
-                connection.request("POST", "/v1/chat/completions", body, self._headers)
+                connection.request("POST", "/v1/chat/completions", body, headers)
                 response = connection.getresponse()
                 return json.load(response)["choices"][0]["message"] if response.status == 200 else None
         except (OSError, http.client.HTTPException):

@@ -12,17 +12,20 @@ from prometheus_client import generate_latest
 from warmroute.errors import Fault, RequestError, SetupError
 from warmroute.fleet.worker_changes import WorkerAction
 from warmroute.gateway.pool import Pool
-from warmroute.gateway.record import Record, ended_unix_s, summarize
+from warmroute.gateway.record import Digest, ended_unix_s, summarize_window
 from warmroute.gateway.routes import read_json, send_json
 from warmroute.gateway.state import Gateway
 from warmroute.gateway.visit import Visit
 from warmroute.request import JsonObject
 
 _WINDOW_S = 60.0
-_RECORDS_SHOWN = 50
+_RECORDS_SHOWN = 25
 _PAGE_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 _PAGE_HEADERS = {
-    "content-security-policy": "default-src 'self'; base-uri 'none'; frame-ancestors 'none'",
+    "content-security-policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
+        "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'"
+    ),
     "x-content-type-options": "nosniff",
     "cache-control": "no-cache",
 }
@@ -62,6 +65,8 @@ async def home(gateway: Gateway, visit: Visit) -> web.StreamResponse:
 
 
 async def status_page(gateway: Gateway, visit: Visit) -> web.StreamResponse:
+    if not visit.path_id and visit.http.path.endswith("/"):  # its links are relative, for proxies' sake
+        return web.Response(status=302, headers={"location": "../status"})
     name = visit.path_id or "index.html"
     if name not in _page_files():
         raise RequestError("The status page has no such file.", Fault.NOT_FOUND)
@@ -73,10 +78,8 @@ async def status_page(gateway: Gateway, visit: Visit) -> web.StreamResponse:
 
 async def status(gateway: Gateway, visit: Visit) -> web.StreamResponse:
     answers = await gateway.siblings.ask("recent")
-    records = [
-        record for answer in answers.values() for record in msgspec.json.decode(answer, type=list[Record])
-    ]
-    records.sort(key=ended_unix_s, reverse=True)
+    digests = [msgspec.json.decode(answer, type=Digest) for answer in answers.values()]
+    records = sorted((each for digest in digests for each in digest.records), key=ended_unix_s, reverse=True)
     now_s = time.time()
     return await send_json(
         gateway,
@@ -88,8 +91,7 @@ async def status(gateway: Gateway, visit: Visit) -> web.StreamResponse:
             "redis_up": gateway.replication.redis_up,
             "peer_count": gateway.replication.peer_count,
             "models": [_describe_model(pool) for pool in gateway.catalog.pools.values()],
-            "window_s": _WINDOW_S,
-            "window": summarize([record for record in records if ended_unix_s(record) > now_s - _WINDOW_S]),
+            "window": summarize_window(digests, gateway.started_unix_s, now_s),
             "recent": records[:_RECORDS_SHOWN],
         },
     )
@@ -130,7 +132,7 @@ def sibling_answers(gateway: Gateway) -> dict[str, Callable[[str], bytes]]:
     """What this process tells the others behind the same port."""
 
     def recent(_: str) -> bytes:
-        return msgspec.json.encode(gateway.recent.ended_since(time.time() - _WINDOW_S, _RECORDS_SHOWN))
+        return msgspec.json.encode(gateway.recent.digest(time.time() - _WINDOW_S, _RECORDS_SHOWN))
 
     def request(request_id: str) -> bytes:
         record = gateway.recent.get(request_id)
@@ -166,6 +168,7 @@ def _rows(pool: Pool) -> list[JsonObject]:
 def _describe_model(pool: Pool) -> JsonObject:
     return {
         "name": pool.name,
+        "policy": pool.settings.policy,
         "render_version": pool.renderer.render_version,
         "engines": pool.renderer.engines,
         "context_tokens": pool.context_tokens,

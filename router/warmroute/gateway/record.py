@@ -1,6 +1,8 @@
-"""What logs, metrics and /admin say of a request. It holds no prompt, key or salt."""
+"""What logs, metrics and /admin say of requests. It holds no prompt, key or salt."""
 
-from collections import Counter, OrderedDict
+import math
+from collections import Counter, defaultdict, deque
+from itertools import islice, takewhile
 
 from msgspec import Struct
 
@@ -9,6 +11,7 @@ from warmroute.routing.misses import Miss
 from warmroute.routing.scheduler import Cost
 
 _KEPT_RECORDS = 2048
+_STEP_S = 2.0
 
 
 class Failure(Struct):
@@ -74,53 +77,100 @@ class Record(Struct, kw_only=True):
         self.diverged_at_message = miss.diverged_at_message
 
 
+class Sample(Struct, array_like=True, gc=False):
+    """The part of a record that goes into sums. Thousands travel between processes at each poll."""
+
+    ended_unix_s: float
+    failed: bool
+    worker: str | None
+    prompt_tokens: int
+    predicted_cached_tokens: int | None
+    cached_tokens: int | None
+    first_token_s: float | None
+    missed_tokens: dict[str, int]
+
+    @classmethod
+    def of(cls, record: Record) -> "Sample":
+        failed = record.outcome not in ("ok", "hung_up")
+        return cls(
+            ended_unix_s(record), failed, record.worker, record.prompt_tokens, record.predicted_cached_tokens,
+            record.cached_tokens, record.first_token_s, record.missed_tokens,
+        )  # fmt: skip
+
+
+class Digest(Struct):
+    """One process's latest requests, newest first."""
+
+    records: list[Record]
+    samples: list[Sample]
+    complete_since_unix_s: float  # later than was asked for, if older records have been dropped
+
+
 class RecentRecords:
     def __init__(self) -> None:
-        self._by_id: OrderedDict[str, Record] = OrderedDict()
+        self._records: deque[Record] = deque()
+        self._by_id: dict[str, Record] = {}  # the latest of each id, since clients choose them
+        self._dropped_until_unix_s = 0.0
 
     def add(self, record: Record) -> None:
-        self._by_id.pop(record.id, None)
+        self._records.appendleft(record)
         self._by_id[record.id] = record
-        if len(self._by_id) > _KEPT_RECORDS:
-            self._by_id.popitem(last=False)
+        if len(self._records) > _KEPT_RECORDS:
+            oldest = self._records.pop()
+            self._dropped_until_unix_s = ended_unix_s(oldest)
+            if self._by_id[oldest.id] is oldest:
+                del self._by_id[oldest.id]
 
     def get(self, request_id: str) -> Record | None:
         return self._by_id.get(request_id)
 
-    def ended_since(self, unix_s: float, at_least: int) -> list[Record]:
-        """Newest first."""
-        records: list[Record] = []
-        for record in reversed(self._by_id.values()):
-            if len(records) >= at_least and ended_unix_s(record) < unix_s:
-                break
-            records.append(record)
-        return records
+    def digest(self, since_unix_s: float, record_count: int) -> Digest:
+        samples = takewhile(lambda sample: sample.ended_unix_s > since_unix_s, map(Sample.of, self._records))
+        records = list(islice(self._records, record_count))
+        return Digest(records, list(samples), max(since_unix_s, self._dropped_until_unix_s))
 
 
 def ended_unix_s(record: Record) -> float:
     return record.started_unix_s + record.duration_s
 
 
-def summarize(records: list[Record]) -> JsonObject:
-    reported = [record for record in records if record.cached_tokens is not None]
-    prompt_tokens = sum(record.prompt_tokens for record in reported)
-    cached_tokens = sum(record.cached_tokens or 0 for record in reported)
-    exact_count = sum(record.predicted_cached_tokens == record.cached_tokens for record in reported)
-    first_token_s = sorted(record.first_token_s for record in records if record.first_token_s is not None)
+def summarize_window(digests: list[Digest], since_unix_s: float, now_unix_s: float) -> JsonObject:
+    """Sums over the time for which every process has all its records: in all, by worker and by step."""
+    since_unix_s = max(since_unix_s, *(digest.complete_since_unix_s for digest in digests))
+    samples = [each for digest in digests for each in digest.samples if each.ended_unix_s > since_unix_s]
+    by_worker: defaultdict[str, list[Sample]] = defaultdict(list)
+    by_step: defaultdict[float, list[Sample]] = defaultdict(list)
     missed_tokens: Counter[str] = Counter()
-    for record in records:
-        missed_tokens.update(record.missed_tokens)
+    for sample in samples:
+        if sample.worker:
+            by_worker[sample.worker].append(sample)
+        by_step[sample.ended_unix_s // _STEP_S].append(sample)
+        for cause, tokens in sample.missed_tokens.items():
+            missed_tokens[cause] += tokens
+    whole_steps = range(math.ceil(since_unix_s / _STEP_S), int(now_unix_s // _STEP_S))
+    return _summarize(samples) | {
+        "length_s": now_unix_s - since_unix_s,
+        "missed_tokens": missed_tokens,
+        "workers": {worker: _summarize(served) for worker, served in by_worker.items()},
+        "steps": [_summarize(by_step[step]) for step in whole_steps],
+    }
+
+
+def _summarize(samples: list[Sample]) -> JsonObject:
+    reported = [sample for sample in samples if sample.cached_tokens is not None]
+    prompt_tokens = sum(sample.prompt_tokens for sample in reported)
+    cached_tokens = sum(sample.cached_tokens or 0 for sample in reported)
+    exact_count = sum(sample.predicted_cached_tokens == sample.cached_tokens for sample in reported)
+    first_token_s = sorted(sample.first_token_s for sample in samples if sample.first_token_s is not None)
     return {
-        "requests": len(records),
-        "errors": sum(record.outcome not in ("ok", "hung_up") for record in records),
+        "requests": len(samples),
+        "errors": sum(sample.failed for sample in samples),
         "prompt_tokens": prompt_tokens,
         "cached_tokens": cached_tokens,
-        "completion_tokens": sum(record.completion_tokens for record in records),
         "hit_rate": cached_tokens / prompt_tokens if prompt_tokens else None,
         "exact_prediction_rate": exact_count / len(reported) if reported else None,
         "first_token_p50_s": _percentile(first_token_s, 0.5),
         "first_token_p99_s": _percentile(first_token_s, 0.99),
-        "missed_tokens": missed_tokens,
     }
 
 

@@ -1,0 +1,26 @@
+// Figures as text. One that the router does not know is a dash.
+
+const UNKNOWN = "–";
+const plain = new Intl.NumberFormat("en");
+const compact = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
+
+export const count = (value) => (value == null ? UNKNOWN : plain.format(value));
+export const roughly = (value) => compact.format(value);
+export const plural = (value, noun) => `${count(value)} ${noun}${value === 1 ? "" : "s"}`;
+export const clock = (unixS) => new Date(unixS * 1000).toLocaleTimeString("en-GB");
+export const workerName = (url) => url.replace(/^https?:\/\//, "");
+
+export function percent(share) {
+  if (share == null) return UNKNOWN;
+  // Rounding must not turn a few misses into none.
+  if (share > 0 && share < 0.01) return "<1%";
+  return `${Math.min(Math.round(share * 100), share < 1 ? 99 : 100)}%`;
+}
+
+export function duration(seconds) {
+  if (seconds == null) return UNKNOWN;
+  if (seconds < 0.9995) return `${(seconds * 1000).toFixed(seconds > 0 && seconds < 0.00995 ? 1 : 0)} ms`;
+  if (seconds < 120) return `${seconds.toFixed(seconds < 10 ? 1 : 0)} s`;
+  if (seconds < 7200) return `${Math.floor(seconds / 60)} min`;
+  return seconds < 172800 ? `${Math.floor(seconds / 3600)} h` : `${Math.floor(seconds / 86400)} days`;
+}
