@@ -255,7 +255,7 @@ def test_a_fast_engine_that_differs_in_service_is_dropped_with_its_cache(fault, 
     assert_encodes_as(encoder, tokenizer, ["a first request is checked"])
     assert encoder.engine == "fastokens"
     # Its first windows pass unchecked, and must not reach the reply once a later one is caught.
-    prompt = " ".join(f"secret {number}" for number in range(2000))
+    prompt = " ".join(f"secret {number}" for number in range(3000))
     assert_encodes_as(encoder, tokenizer, [prompt, prompt])
     assert (encoder.engine, encoder.step_backs) == ("tokenizers", 1)
     assert [record.levelname for record in caplog.records] == ["ERROR"]

@@ -62,6 +62,8 @@ def test_only_the_templates_own_control_strings_are_markup(source, text, literal
         "{{ [1e21, 1e-7, 1.0, 10**30, none, (1,), {1: '\\x7f\\x00'}] | tojson }}"
         "{{ [{}, [], 'é'] | tojson }}{{ none }}",
         "{% set ns = namespace(a=none) %}{{ ns.a }}{{ ns.b is defined }}{{ text.__class__ }}{{ ns._x }}",
+        "{% set ns = namespace({'a': 1}, self=2) %}{% set ns.b = [ns.a] %}{{ ns }}{{ ns['b'] }}{{ ns.self }}"
+        "{{ ns.__dict__ }}{{ ns is mapping }}{{ ns is iterable }}",
     ],
 )
 def test_the_fast_engine_agrees_on_odd_templates(source):

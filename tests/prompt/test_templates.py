@@ -66,7 +66,8 @@ def agent_request(name, texts, arguments, *, with_tools=True):
         arguments = json.dumps(arguments, ensure_ascii=False)
     schema = {"type": "object", "properties": {b: {"type": "string", "description": c}}, "required": [b]}
     tool = {"type": "function", "function": {"name": "read", "description": a, "parameters": schema}}
-    turn = assistant(c, call("abcde6789", arguments), reasoning_content=b)
+    # gpt-oss's template refuses text and reasoning together beside a call; that has its own test.
+    turn = assistant(c, call("abcde6789", arguments), reasoning_content=None if name == "gpt-oss" else b)
     return {"messages": [system(a), user(b), turn, result(a, "abcde6789")], "tools": [tool]}
 
 
@@ -157,6 +158,14 @@ def test_hostile_text_keeps_its_spelling_and_adds_no_control_id(random, filler, 
         prompt = our_prompt(renderer, hostile)
         assert (prompt and text_of(renderer, prompt)) == transformers_text(name, hostile), name
         assert (prompt and added_ids(renderer, prompt.ids)) == (twin and added_ids(renderer, twin.ids)), name
+
+
+def test_where_a_template_has_one_place_for_text_and_reasoning_the_text_takes_it():
+    turn = assistant("Reading.", call(), reasoning_content="Plan.")
+    request = {"messages": [user("a"), turn, result("r")]}
+    assert transformers_text("gpt-oss", request) is None
+    text = render_text(template_renderer("gpt-oss"), *request["messages"])
+    assert "<|channel|>analysis<|message|>Reading.<|end|>" in text
 
 
 def test_a_control_string_cut_over_parts_stays_text():

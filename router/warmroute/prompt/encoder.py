@@ -126,16 +126,14 @@ class PromptEncoder:
                 yield from (chunk[start:end] for start, end in self._windows(chunk))
 
     def _encode_window(self, window: str, literal_at: Sequence[int], opens_prompt: bool) -> array[int]:
-        ids = array("I")
-        for part in self._splitter.split(window, literal_at):
+        ids, marker = array("I"), self._vocabulary.leading_marker
+        for place, part in enumerate(self._splitter.split(window, literal_at)):
             if isinstance(part, int):
                 ids.append(part)
-                continue
-            start, end = part
-            text = window[start:end]
-            if start or opens_prompt:
-                text = self._vocabulary.with_leading_marker(text, at_start=start == 0)
-            ids += self._encode_text(text)
+            elif marker and (place or opens_prompt):
+                ids += self._encode_text(marker.before(part, at_start=place == 0))
+            else:
+                ids += self._encode_text(part)
         return ids
 
     def _encode_text(self, text: str) -> array[int]:

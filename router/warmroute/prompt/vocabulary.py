@@ -35,6 +35,19 @@ class CutRule(msgspec.Struct, frozen=True):
     word_classes: tuple[str, ...] = ()
 
 
+class LeadingMarker(msgspec.Struct, frozen=True):
+    """What the tokenizer puts before a stretch of text, so that its first word is spelled like the others."""
+
+    text: str
+    unless_before: tuple[str, ...] = ()
+    only_at_start: bool = False
+
+    def before(self, text: str, *, at_start: bool) -> str:
+        """For text that opens the prompt or follows an added token."""
+        is_left_out = text.startswith(self.unless_before) or (self.only_at_start and not at_start)
+        return text if is_left_out else self.text + text
+
+
 class Vocabulary(abc.ABC):
     """The reference tokenizer, and the facts about it that let `PromptEncoder` work piece by piece."""
 
@@ -47,6 +60,7 @@ class Vocabulary(abc.ABC):
     prefix_ids: tuple[int, ...]  # what add_special_tokens puts before the text
     suffix_ids: tuple[int, ...] = ()
     unknown_id: int | None = None
+    leading_marker: LeadingMarker | None = None
     cut_rule: CutRule | None  # None if no cut inside text is proved safe
 
     @abc.abstractmethod
@@ -70,10 +84,6 @@ class Vocabulary(abc.ABC):
     @abc.abstractmethod
     def load_fast_engine(self) -> TextEngine | None:
         """A faster `encode_text`, not yet checked. It raises if that engine refuses this vocabulary."""
-
-    def with_leading_marker(self, text: str, at_start: bool) -> str:
-        """Text that opens the prompt or follows an added token, with the space that the tokenizer adds."""
-        return text
 
     def forced_cuts(self, text: str) -> list[int]:
         """The offsets at which the reference cuts long text before all else. They change the ids."""

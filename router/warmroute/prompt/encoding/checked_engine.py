@@ -5,14 +5,16 @@ import logging
 import threading
 from array import array
 from collections.abc import Callable, Iterator
+from functools import lru_cache
 
 from warmroute.prompt.files import first_line
 from warmroute.prompt.vocabulary import TextEngine, Vocabulary
 
 _log = logging.getLogger(__name__)
 
-# The reference is some sixty times slower, so checking one character in 256 adds about a quarter.
-_CHECK_ONE_IN = 256
+# The reference is some sixty times slower, so checking one character in 1024 adds about 6%.
+_CHECK_ONE_IN = 1024
+_GLUE_CHARS = 2  # a line end or two between control tokens, of which a chat has one for each message
 _LONGEST_CHECKED_CHARS = 8192
 _SAMPLED_TOKENS = 2000
 _PROBES = (
@@ -36,6 +38,7 @@ class CheckedEngine:
         self._on_step_back = on_step_back
         self._lock = threading.Lock()
         self._chars_until_check = 0
+        self._glue = lru_cache(maxsize=4096)(self._reference)
         self._fast = self._load_agreeing() if fast else None
         _return_freed_memory()
 
@@ -44,6 +47,9 @@ class CheckedEngine:
         return self._vocabulary.engine if self._fast is None else "fastokens"
 
     def encode(self, text: str) -> "array[int]":
+        """The caller must not change the array."""
+        if len(text) <= _GLUE_CHARS:
+            return self._glue(text)
         fast = self._fast
         if fast is None:
             return self._reference(text)

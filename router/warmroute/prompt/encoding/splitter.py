@@ -14,8 +14,7 @@ _WHITESPACE = (
 )
 _WHITESPACE_RUN = re.compile(f"[{_WHITESPACE}]+")
 
-# A token's id, or the start and end of a stretch of text.
-Part = int | tuple[int, int]
+_Part = int | tuple[int, int]  # a token's id, or the start and end of a stretch of text
 
 
 def any_of(strings: Iterable[str]) -> re.Pattern[str]:
@@ -45,10 +44,18 @@ class TokenSplitter:
             for group in groups
             if group
         ]
+        # Most vocabularies need one pass and strip nothing, and then `re.split` does all the work.
+        is_plain = len(self._passes) == 1 and not any(t.lstrip or t.rstrip for t in tokens.values())
+        self._plain = re.compile(f"({self._passes[0][0].pattern})") if is_plain else None
 
-    def split(self, text: str, literal_at: Iterable[int] = ()) -> list[Part]:
+    def split(self, text: str, literal_at: Collection[int] = ()) -> list[int | str]:
+        """The ids of the tokens, and the text between them."""
+        if self._plain and not literal_at:
+            pieces = self._plain.split(text)
+            pieces[1::2] = [self._tokens[spelling].id for spelling in pieces[1::2]]
+            return [piece for piece in pieces if piece != ""]
         literal_ends = self._literal_ends(text, literal_at)
-        parts: list[Part] = [(0, len(text))] if text else []
+        parts: list[_Part] = [(0, len(text))] if text else []
         for every, ordinary in self._passes:
             earlier, parts = parts, []
             for part in earlier:
@@ -60,7 +67,7 @@ class TokenSplitter:
                     )
                 else:
                     parts += self._around(every.finditer(text, *part), text, *part)
-        return parts
+        return [part if isinstance(part, int) else text[part[0] : part[1]] for part in parts]
 
     def _literal_ends(self, text: str, literal_at: Iterable[int]) -> dict[int, int]:
         """For each offset in a literal control string, where it ends: one that it holds is literal too."""
@@ -88,8 +95,8 @@ class TokenSplitter:
             if match:
                 yield match
 
-    def _around(self, matches: Iterable[re.Match[str]], text: str, at: int, end: int) -> list[Part]:
-        parts: list[Part] = []
+    def _around(self, matches: Iterable[re.Match[str]], text: str, at: int, end: int) -> list[_Part]:
+        parts: list[_Part] = []
         for match in matches:
             token = self._tokens[match[0]]
             start, stop = match.span()

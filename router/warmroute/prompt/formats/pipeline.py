@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 import msgspec
 
 from warmroute.prompt.formats import patterns
-from warmroute.prompt.vocabulary import CutRule
+from warmroute.prompt.vocabulary import CutRule, LeadingMarker
 from warmroute.request import JsonObject
 
 SPACE_MARK = "▁"
@@ -24,14 +24,6 @@ _DEFAULTS: dict[str, JsonObject] = {
 }
 _WITHOUT_EFFECT_ON_IDS = ("trim_offsets", "str_rep")
 _ALPHANUMERIC = string.digits + string.ascii_letters
-
-
-class LeadingMarker(msgspec.Struct, frozen=True):
-    """What the tokenizer puts before a stretch of text, so that its first word is spelled like the others."""
-
-    text: str
-    unless_before: tuple[str, ...] = ()
-    only_at_start: bool = False
 
 
 class Pipeline(msgspec.Struct, frozen=True):

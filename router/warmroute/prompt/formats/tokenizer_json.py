@@ -70,7 +70,7 @@ class _TokenizersVocabulary(Vocabulary):
         self.dropped_tokens = dropped
         self._reference = _build_reference(definition | {"model": model}, added, source)
         self._pipeline = Pipeline.of(definition)
-        self._bare_pipeline, self._marker = self._pipeline.without_leading_marker()
+        self._bare_pipeline, self.leading_marker = self._pipeline.without_leading_marker()
         self._bare = self._with_pipeline(self._bare_pipeline)
         self._hides_tokens = bool(self._pipeline.normalizers) and any(t.normalized for t in added.values())
         self._needs_context = self._bare_pipeline.marks_only_the_start() or any(
@@ -107,12 +107,6 @@ class _TokenizersVocabulary(Vocabulary):
     def load_fast_engine(self) -> TextEngine | None:
         # The shapes with a cut rule are the ones that are understood well enough to hand over.
         return fastokens_engine.from_tokenizer(self._bare, self._bare_pipeline) if self.cut_rule else None
-
-    def with_leading_marker(self, text: str, at_start: bool) -> str:
-        marker = self._marker
-        if marker is None or text.startswith(marker.unless_before) or (marker.only_at_start and not at_start):
-            return text
-        return marker.text + text
 
     def encodes_piecewise(self, text: str) -> bool:
         if self._needs_context:

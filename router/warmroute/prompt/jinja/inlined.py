@@ -27,6 +27,21 @@ _HARMLESS_METHODS = {
 }
 
 
+class _Namespace(Namespace):
+    """Jinja2's own runs a method in Python to find each attribute."""
+
+    __getattribute__ = object.__getattribute__
+
+    def __init__(self, /, *args: Any, **kwargs: Any) -> None:
+        self.__dict__.update(*args, **kwargs)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self.__dict__[name] = value
+
+    def __repr__(self) -> str:
+        return f"<Namespace {self.__dict__!r}>"
+
+
 class _InliningGenerator(CodeGenerator):
     @optimizeconst
     def visit_Getattr(self, node: nodes.Getattr, frame: Frame) -> None:
@@ -90,10 +105,11 @@ class InliningSandbox(Sandbox):
         super().__init__()
         self.absent: dict[str, Undefined] = {}  # for each key that the template names
         self.filters["tojson"] = _tojson
+        self.globals["namespace"] = _Namespace
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        if type(obj) is Namespace and attribute[0] != "_":
-            value = getattr(obj, attribute, None)
+        if type(obj) is _Namespace and attribute[0] != "_":
+            value = obj.__dict__.get(attribute)
             if type(value) in (bool, int, str, list):
                 return value
         return super().getattr(obj, attribute)
