@@ -2,19 +2,18 @@
 
     python -m tests.benchmarks.index
 
-Times are CPU times. Events have vLLM 0.35's encoding and 16-token
-blocks, and reach 64 full caches through real ZMQ sockets.
+Times are the event loop's CPU time, as the median of three rounds. Events have vLLM 0.35's encoding and
+16-token blocks, and reach 64 full caches through real ZMQ sockets.
 """
 
 import asyncio
-import functools
+import gc
 import random
 import tempfile
 import time
 import tracemalloc
-from array import array
 from collections import deque
-from types import SimpleNamespace
+from statistics import median
 
 import uvloop
 import zmq
@@ -23,18 +22,18 @@ from tests.support.kv_events import MODEL, payload_of, removed, stored
 from warmroute.fleet.kv_events import EventFeed
 from warmroute.routing.events import decode_batch
 from warmroute.routing.index import CacheIndex
-from warmroute.routing.keys import KeyCache, root_key
-from warmroute.routing.misses import MissAnalyst
 
 BLOCK_TOKENS = 16
 H100_BLOCKS = 29_205  # Llama-3.1-8B
 WORKERS = 64
-# An engine sends a batch a step. At 100 steps a second, 150,000 blocks from 64 workers are 24 to a batch.
-BUSY_BATCH_BLOCKS = 24
+BUSY_BLOCKS_PER_S = 150_000
+STEPS_PER_S = 100
+BATCH_BLOCKS = BUSY_BLOCKS_PER_S / WORKERS / STEPS_PER_S  # an engine sends a batch a step
+ROUNDS = 3
 TOKENS = random.Random(0).choices(range(150_000), k=1 << 20)
 
 
-def batches(capacity_blocks, *, turn_blocks, reply_blocks, turns, batch_blocks=BUSY_BATCH_BLOCKS):
+def batches(capacity_blocks, *, turn_blocks, reply_blocks, turns):
     """Endless (payload, blocks stored): a prompt is one event, and so is each block of a reply."""
     chance, cached, evicting = random.Random(1), deque(), []
     held, events, batched = 0, [], 0
@@ -52,7 +51,7 @@ def batches(capacity_blocks, *, turn_blocks, reply_blocks, turns, batch_blocks=B
             events.append(stored(new, tokens, parent, **fields, kv_cache_spec_kind="full_attention"))
             handles += new
             batched += count
-            if batched >= batch_blocks:
+            if batched >= BATCH_BLOCKS:
                 yield payload_of(*events), batched
                 events, batched = [], 0
         cached.append(handles)
@@ -118,40 +117,6 @@ def bytes_per_block(shape):
     return used_bytes / index.block_count
 
 
-def turn_costs_us(prompt_tokens):
-    """For a conversation that grows by 500 tokens a turn."""
-    keys, index, analyst = KeyCache(), CacheIndex(MODEL, BLOCK_TOKENS, H100_BLOCKS, False), MissAnalyst()
-    messages = [{"role": "user", "content": "x" * 2000}]
-    best = {}
-
-    def timed(name, work):
-        started = time.thread_time()
-        result = work()
-        best[name] = min(best.get(name, 1e9), (time.thread_time() - started) * 1e6)
-        return result
-
-    def make_prefix(ids):
-        prefix = keys.prefix(root_key(MODEL, None, None), ids)
-        prefix.keys(BLOCK_TOKENS)
-        return prefix
-
-    def run(prefix, cached):
-        index.settled(index.dispatched(prefix, 0), 0, ran=True, cached_tokens=cached, output_tokens=1)
-
-    def explain(lease, cached):
-        analyst.observe(lease, messages).explain(lease, lease.job.prefix.token_count, cached, list)
-
-    for length in range(prompt_tokens, prompt_tokens + 10_000, 500):
-        prefix = timed("block keys", functools.partial(make_prefix, array("I", TOKENS[:length])))
-        cached = timed("lookup on one worker", functools.partial(index.cached_tokens, prefix))
-        timed("dispatch and settlement", functools.partial(run, prefix, cached))
-        messages += [{"role": role, "content": f"{length} " * 300} for role in ("assistant", "user")]
-        lease = SimpleNamespace(job=SimpleNamespace(prefix=prefix), target=SimpleNamespace(index=index))
-        lease.predicted_cached_tokens = lease.best_cached_tokens = cached
-        timed("miss attribution", functools.partial(explain, lease, cached))
-    return best
-
-
 SHAPES = {
     "12k-token prompts, 350-token replies": {"turn_blocks": 750, "reply_blocks": 22, "turns": 1},
     "agent turns of 2k tokens, 200-token replies": {"turn_blocks": 128, "reply_blocks": 13, "turns": 6},
@@ -159,23 +124,23 @@ SHAPES = {
 }
 
 
+def row(what, measured, unit, at_most):
+    verdict = "met" if measured <= at_most else "**missed**"
+    print(f"| {what} | {measured:.3g} {unit} | at most {at_most}: {verdict} |")
+
+
 def main():
-    longest_wait_s = 0
+    gc.freeze()  # these two as in a router process
+    gc.set_threshold(20_000, 20, 50)
+    pauses_s = []
     for name, shape in SHAPES.items():
-        rate, wait_s = uvloop.run(follow(shape))
-        longest_wait_s = max(longest_wait_s, wait_s)
-        print(f"| blocks stored and removed a CPU second: {name} | {rate:,.0f} | at least 150,000 |")
-    rate, _ = uvloop.run(follow({"turn_blocks": 1, "reply_blocks": 40, "turns": 1, "batch_blocks": 1}, 200))
-    print(f"| a batch of one block, from a worker that is nearly idle | {1e6 / rate:.0f} µs | none |")
-    print(
-        f"| p99 pause of the event loop under 64 backlogs of events | {longest_wait_s * 1e3:.1f} ms | none |"
-    )
-    print(f"| bytes a block in the index | {max(map(bytes_per_block, SHAPES.values())):.0f} | at most 200 |")
-    small, large = turn_costs_us(32_000), turn_costs_us(320_000)
-    for name in small:
-        print(
-            f"| {name}, a turn at 32k and 320k tokens | {small[name]:.0f} and {large[name]:.0f} µs | none |"
-        )
+        rates, waits_s = zip(*(uvloop.run(follow(shape)) for _ in range(ROUNDS)), strict=True)
+        pauses_s.append(median(waits_s))
+        what = f"Following {BUSY_BLOCKS_PER_S:,} blocks stored and as many removed a second: {name}"
+        row(what, BUSY_BLOCKS_PER_S / median(rates), "cores", 1)
+    row("Memory for a block in the index", max(map(bytes_per_block, SHAPES.values())), "bytes", 200)
+    what = f"p99 wait of a token behind {WORKERS} backlogs of events, against one engine step"
+    row(what, max(pauses_s) * 1e3, "ms", 1000 // STEPS_PER_S)
 
 
 if __name__ == "__main__":

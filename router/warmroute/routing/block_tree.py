@@ -16,6 +16,8 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
+from warmroute.routing.keys import block_key
+
 Handle = int | bytes  # the worker's own hash of a block, opaque to us
 
 # A block's state is one byte: the number of copies that events have announced, or one of these.
@@ -152,6 +154,24 @@ class BlockTree:
             offset += count
         if run and (moved or now - run.used_at >= _REFRESH_INTERVAL_S):
             self._touch(self._lineage(run), now)
+
+    def append(self, parent: Handle | None, handle: Handle, tokens: bytes, now: float) -> bool:
+        """A short cut for most events: one new block at the end of a run. False if `store` is needed."""
+        by_handle = self._by_handle
+        run = None if parent is None else by_handle.get(parent)
+        if run is None or run.handles[-1] != parent or handle in by_handle:
+            return False
+        key = block_key(run.keys[-1], tokens)
+        if key in self._runs:
+            return False
+        run.keys.append(key)
+        run.handles.append(handle)
+        run.states.append(1)
+        by_handle[handle] = run
+        self.announced += 1
+        if now - run.used_at >= _REFRESH_INTERVAL_S:
+            self._touch(self._lineage(run), now)
+        return True
 
     def evict(self, handles: Sequence[Handle]) -> None:
         """Take one copy of each block away. Unknown handles are ignored."""

@@ -5,7 +5,8 @@ from __future__ import annotations
 import struct
 from array import array
 from collections import deque
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import lru_cache
 from typing import Any
 
 from warmroute.routing.block_tree import BlockTree, Handle
@@ -87,14 +88,16 @@ class EventReader:
         return group == self._group and size == self.block_tokens  # a smaller one is a partial block
 
     def _store(self, event: BlockStored, now: float) -> None:
-        self.announced_total += len(event.block_hashes)
-        tokens = _packed(event)
-        parent = event.parent_block_hash
+        handles, parent, tokens = event.block_hashes, event.parent_block_hash, _packed(event)
+        self.announced_total += len(handles)
+        is_one_plain_block = len(handles) == 1 and not any(event.extra_keys or ())
+        if is_one_plain_block and self.tree.append(parent, handles[0], tokens, now):
+            return
         parent_key = self._root(event) if parent is None else self.tree.key_of(parent)
         if parent_key is None and parent is not None:
             parent_key = self._recognise_parent(parent, tokens)
         if parent_key is not None:
-            self.tree.store(parent, event.block_hashes, self._keys(event, parent_key, tokens), now)
+            self.tree.store(parent, handles, self._keys(event, parent_key, tokens), now)
 
     def _recognise_parent(self, parent: Handle, tokens: bytes) -> int | None:
         """The key of a parent that was stored before we listened, if these tokens end a prompt of ours."""
@@ -146,7 +149,12 @@ class EventReader:
 
 def _packed(event: BlockStored) -> bytes:
     token_ids = event.token_ids or ()
-    return struct.pack(f"{len(token_ids)}I", *token_ids)  # twice as fast as an array
+    return _packer(len(token_ids))(*token_ids)  # twice as fast as an array
+
+
+@lru_cache(maxsize=256)
+def _packer(token_count: int) -> Callable[..., bytes]:
+    return struct.Struct(f"{token_count}I").pack
 
 
 def _tier(medium: str | None) -> str:

@@ -19,6 +19,11 @@ def root_key(model: str, adapter: str | None, salt: str | None) -> int:
     return xxh3_64_intdigest(ascii((model, adapter or None, salt or None)).encode())
 
 
+def block_key(parent: int, tokens: bytes) -> int:
+    """What `chain_keys` gives for a single block, with none of its set-up."""
+    return xxh3_64_intdigest(tokens, parent)
+
+
 def chain_keys(parent: int, tokens: bytes, block_tokens: int) -> array[int]:
     """One key for each full block of the packed `tokens`, which follow the block keyed `parent`."""
     size = block_tokens * TOKEN_BYTES
