@@ -2,29 +2,20 @@
 
 import asyncio
 import enum
-import logging
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from aiohttp import web
 
 from warmroute.api.errors import anthropic_error, openai_error, responses_error
 from warmroute.errors import Fault, RequestError
 from warmroute.gateway import admin, routes
-from warmroute.gateway.record import Record
+from warmroute.gateway.journal import Journal
 from warmroute.gateway.state import Gateway
 from warmroute.gateway.visit import Visit
 
-if TYPE_CHECKING:
-    from warmroute.gateway.tracing import Tracer
-
-_request_log = logging.getLogger("warmroute.request")
-
 _HUNG_UP_STATUS = 499  # nginx's, for logs and metrics only
-_LOGGED_FIELDS = tuple(
-    name for name in Record.__struct_fields__ if name not in ("started_unix_s", "costs", "failures")
-)
 
 _Handler = Callable[[Gateway, Visit], Awaitable[web.StreamResponse]]
 
@@ -78,9 +69,9 @@ _UNKNOWN = "unknown"
 
 
 class Dispatcher:
-    def __init__(self, gateway: Gateway, tracer: "Tracer | None") -> None:
+    def __init__(self, gateway: Gateway, journal: Journal) -> None:
         self._gateway = gateway
-        self._tracer = tracer
+        self._journal = journal
 
     async def __call__(self, http: web.BaseRequest) -> web.StreamResponse:
         gateway = self._gateway
@@ -88,8 +79,8 @@ class Dispatcher:
         route = _ROUTES.get(pattern)
         visit = Visit(http, pattern, path_id)
         is_recorded = route is None or route.guard is _Guard.CLIENT
-        if is_recorded and self._tracer:
-            self._tracer.begin(visit)
+        if is_recorded:
+            self._journal.begin(visit)
         gateway.drain.open_count += 1
         try:
             response = await self._respond(route, visit)
@@ -104,8 +95,7 @@ class Dispatcher:
             gateway.drain.open_count -= 1
             gateway.intake.release(visit)
             if is_recorded:
-                visit.record.duration_s = visit.elapsed_s()
-                asyncio.get_running_loop().call_soon(self._record, visit)  # after the reply has gone out
+                self._journal.end(visit)
 
     async def _respond(self, route: _Route | None, visit: Visit) -> web.StreamResponse:
         try:
@@ -131,16 +121,6 @@ class Dispatcher:
             raise RequestError(f"This route takes {' or '.join(route.handlers)}.", Fault.WRONG_METHOD)
         return handler
 
-    def _record(self, visit: Visit) -> None:
-        record = visit.record
-        self._gateway.metrics.observe(record)
-        if visit.http.method == "POST":
-            self._gateway.recent.add(record)
-        if self._tracer:
-            self._tracer.end(visit)
-        if _request_log.isEnabledFor(logging.INFO):
-            _request_log.info("request", extra={"fields": _logged_fields(record)})
-
 
 def _match(path: str) -> tuple[str, str]:
     if path in _ROUTES:
@@ -165,14 +145,3 @@ def _error_response(visit: Visit, error: RequestError) -> web.Response:
     if error.fault in (Fault.SLOW_SENDER, Fault.TOO_LARGE):
         response.force_close()
     return response
-
-
-def _logged_fields(record: Record) -> dict[str, object]:
-    fields: dict[str, object] = {}
-    for name in _LOGGED_FIELDS:
-        value = getattr(record, name)
-        if value or (name == "cached_tokens" and value is not None):
-            fields[name] = round(value, 4) if type(value) is float else value
-    if record.failures:
-        fields["failures"] = [f"{failure.worker} {failure.reason}" for failure in record.failures]
-    return fields

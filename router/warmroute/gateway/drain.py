@@ -1,10 +1,12 @@
 """Letting open requests end before the router stops."""
 
 import asyncio
-import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import Awaitable
+from typing import Any, TypeVar
 
 from warmroute.errors import Fault, RequestError
+
+_Result = TypeVar("_Result")
 
 _LAST_WORDS_S = 2.0
 
@@ -13,29 +15,28 @@ class Drain:
     def __init__(self) -> None:
         self.has_begun = False
         self.open_count = 0
-        self._deadlines: set[asyncio.Timeout] = set()
+        self._working: set[asyncio.Task[Any]] = set()
 
-    @contextlib.asynccontextmanager
-    async def patience(self) -> AsyncIterator[None]:
+    async def within(self, work: Awaitable[_Result]) -> _Result:
         """Work that outlasts the drain ends in an error, where a closed socket could pass for success."""
-        deadline = asyncio.timeout(None)
+        task = asyncio.current_task()
+        assert task is not None
+        self._working.add(task)
         try:
-            async with deadline:
-                self._deadlines.add(deadline)
-                yield
-        except TimeoutError:
-            if not deadline.expired():
+            return await work
+        except asyncio.CancelledError:
+            if task in self._working or task.uncancel():  # the client has left
                 raise
             raise RequestError("The router is shutting down.", Fault.UNAVAILABLE) from None
         finally:
-            self._deadlines.discard(deadline)
+            self._working.discard(task)
 
     async def run(self, timeout_s: float, hurry: asyncio.Event) -> None:
         self.has_begun = True
         loop = asyncio.get_running_loop()
         await self._wait_until(loop.time() + timeout_s, hurry)
-        for deadline in self._deadlines:
-            deadline.reschedule(loop.time())
+        while self._working:
+            self._working.pop().cancel()
         await self._wait_until(loop.time() + _LAST_WORDS_S, asyncio.Event())
 
     async def _wait_until(self, end_s: float, hurry: asyncio.Event) -> None:

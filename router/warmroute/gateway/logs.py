@@ -18,6 +18,9 @@ def configure_logs(level: str, log_format: str) -> None:
     handler.setFormatter(TextFormatter() if as_text else JsonFormatter())
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     logging.getLogger("warmroute").setLevel(level.upper())
+    # No line shows these, and every request's line would look them up.
+    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
+    logging._srcfile = None  # as the logging manual's section on optimization says
     # aiohttp logs a malformed request with its bytes, which may hold a key.
     logging.getLogger("aiohttp.server").disabled = True
 

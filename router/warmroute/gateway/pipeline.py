@@ -36,7 +36,7 @@ async def answer(
         call = parse()
         return call, render(gateway, visit, call.request)
 
-    call, order = await gateway.lanes.run(visit.work_bytes, prepare)
+    call, order = await gateway.lanes.run(visit.work_bytes, prepare, visit.opening)
     order.check_fit()
     context, settings = _reply_context(visit, order), gateway.settings.server
     if order.request.unstreamable:
@@ -79,8 +79,8 @@ async def generate(
     ticket = gateway.quotas.admit(order.tenant, order.billed_tokens, visit.now_s())
     gateway.replication.changed()
     try:
-        async with gateway.drain.patience():
-            usage = await (generations[0].run() if len(generations) == 1 else _run_together(generations))
+        work = generations[0].run() if len(generations) == 1 else _run_together(generations)
+        usage = await gateway.drain.within(work)
         visit.record.prompt_tokens = usage.prompt_tokens
         return usage, [generation.body for generation in generations]
     finally:

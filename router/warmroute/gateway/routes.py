@@ -12,6 +12,7 @@ from warmroute.api.models import model_entry, model_list
 from warmroute.errors import Fault, RequestError
 from warmroute.gateway import pipeline
 from warmroute.gateway.counting import count_tokens, executed_ids
+from warmroute.gateway.lanes import opening_of
 from warmroute.gateway.outlet import send_whole
 from warmroute.gateway.state import Gateway
 from warmroute.gateway.visit import Visit
@@ -107,7 +108,9 @@ async def detokenize_ids(gateway: Gateway, visit: Visit) -> web.StreamResponse:
 
 
 async def read_json(gateway: Gateway, visit: Visit) -> JsonObject:
-    body, visit.body_repairs = decode_body(await gateway.intake.read(visit))
+    raw = await gateway.intake.read(visit)
+    body, visit.body_repairs = decode_body(raw)
+    visit.opening = opening_of(raw)
     visit.brings_template = bool(body.get("chat_template"))
     return body
 

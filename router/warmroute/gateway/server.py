@@ -18,6 +18,7 @@ from warmroute.errors import SetupError
 from warmroute.fleet.worker import WorkerState
 from warmroute.gateway.admin import sibling_answers
 from warmroute.gateway.dispatch import Dispatcher
+from warmroute.gateway.journal import Journal
 from warmroute.gateway.siblings import Siblings
 from warmroute.gateway.state import Gateway, load_renderers
 from warmroute.prompt.renderer import Renderer
@@ -57,11 +58,14 @@ async def _run(
             stack.callback(tracer.close)
         stack.push_async_callback(gateway.close)
         await gateway.start(renderers)
-        await gateway.siblings.start(sibling_answers(gateway))
+        journal = Journal(gateway, tracer)
+        stack.callback(journal.flush)
+        answers = sibling_answers(gateway).items()
+        await gateway.siblings.start({topic: journal.up_to_date(answer) for topic, answer in answers})
         stack.push_async_callback(gateway.siblings.close)
         await _await_first_probes(gateway, stop)
         server = web.Server(
-            Dispatcher(gateway, tracer),
+            Dispatcher(gateway, journal),
             handler_cancellation=True,
             access_log=None,
             keepalive_timeout=_IDLE_CONNECTION_S,

@@ -31,6 +31,7 @@ class Visit:
         self.body_bytes = 0
         self.body_repairs: list[str] = []
         self.brings_template = False
+        self.opening: int | None = None  # names the start of a big body
         self.placed_s: float | None = None  # after arrival
         # A client may use one request id twice, so replies and workers get one of our own.
         self.reply_id = os.urandom(12).hex()
