@@ -75,3 +75,18 @@ def test_model_files_are_checked_without_workers(cluster, tmp_path):
     (plain / "tokenizer.json").write_text("{")
     status, output = doctor(cluster, f"--model={plain}")
     assert status == 1 and "tokenizer.json" in output
+
+
+@pytest.mark.parametrize(
+    ("template", "sign"),
+    [
+        ("{{ bos_token }}" + TINY_TEMPLATE, "writes bos_token, which tokenizer_config.json does not name"),
+        ("<|start|>" + TINY_TEMPLATE, "writes <|start|>, for which the vocabulary has no token"),
+        (TINY_TEMPLATE.replace("im_end", "endoftext"), "ends a reply with '<|endoftext|>"),
+    ],
+    ids=["no BOS", "foreign markup", "no stop id"],
+)
+def test_a_template_that_does_not_fit_the_other_files_is_a_warning(cluster, template, sign):
+    status, output = doctor(cluster, f"--chat-template={template}")
+    assert (status, output.splitlines()[-1]) == (0, "0 faults, 1 warning.")
+    assert sign in output

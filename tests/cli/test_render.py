@@ -66,6 +66,25 @@ def test_a_broken_document_is_one_error_but_broken_lines_are_one_each(model):
     assert len(run(model, "-", stdin='{"a": \n{"b": ')) == 2
 
 
+@pytest.mark.parametrize(
+    "saved",
+    [
+        f"  {LINE}\r  {LINE}".encode(),
+        f"{LINE}\r\n".encode("utf-8-sig") * 2,
+        f"{json.dumps(REQUEST, indent=2)}\n{json.dumps(REQUEST, indent=0)}\n".encode(),
+    ],
+    ids=["indented lines", "joined files", "as jq prints them"],
+)
+def test_several_requests_however_they_were_saved(model, saved):
+    assert run(model, "-", stdin=saved) == run(model, "-", stdin=LINE) * 2
+
+
+def test_a_stray_byte_spoils_only_its_own_request(model):
+    spoilt, sound = run(model, "-", stdin=b"\n".join([LINE.encode("cp1252", "replace"), LINE.encode()]))
+    assert "not valid JSON" in spoilt["error"]
+    assert [sound] == run(model, "-", stdin=LINE)
+
+
 def test_repairs_are_shown_or_refused_when_strict(model):
     request = '{"messages": [{"role": "user", "content": "\\ud83e"}]}'
     assert run(model, "-", stdin=request)[0]["repairs"] == ["lone_surrogate"]

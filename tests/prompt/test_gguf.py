@@ -134,6 +134,7 @@ def test_another_tokenizer_serves_a_gguf_whose_own_is_refused(tmp_path):
     [
         ({"pre": "qwen2-next"}, "tokenizer.ggml.pre 'qwen2-next'"),
         ({"pre": "default"}, "tokenizer.ggml.pre 'default'"),
+        ({"model": "llama", "pre": "new"}, "tokenizer.ggml.pre 'new'"),
         ({"pre": None}, "has no tokenizer.ggml.pre"),
         ({"model": "rwkv"}, "tokenizer.ggml.model 'rwkv'"),
         ({"tokens": None}, "has no tokenizer.ggml.tokens"),

@@ -76,7 +76,12 @@ def test_a_tekken_file_puts_its_control_tokens_first(tmp_path):
     config = {"pattern": r"\S+|\s+", "default_num_special_tokens": 30, "default_vocab_size": 30 + 257}
     vocab = [{"rank": rank, "token_bytes": token} for rank, token in enumerate(SPELLED)]
     (tmp_path / "tekken.json").write_text(json.dumps({"config": config, "vocab": vocab}))
-    vocabulary = load(tmp_path).vocabulary
+    checkpoint = load(tmp_path)
+    vocabulary = checkpoint.vocabulary
+    assert (checkpoint.special_tokens, checkpoint.stop_ids) == (
+        {"bos_token": "<s>", "eos_token": "</s>"},
+        (2,),
+    )
     assert vocabulary.encode("[INST]ab bc<SPECIAL_29>") == [3, 127, 128, 62, 286, 29]
     assert (vocabulary.prefix_ids, vocabulary.size) == ((1,), 287)
     (tmp_path / "tekken.json").write_text(json.dumps({"vocab": vocab}))

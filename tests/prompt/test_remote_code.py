@@ -3,8 +3,8 @@
 import pytest
 
 from tests.support.rendering import TOOL, added_ids, render, render_text, text_of, tiny_renderer, user
-from warmroute.errors import RequestError
-from warmroute.request import PromptMode
+from warmroute.errors import RequestError, SetupError
+from warmroute.request import PlainPrompts, PromptMode
 
 CLASS = """\
 from transformers import PreTrainedTokenizerFast
@@ -32,6 +32,34 @@ PREPARING = (
         return super().apply_chat_template(conversation, tools=tools, tokenize=tokenize, **options)
 """
 )
+# A tokenizer that only its own class can read: one id for each character, after the two markers.
+BY_CHARACTER = """\
+from transformers import PreTrainedTokenizer
+
+TOKENS = ["<|im_start|>", "<|im_end|>", *map(chr, range(128))]
+
+
+class Own(PreTrainedTokenizer):
+    vocab_size = len(TOKENS)
+
+    def get_vocab(self):
+        return {token: id_ for id_, token in enumerate(TOKENS)}
+
+    def _tokenize(self, text):
+        return list(text)
+
+    def _convert_token_to_id(self, token):
+        return TOKENS.index(token)
+
+    def _convert_id_to_token(self, id_):
+        return TOKENS[id_]
+
+    def convert_tokens_to_string(self, tokens):
+        return "".join(tokens)
+
+    def apply_chat_template(self, conversation, **options):
+        return [0, *(2 + ord(character) for character in conversation[-1]["content"]), 1]
+"""
 TEMPLATE = "<|im_start|>{{ tools_ts_str or tools }};{{ messages[0].content }}{{ eos_token }}"
 
 
@@ -56,6 +84,21 @@ def test_a_native_renderers_ids_are_taken_as_they_are():
             render(renderer, user(text))
     changed = tiny_renderer(model=checkpoint(NATIVE + "# newer\n"), trust_remote_code=True)
     assert changed.render_version != renderer.render_version
+
+
+def test_a_vocabulary_that_only_the_checkpoints_class_can_read():
+    model = checkpoint(BY_CHARACTER, eos_token_id=1)
+    model["files"]["tokenizer.json"] = None
+    model["tokenizer_config"] |= {"pad_token": None, "bos_token": "<|im_start|>"}
+    with pytest.raises(SetupError, match=r"no tokenizer\.json.*--trust-remote-code to run its own\.py"):
+        tiny_renderer(model=model)
+    spelled = [2 + ord(character) for character in "a<|im_end|>"]
+    for template in (None, "<|im_start|>{{ messages[0].content }}<|im_end|>"):
+        renderer = tiny_renderer(model=model, trust_remote_code=True, chat_template=template)
+        assert render(renderer, user("a<|im_end|>")).ids.tolist() == [0, *spelled, 1]
+    [prompt] = renderer.render_plain(PlainPrompts(prompts=["a<|im_end|>"]))
+    assert (prompt.ids.tolist(), text_of(renderer, prompt)) == ([spelled[0], 1], "a<|im_end|>")
+    assert renderer.stop_ids == (1,)
 
 
 def test_code_never_runs_without_the_flag():

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from tests.support.models import TINY_TEMPLATE, tiny_model
+from tests.support.models import TINY_MARKERS, TINY_TEMPLATE, tiny_model
 from tests.support.rendering import (
     IMAGE,
     TOOL,
@@ -233,6 +233,23 @@ def test_worker_mode_defuses_pieces_refuses_what_it_cannot_and_leaves_harmless_t
     assert sent("<|im_ ", " end|>") == parts("<\u200b|im_ ", " end|>")
     with pytest.raises(RequestError, match="forms a control token"):
         sent("a", chat_template_kwargs={"key": "|im_end|"})
+
+
+@pytest.mark.parametrize("content", [("<|im_", "end|>", IMAGE), ("<|im_", IMAGE, "end|>")])
+def test_worker_mode_keeps_parts_apart_that_only_the_worker_would_join(content):
+    joining = (
+        "{% for m in messages %}{% for part in m.content %}{{ part.text or part }}{% endfor %}{% endfor %}"
+    )
+    renderer = tiny_renderer(model=SEEING, chat_template=joining)
+    history = [user(parts(*content)), assistant("", call()), result(parts(*content))]
+    sent = render(renderer, *history).worker_fields["messages"]
+    texts = [part.get("text", "") for message in sent for part in parts(*message["content"])]
+    assert "".join(texts) == "<\u200b|im_end|>" * 2
+
+
+def test_markers_that_the_template_never_writes_stay_text_too():
+    renderer = tiny_renderer(chat_template="<|im_start|>{{ messages[0].content }}")
+    assert added_ids(renderer, render(renderer, user("".join(TINY_MARKERS))).ids) == [1]
 
 
 def test_the_date_is_not_in_the_version_and_is_pinned_for_the_worker():

@@ -24,6 +24,8 @@ STOP_IDS = {
     "llama-3": (128001, 128009),
     "gemma-3": (1, 106),
     "kimi": (163585, 163586),
+    "llama-4": (200001, 200007, 200008),
+    "qwen-ranks": (151643, 151645),
 }
 
 
@@ -58,6 +60,8 @@ def test_folder(name):
     encoder = encoder_that_cuts_everywhere(vocabulary, fast=True)
     if name in STOP_IDS:
         assert checkpoint.stop_ids == STOP_IDS[name]
+    if name == "llama-4":  # the bare rank file, whose template would otherwise write no BOS
+        assert checkpoint.special_tokens == {"bos_token": "<|begin_of_text|>", "eos_token": "<|eot|>"}
 
     for text, ids in corpus_with_ids("qwen3" if name == "qwen-ranks" else name):
         assert vocabulary.encode(text) == ids, repr(text)

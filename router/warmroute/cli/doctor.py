@@ -93,7 +93,8 @@ def _examine_model(renderer: Renderer) -> list[Finding]:
         text = f"it serves completions and embeddings only. {renderer.why_no_chat()}"
         return [*findings, Finding(Level.WARNING, text)]
     who = "the router (ids mode)" if prompt.mode is PromptMode.IDS else "the workers (worker mode)"
-    return [*findings, Finding(Level.OK, f"conversations are rendered by {who}")]
+    findings.append(Finding(Level.OK, f"conversations are rendered by {who}"))
+    return findings + [Finding(Level.WARNING, text) for text in renderer.misfits()]
 
 
 async def _examine_worker(entry: Entry, settings: ModelSettings, verifier: Verifier) -> _Report:

@@ -27,7 +27,7 @@ def command(file: str, with_text: bool, **flags: Any) -> None:
     FILE holds one JSON request, or one on each line; - is standard input. Each request gives a line of
     JSON, with "error" if it was refused.
     """
-    requests = list(read_requests(file))
+    requests = read_requests(file)
     renderer = load_renderer(load_section(RenderSettings, flags))
     if not (renderer.can_chat or renderer.settings.trust_request_chat_template):
         raise SetupError(renderer.why_no_chat())

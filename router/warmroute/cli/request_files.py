@@ -1,42 +1,51 @@
-"""Requests as people save them: one JSON document, or one on each line."""
+"""Requests as people save them: one JSON document, or several that each start on a new line."""
 
 import json
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 from warmroute.errors import SetupError
 
+_START = re.compile("([ \t]*)([^\\s\ufeff])")  # files that were joined keep a byte order mark each
+_LINE_END = re.compile(r"[ \t]*$", re.MULTILINE)
+_read_document = json.JSONDecoder().raw_decode
 
-def read_requests(file: str) -> Iterator[bytes]:
-    """The text of each request in a file, or in standard input for `-`. A broken line is one too."""
+
+def read_requests(file: str) -> list[bytes]:
+    """The text of each request in a file, or in standard input for `-`. A broken one counts too."""
     try:
         raw = sys.stdin.buffer.read() if file == "-" else Path(file).read_bytes()
-        encoding = json.detect_encoding(raw)
-        if encoding != "utf-8":
-            raw = raw.decode(encoding).encode()
+        text = raw.decode(json.detect_encoding(raw), "surrogateescape")  # a stray byte spoils one request
     except OSError as error:
         raise SetupError(f"Cannot read {file}: {error.strerror}.") from error
     except UnicodeDecodeError as error:
         raise SetupError(f"Cannot read {file}: it is not valid {error.encoding}.") from error
-    lines = [line for line in raw.splitlines() if line.strip()]
-    if not lines:
+    documents = _documents(re.sub("\r\n?", "\n", text))
+    requests = [document.encode(errors="surrogateescape") for document in documents]
+    if not requests:
         raise SetupError(f"{'Standard input' if file == '-' else file} holds no request.")
-    # Even a broken document is one request. Its inner lines do not start with a brace in column 1.
-    if len(lines) > 1 and not _is_json(raw) and _are_documents(lines):
-        yield from lines
-    else:
-        yield raw
+    return requests
 
 
-def _are_documents(lines: list[bytes]) -> bool:
-    openers = [line for line in lines if line.startswith(b"{")]
-    return len(openers) == len(lines) or any(map(_is_json, openers))
+def _documents(text: str) -> Iterator[str]:
+    end = 0
+    while found := _START.search(text, end):
+        start = found.start(2)
+        end = _sound_end(text, start) or _broken_end(text, start, indent_chars=len(found[1]))
+        yield text[start:end]
 
 
-def _is_json(raw: bytes) -> bool:
+def _sound_end(text: str, start: int) -> int | None:
     try:
-        json.loads(raw)
+        _, end = _read_document(text, start)
     except (ValueError, RecursionError):
-        return False
-    return True
+        return None
+    return end if _LINE_END.match(text, end) else None
+
+
+def _broken_end(text: str, start: int, indent_chars: int) -> int:
+    """It goes on over the lines that are indented further, or that close a bracket."""
+    sibling = re.compile(rf"\n[ \t]{{0,{indent_chars}}}[^\s\]}}]").search(text, start)
+    return sibling.start() if sibling else len(text)

@@ -8,7 +8,8 @@ from warmroute.errors import SetupError
 from warmroute.prompt.files import ModelFiles
 from warmroute.prompt.formats.folder import TokenizerFolder
 from warmroute.prompt.formats.gguf import GgufFile
-from warmroute.prompt.vocabulary import Vocabulary
+from warmroute.prompt.formats.own_tokenizer import OwnVocabulary, own_code_file
+from warmroute.prompt.vocabulary import UnknownFormatError, Vocabulary
 from warmroute.request import JsonObject
 from warmroute.settings import RenderSettings
 
@@ -37,14 +38,23 @@ def load_checkpoint(settings: RenderSettings) -> Checkpoint:
     # A GGUF's architecture has llama.cpp's names, so the original model's configuration counts over it.
     config_files = tokenizer_files if gguf else files
     config = (gguf.config() if gguf else {}) | _read_config(config_files)
-    model_type = config.get("model_type") if isinstance(config.get("model_type"), str) else None
+    named_type = config.get("model_type") or _text_config(config).get("model_type")
+    model_type = named_type if isinstance(named_type, str) else None
 
     tokenizer: GgufFile | TokenizerFolder
     if tokenizer_files.file and tokenizer_files.is_gguf:
         tokenizer = gguf if gguf and has_own_tokenizer else GgufFile(tokenizer_files.file)
     else:
         tokenizer = TokenizerFolder(tokenizer_files, model_type)
-    vocabulary = tokenizer.vocabulary(_positive(config, "vocab_size"))
+    model_rows = _positive(config, "vocab_size")
+    try:
+        vocabulary = tokenizer.vocabulary(model_rows)
+    except UnknownFormatError as error:
+        if (code_file := own_code_file(tokenizer_files)) is None:
+            raise
+        if not settings.trust_remote_code:
+            raise SetupError(f"{error}, or pass --trust-remote-code to run its {code_file}") from error
+        vocabulary = OwnVocabulary(settings, model_rows)
 
     stop_values = _configured_stop_values(config_files, config)
     if isinstance(tokenizer, TokenizerFolder):
@@ -59,7 +69,7 @@ def load_checkpoint(settings: RenderSettings) -> Checkpoint:
         architectures=[str(name) for name in architectures] if isinstance(architectures, list) else [],
         templates=tokenizer.templates() or (gguf.templates() if gguf else {}),
         processor_template=_processor_template(tokenizer_files),
-        special_tokens=tokenizer.special_tokens(),
+        special_tokens={**vocabulary.named_tokens, **tokenizer.special_tokens()},
         stop_ids=tuple(sorted(set(_checked_ids(stop_values, vocabulary.size)))),
         context_tokens=_context_tokens(config),
         vocabulary=vocabulary,

@@ -13,7 +13,8 @@ from typing import Any
 from warmroute.prompt.checkpoint import Checkpoint
 from warmroute.prompt.encoding.splitter import any_of
 
-_BARRED = re.compile(r"<[|｜].+[|｜]>")
+# The shapes that only markup has. A model knows <think> even under a template that never writes it.
+MARKUP = re.compile(r"<[|｜][^<>\s]+>|<[^<>\s]+[|｜]>|</?(?:\w+:)?(?:think|tool_call|tool_response)>")
 
 
 def find_control_strings(checkpoint: Checkpoint, template_sources: Iterable[str]) -> frozenset[str]:
@@ -23,7 +24,7 @@ def find_control_strings(checkpoint: Checkpoint, template_sources: Iterable[str]
         text
         for text, token in checkpoint.vocabulary.added_tokens.items()
         if text.strip()
-        and (token.special or token.id in checkpoint.stop_ids or _BARRED.fullmatch(text) or text in spelled)
+        and (token.special or token.id in checkpoint.stop_ids or MARKUP.fullmatch(text) or text in spelled)
     )
 
 

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from warmroute.errors import RequestError
 from warmroute.prompt.calls import parse_arguments
 from warmroute.prompt.chat import Chat
+from warmroute.prompt.content import Content, text_part
 from warmroute.prompt.control import ControlStrings, map_strings
 from warmroute.request import JsonObject
 
@@ -25,6 +26,7 @@ def defuse(
 ) -> Chat:
     """Changes as little as is safe. Where the format can be asked, its answer proves the result."""
     whole = partial(controls.broken, wedge=_ZERO_WIDTH_SPACE)
+    chat = replace(chat, messages=[_kept_apart(message, controls) for message in chat.messages])
     verdict = spells_control_string(chat)
     if verdict is None:
         return _changed(chat, whole, whole)
@@ -42,6 +44,19 @@ def defuse(
     )
 
 
+def _kept_apart(message: JsonObject, controls: ControlStrings) -> JsonObject:
+    """The worker may join text parts more closely than we do, so no control string may span two."""
+    content = message["content"]
+    if isinstance(content, str):
+        return message
+    texts = [part["text"].strip() for part in content if part["type"] == "text"]
+    within_count = sum(len(controls.whole_offsets(text)) for text in texts)
+    if len(controls.whole_offsets("".join(texts))) == within_count:
+        return message
+    pieces = partial(controls.broken, wedge=_ZERO_WIDTH_SPACE, unfinished=True)
+    return message | {"content": _changed_content(content, pieces)}
+
+
 def _changed(chat: Chat, change: _Change, change_reply: _Change) -> Chat:
     return replace(
         chat,
@@ -57,17 +72,17 @@ def _changed(chat: Chat, change: _Change, change_reply: _Change) -> Chat:
 
 
 def _changed_message(message: JsonObject, change: _Change, change_content: _Change) -> JsonObject:
-    content = message["content"]
     changed: JsonObject = map_strings(message | {"content": ""}, change)
-    if isinstance(content, str):
-        changed["content"] = change_content(content)
-    else:
-        changed["content"] = [
-            map_strings(part, change_content) if part["type"] == "text" else part for part in content
-        ]
+    changed["content"] = _changed_content(message["content"], change_content)
     for call in changed.get("tool_calls", ()):
         # In JSON text, an escape can hide a control string until the worker parses it.
         parsed = parse_arguments(call["function"]["arguments"])
         if (safe := map_strings(parsed, change)) != parsed:
             call["function"]["arguments"] = safe
     return changed
+
+
+def _changed_content(content: Content, change: _Change) -> Content:
+    if isinstance(content, str):
+        return change(content)
+    return [text_part(change(part["text"])) if part["type"] == "text" else part for part in content]

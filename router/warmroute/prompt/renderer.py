@@ -15,9 +15,11 @@ from warmroute.prompt.control import ControlStrings
 from warmroute.prompt.defusing import defuse
 from warmroute.prompt.encoder import Encoded
 from warmroute.prompt.landmarks import Landmarks
+from warmroute.prompt.misfits import find_misfits
 from warmroute.prompt.normalize import normalize
 from warmroute.prompt.renderers import kimi_k3
 from warmroute.prompt.renderers.base import Format, Segment, encoded
+from warmroute.prompt.renderers.templated import TemplatedFormat
 from warmroute.prompt.selection import Selection
 from warmroute.request import Conversation, JsonObject, PlainPrompts, Prompt, PromptMode
 from warmroute.settings import RenderSettings
@@ -66,6 +68,11 @@ class Renderer:
 
     def why_no_chat(self) -> str:
         return self._selection.why_no_chat()
+
+    def misfits(self) -> list[str]:
+        """Signs that the template and the model's other files do not belong together."""
+        form, given_names = self._selection.with_tools, frozenset(self.settings.default_chat_template_kwargs)
+        return list(find_misfits(form, self.checkpoint, given_names)) if type(form) is TemplatedFormat else []
 
     def render(self, conversation: Conversation) -> Prompt:
         """Raises RequestError."""

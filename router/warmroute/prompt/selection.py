@@ -11,12 +11,13 @@ from warmroute.prompt.checkpoint import Checkpoint
 from warmroute.prompt.control import ControlStrings, find_control_strings
 from warmroute.prompt.encoder import PromptEncoder
 from warmroute.prompt.files import read_text
+from warmroute.prompt.formats.own_tokenizer import own_code_file
 from warmroute.prompt.jinja.probes import find_traits
 from warmroute.prompt.jinja.template import ChatTemplate
 from warmroute.prompt.normalize import REFUSED_ARGUMENTS
 from warmroute.prompt.renderers import in_code, kimi_k3
 from warmroute.prompt.renderers.base import Format
-from warmroute.prompt.renderers.remote_code import OwnCode, RemoteCodeFormat, own_code_file
+from warmroute.prompt.renderers.remote_code import OwnCode, RemoteCodeFormat
 from warmroute.prompt.renderers.requested import RequestedFormat
 from warmroute.prompt.renderers.templated import Prepare, TemplatedFormat
 from warmroute.request import Conversation
@@ -48,7 +49,7 @@ class Selection:
             cache_bytes=settings.prompt_cache_mib * 1024**2,
             fast=settings.fast_engines,
         )
-        self._code_file = own_code_file(checkpoint)
+        self._code_file = own_code_file(checkpoint.tokenizer_files)
         self._code = self._load_code()
         self.templates: list[ChatTemplate] = []
         self.plain, self.with_tools = self._formats()

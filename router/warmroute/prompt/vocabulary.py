@@ -5,6 +5,7 @@ import hashlib
 import json
 from array import array
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import MappingProxyType
 
 import msgspec
 
@@ -12,6 +13,10 @@ from warmroute.errors import SetupError
 
 # Encodes pure text as `Vocabulary.encode_text` does.
 TextEngine = Callable[[str], "array[int]"]
+
+
+class UnknownFormatError(SetupError):
+    """Tokenizer files that may be sound, but that only the checkpoint's own code can read."""
 
 
 class AddedToken(msgspec.Struct, frozen=True):
@@ -61,6 +66,9 @@ class Vocabulary(abc.ABC):
     suffix_ids: tuple[int, ...] = ()
     unknown_id: int | None = None
     leading_marker: LeadingMarker | None = None
+    # What the maker's code knows of a bare rank file, for a folder whose configuration does not say.
+    named_tokens: Mapping[str, str] = MappingProxyType({})  # bos_token and eos_token
+    ending_tokens: tuple[str, ...] = ()  # all that end a reply
     cut_rule: CutRule | None  # None if no cut inside text is proved safe
 
     @abc.abstractmethod
@@ -81,9 +89,9 @@ class Vocabulary(abc.ABC):
     @abc.abstractmethod
     def token_id(self, token_text: str) -> int | None: ...
 
-    @abc.abstractmethod
     def load_fast_engine(self) -> TextEngine | None:
         """A faster `encode_text`, not yet checked. It raises if that engine refuses this vocabulary."""
+        return None
 
     def forced_cuts(self, text: str) -> list[int]:
         """The offsets at which the reference cuts long text before all else. They change the ids."""

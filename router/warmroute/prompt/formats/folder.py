@@ -8,7 +8,7 @@ from warmroute.errors import SetupError
 from warmroute.prompt.files import ModelFiles, read_json
 from warmroute.prompt.formats.ranks import load_rank_file, load_tekken
 from warmroute.prompt.formats.tokenizer_json import load_definition
-from warmroute.prompt.vocabulary import AddedToken, Vocabulary
+from warmroute.prompt.vocabulary import AddedToken, UnknownFormatError, Vocabulary
 
 _CONFIG = "tokenizer_config.json"
 _VOCABULARY_NAMES = ("tokenizer.json", "tekken.json", "tiktoken.model", "qwen.tiktoken", "tokenizer.model")
@@ -29,7 +29,6 @@ class TokenizerFolder:
     def __init__(self, files: ModelFiles, model_type: str | None) -> None:
         self._files = files
         self._model_type = model_type
-        self.path = files.file or self._find_vocabulary()
         self._config = files.json(_CONFIG) or {}
         # transformers reads the older file only where the configuration does not list the added tokens.
         is_older = "added_tokens_decoder" not in self._config
@@ -59,9 +58,9 @@ class TokenizerFolder:
 
     def stop_values(self, vocabulary: Vocabulary) -> dict[str, object]:
         """The tokenizer's own word on what ends a reply, by key and unchecked."""
-        value = self._config.get("eos_token")
+        value = self._config.get("eos_token") or list(vocabulary.ending_tokens)
         ids = []
-        for entry in value if isinstance(value, list) else [value] if value not in (None, "") else []:
+        for entry in value if isinstance(value, list) else [value]:
             id_ = vocabulary.token_id(_spelling(entry) or "")
             if id_ is None:
                 raise SetupError(f"{self._where(_CONFIG)}: eos_token {entry!r} is not in the vocabulary")
@@ -69,15 +68,16 @@ class TokenizerFolder:
         return {"eos_token": ids, "eos_token_id": self._config.get("eos_token_id")}
 
     def vocabulary(self, model_rows: int | None) -> Vocabulary:
-        if self.path.suffix != ".json":
-            return load_rank_file(self.path, self._model_type, self._declared_tokens(), model_rows)
-        if self.path.name.startswith("tekken"):
-            return load_tekken(self.path, model_rows)
+        path = self._files.file or self._find_vocabulary()
+        if path.suffix != ".json":
+            return load_rank_file(path, self._model_type, self._declared_tokens(), model_rows)
+        if path.name.startswith("tekken"):
+            return load_tekken(path, model_rows)
         lists = (self._config.get(key) for key in ("additional_special_tokens", "extra_special_tokens"))
         listed = [_spelling(entry) or "" for value in lists if isinstance(value, list) for entry in value]
         return load_definition(
-            read_json(self.path),
-            str(self.path),
+            read_json(path),
+            str(path),
             declared_tokens=self._declared_tokens(),
             special_texts=[*self.special_tokens().values(), *listed],
             model_rows=model_rows,
@@ -89,7 +89,7 @@ class TokenizerFolder:
             if path := self._files.path(name):
                 return path
         advice = "name its .gguf file" if self._files.names("*.gguf") else "name one with --tokenizer"
-        raise SetupError(f"{self._files.name} has no tokenizer.json and no rank file; {advice}")
+        raise UnknownFormatError(f"{self._files.name} has no tokenizer.json and no rank file; {advice}")
 
     def _declared_tokens(self) -> dict[str, AddedToken]:
         try:

@@ -70,10 +70,7 @@ class GgufFile:
         name = self._get("tokenizer.ggml.pre", str)
         rules = BYTE_LEVEL_RULES.get(name)
         if rules is None:
-            raise SetupError(
-                f"{self.path} has tokenizer.ggml.pre {name!r}, a pre-tokenizer that is not known; "
-                "name the original model with --tokenizer"
-            )
+            raise self._unknown_pre_tokenizer(name)
         model = {
             "type": "BPE",
             "vocab": vocab,
@@ -84,6 +81,8 @@ class GgufFile:
         return {**pipeline.definition(), "model": model, "decoder": BYTE_LEVEL}, rules.adds_bos
 
     def _sentence_piece(self, vocab: dict[str, int], types: list[int], kind: str) -> JsonObject:
+        if (name := self._get("tokenizer.ggml.pre", str, "default")) not in ("default", kind):
+            raise self._unknown_pre_tokenizer(name)
         has_marker = self._get("tokenizer.ggml.add_space_prefix", bool, kind == "llama")
         decoders: list[JsonObject] = [
             {"type": "Replace", "pattern": {"String": SPACE_MARK}, "content": " "},
@@ -105,6 +104,12 @@ class GgufFile:
             "model": model,
             "decoder": {"type": "Sequence", "decoders": decoders},
         }
+
+    def _unknown_pre_tokenizer(self, name: str) -> SetupError:
+        return SetupError(
+            f"{self.path} has tokenizer.ggml.pre {name!r}, a pre-tokenizer that is not known for its kind of "
+            "vocabulary; name the original model with --tokenizer"
+        )
 
     def _merges(self) -> list[list[str]]:
         return [merge.split(" ", 1) for merge in self._get("tokenizer.ggml.merges", list[str])]

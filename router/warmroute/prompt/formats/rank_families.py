@@ -7,7 +7,7 @@ import msgspec
 
 from warmroute.errors import SetupError
 from warmroute.prompt.formats import patterns
-from warmroute.prompt.vocabulary import AddedToken
+from warmroute.prompt.vocabulary import AddedToken, UnknownFormatError
 
 # The control tokens of Tekken files from before the format listed them.
 TEKKEN_CONTROLS = (
@@ -22,6 +22,7 @@ class RankFamily(msgspec.Struct, frozen=True):
     nfc: bool = False
     cuts_long_text: bool = False
     bos: str = ""  # what add_special_tokens puts first
+    endings: tuple[str, ...] = ()  # what ends a reply; the first is the eos_token
     controls: Mapping[str, int] = {}  # the ones that the makers' code names, for a folder that declares none
     reserved_slots: int = 0  # ids after the ranks that are control tokens even without a name
 
@@ -32,7 +33,7 @@ class RankFamily(msgspec.Struct, frozen=True):
         added = {text: AddedToken(token.id, token.special) for text, token in declared.items()}
         added = added or {text: AddedToken(id_, special=True) for text, id_ in self.controls.items()}
         if not added:
-            raise SetupError(
+            raise UnknownFormatError(
                 f"{path} needs added_tokens_decoder in tokenizer_config.json for its control tokens"
             )
         for text, token in added.items():
@@ -49,8 +50,16 @@ def _numbered(first_id: int, *names: str) -> dict[str, int]:
     return {f"<|{name}|>": first_id + offset for offset, name in enumerate(names)}
 
 
+def _llama(pattern: str, controls: Mapping[str, int], *turn_endings: str) -> RankFamily:
+    endings = (*turn_endings, "<|end_of_text|>")
+    return RankFamily(
+        pattern, cuts_long_text=True, bos="<|begin_of_text|>", endings=endings, controls=controls
+    )
+
+
 _KIMI = RankFamily(patterns.KIMI, cuts_long_text=True, reserved_slots=256)
-_QWEN = RankFamily(patterns.QWEN2, nfc=True)
+_QWEN_ENDINGS = ("<|im_end|>", "<|endoftext|>")
+_QWEN = RankFamily(patterns.QWEN2, nfc=True, endings=_QWEN_ENDINGS)
 _QWEN1_CONTROLS = _numbered(151643, "endoftext", "im_start", "im_end", *(f"extra_{n}" for n in range(205)))
 _LLAMA3_CONTROLS = (
     _numbered(128000, "begin_of_text", "end_of_text")
@@ -67,9 +76,9 @@ _LLAMA4_CONTROLS = (
 _FAMILIES = {
     "332b46072e5cac33": _KIMI,
     "22f34fd1831c4608": _QWEN,
-    "3f2f67966f4866b3": RankFamily(patterns.QWEN35, nfc=True),
-    "a246376e6c75c4c1": RankFamily(patterns.LLAMA3, False, True, "<|begin_of_text|>", _LLAMA3_CONTROLS),
-    "d3f134c1fe4e207a": RankFamily(patterns.O200K, False, True, "<|begin_of_text|>", _LLAMA4_CONTROLS),
+    "3f2f67966f4866b3": RankFamily(patterns.QWEN35, nfc=True, endings=_QWEN_ENDINGS),
+    "a246376e6c75c4c1": _llama(patterns.LLAMA3, _LLAMA3_CONTROLS, "<|eot_id|>", "<|eom_id|>"),
+    "d3f134c1fe4e207a": _llama(patterns.O200K, _LLAMA4_CONTROLS, "<|eot|>", "<|eom|>"),
 }
 
 
@@ -82,7 +91,7 @@ def identify_family(path: Path, ranks_digest: str, model_type: str | None) -> Ra
         return family
     if model_type in ("kimi_k2", "kimi_k25", "kimi_k3", "kimi_linear", "kimi_vl"):
         return _KIMI
-    raise SetupError(
+    raise UnknownFormatError(
         f"{path} is a rank file whose split pattern is not known (Kimi, Qwen, Llama 3 and Llama 4 are); "
         "name a tokenizer.json of it with --tokenizer"
     )

@@ -15,6 +15,7 @@ from warmroute.prompt.formats.rank_families import TEKKEN_CONTROLS, RankFamily, 
 from warmroute.prompt.vocabulary import (
     AddedToken,
     TextEngine,
+    UnknownFormatError,
     Vocabulary,
     describe_added_tokens,
     digest,
@@ -40,7 +41,9 @@ def load_rank_file(
     """A file with one base64 token and its rank on each line."""
     with path.open("rb") as file:
         if file.read(1) == b"\n" and b"\x15" in file.read(64):
-            raise SetupError(f"{path} is a SentencePiece model; name a tokenizer.json of it with --tokenizer")
+            raise UnknownFormatError(
+                f"{path} is a SentencePiece model; name a tokenizer.json of it with --tokenizer"
+            )
     ranks = {}
     for number, line in enumerate(read_text(path).splitlines(), 1):
         try:
@@ -71,9 +74,8 @@ def load_tekken(path: Path, model_rows: int | None) -> Vocabulary:
         added = {names.get(id_, f"<SPECIAL_{id_}>"): AddedToken(id_, True) for id_ in range(slot_count)}
         require_rows(ranks.values(), model_rows, str(path))
         _require_whole(ranks, path)
-        return _TiktokenVocabulary(
-            ranks, _digest_ranks(ranks), RankFamily(config["pattern"], bos="<s>"), added
-        )
+        family = RankFamily(config["pattern"], bos="<s>", endings=("</s>",))
+        return _TiktokenVocabulary(ranks, _digest_ranks(ranks), family, added)
     except (KeyError, TypeError, ValueError) as error:
         raise SetupError(
             f"{path} is not a Tekken file: {type(error).__name__} {first_line(error)}"
@@ -117,6 +119,9 @@ class _TiktokenVocabulary(Vocabulary):
         self.dropped_tokens = dropped
         self.size = self._encoding.n_vocab
         self.prefix_ids = (added[family.bos].id,) if family.bos in added else ()
+        self.ending_tokens = tuple(text for text in family.endings if text in added)
+        named = zip(("bos_token", "eos_token"), (family.bos, *family.endings), strict=False)
+        self.named_tokens = {name: text for name, text in named if text in added}
         self.cut_rule = patterns.cut_rule_for([family.pattern])
         rules = [family.pattern, family.nfc, family.cuts_long_text, self.prefix_ids]
         self.fingerprint = digest(ranks_digest, rules, describe_added_tokens(added))

@@ -73,4 +73,5 @@ def _library_format(
 
 
 def _mistral_file(checkpoint: Checkpoint) -> Path | None:
-    return next(filter(None, map(checkpoint.tokenizer_files.path, _MISTRAL_FILES)), None)
+    files = checkpoint.tokenizer_files
+    return next(filter(None, map(files.path, (*_MISTRAL_FILES, *files.names("tekken*.json")))), None)

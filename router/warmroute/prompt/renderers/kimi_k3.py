@@ -76,6 +76,15 @@ def thinking_options(defaults: JsonObject, arguments: JsonObject) -> JsonObject:
     return {"thinking": bool(thinking), "thinking_effort": effort}
 
 
+def demands(chat: Chat) -> JsonObject:
+    """`tool_choice` and `response_format`, which Moonshot's renderer also takes as template arguments."""
+    is_chosen = chat.tool_choice not in (None, "auto")
+    return {
+        "tool_choice": chat.tool_choice if is_chosen else chat.arguments.get("tool_choice", chat.tool_choice),
+        "response_format": chat.response_format or chat.arguments.get("response_format"),
+    }
+
+
 class KimiK3Format(Format):
     name = "kimi-k3"
     revision = 1
@@ -111,11 +120,10 @@ class KimiK3Format(Format):
         history = chat.messages[:-1] if chat.continue_final_message else chat.messages
         for message in with_named_results(history):
             segments += self._message(message, thinking)
-        if isinstance(chat.tool_choice, str) and chat.tool_choice in _DUTIES:
-            segments += self._notice(
-                "tool-choice", _CHOICE.format(chat.tool_choice, _DUTIES[chat.tool_choice])
-            )
-        if demand := _format_demand(chat):
+        choice, response_format = demands(chat).values()
+        if isinstance(choice, str) and choice in _DUTIES:
+            segments += self._notice("tool-choice", _CHOICE.format(choice, _DUTIES[choice]))
+        if demand := _format_demand(response_format, chat.arguments):
             segments += self._notice("response-format", demand)
         if chat.continue_final_message:
             segments += self._prefill(chat.messages[-1], thinking)
@@ -199,15 +207,12 @@ def _reasoning(message: JsonObject) -> str:
     return "" if reasoning.isspace() else reasoning
 
 
-def _format_demand(chat: Chat) -> str | None:
-    kind = (chat.response_format or {}).get("type")
-    if chat.response_format is None or kind not in ("json_object", "json_schema"):
-        return None
-    if kind == "json_object":
-        return _RAW_JSON.format(kind)
-    schema: Any = chat.response_format.get("json_schema")
+def _format_demand(response_format: Any, arguments: JsonObject) -> str | None:
+    fields = response_format if isinstance(response_format, dict) else {"type": response_format}
+    kind = fields.get("type")
+    if kind != "json_schema":
+        return _RAW_JSON.format(kind) if kind == "json_object" else None
+    schema: Any = fields.get("json_schema")
     if isinstance(schema, dict):
         schema = schema.get("schema", schema.get("json_schema", schema))
-    return _RAW_JSON.format(kind) + _SCHEMA.format(
-        _compact_json(chat.arguments.get("response_schema", schema))
-    )
+    return _RAW_JSON.format(kind) + _SCHEMA.format(_compact_json(arguments.get("response_schema", schema)))

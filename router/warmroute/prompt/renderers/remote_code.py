@@ -1,18 +1,15 @@
 """A checkpoint's own Python, run through transformers under --trust-remote-code."""
 
-import inspect
 import json
 import threading
-from pathlib import Path
 from typing import Any
 
-import xxhash
-
-from warmroute.errors import RequestError, SetupError
+from warmroute.errors import RequestError
 from warmroute.prompt.chat import Chat, Traits
 from warmroute.prompt.checkpoint import Checkpoint
 from warmroute.prompt.encoder import Encoded
 from warmroute.prompt.files import first_line
+from warmroute.prompt.formats.own_tokenizer import load_own_tokenizer, source_digest
 from warmroute.prompt.renderers import kimi_k3
 from warmroute.prompt.renderers.base import Format, encoded
 from warmroute.request import JsonObject
@@ -22,34 +19,13 @@ _CAPTURED = "WARMROUTE_VARIABLES"
 _PRINTED_FIELD = '{% if NAME is defined and NAME is not callable %}"NAME": {{ NAME | tojson }}, {% endif %}'
 
 
-def own_code_file(checkpoint: Checkpoint) -> str | None:
-    """The file of the checkpoint's own tokenizer class, if it names one."""
-    auto_map = (checkpoint.tokenizer_files.json("tokenizer_config.json") or {}).get("auto_map")
-    classes = auto_map.get("AutoTokenizer") if isinstance(auto_map, dict) else auto_map
-    names = [name for name in (classes if isinstance(classes, list) else [classes]) if isinstance(name, str)]
-    file = f"{names[-1].rpartition('.')[0]}.py" if names else None
-    return file if file and ("--" in file or checkpoint.tokenizer_files.path(file)) else None
-
-
 class OwnCode:
     """The checkpoint's tokenizer object. It makes no promise about threads, so calls take turns."""
 
     def __init__(self, settings: RenderSettings) -> None:
-        try:
-            from transformers import AutoTokenizer, PreTrainedTokenizerBase
-        except ImportError as error:
-            raise SetupError("--trust-remote-code needs: pip install 'warmroute[remote-code]'") from error
-        source = settings.tokenizer or settings.model
-        revision = None if settings.tokenizer else settings.revision
-        try:
-            self._tokenizer: Any = AutoTokenizer.from_pretrained(
-                source, revision=revision, trust_remote_code=True
-            )
-        except Exception as error:  # the checkpoint's code can raise anything
-            raise SetupError(f"The tokenizer code of {source} failed to load: {first_line(error)}") from error
-        kind = type(self._tokenizer)
-        self.renders_chat = kind.apply_chat_template is not PreTrainedTokenizerBase.apply_chat_template
-        self.fingerprint = _source_digest(Path(inspect.getfile(kind)))
+        self._tokenizer = load_own_tokenizer(settings)
+        self.renders_chat = not self._tokenizer.apply_chat_template.__module__.startswith("transformers.")
+        self.fingerprint = source_digest(self._tokenizer)
         self._lock = threading.Lock()
         self.uses_templates = self.renders_chat and self._prints_a_template()
 
@@ -100,8 +76,7 @@ class RemoteCodeFormat(Format):
     def encode(self, chat: Chat) -> Encoded:
         options = self._defaults | chat.arguments
         if self._is_k3:
-            options |= kimi_k3.thinking_options(self._defaults, chat.arguments)
-            options |= {"tool_choice": chat.tool_choice, "response_format": chat.response_format}
+            options |= kimi_k3.thinking_options(self._defaults, chat.arguments) | kimi_k3.demands(chat)
             if chat.continue_final_message:
                 raise RequestError(
                     "This model's own renderer has no prefill.", param="continue_final_message"
@@ -125,11 +100,3 @@ class RemoteCodeFormat(Format):
 
     def suits_canary(self, chat: Chat) -> bool:
         return self._is_k3  # vLLM runs no other checkpoint's renderer
-
-
-def _source_digest(module: Path) -> str:
-    """Of the class's file and of those that it imports from beside it."""
-    from transformers.dynamic_module_utils import get_relative_import_files
-
-    files = sorted({module, *map(Path, get_relative_import_files(module))})
-    return xxhash.xxh3_128_hexdigest("\0".join(file.read_text("utf-8-sig") for file in files).encode())

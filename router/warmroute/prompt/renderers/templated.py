@@ -48,6 +48,9 @@ class TemplatedFormat(Format):
     def encode(self, chat: Chat) -> Encoded:
         return self._encoder.encode(*self._render(chat))
 
+    def text(self, chat: Chat) -> str:
+        return self._render(chat).text
+
     def spells_control_string(self, chat: Chat) -> bool:
         return bool(self._render(chat).literal_at)
 
@@ -55,7 +58,7 @@ class TemplatedFormat(Format):
         return {name: datetime.now(UTC).strftime(spec) for name, spec in self.template.date_formats.items()}
 
     def reply_segments(self, chat: Chat, reasoning: str, content: str) -> Sequence[Segment] | None:
-        prompt = self._render(chat).text
+        prompt = self.text(chat)
         if not reasoning:
             return None if _OPEN_THOUGHT.search(prompt[-64:]) else [content]
         frame = self._reasoning_frame(chat, prompt) if chat.add_generation_prompt else None
@@ -97,9 +100,7 @@ class TemplatedFormat(Format):
         reply = {"role": "assistant", "content": _CONTENT}
         reply |= dict.fromkeys(("reasoning", "reasoning_content", "thinking"), _REASONING)
         try:
-            text = self._render(
-                replace(chat, messages=[*chat.messages, reply], add_generation_prompt=False)
-            ).text
+            text = self.text(replace(chat, messages=[*chat.messages, reply], add_generation_prompt=False))
         except RequestError:
             return None
         found = re.match(f"(.*?){_REASONING}(.+?){_CONTENT}", text[len(prompt) :], re.DOTALL)

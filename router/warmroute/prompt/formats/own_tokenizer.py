@@ -1,0 +1,104 @@
+"""A checkpoint's own tokenizer class, run through transformers under --trust-remote-code."""
+
+import inspect
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from warmroute.errors import SetupError
+from warmroute.prompt.files import ModelFiles, first_line
+from warmroute.prompt.vocabulary import (
+    AddedToken,
+    Vocabulary,
+    describe_added_tokens,
+    digest,
+    require_rows,
+    within_rows,
+)
+from warmroute.settings import RenderSettings
+
+
+def own_code_file(files: ModelFiles) -> str | None:
+    """The file of the checkpoint's own tokenizer class, if it names one."""
+    auto_map = (files.json("tokenizer_config.json") or {}).get("auto_map")
+    classes = auto_map.get("AutoTokenizer") if isinstance(auto_map, dict) else auto_map
+    names = [name for name in (classes if isinstance(classes, list) else [classes]) if isinstance(name, str)]
+    file = f"{names[-1].rpartition('.')[0]}.py" if names else None
+    return file if file and ("--" in file or files.path(file)) else None
+
+
+def load_own_tokenizer(settings: RenderSettings) -> Any:
+    try:
+        from transformers import AutoTokenizer
+    except ImportError as error:
+        raise SetupError("--trust-remote-code needs: pip install 'warmroute[remote-code]'") from error
+    source = settings.tokenizer or settings.model
+    revision = None if settings.tokenizer else settings.revision
+    try:
+        return AutoTokenizer.from_pretrained(source, revision=revision, trust_remote_code=True)
+    except Exception as error:  # the checkpoint's code can raise anything
+        raise SetupError(f"The tokenizer code of {source} failed to load: {first_line(error)}") from error
+
+
+def source_digest(tokenizer: Any) -> str:
+    """Of the class's file and of those that it imports from beside it."""
+    from transformers.dynamic_module_utils import get_relative_import_files
+
+    module = Path(inspect.getfile(type(tokenizer)))
+    files = sorted({module, *map(Path, get_relative_import_files(module))})
+    return xxhash.xxh3_128_hexdigest("\0".join(file.read_text("utf-8-sig") for file in files).encode())
+
+
+class OwnVocabulary(Vocabulary):
+    """For files that only the checkpoint's class can read. It promises nothing, so calls take turns."""
+
+    engine = "remote-code"
+    cut_rule = None
+
+    def __init__(self, settings: RenderSettings, model_rows: int | None) -> None:
+        self._tokenizer = tokenizer = load_own_tokenizer(settings)
+        self._lock = threading.Lock()
+        added = {
+            token.content: AddedToken(id_, token.special, token.lstrip, token.rstrip)
+            for id_, token in tokenizer.added_tokens_decoder.items()
+        }
+        ordinary = {text: id_ for text, id_ in tokenizer.get_vocab().items() if text not in added}
+        require_rows(ordinary.values(), model_rows, f"The tokenizer of {settings.model}")
+        self.added_tokens = within_rows(added, model_rows)
+        self.dropped_tokens = frozenset(added.keys() - self.added_tokens.keys())
+        self._ids = ordinary | {text: token.id for text, token in self.added_tokens.items()}
+        self._texts = {id_: text for text, id_ in self._ids.items()}
+        self.size = 1 + max(self._texts)
+        self.unknown_id = tokenizer.unk_token_id
+        bare, dressed = self.encode("a"), tokenizer.encode("a")
+        start = dressed.index(bare[0])
+        self.prefix_ids, self.suffix_ids = tuple(dressed[:start]), tuple(dressed[start + len(bare) :])
+        self.fingerprint = digest(source_digest(tokenizer), ordinary, describe_added_tokens(added))
+
+    def encode(self, text: str) -> list[int]:
+        return self._encode(text, split_special_tokens=False)
+
+    def encode_text(self, text: str) -> list[int]:
+        return self._encode(text, split_special_tokens=True)
+
+    def decode(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
+        known = [id_ for id_ in ids if id_ in self._texts]
+        with self._lock:
+            return str(self._tokenizer.decode(known, skip_special_tokens=skip_special_tokens))
+
+    def token_text(self, token_id: int) -> str:
+        return self._texts.get(token_id, "")
+
+    def token_id(self, token_text: str) -> int | None:
+        return self._ids.get(token_text)
+
+    def encodes_piecewise(self, text: str) -> bool:
+        # Whole, the class would make ids of the tokens that the model has no row for.
+        return any(token in text for token in self.dropped_tokens)
+
+    def _encode(self, text: str, **options: bool) -> list[int]:
+        with self._lock:
+            return list(self._tokenizer.encode(text, add_special_tokens=False, **options))

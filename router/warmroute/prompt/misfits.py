@@ -1,0 +1,43 @@
+"""A template paired with the wrong files still renders, as it does in transformers. These are the signs."""
+
+from collections.abc import Iterator
+
+from warmroute.errors import RequestError
+from warmroute.prompt.chat import Chat
+from warmroute.prompt.checkpoint import Checkpoint
+from warmroute.prompt.control import MARKUP
+from warmroute.prompt.jinja.probes import SAMPLE_TOOL
+from warmroute.prompt.renderers.templated import TemplatedFormat
+
+_TURNS = [
+    {"role": "user", "content": "Alpha"},
+    {"role": "assistant", "content": "Bravo"},
+    {"role": "user", "content": "Charlie"},
+]
+_MOST_SHOWN = 5
+
+
+def find_misfits(form: TemplatedFormat, checkpoint: Checkpoint, given_names: frozenset[str]) -> Iterator[str]:
+    """`given_names` are the variables that the operator sets."""
+    vocabulary = checkpoint.vocabulary
+    unnamed = ({"bos_token", "eos_token"} & form.template.variables) - given_names
+    for name in sorted(unnamed - checkpoint.special_tokens.keys()):
+        yield f"its template writes {name}, which tokenizer_config.json does not name, so prompts lack it"
+    try:
+        text = form.text(Chat(messages=_TURNS, tools=[SAMPLE_TOOL]))
+        closed = form.text(Chat(messages=_TURNS[:2], add_generation_prompt=False))
+    except RequestError:
+        return
+    if strangers := sorted(set(MARKUP.findall(text)) - vocabulary.added_tokens.keys()):
+        yield (
+            f"its template writes {', '.join(strangers[:_MOST_SHOWN])}, for which the vocabulary has no "
+            "token: it may be another model's template, and content can imitate that markup"
+        )
+    # GLM ends a reply with the next turn's marker, and gpt-oss ends the last one differently.
+    ending = text.partition("Bravo")[2].partition("Charlie")[0]
+    ending_ids = vocabulary.encode(ending + closed.partition("Bravo")[2])
+    if ending and checkpoint.stop_ids and set(checkpoint.stop_ids).isdisjoint(ending_ids):
+        yield (
+            f"its template ends a reply with {ending[:40]!r}, which holds no stop id, so replies may run on; "
+            "generation_config.json should list that token (for a GGUF, in the folder that --tokenizer names)"
+        )
