@@ -181,6 +181,8 @@ def check_the_gateway(gateway, routers):
     for request_id in [chat(router).headers["x-request-id"] for router in routers]:
         assert [gateway.get(f"/admin/requests/{request_id}", admin).status for _ in routers] == [200, 200]
     assert gateway.get("/admin/requests/none", admin).status == 404
+    assert [gateway.get(path).status for path in ("/status", "/status/page.js")] == [200, 200]
+    assert len({gateway.get("/admin/status", admin).json()["started_unix_s"] for _ in range(4)}) == 1
 
 
 def test_gpu_workers_start_vllm_on_gpus_of_their_own(tmp_path):

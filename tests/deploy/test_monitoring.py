@@ -115,3 +115,15 @@ def test_the_manual_lists_the_metrics_and_their_labels(watched):
         served[family] |= set(re.findall(r'(\w+)="', labels)) - {"process", "le"}
     rows = re.findall(r"^\| `warmroute_(\w+)` \|(.*?)\|", MANUAL, re.M)
     assert {name: set(re.findall(r"\w+", labels)) for name, labels in rows} == served
+
+
+def test_no_label_takes_its_value_from_a_client(watched):
+    router, word = watched[1], "chosen-by-the-client"
+    refused = router.metric("warmroute_requests_total", status=404)
+    body = {"model": "sim", "prompt": word, "max_tokens": 1, "user": word, word: 1}
+    assert router.post("/v1/completions", body, {"x-request-id": word}).status == 200
+    router.post("/v1/completions", body | {"model": word})
+    router.get(f"/{word}")
+    router.get(f"/v1/models/{word}")
+    wait_until(lambda: router.metric("warmroute_requests_total", status=404) >= refused + 3)
+    assert word not in router.get("/metrics").body.decode()

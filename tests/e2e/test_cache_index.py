@@ -131,7 +131,9 @@ def test_a_worker_without_events_is_routed_by_history_within_its_capacity_and_th
     worker = cluster.add_worker(events=False, block_tokens=32, block_count=60)
     router = cluster.add_router()
     turns = converse(router, "sim", [0, 0, 1, 1, 2, 2, 3, 3, 4, 4, 0, 0], words=30)
-    assert evicted_turns(turns, 32)
+    [returning] = evicted_turns(turns, 32)
+    evicted_tokens = turns[1].prompt_tokens // 32 * 32 - returning.cached_tokens
+    assert router.metric("warmroute_missed_tokens_total", cause="evicted") == evicted_tokens
     assert accuracy([(turn.predicted_tokens, turn.cached_tokens) for turn in turns]) >= 0.9
     row = router.workers()[worker.url]
     assert (row["block_tokens"], row["capacity_blocks"]) == (32, 60)
