@@ -229,20 +229,31 @@ def test_a_restarted_worker_is_not_believed_to_hold_its_cache(site):
     )
 
 
+@pytest.fixture(scope="module")
+def paced(tmp_path_factory):
+    """A router before one worker that keeps an engine's pace, so a long reply lasts for minutes."""
+    with Cluster(tiny_model(tmp_path_factory.mktemp("model"))) as cluster:
+        [worker] = cluster.add_workers(1, time_scale=1)
+        yield cluster.add_router(), worker
+
+
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("tokens", [0, 9], ids=["before the first token", "in mid-reply"])
-def test_hanging_up_aborts_the_workers_request(site, tokens, stream):
-    (path, body), _, worker = site.warm("chat", stream=stream, max_tokens=20_000 * bool(tokens) + 5)
+def test_hanging_up_aborts_the_workers_request(paced, tokens, stream):
+    router, worker = paced
+    path, body = question("chat", "Go on.", stream=stream, max_tokens=20_000, ignore_eos=True)
     worker.faults(hang=not tokens)
-    content = json.dumps(body | {"ignore_eos": True}).encode()
+    content = json.dumps(body).encode()
     head = f"POST {path} HTTP/1.1\r\nHost: 127.0.0.1\r\nContent-Length: {len(content)}\r\n\r\n"
-    generated = worker.metric("vllm:generation_tokens_total")
-    with socket.create_connection(("127.0.0.1", site.router.port)) as client:
+    before = worker.metric("vllm:generation_tokens_total")
+    with socket.create_connection(("127.0.0.1", router.port)) as client:
         client.sendall(head.encode() + content)
         wait_until(worker.open_requests)
-    wait_until(site.is_idle)
-    assert worker.metric("vllm:generation_tokens_total") - generated < 20_000
-    assert site.router.workers()[worker.url]["state"] == "ready"
+        wait_until(lambda: worker.metric("vllm:generation_tokens_total") >= before + tokens)
+    wait_until(lambda: not worker.open_requests(), 10)
+    assert worker.metric("vllm:generation_tokens_total") - before < 20_000
+    assert router.get("/admin/status").json()["recent"][0]["outcome"] == "hung_up"
+    assert router.workers()[worker.url]["inflight"] == 0
 
 
 def test_there_is_no_cap_of_a_hundred_connections(site):

@@ -47,6 +47,12 @@ def log_line(router, request_id):
     return wait_until(find)
 
 
+def test_a_reply_says_that_its_worker_is_simulated(router):
+    assert "simulated" in router.post(CHAT, chat()).json()["system_fingerprint"]
+    stream = router.post(CHAT, chat(stream=True, stream_options={"include_usage": True}))
+    assert b"simulated" in stream.body.split(b"data: ")[-2]
+
+
 def test_the_worker_gets_our_ids_and_none_of_the_clients(cluster, router):
     forged = {"kv_transfer_params": {"prompt_token_ids": [5]}, "vllm_xargs": {"kv_cache_report_mode": "full"}}
     answer = router.post(CHAT, chat(next_year={"a": 1}, stop_token_ids=[7], **forged))

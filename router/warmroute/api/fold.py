@@ -7,7 +7,7 @@ from msgspec.json import encode
 from warmroute.api.chunks import ChunkMender
 from warmroute.api.dialect import ReplyContext
 from warmroute.api.errors import openai_error_body
-from warmroute.api.wire import decode_reply, usage_object
+from warmroute.api.wire import closing_fields, decode_reply
 from warmroute.errors import RequestError
 from warmroute.reply import Chunk, Usage
 from warmroute.request import JsonObject, Request, WorkerRoute
@@ -100,7 +100,7 @@ class Fold:
                 "choices": [
                     choice.as_chat() if self._is_chat else choice.as_completion() for choice in choices
                 ],
-                "usage": usage_object(usage),
+                **closing_fields(usage),
             }
         )
 

@@ -5,7 +5,7 @@ from msgspec.json import encode
 from warmroute.api.chunks import ChunkMender
 from warmroute.api.dialect import ReplyContext
 from warmroute.api.errors import openai_error_body
-from warmroute.api.wire import decode_reply, usage_object
+from warmroute.api.wire import closing_fields, decode_reply
 from warmroute.errors import RequestError
 from warmroute.reply import Chunk, Usage
 from warmroute.request import JsonObject, Request
@@ -49,7 +49,7 @@ class Relay:
     def finish(self, usage: Usage) -> bytes:
         events = b"".join(map(_frame, self._mender.held(usage)))
         if self._include_usage:
-            events += _frame({**self._mender.head, "choices": [], "usage": usage_object(usage)})
+            events += _frame({**self._mender.head, "choices": [], **closing_fields(usage)})
         return events + _DONE
 
     def fail(self, error: RequestError) -> bytes:

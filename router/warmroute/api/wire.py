@@ -21,6 +21,12 @@ def unreadable_reply() -> RequestError:
     return RequestError("The worker's reply could not be read.", Fault.WORKER_FAILED)
 
 
+def closing_fields(usage: Usage) -> JsonObject:
+    """What vLLM tells only in the last event of a stream."""
+    fingerprint = {"system_fingerprint": usage.system_fingerprint} if usage.system_fingerprint else {}
+    return {"usage": usage_object(usage), **fingerprint}
+
+
 def usage_object(usage: Usage) -> JsonObject:
     written: JsonObject = {
         "prompt_tokens": usage.prompt_tokens,
