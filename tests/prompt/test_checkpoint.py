@@ -214,6 +214,7 @@ def test_the_tokenizer_may_come_from_another_folder_or_file(tmp_path):
         ("tokenizer.json", "", "not valid JSON"),
         ("tokenizer.json", "{}", "it has no 'model'"),
         ("tokenizer.json", {"model": {"vocab": {"a": 0}, "merges": ["a b"]}}, "not a usable tokenizer"),
+        ("chat_template.jinja", "", "is empty"),
         ("config.json", [], "must hold a JSON object"),
         ("tokenizer_config.json", {"chat_template": 7}, "chat_template"),
         ("tokenizer_config.json", {"added_tokens_decoder": ["x"]}, "added_tokens_decoder"),

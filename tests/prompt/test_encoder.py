@@ -132,6 +132,7 @@ def test_segments_are_each_encoded_alone_as_text(shape):
         encoded = encoder.encode_segments(iter([first, 0, "", second]))
         expected = [*plain.encode(first).ids, 0, *plain.encode(second).ids]
         assert encoded.ids.tolist() == json.loads(encoded.ids_json) == expected
+        assert encoder.encode_segments([(first, 0, ""), (second,)]) == encoded
 
 
 @pytest.mark.parametrize("shape", ["prepend", "metaspace first", "metaspace always"])

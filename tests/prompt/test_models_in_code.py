@@ -3,6 +3,7 @@
 import re
 import sys
 
+import openai_harmony as harmony
 import pytest
 from mistral_common.protocol.instruct.request import ChatCompletionRequest
 from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
@@ -57,6 +58,32 @@ def test_harmony_lays_out_a_tool_loop(gpt_oss):
         "<|start|>functions.read to=assistant<|channel|>commentary<|message|>done<|end|>"
         "<|start|>assistant"
     )
+
+
+def test_harmony_equals_the_librarys_rendering_of_the_whole_conversation(gpt_oss):
+    def said(role, text, channel=None):
+        return harmony.Message.from_role_and_content(harmony.Role(role), text).with_channel(channel)
+
+    name, note = "n" * 300, harmony.DeveloperContent.new().with_instructions(" Budget: 9\n")
+    answer = harmony.Author.new(harmony.Role.TOOL, f"functions.{name}")
+    turns = [
+        said("user", "\nFix it."),
+        said("developer", note),
+        said("assistant", "On it.", "commentary"),
+        said("assistant", "Plan.", "analysis"),
+        said("assistant", "{}", "commentary").with_recipient(f"functions.{name}").with_content_type("json"),
+        harmony.Message.from_author_and_content(answer, "")
+        .with_channel("commentary")
+        .with_recipient("assistant"),
+    ]
+    library = gpt_oss._selection.plain._encoding
+    expected = library.render_conversation_for_completion(
+        harmony.Conversation.from_messages(turns), harmony.Role.ASSISTANT
+    )
+    turn = assistant("On it.", call(arguments="{}", name=name), reasoning="Plan.")
+    for _ in ("new", "from the caches"):
+        ids = render(gpt_oss, user("\nFix it."), system(" Budget: 9\n"), turn, result("")).ids.tolist()
+        assert ids[ids.index(expected[0], 1) :] == expected
 
 
 def test_harmony_drops_finished_reasoning_and_is_never_resumed(gpt_oss):

@@ -137,6 +137,20 @@ def test_a_bad_server_template_is_named(given, cause):
         tiny_renderer(chat_template=given)
 
 
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("own.jinja", "\n", "is empty"),
+        ("own.jinja", "version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+        ("chat_template.json", '{"chat_template": "{{ 1 }}"}', "is JSON"),
+    ],
+)
+def test_a_file_that_is_no_template_is_not_rendered_as_one(tmp_path, name, content, cause):
+    (tmp_path / name).write_text(content)
+    with pytest.raises(SetupError, match=cause):
+        tiny_renderer(chat_template=str(tmp_path / name))
+
+
 def test_a_model_without_a_template_serves_only_plain_prompts():
     renderer = tiny_renderer(model={"template": None})
     assert (renderer.can_chat, renderer.canaries()) == (False, [])

@@ -111,7 +111,7 @@ def _processor_template(files: ModelFiles) -> str | None:
         template = (files.json(name) or {}).get("chat_template")
         if isinstance(template, str) and template:
             # A processor, too, takes the Jinja file before any other.
-            return files.text("chat_template.jinja") or template
+            return files.template("chat_template.jinja") or template
     return None
 
 

@@ -25,9 +25,17 @@ _WINDOW_CHARS = 4096
 _LONGEST_UNBROKEN_CHARS = 8 << 20  # which can take 2 GB to tokenize
 
 
+Segment = str | int  # text that is encoded alone and holds no control token, or an id
+Markup = tuple[Segment, ...]  # segments that recur together, and so are cached as one
+
+
 class Encoded(msgspec.Struct):
     ids: array[int]
     ids_json: bytes  # a JSON array
+
+    @classmethod
+    def of(cls, ids: list[int]) -> Encoded:
+        return cls(array("I", ids), msgspec.json.encode(ids))
 
 
 class PromptEncoder:
@@ -77,22 +85,34 @@ class PromptEncoder:
         # After a step back, what the fast engine gave for the earlier windows is in doubt too.
         return _join(fragments) if step_backs == self.step_backs else self.encode(text, literal_at)
 
-    def encode_segments(self, segments: Iterable[str | int]) -> Encoded:
-        """Each string encoded alone as pure text, and each integer taken as an id."""
+    def encode_segments(self, segments: Iterable[Segment | Markup]) -> Encoded:
         step_backs, cache, segments = self.step_backs, self._cache, list(segments)
         fragments: list[Fragment] = []
         for segment in segments:
-            if isinstance(segment, int):
-                fragments.append(cache.get(segment) or _kept(cache, segment, array("I", [segment])))
-                continue
-            for window in self._pure_windows(segment) if len(segment) > self._window_chars else (segment,):
-                key = (window,)  # the bare string is the key for text whose added tokens count
-                fragments.append(cache.get(key) or _kept(cache, key, self._encode_text(window)))
+            # Keys are tuples here, since a bare string is the key for text whose added tokens count.
+            keys: Iterable[Markup]
+            if isinstance(segment, tuple):
+                keys = (segment,)
+            elif isinstance(segment, int) or len(segment) <= self._window_chars:
+                keys = ((segment,),)
+            else:
+                keys = ((window,) for window in self._pure_windows(segment))
+            for key in keys:
+                fragments.append(cache.get(key) or _kept(cache, key, self._encode_markup(key)))
         return _join(fragments) if step_backs == self.step_backs else self.encode_segments(segments)
 
-    def encode_continuation(self, text: str) -> list[int]:
+    def encode_continuation(self, text: str) -> array[int]:
         """Pure text that goes on from earlier ids, and so gets no leading marker."""
-        return [id_ for window in self._pure_windows(text) for id_ in self._encode_text(window)]
+        ids = array("I")
+        for window in self._pure_windows(text):
+            ids += self._encode_text(window)
+        return ids
+
+    def _encode_markup(self, markup: Markup) -> array[int]:
+        ids = array("I")
+        for segment in markup:
+            ids.extend((segment,) if isinstance(segment, int) else self.encode_continuation(segment))
+        return ids
 
     def _fragments(self, text: str, literal_at: Sequence[int]) -> Iterator[Fragment]:
         cache = self._cache

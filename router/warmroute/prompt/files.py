@@ -55,6 +55,10 @@ class ModelFiles:
         path = self.path(name)
         return None if path is None else read_text(path)
 
+    def template(self, name: str) -> str | None:
+        path = self.path(name)
+        return None if path is None else read_template(path)
+
     def json(self, name: str) -> JsonObject | None:
         path = self.path(name)
         return None if path is None else read_json(path)
@@ -76,6 +80,16 @@ def read_text(path: Path) -> str:
     except UnicodeDecodeError as error:
         raise SetupError(f"{path} is not UTF-8 text (byte {error.start})") from error
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_template(path: Path) -> str:
+    """Jinja takes any text, so the files that are plainly no template have to be told here."""
+    source = read_text(_refuse_pointer(path))
+    if not source.strip():
+        raise SetupError(f"{path} is empty, where a chat template should be")
+    if path.suffix == ".json":
+        raise SetupError(f"{path} is JSON; save its chat_template as a file of its own")
+    return source
 
 
 def read_json(path: Path) -> JsonObject:

@@ -13,12 +13,12 @@ from warmroute.prompt.checkpoint import Checkpoint, load_checkpoint
 from warmroute.prompt.content import accepted_media, media_as_digests, simplest
 from warmroute.prompt.control import ControlStrings
 from warmroute.prompt.defusing import defuse
-from warmroute.prompt.encoder import Encoded
+from warmroute.prompt.encoder import Encoded, Segment
 from warmroute.prompt.landmarks import Landmarks
 from warmroute.prompt.misfits import find_misfits
 from warmroute.prompt.normalize import normalize
 from warmroute.prompt.renderers import kimi_k3
-from warmroute.prompt.renderers.base import Format, Segment, encoded
+from warmroute.prompt.renderers.base import Format
 from warmroute.prompt.renderers.templated import TemplatedFormat
 from warmroute.prompt.selection import Selection
 from warmroute.request import Conversation, JsonObject, PlainPrompts, Prompt, PromptMode
@@ -108,7 +108,7 @@ class Renderer:
                 kept = self._fitted(self.encoder.encode(prompt), prompts)
             else:
                 self._check_ids(prompt)
-                kept = self._fitted(encoded(prompt), as_given)
+                kept = self._fitted(Encoded.of(prompt), as_given)
             rendered.append(Prompt(mode=PromptMode.IDS, ids=kept.ids, ids_json=kept.ids_json))
         return rendered
 
@@ -129,7 +129,7 @@ class Renderer:
         ids = self._continuation(list(prompt.ids[-_SEAM_TOKENS:]), segments) if segments else None
         if not ids:
             return None
-        added = encoded(ids)
+        added = Encoded.of(ids)
         return replace(
             prompt, ids=prompt.ids + added.ids, ids_json=prompt.ids_json[:-1] + b"," + added.ids_json[1:]
         )
@@ -173,12 +173,12 @@ class Renderer:
         """Adds the tokenizer's special ids and truncates, as asked."""
         vocabulary, limit = self.checkpoint.vocabulary, wishes.truncate_prompt_tokens
         if wishes.add_special_tokens and (vocabulary.prefix_ids or vocabulary.suffix_ids):
-            whole = encoded([*vocabulary.prefix_ids, *whole.ids, *vocabulary.suffix_ids])
+            whole = Encoded.of([*vocabulary.prefix_ids, *whole.ids, *vocabulary.suffix_ids])
         if limit == -1:  # all that fits, with room for one token of reply
             limit = self.checkpoint.context_tokens and self.checkpoint.context_tokens - 1
         if limit is not None and limit < len(whole.ids):
             start = 0 if wishes.truncation_side == "right" else len(whole.ids) - limit
-            whole = encoded(whole.ids[start : start + limit].tolist())
+            whole = Encoded.of(whole.ids[start : start + limit].tolist())
         if not whole.ids:
             raise RequestError("The prompt is empty.")
         return whole

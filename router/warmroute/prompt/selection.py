@@ -10,7 +10,7 @@ from warmroute.errors import RequestError, SetupError
 from warmroute.prompt.checkpoint import Checkpoint
 from warmroute.prompt.control import ControlStrings, find_control_strings
 from warmroute.prompt.encoder import PromptEncoder
-from warmroute.prompt.files import read_text
+from warmroute.prompt.files import read_template
 from warmroute.prompt.formats.own_tokenizer import own_code_file
 from warmroute.prompt.jinja.probes import find_traits
 from warmroute.prompt.jinja.template import ChatTemplate
@@ -39,7 +39,7 @@ class Selection:
         self._settings = settings
         self._checkpoint = checkpoint
         self._trusted = checkpoint.special_tokens | settings.default_chat_template_kwargs
-        self.server_template = _read_template(settings.chat_template, checkpoint)
+        self.server_template = _server_template(settings.chat_template, checkpoint)
         self.family = in_code.family_of(checkpoint)
         self.controls = ControlStrings(self._control_strings())
         self.guard = self.controls if settings.control_tokens_in_content == "text" else None
@@ -162,13 +162,13 @@ class Selection:
         return partial(self._code.prepare, names, self._settings.default_chat_template_kwargs)
 
 
-def _read_template(given: str | None, checkpoint: Checkpoint) -> str | None:
+def _server_template(given: str | None, checkpoint: Checkpoint) -> str | None:
     if given is None:
         return None
     if given in checkpoint.templates:
         return checkpoint.templates[given]
     if os.path.isfile(given):
-        return read_text(Path(given))
+        return read_template(Path(given))
     if "{{" not in given and "{%" not in given:
         raise SetupError(
             f"--chat-template {given!r} is not a file, Jinja text, or one of the model's templates."

@@ -37,8 +37,8 @@ class TokenizerFolder:
     def templates(self) -> dict[str, str]:
         """Template files count over the configuration's templates, as in transformers."""
         names = {f"{_NAMED_TEMPLATES}/tool_use.jinja", *self._files.names(f"{_NAMED_TEMPLATES}/*.jinja")}
-        found = {"default": self._files.text("chat_template.jinja")}
-        found |= {Path(name).stem: self._files.text(name) for name in sorted(names)}
+        found = {"default": self._files.template("chat_template.jinja")}
+        found |= {Path(name).stem: self._files.template(name) for name in sorted(names)}
         if in_files := {name: text for name, text in found.items() if text is not None}:
             return in_files
         try:

@@ -32,7 +32,7 @@ _RUN_END = re.compile(r"\s\S|\S\s")
 # How transformers shows the bytes of a token: printable ones as they are, and the rest from U+0100 on.
 _UNPRINTABLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
 _BYTE_SPELLINGS = {byte: 0x100 + index for index, byte in enumerate(_UNPRINTABLE)}
-_SPELLED_BYTES = {spelling: byte for byte, spelling in _BYTE_SPELLINGS.items()}
+SPELLED_BYTES = {spelling: byte for byte, spelling in _BYTE_SPELLINGS.items()}
 
 
 def load_rank_file(
@@ -150,7 +150,7 @@ class _TiktokenVocabulary(Vocabulary):
         if token_text in self.added_tokens:
             return self.added_tokens[token_text].id
         try:
-            return self._ranks.get(token_text.translate(_SPELLED_BYTES).encode("latin-1"))
+            return self._ranks.get(token_text.translate(SPELLED_BYTES).encode("latin-1"))
         except UnicodeEncodeError:
             return None
 

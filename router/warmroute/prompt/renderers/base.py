@@ -1,16 +1,11 @@
 """What the renderer asks of a prompt format."""
 
 from abc import ABC, abstractmethod
-from array import array
 from collections.abc import Sequence
 
-import msgspec
-
 from warmroute.prompt.chat import Chat, Traits
-from warmroute.prompt.encoder import Encoded
+from warmroute.prompt.encoder import Encoded, Segment
 from warmroute.request import JsonObject
-
-Segment = str | int  # text that is encoded alone and holds no control token, or an id
 
 
 class Format(ABC):
@@ -42,7 +37,3 @@ class Format(ABC):
     def suits_canary(self, chat: Chat) -> bool:
         """Whether stock vLLM is sure to render this chat as we do."""
         return False
-
-
-def encoded(ids: list[int]) -> Encoded:
-    return Encoded(ids=array("I", ids), ids_json=msgspec.json.encode(ids))

@@ -9,8 +9,8 @@ from warmroute.errors import RequestError, SetupError
 from warmroute.prompt.chat import Chat, Traits
 from warmroute.prompt.checkpoint import Checkpoint
 from warmroute.prompt.content import as_parts
-from warmroute.prompt.encoder import Encoded, PromptEncoder
-from warmroute.prompt.renderers.base import Format, Segment
+from warmroute.prompt.encoder import Encoded, Markup, PromptEncoder, Segment
+from warmroute.prompt.renderers.base import Format
 from warmroute.prompt.renderers.kimi_k3_calls import split_arguments, with_named_results
 from warmroute.request import JsonObject
 
@@ -53,6 +53,8 @@ _RAW_JSON = (
     "Your response must be raw JSON data without markdown code blocks (```json) or any additional formatting."
 )
 _SCHEMA = "\nThe JSON data must match the following schema:\n```json\n{}\n```"
+
+_Segments = list[Segment | Markup]
 
 _compact_json = json.JSONEncoder(ensure_ascii=False, sort_keys=True, separators=(",", ":")).encode
 
@@ -105,9 +107,9 @@ class KimiK3Format(Format):
         self._defaults = defaults
 
     def encode(self, chat: Chat) -> Encoded:
-        return self._encoder.encode_segments(self.segments(chat))
+        return self._encoder.encode_segments(self._segments(chat))
 
-    def segments(self, chat: Chat) -> list[Segment]:
+    def _segments(self, chat: Chat) -> _Segments:
         options = thinking_options(self._defaults, chat.arguments)
         thinking, effort = options["thinking"], options["thinking_effort"]
         segments = (
@@ -128,10 +130,11 @@ class KimiK3Format(Format):
         if chat.continue_final_message:
             segments += self._prefill(chat.messages[-1], thinking)
         elif chat.add_generation_prompt:
-            segments += self._tag("message", role="assistant") + self._tag(
-                "think" if thinking else "response"
+            segments += (
+                self._tag("message", role="assistant"),
+                self._tag("think" if thinking else "response"),
             )
-        return [segment for segment in segments if segment != ""]
+        return segments
 
     def unbilled_tokens(self, chat: Chat) -> int:
         return OPENER_TOKENS if chat.add_generation_prompt else 0
@@ -147,7 +150,7 @@ class KimiK3Format(Format):
     def suits_canary(self, chat: Chat) -> bool:
         return True
 
-    def _message(self, message: JsonObject, thinking: bool) -> list[Segment]:
+    def _message(self, message: JsonObject, thinking: bool) -> _Segments:
         if message.get("tools"):
             return self._notice("tool-declare", _NEW_TOOLS.format(_compact_json(message["tools"])))
         role, body = message["role"], _texts(message)
@@ -160,8 +163,8 @@ class KimiK3Format(Format):
             body = thought + self._element("response", body) + self._calls(message.get("tool_calls", ()))
         return [*self._element("message", body, role=role, **header), self._end]
 
-    def _calls(self, calls: Sequence[JsonObject]) -> list[Segment]:
-        body: list[Segment] = []
+    def _calls(self, calls: Sequence[JsonObject]) -> _Segments:
+        body: _Segments = []
         for number, call in enumerate(calls, 1):
             arguments = call["function"]["arguments"]
             members = split_arguments(arguments, keep_spelling=self.fingerprint != "launch")
@@ -171,34 +174,33 @@ class KimiK3Format(Format):
             body += self._element("call", children, tool=call["function"]["name"], index=str(number))
         return self._element("tools", body) if calls else []
 
-    def _prefill(self, message: JsonObject, thinking: bool) -> list[Segment]:
+    def _prefill(self, message: JsonObject, thinking: bool) -> _Segments:
         if message["role"] != "assistant" or "tool_calls" in message:
             problem = "Kimi-K3 can continue only an assistant message without tool calls."
             raise RequestError(problem, param="continue_final_message")
         name = {"name": message["name"]} if message.get("name") else {}
-        segments = self._tag("message", role="assistant", **name)
+        segments: _Segments = [self._tag("message", role="assistant", **name)]
         reasoning = _reasoning(message) if thinking else ""
         if thinking and not message["content"]:
-            return [*segments, *self._tag("think"), reasoning]
+            return [*segments, self._tag("think"), reasoning]
         if reasoning:
             segments += self._element("think", [reasoning])
-        return segments + self._tag("response") + _texts(message)
+        return [*segments, self._tag("response"), *_texts(message)]
 
-    def _notice(self, kind: str, text: str) -> list[Segment]:
+    def _notice(self, kind: str, text: str) -> _Segments:
         return [*self._element("message", [text], role="system", type=kind), self._end]
 
-    def _element(self, tag: str, body: Sequence[Segment], **attributes: str) -> list[Segment]:
-        return [*self._tag(tag, **attributes), *body, self._close, tag, self._sep]
+    def _element(self, tag: str, body: _Segments, **attributes: str) -> _Segments:
+        return [self._tag(tag, **attributes), *body, (self._close, tag, self._sep)]
 
-    def _tag(self, tag: str, **attributes: str) -> list[Segment]:
-        segments: list[Segment] = [self._open, tag]
+    def _tag(self, tag: str, **attributes: str) -> Markup:
+        segments: Markup = (self._open, tag)
         for key, value in attributes.items():
             segments += (f" {key}", '="', value.replace("&", "&amp;").replace('"', "&quot;"), '"')
-        segments.append(self._sep)
-        return segments
+        return (*segments, self._sep)
 
 
-def _texts(message: JsonObject) -> list[Segment]:
+def _texts(message: JsonObject) -> _Segments:
     return [part["text"] for part in as_parts(message["content"])]
 
 

@@ -10,8 +10,8 @@ from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 
 from warmroute.errors import RequestError, SetupError
 from warmroute.prompt.chat import Chat, Traits
-from warmroute.prompt.encoder import Encoded
-from warmroute.prompt.renderers.base import Format, Segment, encoded
+from warmroute.prompt.encoder import Encoded, Segment
+from warmroute.prompt.renderers.base import Format
 from warmroute.request import JsonObject
 
 _FIRST_WITH_REASONING = 13
@@ -35,7 +35,7 @@ class MistralFormat(Format):
             request: Any = ChatCompletionRequest.from_openai(
                 messages, tools, chat.continue_final_message, reasoning_effort=effort
             )
-            return encoded(self._tokenizer.encode_chat_completion(request).tokens)
+            return Encoded.of(self._tokenizer.encode_chat_completion(request).tokens)
         except (KeyboardInterrupt, SystemExit):
             raise
         except BaseException as error:  # a panic in tiktoken's Rust code is no Exception

@@ -11,7 +11,7 @@ from warmroute.prompt.encoder import Encoded
 from warmroute.prompt.files import first_line
 from warmroute.prompt.formats.own_tokenizer import load_own_tokenizer, source_digest
 from warmroute.prompt.renderers import kimi_k3
-from warmroute.prompt.renderers.base import Format, encoded
+from warmroute.prompt.renderers.base import Format
 from warmroute.request import JsonObject
 from warmroute.settings import RenderSettings
 
@@ -93,7 +93,7 @@ class RemoteCodeFormat(Format):
             ids = ids["input_ids"]
         if not isinstance(ids, list) or not all(type(id_) is int and 0 <= id_ < self._size for id_ in ids):
             raise RequestError("The model's own renderer gave ids outside its vocabulary.", param="messages")
-        return encoded(ids)
+        return Encoded.of(ids)
 
     def unbilled_tokens(self, chat: Chat) -> int:
         return kimi_k3.OPENER_TOKENS if self._is_k3 and chat.add_generation_prompt else 0

@@ -9,9 +9,9 @@ from msgspec.structs import replace
 from warmroute.errors import RequestError
 from warmroute.prompt.chat import Chat, Traits
 from warmroute.prompt.content import as_parts, text_part
-from warmroute.prompt.encoder import Encoded, PromptEncoder
+from warmroute.prompt.encoder import Encoded, PromptEncoder, Segment
 from warmroute.prompt.jinja.template import ChatTemplate, Rendered
-from warmroute.prompt.renderers.base import Format, Segment
+from warmroute.prompt.renderers.base import Format
 from warmroute.prompt.vocabulary import Vocabulary
 from warmroute.request import JsonObject
 
