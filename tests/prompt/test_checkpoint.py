@@ -9,20 +9,15 @@ import pytest
 from tokenizers import Tokenizer, processors
 
 from tests.support.models import TINY_TEMPLATE, tiny_model
+from tests.support.rendering import checkpoint_for
 from warmroute.errors import SetupError
-from warmroute.prompt.checkpoint import load_checkpoint
-from warmroute.settings import RenderSettings
 
 LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 2104556\n"
 
 
-def load(model, **settings):
-    return load_checkpoint(RenderSettings(model=str(model), **settings))
-
-
 def refusal(model, **settings):
     with pytest.raises(SetupError) as caught:
-        load(model, **settings)
+        checkpoint_for(model, **settings)
     assert "\n" not in str(caught.value)
     return str(caught.value)
 
@@ -46,7 +41,9 @@ def edit_tokenizer(folder, change):
 )
 def test_stop_ids_are_the_union_of_all_sources(tmp_path, config, generation, expected):
     assert (
-        load(tiny_model(tmp_path, config=config, files={"generation_config.json": generation})).stop_ids
+        checkpoint_for(
+            tiny_model(tmp_path, config=config, files={"generation_config.json": generation})
+        ).stop_ids
         == expected
     )
 
@@ -69,9 +66,11 @@ def test_a_bad_stop_id_is_refused_with_its_file_and_key(tmp_path, value, file, k
 
 def test_the_tokenizers_stop_token(tmp_path):
     as_object = {"eos_token": {"__type": "AddedToken", "content": "<|endoftext|>"}}
-    assert load(tiny_model(tmp_path, tokenizer_config=as_object)).stop_ids == (0, 2)
+    assert checkpoint_for(tiny_model(tmp_path, tokenizer_config=as_object)).stop_ids == (0, 2)
     assert (
-        load(tiny_model(tmp_path, tokenizer_config={"eos_token": None}, config={"eos_token_id": []})).stop_ids
+        checkpoint_for(
+            tiny_model(tmp_path, tokenizer_config={"eos_token": None}, config={"eos_token_id": []})
+        ).stop_ids
         == ()
     )
     assert "eos_token '</s>' is not in the vocabulary" in refusal(
@@ -81,17 +80,17 @@ def test_the_tokenizers_stop_token(tmp_path):
 
 def test_where_templates_come_from(tmp_path):
     named = [{"name": "default", "template": "A"}, {"name": "tool_use", "template": "B"}]
-    assert load(tiny_model(tmp_path, template=None)).templates == {}
-    assert load(tiny_model(tmp_path, template=None, tokenizer_config={"chat_template": "A"})).templates == {
-        "default": "A"
-    }
+    assert checkpoint_for(tiny_model(tmp_path, template=None)).templates == {}
+    assert checkpoint_for(
+        tiny_model(tmp_path, template=None, tokenizer_config={"chat_template": "A"})
+    ).templates == {"default": "A"}
     in_list = tiny_model(tmp_path, template=None, tokenizer_config={"chat_template": named})
-    assert load(in_list).templates == {"default": "A", "tool_use": "B"}
+    assert checkpoint_for(in_list).templates == {"default": "A", "tool_use": "B"}
     (tmp_path / "chat_template.json").write_text('{"chat_template": "P"}')
-    assert load(tmp_path).processor_template == "P"
+    assert checkpoint_for(tmp_path).processor_template == "P"
     files = {"additional_chat_templates/rag.jinja": "D"}
     in_files = tiny_model(tmp_path, template="C", tokenizer_config={"chat_template": named}, files=files)
-    assert load(in_files).templates == {"default": "C", "rag": "D"}
+    assert checkpoint_for(in_files).templates == {"default": "C", "rag": "D"}
 
 
 @pytest.mark.parametrize(
@@ -110,7 +109,7 @@ def test_where_templates_come_from(tmp_path):
     ],
 )
 def test_context_length(tmp_path, config, expected):
-    assert load(tiny_model(tmp_path, config=config)).context_tokens == expected
+    assert checkpoint_for(tiny_model(tmp_path, config=config)).context_tokens == expected
 
 
 def test_added_and_special_tokens_agree_with_transformers(tmp_path):
@@ -120,7 +119,7 @@ def test_added_and_special_tokens_agree_with_transformers(tmp_path):
     declared["692"] = {"content": "<|late|>", "special": True, "normalized": False}
     overrides = {"added_tokens_decoder": declared, "bos_token": "hello", "add_bos_token": True}
     folder = tiny_model(tmp_path, tokenizer_config=overrides, config={"vocab_size": 700})
-    ours, theirs = load(folder), AutoTokenizer.from_pretrained(folder)
+    ours, theirs = checkpoint_for(folder), AutoTokenizer.from_pretrained(folder)
     text = "Othello<|im_end|>\n <|late|> x"
     assert ours.special_tokens == theirs.special_tokens_map
     assert [*ours.vocabulary.prefix_ids, *ours.vocabulary.encode(text)] == theirs.encode(text)
@@ -133,7 +132,7 @@ def test_what_the_post_processor_adds_is_kept_apart(tmp_path):
     tokenizer.enable_truncation(3)
     tokenizer.enable_padding(length=9)
     tokenizer.save(str(tmp_path / "tokenizer.json"))
-    vocabulary = load(tmp_path).vocabulary
+    vocabulary = checkpoint_for(tmp_path).vocabulary
     assert (vocabulary.prefix_ids, vocabulary.encode("hello world again"), vocabulary.suffix_ids) == (
         (0,),
         expected,
@@ -143,7 +142,7 @@ def test_what_the_post_processor_adds_is_kept_apart(tmp_path):
 
 def test_no_id_lies_outside_the_models_vocabulary(tmp_path):
     declared = {"added_tokens_decoder": {"692": {"content": "<image>", "special": True}}}
-    vocabulary = load(tiny_model(tmp_path, tokenizer_config=declared)).vocabulary
+    vocabulary = checkpoint_for(tiny_model(tmp_path, tokenizer_config=declared)).vocabulary
     assert max(vocabulary.encode("<image>")) < vocabulary.size == 692
     assert vocabulary.dropped_tokens == {"<image>"}
     assert "another model's tokenizer" in refusal(tiny_model(tmp_path, config={"vocab_size": 600}))
@@ -151,14 +150,14 @@ def test_no_id_lies_outside_the_models_vocabulary(tmp_path):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_files_as_people_save_them(tmp_path, encoding):
-    original = load(tiny_model(tmp_path / "original"))
+    original = checkpoint_for(tiny_model(tmp_path / "original"))
     folder = tiny_model(tmp_path / "saved again")
     for path in folder.iterdir():
         text = path.read_text("utf-8")
         if path.suffix == ".json":
             text = json.dumps(json.loads(text), indent="\t", sort_keys=True, ensure_ascii=False)
         path.write_text(text, encoding, newline="\r\n")
-    saved = load(folder)
+    saved = checkpoint_for(folder)
     assert saved.vocabulary.fingerprint == original.vocabulary.fingerprint
     assert (saved.templates, saved.stop_ids) == ({"default": TINY_TEMPLATE}, (2,))
 
@@ -174,9 +173,9 @@ def as_an_older_release_wrote_it(definition):
 
 def test_the_fingerprint_is_stable(tmp_path):
     """Routers and workers of different releases compare it, so the value itself is pinned."""
-    assert load(tiny_model(tmp_path)).vocabulary.fingerprint[:16] == "4c1384a1fc88d3a9"
+    assert checkpoint_for(tiny_model(tmp_path)).vocabulary.fingerprint[:16] == "4c1384a1fc88d3a9"
     assert (
-        load(edit_tokenizer(tmp_path, as_an_older_release_wrote_it)).vocabulary.fingerprint[:16]
+        checkpoint_for(edit_tokenizer(tmp_path, as_an_older_release_wrote_it)).vocabulary.fingerprint[:16]
         == "4c1384a1fc88d3a9"
     )
 
@@ -193,15 +192,15 @@ def test_the_fingerprint_is_stable(tmp_path):
     ],
 )
 def test_the_fingerprint_follows_all_that_decides_ids(tmp_path, change):
-    before = load(tiny_model(tmp_path)).vocabulary.fingerprint
-    assert load(edit_tokenizer(tmp_path, change)).vocabulary.fingerprint != before
+    before = checkpoint_for(tiny_model(tmp_path)).vocabulary.fingerprint
+    assert checkpoint_for(edit_tokenizer(tmp_path, change)).vocabulary.fingerprint != before
 
 
 def test_the_tokenizer_may_come_from_another_folder_or_file(tmp_path):
     model = tiny_model(tmp_path / "model", config={"vocab_size": 800, "eos_token_id": 1})
     other = tiny_model(tmp_path / "other", words=["tangerine"], template="T")
     for tokenizer in (other, other / "tokenizer.json"):
-        checkpoint = load(model, tokenizer=str(tokenizer))
+        checkpoint = checkpoint_for(model, tokenizer=str(tokenizer))
         assert len(checkpoint.vocabulary.encode(" tangerine")) == 1
         assert (checkpoint.templates, checkpoint.stop_ids) == ({"default": "T"}, (1, 2))
 
@@ -296,10 +295,10 @@ def hub(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("model", ["maker/model", "maker/mirrored"])
 def test_a_hub_model_loads_and_then_loads_offline(hub, model, monkeypatch):
-    expected = load(hub.folder).vocabulary.fingerprint
+    expected = checkpoint_for(hub.folder).vocabulary.fingerprint
     for offline in (False, True):
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", offline)
-        checkpoint = load(model)
+        checkpoint = checkpoint_for(model)
         assert (checkpoint.vocabulary.fingerprint, checkpoint.stop_ids) == (expected, (0, 2))
     assert "cannot be downloaded" in refusal("maker/other")
 

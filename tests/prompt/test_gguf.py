@@ -9,14 +9,9 @@ from tokenizers import Tokenizer
 
 from tests.support.awkward_text import awkward_text
 from tests.support.models import TINY_MARKERS, TINY_SPECIAL_TOKENS, tiny_model
+from tests.support.rendering import checkpoint_for
 from warmroute.errors import SetupError
-from warmroute.prompt.checkpoint import load_checkpoint
 from warmroute.prompt.formats.gguf_header import read_header
-from warmroute.settings import RenderSettings
-
-
-def load(model, **settings):
-    return load_checkpoint(RenderSettings(model=str(model), **settings))
 
 
 def write(path, keys, *, architecture="llama", endianness=gguf.GGUFEndian.LITTLE):
@@ -58,7 +53,7 @@ def test_the_header_reads_as_the_gguf_package_reads_it(tmp_path, endianness):
 
 
 def test_ids_equal_those_of_the_tokenizer_it_was_made_from(tmp_path):
-    vocabulary = load(tiny_gguf(tmp_path)).vocabulary
+    vocabulary = checkpoint_for(tiny_gguf(tmp_path)).vocabulary
     reference = Tokenizer.from_file(str(tmp_path / "tiny/tokenizer.json"))
     rng = random.Random(5)
     for _ in range(100):
@@ -70,7 +65,7 @@ def test_ids_equal_those_of_the_tokenizer_it_was_made_from(tmp_path):
 
 def test_merges_go_by_rank_and_never_by_longest_match(tmp_path):
     keys = ggml(model="gpt2", pre="gpt-2", tokens=["a", "b", "c", "ab", "bc"], merges=["b c", "a b"])
-    assert load(write(tmp_path / "ranked.gguf", keys)).vocabulary.encode("abc") == [0, 4]
+    assert checkpoint_for(write(tmp_path / "ranked.gguf", keys)).vocabulary.encode("abc") == [0, 4]
 
 
 @pytest.mark.parametrize(
@@ -79,7 +74,7 @@ def test_merges_go_by_rank_and_never_by_longest_match(tmp_path):
 )
 def test_the_gpt_4o_pattern_splits_at_a_capital_where_llama_3s_does_not(tmp_path, pre, expected):
     keys = ggml(model="gpt2", pre=pre, tokens=["a", "B", "aB"], merges=["a B"])
-    assert load(write(tmp_path / "cased.gguf", keys)).vocabulary.encode("aB") == expected
+    assert checkpoint_for(write(tmp_path / "cased.gguf", keys)).vocabulary.encode("aB") == expected
 
 
 @pytest.mark.parametrize(
@@ -91,7 +86,7 @@ def test_sentence_piece_merges_by_score_and_falls_back_on_bytes(tmp_path, archit
     keys = ggml(
         model="llama", tokens=tokens, scores=scores, token_type=[2, 3, 3, 6, *[1] * 5], bos_token_id=1
     )
-    vocabulary = load(write(tmp_path / "pieces.gguf", keys, architecture=architecture)).vocabulary
+    vocabulary = checkpoint_for(write(tmp_path / "pieces.gguf", keys, architecture=architecture)).vocabulary
     assert vocabulary.encode("ab<|end|> ab") == expected
     assert (vocabulary.encode("a!"), vocabulary.decode([6, 3]), vocabulary.prefix_ids) == ([6, 3], "a!", (1,))
 
@@ -112,7 +107,7 @@ def test_templates_stop_ids_and_a_bos_of_zero(tmp_path):
         eot_token_id=0,
         eom_token_id=4,
     )
-    checkpoint = load(path)
+    checkpoint = checkpoint_for(path)
     assert checkpoint.templates == {"default": "A", "tool_use": "B"}
     assert (checkpoint.stop_ids, checkpoint.context_tokens, checkpoint.vocabulary.prefix_ids) == (
         (0, 2, 4),
@@ -124,8 +119,8 @@ def test_templates_stop_ids_and_a_bos_of_zero(tmp_path):
 
 def test_another_tokenizer_serves_a_gguf_whose_own_is_refused(tmp_path):
     path = tiny_gguf(tmp_path, pre="new", eot_token_id=1)
-    checkpoint = load(path, tokenizer=str(tmp_path / "tiny"))
-    assert checkpoint.vocabulary.fingerprint == load(tmp_path / "tiny").vocabulary.fingerprint
+    checkpoint = checkpoint_for(path, tokenizer=str(tmp_path / "tiny"))
+    assert checkpoint.vocabulary.fingerprint == checkpoint_for(tmp_path / "tiny").vocabulary.fingerprint
     assert checkpoint.stop_ids == (1, 2)
 
 
@@ -146,7 +141,7 @@ def test_another_tokenizer_serves_a_gguf_whose_own_is_refused(tmp_path):
 )
 def test_what_cannot_be_exact_is_refused_by_name(tmp_path, keys, cause):
     with pytest.raises(SetupError, match=cause):
-        load(tiny_gguf(tmp_path, **keys))
+        checkpoint_for(tiny_gguf(tmp_path, **keys))
 
 
 def test_a_file_cut_anywhere_in_its_header_is_called_truncated(tmp_path):
@@ -155,7 +150,7 @@ def test_a_file_cut_anywhere_in_its_header_is_called_truncated(tmp_path):
     for length in (*range(130), *range(130, len(whole), 997), len(whole) - 1):
         path.write_bytes(whole[:length])
         with pytest.raises(SetupError, match="is truncated"):
-            load(path)
+            checkpoint_for(path)
 
 
 def test_a_garbled_header_is_refused_or_read_but_never_crashes(tmp_path):
@@ -165,7 +160,7 @@ def test_a_garbled_header_is_refused_or_read_but_never_crashes(tmp_path):
         at = rng.choice([rng.randrange(240), len(whole) - rng.randrange(1, 50)])
         path.write_bytes(whole[:at] + bytes([rng.choice([0, 9, 255])]) + whole[at + 1 :])
         try:
-            load(path)
+            checkpoint_for(path)
         except SetupError as error:
             refusals.add(str(error))
     assert len(refusals) > 3

@@ -6,6 +6,7 @@ import pytest
 from tests.support.models import shared_model
 from tests.support.rendering import (
     IMAGE,
+    TINY_K3,
     TOOL,
     assistant,
     call,
@@ -28,16 +29,6 @@ from warmroute.request import PromptMode
 
 # The reference drops a developer message and fails on an orphaned result; images go to the worker.
 DEPARTURES = {"unknown_role_dropped", "error_result_without_name", "image_placeholder"}
-MARKERS = ("<|open|>", "<|close|>", "<|sep|>", "<|end_of_msg|>")
-TINY_K3 = {
-    "template": None,
-    "config": {"model_type": "kimi_k3", "vocab_size": None},
-    "tokenizer_config": {
-        "added_tokens_decoder": {
-            str(692 + at): {"content": text, "special": False} for at, text in enumerate(MARKERS)
-        }
-    },
-}
 
 
 @pytest.fixture

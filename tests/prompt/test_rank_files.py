@@ -3,19 +3,14 @@ import json
 
 import pytest
 
+from tests.support.rendering import checkpoint_for
 from warmroute.errors import SetupError
-from warmroute.prompt.checkpoint import load_checkpoint
 from warmroute.prompt.encoder import PromptEncoder
-from warmroute.settings import RenderSettings
 
 TOKENS = [*(bytes([byte]) for byte in range(256)), b"bc", b"ab", b" a", b"  "]
 SPELLED = [base64.b64encode(token).decode() for token in TOKENS]
 LINES = [f"{token} {rank}" for rank, token in enumerate(SPELLED)]
 CONTROLS = {"260": {"content": "[EOS]", "special": True}, "262": {"content": "<|open|>"}}
-
-
-def load(folder):
-    return load_checkpoint(RenderSettings(model=str(folder)))
 
 
 def kimi_folder(folder, *, lines=LINES, model_type="kimi_k3", controls=CONTROLS, **saving):
@@ -28,7 +23,7 @@ def kimi_folder(folder, *, lines=LINES, model_type="kimi_k3", controls=CONTROLS,
 
 
 def test_a_kimi_folder(tmp_path):
-    checkpoint = load(kimi_folder(tmp_path))
+    checkpoint = checkpoint_for(kimi_folder(tmp_path))
     vocabulary = checkpoint.vocabulary
     assert vocabulary.encode("abc<|open|><|reserved_token_261|>") == [97, 256, 262, 261]
     assert (vocabulary.size, checkpoint.stop_ids) == (260 + 256, (260,))
@@ -36,7 +31,7 @@ def test_a_kimi_folder(tmp_path):
     assert [vocabulary.token_text(id_) for id_ in (258, 10, 260, 9999)] == ["Ġa", "Ċ", "[EOS]", ""]
     assert [vocabulary.token_id(text) for text in ("Ġa", "[EOS]", "世")] == [258, 260, None]
     saved_again = kimi_folder(tmp_path, lines=[*reversed(LINES), ""], encoding="utf-8-sig", newline="\r\n")
-    assert load(saved_again).vocabulary.fingerprint == vocabulary.fingerprint
+    assert checkpoint_for(saved_again).vocabulary.fingerprint == vocabulary.fingerprint
 
 
 @pytest.mark.parametrize(
@@ -50,7 +45,7 @@ def test_a_kimi_folder(tmp_path):
     ids=["at the limit", "twice over it", "whitespace", "the count starts again in each window"],
 )
 def test_kimi_cuts_long_text(tmp_path, text, cuts):
-    vocabulary = load(kimi_folder(tmp_path)).vocabulary
+    vocabulary = checkpoint_for(kimi_folder(tmp_path)).vocabulary
     assert vocabulary.forced_cuts(text) == cuts
     encoder = PromptEncoder(vocabulary, frozenset(), cache_bytes=1 << 20, fast=True)
     assert encoder.encode_segments([text]).ids.tolist() == vocabulary.encode(text)
@@ -69,14 +64,14 @@ def test_kimi_cuts_long_text(tmp_path, text, cuts):
 )
 def test_what_cannot_be_exact_is_refused(tmp_path, folder, cause):
     with pytest.raises(SetupError, match=cause):
-        load(kimi_folder(tmp_path, **folder))
+        checkpoint_for(kimi_folder(tmp_path, **folder))
 
 
 def test_a_tekken_file_puts_its_control_tokens_first(tmp_path):
     config = {"pattern": r"\S+|\s+", "default_num_special_tokens": 30, "default_vocab_size": 30 + 257}
     vocab = [{"rank": rank, "token_bytes": token} for rank, token in enumerate(SPELLED)]
     (tmp_path / "tekken.json").write_text(json.dumps({"config": config, "vocab": vocab}))
-    checkpoint = load(tmp_path)
+    checkpoint = checkpoint_for(tmp_path)
     vocabulary = checkpoint.vocabulary
     assert (checkpoint.special_tokens, checkpoint.stop_ids) == (
         {"bos_token": "<s>", "eos_token": "</s>"},
@@ -86,4 +81,4 @@ def test_a_tekken_file_puts_its_control_tokens_first(tmp_path):
     assert (vocabulary.prefix_ids, vocabulary.size) == ((1,), 287)
     (tmp_path / "tekken.json").write_text(json.dumps({"vocab": vocab}))
     with pytest.raises(SetupError, match="is not a Tekken file"):
-        load(tmp_path)
+        checkpoint_for(tmp_path)

@@ -10,6 +10,7 @@ from pathlib import Path
 from tests.support.models import shared_model, tiny_model
 from tests.support.shared import shared_path
 from warmroute.api import chat
+from warmroute.prompt.checkpoint import load_checkpoint
 from warmroute.prompt.renderer import load_renderer
 from warmroute.settings import RenderSettings
 
@@ -24,6 +25,16 @@ TOOL = {
             "properties": {"path": {"type": "string", "description": "Which file."}},
             "required": ["path"],
         },
+    },
+}
+_K3_MARKERS = ("<|open|>", "<|close|>", "<|sep|>", "<|end_of_msg|>")
+TINY_K3 = {  # arguments for `tiny_model`
+    "template": None,
+    "config": {"model_type": "kimi_k3", "vocab_size": None},
+    "tokenizer_config": {
+        "added_tokens_decoder": {
+            str(692 + at): {"content": text, "special": False} for at, text in enumerate(_K3_MARKERS)
+        }
     },
 }
 
@@ -77,6 +88,10 @@ def render_text(renderer, *messages, **fields):
 def added_ids(renderer, ids):
     added = {token.id for text, token in renderer.checkpoint.vocabulary.added_tokens.items() if text.strip()}
     return [id_ for id_ in ids if id_ in added]
+
+
+def checkpoint_for(model, **settings):
+    return load_checkpoint(RenderSettings(model=str(model), **settings))
 
 
 def renderer_for(folder, **settings):
