@@ -14,6 +14,7 @@ from warmroute.reply import Chunk, WorkerUsage
 Events = list[tuple[bytes, Chunk]]  # each event's JSON as the worker wrote it, and decoded
 
 _MAX_EVENT_BYTES = 512 << 20  # prompt_logprobs of a long prompt come as one body
+_NEWLINE = ord("\n")  # `in` finds a number several times as fast as a bytes object
 _decode_chunk = msgspec.json.Decoder(Chunk).decode
 
 
@@ -91,7 +92,7 @@ class Exchange:
     def on_body(self, status: int, data: bytes) -> None:
         if self._outcome.done():
             return
-        if status != 200 or self._on_events is None or b"\n" not in data:
+        if status != 200 or self._on_events is None or _NEWLINE not in data:
             self._pending += data
             if len(self._pending) > _MAX_EVENT_BYTES:
                 self._break("sent an endless reply")
@@ -100,7 +101,8 @@ class Exchange:
             data = bytes(self._pending) + data
             self._pending.clear()
         lines = data.split(b"\n")
-        self._pending += lines.pop()
+        if rest := lines.pop():
+            self._pending += rest
         events: Events = []
         ending = self._read(lines, events)
         try:
@@ -145,7 +147,7 @@ class Exchange:
     def _read(self, lines: list[bytes], events: Events) -> WorkerUsage | Exception | None:
         """Add the lines' chunks to `events`, and return the reply's ending if they hold it."""
         for line in lines:
-            if not line.startswith(b"data:"):
+            if not line or line[:5] != b"data:":
                 continue
             payload = line[5:].strip()
             try:

@@ -31,11 +31,14 @@ class Delivery:
 
     def feed(self, events: Events, first_index: int) -> None:
         stream, feed = self._stream, self._encoder.feed
-        if stream is not None:
+        if stream is not None and not stream.is_open:
             stream.open()
-        pieces = [feed(payload, chunk, first_index) for payload, chunk in events]
+        if len(events) == 1:  # as nearly always, and a comprehension costs a frame
+            data = feed(*events[0], first_index)
+        else:
+            data = b"".join([feed(payload, chunk, first_index) for payload, chunk in events])
         if stream is not None:
-            stream.write(b"".join(pieces))
+            stream.write(data)
 
     def start_over(self) -> None:
         """Forget a whole reply's events, none of which the client has seen."""

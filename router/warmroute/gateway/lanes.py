@@ -52,6 +52,10 @@ class Lanes:
                 del self._quick_sizes[next(iter(self._quick_sizes))]
         return result
 
+    async def run_if_huge(self, size_bytes: int, work: Callable[[], _Result]) -> _Result:
+        """For work that takes under a millisecond at the usual sizes."""
+        return await self.run(size_bytes, work) if size_bytes > _USUAL_BYTES else work()
+
     def close(self) -> None:
         for lane in (self._usual, self._huge):
             lane.shutdown(wait=False, cancel_futures=True)

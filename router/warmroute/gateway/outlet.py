@@ -36,6 +36,7 @@ class EventStream:
         start: Callable[[], bytes],
         keep_alive: Callable[[], bytes],
     ) -> None:
+        self.is_open = False
         self._visit = visit
         self._settings = settings
         self._start = start
@@ -51,12 +52,9 @@ class EventStream:
         self._last_read = (0, visit.now_s())  # how many bytes the client had taken, and when
         self._timer = self._next_tick()
 
-    @property
-    def is_open(self) -> bool:
-        return self._opening is not None
-
     def open(self) -> None:
-        if self._opening is None:
+        if not self.is_open:
+            self.is_open = True
             self._early.append(self._start())
             self._opening = asyncio.create_task(self._send_headers())
 

@@ -109,7 +109,7 @@ async def detokenize_ids(gateway: Gateway, visit: Visit) -> web.StreamResponse:
 
 async def read_json(gateway: Gateway, visit: Visit) -> JsonObject:
     raw = await gateway.intake.read(visit)
-    body, visit.body_repairs = decode_body(raw)
+    body, visit.body_repairs = await gateway.lanes.run_if_huge(len(raw), lambda: decode_body(raw))
     visit.opening = opening_of(raw)
     visit.brings_template = bool(body.get("chat_template"))
     return body
