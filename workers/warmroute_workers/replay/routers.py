@@ -34,9 +34,6 @@ class Fleet(Protocol):
     clock: Clock
     engines: list[Engine]
 
-    @property
-    def finished(self) -> bool: ...
-
     def send(self, flight: Flight, worker: int) -> None: ...
 
     def refuse(self, flight: Flight, retry_after_s: float) -> None: ...
@@ -70,13 +67,12 @@ class SchedulerRouter:
         self._fleet = fleet
         self._clock = fleet.clock
         self._random = Random(seed)
-        self._tick_is_due = False
+        self._tick_is_due = self._scrape_is_due = False
         self._reports_due: set[Scheduler] = set()
         for scheduler in self.schedulers:
             for number, engine in enumerate(fleet.engines):
                 index = CacheIndex("replay", engine.block_tokens, engine.pool.usable_blocks + 1, True)
                 scheduler.add_target(str(number), None, index)
-        self._clock.at(0.0, self._scrape)
 
     def submit(self, flight: Flight) -> None:
         scheduler = self._random.choice(self.schedulers)
@@ -88,6 +84,7 @@ class SchedulerRouter:
             if lease is not None:
                 self._act(scheduler, flight, lease)
         self._keep_ticking()
+        self._scrape_later()
 
     def note_progress(self, started: Sequence[EngineRequest], finished: Sequence[EngineRequest]) -> None:
         now = self._clock.now
@@ -145,7 +142,14 @@ class SchedulerRouter:
                     target, self._clock.now, running=running, waiting=waiting, kv_usage=engine.kv_usage
                 )
             self._report_soon(scheduler)
-        if not self._fleet.finished:
+        self._scrape_is_due = False
+        # An idle fleet has nothing to report, and a trace may have gaps of days.
+        if self._tick_is_due or any(t.inflight for each in self.schedulers for t in each.targets):
+            self._scrape_later()
+
+    def _scrape_later(self) -> None:
+        if not self._scrape_is_due:
+            self._scrape_is_due = True
             self._clock.at(self._clock.now + _SCRAPE_INTERVAL_S, self._scrape)
 
     def _report_soon(self, reporter: Scheduler) -> None:

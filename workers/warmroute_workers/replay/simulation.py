@@ -9,7 +9,7 @@ from warmroute_workers.replay.rivals import RIVALS, FleetFacts
 from warmroute_workers.replay.routers import Flight, RivalRouter, SchedulerRouter
 from warmroute_workers.replay.summary import Summary, Timing, summarize
 from warmroute_workers.replay.virtual import Clock, VirtualWorker
-from warmroute_workers.replay.workload import Conversation, TracePrefix, Turn, count_turns, first_starts
+from warmroute_workers.replay.workload import Conversation, TracePrefix, Turn, first_starts
 from warmroute_workers.sim.block_pool import CacheEvent
 from warmroute_workers.sim.engine import Engine, EngineRequest, Step
 from warmroute_workers.sim.step_times import StepTimes
@@ -70,16 +70,11 @@ class Simulation:
             for number, engine in enumerate(self.engines)
         ]
         self._unstarted = deque(conversations)
-        self._turn_count = count_turns(conversations)
         self._events: deque[tuple[float, int, list[CacheEvent]]] = deque()
         self._reply_key = _FIRST_REPLY_KEY
         self._refusals = 0
         self._ended_at = 0.0
         self._on_answer: Callable[[], None] | None = None
-
-    @property
-    def finished(self) -> bool:
-        return len(self.timings) == self._turn_count
 
     def run(self, on_answer: Callable[[], None] | None = None) -> Summary:
         self._on_answer = on_answer
