@@ -33,6 +33,9 @@ lint: .venv/installed-dev ## style, types and the import rules
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+bench: .venv/installed-dev ## the router's own cost beside smg and vllm-router, which it installs
+	$(BIN)/python -m tests.benchmarks.overhead $(ARGS)
+
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' \
 		|| { echo "warmroute needs Python 3.11 or later; name one, as in: make run PYTHON=python3.12"; exit 1; }

@@ -13,7 +13,7 @@ from tests.support.shared import REPOSITORY, SHARED
 
 PARTS = ("requests", "chunks", "stalls", "routing")
 # Benchmarks of single parts, which print further rows of the second table.
-ROUTING_BENCHMARKS = ()
+ROUTING_BENCHMARKS = ("choice", "index")
 _PAGE = REPOSITORY / "docs/benchmarks.md"
 _TABLES = re.compile(r"(?<=<!-- measured -->\n).*(?=\n<!-- end of measured -->)", re.DOTALL)
 
@@ -55,4 +55,5 @@ def _rows_of(name):
     return [line for line in lines if line.startswith("| ") and not re.match(r"(?i)\| (what|-)", line)]
 
 
-main()
+if __name__ == "__main__":
+    main()

@@ -2,16 +2,20 @@
 
 import asyncio
 import json
+import multiprocessing
 import statistics
 import time
+from concurrent.futures import ProcessPoolExecutor
 from itertools import pairwise
+from types import SimpleNamespace
 
 import aiohttp
 
 from tests.benchmarks.overhead.contenders import OURS
 from tests.benchmarks.overhead.workloads import CHAT
 
-_SETTLE_S = 0.03  # for the work that follows a reply: KV events, metrics and the log
+_SETTLE_S = 0.06  # for the work that follows a reply: KV events, metrics and the log
+_LEAD_S, _QUIET_S = 3, 2
 
 
 def session():
@@ -67,13 +71,12 @@ async def token_gaps_ms(client, contender, stream_bodies, cold_bodies):
             async for _ in response.content.iter_any():
                 times.append(time.monotonic())
 
+    # Another process sends them, since this one must read its clock as each token comes.
+    flooder = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+    flood = flooder.submit(_flood, contender.url, cold_bodies, time.monotonic() + _LEAD_S + _QUIET_S)
+    flooder.shutdown(wait=False)
     streams = [asyncio.create_task(follow(*each)) for each in zip(stream_bodies, arrivals, strict=True)]
-    await asyncio.sleep(0.5)
-    quiet_from = time.monotonic()
-    await asyncio.sleep(2)
-    busy_from = time.monotonic()
-    await asyncio.gather(*(post(client, contender, CHAT, body) for body in cold_bodies))
-    busy_until = time.monotonic()
+    busy_from, busy_until = await asyncio.wrap_future(flood)
     assert not any(stream.done() for stream in streams), "a stream ended before the cold prompts did"
     for stream in streams:
         stream.cancel()
@@ -83,4 +86,19 @@ async def token_gaps_ms(client, contender, stream_bodies, cold_bodies):
         gaps = [b - a for times in arrivals for a, b in pairwise(times) if start < b <= end]
         return statistics.quantiles(gaps, n=100)[-1] * 1e3
 
-    return p99_ms(busy_from, busy_until), p99_ms(quiet_from, busy_from)
+    return p99_ms(busy_from, busy_until), p99_ms(busy_from - _QUIET_S, busy_from)
+
+
+def _flood(url, bodies, start_at):
+    """Sends them all at that time. Returns when it began, and when the last was answered."""
+
+    async def send():
+        async with session() as client:
+            await asyncio.sleep(start_at - time.monotonic())
+            began = time.monotonic()
+            await asyncio.gather(
+                *(post(client, SimpleNamespace(name=OURS, url=url), CHAT, b) for b in bodies)
+            )
+            return began, time.monotonic()
+
+    return asyncio.run(send())

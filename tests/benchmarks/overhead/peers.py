@@ -1,4 +1,4 @@
-"""The other routers, each installed into an environment of its own."""
+"""The other routers and the load generator, each installed into an environment of its own."""
 
 import os
 import subprocess
@@ -8,6 +8,7 @@ from pathlib import Path
 REQUIREMENTS = {
     "smg": ("smg==1.13.0", "smg-grpc-proto==0.4.28"),
     "vllm-router": ("vllm-router==0.1.17",),
+    "aiperf": ("aiperf==0.13.0",),
 }
 
 
