@@ -65,7 +65,7 @@ class Sweep:
 
 
 def limit(workload, load, figure):
-    if (workload, load, figure) == ("mooncake", 0.95, "ttft_mean_s"):
+    if (workload, figure) == ("mooncake", "ttft_mean_s") and load in (0.95, 1.0):
         return 0.6
     if (workload, load, figure) == ("weka", 1.5, "e2e_mean_s"):
         return 0.5

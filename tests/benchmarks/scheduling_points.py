@@ -24,7 +24,8 @@ _SATURATING_RIVALS = ("lmetric", "llmd_blend")
 
 def loads(workload):
     """Shares of the best rival's top rate; for WEKA, live conversations as a share of the KV memory."""
-    return (0.5, 0.8, 1.1, 1.5) if workload == "weka" else (0.4, 0.8, 0.95, 1.1)
+    special = {"weka": (0.5, 0.8, 1.1, 1.5), "mooncake": (0.4, 0.8, 0.95, 1.0, 1.1)}
+    return special.get(workload, (0.4, 0.8, 0.95, 1.1))
 
 
 def step_times(seed):

@@ -9,11 +9,13 @@ _STEP_TOKENS = 4096
 # A target gets its next prompt this long before it is expected to run dry.
 _LEAD_S = 0.1
 # Cold work is held back only if at least this share of what it would evict is wanted again soon.
-_LIVE_SHARE = 0.4
-_SPARE_SHARE = 0.2
+_LIVE_SHARE = 0.25
+_SPARE_SHARE = 0.05
+# Memory is kept through a pause of up to this many times what a usual prompt takes to recompute.
+HORIZON_FACTOR = 10.0
 # A job waits for memory up to this many times as long as its victims would take to recompute.
-_PATIENCE = 500.0
-_COLD_SHARE = 0.3
+_PATIENCE = 3000.0
+_COLD_SHARE = 0.35
 
 
 def is_open(target: Target, now: float) -> bool:
@@ -40,5 +42,7 @@ def patience_s(demand: Demand, cost: Cost, pauses: Pauses, prefill_share: float,
     if prefill_share <= _SPARE_SHARE or new_tokens <= _COLD_SHARE * prompt_tokens or not demand.job.priority:
         return 0.0
     evicted = cost.target.evicted_tokens(new_tokens)
-    live_share = cost.target.memory.wanted_part(evicted, pauses.resume_chance, now) / new_tokens
+    live_share = (
+        cost.target.memory.wanted_part(evicted, pauses.resume_chance, now, demand.visit.tip) / new_tokens
+    )
     return _PATIENCE * cost.prefill_s * (live_share - _LIVE_SHARE) * (prefill_share - _SPARE_SHARE)

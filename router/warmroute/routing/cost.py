@@ -12,12 +12,14 @@ from warmroute.routing.speeds import DECODE_DOUBLING_TOKENS, FleetSpeeds, prefil
 from warmroute.routing.target import Target
 
 # A second of prefill costs each running request, and each queued one per target, this much.
-_STALL_WEIGHT = 0.15
+_STALL_WEIGHT = 0.05
 _QUEUE_WEIGHT = 0.5
-_DECODE_WEIGHT = 0.3
+_DECODE_WEIGHT = 0.15
 _EVICTION_WEIGHT = 1.0
 # Computing again what another target holds also doubles its memory, so it counts this much more.
 _RECOMPUTE_WEIGHT = 1.0
+# Estimates are too rough to give up a whole prompt's cache for a smaller gain than this.
+_MOVE_S = 0.1
 _CROWDING_WEIGHT = 0.1
 # Loading a token from a slower tier, as a share of computing it.
 _OFFLOAD_SHARE = 0.2
@@ -70,6 +72,8 @@ class CostModel:
             wanted = target.memory.wanted_part(evicted, return_chance, now) if evicted else 0.0
             eviction_s = _EVICTION_WEIGHT * token_s * wanted
             at_home = has_home and cached_tokens == best_cached
+            if has_home and not at_home:
+                delay_s += _MOVE_S * (best_cached - max(cached_tokens, common_tokens)) / prompt_tokens
             crowding_s = 0.0 if at_home else crowding_unit_s * self._crowding(target)
             total_s = wait_s + prefill_s + delay_s + decode_s + eviction_s + crowding_s
             if at_home and not batch:

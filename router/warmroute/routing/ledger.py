@@ -20,6 +20,11 @@ class Ledger:
         if job.max_tokens is not None and job.max_tokens < output_tokens:
             output_tokens = job.max_tokens
         visit = self.lineage.enter(job.prefix.keys(self.lineage.block_tokens), now)
+        if (common := visit.common) is not None:
+            # Siblings that come while their start is first computed gain nothing from copies of it.
+            work = prefill_work(0, common.end * self.lineage.block_tokens)
+            if now - common.first_seen_at < work * self.speeds.prefill.unit_s:
+                visit.common = None
         return Demand(job, now, visit, output_tokens)
 
     def abandon(self, demand: Demand, now: float) -> None:

@@ -43,6 +43,7 @@ class Span(Struct, eq=False):
     children: dict[int, "Span"] = {}
     copies: dict[object, Copy] = {}
     users: int = 0
+    first_seen_at: float = 0.0
     idle_since: float = 0.0
     # A fading count of the prompts that came this way, as of visit number `counted_at`.
     visits: float = 0.0
@@ -95,7 +96,7 @@ class Lineage:
                 common, share = span, span.visits / self._visits
         known_tokens = span.end * self.block_tokens
         if span.end < length:
-            span = self._extend(span, keys)
+            span = self._extend(span, keys, now)
         return Visit(span, known_tokens, common, share)
 
     def leave(self, span: Span, now: float) -> None:
@@ -143,6 +144,7 @@ class Lineage:
             span.history_from if span.history_from < at else _NEVER,
             children={span.keys[length]: span},
             users=span.users,
+            first_seen_at=span.first_seen_at,
             idle_since=span.idle_since,
             visits=span.visits,
             counted_at=span.counted_at,
@@ -155,13 +157,13 @@ class Lineage:
         span.parent, span.start, span.keys = head, at, span.keys[length:]
         return head
 
-    def _extend(self, span: Span, keys: Sequence[int]) -> Span:
+    def _extend(self, span: Span, keys: Sequence[int], now: float) -> Span:
         self._blocks += len(keys) - span.end
         if span.parent is not None and not span.children and span.users == 1:
             span.history_from = min(span.history_from, span.end)
             span.keys, span.end = keys[span.start :], len(keys)
             return span
-        leaf = Span(span, span.end, len(keys), keys[span.end :], span.history_from)
+        leaf = Span(span, span.end, len(keys), keys[span.end :], span.history_from, first_seen_at=now)
         leaf.users, leaf.visits, leaf.counted_at = 1, 1.0, self._visit_count
         span.children[keys[span.end]] = leaf
         return leaf

@@ -68,15 +68,26 @@ class Memory:
                     self.idle_tokens += copy.tokens
             span = span.parent
 
-    def wanted_part(self, tokens: int, chance: Callable[[float], float], now: float) -> float:
-        """Of the `tokens` idle longest, how many are wanted again, given the chance at each age."""
+    def wanted_part(
+        self, tokens: int, chance: Callable[[float], float], now: float, spared: Span | None = None
+    ) -> float:
+        """Of the `tokens` idle longest, how many are wanted again, given the chance at each age.
+
+        What lies on the path to `spared` is passed over, since a job does not evict its own hit.
+        """
+        own_tokens: dict[Cohort, int] = {}
+        while spared is not None:
+            if (copy := spared.copies.get(self)) and copy.cohort and not copy.holders:
+                own_tokens[copy.cohort] = own_tokens.get(copy.cohort, 0) + copy.tokens
+            spared = spared.parent
         wanted = 0.0
         for cohort in self._cohorts:
-            if cohort.tokens >= tokens:
+            evictable = cohort.tokens - own_tokens.get(cohort, 0) if own_tokens else cohort.tokens
+            if evictable >= tokens:
                 return wanted + tokens * chance(now - cohort.freed_at)
-            if cohort.tokens:
-                wanted += cohort.tokens * chance(now - cohort.freed_at)
-                tokens -= cohort.tokens
+            if evictable > 0:
+                wanted += evictable * chance(now - cohort.freed_at)
+                tokens -= evictable
         return wanted
 
     def limit_idle(self, tokens: int) -> None:

@@ -7,7 +7,7 @@ from warmroute.routing.job import Demand, Job
 
 # A job that takes a second longer to prefill ranks as if it had come this much later. So short and cached
 # prompts go first, and a long one is passed only for a while.
-_SIZE_WEIGHT = 10.0
+_SIZE_WEIGHT = 20.0
 
 
 class WaitQueue:

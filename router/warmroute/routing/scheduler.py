@@ -186,6 +186,8 @@ class Scheduler:
         if now >= self._expire_at:
             self._expire_at = now + 0.25
             self._peers.expire(now)
+            ledger = self._ledger
+            ledger.lineage.pauses.set_horizon(admission.HORIZON_FACTOR * ledger.speeds.cold_prompt_s)
             for target in self._targets:
                 target.refresh(now)
 

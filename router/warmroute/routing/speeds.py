@@ -82,9 +82,15 @@ class FleetSpeeds:
         self.prefill = FleetSpeed(2e-5)
         self.decode = FleetSpeed(6.5e-3)
         self.output_tokens = 256.0
+        self._prompt_tokens = 0.0
         self._replies = 0
         self._prefill_s = 0.0
         self._prefill_at = 0.0
+
+    @property
+    def cold_prompt_s(self) -> float:
+        """What a prompt of the mean length takes with nothing cached."""
+        return prefill_work(0, int(self._prompt_tokens)) * self.prefill.unit_s
 
     def prefilling_targets(self, now: float) -> float:
         """How many targets were computing prompts, on average over the last minute or so."""
@@ -94,6 +100,8 @@ class FleetSpeeds:
         self._prefill_s = self.prefilling_targets(now) * _BUSY_WINDOW_S + seconds
         self._prefill_at = now
 
-    def observe_output(self, tokens: int) -> None:
+    def observe_reply(self, prompt_tokens: int, output_tokens: int) -> None:
         self._replies += 1
-        self.output_tokens += (tokens - self.output_tokens) / min(self._replies, 200)
+        window = min(self._replies, 200)
+        self._prompt_tokens += (prompt_tokens - self._prompt_tokens) / window
+        self.output_tokens += (output_tokens - self.output_tokens) / window

@@ -137,7 +137,7 @@ class Target:
         self.prefill_work = self.prefill_work - charge.work if self.prefilling else 0.0
 
     def _learn_decode(self, charge: Charge, elapsed_s: float, output_tokens: int) -> None:
-        self._fleet.observe_output(output_tokens)
+        self._fleet.observe_reply(charge.prompt_tokens, output_tokens)
         if output_tokens > 1:
             stalled_s = self._prefill_clock_s - charge.prefill_clock_s
             context_tokens = (charge.context_tokens + self.context_tokens) / 2
