@@ -57,6 +57,10 @@ def test_only_the_templates_own_control_strings_are_markup(source, text, literal
         "{{ {'items': 1}['items'] }}{{ {'strip': 2}.strip }}"
         "{{ messages[0].get('x', 3) }}{{ text.split(sep='x') }}",
         "{% for loop_ in 'ab' %}{{ loop.previtem }}{{ loop.nextitem }}{{ loop.length }}{% endfor %}",
+        "{% for n in [1, 2, 3] %}{{ loop.previtem }}{{ loop.nextitem }}{{ loop.first }}{{ loop.last }}"
+        "{{ loop.revindex }}{{ loop['last'] }}{{ loop.cycle(1, 2) }}{{ loop.changed(n > 1) }}{% endfor %}",
+        "{% for n in [1, 2, 3] if n != 3 %}{{ loop.last }}{{ loop.length }}{% else %}none{% endfor %}",
+        "{% for n in [[[]], []] recursive %}{{ loop.depth }}{{ loop.last }}{{ loop(n) }}{% endfor %}",
         "{% macro m(a, b=2) %}{{ a }}{{ b }}{{ caller() }}{% endmacro %}"
         "{% for _ in 'a' %}{% call m(1) %}c{% endcall %}{% endfor %}",
         "{{ [1e21, 1e-7, 1.0, 10**30, none, (1,), {1: '\\x7f\\x00'}] | tojson }}"

@@ -16,6 +16,7 @@ from jinja2.compiler import CodeGenerator, Frame, optimizeconst
 from jinja2.runtime import Context, Macro, Undefined
 from jinja2.utils import Namespace
 
+from warmroute.prompt.jinja.loops import ListLoop, new_loop
 from warmroute.prompt.jinja.sandbox import Sandbox, tojson
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
@@ -43,15 +44,22 @@ class _Namespace(Namespace):
 
 
 class _InliningGenerator(CodeGenerator):
+    def visit_Template(self, node: nodes.Template, frame: Frame | None = None) -> None:
+        super().visit_Template(node, frame)
+        self.writeline("LoopContext, ListLoop, PlainNamespace = environment.runtime")
+
     @optimizeconst
     def visit_Getattr(self, node: nodes.Getattr, frame: Frame) -> None:
         name = node.attr
         usual = f"environment.getattr(it, {name!r})"
         if name in _LOOP_FIELDS and isinstance(node.node, nodes.Name) and node.node.name == "loop":
-            self._branch(node.node, frame, f"it.{name}", "LoopContext", usual)
+            self._branch(node.node, frame, f"it.{name}", "ListLoop", usual)
         elif name in _DICT_ATTRIBUTES:
             super().visit_Getattr(node, frame)
         else:
+            if not name.startswith("_"):
+                is_set = f"type(it) is PlainNamespace and {name!r} in it.__dict__"
+                usual = f"(it.__dict__[{name!r}] if {is_set} else {usual})"
             self._branch(node.node, frame, self._item(name), "dict", usual)
 
     @optimizeconst
@@ -100,6 +108,7 @@ class _InliningGenerator(CodeGenerator):
 
 class InliningSandbox(Sandbox):
     code_generator_class = _InliningGenerator
+    runtime = (new_loop, ListLoop, _Namespace)
 
     def __init__(self) -> None:
         super().__init__()
@@ -107,19 +116,12 @@ class InliningSandbox(Sandbox):
         self.filters["tojson"] = _tojson
         self.globals["namespace"] = _Namespace
 
-    def getattr(self, obj: Any, attribute: str) -> Any:
-        if type(obj) is _Namespace and attribute[0] != "_":
-            value = obj.__dict__.get(attribute)
-            if type(value) in (bool, int, str, list):
-                return value
-        return super().getattr(obj, attribute)
-
     def call(self, context: Context, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if type(callee) is not Macro:
+        if type(callee) is not Macro and callee is not _Namespace:
             return super().call(context, callee, *args, **kwargs)
         kwargs.pop("_loop_vars", None)
         kwargs.pop("_block_vars", None)
-        return callee(context.eval_ctx, *args, **kwargs)
+        return callee(*args, **kwargs) if callee is _Namespace else callee(context.eval_ctx, *args, **kwargs)
 
     def vetted_method(self, context: Context, obj: Any, name: str) -> Callable[..., Any]:
         return partial(self.call, context, self.getattr(obj, name))

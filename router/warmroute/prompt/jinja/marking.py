@@ -25,6 +25,10 @@ def compile_marked(
     """`marked_variables` will hold marked text when the template is rendered: bos_token, for one."""
 
     def unmarked(value: Any) -> Any:
+        if (
+            type(value) is str and controls.mark[0] not in value
+        ):  # one character is found far sooner than the mark
+            return value
         if isinstance(value, list):
             return [unmarked(item) for item in value]
         return controls.unmarked(value) if isinstance(value, str) else value
