@@ -16,12 +16,12 @@ class TimeShare:
         self._queue = asyncio.Lock()
 
     async def next_turn(self) -> None:
-        """Call it when nothing is left. The turn is as long as the wait, or a busy loop would starve it."""
+        """Call it when nothing is left. A turn lasts as long as the loop worked, or it would starve."""
         async with self._queue:
             if self.left_s <= 0:
-                paused_at = time.monotonic()
+                before_s = time.thread_time()
                 await asyncio.sleep(0)
-                self.left_s = min(max(time.monotonic() - paused_at, _SHORTEST_TURN_S), _LONGEST_TURN_S)
+                self.left_s = min(max(time.thread_time() - before_s, _SHORTEST_TURN_S), _LONGEST_TURN_S)
 
 
 _shares: WeakKeyDictionary[asyncio.AbstractEventLoop, TimeShare] = WeakKeyDictionary()

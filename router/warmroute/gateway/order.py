@@ -7,7 +7,7 @@ from warmroute.gateway.access import Tenant
 from warmroute.gateway.catalog import Catalog
 from warmroute.gateway.pool import Pool
 from warmroute.request import Conversation, JsonObject, Prompt, PromptMode, Request, WorkerRoute
-from warmroute.routing.keys import root_key
+from warmroute.routing.keys import TokenPrefix, root_key
 from warmroute.routing.scheduler import Job
 
 _TOLERATED_REPAIRS = ("unknown_", "skipped_")
@@ -25,6 +25,7 @@ class Order(msgspec.Struct, kw_only=True):
     pool: Pool
     adapter: str | None
     salt: str | None
+    first_prefix: TokenPrefix | None = None
 
     @property
     def conversation(self) -> Conversation | None:
@@ -70,16 +71,20 @@ class Order(msgspec.Struct, kw_only=True):
         context_tokens = self.pool.context_tokens
         return (cap is None or cap > 0) and (context_tokens is None or len(prompt.ids) < context_tokens)
 
+    def hash_blocks(self) -> None:
+        """Do now, in the thread that rendered, what the scheduler would do on the event loop."""
+        self.first_prefix = self._prefix(self.prompts[0])
+        for target in self.pool.scheduler.targets[:1]:
+            self.first_prefix.keys(target.index.block_tokens)
+
     def job(
         self, prompt: Prompt, max_tokens: int | None, excluded: set[str], only: frozenset[str] | None
     ) -> Job:
-        pool = self.pool
-        root = root_key(pool.name, self.adapter, self.salt)
         if self.adapter is not None:
-            holders = pool.fleet.adapters.get(self.adapter, frozenset())
+            holders = self.pool.fleet.adapters.get(self.adapter, frozenset())
             only = holders if only is None else holders & only
         return Job(
-            prefix=pool.keys.prefix(root, prompt.ids, exact=prompt.mode is PromptMode.IDS),
+            prefix=(prompt is self.prompts[0] and self.first_prefix) or self._prefix(prompt),
             max_tokens=max_tokens,
             choice_count=self.request.choice_count,
             priority=self.tenant.priority_for(self.request.priority),
@@ -111,6 +116,10 @@ class Order(msgspec.Struct, kw_only=True):
             return [encoded]
         before, after = _ID_FIELDS[request.route]
         return [encoded[:-1], before, prompt.ids_json, after]
+
+    def _prefix(self, prompt: Prompt) -> TokenPrefix:
+        root = root_key(self.pool.name, self.adapter, self.salt)
+        return self.pool.keys.prefix(root, prompt.ids, exact=prompt.mode is PromptMode.IDS)
 
 
 def place_order(request: Request, tenant: Tenant, catalog: Catalog) -> Order:

@@ -34,7 +34,9 @@ async def answer(
 
     def prepare() -> tuple[_Call, Order]:
         call = parse()
-        return call, render(gateway, visit, call.request)
+        order = render(gateway, visit, call.request)
+        order.hash_blocks()
+        return call, order
 
     call, order = await gateway.lanes.run(visit.work_bytes, prepare, visit.opening)
     order.check_fit()

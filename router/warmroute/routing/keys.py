@@ -66,7 +66,10 @@ class TokenPrefix:
 
 
 class KeyCache:
-    """Remembers keys a span of blocks at a time, so that what a turn repeats costs one digest a span."""
+    """Remembers keys a span of blocks at a time, so that what a turn repeats costs one digest a span.
+
+    Threads may share it: each step on the table is atomic, and a lost entry is only computed again.
+    """
 
     def __init__(self, max_bytes: int = 24 << 20) -> None:
         self._max_spans = max_bytes // _SPAN_BYTES
@@ -88,11 +91,8 @@ class KeyCache:
 
     def _span_keys(self, parent: int, span: memoryview, block_tokens: int) -> array[int]:
         digest = xxh3_64_intdigest(span, parent ^ block_tokens)
-        keys = self._spans.get(digest)
-        if keys is not None:
-            self._spans.move_to_end(digest)
-            return keys
-        keys = self._spans[digest] = chain_keys(parent, bytes(span), block_tokens)
+        keys = self._spans.pop(digest, None) or chain_keys(parent, bytes(span), block_tokens)
+        self._spans[digest] = keys
         if len(self._spans) > self._max_spans:
             self._spans.popitem(last=False)
         return keys
