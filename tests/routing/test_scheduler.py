@@ -18,9 +18,12 @@ def scaled(factor):
     return StepTimes(**{name: factor * s for name, s in msgspec.structs.asdict(StepTimes()).items()})
 
 
-@pytest.mark.parametrize("workers", [4, 16])
-def test_a_shared_system_prompt_attracts_nobody_and_conversations_stay(workers):
+@pytest.mark.parametrize("earlier_requests", [0, 200])
+@pytest.mark.parametrize("workers", [2, 4, 16])
+def test_a_shared_system_prompt_attracts_nobody_and_conversations_stay(workers, earlier_requests):
     desk, conversations = Desk(workers), range(2, 2 + 10 * workers)
+    for _ in range(earlier_requests):
+        desk.ask(prompt(300))
     homes = [desk.ask(prompt(SYSTEM, (22_000, each))) for each in conversations]
     counts = Counter(homes)
     assert len(counts) == workers

@@ -18,7 +18,7 @@ _DECODE_WEIGHT = 0.15
 _EVICTION_WEIGHT = 1.0
 # Computing again what another target holds also doubles its memory, so it counts this much more.
 _RECOMPUTE_WEIGHT = 1.0
-# Estimates are too rough to give up a whole prompt's cache for a smaller gain than this.
+# Estimates are too rough to give up a conversation's cache for a smaller gain than this.
 _MOVE_S = 0.1
 _CROWDING_WEIGHT = 0.1
 # Loading a token from a slower tier, as a share of computing it.
@@ -42,6 +42,7 @@ class CostModel:
         best_cached = max(cached)
         common_tokens, free_tokens = self._common_tokens(demand)
         has_home = best_cached > common_tokens
+        move_s = _MOVE_S if has_home and not demand.visit.has_many_siblings else 0.0
         least_work = prefill_work(max(best_cached, free_tokens), prompt_tokens)
         fleet_unit_s = self._speeds.prefill.unit_s
         crowding_unit_s = _CROWDING_WEIGHT * least_work * fleet_unit_s
@@ -72,8 +73,8 @@ class CostModel:
             wanted = target.memory.wanted_part(evicted, return_chance, now) if evicted else 0.0
             eviction_s = _EVICTION_WEIGHT * token_s * wanted
             at_home = has_home and cached_tokens == best_cached
-            if has_home and not at_home:
-                delay_s += _MOVE_S * (best_cached - max(cached_tokens, common_tokens)) / prompt_tokens
+            if move_s and not at_home:
+                delay_s += move_s * (best_cached - max(cached_tokens, common_tokens)) / prompt_tokens
             crowding_s = 0.0 if at_home else crowding_unit_s * self._crowding(target)
             total_s = wait_s + prefill_s + delay_s + decode_s + eviction_s + crowding_s
             if at_home and not batch:

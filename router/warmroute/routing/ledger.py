@@ -20,7 +20,7 @@ class Ledger:
         if job.max_tokens is not None and job.max_tokens < output_tokens:
             output_tokens = job.max_tokens
         visit = self.lineage.enter(job.prefix.keys(self.lineage.block_tokens), now)
-        if (common := visit.common) is not None:
+        if (common := visit.common) is not None and not common.idle_since:
             # Siblings that come while their start is first computed gain nothing from copies of it.
             work = prefill_work(0, common.end * self.lineage.block_tokens)
             if now - common.first_seen_at < work * self.speeds.prefill.unit_s:

@@ -44,10 +44,11 @@ class Span(Struct, eq=False):
     copies: dict[object, Copy] = {}
     users: int = 0
     first_seen_at: float = 0.0
-    idle_since: float = 0.0
+    idle_since: float = 0.0  # zero until it has first been idle
     # A fading count of the prompts that came this way, as of visit number `counted_at`.
     visits: float = 0.0
     counted_at: int = 0
+    first_visit: int = 0
 
 
 class Visit(Struct):
@@ -57,6 +58,7 @@ class Visit(Struct):
     known_tokens: int  # how much of it earlier prompts had
     common: Span | None  # the end of a start that many unrelated prompts share
     common_share: float  # their share of recent prompts
+    has_many_siblings: bool  # several prompts part where it leaves the tree, so it is no next turn
 
 
 class Lineage:
@@ -69,7 +71,6 @@ class Lineage:
         self._max_blocks = 0
         self._target_count = 1
         self._fade = 0.0
-        self._visits = 0.0
         self._visit_count = 0
         self._next_refit = 0
 
@@ -83,21 +84,19 @@ class Lineage:
     def enter(self, keys: Sequence[int], now: float) -> Visit:
         """Adds a prompt and marks its path as in use until `leave`."""
         self._visit_count += 1
-        self._visits = self._visits * self._fade + 1
         if self._visit_count >= self._next_refit:
             self._refit(now)
-        span, common, share, length = self._root, None, 0.0, len(keys)
+        span, common, share, forks, length = self._root, None, 0.0, 0, len(keys)
         while span.end < length and (child := span.children.get(keys[span.end])):
             span = self._matching_part(child, keys)
             self._use(span, now)
             forks = len(span.children) + (span.end < length and keys[span.end] not in span.children)
-            popular = span.visits * self._target_count > 1.5 * self._visits
-            if forks > 2 and popular and span.end <= span.history_from:
-                common, share = span, span.visits / self._visits
+            if forks > 2 and span.end <= span.history_from and self._share(span) * self._target_count > 1.5:
+                common, share = span, self._share(span)
         known_tokens = span.end * self.block_tokens
         if span.end < length:
             span = self._extend(span, keys, now)
-        return Visit(span, known_tokens, common, share)
+        return Visit(span, known_tokens, common, share, forks > 2)
 
     def leave(self, span: Span, now: float) -> None:
         # Children go idle before their parents, so the longest idle span is always a leaf.
@@ -109,6 +108,11 @@ class Lineage:
             span = span.parent
         while self._idle and (self._blocks > self._max_blocks or len(self._idle) > _MAX_IDLE_SPANS):
             self._forget(self._idle.popitem(last=False)[0], now)
+
+    def _share(self, span: Span) -> float:
+        """Of recent prompts. Only those since its first count, so that a new system prompt soon spreads."""
+        prompts = self._visit_count - span.first_visit + 2  # one more, against chance
+        return span.visits * (1 - self._fade) / (1 - self._fade**prompts)
 
     def _use(self, span: Span, now: float) -> None:
         if not span.users:
@@ -148,6 +152,7 @@ class Lineage:
             idle_since=span.idle_since,
             visits=span.visits,
             counted_at=span.counted_at,
+            first_visit=span.first_visit,
         )
         for memory, copy in span.copies.items():
             tokens = min(copy.tokens, length * self.block_tokens)
@@ -164,7 +169,8 @@ class Lineage:
             span.keys, span.end = keys[span.start :], len(keys)
             return span
         leaf = Span(span, span.end, len(keys), keys[span.end :], span.history_from, first_seen_at=now)
-        leaf.users, leaf.visits, leaf.counted_at = 1, 1.0, self._visit_count
+        leaf.users, leaf.visits = 1, 1.0
+        leaf.counted_at = leaf.first_visit = self._visit_count
         span.children[keys[span.end]] = leaf
         return leaf
 
