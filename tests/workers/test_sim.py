@@ -73,7 +73,7 @@ def test_filler_encodes_back_to_its_own_tokens(cluster, tmp_path, vocabulary):
     [choice] = chat(cluster.add_worker(render={"model": str(model)}))["choices"]
     assert len(choice["token_ids"]) == REPLY_TOKENS + 1
     text = choice["message"]["content"]
-    assert load_renderer(settings).encoder.encode_continuation(text) == choice["token_ids"][:-1]
+    assert load_renderer(settings).encoder.encode_continuation(text).tolist() == choice["token_ids"][:-1]
 
 
 def test_filler_differs_with_the_first_id_of_a_long_prompt_and_with_the_choice(worker):

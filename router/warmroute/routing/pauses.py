@@ -69,6 +69,6 @@ class Pauses:
             at_risk[position] = outlasted + self._returned[position] + unknown[position] / 2 + 1
             outlasted += self._returned[position] + unknown[position]
         idle, resumed = self._idle_shares, self._resumed_shares
-        for position, tokens in enumerate(at_risk):
-            idle[position + 1] = idle[position] * (1 - self._returned[position] / tokens)
-            resumed[position + 1] = resumed[position] + idle[position] * self._resumed[position] / tokens
+        for position, watched in enumerate(at_risk):
+            idle[position + 1] = idle[position] * (1 - self._returned[position] / watched)
+            resumed[position + 1] = resumed[position] + idle[position] * self._resumed[position] / watched

@@ -42,7 +42,7 @@ class Token(msgspec.Struct, frozen=True, gc=False):
 class Writer:
     def __init__(self, renderer: Renderer, *, parses_reasoning: bool) -> None:
         self._vocabulary = renderer.checkpoint.vocabulary
-        self._encode = renderer.encoder.encode_continuation
+        self._encoder = renderer.encoder
         self._parses_reasoning = parses_reasoning
         self._can_think = _THINK in self._vocabulary.added_tokens
         self._end = Token(next(iter(renderer.stop_ids), 0), Kind.END)
@@ -111,6 +111,9 @@ class Writer:
     @property
     def _reasoning_kind(self) -> Kind:
         return Kind.REASONING if self._parses_reasoning else Kind.CONTENT
+
+    def _encode(self, text: str) -> list[int]:
+        return self._encoder.encode_continuation(text).tolist()
 
     def _next_word(self, context: "_Context") -> Token:
         words = (self._starts_line(context.last_id) and self._openers) or self._words
