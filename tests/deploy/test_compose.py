@@ -177,9 +177,14 @@ def check_the_gateway(gateway, routers):
         )
     )
     assert chat(gateway).json()["usage"]["prompt_tokens_details"]["cached_tokens"] > 0
+    wait_until(lambda: gateway.get("/admin/workers", admin).status == 200)
     assert [row["state"] for row in gateway.get("/admin/workers", admin).json()] == ["ready"] * 2
     for request_id in [chat(router).headers["x-request-id"] for router in routers]:
-        assert [gateway.get(f"/admin/requests/{request_id}", admin).status for _ in routers] == [200, 200]
+        path = f"/admin/requests/{request_id}"
+        wait_until(
+            lambda path=path: gateway.get(path, admin).status == 200
+        )  # each backend has its own checks
+        assert [gateway.get(path, admin).status for _ in routers] == [200, 200]
     assert gateway.get("/admin/requests/none", admin).status == 404
     assert [gateway.get(path).status for path in ("/status", "/status/page.js")] == [200, 200]
     assert len({gateway.get("/admin/status", admin).json()["started_unix_s"] for _ in range(4)}) == 1
