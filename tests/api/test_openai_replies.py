@@ -180,7 +180,6 @@ def test_whole_replies_are_merged_in_prompt_order():
             {"object": "list", "model": "w", "data": data, "usage": {"prompt_tokens": 2}}
         ).encode()
 
-    assert whole.usage_of(embedding(0.5)).prompt_tokens == 2
     body = whole.merge([embedding(0.5), embedding(0.25)], context(), Usage(4, 0))
     reply = openai_reading(body).embeddings.create(model="m", input=["a", "b"], encoding_format="float")
     assert [(entry.index, entry.embedding) for entry in reply.data] == [(0, [0.5]), (1, [0.25])]
@@ -189,10 +188,9 @@ def test_whole_replies_are_merged_in_prompt_order():
 
 @pytest.mark.parametrize("body", [b"<html>", b"[]", b"{}", b'{"choices": [{}]}'])
 def test_an_unreadable_whole_reply_is_the_workers_fault(body):
-    for read in (whole.usage_of, lambda body: whole.merge([body], context(), USAGE)):
-        with pytest.raises(RequestError) as caught:
-            read(body)
-        assert caught.value.fault is Fault.WORKER_FAILED
+    with pytest.raises(RequestError) as caught:
+        whole.merge([body], context(), USAGE)
+    assert caught.value.fault is Fault.WORKER_FAILED
 
 
 def test_a_model_entry_suits_both_sdks():

@@ -6,20 +6,8 @@ import msgspec
 
 from warmroute.api.dialect import ReplyContext
 from warmroute.api.wire import decode_reply, unreadable_reply, usage_object
-from warmroute.reply import Usage, WorkerUsage
+from warmroute.reply import Usage
 from warmroute.request import JsonObject
-
-
-class _Billed(msgspec.Struct):
-    usage: WorkerUsage
-
-
-def usage_of(body: bytes) -> WorkerUsage:
-    """The worker's own count. Raises RequestError if the body is not a reply."""
-    try:
-        return msgspec.json.decode(body, type=_Billed).usage
-    except (ValueError, RecursionError):
-        raise unreadable_reply() from None
 
 
 def merge(bodies: Sequence[bytes], context: ReplyContext, usage: Usage) -> bytes:
