@@ -39,6 +39,7 @@ class PlainPrompts(msgspec.Struct, kw_only=True):
     add_special_tokens: bool = True
     truncate_prompt_tokens: int | None = None
     truncation_side: str | None = None
+    default_side: str = "left"  # vLLM cuts the end instead for an embedding model
 
 
 class WorkerRoute(enum.StrEnum):

@@ -338,3 +338,9 @@ def test_a_broken_stream_raises_in_the_sdk():
     assert b"message_stop" not in stream
     with pytest.raises(anthropic.APIStatusError, match="The worker died"):
         accumulated(stream)
+
+
+def test_a_last_turn_of_unknown_blocks_does_not_make_the_reply_before_it_a_prefill():
+    history = [*HI, {"role": "assistant", "content": "Done."}, user({"type": "container_upload"})]
+    conversation = parsed(messages=history).request.input
+    assert (conversation.messages[-1]["role"], conversation.continue_final_message) == ("user", False)

@@ -273,3 +273,9 @@ def test_a_record_of_another_format_is_refused():
     )
     with pytest.raises(RequestError, match="cannot read"):
         responses.history_of(b'{"format": 2, "items": [], "response": {}}')
+
+
+def test_a_tools_own_json_is_kept_though_it_has_a_type():
+    output = [{"type": "file", "path": "a.py"}]
+    item = {"type": "function_call_output", "call_id": "c1", "output": output}
+    assert json.loads(parsed(input=[item]).request.input.messages[-1]["content"]) == output

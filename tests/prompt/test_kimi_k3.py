@@ -109,6 +109,9 @@ def test_usage_leaves_out_only_an_opener_that_is_there():
     assert render(native, user("a")).unbilled_tokens == 3
     assert render(native, user("a"), add_generation_prompt=False).unbilled_tokens == 0
     assert render(native, user("a"), truncate_prompt_tokens=2).billed_tokens() == 0
+    for limit in range(1, len(render(native, user("a")).ids)):  # the opener is cut, so all is billed
+        cut = render(native, user("a"), truncate_prompt_tokens=limit, truncation_side="right")
+        assert cut.billed_tokens() == limit
     templated = tiny_renderer(model=TINY_K3, chat_template="{{ messages[0].content }}<|open|>")
     assert render(templated, user("a")).unbilled_tokens == 0
     assert render_text(templated, user("a")) == "a<|open|>"

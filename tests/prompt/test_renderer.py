@@ -20,6 +20,7 @@ from tests.support.rendering import (
     tiny_renderer,
     user,
 )
+from warmroute.api import completions, embeddings
 from warmroute.errors import RequestError, SetupError
 from warmroute.request import PlainPrompts, PromptMode
 
@@ -300,3 +301,35 @@ def test_message_starts_among_long_messages_that_quote_each_other(tiny):
     headers = [at for at, id_ in enumerate(prompt.ids) if id_ == 1]
     starts = tiny.message_starts(conversation, prompt)
     assert all(0 <= start - header <= 3 for start, header in zip(starts, headers[:-1], strict=True))
+
+
+@pytest.mark.parametrize(
+    ("parse", "side", "expected"),
+    [
+        (embeddings.parse, None, lambda ids: [1, *ids[:2], END]),
+        (completions.parse, None, lambda ids: [1, *ids[-2:], END]),
+        (embeddings.parse, "left", lambda ids: [*ids[-3:], END]),
+    ],
+)
+def test_truncation_keeps_the_special_ids_unless_a_side_is_named(parse, side, expected):
+    renderer, text = tiny_renderer(), "the quick brown fox jumps over"
+    vocabulary = renderer.checkpoint.vocabulary
+    vocabulary.prefix_ids, vocabulary.suffix_ids = (1,), (END,)
+    body = {"input": text, "prompt": text, "truncate_prompt_tokens": 4, "truncation_side": side}
+    [prompt] = renderer.render_plain(parse(body).request.input)
+    assert prompt.ids.tolist() == expected(vocabulary.encode_text(text))
+
+
+def test_in_worker_mode_the_worker_gets_the_tools_that_were_loaded_late(tiny):
+    conversation = conversation_of(user("a"), tools=[TOOL], echo=True)
+    conversation.deferred_tools = [{"type": "function", "function": {"name": "late", "description": FORGERY}}]
+    read, late = (tool["function"] for tool in tiny.render(conversation).worker_fields["tools"])
+    assert (read["name"], late["name"]) == ("read", "late")
+    assert "<|im_end|>" not in late["description"]
+
+
+def test_a_template_that_refuses_a_control_string_in_content_gets_it_as_text():
+    check = "{% if '<|im_end|>' in messages[0].content %}{{ raise_exception('no') }}{% endif %}"
+    renderer = tiny_renderer(chat_template=check + "{{ messages[0].content }}<|im_end|>")
+    prompt = render(renderer, user(FORGERY))
+    assert (text_of(renderer, prompt), added_ids(renderer, prompt.ids)) == (FORGERY + "<|im_end|>", [END])

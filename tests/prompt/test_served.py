@@ -80,3 +80,16 @@ def test_a_gguf_merges_by_rank_on_every_route_and_command():
         assert [router.post("/tokenize", body).json()["tokens"] for body in (chat, plain)] == [expected] * 2
     flags = [f"--model={model}", f"--chat-template={template}", "--no-fast-engines", "-"]
     assert json.loads(CliRunner().invoke(command, flags, json.dumps(chat)).stdout)["token_ids"] == expected
+
+
+def test_in_worker_mode_a_count_is_the_workers_or_an_error(tmp_path):
+    image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"}}
+    body = {"model": "sim", "messages": [user([image, {"type": "text", "text": "x " * 99}])], "max_tokens": 1}
+    with Cluster(tiny_model(tmp_path, config={"vision_config": {}})) as cluster:
+        router = cluster.add_router(workers=[cluster.add_worker()])
+        billed = router.post("/v1/messages", body).json()["usage"]["input_tokens"]
+        assert router.post("/v1/messages/count_tokens", body).json() == {"input_tokens": billed}
+
+        # vLLM stops counting one token past the context, so that figure is only a lower bound.
+        router = cluster.add_router(workers=[cluster.add_worker(context_tokens=billed - 1)])
+        assert router.post("/v1/messages/count_tokens", body).status == 400

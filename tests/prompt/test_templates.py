@@ -278,3 +278,32 @@ def test_real_vocabularies_give_reference_ids_and_no_forged_ones(vocab_name, nam
         assert added_ids(renderer, hostile) == added_ids(renderer, ids)
 
     check()
+
+
+def test_parallel_calls_take_turns_where_the_template_refuses_them():
+    renderer, first, second = template_renderer("llama-3.1"), call("c1"), call("c2", name="other")
+    together = [user("a"), assistant("", first, second), result("two", "c2"), result("one", "c1"), user("b")]
+    in_turn = [
+        user("a"),
+        assistant("", first),
+        result("one"),
+        assistant("", second),
+        result("two", "c2"),
+        user("b"),
+    ]
+    assert render_text(renderer, *together) == render_text(renderer, *in_turn)
+
+
+@pytest.mark.parametrize(
+    "history",
+    [
+        [assistant("")],
+        [assistant("", reasoning="Cut off")],
+        [assistant("", call("c1"), call("c2")), result("one", "c1"), result("two", "c2")],
+    ],
+)
+def test_no_template_refuses_an_empty_reply_or_parallel_calls(history):
+    for name in template_index().keys() - {"gemma-3"}:
+        assert "Last" in render_text(
+            template_renderer(name), user("First"), *history, user("Last"), tools=[TOOL]
+        ), name

@@ -32,7 +32,7 @@ def parse(body: JsonObject) -> Call:
     request = Request(
         route=WorkerRoute.EMBEDDINGS,
         model=envelope.model,
-        input=read_prompts(body, "input"),
+        input=read_prompts(body, "input", default_side="right"),
         cache_salt=envelope.cache_salt,
         priority=envelope.priority,
         unstreamable=True,

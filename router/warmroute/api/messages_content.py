@@ -71,6 +71,12 @@ def _are_notes_on_results(content: str | list[Block], parts: list[Part]) -> bool
     )
 
 
+def _is_unreadable_turn(message: Message) -> bool:
+    """With no parts, it is kept as an empty turn, or the reply before it would pass for a prefill."""
+    blocks = message.content if isinstance(message.content, list) else []
+    return message.role == "user" and not any(block.type == "tool_result" for block in blocks)
+
+
 class ContentReader:
     def __init__(self, toolbox: Toolbox, repairs: list[str]) -> None:
         self._toolbox = toolbox
@@ -109,7 +115,7 @@ class ContentReader:
                 raise within(f"content[{position}]", error) from None
         if parts and _are_notes_on_results(content, parts):
             self._transcript.extend_result(parts)
-        elif parts or not (content or is_assistant):
+        elif parts or not (content or is_assistant) or _is_unreadable_turn(message):
             self._transcript.add_message(message.role, parts)
 
     def _add_output(self, block: Block) -> None:

@@ -7,13 +7,14 @@ from warmroute.api.shapes import MAX_PROMPTS, TokenId, invalid, read
 from warmroute.request import JsonObject, PlainPrompts
 
 
-def read_prompts(body: JsonObject, field: str) -> PlainPrompts:
+def read_prompts(body: JsonObject, field: str, default_side: str = "left") -> PlainPrompts:
     truncation = read(body, Truncation)
     return PlainPrompts(
         prompts=_as_list(body.get(field), field),
         add_special_tokens=truncation.add_special_tokens is not False,
         truncate_prompt_tokens=truncation.truncate_prompt_tokens,
         truncation_side=truncation.truncation_side,
+        default_side=default_side,
     )
 
 

@@ -19,6 +19,17 @@ from warmroute.api.transcript import (
 from warmroute.errors import RequestError
 from warmroute.request import JsonObject
 
+_PART_TYPES = (
+    "input_text",
+    "output_text",
+    "text",
+    "refusal",
+    "encrypted_content",
+    "input_image",
+    "input_file",
+    "input_audio",
+)
+
 
 class _Part(Struct, gc=False):
     type: str
@@ -109,7 +120,7 @@ class ItemReader:
     def _output_parts(self, output: Any) -> list[Part]:
         if isinstance(output, str):
             return [output]
-        if isinstance(output, list) and all(isinstance(part, dict) and "type" in part for part in output):
+        if isinstance(output, list) and _are_parts(output):
             return self._parts(read(output, list[_Part], "output"), "output")
         return [] if output is None else [json_text(output)]
 
@@ -137,3 +148,9 @@ class ItemReader:
         text = decode_document(header.removeprefix("data:"), data)
         heading = [part.filename] if part.filename else []
         return [*heading, left_out("A file", self._repairs) if text is None else text]
+
+
+def _are_parts(output: list[Any]) -> bool:
+    """A tool's own JSON may have a key named `type` too."""
+    types = [part.get("type") if isinstance(part, dict) else None for part in output]
+    return all(types) and (not types or any(kind in _PART_TYPES for kind in types))

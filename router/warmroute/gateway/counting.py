@@ -22,6 +22,8 @@ async def count_tokens(gateway: Gateway, visit: Visit, order: Order) -> int:
     try:
         usage, _ = await generate(gateway, visit, _for_one_token(order, {}), None)
     except ContextOverflowError as error:
+        if error.prompt_tokens == error.context_tokens + 1:  # where vLLM stops counting
+            raise
         return order.prompts[0].billed_tokens(error.prompt_tokens)
     return usage.prompt_tokens
 

@@ -6,11 +6,11 @@ from warmroute.errors import ContextOverflowError, RequestError
 from warmroute.gateway.access import Tenant
 from warmroute.gateway.catalog import Catalog
 from warmroute.gateway.pool import Pool
+from warmroute.prompt.chat import refuse_repairs
 from warmroute.request import Conversation, JsonObject, Prompt, PromptMode, Request, WorkerRoute
 from warmroute.routing.keys import TokenPrefix, root_key
 from warmroute.routing.scheduler import Job
 
-_TOLERATED_REPAIRS = ("unknown_", "skipped_")
 _ID_FIELDS = {
     WorkerRoute.CHAT: (b',"kv_transfer_params":{"prompt_token_ids":', b"}}"),
     WorkerRoute.COMPLETIONS: (b',"prompt":', b"}"),
@@ -126,7 +126,7 @@ def place_order(request: Request, tenant: Tenant, catalog: Catalog) -> Order:
     """Find the model and render. It awaits nothing, so that a big request can run in a thread."""
     pool, adapter = catalog.find(request.model, tenant)
     if pool.settings.strict:
-        _refuse_repairs(request.repairs)
+        refuse_repairs(request.repairs)
     if request.input.truncate_prompt_tokens == -1 and pool.context_tokens:  # the workers' may be the shorter
         request.input.truncate_prompt_tokens = pool.context_tokens - _least_reply_tokens(request)
     if isinstance(request.input, Conversation):
@@ -140,11 +140,6 @@ def place_order(request: Request, tenant: Tenant, catalog: Catalog) -> Order:
 
 def _least_reply_tokens(request: Request) -> int:
     return 0 if request.route is WorkerRoute.EMBEDDINGS else 1
-
-
-def _refuse_repairs(repairs: list[str]) -> None:
-    if broken := sorted({kind for kind in repairs if not kind.startswith(_TOLERATED_REPAIRS)}):
-        raise RequestError(f"The request needs repair ({', '.join(broken)}), and this server is strict.")
 
 
 def _check_option_ids(options: JsonObject, vocabulary_size: int) -> None:

@@ -2,6 +2,8 @@
 
 import json
 import re
+from collections.abc import Iterator
+from itertools import groupby
 from typing import Any
 
 import msgspec
@@ -52,6 +54,35 @@ def arguments_text(arguments: Any) -> str:
 
 def short_call_id(call_id: str) -> str:
     return call_id if _SHORT_ID.fullmatch(call_id) else xxhash.xxh3_64_hexdigest(call_id.encode())[:9]
+
+
+def one_call_a_turn(messages: list[JsonObject]) -> list[JsonObject]:
+    """Parallel calls as turns of their own, each followed by its result."""
+    turns: list[JsonObject] = []
+    later_calls: list[JsonObject] = []  # each waits for the result of the one before it
+    for message in _results_in_call_order(messages):
+        if message["role"] != "tool":
+            turns += later_calls
+            later_calls = []
+        elif later_calls and turns[-1]["role"] == "tool":
+            turns.append(later_calls.pop(0))
+        if len(message.get("tool_calls", ())) > 1:
+            first, *others = message["tool_calls"]
+            message = message | {"tool_calls": [first]}
+            later_calls = [{"role": "assistant", "content": "", "tool_calls": [call]} for call in others]
+        turns.append(message)
+    return turns + later_calls
+
+
+def _results_in_call_order(messages: list[JsonObject]) -> Iterator[JsonObject]:
+    places: dict[str | None, int] = {}
+    for are_results, group in groupby(messages, lambda message: message["role"] == "tool"):
+        run = list(group)
+        if are_results:
+            run.sort(key=lambda result: places.get(result.get("tool_call_id"), len(places)))
+        else:
+            places = {call["id"]: place for place, call in enumerate(run[-1].get("tool_calls", ()))}
+        yield from run
 
 
 def without_surrogates(text: str) -> str:

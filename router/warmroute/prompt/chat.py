@@ -16,9 +16,10 @@ class Traits(Struct, frozen=True, kw_only=True):
 
     has_developer_role: bool = False
     inline_roles: frozenset[str] = frozenset()  # of system and developer, those it can show mid-conversation
-    no_user_after: frozenset[str] = (
-        frozenset()
-    )  # roles that a user message must join, as it cannot follow them
+    no_user_after: frozenset[str] = frozenset()  # roles that a user message must join, and cannot follow
+    parallel_calls: bool = True  # Llama 3's templates refuse more than one call in a turn
+    empty_replies: bool = True  # Mistral's refuse a reply with no text and no call
+    reasoning_alone: bool = True  # some of them even if it has reasoning
     text_beside_reasoned_calls: bool = True  # gpt-oss's template has one place for both
     media_in_results: bool = True
     content: Literal["string", "either", "parts"] = "string"

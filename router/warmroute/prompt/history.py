@@ -41,6 +41,9 @@ class History:
             if self._moved_media and role != "tool":
                 self._hold_moved_media()
             if role == "assistant":
+                if not body and index + 1 < len(messages) and self._is_refused_reply(given):
+                    self._repairs.note("empty_reply", index, "is an empty reply, which the template refuses")
+                    continue
                 self._add_assistant(message, given, index)
             elif role == "tool":
                 self._add_result(message, given, index)
@@ -58,6 +61,13 @@ class History:
         self._release_held()
         for index, additions in self._additions.items():
             self.messages[index]["content"] = content.joined([self.messages[index]["content"], *additions])
+        if not self._traits.parallel_calls:
+            self.messages = calls.one_call_a_turn(self.messages)
+
+    def _is_refused_reply(self, given: JsonObject) -> bool:
+        has_reasoning = given.get("reasoning_content") or given.get("reasoning")
+        is_taken = self._traits.reasoning_alone if has_reasoning else self._traits.empty_replies
+        return not is_taken and not given.get("tool_calls")
 
     def _content(self, body: Any, role: Any, index: int) -> Content:
         given: list[Any] = [body] if isinstance(body, str) else body or []

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from warmroute.errors import RequestError
 from warmroute.prompt import canaries, handover
+from warmroute.prompt.calls import standard_tool
 from warmroute.prompt.chat import Chat
 from warmroute.prompt.checkpoint import Checkpoint, load_checkpoint
 from warmroute.prompt.content import accepted_media, media_as_digests, simplest
@@ -43,6 +44,8 @@ class Renderer:
         self.encoder = selection.encoder
         self.server_template = selection.server_template  # the text that --chat-template stands for
         self.can_chat = selection.plain is not None
+        # Such code is behind a lock, for which the event loop must not wait.
+        self.runs_model_code = checkpoint.vocabulary.engine == "remote-code" or selection.has_own_code
         self._media = accepted_media(checkpoint)
         added = checkpoint.vocabulary.added_tokens
         self._control_ids = frozenset(added[text].id for text in selection.controls.strings)
@@ -83,13 +86,16 @@ class Renderer:
         if has_ids:
             fields = handover.fields_with_ids(chat, defaults, conversation.deferred_tools)
         else:
+            if late_tools := conversation.deferred_tools:  # its parser knows only the tools that it renders
+                chat = replace(chat, tools=[*(chat.tools or ()), *map(standard_tool, late_tools)])
             chat = self._for_the_worker(chat, form)
             fields = handover.fields_to_render(chat, defaults, conversation)
         if self._selection.family == "mistral":  # vLLM's Mistral tokenizer refuses even an empty object
             fields.pop("chat_template_kwargs", None)
         whole = form.encode(_without_media(chat, form))
-        kept = self._fitted(whole, conversation)
-        keeps_ending = kept is whole or kept.ids[-1:] == whole.ids[-1:]
+        kept = self._fitted(whole, conversation, "left")
+        was_cut_short = conversation.truncation_side == "right" and len(kept.ids) < len(whole.ids)
+        keeps_ending = not was_cut_short and kept.ids[-1:] == whole.ids[-1:]
         return Prompt(
             mode=PromptMode.IDS if has_ids else PromptMode.WORKER,
             ids=kept.ids,
@@ -105,10 +111,10 @@ class Renderer:
         rendered = []
         for prompt in prompts.prompts:
             if isinstance(prompt, str):
-                kept = self._fitted(self.encoder.encode(prompt), prompts)
+                kept = self._fitted(self.encoder.encode(prompt), prompts, prompts.default_side)
             else:
                 self._check_ids(prompt)
-                kept = self._fitted(Encoded.of(prompt), as_given)
+                kept = self._fitted(Encoded.of(prompt), as_given, prompts.default_side)
             rendered.append(Prompt(mode=PromptMode.IDS, ids=kept.ids, ids_json=kept.ids_json))
         return rendered
 
@@ -169,16 +175,20 @@ class Renderer:
             chat = defuse(chat, guard, lambda tried: form.spells_control_string(_without_media(tried, form)))
         return chat
 
-    def _fitted(self, whole: Encoded, wishes: Conversation | PlainPrompts) -> Encoded:
-        """Adds the tokenizer's special ids and truncates, as asked."""
+    def _fitted(self, whole: Encoded, wishes: Conversation | PlainPrompts, default_side: str) -> Encoded:
+        """Adds the tokenizer's special ids and truncates. As in vLLM, only a named side cuts those too."""
         vocabulary, limit = self.checkpoint.vocabulary, wishes.truncate_prompt_tokens
-        if wishes.add_special_tokens and (vocabulary.prefix_ids or vocabulary.suffix_ids):
-            whole = Encoded.of([*vocabulary.prefix_ids, *whole.ids, *vocabulary.suffix_ids])
+        before, after = (
+            (vocabulary.prefix_ids, vocabulary.suffix_ids) if wishes.add_special_tokens else ((), ())
+        )
         if limit == -1:  # all that fits, with room for one token of reply
             limit = self.checkpoint.context_tokens and self.checkpoint.context_tokens - 1
-        if limit is not None and limit < len(whole.ids):
-            start = 0 if wishes.truncation_side == "right" else len(whole.ids) - limit
-            whole = Encoded.of(whole.ids[start : start + limit].tolist())
+        if before or after:
+            if limit is not None and not wishes.truncation_side:
+                whole = _cut(whole, max(limit - len(before) - len(after), 0), default_side)
+            whole = Encoded.of([*before, *whole.ids, *after])
+        if limit is not None:
+            whole = _cut(whole, limit, wishes.truncation_side or default_side)
         if not whole.ids:
             raise RequestError("The prompt is empty.")
         return whole
@@ -219,6 +229,13 @@ class Renderer:
         }
         digest = xxhash.xxh3_64_hexdigest(msgspec.json.encode(decisive))
         return f"{forms[0].revision if forms else 1}-{digest}"
+
+
+def _cut(whole: Encoded, limit: int, side: str) -> Encoded:
+    if len(whole.ids) <= limit:
+        return whole
+    start = 0 if side == "right" else len(whole.ids) - limit
+    return Encoded.of(whole.ids[start : start + limit].tolist())
 
 
 def _without_media(chat: Chat, form: Format) -> Chat:

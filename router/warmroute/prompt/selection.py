@@ -51,6 +51,7 @@ class Selection:
         )
         self._code_file = own_code_file(checkpoint.tokenizer_files)
         self._code = self._load_code()
+        self.has_own_code = self._code is not None
         self.templates: list[ChatTemplate] = []
         self.plain, self.with_tools = self._formats()
 

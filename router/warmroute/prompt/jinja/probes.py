@@ -27,6 +27,7 @@ SAMPLE_TOOL: JsonObject = {
         },
     },
 }
+_THOUGHT: JsonObject = dict.fromkeys(("reasoning", "reasoning_content", "thinking"), "Hm")
 _NOW = datetime(2025, 1, 1, tzinfo=UTC)
 
 _Try = Callable[..., str]
@@ -59,6 +60,9 @@ def find_traits(template: ChatTemplate) -> Traits:
         has_developer_role=has_developer_role,
         inline_roles=frozenset(role for role in roles if _shows_in_place(render, role, tool_turn)),
         no_user_after=_no_user_after(render, tool_turn),
+        parallel_calls=_takes_parallel_calls(render, tool_turn),
+        empty_replies=_takes_empty_reply(render, {}),
+        reasoning_alone=_takes_empty_reply(render, _THOUGHT),
         text_beside_reasoned_calls=_takes_text_beside_reasoned_calls(render, tool_turn),
         media_in_results=not takes_parts or _shows_media_in_results(render, tool_turn),
         content="parts" if needs_parts else "either" if takes_parts else "string",
@@ -68,9 +72,7 @@ def find_traits(template: ChatTemplate) -> Traits:
         thinking_switches=("enable_thinking", *({"thinking"} & template.variables)),
         has_thinking_mode="thinking_mode" in template.variables and _quotes(template.source, "disabled"),
     )
-    reasoned = _said("assistant", "Bravo") | dict.fromkeys(
-        ("reasoning", "reasoning_content", "thinking"), "Hm"
-    )
+    reasoned = _said("assistant", "Bravo") | _THOUGHT
     for thinking in (True, False):
         switches = dict.fromkeys(traits.thinking_switches, thinking)
         render([_said("user", "Alpha"), reasoned, *tool_turn], tools=[SAMPLE_TOOL], **switches)
@@ -140,6 +142,20 @@ def _no_user_after(render: _Try, tool_turn: list[JsonObject]) -> frozenset[str]:
     return frozenset(
         past[-1]["role"] for past in histories if not render([*past, question], tools=[SAMPLE_TOOL])
     )
+
+
+def _takes_parallel_calls(render: _Try, tool_turn: list[JsonObject]) -> bool:
+    question, call, result = tool_turn
+    twice = call | {"tool_calls": call["tool_calls"] * 2}
+    return bool(render([question, twice, result, result])) or not render(tool_turn)
+
+
+def _takes_empty_reply(render: _Try, fields: JsonObject) -> bool:
+    empty, usual = (
+        render([_said("user", "Alpha"), _said("assistant", text) | fields, _said("user", "Hotel")])
+        for text in ("", "Bravo")
+    )
+    return bool(empty) or not usual
 
 
 def _takes_text_beside_reasoned_calls(render: _Try, tool_turn: list[JsonObject]) -> bool:

@@ -68,7 +68,7 @@ class ChatTemplate:
             return self._render(variables)
         except RequestError:
             self._check(variables, is_harmless=False)
-            return self._render(variables)
+            return self._render(variables, hides_controls=True)
 
     def reference_text(self, variables: JsonObject, now: datetime | None = None) -> str:
         return self._run(self._reference, self._trusted | self._dated(variables, now))
@@ -78,12 +78,19 @@ class ChatTemplate:
         for variables in samples:
             self._check(self._dated(variables, None), is_harmless=True)
 
-    def _render(self, variables: JsonObject) -> Rendered:
+    def _render(self, variables: JsonObject, *, hides_controls: bool = False) -> Rendered:
+        """`hides_controls` is for a template that refuses content which spells a control string."""
         working, controls = self._working, self._controls
         if controls is None:
             return Rendered(self._run(working or self._reference, self._trusted | variables), [])
         if working:
-            text = self._run(working, self._marked_trusted | self._with_thoughts(variables, self._think_tags))
+            variables = self._with_thoughts(variables, self._think_tags)
+            if hides_controls:
+                wedge = controls.mark.replace("~", "^")
+                variables = map_strings(variables, lambda text: controls.broken(text, wedge))
+                text = self._run(working, self._marked_trusted | variables).replace(wedge, "")
+            else:
+                text = self._run(working, self._marked_trusted | variables)
             return Rendered(controls.unmarked(text), controls.whole_offsets(text))
         # The weaker way round: mark the content's control strings, which misses those that a template forms.
         marked = map_strings(variables, lambda text: controls.broken(text, controls.mark, unfinished=True))
