@@ -87,18 +87,17 @@ def thread_seconds(process):
 
 
 def main():
-    print("| Request | Tokens at ten times | CPU | At ten times | Ratio | Peak memory added | At ten times |")
-    print("|---|---|---|---|---|---|---|")
+    print(
+        "| Request | Tokens at 10 times | CPU at 1, 10 and 30 times | Peak memory added |\n|---|---|---|---|"
+    )
     with Cluster(shared_model("qwen3", "qwen3")) as cluster:
         for name, make in SHAPES.items():
-            (_, small_s, small_bytes), (tokens, big_s, big_bytes) = (
-                measure(cluster, make(n)) for n in (1, 10)
+            tokens, seconds, sizes = zip(
+                *(measure(cluster, make(times)) for times in (1, 10, 30)), strict=True
             )
-            print(
-                f"| {name} | {tokens:,} | {small_s * 1e3:.0f} ms | {big_s * 1e3:.0f} ms "
-                f"| {big_s / small_s:.1f} | {small_bytes / 1e6:.0f} MB | {big_bytes / 1e6:.0f} MB |",
-                flush=True,
-            )
+            cpu_ms = ", ".join(f"{each * 1e3:.0f}" for each in seconds)
+            memory_mb = ", ".join(f"{each / 1e6:.0f}" for each in sizes)
+            print(f"| {name} | {tokens[1]:,} | {cpu_ms} ms | {memory_mb} MB |", flush=True)
 
 
 if __name__ == "__main__":

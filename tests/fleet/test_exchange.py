@@ -207,3 +207,12 @@ _json = st.recursive(
 def test_nonsense_ends_in_a_known_error(pieces):
     with pytest.raises((WorkerError, RequestError)):
         asyncio.run(read_pieces(pieces))
+
+
+async def test_a_worker_that_dies_of_a_request_on_a_kept_connection_counts_as_broken():
+    async with Socket(http(GOOD), None) as socket:
+        await socket.ask()
+        socket.stop_listening()
+        with pytest.raises(WorkerError) as raised:
+            await socket.ask()
+    assert raised.value.kind is FailureKind.BROKEN

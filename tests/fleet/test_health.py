@@ -156,12 +156,19 @@ async def test_poisonous_requests_eject_nobody(bench):
 
 async def test_failing_what_others_serve_ejects_though_the_trial_passes(bench):
     worker = await bench.judged(await bench.stock(), "ready")
-    for note in ["served_elsewhere"] * 2 + ["success"] + ["served_elsewhere"] * 2:
-        getattr(worker, f"note_{note}")()
+    before = worker.judgement_count
+    for _ in range(2):
+        worker.note_success()
+        worker.note_served_elsewhere(before)
+        worker.note_served_elsewhere(before)
     assert worker.state == "ready"
-    worker.note_served_elsewhere()
+    worker.note_served_elsewhere(before)
     assert (worker.state, worker.targets[0].available) == ("ejected", False)
     await reaches(worker, "ready")
+
+    for _ in range(9):  # long streams that left it before it recovered
+        worker.note_served_elsewhere(before)
+    assert worker.state == "ready"
 
 
 async def test_load_that_we_did_not_send_reaches_the_scheduler(bench):

@@ -5,6 +5,8 @@ import pytest
 from tests.support.fleets import Bench, OpenRequest, reaches, rounds, until
 from warmroute.errors import Fault, RequestError, SetupError
 from warmroute.fleet import roster
+from warmroute.fleet.address import EventSource, parse_address
+from warmroute.settings import ModelSettings
 
 
 @pytest.fixture
@@ -117,3 +119,10 @@ async def test_workers_follow_dns_and_outlive_its_failure(bench, dns):
     await until(lambda: states(fleet) == {first.url: "ready"})
     fleet.remove(name)
     assert not fleet.workers
+
+
+def test_naming_a_workers_events_keeps_its_password():
+    members = roster.Roster(ModelSettings(model="m", worker=["http://user:secret@127.0.0.1:1"]))
+    members.add(roster.Entry(parse_address("http://127.0.0.1:1"), EventSource("tcp://*:5557")))
+    [entry] = members.members().values()
+    assert entry.events and entry.address.basic_authorization

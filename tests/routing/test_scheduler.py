@@ -1,6 +1,7 @@
 """Placement: where a request goes."""
 
 from collections import Counter
+from types import SimpleNamespace
 
 import msgspec
 import pytest
@@ -70,7 +71,7 @@ def test_a_conversation_stays_with_a_busy_worker_but_leaves_a_swamped_one():
     desk.submit(prompt(120_000), allowed=only_home)
     lease = desk.submit(prompt((8400, 1)))
     assert lease.target is not home
-    assert (lease.best_target, lease.best_cached_tokens) == (home, 8192)
+    assert lease.best_cached_tokens == 8192
 
 
 def test_a_conversation_does_not_move_to_gain_milliseconds():
@@ -211,3 +212,16 @@ def test_a_whole_fleet_a_hundred_times_slower_needs_no_tuning():
     slow = Watched(traffic, [scaled(100)] * 4, speed=0.01).run()
     assert slow.hit_rate == pytest.approx(fast.hit_rate, abs=0.03)
     assert slow.e2e_mean_s == pytest.approx(100 * fast.e2e_mean_s, rel=0.1)
+
+
+def test_a_replica_mirrors_prompts_that_the_worker_renders_as_their_sender_does():
+    sender, peer = desks = [Desk(0, cache_tokens=64_000) for _ in range(2)]
+    indexes = [desk.add(has_events=True).index for desk in desks]
+    sender.scheduler.export(sender.now)
+    prefix = prompt(50_000)
+    prefix = SimpleNamespace(token_count=prefix.token_count, keys=prefix.keys, exact=False)
+    sender.ask(prefix)
+    peer.scheduler.absorb("sender", sender.scheduler.export(sender.now), sender.now)
+    for index in indexes:
+        tell(index, stored(range(780), range(780 * 64)))  # the same prompt, in the worker's own tokens
+    assert [index.cached_tokens(prefix) for index in indexes] == [49_984] * 2

@@ -180,3 +180,12 @@ def test_prompts_that_never_return_are_not_protected():
         for policy in ("warmroute", "least_loaded")
     ]
     assert ours.ttft_mean_s < rival.ttft_mean_s
+
+
+def test_a_retry_is_neither_refused_nor_displaced_by_a_full_queue():
+    desk, running = blocked(max_queue_length=1)
+    for owner in "first", "second":
+        assert desk.submit(prompt(9000), excluded={"dead"}, priority=LOW, owner=owner) is None
+    with pytest.raises(RequestError):
+        desk.submit(prompt(9000), priority=HIGH)
+    assert desk.drain(running) == ["first", "second"]

@@ -126,6 +126,17 @@ async def started_add_on(prepared, monkeypatch):
     return middleware, await call(middleware, type="lifespan", app=application)
 
 
+def test_all_http_servers_of_one_launch_report_one_boot_id(tmp_path, monkeypatch):
+    def boot_ids(folder):
+        folder.mkdir()
+        variable = addon.BOOT_ID_VARIABLE
+        monkeypatch.setenv(variable, prepare(folder).environment[variable])
+        return {addon.describe("1-a", "vllm", None, None)["boot_id"] for _ in range(2)}
+
+    [first], [second] = boot_ids(tmp_path / "first"), boot_ids(tmp_path / "second")
+    assert first != second
+
+
 async def test_the_add_on_comes_to_the_routers_version_from_every_rendering_setting(tmp_path, monkeypatch):
     named = [
         {"name": "default", "template": TINY_TEMPLATE},

@@ -22,6 +22,7 @@ class _WholeReply(msgspec.Struct):
     usage: WorkerUsage | None = None
     error: object = None
     message: object = None  # where old versions put an error's text
+    detail: object = None  # where FastAPI does
 
 
 class Exchange:
@@ -66,9 +67,9 @@ class Exchange:
             self._worker.exchanges.discard(self)
 
     async def _send(self, head: bytes, body: list[bytes]) -> WorkerUsage:
-        connection = self._pool.take_idle()
+        connection = self._pool.take_idle() or await self._connect()
         while True:
-            self._connection = connection = connection or await self._connect()
+            self._connection = connection
             connection.send(head, body, self)
             try:
                 outcome = await self._outcome
@@ -79,7 +80,11 @@ class Exchange:
             if outcome is not None:
                 return outcome
             # The worker closed an idle connection just as we used it.
-            connection, self._outcome = None, asyncio.Future()
+            self._outcome = asyncio.Future()
+            try:
+                connection = await self._connect()
+            except WorkerError:  # so it has died instead, perhaps of this request
+                raise WorkerError(FailureKind.BROKEN, "closed without a reply") from None
 
     def abort(self, reason: str) -> None:
         """The worker is judged dead or hung."""
@@ -187,7 +192,7 @@ class Exchange:
         except (ValueError, RecursionError, msgspec.DecodeError):
             reply = _WholeReply()
         if status != 200:
-            return blame(status, reply.error or reply.message)
+            return blame(status, reply.error or reply.message or reply.detail)
         self._worker.progress_count += 1
         return reply.usage or WorkerError(FailureKind.BROKEN, "sent a reply without usage")
 

@@ -26,12 +26,18 @@ class WorkerError(Exception):
         super().__init__(reason)
         self.kind = kind
         self.reason = reason
+        self.judgement = 0  # the worker's `judgement_count` when it failed
 
 
 def blame(status: int, error: Any) -> RequestError | WorkerError:
     """What an error reply or error event means. `error` is vLLM's error object, or anything in its place."""
+    error = error if isinstance(error, dict) else {"message": error}
     if status in _CLIENT_STATUSES:
-        return _client_error(error if isinstance(error, dict) else {"message": error})
+        return _client_error(error)
+    if status == 404 and error.get("message") == "Not Found":  # of the route; a missing model is named
+        return RequestError(
+            "This model does not serve this route: vLLM either generates or embeds.", param="model"
+        )
     if status == 409:
         return WorkerError(FailureKind.OTHER_VERSION, "refused our render_version")
     if status in (429, 503):

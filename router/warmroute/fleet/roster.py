@@ -57,6 +57,8 @@ class Roster:
         key = entry.address.base_url
         self._removed.discard(key)
         known = self._configured.get(key) or self._added.get(key)
+        if known and entry.events and not entry.address.basic_authorization:
+            entry = Entry(known.address, entry.events)  # /admin shows URLs without their credentials
         if known is None or entry.events or entry.address.basic_authorization:
             self._added[key] = entry
 

@@ -49,6 +49,7 @@ class Worker:
         self.exchanges: set[Abortable] = set()
         self.progress_count = 0
         self.failures_in_a_row = 0
+        self.judgement_count = 0
         self.attention = asyncio.Event()  # wakes the monitor before its next round
 
         self.health = WorkerState.STARTING  # by probes and traffic alone
@@ -98,9 +99,9 @@ class Worker:
         self.failures_in_a_row += 1
         self.attention.set()
 
-    def note_served_elsewhere(self) -> None:
-        """A request that failed here has succeeded on another worker, so it was not to blame."""
-        if self.health is not WorkerState.READY:
+    def note_served_elsewhere(self, judgement: int) -> None:
+        """A request that failed here was not to blame. That counts unless the worker has recovered since."""
+        if self.health is not WorkerState.READY or judgement != self.judgement_count:
             return
         self._proven_failures += 1
         if self._proven_failures >= _PROVEN_FAILURES_TO_EJECT:
@@ -116,6 +117,7 @@ class Worker:
         if (health, reason) == (self.health, self._health_reason):
             return
         self.health, self._health_reason = health, reason
+        self.judgement_count += 1
         self.failures_in_a_row = self._proven_failures = 0
         level = logging.INFO if health in (WorkerState.READY, WorkerState.STARTING) else logging.WARNING
         _log.log(level, "worker %s is %s%s", self.url, health, reason and f": {reason}")

@@ -57,6 +57,7 @@ class Attempt:
                 reason = f"executed {usage.prompt_tokens} prompt tokens where it was sent {len(prompt.ids)}"
                 raise WorkerError(FailureKind.WRONG_PROMPT, reason)
         except WorkerError as error:
+            error.judgement = worker.judgement_count
             if error.kind in (FailureKind.OTHER_VERSION, FailureKind.WRONG_PROMPT):
                 worker.note_mismatch(f"it {error.reason}")
             elif not exchange.was_aborted:

@@ -120,7 +120,7 @@ class Generation:
         for url, error in self._failures.items():
             worker = self._order.pool.fleet.workers.get(url)
             if worker and error.kind in (FailureKind.BROKEN, FailureKind.UNREACHABLE):
-                worker.note_served_elsewhere()
+                worker.note_served_elsewhere(error.judgement)
         self._usage = billed = self._billed(usage)
         if self._sighting and billed.cached_tokens is not None:
             starts = partial(self._order.message_starts, self._original)

@@ -88,7 +88,8 @@ async def generate(
     finally:
         visit.record.completion_tokens = sum(generation.output_tokens for generation in generations)
         ran = any(generation.has_run for generation in generations)
-        ticket.close(visit.record.completion_tokens, visit.now_s(), ran=ran)
+        unforeseen_tokens = visit.record.prompt_tokens - order.billed_tokens  # only a worker can count media
+        ticket.close(visit.record.completion_tokens + unforeseen_tokens, visit.now_s(), ran=ran)
         gateway.replication.changed()
 
 

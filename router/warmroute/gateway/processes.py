@@ -33,9 +33,9 @@ _STABLE_AFTER_S = 60.0
 _KILL_MARGIN_S = 10.0
 
 
-def run_processes(settings: Settings, *rest: Serve) -> None:
+def run_processes(settings: Settings, serve: Serve) -> None:
     """Returns when all have drained. It may fork, so call it before any thread or event loop starts."""
-    server, serve = settings.server, rest[-1]
+    server = settings.server
     if server.processes > 1 and not server.redis:
         raise SetupError(
             f"--processes {server.processes} needs --redis URL: "

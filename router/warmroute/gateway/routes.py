@@ -111,7 +111,10 @@ async def read_json(gateway: Gateway, visit: Visit) -> JsonObject:
     raw = await gateway.intake.read(visit)
     body, visit.body_repairs = await gateway.lanes.run_if_huge(len(raw), lambda: decode_body(raw))
     visit.opening = opening_of(raw)
-    visit.brings_template = bool(body.get("chat_template"))
+    pools = gateway.catalog.pools.values()
+    visit.may_be_slow = bool(body.get("chat_template")) or any(
+        pool.renderer.runs_model_code for pool in pools
+    )
     return body
 
 

@@ -30,7 +30,7 @@ class Visit:
         self.started_s = self.now_s()
         self.body_bytes = 0
         self.body_repairs: list[str] = []
-        self.brings_template = False
+        self.may_be_slow = False  # at any size: a client's template, or a model's own code
         self.opening: int | None = None  # names the start of a big body
         self.placed_s: float | None = None  # after arrival
         # A client may use one request id twice, so replies and workers get one of our own.
@@ -46,8 +46,8 @@ class Visit:
 
     @property
     def work_bytes(self) -> int:
-        """The size that chooses the request's lane. A client's template runs in a process of its own."""
-        return UNBOUNDED_BYTES if self.brings_template else self.body_bytes
+        """The size that chooses the request's lane."""
+        return UNBOUNDED_BYTES if self.may_be_slow else self.body_bytes
 
     def note_placement(self, lease: Lease, prompt: Prompt) -> None:
         record, worker = self.record, lease.target.worker

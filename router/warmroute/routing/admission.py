@@ -37,9 +37,11 @@ def patience_s(demand: Demand, cost: Cost, pauses: Pauses, prefill_share: float,
     `prefill_share` is the part of the fleet's time that goes to prompts. While it is small, recomputing
     an evicted conversation delays nobody much, and costs less than waiting would.
     """
+    if demand.job.is_retry or not demand.job.priority:
+        return 0.0
     prompt_tokens = demand.job.prefix.token_count
     new_tokens = prompt_tokens - cost.cached_tokens
-    if prefill_share <= _SPARE_SHARE or new_tokens <= _COLD_SHARE * prompt_tokens or not demand.job.priority:
+    if prefill_share <= _SPARE_SHARE or new_tokens <= _COLD_SHARE * prompt_tokens:
         return 0.0
     evicted = cost.target.evicted_tokens(new_tokens)
     live_share = (

@@ -84,9 +84,8 @@ class CacheIndex:
 
     def dispatched(self, prefix: Prefix, now: float) -> Claim:
         """Count a prompt as cached from now on. The claim must be settled once."""
-        exact = not isinstance(prefix, TokenPrefix) or prefix.exact
         announced_before = self._last.announced_once_in(self._reader.announced_total, now)
-        claim = Claim(prefix, exact, self._match(prefix), announced_before)
+        claim = Claim(prefix, prefix.exact, self._match(prefix), announced_before)
         self._assume(claim, now)
         if self.has_events and isinstance(prefix, TokenPrefix) and prefix.exact:
             self._reader.expect(claim, prefix)

@@ -22,6 +22,11 @@ class Job(Struct, eq=False):
     allowed: frozenset[str] | None = None  # the workers that have its adapter
     owner: Any = None
 
+    @property
+    def is_retry(self) -> bool:
+        """It was admitted once, and its client may be in the middle of the reply."""
+        return bool(self.excluded)
+
 
 class Cost(Struct, eq=False):
     """What a job would cost on one target, in seconds weighted as `total_s` sums them."""
@@ -59,7 +64,6 @@ class Lease(Struct, eq=False):
     target: "Target"
     predicted_cached_tokens: int
     best_cached_tokens: int  # on any target that could have taken it
-    best_target: "Target"
     waited_s: float
     costs: list[Cost]  # of every target, or of the shortlist in a large fleet
     claim: Claim

@@ -37,12 +37,16 @@ class Prefix(Protocol):
     @property
     def token_count(self) -> int: ...
 
+    @property
+    def exact(self) -> bool:
+        """If not, the tokens only identify the prompt, and the worker executes others."""
+
     def keys(self, block_tokens: int) -> Sequence[int]:
         """An unsigned 64-bit key for each full block. Equal keys imply equal prompts up to there."""
 
 
 class TokenPrefix:
-    """A prompt's ids. Unless `exact`, they only identify it, and the worker executes others."""
+    """A prompt's ids."""
 
     __slots__ = ("_cache", "_ids", "_keys", "exact", "root", "token_count")
 

@@ -47,7 +47,7 @@ class Ledger:
         self.open_count += 1
         claim = target.index.dispatched(job.prefix, now)
         waited_s = now - demand.arrived_at
-        return Lease(job, target, cached_tokens, cached_tokens, target, waited_s, [], claim, charge)
+        return Lease(job, target, cached_tokens, cached_tokens, waited_s, [], claim, charge)
 
     def close(
         self, lease: Lease, now: float, *, ran: bool, output_tokens: int, cached_tokens: int | None

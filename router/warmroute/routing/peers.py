@@ -30,6 +30,7 @@ class PeerRequest(Struct, array_like=True):
     ended: bool
     ran: bool
     keys: dict[int, bytes]  # by block size; empty after its first report
+    exact: bool = True
 
 
 class PeerReport(Struct):
@@ -40,6 +41,7 @@ class PeerReport(Struct):
 class _ReportedPrefix:
     def __init__(self, request: PeerRequest) -> None:
         self.token_count = request.prompt_tokens
+        self.exact = request.exact
         self._keys = {size: array("Q", packed) for size, packed in request.keys.items()}
 
     def keys(self, block_tokens: int) -> Sequence[int]:
@@ -128,6 +130,7 @@ class Peers:
             lease.released,
             self._unreported.get(lease, True),
             {size: array("Q", prefix.keys(size)).tobytes() for size in sizes},
+            prefix.exact,
         )
 
     def _open_for(self, request: PeerRequest, target: Target, now: float) -> Lease:

@@ -53,10 +53,10 @@ class WaitQueue:
         own_length = self._lengths[job.tenant]
         last = max(
             reversed(self.demands.values()),
-            key=lambda each: (each.job.priority, self._lengths[each.job.tenant]),
+            key=lambda each: (not each.job.is_retry, each.job.priority, self._lengths[each.job.tenant]),
         )
         lower = (last.job.priority, self._lengths[last.job.tenant]) > (job.priority, own_length + 1)
-        return last if lower else None
+        return last if lower and not last.job.is_retry else None
 
     def _standing(self, demand: Demand, now: float) -> tuple[int, float]:
         # After half of the longest wait, a job moves up a class.

@@ -24,7 +24,6 @@ _REVIEW_DEPTH = 4
 _IDLE_S = 1.0
 _DEFERRED_REVIEW_S = 0.5
 _total_s = attrgetter("total_s")
-_cached_tokens = attrgetter("cached_tokens")
 
 Outcome = tuple[Job, Lease | RequestError]
 
@@ -267,9 +266,7 @@ class Scheduler:
     def _dispatch(self, demand: Demand, cost: Cost, costs: list[Cost], now: float) -> Lease:
         lease = self._ledger.open(demand, cost.target, cost.cached_tokens, now)
         lease.costs = costs
-        warmest = max(costs, key=_cached_tokens)
-        if warmest.cached_tokens > cost.cached_tokens:
-            lease.best_cached_tokens, lease.best_target = warmest.cached_tokens, warmest.target
+        lease.best_cached_tokens = max([each.cached_tokens for each in costs])
         cost.target.inflight += 1
         self._model.note_placement(cost)
         self._peers.note_opened(lease)
@@ -277,7 +274,7 @@ class Scheduler:
         return lease
 
     def _enqueue(self, demand: Demand, now: float) -> None:
-        if len(self._queue.demands) >= self.max_queue_length:
+        if len(self._queue.demands) >= self.max_queue_length and not demand.job.is_retry:
             displaced = self._queue.displaced_by(demand.job)
             if displaced is None:
                 self._ledger.abandon(demand, now)

@@ -53,6 +53,7 @@ class TracePrefix:
     """A turn's prompt as the router's index sees it."""
 
     __slots__ = ("_keys", "_pieces", "token_count")
+    exact = True
 
     def __init__(self, turn: Turn) -> None:
         self.token_count = turn.prompt_tokens

@@ -17,6 +17,8 @@ INFO_PATH = "/warmroute/info"
 VERSION_HEADER = "x-warmroute-render-version"
 # A JSON list: the command that prints the version, with the rendering settings that vLLM does not have.
 VERSION_COMMAND_VARIABLE = "WARMROUTE_ADDON_COMMAND"
+# With data parallelism vLLM runs several HTTP servers on one port, which must all report the same life.
+BOOT_ID_VARIABLE = "WARMROUTE_ADDON_BOOT_ID"
 VERSION_COMMAND = [sys.executable, "-m", "warmroute_workers.vllm.version"]
 
 _Message = dict[str, Any]
@@ -31,7 +33,7 @@ def describe(
     return {
         "format": 1,
         "render_version": render_version,
-        "boot_id": uuid.uuid4().hex,
+        "boot_id": os.environ.get(BOOT_ID_VARIABLE) or uuid.uuid4().hex,
         "engine": engine,
         "simulated": engine == "sim",
         "tool_parser": tool_parser,

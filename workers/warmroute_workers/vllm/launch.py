@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import uuid
 from pathlib import Path
 from typing import NamedTuple
 
@@ -149,6 +150,7 @@ def _environment(
     environment["PATH"] = os.pathsep.join([str(vllm.command.parent), inherited.get("PATH", os.defpath)])
     version_command = [*addon.VERSION_COMMAND, *to_flags(render, RenderSettings)]
     environment[addon.VERSION_COMMAND_VARIABLE] = json.dumps(version_command)
+    environment[addon.BOOT_ID_VARIABLE] = uuid.uuid4().hex
     if worker.worker_api_key:
         environment["VLLM_API_KEY"] = worker.worker_api_key
     return environment
