@@ -1,4 +1,4 @@
-"""One short trace on two real vLLM workers: against the simulation of it, and against other routers.
+"""Short traces on two real vLLM workers: against their simulation, and against other routers.
 
 python -m tests.benchmarks.real_replay [CONTENDER ...]
 """
@@ -24,11 +24,12 @@ PEERS = {
 }
 CONVERSATIONS, TURNS, AT_ONCE = 16, 5, 12
 PREAMBLE_TOKENS = 64
+SEEDS = (1, 2, 3)
 
 
-def write_trace(path):
+def write_trace(path, seed):
     """Agent conversations in WEKA's format. Those that run at once need about as much as both caches hold."""
-    chance = random.Random(1)
+    chance = random.Random(seed)
     with path.open("w") as file:
         for _ in range(CONVERSATIONS):
             tokens, requests = PREAMBLE_TOKENS + chance.randint(160, 340), []
@@ -91,36 +92,42 @@ def contender(name, cluster, workers):
         server.process.kill()
 
 
-def row(name, kind, result):
-    times = " | ".join(f"{result[key]:.1f} s" for key in ("ttft_mean_s", "ttft_p99_s", "e2e_mean_s"))
-    print(f"| {name} | {kind} | {result['hit_rate']:.1%} | {times} | {result['failures']} |", flush=True)
+def row(name, kind, results):
+    mean = {key: fmean(each[key] for each in results) for key in results[0]}
+    hit_rates = ", ".join(f"{each['hit_rate']:.0%}" for each in results)
+    times = " | ".join(f"{mean[key]:.1f} s" for key in ("ttft_mean_s", "ttft_p99_s", "e2e_mean_s"))
+    failures = sum(each["failures"] for each in results)
+    print(f"| {name} | {kind} | {mean['hit_rate']:.1%} ({hit_rates}) | {times} | {failures} |", flush=True)
 
 
 def main(names):
     for name in PEERS.keys() & names:
         installed(name)
     with real_pair() as workers, Cluster(REAL_MODEL, served_model_name=None) as cluster:
-        write_trace(trace := cluster.folder / "trace.jsonl")
         times = measure_step_times(workers)
         print(
             f"A step takes {times['step_s'] * 1000:.0f} ms, and {times['token_s'] * 1000:.1f} ms a token.\n"
         )
-        command = [*WARMROUTE, "replay", trace, "--json", f"--concurrency={AT_ONCE}", "--workers=2"]
+        command = [*WARMROUTE, "replay", "--json", f"--concurrency={AT_ONCE}", "--workers=2"]
         command += [f"--block-tokens={BLOCK_TOKENS}", f"--cache-tokens={CACHE_TOKENS}"]
         command += ["--max-step-tokens=2048", f"--step-times={json.dumps(times)}"]
 
-        def replay(*flags):
-            [result] = json.loads(subprocess.check_output([*command, *flags])).values()
+        def replay(seed, *flags):
+            write_trace(trace := cluster.folder / "trace.jsonl", seed)
+            [result] = json.loads(subprocess.check_output([*command, trace, *flags])).values()
             return result
 
-        print("| Router | Workers | Hit rate | First token, mean | p99 | End to end, mean | Failures |")
+        def live(name, seed):
+            empty_caches(workers)
+            with contender(name, cluster, workers) as flags:
+                return replay(seed, *flags, "--route=completions", f"--served-model-name={REAL_MODEL}")
+
+        print("| Router | Workers | Hit rate (each) | First token, mean | p99 | End to end | Failures |")
         print("|---|---|---|---|---|---|---|")
         for name in names:
             if name in POLICIES:
-                row(name, "simulated", replay(f"--policy={name}"))
-            empty_caches(workers)
-            with contender(name, cluster, workers) as flags:
-                row(name, "real", replay(*flags, "--route=completions", f"--served-model-name={REAL_MODEL}"))
+                row(name, "simulated", [replay(seed, f"--policy={name}") for seed in SEEDS])
+            row(name, "real", [live(name, seed) for seed in SEEDS])
 
 
 if __name__ == "__main__":

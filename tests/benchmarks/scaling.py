@@ -1,4 +1,4 @@
-"""How a cold request's CPU time and memory grow at ten times the size.
+"""How a cold request's CPU time and memory grow with its size.
 
     python -m tests.benchmarks.scaling
 
