@@ -1,6 +1,9 @@
 """What can go wrong, in terms that every dialect can word for its own clients."""
 
 import enum
+from typing import TypeVar
+
+_Error = TypeVar("_Error", bound=Exception)
 
 
 class Fault(enum.Enum):
@@ -53,3 +56,9 @@ class ContextOverflowError(RequestError):
 
 class SetupError(Exception):
     """The operator's files or settings cannot be used. The message is one line that names the cause."""
+
+
+def without_frames(error: _Error) -> _Error:
+    """A traceback ties a whole request, body and ids, into a cycle that only a full collection frees."""
+    error.__traceback__ = error.__context__ = None
+    return error

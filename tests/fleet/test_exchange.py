@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import gc
 import itertools
 import json
+import weakref
 
 import pytest
 from hypothesis import given
@@ -57,6 +59,9 @@ class Socket:
     async def __aexit__(self, *exception):
         self._pool.close()
         self.stop_listening()
+
+    def idle_connection(self):
+        return self._pool.take_idle()
 
     def stop_listening(self):
         self._server.close()
@@ -216,3 +221,16 @@ async def test_a_worker_that_dies_of_a_request_on_a_kept_connection_counts_as_br
         with pytest.raises(WorkerError) as raised:
             await socket.ask()
     assert raised.value.kind is FailureKind.BROKEN
+
+
+async def test_a_closed_connection_is_freed_without_the_collector():
+    gc.disable()
+    try:
+        async with Socket(http(GOOD)) as socket:
+            await socket.ask()
+            connection = weakref.ref(socket.idle_connection())
+            connection().close()
+            await socket.closed.wait()
+        assert connection() is None
+    finally:
+        gc.enable()

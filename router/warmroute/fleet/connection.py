@@ -84,6 +84,7 @@ class Connection(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._idle.pop(self, None)
+        del self._parser  # which refers back to us
         self._end()
 
     def on_headers_complete(self) -> None:

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from warmroute.errors import Fault, RequestError
+from warmroute.errors import Fault, RequestError, without_frames
 from warmroute.fleet.failures import FailureKind, WorkerError
 from warmroute.gateway.attempt import Attempt
 from warmroute.gateway.continuation import Received, obstacle
@@ -90,7 +90,7 @@ class Generation:
     def _recover(self, url: str, error: WorkerError) -> None:
         """Make ready for another worker, or raise what the client is told."""
         order = self._order
-        self._failures[url] = error
+        self._failures[url] = without_frames(error)
         self._visit.record.failures.append(Failure(url, error.kind.value, error.reason))
         broken = frozenset(url for url, each in self._failures.items() if each.kind in _HARMFUL)
         if len(broken) >= _MAX_BROKEN_WORKERS:

@@ -118,23 +118,30 @@ class EventStream:
             self._transport.abort()
 
 
-async def _end_reply(visit: Visit, response: web.StreamResponse, data: bytes, patience_s: float) -> None:
-    transport, loop = visit.http.transport, asyncio.get_running_loop()
-    if transport is None:
-        raise ConnectionResetError
+class _ReaderWatch:
+    """Aborts the connection of a client that has stopped reading the end of its reply."""
 
-    timer: asyncio.TimerHandle
+    def __init__(self, transport: asyncio.Transport, interval_s: float) -> None:
+        self._transport = transport
+        self._interval_s = interval_s
+        self._check_later(float("inf"))
 
-    def watch(unread_before_bytes: float) -> None:
-        nonlocal timer
-        unread_bytes = transport.get_write_buffer_size()
+    def _check_later(self, unread_bytes: float) -> None:
+        self.timer = asyncio.get_running_loop().call_later(self._interval_s, self._check, unread_bytes)
+
+    def _check(self, unread_before_bytes: float) -> None:
+        unread_bytes = self._transport.get_write_buffer_size()
         if unread_bytes >= unread_before_bytes:
-            transport.abort()
+            self._transport.abort()
         else:
-            timer = loop.call_later(patience_s / 2, watch, unread_bytes)
+            self._check_later(unread_bytes)
 
-    timer = loop.call_later(patience_s / 2, watch, float("inf"))
+
+async def _end_reply(visit: Visit, response: web.StreamResponse, data: bytes, patience_s: float) -> None:
+    if visit.http.transport is None:
+        raise ConnectionResetError
+    watch = _ReaderWatch(visit.http.transport, patience_s / 2)
     try:
         await response.write_eof(data)
     finally:
-        timer.cancel()
+        watch.timer.cancel()

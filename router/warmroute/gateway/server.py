@@ -129,4 +129,4 @@ def _tune_process() -> None:
     sys.setswitchinterval(0.0005)
     # The collector need not walk the vocabulary, nor run several times in each big request.
     gc.freeze()
-    gc.set_threshold(20_000, 20, 50)
+    gc.set_threshold(20_000, 5, 2)

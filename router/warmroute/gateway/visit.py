@@ -7,7 +7,7 @@ import time
 
 from aiohttp import web
 
-from warmroute.errors import Fault, RequestError
+from warmroute.errors import Fault, RequestError, without_frames
 from warmroute.gateway.access import Tenant
 from warmroute.gateway.lanes import UNBOUNDED_BYTES
 from warmroute.gateway.record import Candidate, Record
@@ -68,7 +68,7 @@ class Visit:
     def note_failure(self, exception: Exception) -> RequestError:
         """What the client is told of an exception."""
         if isinstance(exception, RequestError):
-            error = exception
+            error = without_frames(exception)
         else:
             _log.error("request %s hit a bug in the router", self.record.id, exc_info=exception)
             error = RequestError(f"The router failed on request {self.record.id}.", Fault.INTERNAL)
