@@ -1,0 +1,50 @@
+"""Whether the router's memory levels off once its bounded tables are full.
+
+python -m tests.benchmarks.soak
+
+The requests are like the chaos run's, but the two simulated workers are instant, so many more get through.
+"""
+
+import asyncio
+import random
+import tempfile
+
+import aiohttp
+import psutil
+import uvloop
+
+from tests.support.cluster import Cluster
+from tests.support.dialects import DIALECTS, question
+from tests.support.models import tiny_model
+
+ROUNDS, CLIENTS, REQUESTS_EACH = 8, 16, 1500
+ROUTER_FLAGS = ("--prompt-cache-mib=2", "--response-store-mib=2", "--log-level=warning")
+
+
+async def client(session, url, draw):
+    for _ in range(REQUESTS_EACH):
+        text = f"{draw.randrange(20)} " + "read the file again " * 25 + f"{draw.getrandbits(200)}"
+        path, body = question(draw.choice(DIALECTS), text, stream=True, max_tokens=2)
+        async with session.post(url + path, json=body, raise_for_status=True) as response:
+            if draw.random() > 0.15:  # the others hang up
+                await response.read()
+
+
+async def drive(router):
+    draw, process = random.Random(1), psutil.Process(router.process.pid)
+    async with aiohttp.ClientSession() as session:
+        for number in range(1, ROUNDS + 1):
+            await asyncio.gather(*(client(session, router.url, draw) for _ in range(CLIENTS)))
+            memory_mb = process.memory_info().rss / 1e6
+            print(f"{number * CLIENTS * REQUESTS_EACH:,} requests: {memory_mb:.0f} MB", flush=True)
+
+
+def main():
+    with tempfile.TemporaryDirectory() as folder, Cluster(tiny_model(folder)) as cluster:
+        for _ in range(2):
+            cluster.add_worker_process("--", "--num-gpu-blocks-override=8192", "--max-model-len=4096")
+        uvloop.run(drive(cluster.add_router(*ROUTER_FLAGS)))
+
+
+if __name__ == "__main__":
+    main()
