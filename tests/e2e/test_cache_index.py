@@ -1,12 +1,11 @@
 """What a router predicts of simulated workers' caches when it starts late, or their events go wrong."""
 
 import random
-import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.cluster import Cluster, free_port, wait_until
+from tests.support.cluster import Cluster, free_port_run, wait_until
 from tests.support.conversations import converse, evicted_turns, notes
 from tests.support.models import tiny_model
 
@@ -48,13 +47,6 @@ def accuracy(turns):
 
 def events(router, worker):
     return router.workers()[worker.url]["ranks"][0]["events"]
-
-
-def two_free_ports():
-    """The first of two neighbours. It raises OSError if the second is taken."""
-    port = free_port()
-    socket.create_server(("127.0.0.1", port + 1)).close()
-    return port
 
 
 def listening_router(cluster, *flags):
@@ -110,7 +102,7 @@ def test_batches_lost_on_the_way_are_fetched_by_replay(cluster, fault, count):
 
 
 def test_drift_heals_through_cached_tokens_at_an_endpoint_given_by_hand_without_replay(cluster):
-    port = wait_until(two_free_ports)
+    port = free_port_run(2)
     worker = cluster.add_worker(events_port=port, lists_event_sources=False, addon=False)
     router = listening_router(cluster, f"--kv-events={worker.url}=tcp://127.0.0.1:{port}")
     known, unseen = Conversation(0), Conversation(1)

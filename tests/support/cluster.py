@@ -28,6 +28,7 @@ import msgspec
 import uvloop
 
 from warmroute.cli.options import to_flags
+from warmroute.errors import SetupError
 from warmroute.prompt.renderer import load_renderer
 from warmroute.settings import RenderSettings
 from warmroute_workers.network import claim_ports
@@ -42,6 +43,14 @@ WARMROUTE = [sys.executable, "-m", "warmroute_workers"]
 
 def free_port():
     return claim_ports("127.0.0.1", [0])[0]
+
+
+def free_port_run(count):
+    """The first of consecutive ports. They lie below the range from which other tests' sockets get theirs."""
+    for first in range(20_000 + os.getpid() % 1000 * 10, 32_000, count):
+        with contextlib.suppress(SetupError):
+            return claim_ports("127.0.0.1", list(range(first, first + count)))[0]
+    raise AssertionError(f"no {count} consecutive ports are free")
 
 
 def wait_until(condition, timeout_s=60, describe=lambda: ""):

@@ -11,7 +11,7 @@ import msgspec
 import pytest
 import zmq
 
-from tests.support.cluster import Cluster, Reply, Server, ToolCall, free_port, wait_until
+from tests.support.cluster import Cluster, Reply, Server, ToolCall, free_port_run, wait_until
 from tests.support.models import shared_model, tiny_model
 from tests.workers.test_contract import CHAT, COMPLETIONS, HELLO, STREAM, cached, ids, replay
 from warmroute.errors import SetupError
@@ -269,7 +269,7 @@ def test_a_context_that_the_cache_cannot_hold_is_refused(cluster):
 
 
 def test_the_command_takes_vllms_flags_and_stops_cleanly(cluster):
-    port = free_port()
+    port = free_port_run(4)
     flags = [
         "--block_size",
         "8",
