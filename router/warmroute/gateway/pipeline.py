@@ -35,11 +35,11 @@ async def answer(
     def prepare() -> tuple[_Call, Order]:
         call = parse()
         order = render(gateway, visit, call.request)
+        order.check_fit()
         order.hash_blocks()
         return call, order
 
     call, order = await gateway.lanes.run(visit.work_bytes, prepare, visit.opening)
-    order.check_fit()
     context, settings = _reply_context(visit, order), gateway.settings.server
     if order.request.unstreamable:
         usage, bodies = await generate(gateway, visit, order, None)

@@ -25,7 +25,6 @@ class Claim(Struct, eq=False):
     """One dispatch, until it is settled."""
 
     prefix: Prefix
-    exact: bool
     matched_blocks: int
     announced_before: int  # where the count of announced blocks will stand when its own begin
 
@@ -85,7 +84,7 @@ class CacheIndex:
     def dispatched(self, prefix: Prefix, now: float) -> Claim:
         """Count a prompt as cached from now on. The claim must be settled once."""
         announced_before = self._last.announced_once_in(self._reader.announced_total, now)
-        claim = Claim(prefix, prefix.exact, self._match(prefix), announced_before)
+        claim = Claim(prefix, self._match(prefix), announced_before)
         self._assume(claim, now)
         if self.has_events and isinstance(prefix, TokenPrefix) and prefix.exact:
             self._reader.expect(claim, prefix)
@@ -103,16 +102,20 @@ class CacheIndex:
             self._changed()
             return
         promised = self._hit(claim.prefix, claim.matched_blocks)
-        hit = cached_tokens // self.block_tokens if claim.exact and cached_tokens is not None else promised
+        hit = (
+            cached_tokens // self.block_tokens
+            if claim.prefix.exact and cached_tokens is not None
+            else promised
+        )
         self._last = self._footprint(claim, hit, output_tokens, now)
         events_due = self.awaits_events
         if events_due and self._reader.announced_total <= claim.announced_before:
             self._silence.note_request(now)
-        if cached_tokens is not None and claim.exact:
+        if cached_tokens is not None and claim.prefix.exact:
             self._check(claim, promised, hit)
         if self._on_history:
             self._remember(claim, hit > promised, now)
-        elif events_due or not claim.exact:
+        elif events_due or not claim.prefix.exact:
             self._assume(claim, now)  # again, since late removals for earlier requests may have hit it
         else:
             self._tree.touch(keys, now)
@@ -169,7 +172,7 @@ class CacheIndex:
         return max(min(tree.announced + unannounced - usable, unannounced), 0)
 
     def _assume(self, claim: Claim, now: float) -> None:
-        self._tree.assume(claim.prefix.keys(self.block_tokens), ASSUMED if claim.exact else ALIAS, now)
+        self._tree.assume(claim.prefix.keys(self.block_tokens), ASSUMED if claim.prefix.exact else ALIAS, now)
 
     def _footprint(self, claim: Claim, hit_blocks: int, output_tokens: int, now: float) -> Footprint:
         prompt_tokens = claim.prefix.token_count
@@ -177,7 +180,7 @@ class CacheIndex:
         # The last token sampled is never computed.
         full_blocks, rest = divmod(prompt_tokens + max(output_tokens - 1, 0), self.block_tokens)
         footprint = Footprint(now, reply_blocks=full_blocks - prompt_blocks, ends_in_partial_block=rest > 0)
-        if claim.exact:
+        if claim.prefix.exact:
             footprint.announced_after = claim.announced_before + full_blocks - hit_blocks
             footprint.copied_last_block = claim.matched_blocks == prompt_blocks == hit_blocks + 1
             footprint.last_step_allocated = rest == 1 and output_tokens > 1

@@ -25,9 +25,8 @@ def compile_marked(
     """`marked_variables` will hold marked text when the template is rendered: bos_token, for one."""
 
     def unmarked(value: Any) -> Any:
-        if (
-            type(value) is str and controls.mark[0] not in value
-        ):  # one character is found far sooner than the mark
+        # One character is found far sooner than the mark.
+        if type(value) is str and controls.mark[0] not in value:
             return value
         if isinstance(value, list):
             return [unmarked(item) for item in value]
