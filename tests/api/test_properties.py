@@ -12,8 +12,9 @@ from hypothesis import strategies as st
 from tests.api import streams
 from tests.api.streams import HI, arguments, call, data_of, end, play, role, text, thought
 from tests.support.strict import check_message_events, check_response_events
-from warmroute.api import chat, completions, embeddings, messages, responses, tokenize
+from warmroute.api.anthropic import messages
 from warmroute.api.body import decode_body
+from warmroute.api.openai import chat, completions, embeddings, responses, tokenize
 from warmroute.errors import RequestError
 from warmroute.reply import Chunk
 

@@ -11,7 +11,7 @@ import time
 from collections import deque
 from statistics import median
 
-from warmroute.routing.index import CacheIndex
+from warmroute.routing.cache.index import CacheIndex
 from warmroute.routing.scheduler import Job, Scheduler
 from warmroute_workers.replay.workload import TracePrefix, Turn
 

@@ -19,9 +19,9 @@ import uvloop
 import zmq
 
 from tests.support.kv_events import MODEL, payload_of, removed, stored
-from warmroute.fleet.kv_events import EventFeed
-from warmroute.routing.events import decode_batch
-from warmroute.routing.index import CacheIndex
+from warmroute.fleet.events.feed import EventFeed
+from warmroute.routing.cache.events import decode_batch
+from warmroute.routing.cache.index import CacheIndex
 
 BLOCK_TOKENS = 16
 H100_BLOCKS = 29_205  # Llama-3.1-8B

@@ -4,7 +4,7 @@ from click.testing import CliRunner
 from tests.support.cluster import Cluster, free_port
 from tests.support.models import TINY_TEMPLATE, tiny_model
 from warmroute.cli.doctor import command
-from warmroute.fleet import cache_check
+from warmroute.fleet.verify import cache_check
 
 
 @pytest.fixture

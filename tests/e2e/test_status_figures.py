@@ -2,7 +2,7 @@
 
 import msgspec
 
-from warmroute.gateway.record import Digest, RecentRecords, Record, summarize_window
+from warmroute.gateway.http.record import Digest, RecentRecords, Record, summarize_window
 
 
 def served(ended_unix_s, worker, cached_tokens, request_id="same"):

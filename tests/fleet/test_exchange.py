@@ -12,10 +12,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from warmroute.errors import ContextOverflowError, RequestError
-from warmroute.fleet.address import parse_address
-from warmroute.fleet.connection import ConnectionPool
+from warmroute.fleet.client.address import parse_address
+from warmroute.fleet.client.connection import ConnectionPool
+from warmroute.fleet.client.failures import FailureKind, WorkerError, blame
 from warmroute.fleet.exchange import Exchange
-from warmroute.fleet.failures import FailureKind, WorkerError, blame
 from warmroute.fleet.worker import Worker
 from warmroute.reply import WorkerUsage
 

@@ -4,8 +4,8 @@ import pytest
 
 from tests.support.fleets import Bench, OpenRequest, reaches, rounds, until
 from warmroute.errors import Fault, RequestError, SetupError
-from warmroute.fleet import roster
-from warmroute.fleet.address import EventSource, parse_address
+from warmroute.fleet.client.address import EventSource, parse_address
+from warmroute.fleet.discovery import roster
 from warmroute.settings import ModelSettings
 
 

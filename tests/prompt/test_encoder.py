@@ -13,9 +13,9 @@ from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_to
 from tests.support.awkward_text import awkward_text
 from warmroute.errors import Fault, RequestError, SetupError
 from warmroute.prompt.encoder import PromptEncoder
-from warmroute.prompt.formats import patterns
-from warmroute.prompt.formats.gguf_splits import BYTE_LEVEL_RULES
-from warmroute.prompt.formats.tokenizer_json import load_definition
+from warmroute.prompt.tokenizers import patterns
+from warmroute.prompt.tokenizers.gguf_splits import BYTE_LEVEL_RULES
+from warmroute.prompt.tokenizers.tokenizer_json import load_definition
 
 CONTROLS = ("<|end|>", "<|end|>x", "<call>", "[TURN]", "<|a, b|>", "<wrap:[TURN]>")
 ORDINARY = ("<b>", "\n\n\n", "END")

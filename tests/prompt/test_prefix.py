@@ -18,7 +18,8 @@ from tests.support.rendering import (
     template_renderer,
     user,
 )
-from warmroute.api import chat, messages, responses
+from warmroute.api.anthropic import messages
+from warmroute.api.openai import chat, responses
 from warmroute.errors import RequestError
 
 MANUAL = Path(__file__).parents[2] / "docs" / "models.md"

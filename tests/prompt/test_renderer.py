@@ -20,7 +20,7 @@ from tests.support.rendering import (
     tiny_renderer,
     user,
 )
-from warmroute.api import completions, embeddings
+from warmroute.api.openai import completions, embeddings
 from warmroute.errors import RequestError, SetupError
 from warmroute.request import PlainPrompts, PromptMode
 

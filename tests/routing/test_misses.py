@@ -8,7 +8,7 @@ import pytest
 from tests.support.models import tiny_model
 from warmroute.prompt.renderer import load_renderer
 from warmroute.request import Conversation
-from warmroute.routing.keys import KeyCache
+from warmroute.routing.cache.keys import KeyCache
 from warmroute.routing.misses import MissAnalyst
 from warmroute.settings import RenderSettings
 

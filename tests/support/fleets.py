@@ -10,7 +10,7 @@ from tests.support.models import tiny_model
 from tests.support.stock import StockWorker
 from warmroute.fleet.fleet import Fleet
 from warmroute.prompt.renderer import load_renderer
-from warmroute.routing.keys import KeyCache, root_key
+from warmroute.routing.cache.keys import KeyCache, root_key
 from warmroute.routing.scheduler import Job, Scheduler
 from warmroute.settings import ModelSettings
 

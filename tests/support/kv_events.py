@@ -8,9 +8,9 @@ from array import array
 import msgspec
 
 from tests.support.shared import REPOSITORY
-from warmroute.routing.events import decode_batch
-from warmroute.routing.index import CacheIndex
-from warmroute.routing.keys import KeyCache, root_key
+from warmroute.routing.cache.events import decode_batch
+from warmroute.routing.cache.index import CacheIndex
+from warmroute.routing.cache.keys import KeyCache, root_key
 from warmroute_workers.sim.block_pool import Removed, Stored
 from warmroute_workers.sim.engine import Engine, EngineRequest
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tests.support.models import shared_model, tiny_model
 from tests.support.shared import shared_path
-from warmroute.api import chat
+from warmroute.api.openai import chat
 from warmroute.prompt.checkpoint import load_checkpoint
 from warmroute.prompt.renderer import load_renderer
 from warmroute.settings import RenderSettings

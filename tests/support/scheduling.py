@@ -2,7 +2,7 @@
 
 import itertools
 
-from warmroute.routing.index import CacheIndex
+from warmroute.routing.cache.index import CacheIndex
 from warmroute.routing.scheduler import POLL_INTERVAL_S, Job, Scheduler
 from warmroute_workers.replay.simulation import Setup, Simulation
 from warmroute_workers.replay.workload import TracePrefix, Turn

@@ -7,8 +7,9 @@ from typing import Any
 import click
 import msgspec
 
-from warmroute.api import chat, messages, responses
+from warmroute.api.anthropic import messages
 from warmroute.api.body import decode_body
+from warmroute.api.openai import chat, responses
 from warmroute.cli.options import load_section, settings_options
 from warmroute.cli.request_files import read_requests
 from warmroute.config import variable_name

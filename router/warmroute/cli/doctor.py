@@ -10,12 +10,12 @@ import msgspec
 from warmroute.cli.options import settings_options
 from warmroute.config import load_settings
 from warmroute.errors import RequestError, SetupError
-from warmroute.fleet.cache_check import check_cache
-from warmroute.fleet.facts import Facts, read_facts
-from warmroute.fleet.probe import ProbeError, Prober, one_line
-from warmroute.fleet.roster import Entry, Roster
-from warmroute.fleet.uniformity import mixed_settings, other_models
-from warmroute.fleet.verification import GREETING, Finding, Level, Verdict, Verifier
+from warmroute.fleet.client.probe import ProbeError, Prober, one_line
+from warmroute.fleet.discovery.roster import Entry, Roster
+from warmroute.fleet.engines.vllm.facts import Facts, read_facts
+from warmroute.fleet.verify.cache_check import check_cache
+from warmroute.fleet.verify.uniformity import mixed_settings, other_models
+from warmroute.fleet.verify.verification import GREETING, Finding, Level, Verdict, Verifier
 from warmroute.prompt.renderer import Renderer, load_renderer
 from warmroute.request import PromptMode
 from warmroute.settings import ModelSettings

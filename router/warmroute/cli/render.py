@@ -7,7 +7,7 @@ import click
 import msgspec
 
 from warmroute.api.body import decode_body
-from warmroute.api.chat import parse
+from warmroute.api.openai.chat import parse
 from warmroute.cli.options import load_section, settings_options
 from warmroute.cli.request_files import read_requests
 from warmroute.errors import RequestError, SetupError

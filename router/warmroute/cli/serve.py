@@ -14,10 +14,10 @@ from warmroute.settings import ModelSettings, ServerSettings
 @settings_options(ModelSettings, ServerSettings)
 def command(**flags: Any) -> None:
     """Route requests to workers that are running, or will be."""
-    from warmroute.gateway.access import check_exposure
-    from warmroute.gateway.logs import configure_logs
-    from warmroute.gateway.processes import run_processes
+    from warmroute.gateway.process.supervisor import run_processes
     from warmroute.gateway.server import serve
+    from warmroute.gateway.telemetry.logs import configure_logs
+    from warmroute.tenants.access import check_exposure
 
     read_settings = partial(load_settings, flags)
     settings = read_settings()

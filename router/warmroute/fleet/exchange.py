@@ -6,8 +6,8 @@ from collections.abc import Callable
 import msgspec
 
 from warmroute.errors import RequestError
-from warmroute.fleet.connection import Connection, ConnectionPool
-from warmroute.fleet.failures import FailureKind, WorkerError, blame
+from warmroute.fleet.client.connection import Connection, ConnectionPool
+from warmroute.fleet.client.failures import FailureKind, WorkerError, blame
 from warmroute.fleet.worker import Worker
 from warmroute.reply import Chunk, WorkerUsage
 

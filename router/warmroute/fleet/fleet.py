@@ -6,11 +6,11 @@ import logging
 from collections.abc import Callable
 
 from warmroute.errors import Fault, RequestError, SetupError
-from warmroute.fleet.address import Address, parse_address, parse_event_source
+from warmroute.fleet.client.address import Address, parse_address, parse_event_source
+from warmroute.fleet.discovery.roster import Entry, Roster
 from warmroute.fleet.monitor import Monitor
-from warmroute.fleet.roster import Entry, Roster
-from warmroute.fleet.uniformity import mixed_settings, other_models
-from warmroute.fleet.verification import Verifier
+from warmroute.fleet.verify.uniformity import mixed_settings, other_models
+from warmroute.fleet.verify.verification import Verifier
 from warmroute.fleet.worker import Worker, WorkerState
 from warmroute.prompt.renderer import Renderer
 from warmroute.routing.scheduler import Scheduler

@@ -8,15 +8,15 @@ import time
 
 import msgspec
 
-from warmroute.fleet.address import EventSource
-from warmroute.fleet.facts import Facts, read_add_on, read_facts, read_metrics, read_model
-from warmroute.fleet.probe import ProbeError, Prober, ProbeTimeoutError
+from warmroute.fleet.client.address import EventSource
+from warmroute.fleet.client.probe import ProbeError, Prober, ProbeTimeoutError
+from warmroute.fleet.engines.vllm.facts import Facts, read_add_on, read_facts, read_metrics, read_model
+from warmroute.fleet.engines.vllm.metrics import read_loads, read_start_time
 from warmroute.fleet.rank import Rank
-from warmroute.fleet.scrape import read_loads, read_start_time
-from warmroute.fleet.verification import Verifier
+from warmroute.fleet.verify.verification import Verifier
 from warmroute.fleet.watchdog import Watchdog
 from warmroute.fleet.worker import Worker, WorkerState
-from warmroute.routing.index import CacheIndex
+from warmroute.routing.cache.index import CacheIndex
 from warmroute.routing.scheduler import Scheduler
 from warmroute.settings import ModelSettings
 

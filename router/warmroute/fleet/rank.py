@@ -1,8 +1,8 @@
 """One engine of a worker: its target in the scheduler, its event feed, and its signs of progress."""
 
-from warmroute.fleet.address import EventSource
-from warmroute.fleet.kv_events import EventFeed
-from warmroute.fleet.scrape import RankLoad
+from warmroute.fleet.client.address import EventSource
+from warmroute.fleet.engines.vllm.metrics import RankLoad
+from warmroute.fleet.events.feed import EventFeed
 from warmroute.routing.scheduler import Target
 
 # Prefill runs in chunks, and nothing can be seen of an engine until it ends one.

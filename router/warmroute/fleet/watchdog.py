@@ -6,7 +6,7 @@ Both only start a trial, and the worker is judged by that.
 
 import asyncio
 
-from warmroute.fleet.probe import Answer, ProbeError, Prober
+from warmroute.fleet.client.probe import Answer, ProbeError, Prober
 from warmroute.fleet.rank import Rank
 from warmroute.fleet.worker import Worker, WorkerState
 

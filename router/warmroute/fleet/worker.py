@@ -6,12 +6,12 @@ import logging
 from collections.abc import Callable
 from typing import Protocol
 
-from warmroute.fleet.address import Address
-from warmroute.fleet.facts import Facts
-from warmroute.fleet.kv_events import EventFeed
-from warmroute.fleet.probe import one_line
+from warmroute.fleet.client.address import Address
+from warmroute.fleet.client.probe import one_line
+from warmroute.fleet.engines.vllm.facts import Facts
+from warmroute.fleet.events.feed import EventFeed
 from warmroute.fleet.rank import Rank
-from warmroute.fleet.verification import Level, Verdict
+from warmroute.fleet.verify.verification import Level, Verdict
 from warmroute.request import JsonObject
 from warmroute.routing.scheduler import Target
 

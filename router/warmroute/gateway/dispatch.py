@@ -10,10 +10,10 @@ from aiohttp import web
 
 from warmroute.api.errors import anthropic_error, openai_error, responses_error
 from warmroute.errors import Fault, RequestError
-from warmroute.gateway import admin, routes
-from warmroute.gateway.journal import Journal
+from warmroute.gateway.handlers import admin, routes
+from warmroute.gateway.http.context import Visit
+from warmroute.gateway.request_log import Journal
 from warmroute.gateway.state import Gateway
-from warmroute.gateway.visit import Visit
 
 _HUNG_UP_STATUS = 499  # nginx's, for logs and metrics only
 

@@ -7,15 +7,15 @@ from typing import TypeVar
 
 from aiohttp import web
 
-from warmroute.api import whole
 from warmroute.api.dialect import Call, ReplyContext
+from warmroute.api.openai import unstreamed
 from warmroute.errors import RequestError
-from warmroute.gateway.delivery import Delivery
-from warmroute.gateway.generation import Generation
-from warmroute.gateway.order import Order, place_order
-from warmroute.gateway.outlet import send_whole
+from warmroute.gateway.http.context import Visit
+from warmroute.gateway.http.streaming import send_whole
+from warmroute.gateway.inference.delivery import Delivery
+from warmroute.gateway.inference.generation import Generation
+from warmroute.gateway.inference.prepared import Order, place_order
 from warmroute.gateway.state import Gateway
-from warmroute.gateway.visit import Visit
 from warmroute.reply import Usage
 from warmroute.request import Request
 
@@ -43,7 +43,9 @@ async def answer(
     context, settings = _reply_context(visit, order), gateway.settings.server
     if order.request.unstreamable:
         usage, bodies = await generate(gateway, visit, order, None)
-        body = await gateway.lanes.run(sum(map(len, bodies)), lambda: whole.merge(bodies, context, usage))
+        body = await gateway.lanes.run(
+            sum(map(len, bodies)), lambda: unstreamed.merge(bodies, context, usage)
+        )
         return await send_whole(visit, body, settings.client_timeout_s)
     delivery = Delivery(visit, call, context, settings)
     try:

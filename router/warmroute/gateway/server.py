@@ -16,10 +16,10 @@ from aiohttp import web
 
 from warmroute.errors import SetupError
 from warmroute.fleet.worker import WorkerState
-from warmroute.gateway.admin import sibling_answers
 from warmroute.gateway.dispatch import Dispatcher
-from warmroute.gateway.journal import Journal
-from warmroute.gateway.siblings import Siblings
+from warmroute.gateway.handlers.admin import sibling_answers
+from warmroute.gateway.process.ipc import Siblings
+from warmroute.gateway.request_log import Journal
 from warmroute.gateway.state import Gateway, load_renderers
 from warmroute.prompt.renderer import Renderer
 from warmroute.settings import ServerSettings, Settings
@@ -52,7 +52,7 @@ async def _run(
     async with contextlib.AsyncExitStack() as stack:
         tracer = None
         if endpoint := gateway.settings.server.otlp_endpoint:
-            from warmroute.gateway.tracing import Tracer
+            from warmroute.gateway.telemetry.tracing import Tracer
 
             tracer = Tracer(endpoint)
             stack.callback(tracer.close)

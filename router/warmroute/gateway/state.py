@@ -8,22 +8,22 @@ from collections.abc import Callable
 
 import msgspec
 
+from warmroute.cluster.replication import Replication
 from warmroute.errors import SetupError
-from warmroute.fleet.roster import check_workers
-from warmroute.gateway.access import Access
-from warmroute.gateway.catalog import Catalog
-from warmroute.gateway.drain import Drain
-from warmroute.gateway.gauges import StateCollector
-from warmroute.gateway.intake import Intake
-from warmroute.gateway.lanes import Lanes
-from warmroute.gateway.metrics import Metrics
-from warmroute.gateway.pool import Pool
-from warmroute.gateway.quotas import Quotas
-from warmroute.gateway.record import RecentRecords
-from warmroute.gateway.replication import Replication
-from warmroute.gateway.siblings import Siblings
+from warmroute.fleet.discovery.roster import check_workers
+from warmroute.gateway.http.body_reader import Intake
+from warmroute.gateway.http.drain import Drain
+from warmroute.gateway.http.record import RecentRecords
+from warmroute.gateway.http.render_threads import Lanes
+from warmroute.gateway.models.catalog import Catalog
+from warmroute.gateway.models.pool import Pool
+from warmroute.gateway.process.ipc import Siblings
+from warmroute.gateway.telemetry.gauges import StateCollector
+from warmroute.gateway.telemetry.metrics import Metrics
 from warmroute.prompt.renderer import Renderer, load_renderer
 from warmroute.settings import RenderSettings, Settings
+from warmroute.tenants.access import Access
+from warmroute.tenants.quotas import Quotas
 
 _log = logging.getLogger(__name__)
 

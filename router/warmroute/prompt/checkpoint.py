@@ -6,9 +6,9 @@ import msgspec
 
 from warmroute.errors import SetupError
 from warmroute.prompt.files import ModelFiles
-from warmroute.prompt.formats.folder import TokenizerFolder
-from warmroute.prompt.formats.gguf import GgufFile
-from warmroute.prompt.formats.own_tokenizer import OwnVocabulary, own_code_file
+from warmroute.prompt.tokenizers.folder import TokenizerFolder
+from warmroute.prompt.tokenizers.gguf import GgufFile
+from warmroute.prompt.tokenizers.own_tokenizer import OwnVocabulary, own_code_file
 from warmroute.prompt.vocabulary import UnknownFormatError, Vocabulary
 from warmroute.request import JsonObject
 from warmroute.settings import RenderSettings

@@ -7,21 +7,21 @@ import xxhash
 from msgspec.structs import replace
 
 from warmroute.errors import RequestError
-from warmroute.prompt import canaries, handover
+from warmroute.prompt import canaries, worker_fields
 from warmroute.prompt.calls import standard_tool
 from warmroute.prompt.chat import Chat
 from warmroute.prompt.checkpoint import Checkpoint, load_checkpoint
 from warmroute.prompt.content import accepted_media, media_as_digests, simplest
 from warmroute.prompt.control import ControlStrings
-from warmroute.prompt.defusing import defuse
 from warmroute.prompt.encoder import Encoded, Segment
-from warmroute.prompt.landmarks import Landmarks
-from warmroute.prompt.misfits import find_misfits
+from warmroute.prompt.escaping import defuse
+from warmroute.prompt.message_offsets import Landmarks
 from warmroute.prompt.normalize import normalize
 from warmroute.prompt.renderers import kimi_k3
 from warmroute.prompt.renderers.base import Format
 from warmroute.prompt.renderers.templated import TemplatedFormat
 from warmroute.prompt.selection import Selection
+from warmroute.prompt.template_checks import find_misfits
 from warmroute.request import Conversation, JsonObject, PlainPrompts, Prompt, PromptMode
 from warmroute.settings import RenderSettings
 
@@ -84,12 +84,12 @@ class Renderer:
         defaults = self.settings.default_chat_template_kwargs
         has_ids = form.is_exact and not chat.has_media and not conversation.echo
         if has_ids:
-            fields = handover.fields_with_ids(chat, defaults, conversation.deferred_tools)
+            fields = worker_fields.fields_with_ids(chat, defaults, conversation.deferred_tools)
         else:
             if late_tools := conversation.deferred_tools:  # its parser knows only the tools that it renders
                 chat = replace(chat, tools=[*(chat.tools or ()), *map(standard_tool, late_tools)])
             chat = self._for_the_worker(chat, form)
-            fields = handover.fields_to_render(chat, defaults, conversation)
+            fields = worker_fields.fields_to_render(chat, defaults, conversation)
         if self._selection.family == "mistral":  # vLLM's Mistral tokenizer refuses even an empty object
             fields.pop("chat_template_kwargs", None)
         whole = form.encode(_without_media(chat, form))

@@ -11,7 +11,6 @@ from warmroute.prompt.checkpoint import Checkpoint
 from warmroute.prompt.control import ControlStrings, find_control_strings
 from warmroute.prompt.encoder import PromptEncoder
 from warmroute.prompt.files import read_template
-from warmroute.prompt.formats.own_tokenizer import own_code_file
 from warmroute.prompt.jinja.probes import find_traits
 from warmroute.prompt.jinja.template import ChatTemplate
 from warmroute.prompt.normalize import REFUSED_ARGUMENTS
@@ -20,6 +19,7 @@ from warmroute.prompt.renderers.base import Format
 from warmroute.prompt.renderers.remote_code import OwnCode, RemoteCodeFormat
 from warmroute.prompt.renderers.requested import RequestedFormat
 from warmroute.prompt.renderers.templated import Prepare, TemplatedFormat
+from warmroute.prompt.tokenizers.own_tokenizer import own_code_file
 from warmroute.request import Conversation
 from warmroute.settings import RenderSettings
 

@@ -6,9 +6,9 @@ The weights were tuned by trace replay; docs/routing.md explains the terms.
 from collections.abc import Sequence
 from random import Random
 
+from warmroute.routing.estimates.lineage import Lineage
+from warmroute.routing.estimates.speeds import DECODE_DOUBLING_TOKENS, FleetSpeeds, prefill_work
 from warmroute.routing.job import Cost, Demand
-from warmroute.routing.lineage import Lineage
-from warmroute.routing.speeds import DECODE_DOUBLING_TOKENS, FleetSpeeds, prefill_work
 from warmroute.routing.target import Target
 
 # A second of prefill costs each running request, and each queued one per target, this much.

@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
-from warmroute.routing.index import Claim
-from warmroute.routing.keys import Prefix
-from warmroute.routing.lineage import Visit
+from warmroute.routing.cache.index import Claim
+from warmroute.routing.cache.keys import Prefix
+from warmroute.routing.estimates.lineage import Visit
 
 if TYPE_CHECKING:
     from warmroute.routing.target import Target

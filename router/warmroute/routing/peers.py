@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from warmroute.routing.job import Job, Lease
-from warmroute.routing.ledger import Ledger
+from warmroute.routing.load import Ledger
 from warmroute.routing.target import Target
 
 PEER_FORMAT = 1

@@ -6,10 +6,10 @@ from random import Random
 
 from warmroute.errors import Fault, RequestError
 from warmroute.routing import admission
+from warmroute.routing.cache.index import CacheIndex
 from warmroute.routing.cost import CostModel
-from warmroute.routing.index import CacheIndex
 from warmroute.routing.job import Cost, Demand, Job, Lease
-from warmroute.routing.ledger import Ledger
+from warmroute.routing.load import Ledger
 from warmroute.routing.peers import PeerReport, Peers
 from warmroute.routing.queue import WaitQueue
 from warmroute.routing.shortlist import shortlist

@@ -1,9 +1,9 @@
 """One (worker, rank) as the scheduler sees it: a ledger of the work on it, and its speeds."""
 
-from warmroute.routing.index import CacheIndex
+from warmroute.routing.cache.index import CacheIndex
+from warmroute.routing.estimates.memory import Memory
+from warmroute.routing.estimates.speeds import DECODE_DOUBLING_TOKENS, FleetSpeeds, Speed
 from warmroute.routing.job import Charge, Demand
-from warmroute.routing.memory import Memory
-from warmroute.routing.speeds import DECODE_DOUBLING_TOKENS, FleetSpeeds, Speed
 
 _REPORT_TTL_S = 5.0
 

@@ -12,7 +12,6 @@ import msgspec
 
 from warmroute.cli.options import load_section, settings_options
 from warmroute.config import flag_name, load_settings
-from warmroute.gateway.access import check_exposure
 from warmroute.prompt.renderer import load_renderer
 from warmroute.settings import (
     EngineSettings,
@@ -22,6 +21,7 @@ from warmroute.settings import (
     Settings,
     UpSettings,
 )
+from warmroute.tenants.access import check_exposure
 from warmroute_workers.children import interrupt_on_signals
 from warmroute_workers.local_fleet import LocalFleet, say
 from warmroute_workers.network import claim_ports, http_url

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from msgspec import Struct
 
 from warmroute.errors import RequestError
-from warmroute.routing.index import CacheIndex
+from warmroute.routing.cache.index import CacheIndex
 from warmroute.routing.scheduler import POLL_INTERVAL_S, Job, Lease, Scheduler
 from warmroute_workers.replay.rivals import Rival
 from warmroute_workers.replay.virtual import Clock

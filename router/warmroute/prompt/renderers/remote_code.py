@@ -9,9 +9,9 @@ from warmroute.prompt.chat import Chat, Traits
 from warmroute.prompt.checkpoint import Checkpoint
 from warmroute.prompt.encoder import Encoded
 from warmroute.prompt.files import first_line
-from warmroute.prompt.formats.own_tokenizer import load_own_tokenizer, source_digest
 from warmroute.prompt.renderers import kimi_k3
 from warmroute.prompt.renderers.base import Format
+from warmroute.prompt.tokenizers.own_tokenizer import load_own_tokenizer, source_digest
 from warmroute.request import JsonObject
 from warmroute.settings import RenderSettings
 

@@ -1,0 +1,127 @@
+"""POST /v1/messages and /v1/messages/count_tokens."""
+
+from functools import partial
+from typing import Literal
+
+from msgspec import Struct
+from msgspec.json import encode
+
+from warmroute.api.anthropic.content import ContentReader, Message
+from warmroute.api.anthropic.reply import MessageWriter
+from warmroute.api.anthropic.tools import Choice, Tool, Toolbox
+from warmroute.api.blocks import BlockEncoder
+from warmroute.api.dialect import Call, Encoder, ReplyContext
+from warmroute.api.options import Envelope, forward_sampling
+from warmroute.api.shapes import Name, Positive, check_message_count, field_names, invalid, read
+from warmroute.request import Conversation, JsonObject, Request, WorkerRoute
+
+
+class _Thinking(Struct):
+    type: str
+    display: str | None = None
+    budget_tokens: int | None = None
+
+
+class _Format(Struct):
+    type: Literal["json_schema"]
+    schema: JsonObject
+
+
+class _OutputConfig(Struct):
+    effort: str | None = None
+    format: _Format | None = None
+
+
+class _Body(Envelope, kw_only=True):
+    messages: list[Message]
+    max_tokens: Positive | None = None
+    system: str | list[JsonObject] | None = None
+    tools: list[Tool] | None = None
+    tool_choice: Choice | None = None
+    thinking: _Thinking | None = None
+    output_config: _OutputConfig | None = None
+    output_format: _Format | None = None  # the older place of `output_config.format`
+    stop_sequences: list[Name] | None = None
+    chat_template_kwargs: JsonObject | None = None
+
+
+_KNOWN = field_names(_Body) | {"metadata", "cache_control", "context_management", "service_tier"}
+
+
+def parse(body: JsonObject) -> Call:
+    fields = read(body, _Body)
+    if fields.max_tokens is None:
+        raise invalid("max_tokens", "This field is required.")
+    request = _request(body, fields)
+    hides_thinking = fields.thinking is not None and fields.thinking.display == "omitted"
+    return Call(request, partial(_encoder, request, hides_thinking))
+
+
+def parse_count(body: JsonObject) -> Request:
+    return _request(body, read(body, _Body))
+
+
+def count_reply(input_tokens: int) -> bytes:
+    return encode({"input_tokens": input_tokens})
+
+
+def _encoder(request: Request, hides_thinking: bool, context: ReplyContext) -> Encoder:
+    return BlockEncoder(request, context, MessageWriter(context, hides_thinking))
+
+
+def _request(body: JsonObject, fields: _Body) -> Request:
+    repairs: list[str] = []
+    options = forward_sampling(body, _KNOWN, repairs)
+    if fields.stop_sequences:
+        options["stop"] = fields.stop_sequences
+    if fields.tool_choice and fields.tool_choice.disable_parallel_tool_use:
+        options["parallel_tool_calls"] = False
+    return Request(
+        route=WorkerRoute.CHAT,
+        model=fields.model,
+        input=_conversation(fields, repairs),
+        stream=bool(fields.stream),
+        max_tokens=fields.max_tokens,
+        cache_salt=fields.cache_salt,
+        priority=fields.priority,
+        options=options,
+        repairs=repairs,
+    )
+
+
+def _conversation(fields: _Body, repairs: list[str]) -> Conversation:
+    check_message_count(len(fields.messages), "messages")
+    toolbox = Toolbox(fields.tools or [], fields.tool_choice, repairs)
+    reader = ContentReader(toolbox, repairs)
+    messages = reader.read(fields.system, fields.messages)
+    continues = _take_prefill(messages)
+    check_message_count(len(messages), "messages")
+    output = fields.output_config or _OutputConfig()
+    return Conversation(
+        messages=messages,
+        tools=toolbox.listed or None,
+        deferred_tools=list(toolbox.loaded.values()),
+        tool_choice=toolbox.choice(),
+        response_format=_response_format(output.format or fields.output_format),
+        thinking=fields.thinking.type != "disabled" if fields.thinking else None,
+        reasoning_effort=reader.latest_effort or output.effort,
+        template_arguments=fields.chat_template_kwargs or {},
+        add_generation_prompt=not continues,
+        continue_final_message=continues,
+    )
+
+
+def _take_prefill(messages: list[JsonObject]) -> bool:
+    """Whether the last message is the beginning of the reply. An empty beginning is removed."""
+    if not messages or messages[-1]["role"] != "assistant" or "tool_calls" in messages[-1]:
+        return False
+    if not messages[-1]["content"]:
+        messages.pop()
+        return False
+    return True
+
+
+def _response_format(given: _Format | None) -> JsonObject | None:
+    if given is None:
+        return None
+    return {"type": "json_schema", "json_schema": {"name": "response", "schema": given.schema}}

@@ -1,0 +1,132 @@
+"""A whole chat or completions reply: the stream, folded into what vLLM would have sent."""
+
+from collections import defaultdict
+
+from msgspec.json import encode
+
+from warmroute.api.dialect import ReplyContext
+from warmroute.api.errors import openai_error_body
+from warmroute.api.openai.chunks import ChunkMender
+from warmroute.api.wire import closing_fields, decode_reply
+from warmroute.errors import RequestError
+from warmroute.reply import Chunk, Usage
+from warmroute.request import JsonObject, Request, WorkerRoute
+
+
+class _Growing:
+    """An object that arrives in deltas, whose strings are to be joined."""
+
+    def __init__(self) -> None:
+        self._values: JsonObject = {}
+        self._texts: defaultdict[str, list[str]] = defaultdict(list)
+
+    def add(self, delta: JsonObject) -> None:
+        for name, value in delta.items():
+            if type(value) is str:
+                self._texts[name].append(value)
+            else:
+                _merge(self._values, name, value)
+
+    def whole(self) -> JsonObject:
+        return self._values | {name: "".join(pieces) for name, pieces in self._texts.items()}
+
+
+class _Choice:
+    def __init__(self) -> None:
+        self._fields: JsonObject = {"logprobs": None, "finish_reason": None, "stop_reason": None}
+        self._text: list[str] = []
+        self._message = _Growing()
+        self._calls: defaultdict[int, JsonObject] = defaultdict(dict)
+        self._functions: defaultdict[int, _Growing] = defaultdict(_Growing)
+
+    def add(self, written: JsonObject) -> None:
+        if text := written.pop("text", None):
+            self._text.append(text)
+        if delta := written.pop("delta", None):
+            for call in delta.pop("tool_calls", None) or ():
+                index = call.pop("index")
+                self._functions[index].add(call.pop("function", None) or {})
+                _merge_all(self._calls[index], call)
+            self._message.add(delta)
+        _merge_all(self._fields, written)
+
+    def as_completion(self) -> JsonObject:
+        return {**self._fields, "text": "".join(self._text)}
+
+    def as_chat(self) -> JsonObject:
+        message: JsonObject = {"role": "assistant", "content": None, "refusal": None, "reasoning": None}
+        message.update(self._message.whole())
+        if not message["content"]:
+            message["content"] = None if self._functions or message["reasoning"] else ""
+        if self._functions:
+            message["tool_calls"] = [self._call(index) for index in self._functions]
+        return {**self._fields, "message": message}
+
+    def _call(self, index: int) -> JsonObject:
+        function = self._functions[index].whole()
+        function["arguments"] = function.get("arguments") or ""
+        return {**self._calls[index], "type": "function", "function": function}
+
+
+class Fold:
+    def __init__(self, request: Request, context: ReplyContext) -> None:
+        self._is_chat = request.route is WorkerRoute.CHAT
+        self._mender = ChunkMender(request, context)
+        self._fields: JsonObject = {}
+        self._choices: defaultdict[int, _Choice] = defaultdict(_Choice)
+
+    def start(self) -> bytes:
+        return b""
+
+    def feed(self, payload: bytes, chunk: Chunk, first_index: int = 0) -> bytes:
+        if event := self._mender.mend(decode_reply(payload), chunk, first_index):
+            self._add(event)
+        return b""
+
+    def resumed(self) -> None:
+        self._mender.resumed()
+
+    def keep_alive(self) -> bytes:
+        return b""
+
+    def finish(self, usage: Usage) -> bytes:
+        for event in self._mender.held(usage):
+            self._add(event)
+        choices = [self._choices[index] for index in sorted(self._choices)]
+        return encode(
+            {
+                **self._fields,
+                "object": "chat.completion" if self._is_chat else "text_completion",
+                "choices": [
+                    choice.as_chat() if self._is_chat else choice.as_completion() for choice in choices
+                ],
+                **closing_fields(usage),
+            }
+        )
+
+    def fail(self, error: RequestError) -> bytes:
+        return encode(openai_error_body(error))
+
+    def _add(self, event: JsonObject) -> None:
+        for written in event.pop("choices"):
+            self._choices[written["index"]].add(written)
+        for name, value in event.items():
+            if self._fields.get(name) is None:
+                self._fields[name] = value
+
+
+def _merge_all(into: JsonObject, fields: JsonObject) -> None:
+    for name, value in fields.items():
+        if value is not None or name not in into:
+            _merge(into, name, value)
+
+
+def _merge(into: JsonObject, name: str, value: object) -> None:
+    """Lists grow, as token ids and logprobs do; any other value replaces the last, unless it is null."""
+    held = into.get(name)
+    if type(held) is list and type(value) is list:
+        held.extend(value)
+    elif type(held) is dict and type(value) is dict:
+        _merge_all(held, value)
+    elif value is not None or held is None:
+        into[name] = value

@@ -1,0 +1,230 @@
+"""POST /v1/chat/completions. Messages and tools are checked, and then kept exactly as sent."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from warmroute.api.dialect import Call
+from warmroute.api.openai.common import Generation, ResponseFormat, generation_call, is_unstreamable
+from warmroute.api.options import Envelope, Truncation, forward_all
+from warmroute.api.shapes import Name, Positive, check_message_count, field_names, invalid, missing, read
+from warmroute.api.tools import ToolChoice, named_choice, only_allowed, settle_choice, skip_hosted
+from warmroute.request import Conversation, JsonObject, Request, WorkerRoute
+
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+_PAYLOAD_FIELD = {
+    **dict.fromkeys(("text", "input_text", "output_text"), "text"),
+    **{kind: kind for kind in ("refusal", "image_url", "audio_url", "video_url")},
+}
+
+
+class _Url(Struct):
+    url: str | None = None
+
+
+class _Part(Struct):
+    type: str | None = None
+    text: str | None = None
+    refusal: str | None = None
+    thinking: Any = None
+    image_url: str | _Url | None = None
+    audio_url: str | _Url | None = None
+    video_url: str | _Url | None = None
+
+
+class _PastFunction(Struct):
+    name: str
+    arguments: Any = None  # the renderer mends whatever is here
+
+
+class _PastCall(Struct):
+    function: _PastFunction
+    id: str | None = None
+
+
+class _Function(Struct):
+    name: Name
+    description: str | None = None
+    parameters: JsonObject | None = None
+    strict: bool | None = None
+
+
+class _Tool(Struct):
+    type: str = "function"
+    function: _Function | None = None
+
+
+class _Message(Struct):
+    role: str
+    content: str | list[str | _Part] | None = None
+    name: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[_PastCall] | None = None
+    tool_call_id: str | None = None
+    tools: list[_Tool] | None = None  # Kimi and DeepSeek declare tools in mid-conversation
+
+
+class _AllowedTools(Struct):
+    mode: Literal["auto", "required"]
+    tools: list[_Tool]
+
+
+class _Choice(Struct):
+    type: str = "function"
+    function: _Function | None = None
+    allowed_tools: _AllowedTools | None = None
+
+
+class _Thinking(Struct):
+    type: str = "enabled"
+    effort: str | None = None
+
+
+class _Prompt(Truncation, kw_only=True):
+    messages: list[Any]
+    tools: list[_Tool] | None = None
+    tool_choice: Literal["auto", "none", "required"] | _Choice | None = None
+    response_format: ResponseFormat | None = None
+    thinking: bool | _Thinking | None = None
+    reasoning_effort: str | None = None
+    documents: list[JsonObject] | None = None
+    chat_template: str | None = None
+    chat_template_kwargs: JsonObject | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+
+
+class _Messages(Struct):
+    messages: list[_Message]
+
+
+class _Cap(Struct):
+    max_tokens: Positive | None = None
+    max_completion_tokens: Positive | None = None
+
+
+class _Options(Struct):
+    logprobs: bool | None = None
+    top_logprobs: int | None = None
+    parallel_tool_calls: bool | None = None
+    include_reasoning: bool | None = None
+    return_prompt_text: bool | None = None
+    functions: list[Any] | None = None
+
+
+_USED = field_names(Envelope, _Prompt, _Cap) | {"n", "stream_options"}
+_KNOWN = field_names(Generation, _Options) | {"metadata", "store", "prompt_cache_key", "service_tier"}
+
+
+def parse(body: JsonObject) -> Call:
+    envelope, generation = read(body, Envelope), read(body, Generation)
+    cap, options = read(body, _Cap), read(body, _Options)
+    if options.functions:
+        raise invalid("functions", "Not supported: send `tools`.")
+    if options.top_logprobs and not options.logprobs:
+        raise invalid("top_logprobs", "`logprobs` must be true as well.")
+    repairs: list[str] = []
+    conversation = read_conversation(body, repairs)
+    # For either of these vLLM drops our ids without a word, so it has to be the one that renders.
+    conversation.echo = bool(generation.echo or options.return_prompt_text)
+    request = Request(
+        route=WorkerRoute.CHAT,
+        model=envelope.model,
+        input=conversation,
+        stream=bool(envelope.stream),
+        max_tokens=cap.max_completion_tokens or cap.max_tokens,
+        choice_count=generation.n or 1,
+        cache_salt=envelope.cache_salt,
+        priority=envelope.priority,
+        unstreamable=is_unstreamable(generation, bool(envelope.stream)),
+        options=forward_all(body, _USED, _KNOWN, repairs),
+        repairs=repairs,
+    )
+    return generation_call(request, generation)
+
+
+def read_conversation(body: JsonObject, repairs: list[str]) -> Conversation:
+    """All in a chat body that decides its prompt."""
+    prompt = read(body, _Prompt)
+    check_message_count(len(prompt.messages), "messages")
+    messages = read(body, _Messages).messages
+    _check_messages(messages)
+    if prompt.continue_final_message and prompt.add_generation_prompt:
+        raise invalid("continue_final_message", "It cannot be true together with `add_generation_prompt`.")
+    if prompt.response_format:
+        prompt.response_format.check()
+    tools, tool_choice = _read_tools(body, prompt, messages, repairs)
+    thinking, effort = prompt.thinking, prompt.reasoning_effort
+    if isinstance(thinking, _Thinking):
+        effort = effort or thinking.effort
+        thinking = thinking.type != "disabled"
+    return Conversation(
+        messages=prompt.messages,
+        tools=tools or None,
+        tool_choice=tool_choice,
+        response_format=body.get("response_format"),
+        thinking=thinking,
+        reasoning_effort=effort,
+        documents=prompt.documents,
+        chat_template=prompt.chat_template,
+        template_arguments=prompt.chat_template_kwargs or {},
+        add_generation_prompt=prompt.add_generation_prompt is not False and not prompt.continue_final_message,
+        continue_final_message=bool(prompt.continue_final_message),
+        add_special_tokens=bool(prompt.add_special_tokens),
+        truncate_prompt_tokens=prompt.truncate_prompt_tokens,
+        truncation_side=prompt.truncation_side,
+    )
+
+
+def _check_messages(messages: list[_Message]) -> None:
+    for index, message in enumerate(messages):
+        if message.role not in _ROLES:
+            cause = f"Unknown role {message.role!r:.80}; the roles are {', '.join(_ROLES)}."
+            raise invalid(f"messages[{index}].role", cause)
+        if type(message.content) is list:
+            for position, part in enumerate(message.content):
+                if isinstance(part, _Part) and (field := _missing_field(part)):
+                    raise missing(field, where=f"messages[{index}].content[{position}]")
+
+
+def _missing_field(part: _Part) -> str | None:
+    if part.type is None:
+        media = part.image_url or part.audio_url or part.video_url  # vLLM lets media go without a type
+        return None if media else "type"
+    field = _PAYLOAD_FIELD.get(part.type)
+    return field if field and getattr(part, field) is None else None
+
+
+def _read_tools(
+    body: JsonObject, prompt: _Prompt, messages: list[_Message], repairs: list[str]
+) -> tuple[list[JsonObject], ToolChoice]:
+    tools, hosted = [], []
+    for index, tool in enumerate(prompt.tools or ()):
+        if tool.type == "custom":
+            raise invalid(f"tools[{index}]", "Custom tools are supported on /v1/responses only.")
+        if tool.type != "function":
+            hosted.append(tool.function.name if tool.function else tool.type)
+        elif tool.function is None:
+            raise missing("function", where=f"tools[{index}]")
+        else:
+            tools.append(body["tools"][index])
+    skip_hosted(hosted, len(tools), repairs)
+
+    given = prompt.tool_choice
+    choice: ToolChoice
+    if not isinstance(given, _Choice):
+        choice = given
+    elif given.allowed_tools:
+        tools, choice = only_allowed(tools, _names(given.allowed_tools.tools)), given.allowed_tools.mode
+    elif given.function is None and given.type == "function":
+        raise missing("function", where="tool_choice")
+    else:
+        choice = named_choice(given.function.name if given.function else given.type)
+    usable = {tool["function"]["name"] for tool in tools}
+    usable.update(*(_names(message.tools) for message in messages if message.tools))
+    return tools, settle_choice(choice, usable, hosted)
+
+
+def _names(tools: list[_Tool]) -> set[str]:
+    return {tool.function.name for tool in tools if tool.function}

@@ -1,0 +1,52 @@
+"""POST /v1/completions."""
+
+from msgspec import Struct
+
+from warmroute.api.dialect import Call
+from warmroute.api.openai.common import Generation, ResponseFormat, generation_call, is_unstreamable
+from warmroute.api.openai.raw_prompts import read_prompts
+from warmroute.api.options import Envelope, Truncation, forward_all
+from warmroute.api.shapes import MAX_PROMPTS, Natural, field_names, invalid, read
+from warmroute.request import JsonObject, Request, WorkerRoute
+
+_DEFAULT_MAX_TOKENS = 16  # as OpenAI's and vLLM's
+
+
+class _Options(Struct):
+    max_tokens: Natural | None = None
+    logprobs: int | None = None
+    response_format: ResponseFormat | None = None
+    suffix: str | None = None
+
+
+_USED = field_names(Envelope, Truncation) | {"prompt", "max_tokens", "n", "stream_options", "suffix"}
+_KNOWN = field_names(Generation, _Options)
+
+
+def parse(body: JsonObject) -> Call:
+    envelope, generation, options = read(body, Envelope), read(body, Generation), read(body, _Options)
+    if options.suffix:
+        raise invalid("suffix", "Not supported: write the model's fill-in-the-middle format in `prompt`.")
+    if options.max_tokens == 0 and not generation.echo:
+        raise invalid("max_tokens", "It must be at least 1, unless `echo` is true.")
+    if options.response_format:
+        options.response_format.check()
+    repairs: list[str] = []
+    forwarded = forward_all(body, _USED, _KNOWN, repairs)
+    prompts, choice_count = read_prompts(body, "prompt"), generation.n or 1
+    if len(prompts.prompts) * choice_count > MAX_PROMPTS:
+        raise invalid("n", f"The number of prompts times `n` is above the limit of {MAX_PROMPTS}.")
+    request = Request(
+        route=WorkerRoute.COMPLETIONS,
+        model=envelope.model,
+        input=prompts,
+        stream=bool(envelope.stream),
+        max_tokens=_DEFAULT_MAX_TOKENS if options.max_tokens is None else options.max_tokens,
+        choice_count=choice_count,
+        cache_salt=envelope.cache_salt,
+        priority=envelope.priority,
+        unstreamable=is_unstreamable(generation, bool(envelope.stream)),
+        options=forwarded,
+        repairs=repairs,
+    )
+    return generation_call(request, generation)

@@ -1,0 +1,42 @@
+"""POST /v1/embeddings. The worker answers whole, so `whole.merge` writes the reply."""
+
+from functools import partial
+from typing import Literal
+
+from msgspec import Struct
+
+from warmroute.api.dialect import Call
+from warmroute.api.openai.aggregate import Fold
+from warmroute.api.openai.raw_prompts import read_prompts
+from warmroute.api.options import Envelope, Truncation, forward_all
+from warmroute.api.shapes import Positive, field_names, invalid, read
+from warmroute.request import JsonObject, Request, WorkerRoute
+
+
+class _Options(Struct):
+    encoding_format: Literal["float", "base64"] | None = None
+    dimensions: Positive | None = None
+    user: str | None = None
+
+
+_USED = field_names(Envelope, Truncation) | {"input"}
+_KNOWN = field_names(_Options)
+
+
+def parse(body: JsonObject) -> Call:
+    envelope = read(body, Envelope)
+    read(body, _Options)
+    if "messages" in body:
+        raise invalid("messages", "Not supported for embeddings: send `input`.")
+    repairs: list[str] = []
+    request = Request(
+        route=WorkerRoute.EMBEDDINGS,
+        model=envelope.model,
+        input=read_prompts(body, "input", default_side="right"),
+        cache_salt=envelope.cache_salt,
+        priority=envelope.priority,
+        unstreamable=True,
+        options=forward_all(body, _USED, _KNOWN, repairs),
+        repairs=repairs,
+    )
+    return Call(request, partial(Fold, request))

@@ -1,0 +1,70 @@
+"""A chat or completions stream: the worker's own bytes, rewritten only where they would mislead."""
+
+from msgspec.json import encode
+
+from warmroute.api.dialect import ReplyContext
+from warmroute.api.errors import openai_error_body
+from warmroute.api.openai.chunks import ChunkMender
+from warmroute.api.wire import closing_fields, decode_reply
+from warmroute.errors import RequestError
+from warmroute.reply import Chunk, Usage
+from warmroute.request import JsonObject, Request
+
+_DONE = b"data: [DONE]\n\n"
+
+
+class Relay:
+    def __init__(self, request: Request, include_usage: bool, context: ReplyContext) -> None:
+        self._include_usage = include_usage
+        self._context = context
+        self._mender = ChunkMender(request, context)
+        self._is_verbatim = False  # whether this worker's events have the reply's id and indexes
+        self._rename: tuple[bytes, bytes] | None = None
+
+    def start(self) -> bytes:
+        return b""
+
+    def feed(self, payload: bytes, chunk: Chunk, first_index: int = 0) -> bytes:
+        if not self._is_verbatim:
+            return self._rewritten(payload, chunk, first_index)
+        for choice in chunk.choices:
+            delta = choice.delta
+            if choice.finish_reason or (delta and (delta.role or delta.tool_calls)):
+                return self._rewritten(payload, chunk, first_index)
+        if self._rename:
+            theirs, ours = self._rename
+            renamed = payload.replace(theirs, ours, 1)
+            if renamed == payload:  # its JSON is spaced in another way
+                return self._rewritten(payload, chunk, first_index)
+            payload = renamed
+        return b"data: " + payload + b"\n\n"
+
+    def resumed(self) -> None:
+        self._mender.resumed()
+        self._is_verbatim = False
+
+    def keep_alive(self) -> bytes:
+        return b": keep-alive\n\n"
+
+    def finish(self, usage: Usage) -> bytes:
+        events = b"".join(map(_frame, self._mender.held(usage)))
+        if self._include_usage:
+            events += _frame({**self._mender.head, "choices": [], **closing_fields(usage)})
+        return events + _DONE
+
+    def fail(self, error: RequestError) -> bytes:
+        return _frame(openai_error_body(error)) + _DONE
+
+    def _rewritten(self, payload: bytes, chunk: Chunk, first_index: int) -> bytes:
+        event = decode_reply(payload)
+        if not self._mender.head:
+            self._is_verbatim = self._context.prompt_count == 1
+            theirs, ours = event.get("model"), self._context.model
+            if theirs != ours:
+                self._rename = b'"model":' + encode(theirs), b'"model":' + encode(ours)
+        mended = self._mender.mend(event, chunk, first_index)
+        return b"" if mended is None else _frame(mended)
+
+
+def _frame(event: JsonObject) -> bytes:
+    return b"data: %b\n\n" % encode(event)

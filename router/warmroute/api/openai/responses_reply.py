@@ -1,0 +1,200 @@
+"""The Responses API's reply: its events, and the response that they amount to."""
+
+from collections.abc import Iterator
+from itertools import count
+from typing import NamedTuple
+
+from msgspec.json import encode
+
+from warmroute.api.arguments import parse_object
+from warmroute.api.blocks import Block, Ending, Kind
+from warmroute.api.dialect import ReplyContext
+from warmroute.api.errors import failed_response_error
+from warmroute.api.openai.responses_tools import SEARCH, Origin, ToolTable, custom_input
+from warmroute.api.sealed import new_id, seal_reasoning
+from warmroute.errors import RequestError
+from warmroute.reply import Usage
+from warmroute.request import JsonObject
+
+
+class ReasoningStyle(NamedTuple):
+    as_summary: bool  # clients that ask for a summary show nothing else, so they get the whole text as one
+    is_sealed: bool
+
+
+class _TextShape(NamedTuple):
+    """Where a kind of text sits in its item, and what its events are called."""
+
+    field: str
+    index_field: str
+    part_event: str
+    text_event: str
+    part_fields: JsonObject
+    event_fields: JsonObject
+
+
+_ANSWER = _TextShape(
+    "content",
+    "content_index",
+    "response.content_part",
+    "response.output_text",
+    {"type": "output_text", "annotations": [], "logprobs": []},
+    {"logprobs": []},
+)
+_REASONING = _TextShape(
+    "content",
+    "content_index",
+    "response.content_part",
+    "response.reasoning_text",
+    {"type": "reasoning_text"},
+    {},
+)
+_SUMMARY = _TextShape(
+    "summary",
+    "summary_index",
+    "response.reasoning_summary_part",
+    "response.reasoning_summary_text",
+    {"type": "summary_text"},
+    {},
+)
+
+
+class ResponseWriter:
+    def __init__(
+        self, context: ReplyContext, shell: JsonObject, table: ToolTable, style: ReasoningStyle
+    ) -> None:
+        self._table = table
+        self._style = style
+        self._sequence: Iterator[int] = count()
+        self._place: JsonObject = {}  # the fields by which events name the open item or its part
+        self._delta = b""  # the open item's delta event, with places for the text and the sequence number
+        self._item: JsonObject = {}
+        self.output: list[JsonObject] = []  # the finished items
+        self._response: JsonObject = {
+            **shell,
+            "created_at": context.created_s,
+            "model": context.model,
+            "status": "in_progress",
+            "error": None,
+            "incomplete_details": None,
+            "output": self.output,
+            "usage": None,
+        }
+
+    def start(self) -> bytes:
+        return self._event("response.created", response=self._response) + self.keep_alive()
+
+    def open(self, block: Block) -> bytes:
+        self._item = self._new_item(block)
+        self._place = {"item_id": self._item["id"], "output_index": len(self.output)}
+        events = self._event("response.output_item.added", output_index=len(self.output), item=self._item)
+        if block.kind is not Kind.CALL:
+            shape = self._shape(block)
+            self._place[shape.index_field] = 0
+            self._delta = _delta_template(shape.text_event, self._place | shape.event_fields)
+            part = {**shape.part_fields, "text": ""}
+            return events + self._event(f"{shape.part_event}.added", **self._place, part=part)
+        # A custom tool's text is known only once the JSON around it can be parsed.
+        is_function = self._item["type"] == "function_call"
+        self._delta = _delta_template("response.function_call_arguments", self._place) if is_function else b""
+        return events
+
+    def extend(self, text: str) -> bytes:
+        return self._delta % (encode(text), next(self._sequence)) if self._delta else b""
+
+    def close(self, block: Block) -> bytes:
+        events = self._close_call(block) if block.kind is Kind.CALL else self._close_text(block)
+        self._item["status"] = "incomplete" if block.is_cut else "completed"
+        self.output.append(self._item)
+        return events + self._event(
+            "response.output_item.done", output_index=len(self.output) - 1, item=self._item
+        )
+
+    def keep_alive(self) -> bytes:
+        # Codex's idle timer counts events, not comment lines.
+        return self._event("response.in_progress", response=self._response)
+
+    def end(self, ending: Ending) -> bytes:
+        self._response.update(status="completed", usage=_usage(ending.usage))
+        if ending.is_cut or ending.is_filtered:
+            reason = "max_output_tokens" if ending.is_cut else "content_filter"
+            self._response.update(status="incomplete", incomplete_details={"reason": reason})
+        return self._event(f"response.{self._response['status']}", response=self._response)
+
+    def fail(self, error: RequestError) -> bytes:
+        self._response.update(status="failed", error=failed_response_error(error))
+        return self._event("response.failed", response=self._response)
+
+    def whole(self) -> bytes:
+        return encode(self._response)
+
+    def _shape(self, block: Block) -> _TextShape:
+        if block.kind is Kind.TEXT:
+            return _ANSWER
+        return _SUMMARY if self._style.as_summary else _REASONING
+
+    def _new_item(self, block: Block) -> JsonObject:
+        item: JsonObject
+        if block.kind is Kind.TEXT:
+            item = {"id": new_id("msg_"), "type": "message", "role": "assistant", "content": []}
+        elif block.kind is Kind.REASONING:
+            item = {"id": new_id("rs_"), "type": "reasoning", "summary": [], self._shape(block).field: []}
+        else:
+            item = {**_new_call(self._table.origin(block.name)), "call_id": block.call_id}
+        return {**item, "status": "in_progress"}
+
+    def _close_text(self, block: Block) -> bytes:
+        shape, text = self._shape(block), block.text
+        part = {**shape.part_fields, "text": text}
+        self._item[shape.field] = [part]
+        if block.kind is Kind.REASONING and self._style.is_sealed:
+            self._item["encrypted_content"] = seal_reasoning(text)
+        events = self._event(f"{shape.text_event}.done", **self._place, **shape.event_fields, text=text)
+        return events + self._event(f"{shape.part_event}.done", **self._place, part=part)
+
+    def _close_call(self, block: Block) -> bytes:
+        if self._item["type"] == "tool_search_call":
+            self._item["arguments"] = parse_object(block.text) or {}
+            return b""
+        if self._item["type"] == "function_call":
+            self._item["arguments"] = block.text
+            done = {"name": self._item["name"], "arguments": block.text}
+            return (
+                b""
+                if block.is_cut
+                else self._event("response.function_call_arguments.done", **self._place, **done)
+            )
+        if block.is_cut:  # free text has no closing mark to lack, and Codex runs an item whatever its status
+            return b""
+        text = self._item["input"] = custom_input(block.text)
+        events = self._event("response.custom_tool_call_input.delta", **self._place, delta=text)
+        return events + self._event("response.custom_tool_call_input.done", **self._place, input=text)
+
+    def _event(self, name: str, /, **fields: object) -> bytes:
+        data = encode({"type": name, **fields, "sequence_number": next(self._sequence)})
+        return b"event: %b\ndata: %b\n\n" % (name.encode(), data)
+
+
+def _new_call(origin: Origin) -> JsonObject:
+    if origin.type == SEARCH:
+        return {"id": new_id("ts_"), "type": "tool_search_call", "execution": "client", "arguments": {}}
+    named = {"name": origin.name} | ({"namespace": origin.namespace} if origin.namespace else {})
+    if origin.type == "custom":
+        return {"id": new_id("ctc_"), "type": "custom_tool_call", **named, "input": ""}
+    return {"id": new_id("fc_"), "type": "function_call", **named, "arguments": ""}
+
+
+def _delta_template(stem: str, fields: JsonObject) -> bytes:
+    name = f"{stem}.delta"
+    head = encode({"type": name, **fields}).removesuffix(b"}")
+    return b'event: %b\ndata: %b,"delta":%%b,"sequence_number":%%d}\n\n' % (name.encode(), head)
+
+
+def _usage(usage: Usage) -> JsonObject:
+    return {
+        "input_tokens": usage.prompt_tokens,
+        "input_tokens_details": {"cached_tokens": usage.cached_tokens or 0, "cache_write_tokens": 0},
+        "output_tokens": usage.completion_tokens,
+        "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens or 0},
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+    }

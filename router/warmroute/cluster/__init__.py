@@ -1,0 +1,1 @@
+"""What router replicas share through Redis."""

@@ -1,0 +1,191 @@
+"""This process as one of several on a Redis. All of it runs in the background; no request waits for it."""
+
+import asyncio
+import contextlib
+import logging
+import secrets
+import time
+from collections.abc import Awaitable, Callable
+
+import msgspec
+
+from warmroute.cluster.redis_link import RedisDownError, RedisLink
+from warmroute.cluster.response_store import RecordShelf
+from warmroute.cluster.shared_response_store import SharedResponseStore
+from warmroute.cluster.shared_workers import SharedWorkers
+from warmroute.cluster.worker_changes import WorkerAction
+from warmroute.fleet.fleet import Fleet
+from warmroute.routing.peers import PEER_TTL_S, PeerReport
+from warmroute.routing.scheduler import Scheduler
+from warmroute.tenants.quotas import Quotas, TenantReport
+
+_log = logging.getLogger(__name__)
+
+_HEARTBEAT_S = 0.5
+_REPORT_GAP_S = 0.01  # changes that come closer together share a report
+_REPORT_GAP_S_PER_REQUEST = 1e-4  # a report lists every open request, so this bounds its share of the CPU
+
+
+class _Report(msgspec.Struct, omit_defaults=True):
+    models: dict[str, PeerReport] = {}
+    tenants: dict[str, TenantReport] = {}
+    deleted_responses: list[str] = []
+    workers_changed: bool = False
+    leaving: bool = False
+
+
+_decode_report = msgspec.msgpack.Decoder(_Report).decode
+
+
+class Replica:
+    def __init__(self, url: str, quotas: Quotas, shelf: RecordShelf) -> None:
+        self.link = RedisLink(url)
+        self.store = SharedResponseStore(shelf, self.link, self._announce_deletion)
+        self.workers = SharedWorkers(self.link)
+        self.report_due = asyncio.Event()
+        self._name = secrets.token_hex(8)
+        self._quotas = quotas
+        self._schedulers: dict[str, tuple[Scheduler, Callable[[], None]]] = {}
+        self._heard_at: dict[str, float] = {}
+        self._next_report = _Report()
+        self._last_read_id: bytes | None = None
+        self._warned_unreadable = False
+        self._closed = False
+        self._tasks: list[asyncio.Task[None]] = []
+
+    @property
+    def peer_count(self) -> int:
+        return len(self._heard_at)
+
+    def attach(self, model: str, scheduler: Scheduler, fleet: Fleet, on_change: Callable[[], None]) -> None:
+        self._schedulers[model] = scheduler, on_change
+        self.workers.attach(model, fleet)
+
+    def detach(self, model: str) -> None:
+        self._schedulers.pop(model, None)
+        self.workers.detach(model)
+
+    async def start(self) -> None:
+        with contextlib.suppress(RedisDownError):
+            await self._check_redis()
+            if self.link.up:
+                self._last_read_id = await self.link.last_report_id()
+        self.report_due.set()
+        steps = (
+            (self._check_redis, _HEARTBEAT_S),
+            (self._write_back_responses, _HEARTBEAT_S),
+            (self._forget_silent_peers, _HEARTBEAT_S),
+            (self._report_when_due, 0.0),
+            (self._read_reports, 0.0),
+        )
+        self._tasks = [asyncio.create_task(self._repeat(step, pause_s)) for step, pause_s in steps]
+
+    async def close(self) -> None:
+        self._closed = True
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        self._next_report.leaving = True
+        with contextlib.suppress(RedisDownError):
+            await self._report()
+            await self._write_back_responses()
+        await self.link.close()
+
+    async def share_worker_change(
+        self, model: str, action: WorkerAction, url: str, kv_events: str | None
+    ) -> None:
+        self.workers.record(model, action, url, kv_events)
+        if self.link.up:
+            with contextlib.suppress(RedisDownError):  # the next check that succeeds writes it
+                await self.workers.sync()
+                self._next_report.workers_changed = True
+                self.report_due.set()
+
+    async def _repeat(self, step: Callable[[], Awaitable[None]], pause_s: float) -> None:
+        while not self._closed:  # the Redis client can turn a cancellation into another error
+            try:
+                await step()
+            except RedisDownError:
+                await asyncio.sleep(_HEARTBEAT_S)
+            except Exception:
+                _log.exception("sharing state with the other replicas failed, and will be tried again")
+                await asyncio.sleep(_HEARTBEAT_S)
+            else:
+                await asyncio.sleep(pause_s)
+
+    async def _check_redis(self) -> None:
+        await self.link.probe()
+        if self.link.up:
+            await self.workers.sync()
+
+    async def _write_back_responses(self) -> None:
+        if self.link.up:
+            await self.store.catch_up()
+
+    def _announce_deletion(self, key: str) -> None:
+        self._next_report.deleted_responses.append(key)
+        self.report_due.set()
+
+    async def _report_when_due(self) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_HEARTBEAT_S):
+                await self.report_due.wait()
+        self.report_due.clear()
+        request_count = await self._report()
+        await asyncio.sleep(_REPORT_GAP_S + request_count * _REPORT_GAP_S_PER_REQUEST)
+
+    async def _report(self) -> int:
+        """Returns the number of requests in the report."""
+        now = time.monotonic()
+        # Taken even if they cannot be sent: dispatches would be stale by the time Redis is back.
+        models = {model: scheduler.export(now) for model, (scheduler, _) in self._schedulers.items()}
+        if self.link.up:
+            report, self._next_report = self._next_report, _Report()
+            report.models, report.tenants = models, self._quotas.report(now)
+            await self.link.append_report(self._name, msgspec.msgpack.encode(report))
+        return sum(len(model.requests) for model in models.values())
+
+    async def _read_reports(self) -> None:
+        # After a failure or a silence, start at the end: what was missed is stale, and the ids of
+        # another Redis server may be lower.
+        after_id, self._last_read_id = self._last_read_id, None
+        entries = await self.link.reports_after(after_id or await self.link.last_report_id())
+        for self._last_read_id, sender, encoded in entries:
+            if sender != self._name and (report := self._readable(encoded)):
+                self._take_in(sender, report, time.monotonic())
+                if report.workers_changed:
+                    await self.workers.sync()
+
+    def _readable(self, encoded: bytes) -> _Report | None:
+        try:
+            return _decode_report(encoded)
+        except (msgspec.DecodeError, UnicodeDecodeError):
+            if not self._warned_unreadable:
+                _log.warning("ignoring reports on Redis that this release cannot read")
+            self._warned_unreadable = True
+            return None
+
+    def _take_in(self, peer: str, report: _Report, now: float) -> None:
+        if peer not in self._heard_at:
+            self.report_due.set()  # a newcomer should not have to wait for our heartbeat
+        self._heard_at[peer] = now
+        self._quotas.take_in(peer, report.tenants, now)
+        self.store.forget(report.deleted_responses)
+        for model, (scheduler, on_change) in self._schedulers.items():
+            if model in report.models:
+                scheduler.absorb(peer, report.models[model], now)
+                on_change()
+        if report.leaving:
+            self._forget(peer, now)
+
+    async def _forget_silent_peers(self) -> None:
+        now = time.monotonic()
+        for peer in [peer for peer, heard_at in self._heard_at.items() if now - heard_at > PEER_TTL_S]:
+            self._forget(peer, now)
+
+    def _forget(self, peer: str, now: float) -> None:
+        del self._heard_at[peer]
+        self._quotas.forget(peer)
+        for scheduler, on_change in self._schedulers.values():
+            scheduler.forget_peer(peer, now)
+            on_change()

@@ -1,0 +1,1 @@
+"""HTTP to a worker: its address, connections, probes and failures."""

@@ -1,0 +1,1 @@
+"""The sockets that bring a worker's KV events."""

@@ -1,0 +1,1 @@
+"""The checks that a worker must pass before it gets traffic."""

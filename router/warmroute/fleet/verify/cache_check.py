@@ -1,0 +1,86 @@
+"""Follows one prompt into a worker's cache, through its events, and back as a hit. For `warmroute doctor`."""
+
+import asyncio
+import secrets
+import time
+from array import array
+from collections.abc import Callable
+
+import msgspec
+
+from warmroute.fleet.client.probe import Prober
+from warmroute.fleet.engines.vllm.facts import Facts
+from warmroute.fleet.engines.vllm.one_token import Trial, TrialReply
+from warmroute.fleet.events.feed import EventFeed
+from warmroute.fleet.verify.verification import Finding, Level
+from warmroute.request import WorkerRoute
+from warmroute.routing.cache.index import CacheIndex
+from warmroute.routing.cache.keys import KeyCache, root_key
+
+_EVENT_WAIT_S = 3.0
+_BLOCKS = 3
+
+
+async def check_cache(
+    prober: Prober, facts: Facts, trial: Trial, rank: int, timeout_s: float
+) -> list[Finding]:
+    token_count = _BLOCKS * facts.cache.block_tokens + 1
+    if trial.route is WorkerRoute.EMBEDDINGS or token_count >= (facts.model.context_tokens or 1 << 30):
+        return []
+    trial = msgspec.structs.replace(trial, ids=(trial.ids * token_count)[:token_count])
+    salt = secrets.token_hex(8)
+    is_parallel = len(facts.ranks) > 1
+
+    async def send() -> TrialReply:
+        extra = {"cache_salt": salt}
+        answer = await trial.run(prober, timeout_s=timeout_s, rank=rank if is_parallel else None, extra=extra)
+        return answer.decode(TrialReply)
+
+    findings = []
+    if source := facts.ranks[rank]:
+        index = CacheIndex(trial.model_name, facts.cache.block_tokens, facts.cache.capacity_blocks, True)
+        prefix = KeyCache().prefix(root_key(trial.model_name, None, salt), array("I", trial.ids))
+        feed = EventFeed(index, source.endpoint, source.replay_endpoint, source.topic)
+        feed.start()
+        try:
+            await _wait_until(lambda: feed.connected)
+            await send()
+            await _wait_until(lambda: not feed.connected or index.cached_tokens(prefix) > 0)
+            findings.append(_judge_events(feed, source.endpoint, index.cached_tokens(prefix) > 0))
+        finally:
+            await feed.close()
+    else:
+        await send()
+    findings += _judge_hit(await send(), token_count)
+    return (
+        [Finding(each.level, f"rank {rank}: {each.text}") for each in findings] if is_parallel else findings
+    )
+
+
+def _judge_events(feed: EventFeed, endpoint: str, announced: bool) -> Finding:
+    if announced:
+        return Finding(Level.OK, f"its KV events flow from {endpoint}")
+    if not feed.connected:
+        problem = (
+            f"nothing answers at {endpoint}, where its KV events should be. An ipc:// socket serves only "
+            "its own machine, and vLLM listens on a tcp:// one only if the host is *"
+        )
+    elif feed.batches or feed.bad_frames:
+        problem = f"the KV events at {endpoint} do not show a test prompt; they may be another worker's"
+    else:
+        problem = f"it ran a test prompt but sent no KV events at {endpoint}"
+    return Finding(Level.WARNING, f"{problem}. It is routed by history meanwhile")
+
+
+def _judge_hit(reply: TrialReply, token_count: int) -> list[Finding]:
+    details = reply.usage.prompt_tokens_details if reply.usage else None
+    if details is None or details.cached_tokens is None:
+        return []
+    level = Level.OK if details.cached_tokens else Level.WARNING
+    return [Finding(level, f"a repeated prompt found {details.cached_tokens} of {token_count} tokens cached")]
+
+
+async def _wait_until(condition: Callable[[], bool]) -> None:
+    deadline = time.monotonic() + _EVENT_WAIT_S
+    while not condition() and time.monotonic() < deadline:
+        await asyncio.sleep(0.02)

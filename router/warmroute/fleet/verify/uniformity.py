@@ -1,0 +1,41 @@
+"""What shows only when one model's workers are compared with each other."""
+
+from collections.abc import Mapping
+
+from warmroute.fleet.client.probe import one_line
+from warmroute.fleet.engines.vllm.facts import Facts
+from warmroute.fleet.verify.verification import Verdict
+
+
+def mixed_settings(workers: list[tuple[Facts, Verdict]]) -> list[str]:
+    """How one model's workers differ in ways that clients would notice."""
+    add_ons = [facts.add_on for facts, _ in workers if facts.add_on]
+    tool_parsers = {add_on.tool_parser for add_on in add_ons}
+    tool_parsers |= {None for _, verdict in workers if verdict.takes_tools is False}
+    if tool_parsers == {None} and any(verdict.takes_tools for _, verdict in workers):
+        tool_parsers.add("unknown")
+    values: dict[str, set[str | None] | set[int | None]] = {
+        "tool parsers": tool_parsers,
+        "reasoning parsers": {add_on.reasoning_parser for add_on in add_ons},
+        "context lengths": {facts.model.context_tokens for facts, _ in workers},
+    }
+    return [
+        one_line(
+            f"the workers have mixed {name}: " + ", ".join(sorted(str(each or "none") for each in found))
+        )
+        for name, found in values.items()
+        if len(found) > 1
+    ]
+
+
+def other_models(workers: Mapping[str, Facts]) -> dict[str, str]:
+    """By URL, why a worker seems to serve another model than its peers.
+
+    Models of one family share a tokenizer and a template, so no probe tells them apart. Their names can.
+    """
+    roots = {facts.model.root for facts in workers.values() if facts.model.is_named}
+    return {
+        url: one_line(f"it serves {facts.model.root!r}, while other workers serve {min(roots)!r}")
+        for url, facts in workers.items()
+        if roots and facts.model.root not in roots
+    }

@@ -1,0 +1,235 @@
+"""Decides whether a worker may run this router's ids. The router and `warmroute doctor` share it."""
+
+import enum
+from collections.abc import Awaitable, Iterable
+
+import msgspec
+
+from warmroute.errors import RequestError
+from warmroute.fleet.client.probe import Answer, ProbeError, Prober, one_line
+from warmroute.fleet.engines.vllm.facts import Facts
+from warmroute.fleet.engines.vllm.one_token import Trial, TrialReply
+from warmroute.fleet.verify.parity import Difference, Parity, UncheckableError
+from warmroute.prompt.renderer import Renderer
+from warmroute.request import Conversation, PromptMode, WorkerRoute
+
+GREETING = Conversation(messages=[{"role": "user", "content": "Hello."}])
+
+_TOOLS = [{"type": "function", "function": {"name": "probe", "parameters": {"type": "object"}}}]
+_THINKING_MODEL_TYPES = frozenset({"gpt_oss", "kimi_k3", "kimi_linear"})
+_OTHER_TOKENIZER = "Likely cause: another model, --revision or --tokenizer"
+_OTHER_TEMPLATE = "Likely cause: another --chat-template, --revision or default template arguments"
+
+
+class Level(enum.StrEnum):
+    OK = "ok"
+    WARNING = "warning"
+    FAULT = "fault"  # the worker gets no traffic
+
+
+class Finding(msgspec.Struct, frozen=True):
+    level: Level
+    text: str
+
+
+class Verdict(msgspec.Struct, kw_only=True):
+    findings: list[Finding] = []
+    render_version: str | None = None  # the add-on's, or the router's if probes show that it fits
+    trial: Trial | None = None  # one that the worker has answered
+    takes_tools: bool | None = None  # None: not known
+
+    @property
+    def fault(self) -> str | None:
+        return next((finding.text for finding in self.findings if finding.level is Level.FAULT), None)
+
+    def add(self, level: Level, text: str) -> None:
+        self.findings.append(Finding(level, text))
+
+
+class _Comparison(msgspec.Struct):
+    """How many checks could be made, and the first result of each bad kind."""
+
+    count: int = 0
+    other_text: str | None = None
+    other_split: str | None = None
+    refusal: str | None = None
+
+    @classmethod
+    async def of(cls, checks: Iterable[Awaitable[Difference | None]]) -> "_Comparison":
+        result = cls()
+        for check in checks:
+            try:
+                difference = await check
+            except UncheckableError as error:
+                result.refusal = result.refusal or str(error)
+                continue
+            result.count += 1
+            if difference and difference.same_text:
+                result.other_split = result.other_split or difference.description
+            elif difference:
+                result.other_text = result.other_text or difference.description
+        return result
+
+
+class Verifier:
+    def __init__(self, renderer: Renderer) -> None:
+        self._renderer = renderer
+        self._parity = Parity(renderer)
+
+    async def verify(
+        self, prober: Prober, facts: Facts, *, timeout_s: float, thorough: bool = False
+    ) -> Verdict:
+        """Raises ProbeError if the worker cannot be judged now. Stops at the first fault unless thorough."""
+        verdict = Verdict(render_version=facts.add_on.render_version if facts.add_on else None)
+        self._check_version(facts, verdict)
+        if facts.add_on is None or (thorough and verdict.fault):
+            await self._check_parity(prober, facts, verdict, timeout_s)
+        if verdict.fault and not thorough:
+            return verdict
+        await self._check_ids(prober, facts, verdict, timeout_s)
+        if verdict.trial and verdict.trial.route is WorkerRoute.CHAT:
+            await self._check_parsers(prober, facts, verdict, verdict.trial, timeout_s)
+        verdict.findings += _set_up_findings(facts)
+        if facts.add_on is None and not verdict.fault:
+            verdict.render_version = self._renderer.render_version
+        return verdict
+
+    def _check_version(self, facts: Facts, verdict: Verdict) -> None:
+        ours = self._renderer.render_version
+        if facts.add_on is None:
+            verdict.add(
+                Level.WARNING,
+                "it has no warmroute add-on, so only probes verify it; `warmroute worker` sets one up",
+            )
+        elif (theirs := facts.add_on.render_version) == ours:
+            verdict.add(Level.OK, f"its render_version is the router's, {ours}")
+        else:
+            cause = "other model files or rendering settings (--revision, --tokenizer, --chat-template, ...)"
+            if theirs.partition("-")[0] != ours.partition("-")[0]:
+                cause = "another release of warmroute"
+            verdict.add(
+                Level.FAULT,
+                f"its render_version is {theirs} and the router's is {ours}. Likely cause: {cause}",
+            )
+
+    async def _check_parity(self, prober: Prober, facts: Facts, verdict: Verdict, timeout_s: float) -> None:
+        name, parity = facts.model.name, self._parity
+        vocabulary = await _Comparison.of([parity.compare_vocabulary(prober, name)])
+        text = await _Comparison.of([parity.compare_text(prober, name)])
+        if other := vocabulary.other_text or (None if vocabulary.count else text.other_text):
+            verdict.add(Level.FAULT, f"its vocabulary differs: {other}. {_OTHER_TOKENIZER}")
+            return
+        if vocabulary.count:
+            verdict.add(Level.OK, "every id means the same to it as to the router")
+        else:
+            verdict.add(
+                Level.WARNING, f"only a sample of its vocabulary can be checked: {vocabulary.refusal}"
+            )
+        canaries = await _Comparison.of(
+            parity.compare_canary(prober, name, *canary, timeout_s) for canary in parity.canaries
+        )
+        if canaries.other_text:
+            cause = _OTHER_TEMPLATE if vocabulary.count or text.count else _OTHER_TOKENIZER
+            verdict.add(
+                Level.FAULT, f"it renders conversations to other text: {canaries.other_text}. {cause}"
+            )
+        elif canaries.count:
+            verdict.add(Level.OK, f"it renders {canaries.count} test conversations to the router's text")
+        elif not vocabulary.count and not text.count:
+            verdict.add(Level.FAULT, "it cannot be verified: it has no add-on, /tokenize or /detokenize")
+        if canaries.refusal:
+            verdict.add(Level.WARNING, f"it would not render a test conversation: {canaries.refusal}")
+        if split := canaries.other_split or text.other_split or text.other_text:
+            harmless = (
+                "it splits some text into other tokens, which is harmless since it runs the router's ids"
+            )
+            verdict.add(Level.WARNING, f"{harmless}: {split}")
+
+    async def _check_ids(self, prober: Prober, facts: Facts, verdict: Verdict, timeout_s: float) -> None:
+        ids = self._renderer.checkpoint.vocabulary.encode("one two three")[:3]
+        version = facts.add_on.render_version if facts.add_on else self._renderer.render_version
+        route = WorkerRoute.CHAT if self._renderer.can_chat else WorkerRoute.COMPLETIONS
+        trial = Trial(route, facts.model.name, ids, version)
+        answer = await trial.run(prober, timeout_s=timeout_s)
+        if answer.status in (401, 403, 409):
+            raise ProbeError(answer.describe())
+        if not answer.is_refusal:
+            verdict.trial = trial
+            verdict.findings += self._judge_ids(trial, answer)
+            return
+        trial = msgspec.structs.replace(trial, route=WorkerRoute.EMBEDDINGS)
+        if (await trial.run(prober, timeout_s=timeout_s)).status == 200:
+            verdict.trial = trial
+            verdict.add(Level.OK, "it serves embeddings only, and accepts ids")
+        else:
+            verdict.add(Level.FAULT, f"it refuses a request with ids: {answer.describe()}")
+
+    def _judge_ids(self, trial: Trial, answer: Answer) -> list[Finding]:
+        reply = answer.decode(TrialReply)
+        counted = reply.usage is not None and reply.usage.prompt_tokens == len(trial.ids)
+        if counted and reply.prompt_token_ids in (trial.ids, None):
+            findings = [Finding(Level.OK, "it runs the ids that the router sends")]
+        elif reply.usage is None or reply.prompt_token_ids == trial.ids:
+            findings = [Finding(Level.FAULT, "its usage does not count the prompt tokens that it was sent")]
+        elif trial.route is WorkerRoute.CHAT and self._workers_render():
+            findings = [Finding(Level.OK, "it renders this model's conversations itself")]
+        else:
+            text = (
+                "it ignores the ids in kv_transfer_params.prompt_token_ids. Likely cause: a vLLM before 0.27"
+            )
+            findings = [Finding(Level.FAULT, f"{text}, or a proxy that drops the field")]
+        if reply.usage is None or reply.usage.prompt_tokens_details is None:
+            text = "it does not report cached tokens; start vLLM with --enable-prompt-tokens-details"
+            findings.append(Finding(Level.WARNING, text))
+        return findings
+
+    async def _check_parsers(
+        self, prober: Prober, facts: Facts, verdict: Verdict, trial: Trial, timeout_s: float
+    ) -> None:
+        if facts.add_on:
+            verdict.takes_tools = facts.add_on.tool_parser is not None
+        else:
+            answer = await trial.run(prober, timeout_s=timeout_s, extra={"tools": _TOOLS})
+            verdict.takes_tools = not answer.is_refusal
+        if not verdict.takes_tools:
+            verdict.add(
+                Level.WARNING,
+                "it has no tool parser, so requests with tools get a 400; "
+                "start vLLM with --enable-auto-tool-choice --tool-call-parser NAME",
+            )
+        if facts.add_on and facts.add_on.reasoning_parser is None and self._model_thinks():
+            verdict.add(
+                Level.WARNING,
+                "it has no reasoning parser, so thinking leaks into answers; "
+                "start vLLM with --reasoning-parser NAME",
+            )
+
+    def _workers_render(self) -> bool:
+        try:
+            return self._renderer.render(GREETING).mode is PromptMode.WORKER
+        except RequestError:
+            return False
+
+    def _model_thinks(self) -> bool:
+        checkpoint = self._renderer.checkpoint
+        return checkpoint.model_type in _THINKING_MODEL_TYPES or any(
+            "</think>" in template or "[THINK]" in template for template in checkpoint.templates.values()
+        )
+
+
+def _set_up_findings(facts: Facts) -> list[Finding]:
+    warnings = []
+    if not facts.model.is_named:
+        warnings.append(f"it calls its model {one_line(facts.model.name)!r}; make sure that is the one meant")
+    if not facts.cache.prefix_caching:
+        warnings.append("its prefix cache is off; start vLLM with --enable-prefix-caching")
+    if not facts.cache.is_reported:
+        warnings.append("/metrics does not give its block size and cache size, so they are guessed")
+    if None in facts.ranks.values():
+        warnings.append(
+            "it offers no KV events that the router can reach, so it is routed by history; "
+            "start vLLM with --kv-events-config, or name its sockets with --kv-events"
+        )
+    elif any(source and source.replay_endpoint is None for source in facts.ranks.values()):
+        warnings.append("it has no replay_endpoint, so lost KV events cannot be fetched again")
+    return [Finding(Level.WARNING, text) for text in warnings]

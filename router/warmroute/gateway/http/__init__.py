@@ -1,0 +1,1 @@
+"""A client's HTTP request: its context, its body and its reply."""

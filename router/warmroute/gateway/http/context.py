@@ -1,0 +1,85 @@
+"""One client request while it is open."""
+
+import logging
+import os
+import re
+import time
+
+from aiohttp import web
+
+from warmroute.errors import Fault, RequestError, without_frames
+from warmroute.gateway.http.record import Candidate, Record
+from warmroute.gateway.http.render_threads import UNBOUNDED_BYTES
+from warmroute.request import Prompt
+from warmroute.routing.scheduler import Lease
+from warmroute.tenants.access import Tenant
+
+_log = logging.getLogger(__name__)
+
+_SAFE_REQUEST_ID = re.compile(r"[\w.:=+-]{1,128}", re.ASCII)
+_TRACEPARENT = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
+
+
+class Visit:
+    tenant: Tenant  # set once the key is checked
+    now_s = staticmethod(time.monotonic)
+
+    def __init__(self, http: web.BaseRequest, route: str, path_id: str) -> None:
+        self.http = http
+        self.path_id = path_id
+        self.started_s = self.now_s()
+        self.body_bytes = 0
+        self.body_repairs: list[str] = []
+        self.may_be_slow = False  # at any size: a client's template, or a model's own code
+        self.opening: int | None = None  # names the start of a big body
+        self.placed_s: float | None = None  # after arrival
+        # A client may use one request id twice, so replies and workers get one of our own.
+        self.reply_id = os.urandom(12).hex()
+        given_id = http.headers.get("x-request-id")
+        request_id = given_id if given_id and _SAFE_REQUEST_ID.fullmatch(given_id) else self.reply_id
+        self.record = Record(id=request_id, route=route, started_unix_s=time.time())
+        self.reply_headers = {"x-request-id": request_id, "request-id": request_id}
+        self.trace_headers = _trace_headers(http)
+
+    def elapsed_s(self) -> float:
+        return self.now_s() - self.started_s
+
+    @property
+    def work_bytes(self) -> int:
+        """The size that chooses the request's lane."""
+        return UNBOUNDED_BYTES if self.may_be_slow else self.body_bytes
+
+    def note_placement(self, lease: Lease, prompt: Prompt) -> None:
+        record, worker = self.record, lease.target.worker
+        predicted_tokens = min(lease.predicted_cached_tokens, prompt.billed_tokens())
+        record.worker = worker
+        if record.cached_tokens is None:
+            record.predicted_cached_tokens = predicted_tokens
+        record.costs = [Candidate.of(cost) for cost in lease.costs]
+        if self.placed_s is None:
+            self.placed_s, record.queue_s = self.elapsed_s(), lease.waited_s
+        self.reply_headers["x-warmroute-worker"] = worker
+        self.reply_headers["x-warmroute-predicted-cached-tokens"] = str(predicted_tokens)
+
+    def note_first_token(self) -> None:
+        if self.record.first_token_s is None:
+            self.record.first_token_s = self.elapsed_s()
+
+    def note_failure(self, exception: Exception) -> RequestError:
+        """What the client is told of an exception."""
+        if isinstance(exception, RequestError):
+            error = without_frames(exception)
+        else:
+            _log.error("request %s hit a bug in the router", self.record.id, exc_info=exception)
+            error = RequestError(f"The router failed on request {self.record.id}.", Fault.INTERNAL)
+        self.record.outcome = error.fault.value
+        return error
+
+
+def _trace_headers(http: web.BaseRequest) -> dict[str, str]:
+    parent = http.headers.get("traceparent")
+    if not parent or not _TRACEPARENT.fullmatch(parent):
+        return {}
+    state = http.headers.get("tracestate", "")
+    is_sendable = 0 < len(state) <= 512 and state.isascii() and state.isprintable()
+    return {"traceparent": parent, "tracestate": state} if is_sendable else {"traceparent": parent}

@@ -1,0 +1,65 @@
+"""A reply on its way to the client: a stream as it comes, or the same events folded into one body."""
+
+from aiohttp import web
+
+from warmroute.api.dialect import Call, ReplyContext
+from warmroute.errors import RequestError
+from warmroute.fleet.exchange import Events
+from warmroute.gateway.http.context import Visit
+from warmroute.gateway.http.streaming import EventStream, send_whole
+from warmroute.reply import Usage
+from warmroute.settings import ServerSettings
+
+
+class Delivery:
+    def __init__(self, visit: Visit, call: Call, context: ReplyContext, settings: ServerSettings) -> None:
+        self._visit = visit
+        self._call = call
+        self._context = context
+        self._settings = settings
+        self._encoder = call.encoder(context)
+        self._stream: EventStream | None = None
+        if call.request.stream:
+            self._stream = EventStream(visit, settings, self._encoder.start, self._encoder.keep_alive)
+        else:
+            self._encoder.start()
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether the client has a status, after which a failure can only be told in the stream."""
+        return self._stream is not None and self._stream.is_open
+
+    def feed(self, events: Events, first_index: int) -> None:
+        stream, feed = self._stream, self._encoder.feed
+        if stream is not None and not stream.is_open:
+            stream.open()
+        if len(events) == 1:  # as nearly always, and a comprehension costs a frame
+            data = feed(*events[0], first_index)
+        else:
+            data = b"".join([feed(payload, chunk, first_index) for payload, chunk in events])
+        if stream is not None:
+            stream.write(data)
+
+    def start_over(self) -> None:
+        """Forget a whole reply's events, none of which the client has seen."""
+        self._encoder = self._call.encoder(self._context)
+        self._encoder.start()
+
+    def resume(self) -> None:
+        self._encoder.resumed()
+
+    def finish(self, usage: Usage) -> bytes:
+        """The last bytes, for `send`."""
+        return self._encoder.finish(usage)
+
+    def fail(self, error: RequestError) -> bytes:
+        return self._encoder.fail(error)
+
+    async def send(self, last_bytes: bytes) -> web.StreamResponse:
+        if self._stream is not None:
+            return await self._stream.end(last_bytes)
+        return await send_whole(self._visit, last_bytes, self._settings.client_timeout_s)
+
+    def close(self) -> None:
+        if self._stream is not None:
+            self._stream.close()

@@ -1,0 +1,161 @@
+"""One prompt's way through the fleet: lease a worker, relay its reply, and go elsewhere if it fails."""
+
+from functools import partial
+
+from warmroute.errors import Fault, RequestError, without_frames
+from warmroute.fleet.client.failures import FailureKind, WorkerError
+from warmroute.gateway.http.context import Visit
+from warmroute.gateway.http.record import Failure
+from warmroute.gateway.inference.attempt import Attempt
+from warmroute.gateway.inference.continuation import Received, obstacle
+from warmroute.gateway.inference.delivery import Delivery
+from warmroute.gateway.inference.prepared import Order
+from warmroute.gateway.inference.stream_buffer import Passage
+from warmroute.reply import Usage, WorkerUsage
+from warmroute.request import Prompt, PromptMode
+from warmroute.routing.misses import Sighting
+from warmroute.routing.scheduler import Lease
+
+_MAX_BROKEN_WORKERS = 2  # a request that two workers fail on may be what breaks them
+_HARMFUL = (FailureKind.BROKEN, FailureKind.WRONG_PROMPT)
+
+
+class Generation:
+    """Without a delivery the worker is asked for a whole reply, which is left in `body`."""
+
+    def __init__(self, visit: Visit, order: Order, position: int, delivery: Delivery | None) -> None:
+        self._visit = visit
+        self._order = order
+        self._position = position
+        self._passage = Passage(delivery, order, position) if delivery else None
+        self._prompt = self._original = order.prompts[position]
+        self._attempts: list[Attempt] = []
+        self._failures: dict[str, WorkerError] = {}
+        self._sighting: Sighting | None = None
+        self._usage: Usage | None = None
+
+    async def run(self) -> Usage:
+        request_id = f"{self._visit.reply_id}-{self._position}" if self._position else self._visit.reply_id
+        while True:
+            attempt = self._begin(await self._acquire())
+            try:
+                usage = await attempt.run(self._prompt, self._generated_tokens, request_id)
+            except WorkerError as error:
+                self._recover(attempt.lease.target.worker, error)
+            else:
+                return self._conclude(attempt.lease, usage)
+
+    @property
+    def body(self) -> bytes:
+        return self._attempts[-1].body
+
+    @property
+    def has_run(self) -> bool:
+        return any(attempt.has_run for attempt in self._attempts)
+
+    @property
+    def output_tokens(self) -> int:
+        """Until the usage comes, each event counts as one."""
+        return (
+            self._usage.completion_tokens if self._usage else sum(each.event_count for each in self._attempts)
+        )
+
+    @property
+    def _generated_tokens(self) -> int:
+        """Tokens of the reply that earlier workers made, which are now part of the prompt."""
+        return len(self._prompt.ids) - len(self._original.ids)
+
+    async def _acquire(self) -> Lease:
+        order, pool = self._order, self._order.pool
+        only = pool.suspects.workers_for(order.request, self._original, self._visit.now_s())
+        max_tokens, _ = order.token_cap(self._prompt, self._generated_tokens)
+        try:
+            return await pool.acquire(order.job(self._prompt, max_tokens, set(self._failures), only))
+        except RequestError as error:
+            if error.fault is not Fault.UNAVAILABLE:
+                raise
+            raise self._why_no_worker(is_suspect=only is not None) from None
+
+    def _begin(self, lease: Lease) -> Attempt:
+        order = self._order
+        self._attempts.append(Attempt(self._visit, order, lease, self._passage))
+        if self._position == 0:
+            self._visit.note_placement(lease, self._original)
+        if self._sighting is None and order.reads_cache:
+            self._sighting = order.pool.misses.observe(
+                lease, order.conversation.messages if order.conversation else ()
+            )
+        return self._attempts[-1]
+
+    def _recover(self, url: str, error: WorkerError) -> None:
+        """Make ready for another worker, or raise what the client is told."""
+        order = self._order
+        self._failures[url] = without_frames(error)
+        self._visit.record.failures.append(Failure(url, error.kind.value, error.reason))
+        broken = frozenset(url for url, each in self._failures.items() if each.kind in _HARMFUL)
+        if len(broken) >= _MAX_BROKEN_WORKERS:
+            order.pool.suspects.confine(order.request, self._original, broken, self._visit.now_s())
+            raise self._failed("It is not tried on more workers, in case it is what breaks them.")
+        if self._passage and (received := self._passage.rewind()):
+            self._prompt = self._resumed_prompt(received, error)
+            self._passage.resume()
+            self._visit.record.continuations += 1
+
+    def _resumed_prompt(self, received: Received, error: WorkerError) -> Prompt:
+        order = self._order
+        why_not = obstacle(order, received)
+        if error.kind is FailureKind.WRONG_PROMPT:
+            why_not = "what was sent so far answers another prompt"
+        if why_not is None:
+            reasoning, content = "".join(received.reasoning), "".join(received.content)
+            prompt = order.pool.renderer.resume(order.conversation, self._original, reasoning, content)
+            if prompt and order.has_room(prompt, len(prompt.ids) - len(self._original.ids)):
+                return prompt
+            why_not = "it has no tokens left" if prompt else "its prompt cannot be extended exactly"
+        raise self._failed(f"The stream cannot go on elsewhere, because {why_not}.")
+
+    def _conclude(self, lease: Lease, usage: WorkerUsage) -> Usage:
+        if self._passage:
+            self._passage.flush()
+        for url, error in self._failures.items():
+            worker = self._order.pool.fleet.workers.get(url)
+            if worker and error.kind in (FailureKind.BROKEN, FailureKind.UNREACHABLE):
+                worker.note_served_elsewhere(error.judgement)
+        self._usage = billed = self._billed(usage)
+        if self._sighting and billed.cached_tokens is not None:
+            starts = partial(self._order.message_starts, self._original)
+            miss = self._sighting.explain(lease, billed.prompt_tokens, billed.cached_tokens, starts)
+            predicted_tokens = min(lease.predicted_cached_tokens, billed.prompt_tokens)
+            self._visit.record.add_cache_use(predicted_tokens, billed.cached_tokens, miss)
+        return billed
+
+    def _billed(self, usage: WorkerUsage) -> Usage:
+        is_ours = self._original.mode is PromptMode.IDS
+        prompt_tokens = self._original.billed_tokens(None if is_ours else usage.prompt_tokens)
+        details = None if self._generated_tokens else usage.completion_tokens_details
+        return Usage(
+            prompt_tokens=prompt_tokens,
+            completion_tokens=self._generated_tokens + (usage.completion_tokens or 0),
+            cached_tokens=None if usage.cached_tokens is None else min(usage.cached_tokens, prompt_tokens),
+            reasoning_tokens=details.reasoning_tokens if details else None,
+            system_fingerprint=usage.system_fingerprint,
+        )
+
+    def _why_no_worker(self, *, is_suspect: bool) -> RequestError:
+        fleet, kinds = self._order.pool.fleet, {error.kind for error in self._failures.values()}
+        if FailureKind.BUSY in kinds:
+            return RequestError("Every worker is full.", Fault.OVERLOADED, retry_after_s=2)
+        if FailureKind.BROKEN in kinds:
+            return self._failed("No other worker can take the request.")
+        if not fleet.ready:
+            return fleet.refusal()
+        if kinds:
+            return self._failed("No other worker can take the request.", Fault.UNAVAILABLE)
+        if is_suspect:
+            message = "Two workers have just failed on this very request, and it is kept from the others."
+            return RequestError(message, Fault.UNAVAILABLE, retry_after_s=30)
+        return RequestError("No worker that has this adapter can take traffic.", Fault.UNAVAILABLE)
+
+    def _failed(self, consequence: str, fault: Fault = Fault.WORKER_FAILED) -> RequestError:
+        causes = " ".join(f"Worker {url} failed: {error.reason}." for url, error in self._failures.items())
+        return RequestError(f"{causes} {consequence}", fault)

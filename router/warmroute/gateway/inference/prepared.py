@@ -1,0 +1,149 @@
+"""A request that is ready for a worker: checked, rendered, and tied to a model and a cache."""
+
+import msgspec
+
+from warmroute.errors import ContextOverflowError, RequestError
+from warmroute.gateway.models.catalog import Catalog
+from warmroute.gateway.models.pool import Pool
+from warmroute.prompt.chat import refuse_repairs
+from warmroute.request import Conversation, JsonObject, Prompt, PromptMode, Request, WorkerRoute
+from warmroute.routing.cache.keys import TokenPrefix, root_key
+from warmroute.routing.scheduler import Job
+from warmroute.tenants.access import Tenant
+
+_ID_FIELDS = {
+    WorkerRoute.CHAT: (b',"kv_transfer_params":{"prompt_token_ids":', b"}}"),
+    WorkerRoute.COMPLETIONS: (b',"prompt":', b"}"),
+    WorkerRoute.EMBEDDINGS: (b',"input":', b"}"),
+}
+
+
+class Order(msgspec.Struct, kw_only=True):
+    request: Request
+    prompts: list[Prompt]
+    tenant: Tenant
+    pool: Pool
+    adapter: str | None
+    salt: str | None
+    first_prefix: TokenPrefix | None = None
+
+    @property
+    def conversation(self) -> Conversation | None:
+        return self.request.input if isinstance(self.request.input, Conversation) else None
+
+    @property
+    def billed_tokens(self) -> int:
+        return sum(prompt.billed_tokens() for prompt in self.prompts)
+
+    @property
+    def reads_cache(self) -> bool:
+        """Whether `cached_tokens` tells what a worker held. For the prompt's logprobs it recomputes all."""
+        return not (self.request.unstreamable or self.request.options.get("echo"))
+
+    def message_starts(self, prompt: Prompt) -> list[int]:
+        return self.pool.renderer.message_starts(self.conversation, prompt) if self.conversation else []
+
+    def check_fit(self) -> None:
+        """In worker mode our count is no more than a guess, so there the worker decides."""
+        context_tokens = self.pool.context_tokens
+        reply_tokens = _least_reply_tokens(self.request)
+        for prompt in self.prompts:
+            if (
+                prompt.mode is PromptMode.IDS
+                and context_tokens
+                and len(prompt.ids) + reply_tokens > context_tokens
+            ):
+                raise ContextOverflowError(len(prompt.ids), context_tokens)
+
+    def token_cap(self, prompt: Prompt, generated_tokens: int = 0) -> tuple[int | None, bool]:
+        """The `max_tokens` for a worker, and whether it is the context that ends a long reply."""
+        wanted = self.request.max_tokens
+        if wanted is None:
+            return None, True  # the worker knows the model's own default
+        wanted -= generated_tokens
+        context_tokens = self.pool.context_tokens
+        if context_tokens is None or len(prompt.ids) + wanted <= context_tokens:
+            return wanted, False
+        return (context_tokens - len(prompt.ids) if prompt.mode is PromptMode.IDS else None), True
+
+    def has_room(self, prompt: Prompt, generated_tokens: int) -> bool:
+        cap, _ = self.token_cap(prompt, generated_tokens)
+        context_tokens = self.pool.context_tokens
+        return (cap is None or cap > 0) and (context_tokens is None or len(prompt.ids) < context_tokens)
+
+    def hash_blocks(self) -> None:
+        """Do now, in the thread that rendered, what the scheduler would do on the event loop."""
+        self.first_prefix = self._prefix(self.prompts[0])
+        for target in self.pool.scheduler.targets[:1]:
+            self.first_prefix.keys(target.index.block_tokens)
+
+    def job(
+        self, prompt: Prompt, max_tokens: int | None, excluded: set[str], only: frozenset[str] | None
+    ) -> Job:
+        if self.adapter is not None:
+            holders = self.pool.fleet.adapters.get(self.adapter, frozenset())
+            only = holders if only is None else holders & only
+        return Job(
+            prefix=(prompt is self.prompts[0] and self.first_prefix) or self._prefix(prompt),
+            max_tokens=max_tokens,
+            choice_count=self.request.choice_count,
+            priority=self.tenant.priority_for(self.request.priority),
+            tenant=self.tenant.name,
+            excluded=excluded,
+            allowed=only,
+        )
+
+    def worker_body(self, prompt: Prompt, model_name: str, generated_tokens: int) -> list[bytes]:
+        """The worker's request, in pieces so that the ids are never copied."""
+        request = self.request
+        body = {**request.options, **prompt.worker_fields, "model": self.adapter or model_name}
+        if (max_tokens := self.token_cap(prompt, generated_tokens)[0]) is not None:
+            body["max_tokens"] = max_tokens
+        if generated_tokens and body.get("min_tokens"):
+            body["min_tokens"] = max(body["min_tokens"] - generated_tokens, 0)
+        if self.salt:
+            body["cache_salt"] = self.salt
+        if request.choice_count > 1:
+            body["n"] = request.choice_count
+        if not request.unstreamable:
+            body["stream"] = True
+            body["stream_options"] = {"include_usage": True}
+        if request.route is not WorkerRoute.EMBEDDINGS and not body.get("ignore_eos"):
+            stop_ids = [*self.pool.renderer.stop_ids, *(body.get("stop_token_ids") or ())]
+            body["stop_token_ids"] = list(dict.fromkeys(stop_ids))
+        encoded = msgspec.json.encode(body)
+        if prompt.mode is PromptMode.WORKER:
+            return [encoded]
+        before, after = _ID_FIELDS[request.route]
+        return [encoded[:-1], before, prompt.ids_json, after]
+
+    def _prefix(self, prompt: Prompt) -> TokenPrefix:
+        root = root_key(self.pool.name, self.adapter, self.salt)
+        return self.pool.keys.prefix(root, prompt.ids, exact=prompt.mode is PromptMode.IDS)
+
+
+def place_order(request: Request, tenant: Tenant, catalog: Catalog) -> Order:
+    """Find the model and render. It awaits nothing, so that a big request can run in a thread."""
+    pool, adapter = catalog.find(request.model, tenant)
+    if pool.settings.strict:
+        refuse_repairs(request.repairs)
+    if request.input.truncate_prompt_tokens == -1 and pool.context_tokens:  # the workers' may be the shorter
+        request.input.truncate_prompt_tokens = pool.context_tokens - _least_reply_tokens(request)
+    if isinstance(request.input, Conversation):
+        prompts = [pool.renderer.render(request.input)]
+    else:
+        prompts = pool.renderer.render_plain(request.input)
+    _check_option_ids(request.options, pool.renderer.checkpoint.vocabulary.size)
+    salt = tenant.salt(request.cache_salt)
+    return Order(request=request, prompts=prompts, tenant=tenant, pool=pool, adapter=adapter, salt=salt)
+
+
+def _least_reply_tokens(request: Request) -> int:
+    return 0 if request.route is WorkerRoute.EMBEDDINGS else 1
+
+
+def _check_option_ids(options: JsonObject, vocabulary_size: int) -> None:
+    for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
+        if options.get(name) and (largest := max(map(int, options[name]))) >= vocabulary_size:
+            message = f"{name}: Token id {largest} is outside the vocabulary of {vocabulary_size}."
+            raise RequestError(message, param=name)

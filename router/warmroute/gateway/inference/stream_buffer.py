@@ -1,0 +1,68 @@
+"""The events of one prompt on their way to the delivery, over as many workers as it takes."""
+
+from warmroute.fleet.exchange import Events
+from warmroute.gateway.inference.continuation import Received
+from warmroute.gateway.inference.delivery import Delivery
+from warmroute.gateway.inference.prepared import Order
+from warmroute.reply import Chunk
+
+
+class Passage:
+    """It keeps back what the client need not see yet, since until it has, a failure costs it nothing."""
+
+    def __init__(self, delivery: Delivery, order: Order, position: int) -> None:
+        request = order.request
+        self._delivery = delivery
+        self._first_index = position * request.choice_count
+        self._has_one_choice = request.choice_count == 1
+        # A fold that other prompts share could not start over.
+        self._holds_all = not request.stream and len(order.prompts) > 1
+        self._received = Received() if request.stream else None
+        self._held: Events = []
+        self._is_flowing = False
+
+    def add(self, events: Events) -> None:
+        # The finish reason waits for the usage, which proves that the right prompt ran.
+        ends_reply = self._has_one_choice and events[-1][1].choices[0].finish_reason
+        if self._is_flowing and not ends_reply and not self._held:
+            return self._pass_on(events)
+        ready, last = (events[:-1], events[-1:]) if ends_reply else (events, [])
+        if self._holds_all or not (self._is_flowing or any(_says_something(chunk) for _, chunk in ready)):
+            self._held += events
+        else:
+            ready, self._held = self._held + ready, last
+            self._pass_on(ready)
+        return None
+
+    def flush(self) -> None:
+        self._pass_on(self._held)
+
+    def rewind(self) -> Received | None:
+        """The worker has failed. Returns what the client has, or None if the reply can start over."""
+        self._held = []
+        if self._is_flowing and self._received is None:
+            self._delivery.start_over()
+            self._is_flowing = False
+        return self._received if self._is_flowing else None
+
+    def resume(self) -> None:
+        assert self._received is not None
+        self._received.expect_same_channel()
+        self._delivery.resume()
+
+    def _pass_on(self, events: Events) -> None:
+        if events:
+            self._is_flowing = True
+            if self._received is not None:
+                self._received.add(events)
+            self._delivery.feed(events, self._first_index)
+
+
+def _says_something(chunk: Chunk) -> bool:
+    for choice in chunk.choices:
+        delta = choice.delta
+        if choice.text or (
+            delta and (delta.content or delta.reasoning or delta.reasoning_content or delta.tool_calls)
+        ):
+            return True
+    return False

@@ -1,0 +1,136 @@
+"""One model at work: its renderer, its workers, and the waiting for a place on one of them."""
+
+import asyncio
+import time
+from collections.abc import Callable
+
+from warmroute.cluster.replication import Replication
+from warmroute.errors import RequestError
+from warmroute.fleet.client.connection import ConnectionPool
+from warmroute.fleet.exchange import Events, Exchange
+from warmroute.fleet.fleet import Fleet
+from warmroute.fleet.worker import Worker
+from warmroute.gateway.models.quarantine import Suspects
+from warmroute.prompt.renderer import Renderer
+from warmroute.routing.cache.keys import KeyCache
+from warmroute.routing.misses import MissAnalyst
+from warmroute.routing.scheduler import POLL_INTERVAL_S, Job, Lease, Scheduler
+from warmroute.settings import ModelSettings
+
+_STALLS_TO_LOSE_A_REPLY = 20
+
+
+class Pool:
+    def __init__(self, settings: ModelSettings, renderer: Renderer, replication: Replication) -> None:
+        self.settings = settings
+        self.name = settings.served_name
+        self.renderer = renderer
+        self.keys = KeyCache()
+        self.misses = MissAnalyst()
+        self.suspects = Suspects()
+        self.scheduler = Scheduler(
+            policy=settings.policy,
+            max_wait_s=settings.max_queue_wait_s,
+            max_queue_length=settings.max_queue_length,
+        )
+        self.fleet = Fleet(settings, renderer, self.scheduler, self._fleet_changed)
+        self._replication = replication
+        self._connections: dict[str, ConnectionPool] = {}
+        self._poll_timer: asyncio.TimerHandle | None = None
+
+    @property
+    def context_tokens(self) -> int | None:
+        return self.fleet.context_tokens or self.renderer.checkpoint.context_tokens
+
+    @property
+    def is_idle(self) -> bool:
+        return not self.scheduler.queue_length and not any(
+            target.inflight for target in self.scheduler.targets
+        )
+
+    async def start(self) -> None:
+        await self.fleet.start()
+        self._replication.attach(self.name, self.scheduler, self.fleet, self.poll)
+
+    def reconfigure(self, settings: ModelSettings) -> None:
+        self.settings = settings
+        self.fleet.reconfigure(settings)
+        self.scheduler.policy = settings.policy
+        self.scheduler.max_wait_s = settings.max_queue_wait_s
+        self.scheduler.max_queue_length = settings.max_queue_length
+
+    async def close(self) -> None:
+        await self.fleet.close()
+        self._close_connections(keep=set())
+
+    def exchange(
+        self, worker: Worker, choice_count: int, on_events: Callable[[Events], None] | None
+    ) -> Exchange:
+        if worker.url not in self._connections:
+            self._connections[worker.url] = ConnectionPool(worker.address)
+        patience_s = _STALLS_TO_LOSE_A_REPLY * self.settings.stall_timeout_s
+        return Exchange(worker, self._connections[worker.url], choice_count, on_events, patience_s)
+
+    async def acquire(self, job: Job) -> Lease:
+        lease = self.scheduler.submit(job, time.monotonic()) or await self._wait(job)
+        self._replication.changed()
+        return lease
+
+    def first_token(self, lease: Lease) -> None:
+        self.scheduler.first_token(lease, time.monotonic())
+        self._load_fell()
+
+    def release(
+        self, lease: Lease, *, ran: bool, output_tokens: int = 0, cached_tokens: int | None = None
+    ) -> None:
+        self.scheduler.release(
+            lease, time.monotonic(), ran=ran, output_tokens=output_tokens, cached_tokens=cached_tokens
+        )
+        self._load_fell()
+
+    def poll(self) -> None:
+        """Hand out what the scheduler has decided for the jobs that wait."""
+        if not self.scheduler.queue_length:
+            return
+        for job, decision in self.scheduler.poll(time.monotonic()):
+            if not job.owner.cancelled():
+                job.owner.set_result(decision)
+            elif not isinstance(decision, RequestError):
+                self.release(decision, ran=False)
+        self._poll_later()
+
+    async def _wait(self, job: Job) -> Lease:
+        decided: asyncio.Future[Lease | RequestError] = asyncio.Future()
+        job.owner = decided
+        self._poll_later()
+        try:
+            decision = await decided
+        except asyncio.CancelledError:
+            if decided.cancelled():
+                self.scheduler.withdraw(job)
+            elif isinstance(unused := decided.result(), Lease):
+                self.release(unused, ran=False)
+            raise
+        if isinstance(decision, RequestError):
+            raise decision
+        return decision
+
+    def _load_fell(self) -> None:
+        self._replication.changed()
+        self.poll()
+
+    def _poll_later(self) -> None:
+        if self._poll_timer is None and self.scheduler.queue_length:
+            self._poll_timer = asyncio.get_running_loop().call_later(POLL_INTERVAL_S, self._poll_on_time)
+
+    def _poll_on_time(self) -> None:
+        self._poll_timer = None
+        self.poll()
+
+    def _fleet_changed(self) -> None:
+        self._close_connections(keep=set(self.fleet.workers))
+        self.poll()
+
+    def _close_connections(self, keep: set[str]) -> None:
+        for url in self._connections.keys() - keep:
+            self._connections.pop(url).close()

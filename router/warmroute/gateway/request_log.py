@@ -1,0 +1,69 @@
+"""What follows a reply: its metrics, its record, its span and its log line."""
+
+import asyncio
+import logging
+from typing import TYPE_CHECKING
+
+from msgspec.structs import asdict
+
+from warmroute.gateway.http.context import Visit
+from warmroute.gateway.http.record import Record
+from warmroute.gateway.process.ipc import Answerer
+from warmroute.gateway.state import Gateway
+
+if TYPE_CHECKING:
+    from warmroute.gateway.telemetry.tracing import Tracer
+
+_request_log = logging.getLogger("warmroute.request")
+
+# Done for many requests in a row, this work runs from the processor's caches and costs under half as much.
+_DELAY_S = 0.025
+
+
+class Journal:
+    def __init__(self, gateway: Gateway, tracer: "Tracer | None") -> None:
+        self._gateway = gateway
+        self._tracer = tracer
+        self._ended: list[tuple[Record, bool]] = []
+
+    def begin(self, visit: Visit) -> None:
+        if self._tracer:
+            self._tracer.begin(visit)
+
+    def end(self, visit: Visit) -> None:
+        visit.record.duration_s = visit.elapsed_s()
+        if self._tracer:
+            asyncio.get_running_loop().call_soon(self._tracer.end, visit)
+        if not self._ended:
+            asyncio.get_running_loop().call_later(_DELAY_S, self.flush)
+        self._ended.append((visit.record, visit.http.method == "POST"))
+
+    def flush(self) -> None:
+        ended, self._ended = self._ended, []
+        is_logged = _request_log.isEnabledFor(logging.INFO)
+        for record, is_decision in ended:
+            self._gateway.metrics.observe(record)
+            if is_decision:
+                self._gateway.recent.add(record)
+            if is_logged:
+                _request_log.info("request", extra={"fields": _logged_fields(record)})
+
+    def up_to_date(self, answer: Answerer) -> Answerer:
+        """The same answer, with every request in it that has ended."""
+
+        def flushed_first(argument: str) -> bytes:
+            self.flush()
+            return answer(argument)
+
+        return flushed_first
+
+
+def _logged_fields(record: Record) -> dict[str, object]:
+    fields = asdict(record)
+    del fields["started_unix_s"], fields["costs"]
+    fields["failures"] = [f"{failure.worker} {failure.reason}" for failure in record.failures]
+    return {
+        name: round(value, 4) if type(value) is float else value
+        for name, value in fields.items()
+        if value or (value is not None and name == "cached_tokens")
+    }

@@ -1,0 +1,99 @@
+"""The metrics that are read off the router's state when Prometheus asks."""
+
+from collections.abc import Callable, Iterator
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from warmroute.cluster.replication import Replication
+from warmroute.fleet.rank import Rank
+from warmroute.fleet.worker import WorkerState
+from warmroute.gateway.http.body_reader import Intake
+from warmroute.gateway.models.catalog import Catalog
+from warmroute.gateway.models.pool import Pool
+
+# A name that ends in _total is a counter. A reading of None leaves the series out.
+_RANK_READINGS: dict[str, tuple[str, Callable[[Rank], float | None]]] = {
+    "inflight": ("This router's open requests.", lambda rank: rank.target.inflight),
+    "running": ("Requests it says that it runs.", lambda rank: rank.load.running if rank.load else None),
+    "waiting": ("Requests it says that it queues.", lambda rank: rank.load.waiting if rank.load else None),
+    "kv_usage": (
+        "Share of KV memory in live requests.",
+        lambda rank: rank.load.kv_usage if rank.load else None,
+    ),
+    "index_blocks": ("Blocks that the index holds.", lambda rank: rank.target.index.block_count),
+    "capacity_blocks": ("Blocks that fit.", lambda rank: rank.target.index.capacity_blocks),
+    "events_connected": ("1 if KV events can arrive.", lambda rank: bool(rank.feed and rank.feed.connected)),
+    "event_lag_seconds": (
+        "Age of the last batch on arrival.",
+        lambda rank: rank.feed.lag_s if rank.feed else None,
+    ),
+    "event_batches_total": ("Batches of KV events.", lambda rank: rank.feed.batches if rank.feed else None),
+    "event_gaps_total": ("Gaps in the KV events.", lambda rank: rank.feed.gaps if rank.feed else None),
+    "event_unrepaired_gaps_total": (
+        "Gaps that replay left.",
+        lambda rank: rank.feed.unrepaired_gaps if rank.feed else None,
+    ),
+}
+_POOL_READINGS: dict[str, tuple[str, Callable[[Pool], float]]] = {
+    "queue_length": ("Requests that wait in the router.", lambda pool: pool.scheduler.queue_length),
+    "prompt_cache_bytes": ("Memory in reusable ids.", lambda pool: pool.renderer.encoder.cache_bytes_used),
+    "engine_step_backs_total": ("Fast engines dropped for differing.", lambda pool: pool.renderer.step_backs),
+}
+
+
+class StateCollector(Collector):
+    def __init__(self, catalog: Catalog, intake: Intake, replication: Replication) -> None:
+        self._catalog = catalog
+        self._intake = intake
+        self._replication = replication
+
+    def collect(self) -> Iterator[Metric]:
+        pools = list(self._catalog.pools.values())
+        yield from _model_families(pools)
+        yield from _worker_families(pools)
+        replication = self._replication
+        for name, text, value in (
+            ("open_body_bytes", "Bodies of open requests.", self._intake.held_bytes),
+            ("stored_response_bytes", "Responses kept in this process.", replication.stored_bytes),
+            ("redis_up", "1 if Redis answers.", replication.redis_up),
+            ("redis_losses_total", "Times that Redis was found emptied.", replication.redis_losses),
+            ("replica_peers", "Other replicas heard from.", replication.peer_count),
+        ):
+            if value is not None:
+                family = _family(name, text)
+                family.add_metric([], value)
+                yield family
+
+
+def _model_families(pools: list[Pool]) -> Iterator[Metric]:
+    info = _family("model_info", "Always 1.", "model", "render_version")
+    for pool in pools:
+        info.add_metric([pool.name, pool.renderer.render_version], 1)
+    yield info
+    for name, (text, read) in _POOL_READINGS.items():
+        family = _family(name, text, "model")
+        for pool in pools:
+            family.add_metric([pool.name], read(pool))
+        yield family
+
+
+def _worker_families(pools: list[Pool]) -> Iterator[Metric]:
+    workers = [(pool.name, worker) for pool in pools for worker in pool.fleet.workers.values()]
+    states = _family("worker_state", "1 for the state that it is in.", "model", "worker", "state")
+    for model, worker in workers:
+        for state in WorkerState:
+            states.add_metric([model, worker.url, state.value], worker.state is state)
+    yield states
+    for name, (text, read) in _RANK_READINGS.items():
+        family = _family(f"worker_{name}", text, "model", "worker", "rank")
+        for model, worker in workers:
+            for rank in worker.ranks:
+                if (value := read(rank)) is not None:
+                    family.add_metric([model, worker.url, str(rank.number or 0)], value)
+        yield family
+
+
+def _family(name: str, text: str, *labels: str) -> CounterMetricFamily | GaugeMetricFamily:
+    kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+    return kind(f"warmroute_{name}", text, labels=labels)

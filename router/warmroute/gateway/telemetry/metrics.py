@@ -1,0 +1,125 @@
+"""What the router counts. Every label takes its values from the settings or from a fixed set."""
+
+from functools import cache
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, disable_created_metrics
+
+from warmroute.fleet.client.failures import FailureKind
+from warmroute.gateway.http.record import Record
+from warmroute.routing.misses import Cause
+
+_LATENCY_BUCKETS_S = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300, 600)
+_STEP_BUCKETS_S = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        disable_created_metrics()  # type: ignore[no-untyped-call]
+        self.registry = CollectorRegistry()
+        ProcessCollector(namespace="warmroute", registry=self.registry)
+        self._requests = self._counter(
+            "requests", "Requests that ended.", "model", "route", "status", "outcome"
+        )
+        self._modes = self._counter("prompts", "Rendered requests, by prompt mode.", "model", "mode")
+        self._repairs = self._counter("repairs", "Items mended or skipped in requests.", "model", "kind")
+        self._failures = self._counter("worker_failures", "Attempts that a worker failed.", "model", "kind")
+        self._retries = self._counter("retries", "Requests sent on to another worker.", "model")
+        self._continuations = self._counter("continuations", "Streams continued elsewhere.", "model")
+        self._prompt_tokens = self._counter("prompt_tokens", "Prompt tokens billed.", "model", "tenant")
+        self._cached_tokens = self._counter("cached_tokens", "Those that were cached.", "model", "tenant")
+        self._output_tokens = self._counter("completion_tokens", "Tokens generated.", "model", "tenant")
+        self._predicted = self._counter("predicted_cached_tokens", "Cached tokens foreseen.", "model")
+        self._mispredicted = self._counter(
+            "mispredicted_tokens", "How far predictions were over or under.", "model", "direction"
+        )
+        self._missed = self._counter("missed_tokens", "Uncached prompt tokens, by cause.", "model", "cause")
+        self._reloads = self._counter("reloads", "Reloads of the configuration.", "result")
+        self._duration = self._histogram("request_duration", "From arrival to the end.", _LATENCY_BUCKETS_S)
+        self._first_token = self._histogram("time_to_first_token", "Queue included.", _LATENCY_BUCKETS_S)
+        self._between = self._histogram("time_between_tokens", "Each reply's mean.", _STEP_BUCKETS_S)
+        self._queue = self._histogram("queue_time", "Waiting in the router.", _LATENCY_BUCKETS_S)
+        self._render = self._histogram("render_time", "From messages to ids.", _STEP_BUCKETS_S)
+        for result in ("ok", "refused"):
+            self._reloads.labels(result)
+        # `labels` takes a lock and checks its arguments, which costs more than the update.
+        self._count = cache(Counter.labels)
+        self._time = cache(Histogram.labels)
+
+    def add_model(self, model: str) -> None:
+        """Start the rare series at zero, since `increase` misses a counter's first value."""
+        self._retries.labels(model)
+        self._continuations.labels(model)
+        for counter, values in (
+            (self._failures, [kind.value for kind in FailureKind]),
+            (self._mispredicted, ("over", "under")),
+            (self._modes, ("ids", "worker")),
+            (self._missed, [cause.value for cause in Cause]),
+        ):
+            for value in values:
+                counter.labels(model, value)
+
+    def count_reload(self, *, ok: bool) -> None:
+        self._reloads.labels("ok" if ok else "refused").inc()
+
+    def observe(self, record: Record) -> None:
+        count, model = self._count, record.model or ""
+        count(self._requests, model, record.route, record.status, record.outcome).inc()
+        if record.prompt_mode is None:
+            return
+        count(self._modes, model, record.prompt_mode).inc()
+        for kind, item_count in record.repairs.items():
+            count(self._repairs, model, kind).inc(item_count)
+        if record.failures:
+            self._observe_failures(record, model)
+        if record.worker is not None:
+            self._observe_tokens(record, model)
+        for histogram, seconds in (
+            (self._render, record.render_s),
+            (self._queue, record.queue_s),
+            (self._first_token, record.first_token_s),
+            (self._between, _time_between_tokens_s(record)),
+            (self._duration, record.duration_s if record.worker else None),
+        ):
+            if seconds is not None:
+                self._time(histogram, model).observe(seconds)
+
+    def _observe_failures(self, record: Record, model: str) -> None:
+        for failure in record.failures:
+            self._count(self._failures, model, failure.kind).inc()
+        retry_count = sum(failure.worker != record.worker for failure in record.failures)
+        self._count(self._retries, model).inc(retry_count)
+        self._count(self._continuations, model).inc(record.continuations)
+
+    def _observe_tokens(self, record: Record, model: str) -> None:
+        count = self._count
+        count(self._output_tokens, model, record.tenant).inc(record.completion_tokens)
+        if record.outcome != "ok":
+            return  # no usage came, so counting the prompt would count it as a miss
+        count(self._prompt_tokens, model, record.tenant).inc(record.prompt_tokens)
+        count(self._cached_tokens, model, record.tenant).inc(record.cached_tokens or 0)
+        predicted = record.predicted_cached_tokens or 0
+        count(self._predicted, model).inc(predicted)
+        if record.cached_tokens is not None and (error := predicted - record.cached_tokens):
+            count(self._mispredicted, model, "over" if error > 0 else "under").inc(abs(error))
+        for cause, tokens in record.missed_tokens.items():
+            count(self._missed, model, cause).inc(tokens)
+
+    def _counter(self, name: str, text: str, *labels: str) -> Counter:
+        return Counter(name, text, labels, namespace="warmroute", registry=self.registry)
+
+    def _histogram(self, name: str, text: str, buckets_s: tuple[float, ...]) -> Histogram:
+        return Histogram(
+            name,
+            text,
+            ["model"],
+            namespace="warmroute",
+            unit="seconds",
+            registry=self.registry,
+            buckets=buckets_s,
+        )
+
+
+def _time_between_tokens_s(record: Record) -> float | None:
+    if record.first_token_s is None or record.completion_tokens < 2:
+        return None
+    return (record.duration_s - record.first_token_s) / (record.completion_tokens - 1)

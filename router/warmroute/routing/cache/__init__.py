@@ -1,0 +1,1 @@
+"""What each worker has cached: block keys, and the index that KV events keep current."""

@@ -1,0 +1,218 @@
+"""The mirror of one worker's prefix cache.
+
+Events say what is there. Our own dispatches say what will be, and in what order it will go. Each
+reply's `cached_tokens` is the check. A block that we sent and that no event names is kept as history,
+so one mechanism covers events that are late, stopped or absent, and blocks older than the router.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from msgspec import Struct
+
+from warmroute.routing.cache.block_tree import ALIAS, ASSUMED, BlockTree, Handle, Run
+from warmroute.routing.cache.due_events import Footprint, Silence
+from warmroute.routing.cache.event_reader import EventReader
+from warmroute.routing.cache.events import Event
+from warmroute.routing.cache.keys import Prefix, TokenPrefix
+
+_HIT_SHARE_DECAY = 0.9
+_REPLY_KEY_MASK = 0x5DEECE66D1CE4E5B  # turns the key of a prompt's end into one for its reply
+
+
+class Claim(Struct, eq=False):
+    """One dispatch, until it is settled."""
+
+    prefix: Prefix
+    matched_blocks: int
+    announced_before: int  # where the count of announced blocks will stand when its own begin
+
+
+class CacheIndex:
+    """What one data-parallel rank of one worker has cached. `capacity_blocks` is vLLM's `num_gpu_blocks`."""
+
+    def __init__(self, model: str, block_tokens: int, capacity_blocks: int, has_events: bool) -> None:
+        self.capacity_blocks = capacity_blocks
+        self.has_events = has_events
+        self._reader = EventReader(model, block_tokens, capacity_blocks)
+        self.block_tokens = block_tokens
+        self.clear()
+
+    def clear(self) -> None:
+        """Forget everything: the worker has restarted, or events are lost for good."""
+        self._reader.reset()
+        self._doomed: dict[Run, int] | None = None
+        self._last = Footprint()
+        self._silence = Silence()
+        self._promised_blocks = self._hit_blocks = 0.0
+
+    @property
+    def block_count(self) -> int:
+        return min(len(self._tree) - self._overflow(), self.capacity_blocks)
+
+    @property
+    def offloaded_block_count(self) -> int:
+        return len(self._reader.offloaded)
+
+    @property
+    def events_silent(self) -> bool:
+        """Whether the worker should be sending events and is not. History stands in meanwhile."""
+        return self.has_events and self._silence.has_lasted
+
+    @property
+    def awaits_events(self) -> bool:
+        """Whether the request that ended last stored blocks which no event has announced yet."""
+        return self._last.due_blocks(self._reader.announced_total) > 0
+
+    def cached_tokens(self, prefix: Prefix) -> int:
+        """What vLLM will report as cached if the prompt is sent now."""
+        blocks = self._hit(prefix, self._match(prefix))
+        if self._hit_blocks < self._promised_blocks:
+            blocks = round(blocks * self._hit_blocks / self._promised_blocks)
+        return blocks * self.block_tokens
+
+    def offloaded_tokens(self, prefix: Prefix) -> int:
+        """The tokens after the cached ones that a slower tier can supply."""
+        offloaded = self._reader.offloaded
+        if not offloaded:
+            return 0
+        matched = self._match(prefix)
+        further = offloaded.count_from(prefix.keys(self.block_tokens), matched)
+        return (self._hit(prefix, matched + further) - self._hit(prefix, matched)) * self.block_tokens
+
+    def dispatched(self, prefix: Prefix, now: float) -> Claim:
+        """Count a prompt as cached from now on. The claim must be settled once."""
+        announced_before = self._last.announced_once_in(self._reader.announced_total, now)
+        claim = Claim(prefix, self._match(prefix), announced_before)
+        self._assume(claim, now)
+        if self.has_events and isinstance(prefix, TokenPrefix) and prefix.exact:
+            self._reader.expect(claim, prefix)
+        self._changed()
+        return claim
+
+    def settled(
+        self, claim: Claim, now: float, *, ran: bool, cached_tokens: int | None, output_tokens: int = 0
+    ) -> None:
+        """End a claim. `ran` says that its prefill finished; `cached_tokens` is the worker's own figure."""
+        keys = claim.prefix.keys(self.block_tokens)
+        if not ran:
+            self._tree.withdraw(keys, claim.matched_blocks)
+            self._reader.stop_expecting(claim, events_due=False)
+            self._changed()
+            return
+        promised = self._hit(claim.prefix, claim.matched_blocks)
+        hit = (
+            cached_tokens // self.block_tokens
+            if claim.prefix.exact and cached_tokens is not None
+            else promised
+        )
+        self._last = self._footprint(claim, hit, output_tokens, now)
+        events_due = self.awaits_events
+        if events_due and self._reader.announced_total <= claim.announced_before:
+            self._silence.note_request(now)
+        if cached_tokens is not None and claim.prefix.exact:
+            self._check(claim, promised, hit)
+        if self._on_history:
+            self._remember(claim, hit > promised, now)
+        elif events_due or not claim.prefix.exact:
+            self._assume(claim, now)  # again, since late removals for earlier requests may have hit it
+        else:
+            self._tree.touch(keys, now)
+        self._reader.stop_expecting(claim, events_due=events_due)
+        self._changed()
+
+    def apply(self, events: Iterable[Event], now: float) -> None:
+        """Take in vLLM's events."""
+        self._reader.read(events, now)
+        if self._reader.block_tokens != self.block_tokens:
+            cache_tokens = self.capacity_blocks * self.block_tokens
+            self.block_tokens = self._reader.block_tokens
+            # A hybrid model enlarges its blocks after /metrics has named a size, and counts the large ones.
+            self.capacity_blocks = max(self.capacity_blocks, cache_tokens // self.block_tokens)
+        self._heard()
+
+    def store(
+        self, parent: Handle | None, handles: Sequence[Handle], keys: Sequence[int], now: float
+    ) -> None:
+        """A store event whose keys the caller knows, as replay does."""
+        self._reader.announced_total += len(keys)
+        self._tree.store(parent, handles, keys, now)
+        self._heard()
+
+    def remove(self, handles: Sequence[Handle]) -> None:
+        self._tree.evict(handles)
+        self._heard()
+
+    @property
+    def _tree(self) -> BlockTree:
+        return self._reader.tree
+
+    @property
+    def _on_history(self) -> bool:
+        return not self.has_events or self._silence.has_lasted or self._reader.lacks_full_attention
+
+    def _match(self, prefix: Prefix) -> int:
+        tree = self._reader.tree
+        if self._doomed is None:
+            self._doomed = tree.doomed(self._overflow())
+        return tree.match(prefix.keys(self.block_tokens), self._doomed)
+
+    def _hit(self, prefix: Prefix, matched_blocks: int) -> int:
+        """vLLM always computes the last token of a prompt, and so the block that holds it."""
+        return min(matched_blocks, max(prefix.token_count - 1, 0) // self.block_tokens)
+
+    def _overflow(self) -> int:
+        """The blocks that the worker must evict for what we have sent, and has not yet said so."""
+        tree = self._tree
+        unannounced = tree.assumed
+        if not self._on_history:
+            unannounced += self._last.due_room(self._reader.announced_total)
+        usable = self.capacity_blocks - 1  # vLLM reserves a null block
+        return max(min(tree.announced + unannounced - usable, unannounced), 0)
+
+    def _assume(self, claim: Claim, now: float) -> None:
+        self._tree.assume(claim.prefix.keys(self.block_tokens), ASSUMED if claim.prefix.exact else ALIAS, now)
+
+    def _footprint(self, claim: Claim, hit_blocks: int, output_tokens: int, now: float) -> Footprint:
+        prompt_tokens = claim.prefix.token_count
+        prompt_blocks = prompt_tokens // self.block_tokens
+        # The last token sampled is never computed.
+        full_blocks, rest = divmod(prompt_tokens + max(output_tokens - 1, 0), self.block_tokens)
+        footprint = Footprint(now, reply_blocks=full_blocks - prompt_blocks, ends_in_partial_block=rest > 0)
+        if claim.prefix.exact:
+            footprint.announced_after = claim.announced_before + full_blocks - hit_blocks
+            footprint.copied_last_block = claim.matched_blocks == prompt_blocks == hit_blocks + 1
+            footprint.last_step_allocated = rest == 1 and output_tokens > 1
+        return footprint
+
+    def _check(self, claim: Claim, promised: int, hit: int) -> None:
+        if self._reader.is_hybrid:
+            # The other groups keep only some checkpoints, so a match is an upper bound.
+            self._promised_blocks = self._promised_blocks * _HIT_SHARE_DECAY + promised
+            self._hit_blocks = self._hit_blocks * _HIT_SHARE_DECAY + min(hit, promised)
+        elif 1 < promised - hit <= self._reader.announced_total - claim.announced_before:
+            # Their removal never reached us, so the new copies are the only ones. One block short is
+            # no drift: speculative decoding recomputes the last block that it finds.
+            self._tree.drop_spare_copies(claim.prefix.keys(self.block_tokens), hit, promised)
+
+    def _remember(self, claim: Claim, hit_last_reply: bool, now: float) -> None:
+        """Do to the mirror what the request did to the cache, since no event will."""
+        keys = claim.prefix.keys(self.block_tokens)
+        if hit_last_reply and 0 < claim.matched_blocks <= len(keys):
+            self._tree.forget(keys[claim.matched_blocks - 1] ^ _REPLY_KEY_MASK)  # now it has real keys
+        if keys and self._last.reply_blocks:
+            first = keys[-1] ^ _REPLY_KEY_MASK
+            self._tree.assume([first ^ block for block in range(self._last.reply_blocks)], ASSUMED, now)
+        self._assume(claim, now)
+        self._tree.shrink_to(self.capacity_blocks - 1 - self._last.ends_in_partial_block)
+
+    def _heard(self) -> None:
+        self._silence.end()
+        self._changed()
+
+    def _changed(self) -> None:
+        self._doomed = None
+        # A bound on memory, for a worker that announces more than it removes. Aliases double a count.
+        if len(self._reader.tree) > 3 * self.capacity_blocks:
+            self._tree.shrink_to(2 * self.capacity_blocks)

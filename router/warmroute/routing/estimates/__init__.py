@@ -1,0 +1,1 @@
+"""What the scheduler learns from traffic: conversations, memory, pauses and speeds."""

@@ -1,0 +1,189 @@
+"""A radix tree of the fleet's recent prompts: which ones continue a conversation, and which share a start.
+
+The index knows what each worker has cached. This tree knows how prompts are used, wherever they ran.
+"""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+from itertools import islice
+
+from msgspec import Struct
+
+from warmroute.routing.estimates.pauses import Pauses
+
+_MAX_IDLE_SPANS = 16_384
+_REFIT_SAMPLE = 256
+_NEVER = 1 << 62
+
+
+class Cohort(Struct, eq=False, gc=False):
+    """Tokens that one target's requests let go at about the same time."""
+
+    freed_at: float
+    tokens: int = 0
+
+
+class Copy(Struct, eq=False):
+    """A span in one target's memory: held by running requests, or idle in a cohort."""
+
+    tokens: int = 0
+    holders: int = 0
+    cohort: Cohort | None = None
+
+
+class Span(Struct, eq=False):
+    """A run of blocks, `start` to `end`, that no known prompt leaves halfway."""
+
+    parent: "Span | None"
+    start: int
+    end: int
+    keys: Sequence[int]
+    # From this block on, the path grew turn by turn: it is one conversation's history.
+    history_from: int = _NEVER
+    children: dict[int, "Span"] = {}
+    copies: dict[object, Copy] = {}
+    users: int = 0
+    first_seen_at: float = 0.0
+    idle_since: float = 0.0  # zero until it has first been idle
+    # A fading count of the prompts that came this way, as of visit number `counted_at`.
+    visits: float = 0.0
+    counted_at: int = 0
+    first_visit: int = 0
+
+
+class Visit(Struct):
+    """Where one prompt lies in the tree."""
+
+    tip: Span
+    known_tokens: int  # how much of it earlier prompts had
+    common: Span | None  # the end of a start that many unrelated prompts share
+    common_share: float  # their share of recent prompts
+    has_many_siblings: bool  # several prompts part where it leaves the tree, so it is no next turn
+
+
+class Lineage:
+    def __init__(self) -> None:
+        self.pauses = Pauses()
+        self.block_tokens = 0
+        self._root = Span(None, 0, 0, ())
+        self._idle: OrderedDict[Span, None] = OrderedDict()
+        self._blocks = 0
+        self._max_blocks = 0
+        self._target_count = 1
+        self._fade = 0.0
+        self._visit_count = 0
+        self._next_refit = 0
+
+    def resize(self, block_tokens: int, fleet_tokens: int, target_count: int) -> None:
+        """The first block size stays. Remembering more than the fleet can cache shows the long pauses."""
+        self.block_tokens = self.block_tokens or block_tokens
+        self._max_blocks = 4 * fleet_tokens // self.block_tokens
+        self._target_count = target_count
+        self._fade = 1 - 1 / (32 * max(target_count, 1))
+
+    def enter(self, keys: Sequence[int], now: float) -> Visit:
+        """Adds a prompt and marks its path as in use until `leave`."""
+        self._visit_count += 1
+        if self._visit_count >= self._next_refit:
+            self._refit(now)
+        span, common, share, forks, length = self._root, None, 0.0, 0, len(keys)
+        while span.end < length and (child := span.children.get(keys[span.end])):
+            span = self._matching_part(child, keys)
+            self._use(span, now)
+            forks = len(span.children) + (span.end < length and keys[span.end] not in span.children)
+            if forks > 2 and span.end <= span.history_from and self._share(span) * self._target_count > 1.5:
+                common, share = span, self._share(span)
+        known_tokens = span.end * self.block_tokens
+        if span.end < length:
+            span = self._extend(span, keys, now)
+        return Visit(span, known_tokens, common, share, forks > 2)
+
+    def leave(self, span: Span, now: float) -> None:
+        # Children go idle before their parents, so the longest idle span is always a leaf.
+        while span.parent is not None:
+            span.users -= 1
+            if not span.users:
+                span.idle_since = now
+                self._idle[span] = None
+            span = span.parent
+        while self._idle and (self._blocks > self._max_blocks or len(self._idle) > _MAX_IDLE_SPANS):
+            self._forget(self._idle.popitem(last=False)[0], now)
+
+    def _share(self, span: Span) -> float:
+        """Of recent prompts. Only those since its first count, so that a new system prompt soon spreads."""
+        prompts = self._visit_count - span.first_visit + 2  # one more, against chance
+        return span.visits * (1 - self._fade) / (1 - self._fade**prompts)
+
+    def _use(self, span: Span, now: float) -> None:
+        if not span.users:
+            self._idle.pop(span, None)
+            tokens = len(span.keys) * self.block_tokens
+            self.pauses.note_return(now - span.idle_since, tokens, resumed=len(span.children) <= 2)
+        span.users += 1
+        span.visits = span.visits * self._fade ** (self._visit_count - span.counted_at) + 1
+        span.counted_at = self._visit_count
+
+    def _matching_part(self, span: Span, keys: Sequence[int]) -> Span:
+        """The span itself if the prompt covers it, else its shared start, split off."""
+        low, high = span.start + 1, min(span.end, len(keys))
+        if span.keys[high - 1 - span.start] == keys[high - 1]:
+            return span if high == span.end else self._split(span, high)
+        while low < high:
+            middle = (low + high) // 2
+            if span.keys[middle - span.start] == keys[middle]:
+                low = middle + 1
+            else:
+                high = middle
+        return self._split(span, low)
+
+    def _split(self, span: Span, at: int) -> Span:
+        """Returns the new first half. `span` stays the second, since requests point at it."""
+        assert span.parent is not None
+        length = at - span.start
+        head = Span(
+            span.parent,
+            span.start,
+            at,
+            span.keys[:length],
+            span.history_from if span.history_from < at else _NEVER,
+            children={span.keys[length]: span},
+            users=span.users,
+            first_seen_at=span.first_seen_at,
+            idle_since=span.idle_since,
+            visits=span.visits,
+            counted_at=span.counted_at,
+            first_visit=span.first_visit,
+        )
+        for memory, copy in span.copies.items():
+            tokens = min(copy.tokens, length * self.block_tokens)
+            head.copies[memory] = Copy(tokens, copy.holders, copy.cohort)
+            copy.tokens -= tokens
+        span.parent.children[span.keys[0]] = head
+        span.parent, span.start, span.keys = head, at, span.keys[length:]
+        return head
+
+    def _extend(self, span: Span, keys: Sequence[int], now: float) -> Span:
+        self._blocks += len(keys) - span.end
+        if span.parent is not None and not span.children and span.users == 1:
+            span.history_from = min(span.history_from, span.end)
+            span.keys, span.end = keys[span.start :], len(keys)
+            return span
+        leaf = Span(span, span.end, len(keys), keys[span.end :], span.history_from, first_seen_at=now)
+        leaf.users, leaf.visits = 1, 1.0
+        leaf.counted_at = leaf.first_visit = self._visit_count
+        span.children[keys[span.end]] = leaf
+        return leaf
+
+    def _forget(self, span: Span, now: float) -> None:
+        assert span.parent is not None
+        del span.parent.children[span.keys[0]]
+        self._blocks -= len(span.keys)
+        self.pauses.note_lost(now - span.idle_since, len(span.keys) * self.block_tokens)
+
+    def _refit(self, now: float) -> None:
+        self._next_refit = self._visit_count + 4 + min(len(self._idle) // 2, 2 * _REFIT_SAMPLE)
+        stride = len(self._idle) // _REFIT_SAMPLE + 1
+        weight = stride * self.block_tokens
+        sample = islice(self._idle, 0, None, stride)
+        ages = [(now - span.idle_since, len(span.keys) * weight) for span in sample]
+        self.pauses.refit(ages, 2 * self._max_blocks * self.block_tokens)

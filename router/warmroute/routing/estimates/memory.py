@@ -1,0 +1,120 @@
+"""One target's KV memory by age: what requests hold, and what the next allocation would evict.
+
+KV events carry no recency, so this follows vLLM's least-recently-freed order from our own dispatches.
+"""
+
+from collections import deque
+from collections.abc import Callable
+
+from warmroute.routing.estimates.lineage import Cohort, Copy, Span
+
+_COHORTS = 32
+
+
+class Memory:
+    def __init__(self, capacity_tokens: int) -> None:
+        self.capacity_tokens = capacity_tokens
+        self.held_tokens = 0
+        self.idle_tokens = 0
+        self._cohorts: deque[Cohort] = deque()
+
+    @property
+    def oldest_freed_at(self) -> float:
+        """Lower for a target with more to spare: minus the blank tokens while a good part is blank."""
+        blank = self.capacity_tokens - self.held_tokens - self.idle_tokens
+        if 4 * blank > self.capacity_tokens:
+            return -1e9 - blank
+        return self._cohorts[0].freed_at if self._cohorts else float("inf")
+
+    def held_part(self, span: Span) -> int:
+        """The tokens on the path to `span` that running requests hold already."""
+        tokens = 0
+        while span.parent is not None:
+            copy = span.copies.get(self)
+            if copy is not None and copy.holders:
+                tokens += copy.tokens
+            span = span.parent
+        return tokens
+
+    def hold(self, span: Span, block_tokens: int, extra_tokens: int) -> None:
+        self.held_tokens += extra_tokens
+        while span.parent is not None:
+            copy = span.copies.get(self)
+            if copy is None:
+                copy = span.copies[self] = Copy()
+            if copy.holders:
+                self.held_tokens -= copy.tokens
+            elif copy.cohort is not None:
+                revived = min(copy.tokens, copy.cohort.tokens)
+                copy.cohort.tokens -= revived
+                self.idle_tokens -= revived
+            copy.holders += 1
+            copy.tokens = len(span.keys) * block_tokens
+            self.held_tokens += copy.tokens
+            span = span.parent
+        self._evict(self.held_tokens + self.idle_tokens - self.capacity_tokens)
+
+    def release(self, span: Span, extra_tokens: int, now: float, *, cached: bool) -> None:
+        self.held_tokens -= extra_tokens
+        cohort = self._newest_cohort(now)
+        while span.parent is not None:
+            copy = span.copies[self]
+            copy.holders -= 1
+            if not copy.holders:
+                self.held_tokens -= copy.tokens
+                copy.cohort = cohort if cached else None
+                if cached:
+                    cohort.tokens += copy.tokens
+                    self.idle_tokens += copy.tokens
+            span = span.parent
+
+    def wanted_part(
+        self, tokens: int, chance: Callable[[float], float], now: float, spared: Span | None = None
+    ) -> float:
+        """Of the `tokens` idle longest, how many are wanted again, given the chance at each age.
+
+        What lies on the path to `spared` is passed over, since a job does not evict its own hit.
+        """
+        own_tokens: dict[Cohort, int] = {}
+        while spared is not None:
+            if (copy := spared.copies.get(self)) and copy.cohort and not copy.holders:
+                own_tokens[copy.cohort] = own_tokens.get(copy.cohort, 0) + copy.tokens
+            spared = spared.parent
+        wanted = 0.0
+        for cohort in self._cohorts:
+            evictable = cohort.tokens - own_tokens.get(cohort, 0) if own_tokens else cohort.tokens
+            if evictable >= tokens:
+                return wanted + tokens * chance(now - cohort.freed_at)
+            if evictable > 0:
+                wanted += evictable * chance(now - cohort.freed_at)
+                tokens -= evictable
+        return wanted
+
+    def limit_idle(self, tokens: int) -> None:
+        """For a cache that has lost blocks in some other way, such as a reset."""
+        self._evict(self.idle_tokens - tokens)
+
+    def _newest_cohort(self, now: float) -> Cohort:
+        cohorts = self._cohorts
+        if cohorts:
+            newest = cohorts[-1]
+            if not newest.tokens:
+                cohorts.pop()
+            elif newest.tokens * _COHORTS < self.capacity_tokens and (
+                (now - newest.freed_at) * _COHORTS <= now - cohorts[0].freed_at + 1
+            ):
+                return newest
+        if len(cohorts) > 4 * _COHORTS:
+            cohorts = self._cohorts = deque(cohort for cohort in cohorts if cohort.tokens)
+        cohorts.append(Cohort(now))
+        return cohorts[-1]
+
+    def _evict(self, tokens: int) -> None:
+        while tokens > 0 and self._cohorts:
+            oldest = self._cohorts[0]
+            evicted = min(tokens, oldest.tokens)
+            oldest.tokens -= evicted
+            self.idle_tokens -= evicted
+            tokens -= evicted
+            if not oldest.tokens:
+                self._cohorts.popleft()

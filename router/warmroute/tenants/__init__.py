@@ -1,0 +1,1 @@
+"""Who may ask, and for how much: keys and quotas."""

@@ -1,0 +1,111 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from warmroute.errors import Fault, RequestError
+from warmroute.settings import ServerSettings, Settings, TenantSettings
+from warmroute.tenants.access import Tenant
+from warmroute.tenants.quotas import Quotas
+
+RED = Tenant(name="red")
+
+
+def limits(**fields):
+    tenant = TenantSettings(name="red", keys=["k"], **fields)
+    return Settings(server=ServerSettings(), models=[], tenants=[tenant])
+
+
+def retry_after_s(quotas, prompt_tokens, now):
+    with pytest.raises(RequestError) as refusal:
+        quotas.admit(RED, prompt_tokens, now)
+    assert refusal.value.fault is Fault.RATE_LIMITED
+    return refusal.value.retry_after_s
+
+
+def admits(quotas, prompt_tokens, now):
+    try:
+        quotas.admit(RED, prompt_tokens, now).close(0, now)
+    except RequestError:
+        return False
+    return True
+
+
+def test_the_request_rate_allows_a_burst_and_then_one_at_a_time():
+    quotas = Quotas(limits(requests_per_minute=3))
+    assert [admits(quotas, 1, 0) for _ in range(4)] == [True, True, True, False]
+    assert retry_after_s(quotas, 1, 5) == pytest.approx(15)
+    assert [admits(quotas, 1, 20) for _ in range(2)] == [True, False]
+    quotas.admit(Tenant(name="blue"), 1, 20)
+
+
+def test_output_tokens_count_and_a_refusal_does_not():
+    quotas = Quotas(limits(tokens_per_minute=600, requests_per_minute=2))
+    quotas.admit(RED, 100, 0).close(400, 0)
+    assert retry_after_s(quotas, 200, 0) == pytest.approx(10)
+    assert admits(quotas, 100, 0)
+
+
+def test_a_prompt_above_the_allowance_passes_alone_and_is_paid_off():
+    quotas = Quotas(limits(tokens_per_minute=600))
+    assert admits(quotas, 1200, 0)
+    assert retry_after_s(quotas, 1200, 0) == pytest.approx(120)
+
+
+def test_a_request_that_never_ran_gets_its_prompt_back():
+    quotas = Quotas(limits(tokens_per_minute=600))
+    quotas.admit(RED, 600, 0).close(0, 0, ran=False)
+    assert [admits(quotas, 600, 0) for _ in range(2)] == [True, False]
+
+
+def test_closing_a_ticket_twice_frees_one_place():
+    quotas = Quotas(limits(max_concurrency=2))
+    first, _ = quotas.admit(RED, 1, 0), quotas.admit(RED, 1, 0)
+    first.close(0, 0)
+    first.close(0, 0)
+    quotas.admit(RED, 1, 0)
+    assert retry_after_s(quotas, 1, 0) == 1
+
+
+def test_a_reload_keeps_what_is_used():
+    quotas = Quotas(limits(max_concurrency=5))
+    ticket = quotas.admit(RED, 1, 0)
+    quotas.reconfigure(limits(max_concurrency=1))
+    assert not admits(quotas, 1, 0)
+    ticket.close(0, 0)
+    assert admits(quotas, 1, 0)
+
+
+def test_a_peers_open_requests_count_until_it_is_forgotten():
+    ours, theirs = Quotas(limits(max_concurrency=1)), Quotas(limits(max_concurrency=1))
+    theirs.admit(RED, 1, 0)
+    ours.take_in("peer", theirs.report(0), 0)
+    assert not admits(ours, 1, 0)
+    ours.forget("peer")
+    assert admits(ours, 1, 0)
+
+
+def test_a_late_replica_learns_what_was_used_before_it_came():
+    early, late = Quotas(limits(requests_per_minute=2)), Quotas(limits(requests_per_minute=2))
+    assert admits(early, 1, 0) and admits(early, 1, 0)
+    early.report(0)
+    late.take_in("early", early.report(1), 1)
+    assert retry_after_s(late, 1, 1) == pytest.approx(29)
+
+
+def test_use_during_an_outage_is_not_charged_after_it_has_drained():
+    ours, theirs = Quotas(limits(requests_per_minute=2)), Quotas(limits(requests_per_minute=2))
+    assert all(admits(theirs, 1, minute * 60) for minute in range(30))
+    ours.take_in("peer", theirs.report(1800), 1800)
+    assert admits(ours, 1, 1800)
+
+
+@given(st.lists(st.tuples(st.integers(0, 2), st.integers(1, 400), st.integers(0, 8)), max_size=60))
+def test_three_replicas_that_hear_each_other_decide_as_one_router(arrivals):
+    settings = limits(requests_per_minute=15, tokens_per_minute=1920)
+    alone, replicas, now = Quotas(settings), [Quotas(settings) for _ in range(3)], 0
+    for chosen, prompt_tokens, pause_s in arrivals:
+        now += pause_s
+        assert admits(replicas[chosen], prompt_tokens, now) == admits(alone, prompt_tokens, now)
+        report = replicas[chosen].report(now)
+        for other in replicas[:chosen] + replicas[chosen + 1 :]:
+            other.take_in(str(chosen), report, now)

@@ -1,0 +1,124 @@
+"""The `warmroute replay` command."""
+
+import json
+from xml.etree import ElementTree
+
+import pytest
+from click.testing import CliRunner
+from tests.workers.replay.test_traces import mooncake, turn, weka
+
+from tests.support.cluster import Cluster, free_port
+from tests.support.models import tiny_model
+from warmroute.errors import SetupError
+from warmroute_workers.cli.replay import command
+from warmroute_workers.replay.simulation import POLICIES
+
+SMALL = "shared-prefix", "--requests=100"
+
+
+def replay(*arguments):
+    return CliRunner().invoke(command, list(map(str, arguments)), catch_exceptions=False)
+
+
+def results(*arguments):
+    outcome = replay(*arguments, "--json")
+    assert outcome.exit_code == 0, outcome.output
+    return json.loads(outcome.stdout)
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    with Cluster(tiny_model(tmp_path_factory.mktemp("model"))) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def trace(tmp_path):
+    path = tmp_path / "trace.jsonl"
+    path.write_text(weka(*(turn(2, think_time=0.0) for _ in range(4))))
+    return path
+
+
+def test_json_has_every_policy_and_is_the_same_each_time():
+    figures = results(*SMALL, "--workers", 2, "--policy", "all")
+    assert list(figures) == list(POLICIES)
+    for each in figures.values():
+        assert 0 < each["hit_rate"] < 1
+        assert 0 < each["ttft_mean_s"] < min(each["ttft_p99_s"], each["e2e_mean_s"])
+        assert (each["requests"], each["simulated"]) == (100, True)
+    assert results(*SMALL, "--workers", 2) == {"warmroute": figures["warmroute"]}
+
+
+def test_the_table_has_a_row_for_each_policy_asked_for():
+    lines = replay(*SMALL, "--policy", "lmetric, warmroute").stdout.splitlines()
+    assert [line.split()[0] for line in lines[:-1]] == ["policy", "lmetric", "warmroute"]
+    assert lines[-1] == "100 requests, simulated."
+
+
+def test_speed_raises_latency_and_workers_lower_it():
+    base, fast, wide = [
+        results(*SMALL, *flags)["warmroute"] for flags in ([], ["--speed=4"], ["--speed=4", "--workers=16"])
+    ]
+    assert fast["duration_s"] < base["duration_s"]
+    assert fast["e2e_mean_s"] > 1.5 * max(base["e2e_mean_s"], wide["e2e_mean_s"])
+
+
+def test_step_times_set_the_speed_of_the_workers(trace):
+    figures = results(trace, "--step-times", '{"step_s": 1}')["warmroute"]
+    assert figures["e2e_mean_s"] == pytest.approx(5, rel=0.01)
+
+
+def test_a_gap_of_years_in_a_trace_is_skipped(tmp_path):
+    (path := tmp_path / "trace.jsonl").write_text(f"{mooncake(0)}\n{mooncake(10**12)}")
+    assert results(path)["warmroute"]["hit_rate"] == 1024 / 3000
+
+
+def test_requests_beyond_the_context_are_left_out_with_a_notice():
+    outcome = replay(*SMALL, "--context-tokens=18000", "--json")
+    left_out = 100 - json.loads(outcome.stdout)["warmroute"]["requests"]
+    assert outcome.stderr == f"Left out {left_out} requests of more than 18000 tokens.\n"
+
+
+def test_the_chart_has_a_line_for_each_policy_and_figure(tmp_path):
+    replay("hot-prefix", "--requests=40", "--policy=warmroute,sglang", "--chart", tmp_path / "chart.svg")
+    lines = ElementTree.parse(tmp_path / "chart.svg").findall(".//{*}polyline")
+    assert [len(line.get("points").split()) for line in lines] == [5] * 6
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["absent.jsonl"], "neither a file nor one of the workloads"),
+        ([*SMALL, "--policy=best"], "no policy 'best'"),
+        ([*SMALL, "--workers=0"], "workers"),
+        ([*SMALL, "--speed=0"], "speed"),
+        ([*SMALL, "--context-tokens=10"], "Every request is longer"),
+        ([*SMALL, '--step-times={"step": 1}'], "Its keys are step_s"),
+        ([*SMALL, "--url=http://127.0.0.1:1", "--policy=all"], "does its own routing"),
+    ],
+)
+def test_bad_arguments_are_refused_with_the_reason(arguments, message):
+    with pytest.raises(SetupError, match=message):
+        replay(*arguments)
+
+
+@pytest.mark.parametrize("route", ["chat", "completions"])
+def test_a_live_replay_measures_the_endpoint(cluster, trace, route):
+    worker = cluster.add_worker()
+    figures = results(trace, "--url", worker.url, "--route", route)["live"]
+    assert (figures["requests"], figures["failures"], figures["simulated"]) == (4, 0, False)
+    assert 0.55 < figures["hit_rate"] < 0.75
+    assert worker.request_count() == 4
+
+
+def test_a_rule_chooses_among_several_urls(cluster, trace):
+    workers = cluster.add_workers(2)
+    results(trace, *(f"--url={worker.url}" for worker in workers), "--policy=round_robin")
+    assert [worker.request_count() for worker in workers] == [2, 2]
+
+
+def test_an_endpoint_that_answers_nothing_is_reported(cluster, trace):
+    with pytest.raises(SetupError, match="Cannot read a model's name"):
+        replay(trace, f"--url=http://127.0.0.1:{free_port()}")
+    with pytest.raises(SetupError, match=r"No request was answered.*HTTP 404"):
+        replay(trace, "--url", cluster.add_worker().url, "--served-model-name=other")
