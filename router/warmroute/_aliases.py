@@ -111,7 +111,27 @@ _MODULES = {
 }
 
 # For a module, the names that it has lost, and where each is.
-_NAMES: dict[str, dict[str, str]] = {
+_NAMES = {
+    "fleet.engines.vllm.one_token": {"Trial": "fleet.engines.vllm.one_token:OneTokenProbe"},
+    "gateway.http.body_reader": {"Intake": "gateway.http.body_reader:BodyReader"},
+    "gateway.http.context": {"Visit": "gateway.http.context:RequestContext"},
+    "gateway.http.render_threads": {"Lanes": "gateway.http.render_threads:RenderThreads"},
+    "gateway.inference.prepared": {
+        "Order": "gateway.inference.prepared:PreparedRequest",
+        "place_order": "gateway.inference.prepared:prepare_request",
+    },
+    "gateway.inference.stream_buffer": {"Passage": "gateway.inference.stream_buffer:StreamBuffer"},
+    "gateway.models.quarantine": {"Suspects": "gateway.models.quarantine:Quarantine"},
+    "gateway.process.ipc": {"Siblings": "gateway.process.ipc:ProcessGroup"},
+    "gateway.request_log": {"Journal": "gateway.request_log:RequestLog"},
+    "prompt.message_offsets": {"Landmarks": "prompt.message_offsets:MessageOffsets"},
+    "routing.estimates.lineage": {"Visit": "routing.estimates.lineage:PrefixPath"},
+    "routing.job": {
+        "Cost": "routing.lease:Cost",
+        "Demand": "routing.lease:Demand",
+        "Lease": "routing.lease:Lease",
+    },
+    "routing.load": {"Ledger": "routing.load:LoadTracker"},
 }
 
 

@@ -11,13 +11,13 @@ from aiohttp import web
 from warmroute.api.errors import anthropic_error, openai_error, responses_error
 from warmroute.errors import Fault, RequestError
 from warmroute.gateway.handlers import admin, routes
-from warmroute.gateway.http.context import Visit
-from warmroute.gateway.request_log import Journal
+from warmroute.gateway.http.context import RequestContext
+from warmroute.gateway.request_log import RequestLog
 from warmroute.gateway.state import Gateway
 
 _HUNG_UP_STATUS = 499  # nginx's, for logs and metrics only
 
-_Handler = Callable[[Gateway, Visit], Awaitable[web.StreamResponse]]
+_Handler = Callable[[Gateway, RequestContext], Awaitable[web.StreamResponse]]
 
 
 class _Guard(enum.Enum):
@@ -69,7 +69,7 @@ _UNKNOWN = "unknown"
 
 
 class Dispatcher:
-    def __init__(self, gateway: Gateway, journal: Journal) -> None:
+    def __init__(self, gateway: Gateway, journal: RequestLog) -> None:
         self._gateway = gateway
         self._journal = journal
 
@@ -77,7 +77,7 @@ class Dispatcher:
         gateway = self._gateway
         pattern, path_id = _match(http.path.rstrip("/"))
         route = _ROUTES.get(pattern)
-        visit = Visit(http, pattern, path_id)
+        visit = RequestContext(http, pattern, path_id)
         is_recorded = route is None or route.guard is _Guard.CLIENT
         if is_recorded:
             self._journal.begin(visit)
@@ -97,7 +97,7 @@ class Dispatcher:
             if is_recorded:
                 self._journal.end(visit)
 
-    async def _respond(self, route: _Route | None, visit: Visit) -> web.StreamResponse:
+    async def _respond(self, route: _Route | None, visit: RequestContext) -> web.StreamResponse:
         try:
             return await self._handler(route, visit)(self._gateway, visit)
         except ConnectionError:
@@ -106,7 +106,7 @@ class Dispatcher:
         except Exception as exception:
             return _error_response(visit, visit.note_failure(exception))
 
-    def _handler(self, route: _Route | None, visit: Visit) -> _Handler:
+    def _handler(self, route: _Route | None, visit: RequestContext) -> _Handler:
         http, access = visit.http, self._gateway.access
         if route is None:
             raise RequestError(f"There is no route {http.path[:200]!a}.", Fault.NOT_FOUND)
@@ -131,7 +131,7 @@ def _match(path: str) -> tuple[str, str]:
     return _UNKNOWN, ""
 
 
-def _error_response(visit: Visit, error: RequestError) -> web.Response:
+def _error_response(visit: RequestContext, error: RequestError) -> web.Response:
     http = visit.http
     if http.path.startswith("/v1/responses"):
         reply = responses_error(error, visit.record.id)

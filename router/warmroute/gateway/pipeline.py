@@ -10,11 +10,11 @@ from aiohttp import web
 from warmroute.api.dialect import Call, ReplyContext
 from warmroute.api.openai import unstreamed
 from warmroute.errors import RequestError
-from warmroute.gateway.http.context import Visit
+from warmroute.gateway.http.context import RequestContext
 from warmroute.gateway.http.streaming import send_whole
 from warmroute.gateway.inference.delivery import Delivery
 from warmroute.gateway.inference.generation import Generation
-from warmroute.gateway.inference.prepared import Order, place_order
+from warmroute.gateway.inference.prepared import PreparedRequest, prepare_request
 from warmroute.gateway.state import Gateway
 from warmroute.reply import Usage
 from warmroute.request import Request
@@ -26,13 +26,13 @@ _PROMPTS_AT_ONCE = 32  # of one request's list, so that it cannot fill the queue
 
 async def answer(
     gateway: Gateway,
-    visit: Visit,
+    visit: RequestContext,
     parse: Callable[[], _Call],
     keep: Callable[[_Call], Awaitable[None]] | None = None,
 ) -> web.StreamResponse:
     """`keep` stores the finished reply, before the client can ask for it."""
 
-    def prepare() -> tuple[_Call, Order]:
+    def prepare() -> tuple[_Call, PreparedRequest]:
         call = parse()
         order = render(gateway, visit, call.request)
         order.check_fit()
@@ -62,10 +62,10 @@ async def answer(
     return await delivery.send(last_bytes)
 
 
-def render(gateway: Gateway, visit: Visit, request: Request) -> Order:
+def render(gateway: Gateway, visit: RequestContext, request: Request) -> PreparedRequest:
     started_s = visit.now_s()
     request.repairs += visit.body_repairs
-    order = place_order(request, visit.tenant, gateway.catalog)
+    order = prepare_request(request, visit.tenant, gateway.catalog)
     record, mode = visit.record, order.prompts[0].mode
     record.render_s = visit.now_s() - started_s
     record.model, record.prompt_mode, record.prompt_tokens = order.pool.name, mode.value, order.billed_tokens
@@ -76,7 +76,7 @@ def render(gateway: Gateway, visit: Visit, request: Request) -> Order:
 
 
 async def generate(
-    gateway: Gateway, visit: Visit, order: Order, delivery: Delivery | None
+    gateway: Gateway, visit: RequestContext, order: PreparedRequest, delivery: Delivery | None
 ) -> tuple[Usage, list[bytes]]:
     """Run every prompt, within the tenant's quota. Without a delivery the workers' bodies come back."""
     generations = [Generation(visit, order, position, delivery) for position in range(len(order.prompts))]
@@ -117,7 +117,7 @@ async def _run_together(generations: list[Generation]) -> Usage:
     )
 
 
-def _reply_context(visit: Visit, order: Order) -> ReplyContext:
+def _reply_context(visit: RequestContext, order: PreparedRequest) -> ReplyContext:
     max_tokens, context_limited = order.token_cap(order.prompts[0])
     return ReplyContext(
         request_id=visit.reply_id,

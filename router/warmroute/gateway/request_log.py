@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import asdict
 
-from warmroute.gateway.http.context import Visit
+from warmroute.gateway.http.context import RequestContext
 from warmroute.gateway.http.record import Record
 from warmroute.gateway.process.ipc import Answerer
 from warmroute.gateway.state import Gateway
@@ -20,17 +20,17 @@ _request_log = logging.getLogger("warmroute.request")
 _DELAY_S = 0.025
 
 
-class Journal:
+class RequestLog:
     def __init__(self, gateway: Gateway, tracer: "Tracer | None") -> None:
         self._gateway = gateway
         self._tracer = tracer
         self._ended: list[tuple[Record, bool]] = []
 
-    def begin(self, visit: Visit) -> None:
+    def begin(self, visit: RequestContext) -> None:
         if self._tracer:
             self._tracer.begin(visit)
 
-    def end(self, visit: Visit) -> None:
+    def end(self, visit: RequestContext) -> None:
         visit.record.duration_s = visit.elapsed_s()
         if self._tracer:
             asyncio.get_running_loop().call_soon(self._tracer.end, visit)

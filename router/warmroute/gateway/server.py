@@ -18,8 +18,8 @@ from warmroute.errors import SetupError
 from warmroute.fleet.worker import WorkerState
 from warmroute.gateway.dispatch import Dispatcher
 from warmroute.gateway.handlers.admin import sibling_answers
-from warmroute.gateway.process.ipc import Siblings
-from warmroute.gateway.request_log import Journal
+from warmroute.gateway.process.ipc import ProcessGroup
+from warmroute.gateway.request_log import RequestLog
 from warmroute.gateway.state import Gateway, load_renderers
 from warmroute.prompt.renderer import Renderer
 from warmroute.settings import ServerSettings, Settings
@@ -36,7 +36,7 @@ def serve(
     read_settings: Callable[[], Settings],
     settings: Settings,
     sockets: list[socket.socket],
-    siblings: Siblings,
+    siblings: ProcessGroup,
 ) -> None:
     """Returns once SIGTERM or SIGINT has drained the router."""
     tls = _tls_context(settings.server)
@@ -58,7 +58,7 @@ async def _run(
             stack.callback(tracer.close)
         stack.push_async_callback(gateway.close)
         await gateway.start(renderers)
-        journal = Journal(gateway, tracer)
+        journal = RequestLog(gateway, tracer)
         stack.callback(journal.flush)
         answers = sibling_answers(gateway).items()
         await gateway.siblings.start({topic: journal.up_to_date(answer) for topic, answer in answers})

@@ -11,13 +11,13 @@ import msgspec
 from warmroute.cluster.replication import Replication
 from warmroute.errors import SetupError
 from warmroute.fleet.discovery.roster import check_workers
-from warmroute.gateway.http.body_reader import Intake
+from warmroute.gateway.http.body_reader import BodyReader
 from warmroute.gateway.http.drain import Drain
 from warmroute.gateway.http.record import RecentRecords
-from warmroute.gateway.http.render_threads import Lanes
+from warmroute.gateway.http.render_threads import RenderThreads
 from warmroute.gateway.models.catalog import Catalog
 from warmroute.gateway.models.pool import Pool
-from warmroute.gateway.process.ipc import Siblings
+from warmroute.gateway.process.ipc import ProcessGroup
 from warmroute.gateway.telemetry.gauges import StateCollector
 from warmroute.gateway.telemetry.metrics import Metrics
 from warmroute.prompt.renderer import Renderer, load_renderer
@@ -42,7 +42,9 @@ _FIXED_MODEL_KEYS = tuple(name for name in RenderSettings.__struct_fields__ if n
 
 
 class Gateway:
-    def __init__(self, settings: Settings, read_settings: Callable[[], Settings], siblings: Siblings) -> None:
+    def __init__(
+        self, settings: Settings, read_settings: Callable[[], Settings], siblings: ProcessGroup
+    ) -> None:
         self.settings = settings
         self.siblings = siblings
         self.started_unix_s = time.time()
@@ -50,8 +52,8 @@ class Gateway:
         self.quotas = Quotas(settings)
         self.replication = Replication(settings.server, self.quotas)
         self.catalog = Catalog()
-        self.intake = Intake(settings.server)
-        self.lanes = Lanes()
+        self.intake = BodyReader(settings.server)
+        self.lanes = RenderThreads()
         self.drain = Drain()
         self.recent = RecentRecords()
         self.metrics = Metrics()

@@ -16,7 +16,7 @@ _MAX_HITS = 32
 _MAX_MISSED_TOKENS = 4_000_000  # searched in vain, over all messages
 
 
-class Landmarks:
+class MessageOffsets:
     """Looks for each message's first words, preferably just after a control token."""
 
     def __init__(self, ids: array[int], control_ids: Container[int], encoder: PromptEncoder) -> None:

@@ -15,7 +15,7 @@ from warmroute.prompt.content import accepted_media, media_as_digests, simplest
 from warmroute.prompt.control import ControlStrings
 from warmroute.prompt.encoder import Encoded, Segment
 from warmroute.prompt.escaping import defuse
-from warmroute.prompt.message_offsets import Landmarks
+from warmroute.prompt.message_offsets import MessageOffsets
 from warmroute.prompt.normalize import normalize
 from warmroute.prompt.renderers import kimi_k3
 from warmroute.prompt.renderers.base import Format
@@ -142,7 +142,9 @@ class Renderer:
 
     def message_starts(self, conversation: Conversation, prompt: Prompt) -> list[int]:
         """The token at which each of the client's messages starts, to within its header."""
-        return Landmarks(prompt.ids, self._control_ids, self.encoder).message_starts(conversation.messages)
+        return MessageOffsets(prompt.ids, self._control_ids, self.encoder).message_starts(
+            conversation.messages
+        )
 
     def canaries(self) -> list[Conversation]:
         """Conversations that stock vLLM must render to the same text, whatever its clock says."""

@@ -1,7 +1,7 @@
 """When a job should go: now, or after waiting in the router where its turn and target can still change."""
 
 from warmroute.routing.estimates.pauses import Pauses
-from warmroute.routing.job import Cost, Demand
+from warmroute.routing.lease import Cost, Demand
 from warmroute.routing.target import Target
 
 # An engine computes fewer prompt tokens than this in one step, so there is no order to choose among them.

@@ -8,7 +8,7 @@ from random import Random
 
 from warmroute.routing.estimates.lineage import Lineage
 from warmroute.routing.estimates.speeds import DECODE_DOUBLING_TOKENS, FleetSpeeds, prefill_work
-from warmroute.routing.job import Cost, Demand
+from warmroute.routing.lease import Cost, Demand
 from warmroute.routing.target import Target
 
 # A second of prefill costs each running request, and each queued one per target, this much.

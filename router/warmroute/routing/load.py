@@ -2,11 +2,12 @@
 
 from warmroute.routing.estimates.lineage import Lineage
 from warmroute.routing.estimates.speeds import FleetSpeeds, prefill_work
-from warmroute.routing.job import Charge, Demand, Job, Lease
+from warmroute.routing.job import Charge, Job
+from warmroute.routing.lease import Demand, Lease
 from warmroute.routing.target import Target
 
 
-class Ledger:
+class LoadTracker:
     def __init__(self) -> None:
         self.lineage = Lineage()
         self.speeds = FleetSpeeds()

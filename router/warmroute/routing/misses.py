@@ -18,7 +18,7 @@ from xxhash import xxh3_64_intdigest
 
 from warmroute.request import JsonObject
 from warmroute.routing.cache.keys import TOKEN_BYTES, TokenPrefix
-from warmroute.routing.job import Lease
+from warmroute.routing.lease import Lease
 
 _TAIL_TOKENS = 12  # a generation prompt, which the next turn may spell differently
 _OPENING_TOKENS = 32  # two conversations may start alike for this long

@@ -9,8 +9,9 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from warmroute.routing.job import Job, Lease
-from warmroute.routing.load import Ledger
+from warmroute.routing.job import Job
+from warmroute.routing.lease import Lease
+from warmroute.routing.load import LoadTracker
 from warmroute.routing.target import Target
 
 PEER_FORMAT = 1
@@ -55,7 +56,7 @@ class _Peer:
 
 
 class Peers:
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, ledger: LoadTracker) -> None:
         self._ledger = ledger
         self._peers: dict[str, _Peer] = {}
         self._exporting = False

@@ -3,7 +3,8 @@
 from collections import Counter
 from operator import attrgetter
 
-from warmroute.routing.job import Demand, Job
+from warmroute.routing.job import Job
+from warmroute.routing.lease import Demand
 
 # A job that takes a second longer to prefill ranks as if it had come this much later. So short and cached
 # prompts go first, and a long one is passed only for a while.

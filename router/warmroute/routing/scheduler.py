@@ -8,8 +8,9 @@ from warmroute.errors import Fault, RequestError
 from warmroute.routing import admission
 from warmroute.routing.cache.index import CacheIndex
 from warmroute.routing.cost import CostModel
-from warmroute.routing.job import Cost, Demand, Job, Lease
-from warmroute.routing.load import Ledger
+from warmroute.routing.job import Job
+from warmroute.routing.lease import Cost, Demand, Lease
+from warmroute.routing.load import LoadTracker
 from warmroute.routing.peers import PeerReport, Peers
 from warmroute.routing.queue import WaitQueue
 from warmroute.routing.shortlist import shortlist
@@ -41,7 +42,7 @@ class Scheduler:
         self.max_queue_length = max_queue_length
         self._targets: list[Target] = []
         self._available: list[Target] = []
-        self._ledger = Ledger()
+        self._ledger = LoadTracker()
         self._peers = Peers(self._ledger)
         self._model = CostModel(self._ledger.lineage, self._ledger.speeds, Random(seed))
         self._queue = WaitQueue(max_wait_s)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from operator import attrgetter
 
-from warmroute.routing.job import Demand
+from warmroute.routing.lease import Demand
 from warmroute.routing.target import Target
 
 _SMALL_FLEET = 8

@@ -1,11 +1,20 @@
 """One (worker, rank) as the scheduler sees it: a ledger of the work on it, and its speeds."""
 
+from typing import Protocol
+
 from warmroute.routing.cache.index import CacheIndex
+from warmroute.routing.estimates.lineage import PrefixPath
 from warmroute.routing.estimates.memory import Memory
 from warmroute.routing.estimates.speeds import DECODE_DOUBLING_TOKENS, FleetSpeeds, Speed
-from warmroute.routing.job import Charge, Demand
+from warmroute.routing.job import Charge, Job
 
 _REPORT_TTL_S = 5.0
+
+
+class _Demand(Protocol):
+    job: Job
+    visit: PrefixPath
+    output_tokens: float
 
 
 class Target:
@@ -57,7 +66,7 @@ class Target:
             return foreign_s
         return foreign_s + abs(self.prefill_work * unit_s - (now - self._progress_at))
 
-    def shortfall_tokens(self, demand: Demand) -> int:
+    def shortfall_tokens(self, demand: _Demand) -> int:
         """The memory that running requests must free before the job fits."""
         memory, job = self.memory, demand.job
         needed = job.prefix.token_count + int(demand.output_tokens) * job.choice_count

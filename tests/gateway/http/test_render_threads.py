@@ -3,7 +3,7 @@ import threading
 import pytest
 
 from warmroute.gateway.http import render_threads as lanes_module
-from warmroute.gateway.http.render_threads import UNBOUNDED_BYTES, Lanes, opening_of
+from warmroute.gateway.http.render_threads import UNBOUNDED_BYTES, RenderThreads, opening_of
 
 TURN = bytes(range(256)) * 400
 
@@ -11,7 +11,7 @@ TURN = bytes(range(256)) * 400
 @pytest.fixture
 def lane_of(monkeypatch):
     """Where a body is worked on, if the work takes `cpu_s`."""
-    lanes = Lanes()
+    lanes = RenderThreads()
 
     async def run(body, cpu_s=0.0, size_bytes=None):
         monkeypatch.setattr(lanes_module, "_timed", lambda work: (work(), cpu_s))

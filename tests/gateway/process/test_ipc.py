@@ -5,7 +5,7 @@ import pytest
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
-from warmroute.gateway.process.ipc import Siblings
+from warmroute.gateway.process.ipc import ProcessGroup
 
 ODD_LABEL = 'a "b" {c}\r\n# d'
 
@@ -21,7 +21,7 @@ def page(number):
 @pytest.fixture
 async def two_of_three():
     with tempfile.TemporaryDirectory() as folder:  # pytest's own is too long for a socket's path
-        started = [Siblings(Path(folder), number, 3) for number in range(2)]
+        started = [ProcessGroup(Path(folder), number, 3) for number in range(2)]
         await started[0].start({"metrics": lambda _: page(0), "request": lambda _: b""})
         await started[1].start({"metrics": lambda _: page(1), "request": lambda text: text.encode() * 10**5})
         yield started
@@ -46,6 +46,6 @@ async def test_one_page_holds_each_family_once_with_every_process(two_of_three):
 
 
 async def test_a_lone_process_adds_no_label():
-    alone = Siblings()
+    alone = ProcessGroup()
     await alone.start({"metrics": lambda _: b"up 1\n"})
     assert await alone.metrics() == b"up 1\n"

@@ -5,10 +5,10 @@ from xml.etree import ElementTree
 
 import pytest
 from click.testing import CliRunner
-from tests.workers.replay.test_traces import mooncake, turn, weka
 
 from tests.support.cluster import Cluster, free_port
 from tests.support.models import tiny_model
+from tests.workers.replay.test_traces import mooncake, turn, weka
 from warmroute.errors import SetupError
 from warmroute_workers.cli.replay import command
 from warmroute_workers.replay.simulation import POLICIES

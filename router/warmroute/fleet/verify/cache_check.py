@@ -10,7 +10,7 @@ import msgspec
 
 from warmroute.fleet.client.probe import Prober
 from warmroute.fleet.engines.vllm.facts import Facts
-from warmroute.fleet.engines.vllm.one_token import Trial, TrialReply
+from warmroute.fleet.engines.vllm.one_token import OneTokenProbe, TrialReply
 from warmroute.fleet.events.feed import EventFeed
 from warmroute.fleet.verify.verification import Finding, Level
 from warmroute.request import WorkerRoute
@@ -22,7 +22,7 @@ _BLOCKS = 3
 
 
 async def check_cache(
-    prober: Prober, facts: Facts, trial: Trial, rank: int, timeout_s: float
+    prober: Prober, facts: Facts, trial: OneTokenProbe, rank: int, timeout_s: float
 ) -> list[Finding]:
     token_count = _BLOCKS * facts.cache.block_tokens + 1
     if trial.route is WorkerRoute.EMBEDDINGS or token_count >= (facts.model.context_tokens or 1 << 30):

@@ -8,7 +8,7 @@ import msgspec
 from warmroute.errors import RequestError
 from warmroute.fleet.client.probe import Answer, ProbeError, Prober, one_line
 from warmroute.fleet.engines.vllm.facts import Facts
-from warmroute.fleet.engines.vllm.one_token import Trial, TrialReply
+from warmroute.fleet.engines.vllm.one_token import OneTokenProbe, TrialReply
 from warmroute.fleet.verify.parity import Difference, Parity, UncheckableError
 from warmroute.prompt.renderer import Renderer
 from warmroute.request import Conversation, PromptMode, WorkerRoute
@@ -35,7 +35,7 @@ class Finding(msgspec.Struct, frozen=True):
 class Verdict(msgspec.Struct, kw_only=True):
     findings: list[Finding] = []
     render_version: str | None = None  # the add-on's, or the router's if probes show that it fits
-    trial: Trial | None = None  # one that the worker has answered
+    trial: OneTokenProbe | None = None  # one that the worker has answered
     takes_tools: bool | None = None  # None: not known
 
     @property
@@ -149,7 +149,7 @@ class Verifier:
         ids = self._renderer.checkpoint.vocabulary.encode("one two three")[:3]
         version = facts.add_on.render_version if facts.add_on else self._renderer.render_version
         route = WorkerRoute.CHAT if self._renderer.can_chat else WorkerRoute.COMPLETIONS
-        trial = Trial(route, facts.model.name, ids, version)
+        trial = OneTokenProbe(route, facts.model.name, ids, version)
         answer = await trial.run(prober, timeout_s=timeout_s)
         if answer.status in (401, 403, 409):
             raise ProbeError(answer.describe())
@@ -164,7 +164,7 @@ class Verifier:
         else:
             verdict.add(Level.FAULT, f"it refuses a request with ids: {answer.describe()}")
 
-    def _judge_ids(self, trial: Trial, answer: Answer) -> list[Finding]:
+    def _judge_ids(self, trial: OneTokenProbe, answer: Answer) -> list[Finding]:
         reply = answer.decode(TrialReply)
         counted = reply.usage is not None and reply.usage.prompt_tokens == len(trial.ids)
         if counted and reply.prompt_token_ids in (trial.ids, None):
@@ -184,7 +184,7 @@ class Verifier:
         return findings
 
     async def _check_parsers(
-        self, prober: Prober, facts: Facts, verdict: Verdict, trial: Trial, timeout_s: float
+        self, prober: Prober, facts: Facts, verdict: Verdict, trial: OneTokenProbe, timeout_s: float
     ) -> None:
         if facts.add_on:
             verdict.takes_tools = facts.add_on.tool_parser is not None

@@ -12,7 +12,7 @@ from prometheus_client import generate_latest
 from warmroute.cluster.worker_changes import WorkerAction
 from warmroute.errors import Fault, RequestError, SetupError
 from warmroute.gateway.handlers.routes import read_json, send_json
-from warmroute.gateway.http.context import Visit
+from warmroute.gateway.http.context import RequestContext
 from warmroute.gateway.http.record import Digest, ended_unix_s, summarize_window
 from warmroute.gateway.models.pool import Pool
 from warmroute.gateway.state import Gateway
@@ -37,11 +37,11 @@ class _WorkerChange(msgspec.Struct, forbid_unknown_fields=True):
     kv_events: str | None = None
 
 
-async def health(gateway: Gateway, visit: Visit) -> web.StreamResponse:
+async def health(gateway: Gateway, visit: RequestContext) -> web.StreamResponse:
     return await send_json(gateway, visit, {"status": "ok"})
 
 
-async def ready(gateway: Gateway, visit: Visit) -> web.StreamResponse:
+async def ready(gateway: Gateway, visit: RequestContext) -> web.StreamResponse:
     if gateway.is_ready:
         return await send_json(gateway, visit, {"status": "ready"})
     if gateway.drain.has_begun:
@@ -52,19 +52,19 @@ async def ready(gateway: Gateway, visit: Visit) -> web.StreamResponse:
     raise RequestError(" ".join(reasons), Fault.UNAVAILABLE)
 
 
-async def metrics(gateway: Gateway, visit: Visit) -> web.StreamResponse:
+async def metrics(gateway: Gateway, visit: RequestContext) -> web.StreamResponse:
     headers = {"content-type": "text/plain; version=0.0.4; charset=utf-8"}
     return web.Response(body=await gateway.siblings.metrics(), headers=headers)
 
 
-async def home(gateway: Gateway, visit: Visit) -> web.StreamResponse:
+async def home(gateway: Gateway, visit: RequestContext) -> web.StreamResponse:
     """Claude Code probes this with HEAD, and people open it in a browser."""
     if "text/html" in visit.http.headers.get("accept", ""):
         return web.Response(status=302, headers={"location": "status"})
     return await send_json(gateway, visit, {"name": "warmroute", "status_page": "/status"})
 
 
-async def status_page(gateway: Gateway, visit: Visit) -> web.StreamResponse:
+async def status_page(gateway: Gateway, visit: RequestContext) -> web.StreamResponse:
     if not visit.path_id and visit.http.path.endswith("/"):  # its links are relative, for proxies' sake
         return web.Response(status=302, headers={"location": "../status"})
     name = visit.path_id or "index.html"
@@ -76,7 +76,7 @@ async def status_page(gateway: Gateway, visit: Visit) -> web.StreamResponse:
     )
 
 
-async def status(gateway: Gateway, visit: Visit) -> web.StreamResponse:
+async def status(gateway: Gateway, visit: RequestContext) -> web.StreamResponse:
     answers = await gateway.siblings.ask("recent")
     digests = [msgspec.json.decode(answer, type=Digest) for answer in answers.values()]
     records = sorted((each for digest in digests for each in digest.records), key=ended_unix_s, reverse=True)
@@ -97,19 +97,19 @@ async def status(gateway: Gateway, visit: Visit) -> web.StreamResponse:
     )
 
 
-async def explain_request(gateway: Gateway, visit: Visit) -> web.StreamResponse:
+async def explain_request(gateway: Gateway, visit: RequestContext) -> web.StreamResponse:
     for answer in (await gateway.siblings.ask("request", visit.path_id)).values():
         return await send_json(gateway, visit, answer)
     raise RequestError("No recent request that has ended has this id on this router.", Fault.NOT_FOUND)
 
 
-async def list_workers(gateway: Gateway, visit: Visit) -> web.StreamResponse:
+async def list_workers(gateway: Gateway, visit: RequestContext) -> web.StreamResponse:
     return await send_json(
         gateway, visit, [row for pool in gateway.catalog.pools.values() for row in _rows(pool)]
     )
 
 
-async def change_worker(action: WorkerAction, gateway: Gateway, visit: Visit) -> web.StreamResponse:
+async def change_worker(action: WorkerAction, gateway: Gateway, visit: RequestContext) -> web.StreamResponse:
     given = dict(visit.http.query) | (await read_json(gateway, visit) if visit.http.can_read_body else {})
     try:
         change = msgspec.convert(given, _WorkerChange)
@@ -119,7 +119,7 @@ async def change_worker(action: WorkerAction, gateway: Gateway, visit: Visit) ->
     return await list_workers(gateway, visit)
 
 
-async def reload(gateway: Gateway, visit: Visit) -> web.StreamResponse:
+async def reload(gateway: Gateway, visit: RequestContext) -> web.StreamResponse:
     try:
         await gateway.reload()
     except SetupError as error:

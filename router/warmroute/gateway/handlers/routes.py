@@ -13,30 +13,30 @@ from warmroute.api.openai import chat, completions, embeddings, responses, token
 from warmroute.errors import Fault, RequestError
 from warmroute.gateway import pipeline
 from warmroute.gateway.handlers.counting import count_tokens, executed_ids
-from warmroute.gateway.http.context import Visit
+from warmroute.gateway.http.context import RequestContext
 from warmroute.gateway.http.render_threads import opening_of
 from warmroute.gateway.http.streaming import send_whole
 from warmroute.gateway.state import Gateway
 from warmroute.request import JsonObject, PlainPrompts
 
 
-async def chat_completions(gateway: Gateway, visit: Visit) -> web.StreamResponse:
+async def chat_completions(gateway: Gateway, visit: RequestContext) -> web.StreamResponse:
     return await _answer(gateway, visit, chat.parse)
 
 
-async def text_completions(gateway: Gateway, visit: Visit) -> web.StreamResponse:
+async def text_completions(gateway: Gateway, visit: RequestContext) -> web.StreamResponse:
     return await _answer(gateway, visit, completions.parse)
 
 
-async def embed(gateway: Gateway, visit: Visit) -> web.StreamResponse:
+async def embed(gateway: Gateway, visit: RequestContext) -> web.StreamResponse:
     return await _answer(gateway, visit, embeddings.parse)
 
 
-async def create_message(gateway: Gateway, visit: Visit) -> web.StreamResponse:
+async def create_message(gateway: Gateway, visit: RequestContext) -> web.StreamResponse:
     return await _answer(gateway, visit, messages.parse)
 
 
-async def count_message_tokens(gateway: Gateway, visit: Visit) -> web.StreamResponse:
+async def count_message_tokens(gateway: Gateway, visit: RequestContext) -> web.StreamResponse:
     body = await read_json(gateway, visit)
     order = await gateway.lanes.run(
         visit.work_bytes, lambda: pipeline.render(gateway, visit, messages.parse_count(body))
@@ -44,7 +44,7 @@ async def count_message_tokens(gateway: Gateway, visit: Visit) -> web.StreamResp
     return await send_json(gateway, visit, messages.count_reply(await count_tokens(gateway, visit, order)))
 
 
-async def create_response(gateway: Gateway, visit: Visit) -> web.StreamResponse:
+async def create_response(gateway: Gateway, visit: RequestContext) -> web.StreamResponse:
     body, history = await read_json(gateway, visit), []
     if previous_id := responses.previous_response_id(body):
         record = await _stored_response(gateway, visit, previous_id, param="previous_response_id")
@@ -58,29 +58,29 @@ async def create_response(gateway: Gateway, visit: Visit) -> web.StreamResponse:
     return await pipeline.answer(gateway, visit, lambda: responses.parse(body, history), keep)
 
 
-async def get_response(gateway: Gateway, visit: Visit) -> web.StreamResponse:
+async def get_response(gateway: Gateway, visit: RequestContext) -> web.StreamResponse:
     if visit.http.query.get("stream", "false").lower() != "false":
         raise RequestError("A stored response can only be fetched whole.", param="stream")
     record = await _stored_response(gateway, visit, visit.path_id)
     return await send_json(gateway, visit, responses.response_of(record))
 
 
-async def delete_response(gateway: Gateway, visit: Visit) -> web.StreamResponse:
+async def delete_response(gateway: Gateway, visit: RequestContext) -> web.StreamResponse:
     if not await gateway.replication.store.delete(visit.tenant.name, visit.path_id):
         raise _no_such_response(visit.path_id, None)
     return await send_json(gateway, visit, responses.deleted_reply(visit.path_id))
 
 
-async def list_models(gateway: Gateway, visit: Visit) -> web.StreamResponse:
+async def list_models(gateway: Gateway, visit: RequestContext) -> web.StreamResponse:
     entries = [_model_entry(gateway, visit, name) for name in gateway.catalog.names(visit.tenant)]
     return await send_json(gateway, visit, model_list(entries))
 
 
-async def get_model(gateway: Gateway, visit: Visit) -> web.StreamResponse:
+async def get_model(gateway: Gateway, visit: RequestContext) -> web.StreamResponse:
     return await send_json(gateway, visit, _model_entry(gateway, visit, visit.path_id))
 
 
-async def tokenize_prompt(gateway: Gateway, visit: Visit) -> web.StreamResponse:
+async def tokenize_prompt(gateway: Gateway, visit: RequestContext) -> web.StreamResponse:
     body = await read_json(gateway, visit)
     order = await gateway.lanes.run(
         visit.work_bytes, lambda: pipeline.render(gateway, visit, tokenize.parse_tokenize(body))
@@ -96,7 +96,7 @@ async def tokenize_prompt(gateway: Gateway, visit: Visit) -> web.StreamResponse:
     return await send_json(gateway, visit, await gateway.lanes.run(visit.work_bytes, write))
 
 
-async def detokenize_ids(gateway: Gateway, visit: Visit) -> web.StreamResponse:
+async def detokenize_ids(gateway: Gateway, visit: RequestContext) -> web.StreamResponse:
     asked = tokenize.parse_detokenize(await read_json(gateway, visit))
     renderer = gateway.catalog.find(asked.model, visit.tenant)[0].renderer
 
@@ -108,7 +108,7 @@ async def detokenize_ids(gateway: Gateway, visit: Visit) -> web.StreamResponse:
     return await send_json(gateway, visit, await gateway.lanes.run(visit.work_bytes, write))
 
 
-async def read_json(gateway: Gateway, visit: Visit) -> JsonObject:
+async def read_json(gateway: Gateway, visit: RequestContext) -> JsonObject:
     raw = await gateway.intake.read(visit)
     body, visit.body_repairs = await gateway.lanes.run_if_huge(len(raw), lambda: decode_body(raw))
     visit.opening = opening_of(raw)
@@ -119,24 +119,26 @@ async def read_json(gateway: Gateway, visit: Visit) -> JsonObject:
     return body
 
 
-async def send_json(gateway: Gateway, visit: Visit, value: object) -> web.StreamResponse:
+async def send_json(gateway: Gateway, visit: RequestContext, value: object) -> web.StreamResponse:
     body = value if isinstance(value, bytes) else msgspec.json.encode(value)
     return await send_whole(visit, body, gateway.settings.server.client_timeout_s)
 
 
-async def _answer(gateway: Gateway, visit: Visit, parse: Callable[[JsonObject], Call]) -> web.StreamResponse:
+async def _answer(
+    gateway: Gateway, visit: RequestContext, parse: Callable[[JsonObject], Call]
+) -> web.StreamResponse:
     body = await read_json(gateway, visit)
     return await pipeline.answer(gateway, visit, lambda: parse(body))
 
 
-def _model_entry(gateway: Gateway, visit: Visit, name: str) -> JsonObject:
+def _model_entry(gateway: Gateway, visit: RequestContext, name: str) -> JsonObject:
     pool, _ = gateway.catalog.find(name, visit.tenant)
     parent = None if name == pool.name else pool.name
     return model_entry(name, int(gateway.started_unix_s), pool.context_tokens, parent)
 
 
 async def _stored_response(
-    gateway: Gateway, visit: Visit, response_id: str, param: str | None = None
+    gateway: Gateway, visit: RequestContext, response_id: str, param: str | None = None
 ) -> bytes:
     record = await gateway.replication.store.get(visit.tenant.name, response_id)
     if record is None:

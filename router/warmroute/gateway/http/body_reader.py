@@ -6,18 +6,18 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from warmroute.errors import Fault, RequestError
-from warmroute.gateway.http.context import Visit
+from warmroute.gateway.http.context import RequestContext
 from warmroute.settings import ServerSettings
 
 _SLOWEST_BYTES_PER_S = 64 << 10  # what a sender earns in time beyond client_timeout_s
 
 
-class Intake:
+class BodyReader:
     def __init__(self, settings: ServerSettings) -> None:
         self.settings = settings
         self.held_bytes = 0  # a body is kept until its reply ends, for retries
 
-    async def read(self, visit: Visit) -> bytes:
+    async def read(self, visit: RequestContext) -> bytes:
         """The body, decompressed. It counts against the router's memory until `release`."""
         http = visit.http
         self._check_size(http.content_length or 0)
@@ -33,10 +33,10 @@ class Intake:
             raise RequestError("The request body is cut short, or is not in its content-encoding.") from None
         return b"".join(pieces)
 
-    def release(self, visit: Visit) -> None:
+    def release(self, visit: RequestContext) -> None:
         self.held_bytes -= visit.body_bytes
 
-    async def _next_piece(self, visit: Visit) -> bytes:
+    async def _next_piece(self, visit: RequestContext) -> bytes:
         patience_s = self.settings.client_timeout_s
         # Neither a silence nor a trickle may hold a connection for ever.
         deadline_s = visit.started_s + patience_s + visit.body_bytes / _SLOWEST_BYTES_PER_S
@@ -47,7 +47,7 @@ class Intake:
             message = f"The request body arrived too slowly (the limit is {patience_s:g} s)."
             raise RequestError(message, Fault.SLOW_SENDER) from None
 
-    def hold(self, visit: Visit, size_bytes: int) -> None:
+    def hold(self, visit: RequestContext, size_bytes: int) -> None:
         visit.body_bytes += size_bytes
         self.held_bytes += size_bytes
         self._check_size(visit.body_bytes)

@@ -20,7 +20,7 @@ _SAFE_REQUEST_ID = re.compile(r"[\w.:=+-]{1,128}", re.ASCII)
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
 
 
-class Visit:
+class RequestContext:
     tenant: Tenant  # set once the key is checked
     now_s = staticmethod(time.monotonic)
 

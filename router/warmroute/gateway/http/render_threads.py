@@ -26,7 +26,7 @@ def opening_of(body: bytes) -> int | None:
     return xxh3_64_intdigest(memoryview(body)[: half >> low_bits << low_bits])
 
 
-class Lanes:
+class RenderThreads:
     """One thread a lane: more would only queue for the interpreter, ahead of the event loop."""
 
     def __init__(self) -> None:

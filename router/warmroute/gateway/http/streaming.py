@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from aiohttp import HttpVersion11, web
 
-from warmroute.gateway.http.context import Visit
+from warmroute.gateway.http.context import RequestContext
 from warmroute.settings import ServerSettings
 
 _MAX_UNREAD_BYTES = 32 << 20
@@ -18,7 +18,7 @@ _STREAM_HEADERS = {
 }
 
 
-async def send_whole(visit: Visit, body: bytes, patience_s: float) -> web.StreamResponse:
+async def send_whole(visit: RequestContext, body: bytes, patience_s: float) -> web.StreamResponse:
     response = web.Response(body=body, headers=visit.reply_headers, content_type="application/json")
     if len(body) > _NEVER_WAITS_BYTES:
         await response.prepare(visit.http)
@@ -31,7 +31,7 @@ class EventStream:
 
     def __init__(
         self,
-        visit: Visit,
+        visit: RequestContext,
         settings: ServerSettings,
         start: Callable[[], bytes],
         keep_alive: Callable[[], bytes],
@@ -137,7 +137,9 @@ class _ReaderWatch:
             self._check_later(unread_bytes)
 
 
-async def _end_reply(visit: Visit, response: web.StreamResponse, data: bytes, patience_s: float) -> None:
+async def _end_reply(
+    visit: RequestContext, response: web.StreamResponse, data: bytes, patience_s: float
+) -> None:
     if visit.http.transport is None:
         raise ConnectionResetError
     watch = _ReaderWatch(visit.http.transport, patience_s / 2)

@@ -3,9 +3,9 @@
 from warmroute.fleet.client.failures import FailureKind, WorkerError
 from warmroute.fleet.exchange import Events
 from warmroute.fleet.worker import Worker
-from warmroute.gateway.http.context import Visit
-from warmroute.gateway.inference.prepared import Order
-from warmroute.gateway.inference.stream_buffer import Passage
+from warmroute.gateway.http.context import RequestContext
+from warmroute.gateway.inference.prepared import PreparedRequest
+from warmroute.gateway.inference.stream_buffer import StreamBuffer
 from warmroute.reply import WorkerUsage
 from warmroute.request import Prompt, PromptMode
 from warmroute.routing.scheduler import Lease
@@ -14,7 +14,9 @@ from warmroute.routing.scheduler import Lease
 class Attempt:
     """Without a passage the worker is asked for a whole reply, which is left in `body`."""
 
-    def __init__(self, visit: Visit, order: Order, lease: Lease, passage: Passage | None) -> None:
+    def __init__(
+        self, visit: RequestContext, order: PreparedRequest, lease: Lease, passage: StreamBuffer | None
+    ) -> None:
         self.lease = lease
         self.body = b""
         self.event_count = 0

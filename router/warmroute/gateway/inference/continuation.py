@@ -7,7 +7,7 @@ token ids instead would make every reply echo its whole prompt.
 
 from warmroute.errors import Fault, RequestError
 from warmroute.fleet.exchange import Events
-from warmroute.gateway.inference.prepared import Order
+from warmroute.gateway.inference.prepared import PreparedRequest
 from warmroute.request import Conversation, Request
 
 # With these a worker keeps state that a prompt cannot carry, or the reply is more than its text.
@@ -61,7 +61,7 @@ class Received:
         self._must_go_on_reasoning = bool(self.reasoning) and not self.content
 
 
-def obstacle(order: Order, received: Received) -> str | None:
+def obstacle(order: PreparedRequest, received: Received) -> str | None:
     """Why the stream cannot be continued, if the request or its reply so far rule that out."""
     request, options = order.request, order.request.options
     if request.choice_count > 1 or len(order.prompts) > 1:

@@ -5,14 +5,16 @@ from aiohttp import web
 from warmroute.api.dialect import Call, ReplyContext
 from warmroute.errors import RequestError
 from warmroute.fleet.exchange import Events
-from warmroute.gateway.http.context import Visit
+from warmroute.gateway.http.context import RequestContext
 from warmroute.gateway.http.streaming import EventStream, send_whole
 from warmroute.reply import Usage
 from warmroute.settings import ServerSettings
 
 
 class Delivery:
-    def __init__(self, visit: Visit, call: Call, context: ReplyContext, settings: ServerSettings) -> None:
+    def __init__(
+        self, visit: RequestContext, call: Call, context: ReplyContext, settings: ServerSettings
+    ) -> None:
         self._visit = visit
         self._call = call
         self._context = context

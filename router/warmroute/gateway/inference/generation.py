@@ -4,13 +4,13 @@ from functools import partial
 
 from warmroute.errors import Fault, RequestError, without_frames
 from warmroute.fleet.client.failures import FailureKind, WorkerError
-from warmroute.gateway.http.context import Visit
+from warmroute.gateway.http.context import RequestContext
 from warmroute.gateway.http.record import Failure
 from warmroute.gateway.inference.attempt import Attempt
 from warmroute.gateway.inference.continuation import Received, obstacle
 from warmroute.gateway.inference.delivery import Delivery
-from warmroute.gateway.inference.prepared import Order
-from warmroute.gateway.inference.stream_buffer import Passage
+from warmroute.gateway.inference.prepared import PreparedRequest
+from warmroute.gateway.inference.stream_buffer import StreamBuffer
 from warmroute.reply import Usage, WorkerUsage
 from warmroute.request import Prompt, PromptMode
 from warmroute.routing.misses import Sighting
@@ -23,11 +23,13 @@ _HARMFUL = (FailureKind.BROKEN, FailureKind.WRONG_PROMPT)
 class Generation:
     """Without a delivery the worker is asked for a whole reply, which is left in `body`."""
 
-    def __init__(self, visit: Visit, order: Order, position: int, delivery: Delivery | None) -> None:
+    def __init__(
+        self, visit: RequestContext, order: PreparedRequest, position: int, delivery: Delivery | None
+    ) -> None:
         self._visit = visit
         self._order = order
         self._position = position
-        self._passage = Passage(delivery, order, position) if delivery else None
+        self._passage = StreamBuffer(delivery, order, position) if delivery else None
         self._prompt = self._original = order.prompts[position]
         self._attempts: list[Attempt] = []
         self._failures: dict[str, WorkerError] = {}

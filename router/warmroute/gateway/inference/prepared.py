@@ -18,7 +18,7 @@ _ID_FIELDS = {
 }
 
 
-class Order(msgspec.Struct, kw_only=True):
+class PreparedRequest(msgspec.Struct, kw_only=True):
     request: Request
     prompts: list[Prompt]
     tenant: Tenant
@@ -122,7 +122,7 @@ class Order(msgspec.Struct, kw_only=True):
         return self.pool.keys.prefix(root, prompt.ids, exact=prompt.mode is PromptMode.IDS)
 
 
-def place_order(request: Request, tenant: Tenant, catalog: Catalog) -> Order:
+def prepare_request(request: Request, tenant: Tenant, catalog: Catalog) -> PreparedRequest:
     """Find the model and render. It awaits nothing, so that a big request can run in a thread."""
     pool, adapter = catalog.find(request.model, tenant)
     if pool.settings.strict:
@@ -135,7 +135,9 @@ def place_order(request: Request, tenant: Tenant, catalog: Catalog) -> Order:
         prompts = pool.renderer.render_plain(request.input)
     _check_option_ids(request.options, pool.renderer.checkpoint.vocabulary.size)
     salt = tenant.salt(request.cache_salt)
-    return Order(request=request, prompts=prompts, tenant=tenant, pool=pool, adapter=adapter, salt=salt)
+    return PreparedRequest(
+        request=request, prompts=prompts, tenant=tenant, pool=pool, adapter=adapter, salt=salt
+    )
 
 
 def _least_reply_tokens(request: Request) -> int:

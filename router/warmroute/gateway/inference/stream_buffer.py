@@ -3,14 +3,14 @@
 from warmroute.fleet.exchange import Events
 from warmroute.gateway.inference.continuation import Received
 from warmroute.gateway.inference.delivery import Delivery
-from warmroute.gateway.inference.prepared import Order
+from warmroute.gateway.inference.prepared import PreparedRequest
 from warmroute.reply import Chunk
 
 
-class Passage:
+class StreamBuffer:
     """It keeps back what the client need not see yet, since until it has, a failure costs it nothing."""
 
-    def __init__(self, delivery: Delivery, order: Order, position: int) -> None:
+    def __init__(self, delivery: Delivery, order: PreparedRequest, position: int) -> None:
         request = order.request
         self._delivery = delivery
         self._first_index = position * request.choice_count

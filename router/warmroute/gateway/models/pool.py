@@ -10,7 +10,7 @@ from warmroute.fleet.client.connection import ConnectionPool
 from warmroute.fleet.exchange import Events, Exchange
 from warmroute.fleet.fleet import Fleet
 from warmroute.fleet.worker import Worker
-from warmroute.gateway.models.quarantine import Suspects
+from warmroute.gateway.models.quarantine import Quarantine
 from warmroute.prompt.renderer import Renderer
 from warmroute.routing.cache.keys import KeyCache
 from warmroute.routing.misses import MissAnalyst
@@ -27,7 +27,7 @@ class Pool:
         self.renderer = renderer
         self.keys = KeyCache()
         self.misses = MissAnalyst()
-        self.suspects = Suspects()
+        self.suspects = Quarantine()
         self.scheduler = Scheduler(
             policy=settings.policy,
             max_wait_s=settings.max_queue_wait_s,

@@ -9,7 +9,7 @@ _REMEMBER_S = 60.0
 _MAX_SUSPECTS = 1024
 
 
-class Suspects:
+class Quarantine:
     """A suspect is confined to the workers that it has met, where an innocent one succeeds once they mend."""
 
     def __init__(self) -> None:

@@ -16,7 +16,7 @@ _ANSWER_TIMEOUT_S = 2.0
 Answerer = Callable[[str], bytes]
 
 
-class Siblings:
+class ProcessGroup:
     """One process's view of the others, through sockets in a private `folder`. By default it is alone."""
 
     def __init__(

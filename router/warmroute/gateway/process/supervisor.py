@@ -18,13 +18,13 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 
 from warmroute.errors import SetupError
-from warmroute.gateway.process.ipc import STARTED, Siblings
+from warmroute.gateway.process.ipc import STARTED, ProcessGroup
 from warmroute.gateway.process.listeners import bind_listeners
 from warmroute.settings import Settings
 
 _log = logging.getLogger(__name__)
 
-Serve = Callable[[Settings, list[socket.socket], Siblings], None]
+Serve = Callable[[Settings, list[socket.socket], ProcessGroup], None]
 
 _FORWARDED_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _POLL_S = 0.1
@@ -44,7 +44,7 @@ def run_processes(settings: Settings, serve: Serve) -> None:
     # All processes accept from the same sockets, so one that dies takes no waiting connection with it.
     listeners = bind_listeners(server.host, server.port)
     if server.processes == 1:
-        serve(settings, listeners, Siblings())
+        serve(settings, listeners, ProcessGroup())
         return
     with tempfile.TemporaryDirectory(prefix="warmroute-") as folder:
         _Supervisor(settings, serve, listeners, Path(folder)).run()
@@ -166,7 +166,7 @@ class _Supervisor:
             signal.signal(signal_number, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _FORWARDED_SIGNALS)
         threading.Thread(target=_stop_when_orphaned, args=(supervisor_pid,), daemon=True).start()
-        siblings = Siblings(self._folder, number, len(self._slots), supervisor)
+        siblings = ProcessGroup(self._folder, number, len(self._slots), supervisor)
         try:
             self._serve(self._settings, self._listeners, siblings)
         except SetupError as error:

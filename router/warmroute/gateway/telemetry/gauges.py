@@ -8,7 +8,7 @@ from prometheus_client.registry import Collector
 from warmroute.cluster.replication import Replication
 from warmroute.fleet.rank import Rank
 from warmroute.fleet.worker import WorkerState
-from warmroute.gateway.http.body_reader import Intake
+from warmroute.gateway.http.body_reader import BodyReader
 from warmroute.gateway.models.catalog import Catalog
 from warmroute.gateway.models.pool import Pool
 
@@ -43,7 +43,7 @@ _POOL_READINGS: dict[str, tuple[str, Callable[[Pool], float]]] = {
 
 
 class StateCollector(Collector):
-    def __init__(self, catalog: Catalog, intake: Intake, replication: Replication) -> None:
+    def __init__(self, catalog: Catalog, intake: BodyReader, replication: Replication) -> None:
         self._catalog = catalog
         self._intake = intake
         self._replication = replication

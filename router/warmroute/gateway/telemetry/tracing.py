@@ -1,7 +1,7 @@
 """OpenTelemetry spans: one for each request, with a child for each of its stages."""
 
 from warmroute.errors import SetupError
-from warmroute.gateway.http.context import Visit
+from warmroute.gateway.http.context import RequestContext
 
 try:
     from opentelemetry import trace
@@ -23,9 +23,9 @@ class Tracer:
         self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(endpoint, timeout=5)))
         self._tracer = self._provider.get_tracer("warmroute")
         self._propagator = TraceContextTextMapPropagator()
-        self._spans: dict[Visit, trace.Span] = {}
+        self._spans: dict[RequestContext, trace.Span] = {}
 
-    def begin(self, visit: Visit) -> None:
+    def begin(self, visit: RequestContext) -> None:
         """From here on, workers are told that our span is their parent."""
         span = self._tracer.start_span(
             f"{visit.http.method} {visit.record.route}",
@@ -36,7 +36,7 @@ class Tracer:
         self._propagator.inject(visit.trace_headers, trace.set_span_in_context(span))
         self._spans[visit] = span
 
-    def end(self, visit: Visit) -> None:
+    def end(self, visit: RequestContext) -> None:
         span, record = self._spans.pop(visit), visit.record
         attributes: dict[str, str | int | None] = {
             "http.route": record.route,
@@ -70,5 +70,5 @@ class Tracer:
         self._provider.shutdown()
 
 
-def _nanoseconds(visit: Visit, after_s: float) -> int:
+def _nanoseconds(visit: RequestContext, after_s: float) -> int:
     return int((visit.record.started_unix_s + after_s) * 1e9)

@@ -51,7 +51,7 @@ class Span(Struct, eq=False):
     first_visit: int = 0
 
 
-class Visit(Struct):
+class PrefixPath(Struct):
     """Where one prompt lies in the tree."""
 
     tip: Span
@@ -81,7 +81,7 @@ class Lineage:
         self._target_count = target_count
         self._fade = 1 - 1 / (32 * max(target_count, 1))
 
-    def enter(self, keys: Sequence[int], now: float) -> Visit:
+    def enter(self, keys: Sequence[int], now: float) -> PrefixPath:
         """Adds a prompt and marks its path as in use until `leave`."""
         self._visit_count += 1
         if self._visit_count >= self._next_refit:
@@ -96,7 +96,7 @@ class Lineage:
         known_tokens = span.end * self.block_tokens
         if span.end < length:
             span = self._extend(span, keys, now)
-        return Visit(span, known_tokens, common, share, forks > 2)
+        return PrefixPath(span, known_tokens, common, share, forks > 2)
 
     def leave(self, span: Span, now: float) -> None:
         # Children go idle before their parents, so the longest idle span is always a leaf.

@@ -19,7 +19,7 @@ class TrialReply(msgspec.Struct):
     prompt_token_ids: list[int] | None = None
 
 
-class Trial(msgspec.Struct, frozen=True):
+class OneTokenProbe(msgspec.Struct, frozen=True):
     route: WorkerRoute
     model_name: str
     ids: list[int]  # too few to fill a block, so nothing is cached

@@ -1,0 +1,51 @@
+"""A job's way to a target: what it asks, what that costs, and the place that it gets."""
+
+from msgspec import Struct
+
+from warmroute.routing.cache.index import Claim
+from warmroute.routing.estimates.lineage import PrefixPath
+from warmroute.routing.job import Charge, Job
+from warmroute.routing.target import Target
+
+
+class Cost(Struct, eq=False):
+    """What a job would cost on one target, in seconds weighted as `total_s` sums them."""
+
+    target: Target
+    cached_tokens: int
+    wait_s: float  # for the prompts ahead of it, and for memory
+    prefill_s: float
+    delay_s: float  # to the requests that its prefill stalls
+    decode_s: float  # its own, and the slowdown of the batch
+    eviction_s: float  # to recompute what it pushes out
+    crowding_s: float  # spreads new conversations where all else is equal
+    total_s: float
+
+
+class Demand(Struct, eq=False):
+    """A job from its arrival on, with what the scheduler has worked out about it."""
+
+    job: Job
+    arrived_at: float
+    visit: PrefixPath
+    output_tokens: float  # expected, for each choice
+    # The rest is set while it waits.
+    rank: float = 0.0
+    choice: Cost | None = None
+    deferred: bool = False  # it waits for memory anywhere, not for its turn on `choice`
+    reviewed_at: float = 0.0
+    review_at: float = 0.0
+
+
+class Lease(Struct, eq=False):
+    """A job's place on a target. It is released exactly once."""
+
+    job: Job
+    target: Target
+    predicted_cached_tokens: int
+    best_cached_tokens: int  # on any target that could have taken it
+    waited_s: float
+    costs: list[Cost]  # of every target, or of the shortlist in a large fleet
+    claim: Claim
+    charge: Charge
+    released: bool = False
