@@ -1,69 +1,20 @@
 """From an HTTP request to its route, and from whatever happens there to a reply and a record."""
 
 import asyncio
-import enum
-from collections.abc import Awaitable, Callable
-from functools import partial
-from typing import NamedTuple
 
 from aiohttp import web
 
 from warmroute.api.errors import anthropic_error, openai_error, responses_error
 from warmroute.errors import Fault, RequestError
-from warmroute.gateway.handlers import admin, routes
+from warmroute.gateway.handlers.client_routes import CLIENT_ROUTES
+from warmroute.gateway.handlers.operator_routes import OPERATOR_ROUTES
+from warmroute.gateway.handlers.route import Guard, Handler, Route
 from warmroute.gateway.http.context import RequestContext
 from warmroute.gateway.request_log import RequestLog
 from warmroute.gateway.state import Gateway
 
 _HUNG_UP_STATUS = 499  # nginx's, for logs and metrics only
-
-_Handler = Callable[[Gateway, RequestContext], Awaitable[web.StreamResponse]]
-
-
-class _Guard(enum.Enum):
-    OPEN = enum.auto()
-    CLIENT = enum.auto()
-    ADMIN = enum.auto()
-
-
-class _Route(NamedTuple):
-    guard: _Guard
-    handlers: dict[str, _Handler]
-
-
-# A path that ends in a slash is followed by an id.
-_ROUTES = {
-    "/v1/chat/completions": _Route(_Guard.CLIENT, {"POST": routes.chat_completions}),
-    "/v1/completions": _Route(_Guard.CLIENT, {"POST": routes.text_completions}),
-    "/v1/embeddings": _Route(_Guard.CLIENT, {"POST": routes.embed}),
-    "/v1/messages": _Route(_Guard.CLIENT, {"POST": routes.create_message}),
-    "/v1/messages/count_tokens": _Route(_Guard.CLIENT, {"POST": routes.count_message_tokens}),
-    "/v1/responses": _Route(_Guard.CLIENT, {"POST": routes.create_response}),
-    "/v1/responses/": _Route(_Guard.CLIENT, {"GET": routes.get_response, "DELETE": routes.delete_response}),
-    "/v1/models": _Route(_Guard.CLIENT, {"GET": routes.list_models}),
-    "/v1/models/": _Route(_Guard.CLIENT, {"GET": routes.get_model}),
-    "/tokenize": _Route(_Guard.CLIENT, {"POST": routes.tokenize_prompt}),
-    "/detokenize": _Route(_Guard.CLIENT, {"POST": routes.detokenize_ids}),
-    "": _Route(_Guard.OPEN, {"GET": admin.home}),
-    "/health": _Route(_Guard.OPEN, {"GET": admin.health}),
-    "/ready": _Route(_Guard.OPEN, {"GET": admin.ready}),
-    "/metrics": _Route(_Guard.OPEN, {"GET": admin.metrics}),
-    "/status": _Route(_Guard.OPEN, {"GET": admin.status_page}),
-    "/status/": _Route(_Guard.OPEN, {"GET": admin.status_page}),
-    "/admin/status": _Route(_Guard.ADMIN, {"GET": admin.status}),
-    "/admin/requests/": _Route(_Guard.ADMIN, {"GET": admin.explain_request}),
-    "/admin/reload": _Route(_Guard.ADMIN, {"POST": admin.reload}),
-    "/admin/workers": _Route(
-        _Guard.ADMIN,
-        {
-            "GET": admin.list_workers,
-            "POST": partial(admin.change_worker, "add"),
-            "DELETE": partial(admin.change_worker, "remove"),
-        },
-    ),
-    "/admin/workers/drain": _Route(_Guard.ADMIN, {"POST": partial(admin.change_worker, "drain")}),
-    "/admin/workers/undrain": _Route(_Guard.ADMIN, {"POST": partial(admin.change_worker, "undrain")}),
-}
+_ROUTES = CLIENT_ROUTES | OPERATOR_ROUTES
 _ID_PREFIXES = tuple(path for path in _ROUTES if path.endswith("/"))
 _UNKNOWN = "unknown"
 
@@ -78,7 +29,7 @@ class Dispatcher:
         pattern, path_id = _match(http.path.rstrip("/"))
         route = _ROUTES.get(pattern)
         visit = RequestContext(http, pattern, path_id)
-        is_recorded = route is None or route.guard is _Guard.CLIENT
+        is_recorded = route is None or route.guard is Guard.CLIENT
         if is_recorded:
             self._journal.begin(visit)
         gateway.drain.open_count += 1
@@ -97,7 +48,7 @@ class Dispatcher:
             if is_recorded:
                 self._journal.end(visit)
 
-    async def _respond(self, route: _Route | None, visit: RequestContext) -> web.StreamResponse:
+    async def _respond(self, route: Route | None, visit: RequestContext) -> web.StreamResponse:
         try:
             return await self._handler(route, visit)(self._gateway, visit)
         except ConnectionError:
@@ -106,14 +57,14 @@ class Dispatcher:
         except Exception as exception:
             return _error_response(visit, visit.note_failure(exception))
 
-    def _handler(self, route: _Route | None, visit: RequestContext) -> _Handler:
+    def _handler(self, route: Route | None, visit: RequestContext) -> Handler:
         http, access = visit.http, self._gateway.access
         if route is None:
             raise RequestError(f"There is no route {http.path[:200]!a}.", Fault.NOT_FOUND)
-        if route.guard is _Guard.CLIENT:
+        if route.guard is Guard.CLIENT:
             visit.tenant = access.tenant(http.headers)
             visit.record.tenant = visit.tenant.name
-        elif route.guard is _Guard.ADMIN:
+        elif route.guard is Guard.ADMIN:
             access.check_admin(http.headers)
         handler = route.handlers.get("GET" if http.method == "HEAD" else http.method)
         if handler is None:
