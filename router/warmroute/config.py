@@ -13,12 +13,14 @@ from msgspec import inspect
 
 from warmroute.errors import SetupError
 from warmroute.settings import (
+    AliasSettings,
     EngineSettings,
     ModelSettings,
     ServerSettings,
     Settings,
     TenantSettings,
     UpSettings,
+    UpstreamSettings,
     WorkerSettings,
 )
 
@@ -43,22 +45,23 @@ def load_settings(flags: Mapping[str, Any]) -> Settings:
         raise SetupError("workers is how many `up` starts; a list of URLs goes under the key worker")
     overrides = _overrides(ModelSettings, flags)
     models = [_convert(ModelSettings, table, place) for place, table in _model_tables(file, overrides)]
-    tenants = [
-        _convert(TenantSettings, table, f"tenants[{position}].")
-        for position, table in enumerate(file.get("tenants", []))
+    upstreams = [
+        _convert(UpstreamSettings, table, place) for place, table in _tables(file, "models", upstream=True)
     ]
-    _refuse_repeats("model", [model.served_name for model in models])
+    tenants = [_convert(TenantSettings, table, place) for place, table in _tables(file, "tenants")]
+    aliases = [_convert(AliasSettings, table, place) for place, table in _tables(file, "aliases")]
+    _check_names([*models, *upstreams], aliases)
     _refuse_repeats("tenant", [tenant.name for tenant in tenants])
     server = _convert(ServerSettings, _pick(ServerSettings, file) | _overrides(ServerSettings, flags))
-    return Settings(server=server, models=models, tenants=tenants)
+    return Settings(server=server, models=models, tenants=tenants, upstreams=upstreams, aliases=aliases)
 
 
 def load_section(section: type[Section], flags: Mapping[str, Any], *others: type[msgspec.Struct]) -> Section:
     """One struct of settings. The file may also hold the router's keys, and those of `others`."""
     file = _read_file(flags.get("config"), section, *others)
     overrides = _overrides(section, flags)
-    if file.get("models") and "model" in section.__struct_fields__:
-        file |= _chosen_model(file["models"], overrides.pop("model", file.get("model")))
+    if (tables := [table for _, table in _tables(file, "models")]) and "model" in section.__struct_fields__:
+        file |= _chosen_model(tables, overrides.pop("model", file.get("model")))
     return _convert(section, _pick(section, file) | overrides)
 
 
@@ -94,21 +97,39 @@ def _read_file(path: str | None, *sections: type[msgspec.Struct]) -> Table:
         raise SetupError(f"cannot read {path}: {error.strerror}") from None
     except (UnicodeDecodeError, tomllib.TOMLDecodeError) as error:
         raise SetupError(f"{path} is not TOML in UTF-8: {error}") from None
-    known = {"format_version", "models", "tenants"}.union(
+    known = {"format_version", "models", "tenants", "aliases"}.union(
         *(section.__struct_fields__ for section in (*_COMMON_SECTIONS, *sections))
     )
     file = _checked_keys(file, known, f"{path}: ")
     if (version := file.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
         raise SetupError(f"{path}: format_version is {version!r}, and this release reads {FORMAT_VERSION}")
-    for name, section in (("models", ModelSettings), ("tenants", TenantSettings)):
+    for name, section in (("models", ModelSettings), ("tenants", TenantSettings), ("aliases", AliasSettings)):
         tables = file.get(name, [])
         if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
             raise SetupError(f"{path}: write each entry of {name} as a [[{name}]] table")
         file[name] = [
-            _checked_keys(table, section.__struct_fields__, f"{path}: {name}[{position}]: ")
+            _checked_table(table, section, f"{path}: {name}[{position}]: ")
             for position, table in enumerate(tables)
         ]
     return file
+
+
+def _checked_table(table: Table, section: type[msgspec.Struct], place: str) -> Table:
+    if section is not ModelSettings:
+        return _checked_keys(table, section.__struct_fields__, place)
+    table = _checked_keys(table, {*section.__struct_fields__, *UpstreamSettings.__struct_fields__}, place)
+    own = (UpstreamSettings if "upstream" in table else section).__struct_fields__
+    if stray := next((name for name in table if name not in own), None):
+        raise SetupError(f"{place}{stray} {'does not go with' if 'upstream' in table else 'needs'} upstream")
+    return table
+
+
+def _tables(file: Table, name: str, *, upstream: bool = False) -> list[tuple[str, Table]]:
+    """Each table of one kind, with where it stands."""
+    tables = enumerate(file.get(name, []))
+    return [
+        (f"{name}[{position}].", table) for position, table in tables if ("upstream" in table) == upstream
+    ]
 
 
 def _checked_keys(table: Table, known: Collection[str], place: str) -> Table:
@@ -128,13 +149,14 @@ def _checked_keys(table: Table, known: Collection[str], place: str) -> Table:
 def _model_tables(file: Table, overrides: Table) -> list[tuple[str, Table]]:
     """Each model's keys, with where they stand. Keys at the top are defaults for the [[models]] tables."""
     common = _pick(ModelSettings, file)
-    tables = file.get("models", [])
+    tables = _tables(file, "models")
     if not tables:
-        return [("", common | overrides)]
+        has_upstreams_only = file.get("models") and not {"model", "worker"} & {*common, *overrides}
+        return [] if has_upstreams_only else [("", common | overrides)]
     for name in ("model", "worker", "served_model_name"):
         if len(tables) > 1 and (name in common or name in overrides):
             raise SetupError(f"with several [[models]] tables, {name} belongs in each table")
-    return [(f"models[{position}].", common | table | overrides) for position, table in enumerate(tables)]
+    return [(place, common | table | overrides) for place, table in tables]
 
 
 def _chosen_model(tables: list[Table], name: str | None) -> Table:
@@ -168,7 +190,8 @@ def _overrides(section: type[msgspec.Struct], flags: Mapping[str, Any]) -> Table
 
 def _parse(text: str, field: inspect.Field, source: str) -> Any:
     kind = value_type(field.type)
-    if isinstance(kind, inspect.DictType) or (isinstance(kind, inspect.ListType) and text.startswith("[")):
+    is_object = isinstance(kind, inspect.DictType | inspect.StructType)
+    if is_object or (isinstance(kind, inspect.ListType) and text.startswith("[")):
         try:
             return msgspec.json.decode(text)
         except msgspec.DecodeError as error:
@@ -194,6 +217,19 @@ def _convert(section: type[Section], table: Table, place: str = "") -> Section:
     except msgspec.ValidationError as error:
         problem, _, key = str(error).partition(" - at `$.")
         raise SetupError(f"setting {place}{key.rstrip('`')}: {problem}") from None
+
+
+def _check_names(models: list[ModelSettings | UpstreamSettings], aliases: list[AliasSettings]) -> None:
+    served = [model.served_name for model in models]
+    _refuse_repeats("model", [*served, *(alias.name for alias in aliases)])
+    references = [(f"fallback of {model.served_name}", model.fallback) for model in models]
+    references += [(f"weights of {alias.name}", list(alias.weights)) for alias in aliases]
+    for place, names in references:
+        if unknown := next((name for name in names if name not in served), None):
+            raise SetupError(f"{place}: no model is served as {unknown!r}; there are {', '.join(served)}")
+    for alias in aliases:
+        if not any(alias.weights.values()):
+            raise SetupError(f"weights of {alias.name}: all are 0")
 
 
 def _refuse_repeats(kind: str, names: list[str]) -> None:

@@ -1,9 +1,14 @@
 """What can go wrong, in terms that every dialect can word for its own clients."""
 
 import enum
+import re
 from typing import TypeVar
 
 _Error = TypeVar("_Error", bound=Exception)
+
+# Messages put a client's text in quotes, and our own names in backticks. An apostrophe opens no quote.
+_QUOTED = re.compile(r"""(?<!\w)['"].*['"]|(?<!\w)['"].*""", re.DOTALL)
+_LONGEST_REASON = 400
 
 
 class Fault(enum.Enum):
@@ -17,6 +22,7 @@ class Fault(enum.Enum):
     SLOW_SENDER = "slow_sender"
     TOO_LARGE = "too_large"
     RATE_LIMITED = "rate_limited"  # this tenant asks for too much
+    BUDGET_SPENT = "budget_spent"  # waiting a little does not help
     OVERLOADED = "overloaded"  # everyone together does
     UNAVAILABLE = "unavailable"  # no worker, or no Redis, can serve it for now
     WORKER_FAILED = "worker_failed"
@@ -24,7 +30,10 @@ class Fault(enum.Enum):
 
 
 class RequestError(Exception):
-    """One request is refused or has failed. The message goes to its client, never to a log."""
+    """One request is refused or has failed. The message goes to its client, never to a log.
+
+    Give a `reason` if the message holds a client's, a template's or a worker's words outside quotes.
+    """
 
     def __init__(
         self,
@@ -33,12 +42,21 @@ class RequestError(Exception):
         *,
         param: str | None = None,
         retry_after_s: float | None = None,
+        reason: str | None = None,
     ) -> None:
         super().__init__(message)
         self.message = message
         self.fault = fault
         self.param = param
         self.retry_after_s = retry_after_s
+        self._reason = reason
+
+    @property
+    def reason(self) -> str:
+        """For the operator. It quotes no prompt."""
+        if self._reason is not None or self.fault not in (Fault.INVALID, Fault.NOT_FOUND):
+            return (self._reason or self.message)[:_LONGEST_REASON]
+        return _QUOTED.sub("'…'", self.message[:_LONGEST_REASON])
 
 
 class ContextOverflowError(RequestError):

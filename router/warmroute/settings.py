@@ -5,12 +5,27 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct, field
 
 Count = Annotated[int, Meta(gt=0)]
+Name = Annotated[str, Meta(min_length=1)]
 Seconds = Annotated[float, Meta(gt=0)]
+Amount = Annotated[float, Meta(ge=0, le=1e15)]
 PriorityClass = Literal["high", "normal", "low"]
 
 
 def _doc(description: str) -> Meta:
     return Meta(description=description)
+
+
+class Price(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
+    """For a million tokens, in the operator's own unit."""
+
+    input: Amount = 0.0
+    cached: Amount | None = None  # None: as much as other input
+    output: Amount = 0.0
+
+
+Aliases = Annotated[list[str], _doc("Another name for the model; * is a wildcard.")]
+Fallback = Annotated[list[str], _doc("A model to try when this one cannot answer.")]
+Pricing = Annotated[Price | None, _doc("What a million input, cached and output tokens cost, as an object.")]
 
 
 class RenderSettings(Struct, kw_only=True, forbid_unknown_fields=True):
@@ -57,7 +72,17 @@ class ModelSettings(RenderSettings, kw_only=True, forbid_unknown_fields=True):
         list[str], _doc("WORKER_URL=ENDPOINT[,REPLAY_ENDPOINT], for a worker that does not list its own.")
     ] = []
     worker_api_key: Annotated[str | None, _doc("The key that the workers ask for.")] = None
-    alias: Annotated[list[str], _doc("Another name for the model; * is a wildcard.")] = []
+    prefill_worker: Annotated[list[str], _doc("A worker that only computes prompts for the others.")] = []
+    prefill_split: Annotated[
+        Literal["auto", "always", "never"],
+        _doc("When a prompt goes to a prefill worker. auto decides for each request."),
+    ] = "auto"
+    alias: Aliases = []
+    fallback: Fallback = []
+    price: Pricing = None
+    stream_interval_ms: Annotated[
+        float, Meta(ge=0, le=1000), _doc("How much text one event may gather; 0 is an event for each token.")
+    ] = 30.0
     policy: Annotated[
         Literal["warmroute", "round_robin"], _doc("round_robin is a baseline for comparisons.")
     ] = "warmroute"
@@ -69,11 +94,35 @@ class ModelSettings(RenderSettings, kw_only=True, forbid_unknown_fields=True):
     ] = 30.0
 
 
+class UpstreamSettings(Struct, kw_only=True, forbid_unknown_fields=True):
+    """A model behind OpenAI-compatible endpoints, which take text. Given in a [[models]] table only."""
+
+    served_model_name: Annotated[Name, _doc("The model's name for clients.")]
+    upstream: Annotated[list[str], Meta(min_length=1), _doc("An endpoint's base URL, with its /v1.")]
+    upstream_model: Annotated[Name | None, _doc("Its name there; by default, the served name.")] = None
+    upstream_api_key: Annotated[str | None, _doc("The key that the endpoints ask for.")] = None
+    alias: Aliases = []
+    fallback: Fallback = []
+    price: Pricing = None
+
+    @property
+    def served_name(self) -> str:
+        return self.served_model_name
+
+
+class AliasSettings(Struct, kw_only=True, forbid_unknown_fields=True):
+    """A name that shares conversations out between models. Given in the TOML file only."""
+
+    name: Annotated[Name, _doc("What clients ask for; * is a wildcard.")]
+    weights: Annotated[dict[str, Amount], Meta(min_length=1), _doc("Each model's share of conversations.")]
+    defaults: Annotated[dict[str, Any], _doc("Values for the fields that a request leaves out.")] = {}
+
+
 class TenantSettings(Struct, kw_only=True, forbid_unknown_fields=True):
     """A holder of API keys. Given in the TOML file only."""
 
     name: Annotated[str, Meta(pattern=r"^[A-Za-z0-9_.-]{1,64}$"), _doc("Shown in logs and metrics.")]
-    keys: Annotated[list[Annotated[str, Meta(min_length=1)]], Meta(min_length=1), _doc("Its API keys.")]
+    keys: Annotated[list[Name], _doc("Its API keys. With none, it is shut out.")]
     models: Annotated[list[str], _doc("The models it may use; * is a wildcard.")] = field(
         default_factory=lambda: ["*"]
     )
@@ -82,6 +131,8 @@ class TenantSettings(Struct, kw_only=True, forbid_unknown_fields=True):
     max_concurrency: Annotated[Count | None, _doc("How many requests it may have open.")] = None
     priority: Annotated[PriorityClass, _doc("The highest class that its requests can have.")] = "normal"
     cache_group: Annotated[str | None, _doc("Tenants of one group share cached prefixes.")] = None
+    budget: Annotated[Amount | None, _doc("What it may spend in a period. It needs a database.")] = None
+    budget_period: Annotated[Literal["day", "month"], _doc("The budget's period, in UTC.")] = "month"
 
 
 class ServerSettings(Struct, kw_only=True, forbid_unknown_fields=True):
@@ -95,6 +146,13 @@ class ServerSettings(Struct, kw_only=True, forbid_unknown_fields=True):
     tls_cert: Annotated[str | None, _doc("Serve HTTPS with this PEM certificate chain.")] = None
     tls_key: Annotated[str | None, _doc("The certificate's private key.")] = None
     redis: Annotated[str | None, _doc("A redis://, rediss:// or unix:// URL that replicas share.")] = None
+    database: Annotated[
+        str | None, _doc("Keep tenants, keys and usage in this SQLite file or postgresql:// database.")
+    ] = None
+    cors_origin: Annotated[list[Name], _doc("A web origin whose pages may call the API.")] = []
+    capture: Annotated[str | None, _doc("Write a trace with no text to this file, for replay and plan.")] = (
+        None
+    )
     processes: Annotated[Count, _doc("Router processes behind the one port.")] = 1
     drain_timeout_s: Annotated[Seconds, _doc("How long open requests may take after SIGTERM.")] = 120.0
     keep_alive_interval_s: Annotated[Seconds, _doc("Silence after which a stream gets a keep-alive.")] = 15.0
@@ -126,6 +184,10 @@ class EngineSettings(Struct, kw_only=True, forbid_unknown_fields=True):
     time_scale: Annotated[
         float, Meta(ge=0), _doc("For sim: 1 is an 8B model on an H100, 2 half as fast, 0 instant.")
     ] = 1.0
+    cpu_tier_gib: Annotated[
+        Annotated[float, Meta(gt=0)] | None, _doc("Host memory for KV that leaves the GPU, for each worker.")
+    ] = None
+    peer_pull: Annotated[bool, _doc("Serve KV to other workers, and pull theirs.")] = False
 
 
 class WorkerSettings(Struct, kw_only=True, forbid_unknown_fields=True):
@@ -141,6 +203,10 @@ class WorkerSettings(Struct, kw_only=True, forbid_unknown_fields=True):
         ),
     ] = None
     worker_api_key: Annotated[str | None, _doc("The key that this worker asks for.")] = None
+    role: Annotated[
+        Literal["both", "prefill", "decode"] | None,
+        _doc("Which side of a hand-over of KV it can take. By default, neither."),
+    ] = None
 
 
 class UpSettings(Struct, kw_only=True, forbid_unknown_fields=True):
@@ -150,6 +216,9 @@ class UpSettings(Struct, kw_only=True, forbid_unknown_fields=True):
         Annotated[int, Meta(gt=0, le=256)] | None,
         _doc("How many workers to start. By default two, or one if the GPUs allow no more."),
     ] = None
+    prefill_workers: Annotated[
+        int, Meta(ge=0, le=256), _doc("How many prefill workers to start as well.")
+    ] = 0
     traffic: Annotated[bool, _doc("Send generated agent traffic, to watch on /status.")] = False
 
 
@@ -157,3 +226,5 @@ class Settings(Struct, kw_only=True):
     server: ServerSettings
     models: list[ModelSettings]
     tenants: list[TenantSettings] = []
+    upstreams: list[UpstreamSettings] = []
+    aliases: list[AliasSettings] = []

@@ -58,9 +58,8 @@ def to_flags(values: msgspec.Struct, section: type[msgspec.Struct]) -> list[str]
         elif isinstance(value, list):
             arguments += [f"{flag}={item}" for item in value]
         else:
-            arguments.append(
-                f"{flag}={msgspec.json.encode(value).decode() if isinstance(value, dict) else value}"
-            )
+            is_object = isinstance(value, dict | msgspec.Struct)
+            arguments.append(f"{flag}={msgspec.json.encode(value).decode() if is_object else value}")
     return arguments
 
 

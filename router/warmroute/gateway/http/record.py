@@ -20,6 +20,11 @@ class Failure(Struct):
     reason: str
 
 
+class Fallback(Struct):
+    model: str
+    reason: str
+
+
 class Candidate(Struct, gc=False):
     """What the request would have cost on one worker, in seconds."""
 
@@ -66,6 +71,12 @@ class Record(Struct, kw_only=True):
     missed_tokens: dict[str, int] = {}  # by cause
     diverged_at_message: int | None = None
     costs: list[Candidate] = []
+    reason: str | None = None  # why it failed
+    param: str | None = None  # the field at fault
+    charged_prompt_tokens: int = 0  # of the prompts that reached a worker, however the request ended
+    kv_move: str | None = None  # "pull" or "split"
+    kv_source: str | None = None
+    fallbacks: list[Fallback] = []  # the models that were tried before `model`
 
     def add_cache_use(self, predicted_tokens: int, cached_tokens: int, miss: Miss) -> None:
         """One prompt's share. The first replaces the prediction that was made at its placement."""
