@@ -8,6 +8,7 @@ from collections.abc import Callable
 from warmroute.errors import Fault, RequestError, SetupError
 from warmroute.fleet.client.address import Address, parse_address, parse_event_source
 from warmroute.fleet.discovery.roster import Entry, Roster
+from warmroute.fleet.engines.detect import usual_engine
 from warmroute.fleet.monitor import Monitor
 from warmroute.fleet.verify.uniformity import mixed_settings, other_models
 from warmroute.fleet.verify.verification import Verifier
@@ -28,6 +29,7 @@ class Fleet:
     ) -> None:
         self.workers: dict[str, Worker] = {}
         self.ready = False
+        self.engine = usual_engine()  # a ready worker's, for questions that come before one is chosen
         self.context_tokens: int | None = None
         self.adapters: dict[str, frozenset[str]] = {}
         self._settings = settings
@@ -165,6 +167,8 @@ class Fleet:
                 if target.available != (available := worker.state is WorkerState.READY):
                     self._scheduler.set_available(target, available)
         self.ready = bool(ready)
+        if ready:
+            self.engine = ready[0].engine
         models = {worker.url: worker.facts.model for worker in ready if worker.facts}
         if models:  # with every worker down, what was last known is still the best answer
             lengths = [model.context_tokens for model in models.values() if model.context_tokens]

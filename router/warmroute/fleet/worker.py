@@ -8,6 +8,7 @@ from typing import Protocol
 
 from warmroute.fleet.client.address import Address
 from warmroute.fleet.client.probe import one_line
+from warmroute.fleet.engines.detect import usual_engine
 from warmroute.fleet.engines.vllm.facts import Facts
 from warmroute.fleet.events.feed import EventFeed
 from warmroute.fleet.rank import Rank
@@ -39,6 +40,7 @@ class Worker:
         self.address = address
         self.url = address.url
         self.authorization: str | None = None
+        self.engine = usual_engine()
         self.model_name = model_name
         self.context_tokens = _UNKNOWN_CONTEXT_TOKENS
         self.render_version: str | None = None
@@ -125,6 +127,7 @@ class Worker:
 
     def learn(self, facts: Facts) -> None:
         self.facts = facts
+        self.engine.learn(facts)
         self.model_name = facts.model.name
         self.context_tokens = facts.model.context_tokens or _UNKNOWN_CONTEXT_TOKENS
         self._on_change()

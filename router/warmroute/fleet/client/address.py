@@ -1,13 +1,13 @@
 """Where a worker and its event sockets are, as the operator or the worker wrote it."""
 
 import base64
-import ipaddress
 import re
 from urllib.parse import unquote, urlsplit
 
 import msgspec
 
 from warmroute.errors import SetupError
+from warmroute.loopback import is_loopback
 
 _DNS_PREFIX = "dns+"
 _CREDENTIALS = re.compile(r"(?<=//).*@|^[^/]*@")
@@ -115,14 +115,7 @@ def _reachable(endpoint: str, worker_host: str, port_offset: int) -> str:
 def is_foreign_loopback(endpoint: str, worker: Address) -> bool:
     """Whether the endpoint is another machine's loopback. Here, that port could be some other worker's."""
     match = _TCP_ENDPOINT.fullmatch(endpoint)
-    return match is not None and _is_loopback(match["host"]) and not _is_loopback(worker.host)
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host.strip("[]")).is_loopback
-    except ValueError:
-        return host == "localhost"
+    return match is not None and is_loopback(match["host"]) and not is_loopback(worker.host)
 
 
 def _bracketed(host: str) -> str:

@@ -22,6 +22,8 @@ class AddOn(msgspec.Struct, frozen=True):
     simulated: bool = False
     tool_parser: str | None = None
     reasoning_parser: str | None = None
+    priority_policy: bool | None = None
+    hand_over_lease_s: float | None = None
 
 
 class ServedModel(msgspec.Struct, frozen=True):

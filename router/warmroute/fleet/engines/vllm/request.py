@@ -1,0 +1,95 @@
+"""A request in vLLM's fields."""
+
+import secrets
+import time
+
+import msgspec
+
+from warmroute.fleet.engines.call import NORMAL_PRIORITY, Ask, HandOver, PrefillLeg, Pull, WorkerCall
+from warmroute.request import JsonObject, PromptMode, WorkerRoute
+
+VERSION_HEADER = "x-warmroute-render-version"
+RANK_HEADER = "x-data-parallel-rank"
+
+_GENERATING = (WorkerRoute.CHAT, WorkerRoute.COMPLETIONS)
+_ID_FIELDS = {WorkerRoute.COMPLETIONS: b',"prompt":', WorkerRoute.EMBEDDINGS: b',"input":'}
+# The rest of a lease is left for the way to the decoder, which renews it once the request is queued.
+_USABLE_SHARE_OF_LEASE = 0.5
+
+
+class _PrefillReply(msgspec.Struct):
+    kv_transfer_params: JsonObject | None = None
+
+
+def write_request(ask: Ask, *, takes_priority: bool) -> WorkerCall:
+    headers = {"x-request-id": ask.request_id, VERSION_HEADER: ask.render_version, **ask.trace_headers}
+    if ask.rank is not None:
+        headers[RANK_HEADER] = str(ask.rank)
+    route, fields = ask.request.route, _fields(ask)
+    if takes_priority and ask.priority != NORMAL_PRIORITY:
+        fields["priority"] = ask.priority - NORMAL_PRIORITY
+    if ask.prompt.mode is PromptMode.WORKER:
+        return WorkerCall(route, headers, [msgspec.json.encode(fields)])
+    move = _move_fields(ask) if ask.kv_move is not None and route in _GENERATING else None
+    if route is WorkerRoute.CHAT:
+        opening = msgspec.json.encode(move)[:-1] + b"," if move else b"{"
+        before, after = b',"kv_transfer_params":%b"prompt_token_ids":' % opening, b"}}"
+    else:
+        before, after = _ID_FIELDS[route], b"}"
+        if move:
+            fields["kv_transfer_params"] = move
+    body = [msgspec.json.encode(fields)[:-1], before, ask.prompt.ids_json, after]
+    return WorkerCall(route, headers, body, moves_kv=bool(move))
+
+
+def read_hand_over(ask: Ask, body: bytes, lease_s: float) -> HandOver | None:
+    try:
+        fields = msgspec.json.decode(body, type=_PrefillReply).kv_transfer_params
+    except (ValueError, RecursionError, msgspec.DecodeError):
+        return None
+    if not fields or not fields.get("do_remote_prefill") or not fields.get("remote_block_ids"):
+        return None
+    fields.pop("prompt_token_ids", None)
+    usable_until = time.monotonic() + _USABLE_SHARE_OF_LEASE * lease_s
+    return HandOver(
+        fields=fields, ids=ask.prompt.ids, salt=ask.salt, adapter=ask.adapter, usable_until=usable_until
+    )
+
+
+def _fields(ask: Ask) -> JsonObject:
+    request = ask.request
+    is_prefill_leg = isinstance(ask.kv_move, PrefillLeg)
+    # A prefill leg's token is thrown away, so no option that shapes the reply matters to it.
+    options = {} if is_prefill_leg else request.options
+    fields = {**options, **ask.prompt.worker_fields, "model": ask.adapter or ask.model_name}
+    if ask.salt:
+        fields["cache_salt"] = ask.salt
+    if is_prefill_leg:
+        for name in ("tools", "tool_choice", "response_format"):  # each could have a grammar compiled
+            fields.pop(name, None)
+        return fields | {"max_tokens": 1}
+    if ask.max_tokens is not None:
+        fields["max_tokens"] = ask.max_tokens
+    if ask.generated_tokens and fields.get("min_tokens"):
+        fields["min_tokens"] = max(fields["min_tokens"] - ask.generated_tokens, 0)
+    if request.choice_count > 1:
+        fields["n"] = request.choice_count
+    if not request.unstreamable:
+        fields["stream"] = True
+        fields["stream_options"] = {"include_usage": True}
+        if ask.stream_interval and ask.stream_interval > 1 and not fields.get("stream_interval"):
+            fields["stream_interval"] = ask.stream_interval
+    if request.route in _GENERATING and not fields.get("ignore_eos"):
+        fields["stop_token_ids"] = list(dict.fromkeys([*ask.stop_ids, *(fields.get("stop_token_ids") or ())]))
+    return fields
+
+
+def _move_fields(ask: Ask) -> JsonObject | None:
+    move = ask.kv_move
+    if isinstance(move, Pull):
+        # Not the request's id: a retry repeats that, and the source tells its sessions apart by this.
+        source = {"kv_request_id": secrets.token_hex(16), "remote_host": move.host, "remote_port": move.port}
+        return {"remote_kv_source": source}
+    if isinstance(move, HandOver):
+        return move.fields if move.claim(ask) else None
+    return {"do_remote_decode": True}
