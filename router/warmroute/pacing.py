@@ -1,0 +1,29 @@
+"""How long work lets whoever runs it pause it or end it."""
+
+import threading
+from collections.abc import Callable
+
+
+class Interrupted(BaseException):
+    """The work's result is not wanted. It is no Exception, so that nothing takes it for a bad request."""
+
+
+class _Pacer(threading.local):
+    check: Callable[[], None] | None = None
+
+
+_pacer = _Pacer()
+
+
+def pace() -> None:
+    """Call it every millisecond or so of long work, and never under a lock.
+
+    It may wait while other work has its turn, and may raise Interrupted.
+    """
+    if (check := _pacer.check) is not None:
+        check()
+
+
+def set_pacer(check: Callable[[], None] | None) -> None:
+    """What `pace` calls on this thread from now on."""
+    _pacer.check = check
