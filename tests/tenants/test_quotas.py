@@ -1,3 +1,4 @@
+import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -5,7 +6,7 @@ from hypothesis import strategies as st
 from warmroute.errors import Fault, RequestError
 from warmroute.settings import ServerSettings, Settings, TenantSettings
 from warmroute.tenants.access import Tenant
-from warmroute.tenants.quotas import Quotas
+from warmroute.tenants.quotas import Quotas, TenantReport
 
 RED = Tenant(name="red")
 
@@ -109,3 +110,71 @@ def test_three_replicas_that_hear_each_other_decide_as_one_router(arrivals):
         report = replicas[chosen].report(now)
         for other in replicas[:chosen] + replicas[chosen + 1 :]:
             other.take_in(str(chosen), report, now)
+
+
+def refuses_unread(quotas, now, **request):
+    try:
+        quotas.open(RED, now, **request).settle(0, 0, now)
+    except RequestError:
+        return True
+    return False
+
+
+@pytest.mark.parametrize("limit", ["requests_per_minute", "tokens_per_minute", "max_concurrency"])
+@pytest.mark.parametrize("counting", [False, True])
+def test_a_spent_limit_refuses_before_the_prompt_is_known(limit, counting):
+    quotas = Quotas(limits(**{limit: 1}))
+    quotas.open(RED, 0).charge_prompt(50, 0)
+    assert refuses_unread(quotas, 1, counting=counting)
+
+
+def test_counting_has_a_rate_of_its_own():
+    quotas = Quotas(limits(requests_per_minute=2))
+    assert [refuses_unread(quotas, 0, counting=True) for _ in range(3)] == [False, False, True]
+    assert [refuses_unread(quotas, 0) for _ in range(3)] == [False, False, True]
+
+
+def test_the_retry_of_a_refused_prompt_is_not_rendered_until_it_would_fit():
+    quotas = Quotas(limits(tokens_per_minute=600, requests_per_minute=2))
+    quotas.admit(RED, 400, 0).close(0, 0)
+    ticket = quotas.open(RED, 0, body_bytes=1200)
+    with pytest.raises(RequestError):
+        ticket.charge_prompt(300, 0)
+    ticket.settle(0, 0, 0)
+    assert refuses_unread(quotas, 9, body_bytes=1200)
+    assert not refuses_unread(quotas, 9, body_bytes=200)  # the refusals left it its second request
+    assert not refuses_unread(quotas, 31, body_bytes=1200)
+
+
+def test_a_refund_does_not_pay_off_other_requests():
+    quotas = Quotas(limits(tokens_per_minute=30_000))
+    first = quotas.admit(RED, 20_000, 0)
+    quotas.admit(RED, 30_000, 40)
+    first.close(0, 41, ran=False)
+    assert retry_after_s(quotas, 20_000, 41) == pytest.approx(39)
+
+
+@given(st.permutations(range(4)))
+def test_refunds_in_any_order_leave_what_others_used(order):
+    quotas = Quotas(limits(tokens_per_minute=600))
+    tickets = [quotas.admit(RED, 100, 0) for _ in order]
+    quotas.admit(RED, 300, 15)
+    for position in order:
+        tickets[position].close(0, 15, ran=False)
+    assert retry_after_s(quotas, 600, 15) == pytest.approx(30)
+
+
+@pytest.mark.parametrize(("reached_tokens", "wait_s"), [(0, 1), (100, 11), (500, 51)])
+def test_the_tokens_that_reached_workers_are_charged(reached_tokens, wait_s):
+    quotas = Quotas(limits(tokens_per_minute=600))
+    ticket = quotas.open(RED, 0)
+    ticket.charge_prompt(550, 0)
+    ticket.charge_prompt(300, 0)  # as rendered for a fallback model
+    ticket.settle(reached_tokens, 10, 0)
+    assert retry_after_s(quotas, 600, 0) == pytest.approx(wait_s)
+
+
+def test_reports_of_the_first_release_are_read():
+    quotas = Quotas(limits(requests_per_minute=1))
+    quotas.take_in("old", msgspec.convert({"red": [0, [1, 1], [0, 0]]}, dict[str, TenantReport]), 0)
+    assert refuses_unread(quotas, 0)

@@ -12,6 +12,7 @@ from warmroute.cluster.replication import Replication
 from warmroute.errors import SetupError
 from warmroute.fleet.discovery.roster import check_workers
 from warmroute.gateway.http.body_reader import BodyReader
+from warmroute.gateway.http.context import RequestContext
 from warmroute.gateway.http.drain import Drain
 from warmroute.gateway.http.record import RecentRecords
 from warmroute.gateway.http.render_threads import RenderThreads
@@ -23,6 +24,7 @@ from warmroute.gateway.telemetry.metrics import Metrics
 from warmroute.prompt.renderer import Renderer, load_renderer
 from warmroute.settings import RenderSettings, Settings
 from warmroute.tenants.access import Access
+from warmroute.tenants.billing import Bill
 from warmroute.tenants.quotas import Quotas
 
 _log = logging.getLogger(__name__)
@@ -66,6 +68,12 @@ class Gateway:
     @property
     def is_ready(self) -> bool:
         return not self.drain.has_begun and any(pool.fleet.ready for pool in self.catalog.pools.values())
+
+    def admit(self, visit: RequestContext, *, counting: bool = False) -> Bill:
+        """Call it before the body is read. A `counting` request only counts or converts tokens."""
+        body_bytes = visit.http.content_length or 0
+        ticket = self.quotas.open(visit.tenant, visit.now_s(), counting=counting, body_bytes=body_bytes)
+        return Bill(visit.record, ticket, self.replication.changed)
 
     async def start(self, renderers: dict[str, Renderer]) -> None:
         await self._follow_models(self.settings, renderers)

@@ -1,8 +1,10 @@
 """Each tenant's request rate, token rate and concurrency. Time is an argument, and nothing here waits."""
 
+from collections import deque
 from collections.abc import Mapping
+from typing import NamedTuple
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from warmroute.errors import Fault, RequestError
 from warmroute.settings import Settings, TenantSettings
@@ -20,14 +22,20 @@ class TenantReport(Struct, array_like=True):
     open_count: int
     requests: MeterReport
     tokens: MeterReport
+    countings: MeterReport = field(default_factory=lambda: MeterReport(0.0, 0.0))
+
+
+class _Charge(Struct, gc=False):
+    undrained: float
 
 
 class _Meter:
-    """A leaky bucket that holds one minute's allowance."""
+    """A leaky bucket that holds one minute's allowance. Its oldest charge drains first."""
 
     def __init__(self) -> None:
         self.per_minute: int | None = None
         self._level = 0.0
+        self._charges: deque[_Charge] = deque()
         self._unreported = 0.0
         self._drained_at = 0.0
 
@@ -38,10 +46,20 @@ class _Meter:
         excess = self._drain(now) + min(amount, self.per_minute) - self.per_minute
         return max(excess, 0.0) * 60 / self.per_minute
 
-    def charge(self, amount: float, now: float) -> None:
-        if self.per_minute is not None:
-            self._level = max(self._drain(now) + amount, 0.0)
-            self._unreported += amount
+    def charge(self, amount: float, now: float) -> _Charge:
+        if self.per_minute is None or amount <= 0:
+            return _Charge(0.0)
+        self._drain(now)
+        self._unreported += amount
+        return self._raise(amount)
+
+    def refund(self, charge: _Charge, amount: float, now: float) -> None:
+        """What has drained stays spent: to give it back would pay off later requests."""
+        self._drain(now)
+        amount = min(amount, charge.undrained)
+        charge.undrained -= amount
+        self._level = max(self._level - amount, 0.0)
+        self._unreported -= amount
 
     def report(self, now: float) -> MeterReport:
         level = self._drain(now)
@@ -50,40 +68,106 @@ class _Meter:
         return MeterReport(charged, level)
 
     def take_in(self, report: MeterReport, now: float, *, catch_up: bool) -> None:
-        self._level = max(self._drain(now) + report.charged, report.level if catch_up else 0.0)
+        level = self._drain(now)
+        change = max(report.charged, report.level - level) if catch_up else report.charged
+        if change > 0:
+            self._raise(change)
+        else:
+            self._lower(-change)
 
     def _drain(self, now: float) -> float:
         if self.per_minute is None:
-            self._level = 0.0
+            self._lower(self._level)
         elif now > self._drained_at:
-            self._level = max(self._level - (now - self._drained_at) * self.per_minute / 60, 0.0)
+            self._lower((now - self._drained_at) * self.per_minute / 60)
         self._drained_at = max(now, self._drained_at)
         return self._level
 
+    def _raise(self, amount: float) -> _Charge:
+        self._level += amount
+        self._charges.append(_Charge(amount))
+        return self._charges[-1]
+
+    def _lower(self, amount: float) -> None:
+        self._level = max(self._level - amount, 0.0)
+        while self._charges and (self._charges[0].undrained <= amount or not self._level):
+            oldest = self._charges.popleft()
+            amount -= oldest.undrained
+            oldest.undrained = 0.0
+        if self._charges:
+            self._charges[0].undrained -= amount
+
+
+class _RefusedPrompt(NamedTuple):
+    body_bytes: int
+    tokens: int
+    until: float
+
 
 class _Account:
-    def __init__(self) -> None:
+    def __init__(self, name: str) -> None:
+        self.name = name
         self.max_concurrency: int | None = None
         self.open_count = 0
         self.requests = _Meter()
         self.tokens = _Meter()
+        self.countings = _Meter()  # apart, since agents count tokens several times for each turn
+        self.refused = _RefusedPrompt(0, 0, 0.0)
+
+    def expected_tokens(self, body_bytes: int, now: float) -> int:
+        """A body as big as one that was just refused is most likely a retry, and not worth rendering."""
+        is_retry = now < self.refused.until and 0 < self.refused.body_bytes <= body_bytes
+        return self.refused.tokens if is_retry else 1
+
+    def token_refusal(self, wait_s: float) -> RequestError:
+        return _limited(self.name, f"{self.tokens.per_minute} tokens a minute", wait_s)
 
 
 class Ticket:
     """One admitted request. Closing it a second time does nothing."""
 
-    __slots__ = ("_account", "_prompt_tokens")
+    __slots__ = ("_account", "_body_bytes", "_prompt_charge", "_prompt_tokens", "_request_charge")
 
-    def __init__(self, account: _Account | None, prompt_tokens: int) -> None:
+    def __init__(
+        self,
+        account: _Account | None,
+        prompt_tokens: int,
+        request_charge: _Charge | None = None,
+        body_bytes: int = 0,
+    ) -> None:
         self._account = account
         self._prompt_tokens = prompt_tokens
+        self._prompt_charge = _Charge(prompt_tokens)
+        self._request_charge = request_charge or _Charge(0.0)
+        self._body_bytes = body_bytes
 
-    def close(self, output_tokens: int, now: float, *, ran: bool = True) -> None:
-        """A request that no worker ran gets its prompt tokens back."""
+    def charge_prompt(self, tokens: int, now: float) -> None:
+        """Replaces an earlier charge. If it refuses, the request has cost its tenant nothing."""
+        if (account := self._account) is None:
+            return
+        account.tokens.refund(self._prompt_charge, self._prompt_tokens, now)
+        self._prompt_tokens = 0
+        if wait_s := account.tokens.wait_s(tokens, now):
+            account.requests.refund(self._request_charge, 1, now)
+            account.refused = _RefusedPrompt(self._body_bytes, tokens, now + wait_s)
+            raise account.token_refusal(wait_s)
+        self._prompt_tokens, self._prompt_charge = tokens, account.tokens.charge(tokens, now)
+
+    def settle(self, reached_tokens: int, output_tokens: int, now: float) -> None:
+        """Closes it. Of the prompt, only the tokens that reached a worker stay charged."""
         account, self._account = self._account, None
         if account is not None:
             account.open_count -= 1
-            account.tokens.charge(output_tokens if ran else -self._prompt_tokens, now)
+            unsent_tokens = self._prompt_tokens - reached_tokens  # negative if a worker counted media
+            account.tokens.refund(self._prompt_charge, max(unsent_tokens, 0), now)
+            account.tokens.charge(output_tokens + max(-unsent_tokens, 0), now)
+
+    def close(self, output_tokens: int, now: float, *, ran: bool = True) -> None:
+        """A request that no worker ran gets its prompt tokens back."""
+        if ran:
+            self.settle(self._prompt_tokens + min(output_tokens, 0), max(output_tokens, 0), now)
+        else:
+            self.settle(0, 0, now)
 
 
 _UNLIMITED = Ticket(None, 0)
@@ -92,6 +176,7 @@ _UNLIMITED = Ticket(None, 0)
 class Quotas:
     def __init__(self, settings: Settings) -> None:
         self._accounts: dict[str, _Account] = {}
+        self._in_use: set[str] = set()  # so that a report does not walk thousands of idle tenants
         self._open_by_peer: dict[str, dict[str, int]] = {}
         self.reconfigure(settings)
 
@@ -102,49 +187,71 @@ class Quotas:
             for tenant in settings.tenants
             if tenant.requests_per_minute or tenant.tokens_per_minute or tenant.max_concurrency
         }
+        self._in_use &= self._accounts.keys()
+
+    def open(self, tenant: Tenant, now: float, *, counting: bool = False, body_bytes: int = 0) -> Ticket:
+        """Admits a request whose body is still unread, or refuses it and charges nothing.
+
+        A `counting` request only counts or converts tokens, and spends none of the allowance for the others.
+        """
+        account = self._accounts.get(tenant.name)
+        if account is None:
+            return _UNLIMITED
+        return self._open(account, account.expected_tokens(body_bytes, now), now, counting, body_bytes)
 
     def admit(self, tenant: Tenant, prompt_tokens: int, now: float) -> Ticket:
         """Charges a request and its prompt, or refuses it and charges nothing."""
         account = self._accounts.get(tenant.name)
         if account is None:
             return _UNLIMITED
-        elsewhere = sum(counts.get(tenant.name, 0) for counts in self._open_by_peer.values())
-        if account.max_concurrency and account.open_count + elsewhere >= account.max_concurrency:
-            raise _limited(tenant, f"{account.max_concurrency} requests open at once", 1.0)
-        request_wait_s = account.requests.wait_s(1, now)
-        token_wait_s = account.tokens.wait_s(prompt_tokens, now)
-        if token_wait_s > request_wait_s:
-            raise _limited(tenant, f"{account.tokens.per_minute} tokens a minute", token_wait_s)
-        if request_wait_s:
-            raise _limited(tenant, f"{account.requests.per_minute} requests a minute", request_wait_s)
-        account.open_count += 1
-        account.requests.charge(1, now)
-        account.tokens.charge(prompt_tokens, now)
-        return Ticket(account, prompt_tokens)
+        ticket = self._open(account, prompt_tokens, now, False, 0)
+        ticket.charge_prompt(prompt_tokens, now)
+        return ticket
 
     def report(self, now: float) -> dict[str, TenantReport]:
         """For the other replicas. Each charge is in one report only, and idle tenants are in none."""
-        reports = {
-            name: TenantReport(account.open_count, account.requests.report(now), account.tokens.report(now))
-            for name, account in self._accounts.items()
-        }
-        return {name: report for name, report in reports.items() if report != _IDLE}
+        reports = {}
+        for name in self._in_use:
+            account = self._accounts[name]
+            meters = account.requests, account.tokens, account.countings
+            report = TenantReport(account.open_count, *(meter.report(now) for meter in meters))
+            if report != _IDLE:
+                reports[name] = report
+        self._in_use = set(reports)
+        return reports
 
     def take_in(self, peer: str, reports: Mapping[str, TenantReport], now: float) -> None:
         catch_up = peer not in self._open_by_peer  # its earlier charges never reached us
         self._open_by_peer[peer] = {name: report.open_count for name, report in reports.items()}
         for name, report in reports.items():
             if account := self._accounts.get(name):
+                self._in_use.add(name)
                 account.requests.take_in(report.requests, now, catch_up=catch_up)
                 account.tokens.take_in(report.tokens, now, catch_up=catch_up)
+                account.countings.take_in(report.countings, now, catch_up=catch_up)
 
     def forget(self, peer: str) -> None:
         self._open_by_peer.pop(peer, None)
 
+    def _open(self, account: _Account, tokens: int, now: float, counting: bool, body_bytes: int) -> Ticket:
+        elsewhere = sum(counts.get(account.name, 0) for counts in self._open_by_peer.values())
+        if account.max_concurrency and account.open_count + elsewhere >= account.max_concurrency:
+            raise _limited(account.name, f"{account.max_concurrency} requests open at once", 1.0)
+        meter = account.countings if counting else account.requests
+        request_wait_s = max(account.requests.wait_s(1, now), meter.wait_s(1, now))
+        token_wait_s = account.tokens.wait_s(1 if counting else tokens, now)
+        if token_wait_s > request_wait_s:
+            raise account.token_refusal(token_wait_s)
+        if request_wait_s:
+            raise _limited(account.name, f"{meter.per_minute} requests a minute", request_wait_s)
+        account.open_count += 1
+        self._in_use.add(account.name)
+        return Ticket(account, 0, meter.charge(1, now), body_bytes)
+
     def _account_for(self, tenant: TenantSettings) -> _Account:
-        account = self._accounts.get(tenant.name) or _Account()
+        account = self._accounts.get(tenant.name) or _Account(tenant.name)
         account.max_concurrency = tenant.max_concurrency
-        account.requests.per_minute = tenant.requests_per_minute
+        account.requests.per_minute = account.countings.per_minute = tenant.requests_per_minute
         account.tokens.per_minute = tenant.tokens_per_minute
         return account
 
@@ -152,9 +259,9 @@ class Quotas:
 _IDLE = TenantReport(0, MeterReport(0.0, 0.0), MeterReport(0.0, 0.0))
 
 
-def _limited(tenant: Tenant, limit: str, wait_s: float) -> RequestError:
+def _limited(tenant: str, limit: str, wait_s: float) -> RequestError:
     return RequestError(
-        f"Rate limit reached: tenant {tenant.name} is limited to {limit}.",
+        f"Rate limit reached: tenant {tenant} is limited to {limit}.",
         Fault.RATE_LIMITED,
         retry_after_s=wait_s,
     )
