@@ -77,8 +77,8 @@ class Renderer:
         form, given_names = self._selection.with_tools, frozenset(self.settings.default_chat_template_kwargs)
         return list(find_misfits(form, self.checkpoint, given_names)) if type(form) is TemplatedFormat else []
 
-    def render(self, conversation: Conversation) -> Prompt:
-        """Raises RequestError."""
+    def render(self, conversation: Conversation, context_tokens: int | None = None) -> Prompt:
+        """Raises RequestError. A prompt far past `context_tokens` is refused without being finished."""
         form = self._selection.choose(conversation)
         chat = self._normalize(conversation, form)
         defaults = self.settings.default_chat_template_kwargs
@@ -105,7 +105,7 @@ class Renderer:
             repairs=chat.repairs,
         )
 
-    def render_plain(self, prompts: PlainPrompts) -> list[Prompt]:
+    def render_plain(self, prompts: PlainPrompts, context_tokens: int | None = None) -> list[Prompt]:
         """The text is the whole prompt, so control strings in it are tokens. Raises RequestError."""
         as_given = replace(prompts, add_special_tokens=False)
         rendered = []
