@@ -1,27 +1,36 @@
-"""The life of a request for tokens, the same in every dialect."""
+"""The life of a request for tokens, the same in every dialect: admit, prepare, generate, store, settle."""
 
 import asyncio
-from collections import Counter
-from collections.abc import Awaitable, Callable
-from typing import TypeVar
+import contextlib
+from collections.abc import Awaitable, Callable, Iterator
+from functools import partial
+from typing import Generic, TypeVar
 
+import msgspec
 from aiohttp import web
 
 from warmroute.api.dialect import Call, ReplyContext
 from warmroute.api.openai import unstreamed
-from warmroute.errors import RequestError
 from warmroute.gateway.http.context import RequestContext
 from warmroute.gateway.http.streaming import send_whole
-from warmroute.gateway.inference.delivery import Delivery
-from warmroute.gateway.inference.generation import Generation
+from warmroute.gateway.inference.delivery import Delivery, OpenStream
+from warmroute.gateway.inference.generation import Generation, run_together
 from warmroute.gateway.inference.prepared import PreparedRequest, prepare_request
 from warmroute.gateway.state import Gateway
+from warmroute.gateway.storing import store_reply
 from warmroute.reply import Usage
 from warmroute.request import Request
+from warmroute.tenants.billing import Bill
 
 _Call = TypeVar("_Call", bound=Call)
 
-_PROMPTS_AT_ONCE = 32  # of one request's list, so that it cannot fill the queue by itself
+
+class Result(msgspec.Struct, Generic[_Call]):
+    """A request that has ended, and what its client has yet to be sent."""
+
+    call: _Call
+    last_bytes: bytes  # a whole reply, or a stream's end, which may tell of a failure
+    delivery: Delivery | None = None
 
 
 async def answer(
@@ -30,48 +39,82 @@ async def answer(
     parse: Callable[[], _Call],
     keep: Callable[[_Call], Awaitable[None]] | None = None,
 ) -> web.StreamResponse:
-    """`keep` stores the finished reply, before the client can ask for it."""
+    """`run` and `send` in one. `keep` gets the finished call before the client has the reply's end."""
+    result = await run(gateway, visit, parse)
+    if keep and visit.record.outcome == "ok":
+        await keep(result.call)
+    return await send(gateway, visit, result)
 
-    def prepare() -> tuple[_Call, PreparedRequest]:
-        call = parse()
-        order = render(gateway, visit, call.request)
-        order.check_fit()
-        order.hash_blocks()
-        return call, order
 
-    call, order = await gateway.lanes.run(visit.work_bytes, prepare, visit.opening)
-    context, settings = _reply_context(visit, order), gateway.settings.server
-    if order.request.unstreamable:
-        usage, bodies = await generate(gateway, visit, order, None)
-        body = await gateway.lanes.run(
-            sum(map(len, bodies)), lambda: unstreamed.merge(bodies, context, usage)
-        )
-        return await send_whole(visit, body, settings.client_timeout_s)
-    delivery = Delivery(visit, call, context, settings)
+async def send(gateway: Gateway, visit: RequestContext, result: Result[_Call]) -> web.StreamResponse:
+    if result.delivery:
+        return await result.delivery.send(result.last_bytes)
+    return await send_whole(visit, result.last_bytes, gateway.settings.server.client_timeout_s)
+
+
+@contextlib.contextmanager
+def admitted(gateway: Gateway, visit: RequestContext, *, counting: bool = False) -> Iterator[Bill]:
+    """Admits the request, and settles its bill however it ends. Enter it before the body is read."""
+    if visit.bill is not None:  # the handler has done so
+        yield visit.bill
+        return
+    visit.bill = bill = gateway.admit(visit, counting=counting)
     try:
-        usage, _ = await generate(gateway, visit, order, delivery)
-        last_bytes = delivery.finish(usage)
-        if keep:
-            await keep(call)
+        yield bill
+    except (asyncio.CancelledError, ConnectionError):
+        visit.note_hang_up()
+        raise
     except Exception as exception:
-        if not delivery.has_begun:
-            raise
-        last_bytes = delivery.fail(visit.note_failure(exception))
+        raise visit.note_failure(exception) from None
     finally:
-        delivery.close()
-    return await delivery.send(last_bytes)
+        bill.reached_tokens = visit.record.charged_prompt_tokens
+        bill.settle()
+
+
+async def run(
+    gateway: Gateway, visit: RequestContext, parse: Callable[[], _Call], open_stream: OpenStream | None = None
+) -> Result[_Call]:
+    """Raises RequestError if it fails before the client has a status. A stream goes to `open_stream`."""
+    with admitted(gateway, visit):
+        prepare = partial(_prepare, gateway, visit, parse)
+        call, order = await gateway.lanes.run(visit.work_bytes, prepare, visit.opening)
+        context = _reply_context(visit, order)
+        if order.request.unstreamable:
+            usage, bodies = await generate(gateway, visit, order, None)
+            merge = partial(unstreamed.merge, bodies, context, usage)
+            return Result(call, await gateway.lanes.run(sum(map(len, bodies)), merge))
+        delivery = Delivery(visit, call, context, gateway.settings.server, open_stream)
+        try:
+            usage, _ = await generate(gateway, visit, order, delivery)
+            last_bytes = delivery.finish(usage)
+            await store_reply(gateway, visit, call)
+        except Exception as exception:
+            if not delivery.has_begun:
+                raise
+            last_bytes = delivery.fail(visit.note_failure(exception))
+        finally:
+            delivery.close()
+        return Result(call, last_bytes, delivery)
+
+
+def _prepare(
+    gateway: Gateway, visit: RequestContext, parse: Callable[[], _Call]
+) -> tuple[_Call, PreparedRequest]:
+    """It awaits nothing, so that a big request can run in a thread."""
+    call = parse()
+    order = render(gateway, visit, call.request)
+    order.check_fit()
+    order.hash_blocks()
+    return call, order
 
 
 def render(gateway: Gateway, visit: RequestContext, request: Request) -> PreparedRequest:
     started_s = visit.now_s()
     request.repairs += visit.body_repairs
     order = prepare_request(request, visit.tenant, gateway.catalog)
-    record, mode = visit.record, order.prompts[0].mode
-    record.render_s = visit.now_s() - started_s
-    record.model, record.prompt_mode, record.prompt_tokens = order.pool.name, mode.value, order.billed_tokens
-    record.repairs = Counter(repairs) if (repairs := request.repairs + order.prompts[0].repairs) else {}
-    visit.reply_headers["x-warmroute-prompt-mode"] = mode.value
-    visit.reply_headers["x-warmroute-render-version"] = order.pool.renderer.render_version
+    pool, prompt = order.pool, order.prompts[0]
+    visit.note_model(pool.name, order.adapter, prompt.mode, request.repairs + prompt.repairs)
+    visit.note_rendering(pool.renderer.render_version, order.billed_tokens, visit.now_s() - started_s)
     return order
 
 
@@ -80,41 +123,18 @@ async def generate(
 ) -> tuple[Usage, list[bytes]]:
     """Run every prompt, within the tenant's quota. Without a delivery the workers' bodies come back."""
     generations = [Generation(visit, order, position, delivery) for position in range(len(order.prompts))]
-    ticket = gateway.quotas.admit(order.tenant, order.billed_tokens, visit.now_s())
-    gateway.replication.changed()
-    try:
-        work = generations[0].run() if len(generations) == 1 else _run_together(generations)
-        usage = await gateway.drain.within(work)
-        visit.record.prompt_tokens = usage.prompt_tokens
-        return usage, [generation.body for generation in generations]
-    finally:
-        visit.record.completion_tokens = sum(generation.output_tokens for generation in generations)
-        ran = any(generation.has_run for generation in generations)
-        unforeseen_tokens = visit.record.prompt_tokens - order.billed_tokens  # only a worker can count media
-        ticket.close(visit.record.completion_tokens + unforeseen_tokens, visit.now_s(), ran=ran)
-        gateway.replication.changed()
-
-
-async def _run_together(generations: list[Generation]) -> Usage:
-    waiting, usages = iter(generations), []
-
-    async def run_some() -> None:
-        for generation in waiting:
-            usages.append(await generation.run())
-
-    try:
-        async with asyncio.TaskGroup() as group:
-            for _ in generations[:_PROMPTS_AT_ONCE]:
-                group.create_task(run_some())
-    except* RequestError as errors:
-        raise errors.exceptions[0] from None
-    cached = [usage.cached_tokens for usage in usages if usage.cached_tokens is not None]
-    return Usage(
-        prompt_tokens=sum(usage.prompt_tokens for usage in usages),
-        completion_tokens=sum(usage.completion_tokens for usage in usages),
-        cached_tokens=sum(cached) if cached else None,
-        system_fingerprint=usages[0].system_fingerprint,
-    )
+    with admitted(gateway, visit) as bill:
+        bill.charge_prompt(order.billed_tokens)
+        try:
+            work = generations[0].run() if len(generations) == 1 else run_together(generations)
+            usage = await gateway.drain.within(work)
+        finally:
+            visit.note_work(
+                sum(generation.charged_prompt_tokens for generation in generations),
+                sum(generation.output_tokens for generation in generations),
+            )
+        visit.note_usage(usage)
+    return usage, [generation.body for generation in generations]
 
 
 def _reply_context(visit: RequestContext, order: PreparedRequest) -> ReplyContext:

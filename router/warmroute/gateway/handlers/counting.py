@@ -12,10 +12,6 @@ from warmroute.gateway.state import Gateway
 from warmroute.request import JsonObject, PromptMode
 
 
-class _Echo(msgspec.Struct):
-    prompt_token_ids: list[int]
-
-
 async def count_tokens(gateway: Gateway, visit: RequestContext, order: PreparedRequest) -> int:
     if order.prompts[0].mode is PromptMode.IDS:
         return order.billed_tokens
@@ -31,11 +27,13 @@ async def count_tokens(gateway: Gateway, visit: RequestContext, order: PreparedR
 async def executed_ids(gateway: Gateway, visit: RequestContext, order: PreparedRequest) -> Sequence[int]:
     if order.prompts[0].mode is PromptMode.IDS:
         return order.prompts[0].ids
-    _, (body,) = await generate(gateway, visit, _for_one_token(order, {"return_token_ids": True}), None)
-    try:
-        return msgspec.json.decode(body, type=_Echo).prompt_token_ids
-    except msgspec.DecodeError:
-        raise RequestError("The worker did not return its prompt's ids.", Fault.WORKER_FAILED) from None
+    engine = order.pool.fleet.engine
+    if (options := engine.prompt_id_options()) is None:
+        raise RequestError("The workers render this request themselves, and cannot tell its ids.")
+    _, (body,) = await generate(gateway, visit, _for_one_token(order, options), None)
+    if (ids := engine.read_prompt_ids(body)) is None:
+        raise RequestError("The worker did not return its prompt's ids.", Fault.WORKER_FAILED)
+    return ids
 
 
 def _for_one_token(order: PreparedRequest, options: JsonObject) -> PreparedRequest:

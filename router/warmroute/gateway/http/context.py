@@ -1,21 +1,28 @@
-"""One client request while it is open."""
+"""One client request while it is open. All that its record and its reply's headers say is written here."""
 
 import logging
 import os
 import re
 import time
+from collections import Counter
+from urllib.parse import quote
 
 from aiohttp import web
 
 from warmroute.errors import Fault, RequestError, without_frames
-from warmroute.gateway.http.record import Candidate, Record
+from warmroute.gateway.http.record import Candidate, Failure, Record
 from warmroute.gateway.http.render_threads import UNBOUNDED_BYTES
-from warmroute.request import Prompt
+from warmroute.reply import Usage
+from warmroute.request import Prompt, PromptMode
+from warmroute.routing.misses import Miss
 from warmroute.routing.scheduler import Lease
 from warmroute.tenants.access import Tenant
+from warmroute.tenants.billing import Bill
 
 _log = logging.getLogger(__name__)
 
+HUNG_UP_STATUS = 499  # nginx's, for logs and metrics only
+_LONGEST_PARAM = 120
 _SAFE_REQUEST_ID = re.compile(r"[\w.:=+-]{1,128}", re.ASCII)
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
 
@@ -28,6 +35,7 @@ class RequestContext:
         self.http = http
         self.path_id = path_id
         self.started_s = self.now_s()
+        self.bill: Bill | None = None  # set once it is admitted
         self.body_bytes = 0
         self.body_repairs: list[str] = []
         self.may_be_slow = False  # at any size: a client's template, or a model's own code
@@ -49,6 +57,20 @@ class RequestContext:
         """The size that chooses the request's lane."""
         return UNBOUNDED_BYTES if self.may_be_slow else self.body_bytes
 
+    def note_tenant(self, tenant: Tenant) -> None:
+        self.tenant, self.record.tenant = tenant, tenant.name
+
+    def note_model(self, model: str, adapter: str | None, mode: PromptMode, repairs: list[str]) -> None:
+        record = self.record
+        record.model, record.prompt_mode = model, mode.value
+        record.repairs = Counter(repairs) if repairs else {}
+        self.reply_headers["x-warmroute-model"] = quote(adapter or model, safe="/:@+")
+        self.reply_headers["x-warmroute-prompt-mode"] = mode.value
+
+    def note_rendering(self, render_version: str, prompt_tokens: int, render_s: float) -> None:
+        self.record.prompt_tokens, self.record.render_s = prompt_tokens, render_s
+        self.reply_headers["x-warmroute-render-version"] = render_version
+
     def note_placement(self, lease: Lease, prompt: Prompt) -> None:
         record, worker = self.record, lease.target.worker
         predicted_tokens = min(lease.predicted_cached_tokens, prompt.billed_tokens())
@@ -65,6 +87,31 @@ class RequestContext:
         if self.record.first_token_s is None:
             self.record.first_token_s = self.elapsed_s()
 
+    def note_worker_failure(self, url: str, kind: str, reason: str) -> None:
+        self.record.failures.append(Failure(url, kind, reason))
+
+    def note_continuation(self) -> None:
+        self.record.continuations += 1
+
+    def note_cache_use(self, predicted_tokens: int, cached_tokens: int, miss: Miss) -> None:
+        self.record.add_cache_use(predicted_tokens, cached_tokens, miss)
+
+    def note_work(self, prompt_tokens: int, completion_tokens: int) -> None:
+        """What workers did for it, however it ends."""
+        self.record.charged_prompt_tokens, self.record.completion_tokens = prompt_tokens, completion_tokens
+
+    def note_usage(self, usage: Usage) -> None:
+        self.record.prompt_tokens = usage.prompt_tokens
+
+    def note_status(self, status: int) -> None:
+        self.record.status = status
+
+    def note_hang_up(self) -> None:
+        self.record.status, self.record.outcome = HUNG_UP_STATUS, "hung_up"
+
+    def note_end(self) -> None:
+        self.record.duration_s = self.elapsed_s()
+
     def note_failure(self, exception: Exception) -> RequestError:
         """What the client is told of an exception."""
         if isinstance(exception, RequestError):
@@ -72,7 +119,8 @@ class RequestContext:
         else:
             _log.error("request %s hit a bug in the router", self.record.id, exc_info=exception)
             error = RequestError(f"The router failed on request {self.record.id}.", Fault.INTERNAL)
-        self.record.outcome = error.fault.value
+        self.record.outcome, self.record.reason = error.fault.value, error.reason
+        self.record.param = error.param and error.param[:_LONGEST_PARAM]
         return error
 
 

@@ -10,21 +10,6 @@ from warmroute.fleet.exchange import Events
 from warmroute.gateway.inference.prepared import PreparedRequest
 from warmroute.request import Conversation, Request
 
-# With these a worker keeps state that a prompt cannot carry, or the reply is more than its text.
-_STATEFUL_OPTIONS = (
-    "structured_outputs",
-    "guided_json",
-    "guided_regex",
-    "guided_choice",
-    "guided_grammar",
-    "structural_tag",
-    "bad_words",
-    "logits_processors",
-    "echo",
-    "return_token_ids",
-    "return_tokens_as_token_ids",
-)
-
 
 class Received:
     """The text of choice 0 that has gone to the client."""
@@ -74,7 +59,7 @@ def obstacle(order: PreparedRequest, received: Received) -> str | None:
         return "its output follows a grammar"
     if options.get("logprobs") is not None and options["logprobs"] is not False:
         return "it has logprobs"
-    if name := next((name for name in _STATEFUL_OPTIONS if options.get(name)), None):
+    if name := order.pool.fleet.engine.stateful_option(options):
         return f"it has {name}"
     if _ends_inside_a_stop("".join(received.content or received.reasoning), options.get("stop") or []):
         return "it may have broken inside a stop string"

@@ -1,5 +1,9 @@
 """A reply on its way to the client: a stream as it comes, or the same events folded into one body."""
 
+from collections.abc import Callable
+from functools import partial
+from typing import Protocol
+
 from aiohttp import web
 
 from warmroute.api.dialect import Call, ReplyContext
@@ -11,18 +15,39 @@ from warmroute.reply import Usage
 from warmroute.settings import ServerSettings
 
 
+class Stream(Protocol):
+    """Where a stream's bytes go. `EventStream` is the one for HTTP."""
+
+    is_open: bool
+
+    def open(self) -> None: ...
+    def write(self, data: bytes) -> None: ...
+    async def end(self, data: bytes) -> web.StreamResponse: ...
+    def close(self) -> None: ...
+
+
+# It is given the makers of the stream's first bytes and of a keep-alive.
+OpenStream = Callable[[Callable[[], bytes], Callable[[], bytes]], Stream]
+
+
 class Delivery:
     def __init__(
-        self, visit: RequestContext, call: Call, context: ReplyContext, settings: ServerSettings
+        self,
+        visit: RequestContext,
+        call: Call,
+        context: ReplyContext,
+        settings: ServerSettings,
+        open_stream: OpenStream | None = None,
     ) -> None:
         self._visit = visit
         self._call = call
         self._context = context
         self._settings = settings
         self._encoder = call.encoder(context)
-        self._stream: EventStream | None = None
+        self._stream: Stream | None = None
         if call.request.stream:
-            self._stream = EventStream(visit, settings, self._encoder.start, self._encoder.keep_alive)
+            open_stream = open_stream or partial(EventStream, visit, settings)
+            self._stream = open_stream(self._encoder.start, self._encoder.keep_alive)
         else:
             self._encoder.start()
 

@@ -1,11 +1,11 @@
 """One prompt's way through the fleet: lease a worker, relay its reply, and go elsewhere if it fails."""
 
+import asyncio
 from functools import partial
 
 from warmroute.errors import Fault, RequestError, without_frames
 from warmroute.fleet.client.failures import FailureKind, WorkerError
 from warmroute.gateway.http.context import RequestContext
-from warmroute.gateway.http.record import Failure
 from warmroute.gateway.inference.attempt import Attempt
 from warmroute.gateway.inference.continuation import Received, obstacle
 from warmroute.gateway.inference.delivery import Delivery
@@ -17,6 +17,7 @@ from warmroute.routing.misses import Sighting
 from warmroute.routing.scheduler import Lease
 
 _MAX_BROKEN_WORKERS = 2  # a request that two workers fail on may be what breaks them
+_PROMPTS_AT_ONCE = 32  # of one request's list, so that it cannot fill the queue by itself
 _HARMFUL = (FailureKind.BROKEN, FailureKind.WRONG_PROMPT)
 
 
@@ -29,7 +30,7 @@ class Generation:
         self._visit = visit
         self._order = order
         self._position = position
-        self._passage = StreamBuffer(delivery, order, position) if delivery else None
+        self._buffer = StreamBuffer(delivery, order, position) if delivery else None
         self._prompt = self._original = order.prompts[position]
         self._attempts: list[Attempt] = []
         self._failures: dict[str, WorkerError] = {}
@@ -57,10 +58,16 @@ class Generation:
 
     @property
     def output_tokens(self) -> int:
-        """Until the usage comes, each event counts as one."""
-        return (
-            self._usage.completion_tokens if self._usage else sum(each.event_count for each in self._attempts)
-        )
+        if self._usage:
+            return self._usage.completion_tokens
+        return sum(attempt.output_tokens for attempt in self._attempts)
+
+    @property
+    def charged_prompt_tokens(self) -> int:
+        """A prompt that reached a worker counts, whether or not its client waited for the answer."""
+        if self._usage:
+            return self._usage.prompt_tokens  # only a worker can count media
+        return self._original.billed_tokens() * any(attempt.has_reached_worker for attempt in self._attempts)
 
     @property
     def _generated_tokens(self) -> int:
@@ -69,7 +76,9 @@ class Generation:
 
     async def _acquire(self) -> Lease:
         order, pool = self._order, self._order.pool
-        only = pool.suspects.workers_for(order.request, self._original, self._visit.now_s())
+        only = pool.suspects.workers_for(
+            order.request, self._original, self._visit.now_s(), order.tenant.name
+        )
         max_tokens, _ = order.token_cap(self._prompt, self._generated_tokens)
         try:
             return await pool.acquire(order.job(self._prompt, max_tokens, set(self._failures), only))
@@ -80,7 +89,7 @@ class Generation:
 
     def _begin(self, lease: Lease) -> Attempt:
         order = self._order
-        self._attempts.append(Attempt(self._visit, order, lease, self._passage))
+        self._attempts.append(Attempt(self._visit, order, lease, self._buffer))
         if self._position == 0:
             self._visit.note_placement(lease, self._original)
         if self._sighting is None and order.reads_cache:
@@ -93,15 +102,17 @@ class Generation:
         """Make ready for another worker, or raise what the client is told."""
         order = self._order
         self._failures[url] = without_frames(error)
-        self._visit.record.failures.append(Failure(url, error.kind.value, error.reason))
+        self._visit.note_worker_failure(url, error.kind.value, error.reason)
         broken = frozenset(url for url, each in self._failures.items() if each.kind in _HARMFUL)
         if len(broken) >= _MAX_BROKEN_WORKERS:
-            order.pool.suspects.confine(order.request, self._original, broken, self._visit.now_s())
+            order.pool.suspects.confine(
+                order.request, self._original, broken, self._visit.now_s(), order.tenant.name
+            )
             raise self._failed("It is not tried on more workers, in case it is what breaks them.")
-        if self._passage and (received := self._passage.rewind()):
+        if self._buffer and (received := self._buffer.rewind()):
             self._prompt = self._resumed_prompt(received, error)
-            self._passage.resume()
-            self._visit.record.continuations += 1
+            self._buffer.resume()
+            self._visit.note_continuation()
 
     def _resumed_prompt(self, received: Received, error: WorkerError) -> Prompt:
         order = self._order
@@ -117,18 +128,16 @@ class Generation:
         raise self._failed(f"The stream cannot go on elsewhere, because {why_not}.")
 
     def _conclude(self, lease: Lease, usage: WorkerUsage) -> Usage:
-        if self._passage:
-            self._passage.flush()
-        for url, error in self._failures.items():
-            worker = self._order.pool.fleet.workers.get(url)
-            if worker and error.kind in (FailureKind.BROKEN, FailureKind.UNREACHABLE):
-                worker.note_served_elsewhere(error.judgement)
+        if self._buffer:
+            self._buffer.flush()
+        for attempt in self._attempts[:-1]:
+            attempt.note_served_elsewhere()
         self._usage = billed = self._billed(usage)
         if self._sighting and billed.cached_tokens is not None:
             starts = partial(self._order.message_starts, self._original)
             miss = self._sighting.explain(lease, billed.prompt_tokens, billed.cached_tokens, starts)
             predicted_tokens = min(lease.predicted_cached_tokens, billed.prompt_tokens)
-            self._visit.record.add_cache_use(predicted_tokens, billed.cached_tokens, miss)
+            self._visit.note_cache_use(predicted_tokens, billed.cached_tokens, miss)
         return billed
 
     def _billed(self, usage: WorkerUsage) -> Usage:
@@ -161,3 +170,26 @@ class Generation:
     def _failed(self, consequence: str, fault: Fault = Fault.WORKER_FAILED) -> RequestError:
         causes = " ".join(f"Worker {url} failed: {error.reason}." for url, error in self._failures.items())
         return RequestError(f"{causes} {consequence}", fault)
+
+
+async def run_together(generations: list[Generation]) -> Usage:
+    """The prompts of one request, and the sum of their usage."""
+    waiting, usages = iter(generations), []
+
+    async def run_some() -> None:
+        for generation in waiting:
+            usages.append(await generation.run())
+
+    try:
+        async with asyncio.TaskGroup() as group:
+            for _ in generations[:_PROMPTS_AT_ONCE]:
+                group.create_task(run_some())
+    except* RequestError as errors:
+        raise errors.exceptions[0] from None
+    cached = [usage.cached_tokens for usage in usages if usage.cached_tokens is not None]
+    return Usage(
+        prompt_tokens=sum(usage.prompt_tokens for usage in usages),
+        completion_tokens=sum(usage.completion_tokens for usage in usages),
+        cached_tokens=sum(cached) if cached else None,
+        system_fingerprint=usages[0].system_fingerprint,
+    )

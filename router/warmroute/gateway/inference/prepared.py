@@ -3,19 +3,14 @@
 import msgspec
 
 from warmroute.errors import ContextOverflowError, RequestError
+from warmroute.fleet.engines.call import Ask
 from warmroute.gateway.models.catalog import Catalog
 from warmroute.gateway.models.pool import Pool
 from warmroute.prompt.chat import refuse_repairs
 from warmroute.request import Conversation, JsonObject, Prompt, PromptMode, Request, WorkerRoute
-from warmroute.routing.cache.keys import TokenPrefix, root_key
+from warmroute.routing.cache.keys import TokenPrefix
 from warmroute.routing.scheduler import Job
 from warmroute.tenants.access import Tenant
-
-_ID_FIELDS = {
-    WorkerRoute.CHAT: (b',"kv_transfer_params":{"prompt_token_ids":', b"}}"),
-    WorkerRoute.COMPLETIONS: (b',"prompt":', b"}"),
-    WorkerRoute.EMBEDDINGS: (b',"input":', b"}"),
-}
 
 
 class PreparedRequest(msgspec.Struct, kw_only=True):
@@ -73,53 +68,39 @@ class PreparedRequest(msgspec.Struct, kw_only=True):
 
     def hash_blocks(self) -> None:
         """Do now, in the thread that rendered, what the scheduler would do on the event loop."""
-        self.first_prefix = self._prefix(self.prompts[0])
-        for target in self.pool.scheduler.targets[:1]:
-            self.first_prefix.keys(target.index.block_tokens)
+        self.first_prefix = self.pool.prefix(self.prompts[0], self.adapter, self.salt)
 
     def job(
         self, prompt: Prompt, max_tokens: int | None, excluded: set[str], only: frozenset[str] | None
     ) -> Job:
-        if self.adapter is not None:
-            holders = self.pool.fleet.adapters.get(self.adapter, frozenset())
-            only = holders if only is None else holders & only
+        prefix = self.first_prefix if prompt is self.prompts[0] else None
         return Job(
-            prefix=(prompt is self.prompts[0] and self.first_prefix) or self._prefix(prompt),
+            prefix=prefix or self.pool.prefix(prompt, self.adapter, self.salt),
             max_tokens=max_tokens,
             choice_count=self.request.choice_count,
             priority=self.tenant.priority_for(self.request.priority),
             tenant=self.tenant.name,
             excluded=excluded,
-            allowed=only,
+            allowed=self.pool.workers_with(self.adapter, only),
+        )
+
+    def ask(self, prompt: Prompt, model_name: str, generated_tokens: int, request_id: str = "") -> Ask:
+        """What a worker's engine needs to write its request."""
+        return Ask(
+            request=self.request,
+            prompt=prompt,
+            model_name=model_name,
+            request_id=request_id,
+            render_version=self.pool.renderer.render_version,
+            adapter=self.adapter,
+            max_tokens=self.token_cap(prompt, generated_tokens)[0],
+            generated_tokens=generated_tokens,
+            salt=self.salt,
+            stop_ids=self.pool.renderer.stop_ids,
         )
 
     def worker_body(self, prompt: Prompt, model_name: str, generated_tokens: int) -> list[bytes]:
-        """The worker's request, in pieces so that the ids are never copied."""
-        request = self.request
-        body = {**request.options, **prompt.worker_fields, "model": self.adapter or model_name}
-        if (max_tokens := self.token_cap(prompt, generated_tokens)[0]) is not None:
-            body["max_tokens"] = max_tokens
-        if generated_tokens and body.get("min_tokens"):
-            body["min_tokens"] = max(body["min_tokens"] - generated_tokens, 0)
-        if self.salt:
-            body["cache_salt"] = self.salt
-        if request.choice_count > 1:
-            body["n"] = request.choice_count
-        if not request.unstreamable:
-            body["stream"] = True
-            body["stream_options"] = {"include_usage": True}
-        if request.route is not WorkerRoute.EMBEDDINGS and not body.get("ignore_eos"):
-            stop_ids = [*self.pool.renderer.stop_ids, *(body.get("stop_token_ids") or ())]
-            body["stop_token_ids"] = list(dict.fromkeys(stop_ids))
-        encoded = msgspec.json.encode(body)
-        if prompt.mode is PromptMode.WORKER:
-            return [encoded]
-        before, after = _ID_FIELDS[request.route]
-        return [encoded[:-1], before, prompt.ids_json, after]
-
-    def _prefix(self, prompt: Prompt) -> TokenPrefix:
-        root = root_key(self.pool.name, self.adapter, self.salt)
-        return self.pool.keys.prefix(root, prompt.ids, exact=prompt.mode is PromptMode.IDS)
+        return self.pool.fleet.engine.write(self.ask(prompt, model_name, generated_tokens)).body
 
 
 def prepare_request(request: Request, tenant: Tenant, catalog: Catalog) -> PreparedRequest:

@@ -7,12 +7,14 @@ from collections.abc import Callable
 from warmroute.cluster.replication import Replication
 from warmroute.errors import RequestError
 from warmroute.fleet.client.connection import ConnectionPool
+from warmroute.fleet.client.failures import FailureKind, WorkerError
 from warmroute.fleet.exchange import Events, Exchange
 from warmroute.fleet.fleet import Fleet
 from warmroute.fleet.worker import Worker
 from warmroute.gateway.models.quarantine import Quarantine
 from warmroute.prompt.renderer import Renderer
-from warmroute.routing.cache.keys import KeyCache
+from warmroute.request import Prompt, PromptMode
+from warmroute.routing.cache.keys import KeyCache, TokenPrefix, root_key
 from warmroute.routing.misses import MissAnalyst
 from warmroute.routing.scheduler import POLL_INTERVAL_S, Job, Lease, Scheduler
 from warmroute.settings import ModelSettings
@@ -37,6 +39,7 @@ class Pool:
         self._replication = replication
         self._connections: dict[str, ConnectionPool] = {}
         self._poll_timer: asyncio.TimerHandle | None = None
+        self._is_poll_due = False
 
     @property
     def context_tokens(self) -> int | None:
@@ -62,6 +65,27 @@ class Pool:
     async def close(self) -> None:
         await self.fleet.close()
         self._close_connections(keep=set())
+
+    def prefix(self, prompt: Prompt, adapter: str | None, salt: str | None) -> TokenPrefix:
+        """The prompt as routing knows it, with its blocks hashed. A thread may call it."""
+        root = root_key(self.name, adapter, salt)
+        prefix = self.keys.prefix(root, prompt.ids, exact=prompt.mode is PromptMode.IDS)
+        for target in self.scheduler.targets[:1]:
+            prefix.keys(target.index.block_tokens)
+        return prefix
+
+    def workers_with(self, adapter: str | None, among: frozenset[str] | None) -> frozenset[str] | None:
+        """None stands for all workers."""
+        if adapter is None:
+            return among
+        holders = self.fleet.adapters.get(adapter, frozenset())
+        return holders if among is None else holders & among
+
+    def worker_of(self, lease: Lease) -> Worker:
+        worker = self.fleet.workers.get(lease.target.worker)
+        if worker is None:
+            raise WorkerError(FailureKind.UNREACHABLE, "has left the fleet")
+        return worker
 
     def exchange(
         self, worker: Worker, choice_count: int, on_events: Callable[[Events], None] | None
@@ -90,6 +114,7 @@ class Pool:
 
     def poll(self) -> None:
         """Hand out what the scheduler has decided for the jobs that wait."""
+        self._is_poll_due = False
         if not self.scheduler.queue_length:
             return
         for job, decision in self.scheduler.poll(time.monotonic()):
@@ -116,8 +141,11 @@ class Pool:
         return decision
 
     def _load_fell(self) -> None:
+        """One poll serves all that ends in a turn of the loop, as when a crowd hangs up."""
         self._replication.changed()
-        self.poll()
+        if self.scheduler.queue_length and not self._is_poll_due:
+            self._is_poll_due = True
+            asyncio.get_running_loop().call_soon(self.poll)
 
     def _poll_later(self) -> None:
         if self._poll_timer is None and self.scheduler.queue_length:
@@ -129,6 +157,7 @@ class Pool:
 
     def _fleet_changed(self) -> None:
         self._close_connections(keep=set(self.fleet.workers))
+        self.suspects.forget_departed(self.fleet.workers.keys())
         self.poll()
 
     def _close_connections(self, keep: set[str]) -> None:

@@ -1,5 +1,7 @@
 """Requests that two workers have failed on. Clients resend them, and each resend could cost two more."""
 
+from collections.abc import Set
+
 import msgspec
 import xxhash
 
@@ -15,24 +17,36 @@ class Quarantine:
     def __init__(self) -> None:
         self._confined: dict[int, tuple[float, frozenset[str]]] = {}  # oldest first
 
-    def confine(self, request: Request, prompt: Prompt, workers: frozenset[str], now_s: float) -> None:
-        fingerprint = _fingerprint(request, prompt)
+    def confine(
+        self, request: Request, prompt: Prompt, workers: frozenset[str], now_s: float, tenant: str = ""
+    ) -> None:
+        fingerprint = _fingerprint(request, prompt, tenant)
         self._confined.pop(fingerprint, None)
         self._confined[fingerprint] = (now_s + _REMEMBER_S, workers)
         if len(self._confined) > _MAX_SUSPECTS:
             del self._confined[next(iter(self._confined))]
 
-    def workers_for(self, request: Request, prompt: Prompt, now_s: float) -> frozenset[str] | None:
+    def workers_for(
+        self, request: Request, prompt: Prompt, now_s: float, tenant: str = ""
+    ) -> frozenset[str] | None:
         while self._confined:
             oldest = next(iter(self._confined))
             if self._confined[oldest][0] > now_s:
-                entry = self._confined.get(_fingerprint(request, prompt))
+                entry = self._confined.get(_fingerprint(request, prompt, tenant))
                 return entry[1] if entry else None
             del self._confined[oldest]
         return None
 
+    def forget_departed(self, members: Set[str]) -> None:
+        """A suspect whose workers have all left the fleet could never be cleared."""
+        kept = self._confined.items()
+        self._confined = {
+            fingerprint: entry for fingerprint, entry in kept if not members.isdisjoint(entry[1])
+        }
 
-def _fingerprint(request: Request, prompt: Prompt) -> int:
+
+def _fingerprint(request: Request, prompt: Prompt, tenant: str) -> int:
     digest = xxhash.xxh3_64(prompt.ids.tobytes())
-    digest.update(msgspec.json.encode([request.options, prompt.worker_fields]))
+    asked = (request.model, request.cache_salt, request.max_tokens, request.choice_count, request.options)
+    digest.update(msgspec.json.encode([tenant, asked, prompt.worker_fields]))
     return digest.intdigest()
