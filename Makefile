@@ -3,10 +3,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: help run demo cluster test test-vllm test-install lint bench
+.PHONY: help run demo cluster test test-vllm test-install lint bench fuzz release-snapshot
 
 help:
-	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{printf "make %-13s %s\n", $$1, $$2}'
+	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{printf "make %-17s %s\n", $$1, $$2}'
 
 run: .venv/installed ## a router and two real vLLM workers, on 127.0.0.1:8000
 	exec $(BIN)/warmroute up $(ARGS)
@@ -35,6 +35,12 @@ lint: .venv/installed-dev ## style, types and the import rules
 
 bench: .venv/installed-dev ## the router's own cost beside smg and vllm-router, which it installs
 	$(BIN)/python -m tests.benchmarks.overhead $(ARGS)
+
+fuzz: .venv/installed-dev ## feeds the parsers that we wrote damaged input, 30 s each
+	$(BIN)/python -m tests.fuzz.run $(ARGS)
+
+release-snapshot: .venv/installed-dev ## records a commit's interface and stored data: ARGS=COMMIT
+	$(BIN)/python -m tests.promises.snapshot $(ARGS)
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' \

@@ -157,6 +157,9 @@ class ServerSettings(Struct, kw_only=True, forbid_unknown_fields=True):
     drain_timeout_s: Annotated[Seconds, _doc("How long open requests may take after SIGTERM.")] = 120.0
     keep_alive_interval_s: Annotated[Seconds, _doc("Silence after which a stream gets a keep-alive.")] = 15.0
     client_timeout_s: Annotated[Seconds, _doc("How long a client may stall, sending or reading.")] = 60.0
+    max_connections: Annotated[
+        Count, _doc("Client connections that one process keeps open; fewer if it has too few descriptors.")
+    ] = 16384
     max_body_mib: Annotated[Count, _doc("The largest request body, after decompression.")] = 64
     max_pending_mib: Annotated[Count, _doc("The bodies of all open requests, together.")] = 2048
     response_ttl_s: Annotated[Seconds, _doc("How long a stored response is kept.")] = 3600.0

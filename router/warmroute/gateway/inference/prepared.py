@@ -79,7 +79,7 @@ class PreparedRequest(msgspec.Struct, kw_only=True):
             max_tokens=max_tokens,
             choice_count=self.request.choice_count,
             priority=self.tenant.priority_for(self.request.priority),
-            tenant=self.tenant.name,
+            tenant=self.tenant.name if self.tenant.cache_scope else "",  # "": no tenant of its own
             excluded=excluded,
             allowed=self.pool.workers_with(self.adapter, only),
         )
