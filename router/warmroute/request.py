@@ -30,6 +30,8 @@ class Conversation(msgspec.Struct, kw_only=True):
     truncate_prompt_tokens: int | None = None
     truncation_side: str | None = None
     echo: bool = False  # the reply quotes the prompt, which vLLM does only if it renders it
+    allowed_tools: list[str] | None = None  # the names that may be called; the prompt lists all tools still
+    drops_old_turns: bool = False  # to fit the context, rather than be refused
 
 
 class PlainPrompts(msgspec.Struct, kw_only=True):
@@ -46,6 +48,17 @@ class WorkerRoute(enum.StrEnum):
     CHAT = "/v1/chat/completions"
     COMPLETIONS = "/v1/completions"
     EMBEDDINGS = "/v1/embeddings"
+    RERANK = "/v1/rerank"
+    SCORE = "/v1/score"
+
+    @property
+    def scores_pairs(self) -> bool:
+        """Only the worker knows how its model joins two texts, so it gets them as `options` hold them."""
+        return self in (WorkerRoute.RERANK, WorkerRoute.SCORE)
+
+    @property
+    def generates(self) -> bool:
+        return self in (WorkerRoute.CHAT, WorkerRoute.COMPLETIONS)
 
 
 class Request(msgspec.Struct, kw_only=True):
