@@ -34,11 +34,17 @@ _WORDING = {
     Fault.SLOW_SENDER: _Wording(408, _BAD_REQUEST, "request_timeout", "timeout_error"),
     Fault.TOO_LARGE: _Wording(413, _BAD_REQUEST, "request_too_large", "request_too_large"),
     Fault.RATE_LIMITED: _Wording(429, "rate_limit_error", "rate_limit_exceeded", "rate_limit_error"),
+    Fault.BUDGET_SPENT: _Wording(402, "insufficient_quota", "insufficient_quota", "billing_error"),
     # Not `server_is_overloaded`, which Codex takes as final.
     Fault.OVERLOADED: _Wording(503, "server_error", "overloaded", "overloaded_error"),
     Fault.UNAVAILABLE: _Wording(503, "server_error", "unavailable", "api_error"),
     Fault.WORKER_FAILED: _Wording(502, "server_error", "worker_failed", "api_error"),
     Fault.INTERNAL: _Wording(500, "server_error", "internal_error", "api_error"),
+}
+_FAILED_RESPONSE_CODES = {
+    Fault.CONTEXT_OVERFLOW: "context_length_exceeded",
+    Fault.INVALID: "invalid_prompt",
+    Fault.BUDGET_SPENT: "insufficient_quota",
 }
 
 
@@ -88,13 +94,14 @@ def failed_response_error(error: RequestError) -> JsonObject:
     if error.fault in _WORTH_WAITING_FOR:
         message = f"{error.message} Please try again in {_wait_s(error)}s."
         return {"code": "rate_limit_exceeded", "message": message}
-    codes = {Fault.CONTEXT_OVERFLOW: "context_length_exceeded", Fault.INVALID: "invalid_prompt"}
-    return {"code": codes.get(error.fault, "server_error"), "message": error.message}
+    return {"code": _FAILED_RESPONSE_CODES.get(error.fault, "server_error"), "message": error.message}
 
 
 def _reply(status: int, error: RequestError, body: JsonObject, request_id: str) -> ErrorReply:
     headers = {"Content-Type": "application/json", "x-request-id": request_id}
-    if error.fault in _WORTH_WAITING_FOR or error.retry_after_s is not None:
+    if error.fault is Fault.BUDGET_SPENT:
+        headers["x-should-retry"] = "false"
+    elif error.fault in _WORTH_WAITING_FOR or error.retry_after_s is not None:
         headers["Retry-After"] = str(_wait_s(error))
     if error.fault is Fault.UNAUTHENTICATED:
         headers["WWW-Authenticate"] = "Bearer"

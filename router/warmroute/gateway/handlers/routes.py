@@ -1,6 +1,7 @@
 """The routes that clients use. Each one names its dialect and leaves the work to the pipeline."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import msgspec
 from aiohttp import web
@@ -16,8 +17,9 @@ from warmroute.gateway.handlers.counting import count_tokens, executed_ids
 from warmroute.gateway.http.context import RequestContext
 from warmroute.gateway.http.render_threads import opening_of
 from warmroute.gateway.http.streaming import send_whole
+from warmroute.gateway.inference.prepared import PreparedRequest
 from warmroute.gateway.state import Gateway
-from warmroute.request import JsonObject, PlainPrompts
+from warmroute.request import JsonObject, PlainPrompts, Request
 
 
 async def chat_completions(gateway: Gateway, visit: RequestContext) -> web.StreamResponse:
@@ -37,25 +39,23 @@ async def create_message(gateway: Gateway, visit: RequestContext) -> web.StreamR
 
 
 async def count_message_tokens(gateway: Gateway, visit: RequestContext) -> web.StreamResponse:
-    body = await read_json(gateway, visit)
-    order = await gateway.lanes.run(
-        visit.work_bytes, lambda: pipeline.render(gateway, visit, messages.parse_count(body))
-    )
-    return await send_json(gateway, visit, messages.count_reply(await count_tokens(gateway, visit, order)))
+    with pipeline.admitted(gateway, visit, counting=True):
+        order = await _rendered(
+            gateway, visit, partial(messages.parse_count, await read_json(gateway, visit))
+        )
+        input_tokens = await count_tokens(gateway, visit, order)
+    return await send_json(gateway, visit, messages.count_reply(input_tokens))
 
 
 async def create_response(gateway: Gateway, visit: RequestContext) -> web.StreamResponse:
-    body, history = await read_json(gateway, visit), []
-    if previous_id := responses.previous_response_id(body):
-        record = await _stored_response(gateway, visit, previous_id, param="previous_response_id")
-        gateway.intake.hold(visit, len(record))
-        history = responses.history_of(record)
-
-    async def keep(call: responses.ResponseCall) -> None:
-        if call.store:
-            await gateway.replication.store.put(visit.tenant.name, call.response_id, call.record())
-
-    return await pipeline.answer(gateway, visit, lambda: responses.parse(body, history), keep)
+    with pipeline.admitted(gateway, visit):
+        body, history = await read_json(gateway, visit), []
+        if previous_id := responses.previous_response_id(body):
+            record = await _stored_response(gateway, visit, previous_id, param="previous_response_id")
+            gateway.intake.hold(visit, len(record))
+            history = responses.history_of(record)
+        result = await pipeline.run(gateway, visit, partial(responses.parse, body, history))
+    return await pipeline.send(gateway, visit, result)
 
 
 async def get_response(gateway: Gateway, visit: RequestContext) -> web.StreamResponse:
@@ -81,31 +81,20 @@ async def get_model(gateway: Gateway, visit: RequestContext) -> web.StreamRespon
 
 
 async def tokenize_prompt(gateway: Gateway, visit: RequestContext) -> web.StreamResponse:
-    body = await read_json(gateway, visit)
-    order = await gateway.lanes.run(
-        visit.work_bytes, lambda: pipeline.render(gateway, visit, tokenize.parse_tokenize(body))
-    )
-    wants_texts = order.request.options.pop("return_token_strs")
-    ids = await executed_ids(gateway, visit, order)
-
-    def write() -> bytes:
-        vocabulary = order.pool.renderer.checkpoint.vocabulary
-        texts = [vocabulary.token_text(token_id) for token_id in ids] if wants_texts else None
-        return tokenize.tokenize_reply(ids, order.pool.context_tokens, texts)
-
-    return await send_json(gateway, visit, await gateway.lanes.run(visit.work_bytes, write))
+    with pipeline.admitted(gateway, visit, counting=True):
+        body = await read_json(gateway, visit)
+        order = await _rendered(gateway, visit, partial(tokenize.parse_tokenize, body))
+        wants_texts = order.request.options.pop("return_token_strs")
+        ids = await executed_ids(gateway, visit, order)
+        reply = await gateway.lanes.run(visit.work_bytes, partial(_tokenized, order, ids, wants_texts))
+    return await send_json(gateway, visit, reply)
 
 
 async def detokenize_ids(gateway: Gateway, visit: RequestContext) -> web.StreamResponse:
-    asked = tokenize.parse_detokenize(await read_json(gateway, visit))
-    renderer = gateway.catalog.find(asked.model, visit.tenant)[0].renderer
-
-    def write() -> bytes:
-        if asked.tokens:
-            renderer.render_plain(PlainPrompts(prompts=[asked.tokens]))  # refuses ids outside the vocabulary
-        return tokenize.detokenize_reply(renderer.checkpoint.vocabulary.decode(asked.tokens))
-
-    return await send_json(gateway, visit, await gateway.lanes.run(visit.work_bytes, write))
+    with pipeline.admitted(gateway, visit, counting=True):
+        body = await read_json(gateway, visit)
+        reply = await gateway.lanes.run(visit.work_bytes, partial(_detokenized, gateway, visit, body))
+    return await send_json(gateway, visit, reply)
 
 
 async def read_json(gateway: Gateway, visit: RequestContext) -> JsonObject:
@@ -127,8 +116,27 @@ async def send_json(gateway: Gateway, visit: RequestContext, value: object) -> w
 async def _answer(
     gateway: Gateway, visit: RequestContext, parse: Callable[[JsonObject], Call]
 ) -> web.StreamResponse:
-    body = await read_json(gateway, visit)
-    return await pipeline.answer(gateway, visit, lambda: parse(body))
+    with pipeline.admitted(gateway, visit):
+        result = await pipeline.run(gateway, visit, partial(parse, await read_json(gateway, visit)))
+    return await pipeline.send(gateway, visit, result)
+
+
+async def _rendered(gateway: Gateway, visit: RequestContext, parse: Callable[[], Request]) -> PreparedRequest:
+    return await gateway.lanes.run(visit.work_bytes, lambda: pipeline.render(gateway, visit, parse()))
+
+
+def _tokenized(order: PreparedRequest, ids: Sequence[int], wants_texts: bool) -> bytes:
+    vocabulary = order.pool.renderer.checkpoint.vocabulary
+    texts = [vocabulary.token_text(token_id) for token_id in ids] if wants_texts else None
+    return tokenize.tokenize_reply(ids, order.pool.context_tokens, texts)
+
+
+def _detokenized(gateway: Gateway, visit: RequestContext, body: JsonObject) -> bytes:
+    asked = tokenize.parse_detokenize(body)
+    renderer = gateway.catalog.find(asked.model, visit.tenant)[0].renderer
+    if asked.tokens:
+        renderer.render_plain(PlainPrompts(prompts=[asked.tokens]))  # refuses ids outside the vocabulary
+    return tokenize.detokenize_reply(renderer.checkpoint.vocabulary.decode(asked.tokens))
 
 
 def _model_entry(gateway: Gateway, visit: RequestContext, name: str) -> JsonObject:
