@@ -1,11 +1,12 @@
 """Virtual time, and an engine that runs in it."""
 
+from collections import deque
 from collections.abc import Callable
 from heapq import heappop, heappush
 from itertools import count
 from typing import Any
 
-from warmroute_workers.sim.engine import Engine, EngineRequest, Step
+from warmroute_workers.sim.engine import Engine, EngineRequest, Load, Step
 
 # From the router to an idle engine's first step.
 _WAKE_S = 0.002
@@ -36,14 +37,60 @@ class VirtualWorker:
         self._number = number
         self._clock = clock
         self._on_step = on_step
-        self._arrivals: list[EngineRequest] = []
+        self._arrivals: list[tuple[Callable[[Any], None], Any]] = []
         self._active = False
         self._run_started_at = 0.0
         self._run_steps = 0
         self._run_number = 0
+        self._pulls: deque[tuple[EngineRequest, VirtualWorker]] = deque()  # the first is under way
+        self._hand_overs: dict[EngineRequest, tuple[VirtualWorker, EngineRequest]] = {}
 
-    def add(self, request: EngineRequest) -> None:
-        self._arrivals.append(request)
+    def add(
+        self,
+        request: EngineRequest,
+        *,
+        pull_from: "VirtualWorker | None" = None,
+        hand_over: "tuple[VirtualWorker, EngineRequest] | None" = None,
+    ) -> None:
+        """`hand_over` names a finished prefill leg, whose blocks are freed once they are copied."""
+        if hand_over:
+            request.handed_over = True
+            self._hand_overs[request] = hand_over
+        if pull_from is None:
+            self._between_steps(self.engine.add, request)
+            return
+        self._pulls.append((request, pull_from))
+        if len(self._pulls) == 1:
+            self._start_pull()
+
+    def release(self, request: EngineRequest) -> None:
+        """Frees the blocks of a finished prefill leg."""
+        self._between_steps(self.engine.release, request)
+
+    def _start_pull(self) -> None:
+        """One pull at a time, so that requests with a common prefix fetch it once."""
+        engine, (request, source) = self.engine, self._pulls[0]
+        first = engine.local_blocks(request)
+        wanted = request.block_hashes[first : request.prompt_tokens // engine.block_tokens]
+        count = source.engine.tier.count(wanted) if source.engine.tier else 0
+        duration_s = count * engine.block_tokens * engine.times.peer_token_s
+        self._clock.at(self._clock.now + duration_s, self._end_pull, (first, count))
+
+    def _end_pull(self, blocks: tuple[int, int]) -> None:
+        request, _ = self._pulls.popleft()
+        self.engine.receive(request, *blocks)
+        self._between_steps(self.engine.add, request)
+        if self._pulls:
+            self._start_pull()
+
+    def _end_load(self, load: Load) -> None:
+        self._between_steps(self.engine.finish_load, load)
+        if hand_over := self._hand_overs.pop(load.request, None):
+            prefill_worker, prefill_request = hand_over
+            prefill_worker.release(prefill_request)
+
+    def _between_steps(self, action: Callable[[Any], None], argument: Any) -> None:
+        self._arrivals.append((action, argument))
         if not self._active:
             self._active = True
             self._clock.at(self._clock.now + _WAKE_S, self._go_on)
@@ -52,14 +99,16 @@ class VirtualWorker:
 
     def _go_on(self, _: None = None) -> None:
         engine = self.engine
-        for request in self._arrivals:
-            engine.add(request)
+        for action, argument in self._arrivals:
+            action(argument)
         self._arrivals.clear()
         if steps := engine.quiet_steps():
             self._run_started_at = self._clock.now
             self._plan_run(steps)
         elif engine.busy:
             step = engine.step()
+            if step.load:
+                self._clock.at(self._clock.now + step.load.duration_s, self._end_load, step.load)
             self._clock.at(self._clock.now + step.duration_s, self._end_step, step)
         else:
             self._active = False

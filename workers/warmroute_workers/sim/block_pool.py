@@ -21,7 +21,17 @@ class Cleared(Struct):
     pass
 
 
-CacheEvent = Stored | Removed | Cleared
+class TierStored(Struct):
+    request: Any
+    first_block: int
+    hashes: Sequence[int]
+
+
+class TierRemoved(Struct):
+    hashes: list[int]
+
+
+CacheEvent = Stored | Removed | Cleared | TierStored | TierRemoved
 
 
 class Block(Struct, eq=False, gc=False):

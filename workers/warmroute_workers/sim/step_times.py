@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 _Seconds = Annotated[float, Meta(ge=0)]
 # Up to this many tokens a step is bound by reading the weights, so each token adds little.
 _MEMORY_BOUND_TOKENS = 256
+KV_TOKEN_BYTES = 131_072  # of Llama-3.1-8B in BF16
 
 
 class StepTimes(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -17,6 +18,8 @@ class StepTimes(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     token_s: _Seconds = 2e-5  # each further token
     context_token_s: _Seconds = 4.37e-8  # each token that a decoding request attends to
     token_pair_s: _Seconds = 7.9e-10  # each pair of tokens in prefill attention
+    tier_token_s: _Seconds = KV_TOKEN_BYTES / 25e9  # each token loaded from the CPU tier
+    peer_token_s: _Seconds = KV_TOKEN_BYTES / 20e9  # each token copied from another worker
 
     def duration_s(self, tokens: int, decode_context_tokens: float, prefill_pairs: float) -> float:
         early = min(tokens, _MEMORY_BOUND_TOKENS)
