@@ -11,7 +11,7 @@ from tests.support.shared import REPOSITORY
 from warmroute.routing.cache.events import decode_batch
 from warmroute.routing.cache.index import CacheIndex
 from warmroute.routing.cache.keys import KeyCache, root_key
-from warmroute_workers.sim.block_pool import Removed, Stored
+from warmroute_workers.sim.block_pool import Cleared, Removed, TierRemoved, TierStored
 from warmroute_workers.sim.engine import Engine, EngineRequest
 
 MODEL = "m"
@@ -45,10 +45,14 @@ def tell(index, *events, now=0.0):
 class Rig:
     """An engine and its index. Batches wait in `outbox` until they are delivered."""
 
-    def __init__(self, block_tokens, block_count, *, has_events=True, max_step_tokens=8192):
+    def __init__(self, block_tokens, block_count, *, has_events=True, max_step_tokens=8192, tier_blocks=0):
         self.engine = Engine(
-            block_tokens=block_tokens, block_count=block_count, max_step_tokens=max_step_tokens
+            block_tokens=block_tokens,
+            block_count=block_count,
+            max_step_tokens=max_step_tokens,
+            tier_blocks=tier_blocks,
         )
+        self.has_tier_events = True
         self.block_tokens = block_tokens
         self.outbox = []
         self.now = 0.0
@@ -60,7 +64,7 @@ class Rig:
         self.outbox.clear()
 
     def predicted(self, prompt):
-        return self.index.cached_tokens(prefix_of(prompt))
+        return self.index.hit(prefix_of(prompt)).tokens
 
     def actual(self, prompt):
         hashes = self._hashes(prompt[:-1])
@@ -79,6 +83,8 @@ class Rig:
         """Runs one step, and returns the requests that it finished, which are not yet settled."""
         self.now += 0.01
         step = self.engine.step()
+        if step.load:
+            self.engine.finish_load(step.load)
         if events := [wire for event in step.events for wire in self._on_the_wire(event)]:
             self.outbox.append(events)
         if deliver:
@@ -125,8 +131,12 @@ class Rig:
     def _on_the_wire(self, event):
         if isinstance(event, Removed):
             return [removed(block_hash) for block_hash in event.hashes]
-        if not isinstance(event, Stored):
+        if isinstance(event, Cleared):
             return [CLEARED]
+        if isinstance(event, TierRemoved):
+            return [removed(block_hash, medium="CPU") for block_hash in event.hashes if self.has_tier_events]
+        if isinstance(event, TierStored):
+            return [stored([each], [], medium="CPU") for each in event.hashes[::-1] if self.has_tier_events]
         first, request = event.first_block, event.request
         tokens = request.owner[1][first * self.block_tokens : (first + len(event.hashes)) * self.block_tokens]
         return [stored(event.hashes, tokens, request.block_hashes[first - 1] if first else None)]

@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import itertools
 from array import array
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from warmroute.routing.cache.keys import block_key
@@ -96,6 +96,28 @@ class BlockTree:
     def key_of(self, handle: Handle) -> int | None:
         run = self._by_handle.get(handle)
         return run.keys[run.offset_of(handle)] if run else None
+
+    def locate(self, handles: Iterable[Handle]) -> dict[Handle, tuple[Run, int]]:
+        """The run and offset of each known handle. A run is searched from its end, where new blocks are."""
+        wanted: defaultdict[Run, set[Handle]] = defaultdict(set)
+        for handle in handles:
+            if run := self._by_handle.get(handle):
+                wanted[run].add(handle)
+        places = {}
+        for run, missing in wanted.items():
+            offset = len(run.handles)
+            while missing:
+                offset -= 1
+                if (found := run.handles[offset]) is not None and found in missing:
+                    missing.remove(found)
+                    places[found] = run, offset
+        return places
+
+    def blocks_outliving(self, keys: Sequence[int], depth: int) -> int:
+        """How many blocks would be evicted after `keys[depth]`, which must be present."""
+        [(own, offset, _)] = self._spans(keys, depth, depth + 1)
+        newer = itertools.takewhile(lambda run: run is not own, reversed(self._by_age.values()))
+        return offset + sum(len(run.keys) for run in newer)
 
     def assume(self, keys: Sequence[int], state: int, now: float) -> None:
         """Note that a prompt is being used, and give its missing blocks the `state`."""

@@ -13,6 +13,7 @@ from warmroute.routing.cache.block_tree import BlockTree, Handle
 from warmroute.routing.cache.events import BlockRemoved, BlockStored, Event
 from warmroute.routing.cache.keys import TOKEN_BYTES, TokenPrefix, chain_keys, root_key
 from warmroute.routing.cache.offload import OffloadedBlocks
+from warmroute.routing.cache.tier_reader import TierReader, medium_of
 
 _ON_DEVICE = frozenset({None, "GPU"})  # "GPU" on every backend
 _FULL_ATTENTION = frozenset({None, "full_attention", "mla_attention", "sink_full_attention"})
@@ -23,9 +24,9 @@ _ENDED_PROMPTS_KEPT = 4
 class EventReader:
     """Follows the full-attention group of a cache. The other groups skip blocks, and cannot be keyed."""
 
-    def __init__(self, model: str, block_tokens: int, capacity_blocks: int) -> None:
+    def __init__(self, model: str, block_tokens: int, capacity_blocks: int, tier_blocks: int = 0) -> None:
         self._model = model
-        self._capacity_blocks = capacity_blocks
+        self._max_tier_blocks = max(_OFFLOAD_CAPACITIES * capacity_blocks, tier_blocks)
         self.block_tokens = block_tokens
         self.announced_total = 0  # every stored block so far, whether we could place it or not
         self._open_prompts: dict[Hashable, TokenPrefix] = {}
@@ -34,7 +35,8 @@ class EventReader:
 
     def reset(self) -> None:
         self.tree = BlockTree()
-        self.offloaded = OffloadedBlocks(_OFFLOAD_CAPACITIES * self._capacity_blocks)
+        self.offloaded = OffloadedBlocks(self._max_tier_blocks)
+        self._tiers = TierReader(self.offloaded, self._guess_keys)
         self.is_hybrid = False
         self._group: int | None = None
 
@@ -52,12 +54,21 @@ class EventReader:
             self._ended_prompts.append(prefix)
 
     def read(self, events: Iterable[Event], now: float) -> None:
-        removed: list[Handle] = []  # they come one to an event, and are cheaper together
+        # Both come a block or a chunk to an event, and are cheaper together.
+        removed: list[Handle] = []
+        offloaded: list[BlockStored] = []
         for event in events:
+            if isinstance(event, BlockStored) and event.medium not in _ON_DEVICE:
+                if event.block_hashes and (event.group_idx or 0) == (self._group or 0):
+                    offloaded.append(event)
+                continue
+            if offloaded:
+                self._tiers.store(offloaded, self.tree)
+                offloaded = []
             if type(event) is BlockRemoved:
                 if event.medium not in _ON_DEVICE:
                     if (event.group_idx or 0) == (self._group or 0):
-                        self.offloaded.remove(_tier(event.medium), event.block_hashes)
+                        self.offloaded.remove(medium_of(event.medium), event.block_hashes)
                 elif (event.group_idx or 0) == self._group:
                     removed += event.block_hashes
                 continue
@@ -65,11 +76,14 @@ class EventReader:
                 self.tree.evict(removed)
                 removed = []
             if not isinstance(event, BlockStored):
-                self.tree = BlockTree()  # the slower tiers outlive a reset of the device's cache
-            elif event.medium not in _ON_DEVICE:
-                self._store_offloaded(event)
+                self.tree = BlockTree()
+                self.offloaded.note_reset()
             elif self._follows(event):
                 self._store(event, now)
+                if self.offloaded.unconfirmed:
+                    self._tiers.note_device_store(event.block_hashes, self.tree)
+        if offloaded:
+            self._tiers.store(offloaded, self.tree)
         if removed:
             self.tree.evict(removed)
 
@@ -113,21 +127,10 @@ class EventReader:
         self.tree.name(keys, depth, parent)
         return key
 
-    def _store_offloaded(self, event: BlockStored) -> None:
-        if (event.group_idx or 0) != (self._group or 0):
-            return
-        handles, parent = event.block_hashes, event.parent_block_hash
-        keys: Sequence[int | None] = [self._key_of(handle) for handle in handles]
-        if None in keys and event.token_ids and len(event.token_ids) == self.block_tokens * len(handles):
-            parent_key = self._root(event) if parent is None else self._key_of(parent)
-            if parent_key is not None:
-                keys = self._keys(event, parent_key, _packed(event))
-        blocks = [(handle, key) for handle, key in zip(handles, keys, strict=True) if key is not None]
-        self.offloaded.store(_tier(event.medium), blocks)
-
-    def _key_of(self, handle: Handle) -> int | None:
-        key = self.tree.key_of(handle)
-        return self.offloaded.key_of(handle) if key is None else key
+    def _guess_keys(self, event: BlockStored, parent_key: int | None) -> Sequence[int] | None:
+        if len(event.token_ids or ()) != self.block_tokens * len(event.block_hashes):
+            return None
+        return self._keys(event, self._root(event) if parent_key is None else parent_key, _packed(event))
 
     def _root(self, event: BlockStored) -> int:
         adapter = event.lora_name or (f"#{event.lora_id}" if event.lora_id else None)
@@ -155,10 +158,6 @@ def _packed(event: BlockStored) -> bytes:
 @lru_cache(maxsize=256)
 def _packer(token_count: int) -> Callable[..., bytes]:
     return struct.Struct(f"{token_count}I").pack
-
-
-def _tier(medium: str | None) -> str:
-    return "CPU" if medium == "CPU" else "STORAGE"
 
 
 def _extras(event: BlockStored, block: int) -> list[Any]:

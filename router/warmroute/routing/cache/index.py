@@ -16,9 +16,23 @@ from warmroute.routing.cache.due_events import Footprint, Silence
 from warmroute.routing.cache.event_reader import EventReader
 from warmroute.routing.cache.events import Event
 from warmroute.routing.cache.keys import Prefix, TokenPrefix
+from warmroute.routing.cache.offload import CPU, STORAGE
+from warmroute.routing.cache.tier_history import TierHistory
 
 _HIT_SHARE_DECAY = 0.9
 _REPLY_KEY_MASK = 0x5DEECE66D1CE4E5B  # turns the key of a prompt's end into one for its reply
+
+
+class Hit(Struct, frozen=True, gc=False):
+    """The start of a prompt that a worker need not compute, by where each part is."""
+
+    gpu_tokens: int = 0
+    cpu_tokens: int = 0
+    disk_tokens: int = 0
+
+    @property
+    def tokens(self) -> int:
+        return self.gpu_tokens + self.cpu_tokens + self.disk_tokens
 
 
 class Claim(Struct, eq=False):
@@ -27,21 +41,46 @@ class Claim(Struct, eq=False):
     prefix: Prefix
     matched_blocks: int
     announced_before: int  # where the count of announced blocks will stand when its own begin
+    hit: Hit = Hit()
+    moved: bool = False  # KV comes from another worker, so the reply's count says nothing of this cache
 
 
 class CacheIndex:
-    """What one data-parallel rank of one worker has cached. `capacity_blocks` is vLLM's `num_gpu_blocks`."""
+    """What one data-parallel rank of one worker has cached.
 
-    def __init__(self, model: str, block_tokens: int, capacity_blocks: int, has_events: bool) -> None:
+    `capacity_blocks` includes the `reserved_blocks`, which the engine never fills. `capacity_tokens`, if the
+    worker tells it, holds even if events show another block size. An engine computes the last
+    `recomputed_tokens` of each prompt. The CPU tier's size is learnt, unless `cpu_tier_blocks` gives it.
+    """
+
+    def __init__(
+        self,
+        model: str,
+        block_tokens: int,
+        capacity_blocks: int,
+        has_events: bool,
+        cpu_tier_blocks: int = 0,
+        *,
+        capacity_tokens: int | None = None,
+        reserved_blocks: int = 1,
+        recomputed_tokens: int = 1,
+    ) -> None:
         self.capacity_blocks = capacity_blocks
         self.has_events = has_events
-        self._reader = EventReader(model, block_tokens, capacity_blocks)
+        self._reader = EventReader(model, block_tokens, capacity_blocks, cpu_tier_blocks)
         self.block_tokens = block_tokens
+        self.reset_count = 0  # how often all was forgotten, by the worker or by us
+        self._capacity_tokens = capacity_tokens
+        self._reserved_blocks = reserved_blocks
+        self._recomputed_tokens = recomputed_tokens
+        self._told_tier_tokens = cpu_tier_blocks * block_tokens
         self.clear()
 
     def clear(self) -> None:
         """Forget everything: the worker has restarted, or events are lost for good."""
         self._reader.reset()
+        self.reset_count += 1
+        self._forget_tier_history()
         self._doomed: dict[Run, int] | None = None
         self._last = Footprint()
         self._silence = Silence()
@@ -50,6 +89,34 @@ class CacheIndex:
     @property
     def block_count(self) -> int:
         return min(len(self._tree) - self._overflow(), self.capacity_blocks)
+
+    @property
+    def usable_blocks(self) -> int:
+        return max(self.capacity_blocks - self._reserved_blocks, 1)
+
+    @property
+    def has_cpu_tier(self) -> bool:
+        return self.cpu_tier_capacity_tokens > 0
+
+    @property
+    def cpu_tier_tokens(self) -> int:
+        named = self._reader.offloaded.block_count(CPU) if self._hears_tiers else 0
+        return (named + self._tier_history.block_count) * self.block_tokens
+
+    @property
+    def cpu_tier_capacity_tokens(self) -> int:
+        """0 without a tier. One that has not yet evicted is taken to have room for the device's blocks."""
+        offloaded = self._reader.offloaded
+        if self._told_tier_tokens:
+            return self._told_tier_tokens
+        if not offloaded.has_heard:
+            return self._tier_history.capacity_blocks * self.block_tokens
+        blocks = offloaded.cpu_capacity_blocks or offloaded.block_count(CPU) + self.usable_blocks
+        return blocks * self.block_tokens
+
+    @property
+    def disk_tier_tokens(self) -> int:
+        return self._reader.offloaded.block_count(STORAGE) * self.block_tokens
 
     @property
     def offloaded_block_count(self) -> int:
@@ -66,25 +133,48 @@ class CacheIndex:
         return self._last.due_blocks(self._reader.announced_total) > 0
 
     def cached_tokens(self, prefix: Prefix) -> int:
-        """What vLLM will report as cached if the prompt is sent now."""
+        """What the worker will find on its device if the prompt is sent now."""
         blocks = self._hit(prefix, self._match(prefix))
         if self._hit_blocks < self._promised_blocks:
             blocks = round(blocks * self._hit_blocks / self._promised_blocks)
         return blocks * self.block_tokens
 
+    def hit(self, prefix: Prefix) -> Hit:
+        """What the worker will report as cached if the prompt is sent now."""
+        gpu_tokens, offloaded, size = self.cached_tokens(prefix), self._reader.offloaded, self.block_tokens
+        if not offloaded.has_heard and not self._tier_history.capacity_blocks:
+            return Hit(gpu_tokens)
+        # Unlike a hit on the device, a load can cover the last token.
+        keys, start = prefix.keys(size), gpu_tokens // size
+        end = cpu_end = self._cpu_reach(keys, start)
+        if self._hears_tiers:
+            end = offloaded.reach(keys, cpu_end, with_storage=True)
+        if end - start < offloaded.chunk_blocks:
+            return Hit(gpu_tokens)
+        if self._hit_blocks < self._promised_blocks:  # a hybrid model, whose matches are upper bounds
+            end = max(round(end * self._hit_blocks / self._promised_blocks), start)
+            cpu_end = min(cpu_end, end)
+        return Hit(gpu_tokens, (cpu_end - start) * size, (end - cpu_end) * size)
+
+    def pullable_tokens(self, prefix: Prefix, start_tokens: int = 0) -> int:
+        """How far a peer that has the prompt up to `start_tokens` gets by pulling from this CPU tier."""
+        start = start_tokens // self.block_tokens
+        end = self._cpu_reach(prefix.keys(self.block_tokens), start)
+        return end * self.block_tokens if end - start >= self._reader.offloaded.chunk_blocks else start_tokens
+
     def offloaded_tokens(self, prefix: Prefix) -> int:
         """The tokens after the cached ones that a slower tier can supply."""
         offloaded = self._reader.offloaded
-        if not offloaded:
+        if not offloaded.has_heard:
             return 0
         matched = self._match(prefix)
         further = offloaded.count_from(prefix.keys(self.block_tokens), matched)
         return (self._hit(prefix, matched + further) - self._hit(prefix, matched)) * self.block_tokens
 
-    def dispatched(self, prefix: Prefix, now: float) -> Claim:
+    def dispatched(self, prefix: Prefix, now: float, *, moved: bool = False) -> Claim:
         """Count a prompt as cached from now on. The claim must be settled once."""
         announced_before = self._last.announced_once_in(self._reader.announced_total, now)
-        claim = Claim(prefix, self._match(prefix), announced_before)
+        claim = Claim(prefix, self._match(prefix), announced_before, self.hit(prefix), moved)
         self._assume(claim, now)
         if self.has_events and isinstance(prefix, TokenPrefix) and prefix.exact:
             self._reader.expect(claim, prefix)
@@ -102,19 +192,20 @@ class CacheIndex:
             self._changed()
             return
         promised = self._hit(claim.prefix, claim.matched_blocks)
-        hit = (
-            cached_tokens // self.block_tokens
-            if claim.prefix.exact and cached_tokens is not None
-            else promised
-        )
+        if claim.moved or not claim.prefix.exact:
+            cached_tokens = None
+        reported = promised if cached_tokens is None else cached_tokens // self.block_tokens
+        # With a tier, a hit beyond the promise was loaded, and the device announces those blocks.
+        hit = min(reported, promised) if self.has_cpu_tier else reported
         self._last = self._footprint(claim, hit, output_tokens, now)
         events_due = self.awaits_events
         if events_due and self._reader.announced_total <= claim.announced_before:
             self._silence.note_request(now)
-        if cached_tokens is not None and claim.prefix.exact:
+        if cached_tokens is not None:
             self._check(claim, promised, hit)
+        self._note_tier_use(claim, promised, None if cached_tokens is None else reported, now)
         if self._on_history:
-            self._remember(claim, hit > promised, now)
+            self._remember(claim, reported > promised, now)
         elif events_due or not claim.prefix.exact:
             self._assume(claim, now)  # again, since late removals for earlier requests may have hit it
         else:
@@ -123,13 +214,20 @@ class CacheIndex:
         self._changed()
 
     def apply(self, events: Iterable[Event], now: float) -> None:
-        """Take in vLLM's events."""
+        """Take in the worker's events."""
+        tree, had_heard = self._tree, self._reader.offloaded.has_heard
         self._reader.read(events, now)
+        self.reset_count += self._tree is not tree
         if self._reader.block_tokens != self.block_tokens:
             cache_tokens = self.capacity_blocks * self.block_tokens
             self.block_tokens = self._reader.block_tokens
-            # A hybrid model enlarges its blocks after /metrics has named a size, and counts the large ones.
-            self.capacity_blocks = max(self.capacity_blocks, cache_tokens // self.block_tokens)
+            if self._capacity_tokens:
+                self.capacity_blocks = max(self._capacity_tokens // self.block_tokens, 1)
+            else:  # a hybrid model enlarges its blocks after it has named a size, and counts the large ones
+                self.capacity_blocks = max(self.capacity_blocks, cache_tokens // self.block_tokens)
+            self._forget_tier_history()
+        if self._reader.offloaded.has_heard and not had_heard:
+            self._tier_history.clear()
         self._heard()
 
     def store(
@@ -143,6 +241,48 @@ class CacheIndex:
     def remove(self, handles: Sequence[Handle]) -> None:
         self._tree.evict(handles)
         self._heard()
+
+    def store_in_tier(self, handles: Sequence[Handle], keys: Sequence[int]) -> None:
+        """The same for the CPU tier."""
+        if not self._reader.offloaded.has_heard:
+            self._tier_history.clear()
+        self._reader.offloaded.store(CPU, zip(handles, keys, strict=True))
+
+    def remove_from_tier(self, handles: Sequence[Handle]) -> None:
+        self._reader.offloaded.remove(CPU, handles)
+
+    @property
+    def _hears_tiers(self) -> bool:
+        return self._reader.offloaded.has_heard and not self._silence.has_lasted
+
+    def _cpu_reach(self, keys: Sequence[int], depth: int) -> int:
+        depth = max(depth, self._tier_history.match(keys))
+        return self._reader.offloaded.reach(keys, depth, with_storage=False) if self._hears_tiers else depth
+
+    def _forget_tier_history(self) -> None:
+        self._tier_history = TierHistory(self.capacity_blocks, self._told_tier_tokens // self.block_tokens)
+
+    def _note_tier_use(self, claim: Claim, promised: int, reported: int | None, now: float) -> None:
+        """History stands in for a tier that sends no events, and for blocks older than our listening."""
+        history, offloaded, size = self._tier_history, self._reader.offloaded, self.block_tokens
+        keys = claim.prefix.keys(size)
+        surprise = reported if reported is not None and reported > claim.hit.tokens // size else 0
+        history.is_kept = history.is_kept or surprise > 0 or offloaded.has_heard
+        if not history.is_kept:
+            return
+        capacity = self.cpu_tier_capacity_tokens // size
+        if self._hears_tiers:
+            history.touch(keys, now)
+            if surprise and not offloaded.count_from(keys[:surprise], surprise - 1):
+                history.remember(keys[:surprise], now)
+            is_sized = self._told_tier_tokens > 0
+            history.leave_room(capacity - offloaded.block_count(CPU) if is_sized else capacity)
+            return
+        if offloaded.has_heard:
+            history.leave_room(capacity)
+        elif reported is not None:
+            history.learn(keys, promised, reported)
+        history.remember(keys, now)
 
     @property
     def _tree(self) -> BlockTree:
@@ -159,8 +299,8 @@ class CacheIndex:
         return tree.match(prefix.keys(self.block_tokens), self._doomed)
 
     def _hit(self, prefix: Prefix, matched_blocks: int) -> int:
-        """vLLM always computes the last token of a prompt, and so the block that holds it."""
-        return min(matched_blocks, max(prefix.token_count - 1, 0) // self.block_tokens)
+        """The end of a prompt is always computed, and so is the block that holds it."""
+        return min(matched_blocks, max(prefix.token_count - self._recomputed_tokens, 0) // self.block_tokens)
 
     def _overflow(self) -> int:
         """The blocks that the worker must evict for what we have sent, and has not yet said so."""
@@ -168,8 +308,7 @@ class CacheIndex:
         unannounced = tree.assumed
         if not self._on_history:
             unannounced += self._last.due_room(self._reader.announced_total)
-        usable = self.capacity_blocks - 1  # vLLM reserves a null block
-        return max(min(tree.announced + unannounced - usable, unannounced), 0)
+        return max(min(tree.announced + unannounced - self.usable_blocks, unannounced), 0)
 
     def _assume(self, claim: Claim, now: float) -> None:
         self._tree.assume(claim.prefix.keys(self.block_tokens), ASSUMED if claim.prefix.exact else ALIAS, now)
@@ -205,7 +344,7 @@ class CacheIndex:
             first = keys[-1] ^ _REPLY_KEY_MASK
             self._tree.assume([first ^ block for block in range(self._last.reply_blocks)], ASSUMED, now)
         self._assume(claim, now)
-        self._tree.shrink_to(self.capacity_blocks - 1 - self._last.ends_in_partial_block)
+        self._tree.shrink_to(self.usable_blocks - self._last.ends_in_partial_block)
 
     def _heard(self) -> None:
         self._silence.end()

@@ -1,45 +1,126 @@
-"""Blocks in a worker's slower tiers: host memory and storage."""
+"""Blocks in a worker's slower tiers, host memory and storage, as its events name them."""
 
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import takewhile
 
 from warmroute.routing.cache.block_tree import Handle
 
+CPU = "CPU"
+STORAGE = "STORAGE"
+
+
+class _Tier:
+    """Flat tables, since a tier announces blocks in any order and often without a parent."""
+
+    def __init__(self) -> None:
+        self.keys: OrderedDict[Handle, int | None] = OrderedDict()  # None until the device names the block
+        self.handles: dict[int, Handle] = {}
+
+    def name(self, handle: Handle, key: int | None) -> None:
+        if (former := self.keys.get(handle)) is not None and self.handles.get(former) == handle:
+            del self.handles[former]
+        self.keys[handle] = key
+        if key is not None:
+            self.handles[key] = handle
+
+    def drop(self, handle: Handle) -> None:
+        if (key := self.keys.pop(handle, None)) is not None and self.handles.get(key) == handle:
+            del self.handles[key]
+
 
 class OffloadedBlocks:
-    """Flat tables, since tiers announce blocks in any order and often without a parent."""
+    """A tier moves whole chunks of one or more blocks. Its events may name only each chunk's last block."""
 
     def __init__(self, max_blocks: int) -> None:
         self._max_blocks = max_blocks
-        self._tiers: dict[str, OrderedDict[Handle, int]] = {}
-        self._tier_counts: dict[int, int] = {}
+        self._cpu, self._storage = _Tier(), _Tier()
+        self.named_every = 1  # blocks
+        self.chunk_blocks = 1
+        self.has_heard = False
+        self.cpu_capacity_blocks = 0  # known once the tier has evicted
+        self.unconfirmed: set[Handle] = set()  # their keys are guesses, or unknown
+        self._before_reset: set[Handle] = set()
+        self._most_cpu_blocks = 0
 
     def __len__(self) -> int:
-        return len(self._tier_counts)
+        cpu, storage = self._cpu.handles, self._storage.handles
+        return len(storage) + (sum(key not in storage for key in cpu) if storage else len(cpu))
+
+    def block_count(self, medium: str) -> int:
+        return len(self._tier(medium).keys) * self.named_every
 
     def count_from(self, keys: Sequence[int], depth: int) -> int:
         """How many consecutive blocks of a prompt are here, from block `depth` on."""
-        held = self._tier_counts
-        if depth >= len(keys) or keys[depth] not in held:
-            return 0
-        return len(list(takewhile(held.__contains__, keys[depth:])))
+        return _reach(keys, depth, self.named_every, self._holds) - depth
+
+    def reach(self, keys: Sequence[int], depth: int, *, with_storage: bool) -> int:
+        """Where the whole chunks end that the CPU tier holds from block `depth` on, or `depth`."""
+        holds = self._holds if with_storage and self._storage.handles else self._cpu.handles.__contains__
+        return _reach(keys, depth, self.chunk_blocks, holds)
 
     def key_of(self, handle: Handle) -> int | None:
-        return next((tier[handle] for tier in self._tiers.values() if handle in tier), None)
+        key = self._cpu.keys.get(handle)
+        return self._storage.keys.get(handle) if key is None else key
 
-    def store(self, medium: str, blocks: Iterable[tuple[Handle, int]]) -> None:
-        tier = self._tiers.setdefault(medium, OrderedDict())
+    def store(self, medium: str, blocks: Iterable[tuple[Handle, int | None]]) -> None:
+        tier = self._tier(medium)
+        self.has_heard = True
         for handle, key in blocks:
-            if handle not in tier:
-                tier[handle] = key
-                self._tier_counts[key] = self._tier_counts.get(key, 0) + 1
-        while len(tier) > self._max_blocks:
-            self.remove(medium, [next(iter(tier))])
+            tier.name(handle, key)
+        if tier is self._cpu:
+            self._most_cpu_blocks = max(self._most_cpu_blocks, len(tier.keys))
+        while len(tier.keys) > self._max_blocks:
+            self.remove(medium, [next(iter(tier.keys))])
+
+    def guess(self, medium: str, blocks: Iterable[tuple[Handle, int | None]]) -> None:
+        """Blocks that the device has not announced. Their events lack the salt, so a key may be wrong."""
+        blocks = [(handle, None if key is None or self._holds(key) else key) for handle, key in blocks]
+        self.unconfirmed.update(handle for handle, _ in blocks)
+        self.store(medium, blocks)
+
+    def confirm(self, blocks: Iterable[tuple[Handle, int]]) -> None:
+        """The true keys of blocks that were guessed at."""
+        for handle, key in blocks:
+            self.unconfirmed.discard(handle)
+            for tier in self._cpu, self._storage:
+                if handle in tier.keys:
+                    tier.name(handle, key)
 
     def remove(self, medium: str, handles: Iterable[Handle]) -> None:
-        tier = self._tiers.get(medium)
+        tier = self._tier(medium)
+        other = self._storage if tier is self._cpu else self._cpu
+        if tier is self._cpu:
+            self.cpu_capacity_blocks = self._most_cpu_blocks * self.named_every
         for handle in handles:
-            key = tier.pop(handle, None) if tier else None
-            if key is not None and (left := self._tier_counts.pop(key) - 1):
-                self._tier_counts[key] = left
+            tier.drop(handle)
+            if handle not in other.keys:
+                self.unconfirmed.discard(handle)
+            if tier is self._cpu and handle in self._before_reset:  # so it outlived that reset
+                self._before_reset = set()
+
+    def note_reset(self) -> None:
+        """One kind of reset empties the CPU tier and the other keeps it. Only later events tell which."""
+        self._before_reset = set(self._cpu.keys)
+
+    def settle_reset(self, stored: Handle) -> None:
+        """The CPU tier announces no chunk that it holds, so one from before a reset shows it was emptied."""
+        if stored in self._before_reset:
+            gone, self._before_reset = self._before_reset, set()
+            for handle in gone:
+                self._cpu.drop(handle)
+            self.unconfirmed -= gone.difference(self._storage.keys)
+
+    def _tier(self, medium: str) -> _Tier:
+        return self._cpu if medium == CPU else self._storage
+
+    def _holds(self, key: int) -> bool:
+        return key in self._cpu.handles or key in self._storage.handles
+
+
+def _reach(keys: Sequence[int], depth: int, step: int, holds: Callable[[int], bool]) -> int:
+    """Looks only at the last block of each `step` blocks."""
+    start = depth - depth % step
+    if start + step > len(keys) or not holds(keys[start + step - 1]):
+        return depth
+    return start + step * len(list(takewhile(holds, keys[start + step - 1 :: step])))
