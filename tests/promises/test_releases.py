@@ -1,0 +1,141 @@
+"""Programs written against a release keep working, and what it stored opens whole."""
+
+import base64
+import json
+import pickle
+import subprocess
+import sys
+from unittest import mock
+from urllib.parse import urlsplit
+
+import msgspec
+import pytest
+
+from tests.promises import interface, serving
+from tests.promises.snapshot import RELEASES
+from tests.support.cluster import wait_until
+from warmroute.api.sealed import inward_call_id
+
+
+@pytest.fixture(scope="module", params=sorted(RELEASES.iterdir()), ids=lambda folder: folder.name)
+def release(request):
+    return {file.stem: json.loads(file.read_text()) for file in request.param.glob("*.json")}
+
+
+@pytest.fixture(scope="module")
+def running(release):
+    """Today's router, with the release's file and its Redis."""
+    stored = release["stored"]
+    with serving.running(stored["config"], stored["redis"]) as running:
+        yield running
+
+
+def test_every_name_can_be_used_as_before(release):
+    broken = {path: interface.why_broken(path, parameters) for path, parameters in release["names"].items()}
+    assert [f"{path} {why}" for path, why in broken.items() if why] == []
+
+
+@pytest.mark.parametrize(
+    ("current", "why"),
+    [
+        (["a POSITIONAL_OR_KEYWORD required", "b KEYWORD_ONLY optional", "c KEYWORD_ONLY optional"], None),
+        (["a POSITIONAL_OR_KEYWORD required"], "has lost its parameter b"),
+        (
+            ["b POSITIONAL_OR_KEYWORD optional", "a POSITIONAL_OR_KEYWORD optional"],
+            "has moved its parameter a",
+        ),
+        (["a POSITIONAL_OR_KEYWORD required", "b KEYWORD_ONLY required"], "requires b"),
+        (
+            ["a POSITIONAL_OR_KEYWORD required", "b KEYWORD_ONLY optional", "c KEYWORD_ONLY required"],
+            "requires c",
+        ),
+    ],
+)
+def test_only_additions_pass(current, why):
+    assert (
+        interface.why_incompatible(["a POSITIONAL_OR_KEYWORD required", "b KEYWORD_ONLY optional"], current)
+        == why
+    )
+
+
+def test_every_flag_and_its_choices_are_kept(release):
+    flags = interface.describe_flags()
+    lost = [
+        flag
+        for flag, old in release["flags"].items()
+        if flag not in flags or (flags[flag] and set(old) - set(flags[flag]))
+    ]
+    assert lost == []
+
+
+def test_every_route_header_field_and_metric_is_kept(release, running):
+    paths = {entry.split()[2] for entry in release["http"] if entry.startswith("route ")}
+    assert sorted(set(release["http"]) - set(serving.describe_http(running.router, paths))) == []
+
+
+def test_an_old_path_is_the_very_module():
+    import warmroute.gateway.lanes
+
+    from warmroute.gateway.http import render_threads
+    from warmroute.gateway.http.context import RequestContext
+
+    assert warmroute.gateway.lanes is render_threads
+    assert pickle.loads(b"cwarmroute.gateway.visit\nVisit\n.") is RequestContext
+    with mock.patch("warmroute.gateway.lanes.UNBOUNDED_BYTES", 1):
+        assert render_threads.UNBOUNDED_BYTES == 1
+    star = "from warmroute.gateway.order import *; print(Order is PreparedRequest)"
+    assert subprocess.check_output([sys.executable, "-c", star]) == b"True\n"
+
+
+def holds(current, released):
+    """Whether all that was released is there. More may have been added, and a null filled in."""
+    if isinstance(released, dict):
+        return all(name in current and holds(current[name], value) for name, value in released.items())
+    if isinstance(released, list):
+        return len(current) == len(released) and all(map(holds, current, released))
+    return released is None or current == released
+
+
+def test_stored_responses_open_whole(release, running):
+    for response in release["stored"]["responses"]:
+        answer = wait_until(
+            lambda r=response: (got := running.router.get(f"/v1/responses/{r['id']}")).status != 503 and got
+        )
+        assert answer.status == 200 and holds(answer.json(), response), answer.body
+
+
+def test_stored_and_sealed_history_gives_the_same_prompt_and_cache(release, running):
+    stored = release["stored"]
+    for use in stored["uses"]:
+        assert serving.ids_sent(running, use["path"], use["body"]) == use["ids"]
+    assert running.worker.requests()[-1]["body"]["cache_salt"] == stored["salt"]
+    assert {sealed: inward_call_id(sealed) for sealed in stored["call_ids"]} == stored["call_ids"]
+
+
+def test_changes_to_workers_still_hold(running):
+    wait_until(lambda: running.router.workers().get(serving.ABSENT_WORKER, {}).get("state") == "draining")
+
+
+def test_a_released_replica_is_heard(release, running):
+    stored = release["stored"]
+    # The report names the worker that it was made with. Ports of one length keep its encoding whole.
+    old, new = (urlsplit(url).netloc.encode() for url in (stored["worker"], running.worker.url))
+    assert len(old) == len(new)
+    report = {name: base64.b64decode(value).replace(old, new) for name, value in stored["report"].items()}
+    with running.redis.client() as client:
+        wait_until(
+            lambda: (
+                client.xadd("warmroute:v1:reports", report)
+                and running.router.workers()[running.worker.url]["peer_inflight"] == 1
+            )
+        )
+
+
+def test_a_released_add_on_is_understood_and_its_fields_are_kept(release, running):
+    from warmroute.fleet.facts import AddOn
+
+    info = release["stored"]["info"]
+    add_on = msgspec.convert(info, AddOn)
+    assert (add_on.render_version, add_on.boot_id) == (info["render_version"], info["boot_id"])
+    today = running.worker.get("/warmroute/info").json()
+    assert today["format"] == info["format"] and today.keys() >= info.keys()
