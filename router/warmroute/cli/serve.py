@@ -1,5 +1,6 @@
 """`warmroute serve`: the router."""
 
+import signal
 from functools import partial
 from typing import Any
 
@@ -7,19 +8,26 @@ import click
 
 from warmroute.cli.options import settings_options
 from warmroute.config import load_settings
-from warmroute.settings import ModelSettings, ServerSettings
+from warmroute.settings import ModelSettings, ServerSettings, Settings
 
 
 @click.command("serve")
 @settings_options(ModelSettings, ServerSettings)
 def command(**flags: Any) -> None:
     """Route requests to workers that are running, or will be."""
+    # It would kill a router that is still loading. Blocked, it waits until the router can reload.
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
+    from warmroute.gateway.http.cors import check_origins
     from warmroute.gateway.process.supervisor import run_processes
     from warmroute.gateway.server import serve
     from warmroute.gateway.telemetry.logs import configure_logs
     from warmroute.tenants.access import check_exposure
 
-    read_settings = partial(load_settings, flags)
+    def read_settings() -> Settings:
+        settings = load_settings(flags)
+        check_origins(settings.server)
+        return settings
+
     settings = read_settings()
     check_exposure(settings)
     configure_logs(settings.server.log_level, settings.server.log_format)

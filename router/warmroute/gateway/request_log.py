@@ -18,6 +18,7 @@ _request_log = logging.getLogger("warmroute.request")
 
 # Done for many requests in a row, this work runs from the processor's caches and costs under half as much.
 _DELAY_S = 0.025
+_LOGGED_AT_ZERO = ("cached_tokens", "diverged_at_message")
 
 
 class RequestLog:
@@ -31,12 +32,12 @@ class RequestLog:
             self._tracer.begin(visit)
 
     def end(self, visit: RequestContext) -> None:
-        visit.record.duration_s = visit.elapsed_s()
+        visit.note_end()
         if self._tracer:
             asyncio.get_running_loop().call_soon(self._tracer.end, visit)
         if not self._ended:
             asyncio.get_running_loop().call_later(_DELAY_S, self.flush)
-        self._ended.append((visit.record, visit.http.method == "POST"))
+        self._ended.append((visit.record, visit.http.method == "POST" or "upgrade" in visit.http.headers))
 
     def flush(self) -> None:
         ended, self._ended = self._ended, []
@@ -62,8 +63,9 @@ def _logged_fields(record: Record) -> dict[str, object]:
     fields = asdict(record)
     del fields["started_unix_s"], fields["costs"]
     fields["failures"] = [f"{failure.worker} {failure.reason}" for failure in record.failures]
+    fields["fallbacks"] = [f"{fallback.model}: {fallback.reason}" for fallback in record.fallbacks]
     return {
         name: round(value, 4) if type(value) is float else value
         for name, value in fields.items()
-        if value or (value is not None and name == "cached_tokens")
+        if value or (value is not None and name in _LOGGED_AT_ZERO)
     }

@@ -12,22 +12,21 @@ import sys
 from collections.abc import Callable
 
 import uvloop
-from aiohttp import web
 
 from warmroute.errors import SetupError
 from warmroute.fleet.worker import WorkerState
 from warmroute.gateway.dispatch import Dispatcher
 from warmroute.gateway.handlers.admin import sibling_answers
+from warmroute.gateway.http.connections import Connections
 from warmroute.gateway.process.ipc import ProcessGroup
 from warmroute.gateway.request_log import RequestLog
 from warmroute.gateway.state import Gateway, load_renderers
+from warmroute.gateway.telemetry.gauges import ServerCollector
 from warmroute.prompt.renderer import Renderer
 from warmroute.settings import ServerSettings, Settings
 
 _log = logging.getLogger(__name__)
 
-_IDLE_CONNECTION_S = 620.0  # above the usual load balancers', so that they close first
-_BACKLOG = 4096
 _FIRST_PROBE_S = 3.0
 _SIBLING_FIRST_PROBE_S = 10.0
 
@@ -63,24 +62,15 @@ async def _run(
         answers = sibling_answers(gateway).items()
         await gateway.siblings.start({topic: journal.up_to_date(answer) for topic, answer in answers})
         stack.push_async_callback(gateway.siblings.close)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGHUP])  # one may have waited for the model
         await _await_first_probes(gateway, stop)
-        server = web.Server(
-            Dispatcher(gateway, journal),
-            handler_cancellation=True,
-            access_log=None,
-            keepalive_timeout=_IDLE_CONNECTION_S,
-        )
-        runner = web.ServerRunner(server, shutdown_timeout=1.0)
-        await runner.setup()
-        stack.push_async_callback(runner.cleanup)
-        sites = [web.SockSite(runner, sock, ssl_context=tls, backlog=_BACKLOG) for sock in sockets]
-        for site in sites:
-            await site.start()
-            _log.info("listening on %s", site.name)
+        connections = Connections(lambda: gateway.settings.server.max_connections)
+        gateway.metrics.registry.register(ServerCollector(connections))
+        connections.listen(sockets, Dispatcher(gateway, journal, connections), tls)
+        stack.push_async_callback(connections.close)
         await stop.wait()
         _log.info("draining %d open requests", gateway.drain.open_count)
-        for site in sites:
-            await site.stop()
+        connections.stop_listening()
         await gateway.drain.run(gateway.settings.server.drain_timeout_s, hurry)
 
 

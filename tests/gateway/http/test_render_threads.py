@@ -1,37 +1,155 @@
+import asyncio
 import threading
+import time
 
 import pytest
 
+from warmroute.errors import RequestError
 from warmroute.gateway.http import render_threads as lanes_module
 from warmroute.gateway.http.render_threads import UNBOUNDED_BYTES, RenderThreads, opening_of
+from warmroute.gateway.http.work import current_tenant
+from warmroute.pacing import Interrupted, pace
 
 TURN = bytes(range(256)) * 400
+BIG = 200_000
 
 
 @pytest.fixture
-def lane_of(monkeypatch):
-    """Where a body is worked on, if the work takes `cpu_s`."""
+def lanes():
     lanes = RenderThreads()
+    yield lanes
+    lanes.close()
+
+
+@pytest.fixture
+def place_of(lanes, monkeypatch):
+    """Where a body is worked on, if the work takes `cpu_s`."""
 
     async def run(body, cpu_s=0.0, size_bytes=None):
         monkeypatch.setattr(lanes_module, "_timed", lambda work: (work(), cpu_s))
         thread = await lanes.run(size_bytes or len(body), threading.current_thread, opening_of(body))
-        return "loop" if thread is threading.current_thread() else thread.name.removesuffix("_0")
+        return "loop" if thread is threading.current_thread() else "thread"
 
-    yield run
-    lanes.close()
-
-
-async def test_a_new_body_gets_the_lane_of_its_size(lane_of):
-    assert [await lane_of(body) for body in (b"small", TURN, TURN * 10)] == ["loop", "render", "render-huge"]
+    return run
 
 
-async def test_only_a_small_step_from_a_quick_turn_stays_on_the_loop(lane_of):
-    assert await lane_of(TURN, cpu_s=0.05) == "render"
-    assert await lane_of(TURN + b"a" * 2000) == "render"
-    assert await lane_of(TURN + b"a" * 4000) == "loop"
-    assert await lane_of(b"another" + TURN) == "render"
-    assert await lane_of(TURN + b"a" * 20_000) == "render"
-    assert await lane_of(TURN + b"a" * 21_000, cpu_s=0.05) == "loop"
-    assert await lane_of(TURN + b"a" * 22_000) == "render"
-    assert await lane_of(TURN + b"a" * 22_000, size_bytes=UNBOUNDED_BYTES) == "render-huge"
+class Endless:
+    """Work that goes on until it is interrupted."""
+
+    def __init__(self):
+        self.steps = 0
+        self.is_interrupted = False
+
+    def __call__(self):
+        try:
+            for _ in range(60_000):
+                self.steps += 1
+                time.sleep(0.001)
+                pace()
+        except Interrupted:
+            self.is_interrupted = True
+            raise
+
+
+def start(lanes, tenant, size_bytes, work):
+    current_tenant.set(tenant)
+    return asyncio.create_task(lanes.run(size_bytes, work))
+
+
+async def until(condition):
+    async with asyncio.timeout(30):
+        while not condition():
+            await asyncio.sleep(0.005)
+
+
+async def cancel(tasks):
+    for task in tasks:
+        task.cancel()
+    await asyncio.wait(tasks)
+
+
+async def test_only_a_small_body_or_a_small_step_from_a_quick_turn_stays_on_the_loop(place_of):
+    assert await place_of(b"small") == "loop"
+    assert await place_of(TURN, cpu_s=0.05) == "thread"
+    assert await place_of(TURN + b"a" * 2000) == "thread"
+    assert await place_of(TURN + b"a" * 4000) == "loop"
+    assert await place_of(b"another" + TURN) == "thread"
+    assert await place_of(TURN + b"a" * 20_000) == "thread"
+    assert await place_of(TURN + b"a" * 21_000, cpu_s=0.05) == "loop"
+    assert await place_of(TURN + b"a" * 22_000) == "thread"
+    assert await place_of(TURN + b"a" * 22_000, size_bytes=UNBOUNDED_BYTES) == "thread"
+
+
+async def test_small_work_that_proves_slow_leaves_the_loop(lanes):
+    def slow():
+        time.sleep(0.02)
+        pace()
+        return threading.current_thread()
+
+    assert await lanes.run(100, slow) is not threading.current_thread()
+
+
+@pytest.mark.parametrize("size_bytes", [100, BIG])
+async def test_an_error_reaches_the_caller(lanes, size_bytes):
+    def refuse():
+        time.sleep(0.005)
+        raise RequestError("No.")
+
+    outcomes = await asyncio.gather(
+        *(lanes.run(size_bytes, refuse) for _ in range(3)), return_exceptions=True
+    )
+    assert [outcome.message for outcome in outcomes] == ["No."] * 3
+
+
+@pytest.mark.parametrize(
+    ("heavy_bytes", "tenant", "size_bytes"),
+    [(BIG, "light", BIG), (BIG, "heavy", 14_000), (10**7, "light", 10**7), (10**7, "heavy", BIG)],
+)
+async def test_light_work_passes_any_amount_of_endless_work(lanes, heavy_bytes, tenant, size_bytes):
+    flood = [Endless() for _ in range(100)]
+    tasks = [start(lanes, "heavy", heavy_bytes, work) for work in flood]
+    await until(lambda: flood[0].steps)
+    assert await asyncio.wait_for(start(lanes, tenant, size_bytes, lambda: "done"), 30) == "done"
+    assert sum(work.steps > 0 for work in flood) <= 4
+    await cancel(tasks)
+
+
+async def test_light_work_passes_work_that_cannot_be_paused(lanes):
+    release = threading.Event()
+    tasks = [start(lanes, "heavy", BIG, lambda: release.wait(60)) for _ in range(10)]
+    await asyncio.sleep(0.05)
+    assert await asyncio.wait_for(start(lanes, "light", BIG, lambda: "done"), 30) == "done"
+    release.set()
+    assert all(await asyncio.gather(*tasks))
+
+
+async def test_more_work_gets_a_tenant_no_more_time(lanes):
+    many, one = [Endless() for _ in range(4)], Endless()
+    tasks = [*(start(lanes, "many", BIG, work) for work in many), start(lanes, "one", BIG, one)]
+    await until(lambda: one.steps + sum(work.steps for work in many) > 600)
+    await cancel(tasks)
+    assert one.steps > sum(work.steps for work in many) / 2  # it would be a quarter, work by work
+
+
+async def test_work_stops_or_never_starts_when_its_client_leaves(lanes):
+    running, waiting = Endless(), Endless()
+    tasks = [start(lanes, "a", 10**7, work) for work in (running, waiting)]
+    await until(lambda: running.steps)
+    await cancel(tasks)
+    await until(lambda: running.is_interrupted)
+    assert await lanes.run(10**7, lambda: waiting.steps) == 0
+
+
+async def test_a_crowd_on_the_loop_lets_the_loop_and_other_tenants_in(lanes):
+    order = []
+
+    def work(name):
+        return lambda: (time.sleep(0.005), order.append(name))
+
+    tasks = [start(lanes, "crowd", 100, work("crowd")) for _ in range(20)]
+    tasks.append(start(lanes, "light", 100, work("light")))
+    await asyncio.sleep(0)
+    order.append("loop")
+    await asyncio.gather(*tasks)
+    assert max(order.index("loop"), order.index("light")) <= 3
+    assert len(order) == 22

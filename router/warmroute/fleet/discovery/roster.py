@@ -6,6 +6,7 @@ import socket
 from collections.abc import Iterator
 
 import msgspec
+from msgspec.structs import replace
 
 from warmroute.errors import SetupError
 from warmroute.fleet.client.address import Address, EventSource, parse_address, parse_event_source
@@ -19,6 +20,7 @@ _LOOK_UP_TIMEOUT_S = 10.0
 class Entry(msgspec.Struct, frozen=True):
     address: Address
     events: EventSource | None = None
+    prefill_only: bool = False
 
 
 def check_workers(settings: ModelSettings) -> dict[str, Entry]:
@@ -27,8 +29,11 @@ def check_workers(settings: ModelSettings) -> dict[str, Entry]:
     if not (key.isascii() and key.isprintable()):
         raise SetupError("worker_api_key: it holds a character that an HTTP header cannot carry")
     entries: dict[str, Entry] = {}
-    for address in map(parse_address, settings.worker):
-        entries.setdefault(address.base_url, Entry(address))
+    for urls, prefill_only in ((settings.worker, False), (settings.prefill_worker, True)):
+        for address in map(parse_address, urls):
+            entry = entries.setdefault(address.base_url, Entry(address, prefill_only=prefill_only))
+            if entry.prefill_only != prefill_only:
+                raise SetupError(f"prefill_worker: {address.url} is also given as a worker")
     for given in settings.kv_events:
         url, separator, endpoints = given.rpartition("=")
         if not separator:
@@ -36,7 +41,7 @@ def check_workers(settings: ModelSettings) -> dict[str, Entry]:
         address = parse_address(url)
         if (entry := entries.get(address.base_url)) is None:
             raise SetupError(f"kv_events: {address.url} is not one of the workers")
-        entries[address.base_url] = Entry(entry.address, parse_event_source(endpoints))
+        entries[address.base_url] = replace(entry, events=parse_event_source(endpoints))
     return entries
 
 
@@ -59,6 +64,8 @@ class Roster:
         known = self._configured.get(key) or self._added.get(key)
         if known and entry.events and not entry.address.basic_authorization:
             entry = Entry(known.address, entry.events)  # /admin shows URLs without their credentials
+        if known:
+            entry = replace(entry, prefill_only=known.prefill_only)
         if known is None or entry.events or entry.address.basic_authorization:
             self._added[key] = entry
 
@@ -111,7 +118,7 @@ class Roster:
                 yield key, entry
             for address in map(entry.address.at, self._answers.get(key, [])):
                 if address.base_url not in entries:
-                    yield address.base_url, Entry(address, entry.events)
+                    yield address.base_url, replace(entry, address=address)
 
     def _forget_unlisted(self) -> None:
         # An address that has left DNS may come back as another machine.

@@ -6,35 +6,56 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from warmroute.errors import Fault, RequestError
+from warmroute.gateway.http.allowance import Allowance
 from warmroute.gateway.http.context import RequestContext
+from warmroute.gateway.http.decompression import Decompressor
 from warmroute.settings import ServerSettings
 
 _SLOWEST_BYTES_PER_S = 64 << 10  # what a sender earns in time beyond client_timeout_s
+_BYTES_PER_VALUE = 64  # an empty dict, or a short string
 
 
 class BodyReader:
     def __init__(self, settings: ServerSettings) -> None:
         self.settings = settings
-        self.held_bytes = 0  # a body is kept until its reply ends, for retries
+        self.memory = Allowance()  # in bytes: a body is kept until its reply ends, for retries
+        self._value_bytes: dict[RequestContext, int] = {}  # what decoding added to a body's size
+
+    @property
+    def held_bytes(self) -> int:
+        return self.memory.total
+
+    @held_bytes.setter
+    def held_bytes(self, size_bytes: int) -> None:
+        self.memory.add("", size_bytes - self.memory.total)
 
     async def read(self, visit: RequestContext) -> bytes:
         """The body, decompressed. It counts against the router's memory until `release`."""
         http = visit.http
         self._check_size(http.content_length or 0)
+        encoding = http.headers.get("content-encoding", "")
+        decompressor = None if encoding.lower() in ("", "identity") else Decompressor(encoding)
         if http.headers.get("expect", "").lower() == "100-continue" and http.transport is not None:
             http.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-        pieces = []
+        pieces, sent_bytes = [], 0
         try:
             while not http.content.at_eof():
-                piece = http.content.read_nowait() or await self._next_piece(visit)
-                pieces.append(piece)
-                self.hold(visit, len(piece))
+                sent = http.content.read_nowait() or await self._next_piece(visit)
+                self._check_size(sent_bytes := sent_bytes + len(sent))
+                for piece in decompressor.feed(sent) if decompressor else (sent,):
+                    pieces.append(piece)
+                    self.hold(visit, len(piece))
+                    if decompressor:
+                        await asyncio.sleep(0)
         except (web.RequestPayloadError, HttpProcessingError):
-            raise RequestError("The request body is cut short, or is not in its content-encoding.") from None
+            raise RequestError("The request body is cut short.") from None
+        if decompressor:
+            decompressor.finish()
         return b"".join(pieces)
 
     def release(self, visit: RequestContext) -> None:
-        self.held_bytes -= visit.body_bytes
+        if size_bytes := visit.body_bytes + self._value_bytes.pop(visit, 0):
+            self.memory.add(visit.record.tenant or "", -size_bytes)
 
     async def _next_piece(self, visit: RequestContext) -> bytes:
         patience_s = self.settings.client_timeout_s
@@ -49,9 +70,21 @@ class BodyReader:
 
     def hold(self, visit: RequestContext, size_bytes: int) -> None:
         visit.body_bytes += size_bytes
-        self.held_bytes += size_bytes
+        self.memory.add(visit.record.tenant or "", size_bytes)
         self._check_size(visit.body_bytes)
-        if self.held_bytes > self.settings.max_pending_mib << 20:
+        self._check_memory(visit)
+
+    def hold_values(self, visit: RequestContext, value_count: int) -> None:
+        """Counts a body of many small JSON values by what they take in memory, and not by their text."""
+        added_bytes = value_count * _BYTES_PER_VALUE - visit.body_bytes - self._value_bytes.get(visit, 0)
+        if added_bytes > 0:
+            self._value_bytes[visit] = self._value_bytes.get(visit, 0) + added_bytes
+            self.memory.add(visit.record.tenant or "", added_bytes)
+            if self.held_bytes > value_count * _BYTES_PER_VALUE:  # alone, it would be refused for ever
+                self._check_memory(visit)
+
+    def _check_memory(self, visit: RequestContext) -> None:
+        if self.memory.is_exceeded(visit.record.tenant or "", self.settings.max_pending_mib << 20):
             message = f"The router holds its limit of {self.settings.max_pending_mib} MiB of open requests."
             raise RequestError(message, Fault.OVERLOADED, retry_after_s=2)
 

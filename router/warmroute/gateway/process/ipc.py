@@ -2,11 +2,14 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from multiprocessing.connection import Connection
 from pathlib import Path
 
 import msgspec
+from prometheus_client import Metric, generate_latest
+from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.registry import Collector
 
 from warmroute.settings import Settings
 
@@ -56,7 +59,9 @@ class ProcessGroup:
 
     async def metrics(self) -> bytes:
         pages = await self.ask("metrics")
-        return _merge_metric_pages(pages) if self.count > 1 else pages[self.number]
+        if self.count == 1:
+            return pages[self.number]
+        return await asyncio.to_thread(generate_latest, _MergedPages(pages))
 
     def _tell_supervisor(self, news: object) -> None:
         if self._supervisor:
@@ -83,26 +88,18 @@ class ProcessGroup:
             await writer.drain()
 
 
-def _merge_metric_pages(pages: Mapping[int, bytes]) -> bytes:
+class _MergedPages(Collector):
     """Labels each sample with its process. A sum would seem to reset whenever one process is replaced."""
-    comments: dict[bytes, dict[bytes, None]] = {}
-    samples: dict[bytes, list[bytes]] = {}
-    for number, page in pages.items():
-        label = b'process="%d"' % number
-        family = b""
-        for line in filter(None, page.split(b"\n")):
-            if line.startswith(b"#"):
-                family = line.split(b" ", 3)[2]
-                comments.setdefault(family, {})[line] = None
-            else:
-                samples.setdefault(family, []).append(_with_label(line, label))
-    lines = [line for family in comments for line in (*comments[family], *samples.get(family, ()))]
-    return b"\n".join(lines) + b"\n"
 
+    def __init__(self, pages: Mapping[int, bytes]) -> None:
+        self._pages = pages
 
-def _with_label(sample: bytes, label: bytes) -> bytes:
-    name, brace, rest = sample.partition(b"{")
-    if brace:
-        return b"%b{%b,%b" % (name, label, rest)
-    name, _, value = sample.partition(b" ")
-    return b"%b{%b} %b" % (name, label, value)
+    def collect(self) -> Iterable[Metric]:
+        merged: dict[str, Metric] = {}
+        for number, page in self._pages.items():
+            for family in text_string_to_metric_families(page.decode()):
+                samples, family.samples = family.samples, []
+                merged.setdefault(family.name, family).samples += [
+                    sample._replace(labels=sample.labels | {"process": str(number)}) for sample in samples
+                ]
+        return merged.values()

@@ -58,7 +58,6 @@ class _Child:
         self.news = news
         self.born_at = time.monotonic()
         self.has_started = False
-        self.owes_reload = False
         self.refusal: SetupError | None = None
 
     def read_news(self) -> Settings | None:
@@ -83,6 +82,7 @@ class _Child:
 class _Slot:
     number: int
     child: _Child | None = None
+    owes_reload: bool = False
     spawn_at: float = 0.0
     restart_delay_s: float | None = None  # None until the first child here has died
 
@@ -105,6 +105,7 @@ class _Supervisor:
     def run(self) -> None:
         for number in _FORWARDED_SIGNALS:
             signal.signal(number, lambda received, _: self._signals.append(received))
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _FORWARDED_SIGNALS)
         try:
             while not self._stop_signal():
                 for slot in self._slots:
@@ -120,20 +121,20 @@ class _Supervisor:
         while self._signals:
             if (received := self._signals.popleft()) != signal.SIGHUP:
                 return received
-            for child in self._children:
-                child.owes_reload = True
+            for slot in self._slots:
+                slot.owes_reload = True
         return None
 
     def _tend(self, slot: _Slot, child: _Child) -> None:
         has_died = not child.process.is_alive()  # read first, so that its last words are in
         if settings := child.read_news():
             self._settings = settings
-            for other in self._children:
-                other.owes_reload |= not other.has_started
+            for other in self._slots:
+                other.owes_reload |= other.child is not None and not other.child.has_started
         if has_died:
             self._note_death(slot, child)
-        elif child.has_started and child.owes_reload:
-            child.owes_reload = False
+        elif child.has_started and slot.owes_reload:
+            slot.owes_reload = False
             child.send(signal.SIGHUP)
 
     def _note_death(self, slot: _Slot, child: _Child) -> None:
@@ -164,7 +165,9 @@ class _Supervisor:
         os.setpgid(0, 0)  # or Ctrl-C would arrive twice, from the terminal and from the supervisor
         for signal_number in _FORWARDED_SIGNALS:
             signal.signal(signal_number, signal.SIG_DFL)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, _FORWARDED_SIGNALS)
+        signal.pthread_sigmask(
+            signal.SIG_UNBLOCK, (signal.SIGTERM, signal.SIGINT)
+        )  # SIGHUP waits for `serve`
         threading.Thread(target=_stop_when_orphaned, args=(supervisor_pid,), daemon=True).start()
         siblings = ProcessGroup(self._folder, number, len(self._slots), supervisor)
         try:
@@ -172,6 +175,8 @@ class _Supervisor:
         except SetupError as error:
             supervisor.send(error)
             sys.exit(1)
+        finally:
+            logging.shutdown()  # a forked process runs no exit handlers
 
     def _drain(self) -> None:
         for listener in self._listeners:

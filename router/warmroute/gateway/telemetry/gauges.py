@@ -9,8 +9,10 @@ from warmroute.cluster.replication import Replication
 from warmroute.fleet.rank import Rank
 from warmroute.fleet.worker import WorkerState
 from warmroute.gateway.http.body_reader import BodyReader
+from warmroute.gateway.http.connections import Connections
 from warmroute.gateway.models.catalog import Catalog
 from warmroute.gateway.models.pool import Pool
+from warmroute.gateway.telemetry.log_writer import dropped_line_count
 
 # A name that ends in _total is a counter. A reading of None leaves the series out.
 _RANK_READINGS: dict[str, tuple[str, Callable[[Rank], float | None]]] = {
@@ -64,6 +66,23 @@ class StateCollector(Collector):
                 family = _family(name, text)
                 family.add_metric([], value)
                 yield family
+
+
+class ServerCollector(Collector):
+    def __init__(self, connections: Connections) -> None:
+        self._connections = connections
+
+    def collect(self) -> Iterator[Metric]:
+        connections = self._connections
+        for name, text, value in (
+            ("connections", "Open connections of clients.", connections.count),
+            ("connection_limit", "How many may have a request open.", connections.limit),
+            ("connections_evicted_total", "Idle ones closed to make room.", connections.closed_for_room),
+            ("log_lines_dropped_total", "Lines that nobody read in time.", dropped_line_count()),
+        ):
+            family = _family(name, text)
+            family.add_metric([], value)
+            yield family
 
 
 def _model_families(pools: list[Pool]) -> Iterator[Metric]:

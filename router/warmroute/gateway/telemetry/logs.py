@@ -1,5 +1,6 @@
 """Log lines: JSON for machines, or text for a terminal. Either way a value cannot start a new line."""
 
+import io
 import logging
 import re
 import sys
@@ -9,14 +10,20 @@ from typing import Any
 
 import msgspec
 
+from warmroute.gateway.telemetry.log_writer import LogWriter
+
 _PLAIN_WORD = re.compile(r"[\w./:+@-]+", re.ASCII)
 
 
 def configure_logs(level: str, log_format: str) -> None:
     as_text = log_format == "text" or (log_format == "auto" and sys.stderr.isatty())
-    handler = logging.StreamHandler(sys.stderr)
+    try:
+        handler: logging.Handler = LogWriter(sys.stderr.fileno())
+    except io.UnsupportedOperation:  # a program that embeds the router has replaced it
+        handler = logging.StreamHandler(sys.stderr)
     handler.setFormatter(TextFormatter() if as_text else JsonFormatter())
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
+    logging.captureWarnings(True)
     logging.getLogger("warmroute").setLevel(level.upper())
     # No line shows these, and every request's line would look them up.
     logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False

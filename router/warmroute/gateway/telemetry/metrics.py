@@ -26,6 +26,9 @@ class Metrics:
         self._retries = self._counter("retries", "Requests sent on to another worker.", "model")
         self._continuations = self._counter("continuations", "Streams continued elsewhere.", "model")
         self._prompt_tokens = self._counter("prompt_tokens", "Prompt tokens billed.", "model", "tenant")
+        self._unfinished_tokens = self._counter(
+            "unfinished_prompt_tokens", "Those of requests that were cancelled or failed.", "model", "tenant"
+        )
         self._cached_tokens = self._counter("cached_tokens", "Those that were cached.", "model", "tenant")
         self._output_tokens = self._counter("completion_tokens", "Tokens generated.", "model", "tenant")
         self._predicted = self._counter("predicted_cached_tokens", "Cached tokens foreseen.", "model")
@@ -94,6 +97,7 @@ class Metrics:
         count = self._count
         count(self._output_tokens, model, record.tenant).inc(record.completion_tokens)
         if record.outcome != "ok":
+            count(self._unfinished_tokens, model, record.tenant).inc(record.charged_prompt_tokens)
             return  # no usage came, so counting the prompt would count it as a miss
         count(self._prompt_tokens, model, record.tenant).inc(record.prompt_tokens)
         count(self._cached_tokens, model, record.tenant).inc(record.cached_tokens or 0)
