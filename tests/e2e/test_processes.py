@@ -82,7 +82,7 @@ def test_what_one_process_does_the_other_knows(cluster, router):
     assert through(router, second, "GET", f"/admin/requests/{request_ids[0]}", None, admin).status == 200
     for child in (first, second):
         page = through(router, child, "GET", "/metrics").read().decode()
-        assert sorted(re.findall(r'^warmroute_requests_total\{process="\d".* (\S+)$', page, re.M)) == [
+        assert sorted(re.findall(r'^warmroute_requests_total\{.*process="\d".* (\S+)$', page, re.M)) == [
             "1.0",
             "2.0",
         ]

@@ -146,7 +146,7 @@ class Connections:
         before_s = time.monotonic() - _GRACE_S
         silent = (each for each, since_s in reversed(self._silent.items()) if since_s < before_s)
         idle = (each for each, since_s in self._idle.items() if since_s < before_s and _has_sent_all(each))
-        connection = next(chain(silent, idle), None)
+        connection = next(chain(silent, idle) if len(self._idle) > len(self._silent) else silent, None)
         if connection is None:
             return False
         self._forget(connection)
