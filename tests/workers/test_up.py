@@ -79,7 +79,9 @@ def test_settings_of_every_source_reach_router_and_workers_and_ctrl_c_stops_all(
     assert not list(tmp_path.glob("warmroute-*"))
 
 
-def test_each_worker_gets_its_own_gpus_and_sigterm_stops_all(tmp_path, model, gpu_machine):
+def test_each_worker_gets_its_own_gpus_is_restarted_on_them_and_sigterm_stops_all(
+    tmp_path, model, gpu_machine
+):
     with up(tmp_path, model, "--", "--tensor-parallel-size", "2", environment=gpu_machine) as router:
         vllms = started_vllms(tmp_path)
         assert sorted(each["environment"]["CUDA_VISIBLE_DEVICES"] for each in vllms) == ["4,5", "6,7"]
@@ -88,6 +90,15 @@ def test_each_worker_gets_its_own_gpus_and_sigterm_stops_all(tmp_path, model, gp
         os.kill(vllms[0]["pids"][0], signal.SIGKILL)
         router.process.wait_until(lambda: "ended with status 137" in router.process.output())
         assert follow_the_curl_line(router).status == 200
+        router.process.wait_until(lambda: router.process.output().count(" is up after ") == 3)
+        assert sorted(each["environment"]["CUDA_VISIBLE_DEVICES"] for each in started_vllms(tmp_path)) == [
+            "4,5",
+            "6,7",
+        ]
+        router.process.wait_until(
+            lambda: [row["state"] for row in router.workers().values()] == ["ready"] * 2
+        )
+        router.family += psutil.Process(router.process.pid).children(recursive=True)
         assert router.process.terminate() == 0
         assert_all_ended(router.family)
 

@@ -21,10 +21,57 @@ _POLL_S = 0.1
 _PROGRESS_S = 10.0
 _ROUTER_READY_S = 120.0
 _LOG_LINES = 25
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 1.0, 60.0
+# A worker that dies sooner than this after coming up is failing again, so its next pause is doubled.
+_STEADY_S = 60.0
 
 
 def say(message: str) -> None:
     click.echo(message)
+
+
+class _Worker:
+    """One worker's address, and the process that serves there now."""
+
+    def __init__(self, url: str, command: list[str], environment: Mapping[str, str], log: Path) -> None:
+        self.url = url
+        self._command, self._environment, self._log = command, environment, log
+        self._pause_s = _FIRST_PAUSE_S
+        self._start()
+
+    def _start(self) -> None:
+        self.child = Child(self._command, self._environment, self._log)
+        self._started_at = time.monotonic()
+        self._up_at: float | None = None
+        self._restart_at: float | None = None
+
+    def is_up(self) -> bool:
+        """Whether its present process has come up. Says so the first time."""
+        if self._up_at is None and _answers(self.url, "/health"):
+            self._up_at = time.monotonic()
+            say(f"{self.url} is up after {self._up_at - self._started_at:.0f} s")
+        return self._up_at is not None
+
+    def report_end(self) -> None:
+        say(f"The worker at {self.url} ended with status {self.child.status}. The end of {self._log}:")
+        say(self.child.last_lines(_LOG_LINES))
+
+    def keep_running(self) -> bool:
+        """Takes the next step towards a running process, if there is none. Returns whether there is one."""
+        now = time.monotonic()
+        if self.child.status is None:
+            self.is_up()
+            return True
+        if self._restart_at is None:
+            if self._up_at is not None and now - self._up_at > _STEADY_S:
+                self._pause_s = _FIRST_PAUSE_S
+            self.report_end()
+            say(f"Restarting the worker at {self.url} in {self._pause_s:g} s")
+            self._restart_at = now + self._pause_s
+            self._pause_s = min(self._pause_s * 2, _LONGEST_PAUSE_S)
+        elif now >= self._restart_at:
+            self._start()
+        return False
 
 
 class LocalFleet:
@@ -33,7 +80,7 @@ class LocalFleet:
         self._router_patience_s = router_patience_s + 5
         self._logs = Path(tempfile.mkdtemp(prefix="warmroute-logs-"))
         self._keep_logs = False
-        self._workers: dict[str, Child] = {}
+        self._workers: list[_Worker] = []
         self._router: Child | None = None
 
     def __enter__(self) -> "LocalFleet":
@@ -43,31 +90,34 @@ class LocalFleet:
     def __exit__(self, *exception: object) -> None:
         # The router goes first, so that open requests can end.
         patient = stop([self._router] if self._router else [], self._router_patience_s)
-        stop(list(self._workers.values()), self._worker_patience_s if patient else 0.5)
+        stop([worker.child for worker in self._workers], self._worker_patience_s if patient else 0.5)
         if not self._keep_logs:
             shutil.rmtree(self._logs, ignore_errors=True)
 
-    def start_worker(self, arguments: Sequence[str], url: str, environment: Mapping[str, str]) -> None:
+    def start_worker(
+        self, arguments: Sequence[str], url: str, environment: Mapping[str, str], role: str | None = None
+    ) -> None:
         log = self._logs / f"worker-{urlsplit(url).port}.log"
-        self._workers[url] = Child([*_WARMROUTE, *arguments], {**os.environ, **environment}, log)
+        self._workers.append(_Worker(url, [*_WARMROUTE, *arguments], {**os.environ, **environment}, log))
         devices = environment.get("CUDA_VISIBLE_DEVICES")
-        say(f"Starting a worker at {url}" + (f" on GPU {devices}" if devices else ""))
+        kind = "prefill worker" if role == "prefill" else "worker"
+        say(f"Starting a {kind} at {url}" + (f" on GPU {devices}" if devices else ""))
 
     def wait_for_workers(self) -> None:
         """There is no time limit: a big model may take an hour to download."""
         began = reported = time.monotonic()
-        waiting = list(self._workers)
-        while waiting:
-            time.sleep(_POLL_S)
-            if self._report_ended_workers():
+        while waiting := [worker for worker in self._workers if not worker.is_up()]:
+            # A first start that fails would only fail again, so it is not repeated.
+            if ended := [worker for worker in self._workers if worker.child.status is not None]:
+                self._keep_logs = True
+                for worker in ended:
+                    worker.report_end()
                 raise SetupError("a worker failed to start")
-            for url in [url for url in waiting if _answers(url, "/health")]:
-                waiting.remove(url)
-                say(f"{url} is up after {time.monotonic() - began:.0f} s")
-            if waiting and time.monotonic() - reported > _PROGRESS_S:
+            if time.monotonic() - reported > _PROGRESS_S:
                 reported = time.monotonic()
-                latest = self._workers[waiting[0]].last_lines(1)[:100]
+                latest = waiting[0].child.last_lines(1)[:100]
                 say(f"Waiting for {len(waiting)} worker(s), {reported - began:.0f} s: {latest}")
+            time.sleep(_POLL_S)
 
     def start_router(self, arguments: Sequence[str], url: str) -> None:
         self._router = Child([*_WARMROUTE, *arguments])
@@ -80,7 +130,7 @@ class LocalFleet:
             time.sleep(_POLL_S)
 
     def watch(self) -> None:
-        """Runs until interrupted, or until the router or the last worker has ended."""
+        """Restarts workers that end, until interrupted or until the router has ended."""
         try:
             while True:
                 self._check()
@@ -90,19 +140,11 @@ class LocalFleet:
             raise
 
     def _check(self) -> None:
-        self._report_ended_workers()
+        for worker in self._workers:
+            if not worker.keep_running():
+                self._keep_logs = True
         if self._router and self._router.status is not None:
             raise SetupError(f"the router ended with status {self._router.status}")
-        if not self._workers:
-            raise SetupError("every worker has ended")
-
-    def _report_ended_workers(self) -> bool:
-        ended = [url for url, worker in self._workers.items() if worker.status is not None]
-        for url in ended:
-            worker, self._keep_logs = self._workers.pop(url), True
-            say(f"The worker at {url} ended with status {worker.status}. The end of {worker.log}:")
-            say(worker.last_lines(_LOG_LINES))
-        return bool(ended)
 
 
 def _answers(url: str, path: str) -> bool:
