@@ -1,6 +1,7 @@
 """Real vLLM workers for the tests marked `vllm`, and for benchmarks.
 
 WARMROUTE_TEST_WORKERS may hold two URLs of running `warmroute worker`s, to save starting them.
+WARMROUTE_TEST_MOVING_WORKERS does the same for `moving_pair`.
 """
 
 import contextlib
@@ -17,6 +18,7 @@ from warmroute_workers.vllm.install import find_vllm
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BLOCK_TOKENS = 32
 CACHE_TOKENS = 2048  # also the context
+TIER_GIB = 0.25  # about three times the cache
 START_TIMEOUT_S = 900
 SMALL_CACHE = [
     f"--block-size={BLOCK_TOKENS}",
@@ -48,13 +50,29 @@ def running(command_for, count, environment=()):
 
 def real_pair():
     """Two workers as `warmroute worker` starts them: with the add-on and the hermes tool parser."""
-    if urls := os.environ.get("WARMROUTE_TEST_WORKERS"):
+    # The flag lets other routers ask them to render.
+    return _pair("WARMROUTE_TEST_WORKERS", [[], []], ["--enable-scale-out"])
+
+
+def moving_pair():
+    """Two that have a tier in host memory and pull from each other. The first can prefill for the second."""
+    own_flags = [
+        [f"--cpu-tier-gib={TIER_GIB}", "--peer-pull", f"--role={role}"] for role in ("both", "decode")
+    ]
+    return _pair("WARMROUTE_TEST_MOVING_WORKERS", own_flags, ["--max-num-seqs=4"])
+
+
+def _pair(variable, own_flags, vllm_flags):
+    if urls := os.environ.get(variable):
         return contextlib.nullcontext([Server(url) for url in urls.replace(",", " ").split()])
-    common = [*WARMROUTE, "worker", f"--model={REAL_MODEL}", f"--vllm={vllm_command()}"]
-    # The variable lets their caches be emptied, and the flag lets other routers ask them to render.
-    vllm_flags = [*SMALL_CACHE, "--enable-scale-out"]
+    common, remaining = (
+        [*WARMROUTE, "worker", f"--model={REAL_MODEL}", f"--vllm={vllm_command()}"],
+        iter(own_flags),
+    )
     return running(
-        lambda port: [*common, f"--port={port}", "--", *vllm_flags], 2, {"VLLM_SERVER_DEV_MODE": "1"}
+        lambda port: [*common, f"--port={port}", *next(remaining), "--", *SMALL_CACHE, *vllm_flags],
+        2,
+        {"VLLM_SERVER_DEV_MODE": "1"},  # lets their caches be emptied
     )
 
 

@@ -2,16 +2,20 @@
 
 import contextlib
 import http.client
+import ipaddress
+import random
 import socket
 import ssl
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from pathlib import Path
 from urllib.parse import urlsplit
 
 from warmroute.errors import SetupError
 
 _LONGEST_SOCKET_FOLDER = 60  # a Unix socket's whole path may have about 100 bytes
+_QUIET_PORTS = range(10000, 30000)  # Linux gives outgoing connections higher ones
+_PORT_TRIES = 50
 
 
 def http_url(host: str, port: int, scheme: str = "http") -> str:
@@ -43,6 +47,25 @@ def claim_ports(host: str, ports: list[int]) -> list[int]:
                 raise SetupError(f"cannot listen on {host}:{port}: {reason}") from None
             claimed.append(listener.getsockname()[1])
         return claimed
+
+
+def free_run_of_ports(host: str, count: int, taken: Set[int] = frozenset()) -> list[int]:
+    """Consecutive ports that are free now, and likely to stay so while a server starts."""
+    for first in random.sample(_QUIET_PORTS, _PORT_TRIES):
+        ports = list(range(first, first + count))
+        try:
+            if taken.isdisjoint(ports):
+                return claim_ports(host, ports)
+        except SetupError as error:
+            problem = error
+    raise problem
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
 
 
 @contextlib.contextmanager

@@ -26,9 +26,10 @@ from warmroute_workers.children import interrupt_on_signals
 from warmroute_workers.local_fleet import LocalFleet, say
 from warmroute_workers.network import claim_ports, http_url
 from warmroute_workers.traffic import Traffic
-from warmroute_workers.vllm import gpus, launch
+from warmroute_workers.vllm import connectors, gpus, launch
+from warmroute_workers.vllm.connectors import Moves
 from warmroute_workers.vllm.flags import VllmFlags
-from warmroute_workers.vllm.install import find_vllm
+from warmroute_workers.vllm.install import find_vllm, provide_nixl
 
 _USUAL_WORKERS = 2
 
@@ -63,20 +64,30 @@ def _run(given: dict[str, Any], flags: VllmFlags) -> None:
     server = settings.server
     check_exposure(settings)
     launch.refuse_our_flags(flags)
+    is_split = bool(up.prefill_workers or model.prefill_worker)
+    moves = Moves(engine.cpu_tier_gib, engine.peer_pull, "decode" if is_split else None)
+    connectors.refuse_conflicts(moves, flags)
     [server.port] = claim_ports(server.host, [server.port])
     say(f"Reading {model.model}")
     load_renderer(msgspec.structs.replace(model, fast_engines=False))
-    environments = _worker_environments(engine, up.workers, flags)
+    environments = _worker_environments(engine, up, flags, moves)
+    decoders = len(environments) - up.prefill_workers
+    roles = [moves.role] * decoders + ["prefill"] * up.prefill_workers
     ports = claim_ports("127.0.0.1", [0] * len(environments))
     urls = [http_url("127.0.0.1", port) for port in ports]
     if key := model.worker_api_key:  # not on a command line, which other users can read
         os.environ["WARMROUTE_WORKER_API_KEY"] = key
     with LocalFleet(worker_patience_s=flags.patience_s, router_patience_s=server.drain_timeout_s) as fleet:
         common = ["worker", *_passed_on(given, RenderSettings, EngineSettings), "--host=127.0.0.1"]
-        for port, url, environment in zip(ports, urls, environments, strict=True):
-            fleet.start_worker([*common, f"--port={port}", "--", *flags.arguments], url, environment)
+        for port, url, role, environment in zip(ports, urls, roles, environments, strict=True):
+            own = [f"--port={port}", *([f"--role={role}"] if role else [])]
+            fleet.start_worker([*common, *own, "--", *flags.arguments], url, environment, role)
         fleet.wait_for_workers()
-        given |= {"port": server.port, "worker": (*urls, *model.worker)}
+        given |= {
+            "port": server.port,
+            "worker": (*urls[:decoders], *model.worker),
+            "prefill_worker": (*urls[decoders:], *model.prefill_worker),
+        }
         if up.traffic and server.log_level == "info" and not given["log_level"]:
             given["log_level"] = "warning"  # a line for each request would bury the welcome
         router_url = http_url(server.host, server.port, "https" if server.tls_cert else "http")
@@ -102,18 +113,31 @@ def _welcome(url: str, model: str, *, needs_key: bool, simulated: bool) -> str:
     )
 
 
-def _worker_environments(engine: EngineSettings, count: int | None, flags: VllmFlags) -> list[dict[str, str]]:
-    """One for each worker to start."""
-    wanted = count or _USUAL_WORKERS
+def _worker_environments(
+    engine: EngineSettings, up: UpSettings, flags: VllmFlags, moves: Moves
+) -> list[dict[str, str]]:
+    """One for each worker to start, prefill workers last."""
+    wanted = (up.workers or _USUAL_WORKERS) + up.prefill_workers
     if engine.engine == "sim":
         return [{}] * wanted
-    if find_vllm(engine.vllm, say).on_cpu:
-        return [{"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or launch.cpu_threads(wanted)}] * wanted
-    visible = gpus.visible_gpus()
-    if count is None and flags.gpu_count <= len(visible) < wanted * flags.gpu_count:
-        say("There are GPUs for one worker only.")
-        wanted = 1
-    return gpus.share_out(visible, wanted, flags.gpu_count)
+    vllm = find_vllm(engine.vllm, say)
+    if vllm.on_cpu:
+        threads = os.environ.get("OMP_NUM_THREADS") or launch.cpu_threads(wanted)
+        environments = [{"OMP_NUM_THREADS": threads}] * wanted
+    else:
+        visible = gpus.visible_gpus()
+        if up.workers is None and len(visible) // flags.gpu_count == 1 + up.prefill_workers:
+            say(
+                "There are GPUs for one worker only"
+                + ", beside the prefill workers" * bool(up.prefill_workers)
+                + "."
+            )
+            wanted = 1 + up.prefill_workers
+        environments = gpus.share_out(visible, wanted, flags.gpu_count)
+    connectors.check_room(connectors.with_tier(moves, vllm.on_cpu), wanted * flags.local_ranks)
+    if moves.needs_nixl:
+        provide_nixl(vllm, say)
+    return environments
 
 
 def _passed_on(given: dict[str, Any], *sections: type[msgspec.Struct]) -> Iterator[str]:

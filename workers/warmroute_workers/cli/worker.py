@@ -16,9 +16,10 @@ from warmroute_workers.children import Child, interrupt_on_signals, stop
 from warmroute_workers.network import claim_ports, http_url, private_folder
 from warmroute_workers.sim.server.options import SimOptions, with_flags
 from warmroute_workers.sim.server.worker import serving
-from warmroute_workers.vllm import launch
+from warmroute_workers.vllm import connectors, launch
+from warmroute_workers.vllm.connectors import Moves
 from warmroute_workers.vllm.flags import VllmFlags
-from warmroute_workers.vllm.install import find_vllm
+from warmroute_workers.vllm.install import find_vllm, provide_nixl
 from warmroute_workers.vllm.parsers import Parsers, known_parsers, overridden
 
 
@@ -35,6 +36,8 @@ def command(vllm_flags: tuple[str, ...], **given: Any) -> None:
     render = msgspec.structs.replace(render, fast_engines=False)
     engine, flags = load_section(EngineSettings, given), VllmFlags(vllm_flags)
     launch.refuse_our_flags(flags)
+    moves = Moves(engine.cpu_tier_gib, engine.peer_pull, worker.role)
+    connectors.refuse_conflicts(moves, flags)
     engine.tool_call_parser = flags.text("--tool-call-parser") or engine.tool_call_parser
     engine.reasoning_parser = flags.text("--reasoning-parser") or engine.reasoning_parser
     interrupt_on_signals()
@@ -42,7 +45,7 @@ def command(vllm_flags: tuple[str, ...], **given: Any) -> None:
         if engine.engine == "sim":
             uvloop.run(_simulate(load_renderer(render), _sim_options(worker, engine, flags), worker))
         else:
-            sys.exit(_run_vllm(render, worker, engine, flags))
+            sys.exit(_run_vllm(render, worker, engine, flags, moves))
     except KeyboardInterrupt:
         pass
 
@@ -76,7 +79,7 @@ async def _simulate(renderer: Renderer, options: SimOptions, worker: WorkerSetti
 
 
 def _run_vllm(
-    render: RenderSettings, worker: WorkerSettings, engine: EngineSettings, flags: VllmFlags
+    render: RenderSettings, worker: WorkerSettings, engine: EngineSettings, flags: VllmFlags, moves: Moves
 ) -> int:
     # Whatever can fail quickly does so before vLLM's slow start.
     [port] = claim_ports(worker.host, [worker.port])
@@ -87,19 +90,26 @@ def _run_vllm(
         _say("No tool-call parser, so vLLM will refuse requests with tools. --tool-call-parser names one.")
     patience_s = flags.patience_s
     vllm = find_vllm(engine.vllm, _say)
+    moves = connectors.with_tier(moves, vllm.on_cpu)
+    connectors.check_room(moves, flags.local_ranks)
+    if moves.needs_nixl:
+        provide_nixl(vllm, _say)
     with private_folder() as folder:
         prepared = launch.prepare(
-            vllm, render, worker, flags, parsers=parsers, template=template, folder=folder
+            vllm, render, worker, flags, parsers=parsers, template=template, folder=folder, moves=moves
         )
         _say(
             f"Starting {vllm.command} at {http_url(worker.host, port)}, with tool-call parser "
             f"{parsers.tools or 'none'} and reasoning parser {parsers.reasoning or 'none'}."
         )
+        for line in connectors.notices(moves, prepared.environment):
+            _say(line)
         child = Child(prepared.command, prepared.environment)
         try:
             return child.wait()
         finally:
             stop([child], patience_s)
+            connectors.remove_tiers(prepared.boot_id)
 
 
 def _read_model(render: RenderSettings) -> tuple[str | None, Parsers]:

@@ -21,13 +21,15 @@ VERSION_COMMAND_VARIABLE = "WARMROUTE_ADDON_COMMAND"
 BOOT_ID_VARIABLE = "WARMROUTE_ADDON_BOOT_ID"
 VERSION_COMMAND = [sys.executable, "-m", "warmroute_workers.vllm.version"]
 
+_ROLES = {"kv_both": "both", "kv_producer": "prefill", "kv_consumer": "decode"}
+
 _Message = dict[str, Any]
 _Receive = Callable[[], Awaitable[_Message]]
 _Send = Callable[[_Message], Awaitable[None]]
 
 
 def describe(
-    render_version: str, engine: str, tool_parser: str | None, reasoning_parser: str | None
+    render_version: str, engine: str, tool_parser: str | None, reasoning_parser: str | None, **abilities: Any
 ) -> dict[str, Any]:
     """The body of INFO_PATH, for one life of a worker."""
     return {
@@ -38,6 +40,7 @@ def describe(
         "simulated": engine == "sim",
         "tool_parser": tool_parser,
         "reasoning_parser": reasoning_parser,
+        **abilities,
     }
 
 
@@ -57,7 +60,7 @@ class Addon:
     async def __call__(self, scope: _Message, receive: _Receive, send: _Send) -> None:
         if scope["type"] == "lifespan":
             try:
-                self._info = await _describe_vllm(scope["app"].state.args)
+                self._info = await _describe_vllm(scope["app"].state)
             except Exception as error:
                 # Raising would not do: the server takes that for an app without a lifespan, and starts.
                 await receive()
@@ -85,7 +88,8 @@ class Addon:
         await send({"type": "http.response.body", "body": content})
 
 
-async def _describe_vllm(arguments: Namespace) -> dict[str, Any]:
+async def _describe_vllm(state: Any) -> dict[str, Any]:
+    arguments = state.args
     command = json.loads(os.environ.get(VERSION_COMMAND_VARIABLE, "null")) or VERSION_COMMAND
     process = await asyncio.create_subprocess_exec(
         *command, *_render_flags(arguments), stdout=asyncio.subprocess.PIPE, stderr=asyncio.subprocess.PIPE
@@ -95,7 +99,41 @@ async def _describe_vllm(arguments: Namespace) -> dict[str, Any]:
         raise RuntimeError(f"cannot compute render_version. {problem.decode(errors='replace').strip()}")
     tool_parser = arguments.tool_call_parser if arguments.enable_auto_tool_choice else None
     reasoning_parser = arguments.reasoning_parser or arguments.structured_outputs_config.reasoning_parser
-    return describe(output.decode().split()[-1], "vllm", tool_parser, reasoning_parser or None)
+    version = output.decode().split()[-1]
+    return describe(version, "vllm", tool_parser, reasoning_parser or None, **_abilities(state))
+
+
+def _abilities(state: Any) -> dict[str, Any]:
+    """What vLLM really runs with, whoever set it. Of a vLLM that keeps this elsewhere, nothing is claimed."""
+    try:
+        scheduler, transfer = state.vllm_config.scheduler_config, state.vllm_config.kv_transfer_config
+        return {
+            "max_sequences": scheduler.max_num_seqs,
+            "priority_policy": scheduler.policy == "priority",
+            "role": None,
+            **(_connector_abilities(vars(transfer)) if transfer else {}),
+        }
+    except (AttributeError, LookupError, TypeError, ValueError):
+        return {}
+
+
+def _connector_abilities(connector: dict[str, Any]) -> dict[str, Any]:
+    name, extra = connector["kv_connector"], connector.get("kv_connector_extra_config") or {}
+    abilities: dict[str, Any] = {}
+    if name == "MultiConnector":
+        for part in extra["connectors"]:
+            abilities |= _connector_abilities(part)
+    elif name == "NixlConnector":
+        abilities["role"] = _ROLES[connector["kv_role"]]
+        abilities["hand_over_lease_s"] = extra.get("kv_lease_duration", 30)
+    elif name == "OffloadingConnector":
+        abilities["cpu_tier_bytes"] = int(extra["cpu_bytes_to_use"])
+        for tier in extra.get("secondary_tiers", ()):
+            if tier["type"] == "p2p":
+                host = tier.get("host") or os.environ.get("VLLM_P2P_SIDE_CHANNEL_HOST", "localhost")
+                port = tier.get("port") or os.environ.get("VLLM_P2P_SIDE_CHANNEL_PORT", 5710)
+                abilities["peer_pull"] = {"host": host, "port": int(port)}
+    return abilities
 
 
 def _render_flags(arguments: Namespace) -> list[str]:

@@ -9,6 +9,7 @@ _SHORT_NAMES = {
     "-pp": "--pipeline-parallel-size",
     "-dp": "--data-parallel-size",
     "-dpl": "--data-parallel-size-local",
+    "-asc": "--api-server-count",
     "-pcp": "--prefill-context-parallel-size",
 }
 _MULTIPLIERS = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
@@ -60,9 +61,13 @@ class VllmFlags:
         return self.number("--data-parallel-size", 1)
 
     @property
+    def local_ranks(self) -> int:
+        return self.number("--data-parallel-size-local", self.ranks)
+
+    @property
     def gpu_count(self) -> int:
         """How many GPUs of this machine one worker takes."""
-        count = self.number("--data-parallel-size-local", self.ranks)
+        count = self.local_ranks
         for kind in ("tensor", "pipeline", "prefill-context"):
             count *= self.number(f"--{kind}-parallel-size", 1)
         return count

@@ -1,6 +1,7 @@
 """This machine's GPUs, and sharing them out."""
 
 import os
+import re
 import subprocess
 from pathlib import Path
 
@@ -11,8 +12,14 @@ def visible_gpus() -> list[str]:
     """The GPUs that we may use, as CUDA_VISIBLE_DEVICES names them."""
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")
     if listed is None:
-        listed = _nvidia_indexes()
+        listed = _ask_nvidia("index")
     return [name for name in listed.replace(",", " ").split() if not name.startswith("-")]
+
+
+def driver_version() -> int | None:
+    """The first number of the NVIDIA driver's version, if it can be told."""
+    found = re.match(r"\s*(\d+)\.\d", _ask_nvidia("driver_version"))
+    return int(found[1]) if found else None
 
 
 def has_other_accelerator() -> bool:
@@ -33,8 +40,8 @@ def share_out(gpus: list[str], workers: int, gpus_each: int) -> list[dict[str, s
     return [order | {"CUDA_VISIBLE_DEVICES": ",".join(gpus[start : start + gpus_each])} for start in starts]
 
 
-def _nvidia_indexes() -> str:
-    command = ["nvidia-smi", "--query-gpu=index", "--format=csv,noheader"]
+def _ask_nvidia(field: str) -> str:
+    command = ["nvidia-smi", f"--query-gpu={field}", "--format=csv,noheader"]
     try:
         return subprocess.run(command, capture_output=True, text=True, timeout=60, check=True).stdout
     except (OSError, subprocess.SubprocessError):

@@ -10,7 +10,9 @@ from typing import NamedTuple
 from warmroute.cli.options import to_flags
 from warmroute.errors import SetupError
 from warmroute.settings import RenderSettings, WorkerSettings
-from warmroute_workers.vllm import addon
+from warmroute_workers.network import is_loopback
+from warmroute_workers.vllm import addon, connectors, cpu_tier
+from warmroute_workers.vllm.connectors import Moves
 from warmroute_workers.vllm.flags import VllmFlags
 from warmroute_workers.vllm.install import Vllm
 from warmroute_workers.vllm.parsers import Parsers
@@ -26,12 +28,8 @@ _OUR_FLAGS = (
     "--host",
     "--port",
 )
-_SPANS_MACHINES = (
-    "--nnodes",
-    "--data-parallel-address",
-    "--distributed-executor-backend",
-    "--kv-transfer-config",
-)
+_SPANS_MACHINES = ("--nnodes", "--data-parallel-address", "--distributed-executor-backend")
+_NO_MOVES = Moves()
 _PRIVATE = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 # Otherwise vLLM's processes talk over the machine's outward address, without authentication.
 _LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_LOOPBACK_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
@@ -48,6 +46,10 @@ _CPU_FLAGS = {
 class Launch(NamedTuple):
     command: list[str]
     environment: dict[str, str]
+
+    @property
+    def boot_id(self) -> str:
+        return self.environment[addon.BOOT_ID_VARIABLE]
 
 
 def refuse_our_flags(flags: VllmFlags) -> None:
@@ -71,10 +73,14 @@ def prepare(
     parsers: Parsers,
     template: str | None,
     folder: Path,
+    moves: Moves = _NO_MOVES,
 ) -> Launch:
     """`template` is the text that `render.chat_template` stands for. `folder` gets files and sockets."""
     # A copy on PYTHONPATH needs no installation, and shows vLLM nothing else of our environment.
     shutil.copy(addon.__file__, folder / f"{_ADDON_MODULE}.py")
+    shutil.copy(cpu_tier.__file__, folder / f"{connectors.CPU_TIER_MODULE}.py")
+    boot_id = uuid.uuid4().hex
+    transfer = connectors.transfer_config(moves, boot_id, vllm.on_cpu)
     defaults = {
         "--host": worker.host,
         "--port": str(worker.port),
@@ -83,6 +89,8 @@ def prepare(
         "--enable-prefix-caching": "",
         "--enable-prompt-tokens-details": "",
         "--kv-events-config": _events_config(worker.events_port, flags.ranks, folder),
+        **({connectors.FLAG: json.dumps(transfer)} if transfer else {}),
+        "--scheduling-policy": "priority",  # requests of one priority are still served in their order
         "--disable-uvicorn-access-log": "",  # the router logs each request, and probes every second
         **(_CPU_FLAGS if vllm.on_cpu else {}),
     }
@@ -90,7 +98,10 @@ def prepare(
     for name, value in defaults.items():
         if not flags.decides(name):
             command += [name, value] if value else [name]
-    return Launch([*command, *flags.arguments], _environment(vllm, render, worker, flags, folder))
+    environment = _environment(vllm, render, worker, flags, folder) | {addon.BOOT_ID_VARIABLE: boot_id}
+    environment |= connectors.side_channels(moves, worker.host, flags.ranks)
+    network = _network_defaults(transfer or connectors.given_config(flags), environment, flags, vllm.on_cpu)
+    return Launch([*command, *flags.arguments], network | environment)
 
 
 def _render_flags(render: RenderSettings, template: str | None, folder: Path) -> dict[str, str]:
@@ -132,12 +143,31 @@ def _events_config(port: int | None, ranks: int, folder: Path) -> str:
     )
 
 
+def _network_defaults(
+    transfer: connectors.JsonObject | None, environment: dict[str, str], flags: VllmFlags, on_cpu: bool
+) -> dict[str, str]:
+    if any(map(flags.decides, _SPANS_MACHINES)):
+        return {}
+    if transfer is None:
+        return _LOOPBACK
+    if not connectors.is_known(transfer):
+        return {}
+    return _LOOPBACK | connectors.transport_defaults(transfer, environment, on_cpu)
+
+
+def _may_load_adapters(worker: WorkerSettings, flags: VllmFlags) -> bool:
+    """vLLM reads any path that its loading route is given, and with several HTTP servers refuses to start."""
+    is_guarded = bool(worker.worker_api_key) or flags.decides("--api-key") or is_loopback(worker.host)
+    servers = flags.number("--api-server-count", flags.ranks)
+    return "--enable-lora" in flags.names and is_guarded and servers == 1
+
+
 def _environment(
     vllm: Vllm, render: RenderSettings, worker: WorkerSettings, flags: VllmFlags, folder: Path
 ) -> dict[str, str]:
     defaults = dict(_PRIVATE)
-    if not any(map(flags.decides, _SPANS_MACHINES)):
-        defaults |= _LOOPBACK
+    if _may_load_adapters(worker, flags):
+        defaults["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
     # Our variables are settled already; the add-on must not apply them again over the flags.
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("WARMROUTE_")}
     if vllm.on_cpu:
@@ -150,7 +180,6 @@ def _environment(
     environment["PATH"] = os.pathsep.join([str(vllm.command.parent), inherited.get("PATH", os.defpath)])
     version_command = [*addon.VERSION_COMMAND, *to_flags(render, RenderSettings)]
     environment[addon.VERSION_COMMAND_VARIABLE] = json.dumps(version_command)
-    environment[addon.BOOT_ID_VARIABLE] = uuid.uuid4().hex
     if worker.worker_api_key:
         environment["VLLM_API_KEY"] = worker.worker_api_key
     return environment
