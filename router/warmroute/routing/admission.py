@@ -2,10 +2,8 @@
 
 from warmroute.routing.estimates.pauses import Pauses
 from warmroute.routing.lease import Cost, Demand
-from warmroute.routing.target import Target
+from warmroute.routing.target import STEP_TOKENS, Target
 
-# An engine computes fewer prompt tokens than this in one step, so there is no order to choose among them.
-_STEP_TOKENS = 4096
 # A target gets its next prompt this long before it is expected to run dry.
 _LEAD_S = 0.1
 # Cold work is held back only if at least this share of what it would evict is wanted again soon.
@@ -20,18 +18,44 @@ _COLD_SHARE = 0.35
 
 def is_open(target: Target, now: float) -> bool:
     """Whether the target would start on another prompt about at once."""
+    if target.sequences >= target.slots.limit(now):
+        return False
     if not target.prefilling:
         return True
     if target.backed_up and target.prefilling >= max(target.sequences // 8, 2):
         return False
-    return target.prefill_backlog_tokens < _STEP_TOKENS or target.backlog_s(now) < _LEAD_S
+    return target.prefill_backlog_tokens < STEP_TOKENS or target.backlog_s(now) < _LEAD_S
 
 
 def has_room(demand: Demand, target: Target, now: float) -> bool:
-    return not target.sequences or (is_open(target, now) and not target.shortfall_tokens(demand))
+    return not target.sequences or (is_open(target, now) and _fits(demand, target, now))
 
 
-def patience_s(demand: Demand, cost: Cost, pauses: Pauses, prefill_share: float, now: float) -> float:
+def can_go(demand: Demand, cost: Cost, now: float) -> bool:
+    """Whether every target of the plan has room."""
+    if cost.first_leg is None:
+        return has_room(demand, cost.target, now)
+    return has_room(demand, cost.first_leg.target, now) and (
+        not cost.target.sequences or _fits(demand, cost.target, now)
+    )
+
+
+def _fits(demand: Demand, target: Target, now: float) -> bool:
+    job = demand.job
+    # Sent before the KV that it counts on has come, it would compute that itself.
+    if target.incoming and target.awaited_s(job, now) is not None:
+        return False
+    return target.has_slot(job, now) and not target.shortfall_tokens(demand)
+
+
+def patience_s(
+    demand: Demand,
+    cost: Cost,
+    pauses: Pauses,
+    prefill_share: float,
+    now: float,
+    turn_pauses: Pauses | None = None,
+) -> float:
     """How long the job should wait rather than evict paused conversations.
 
     `prefill_share` is the part of the fleet's time that goes to prompts. While it is small, recomputing
@@ -44,7 +68,9 @@ def patience_s(demand: Demand, cost: Cost, pauses: Pauses, prefill_share: float,
     if prefill_share <= _SPARE_SHARE or new_tokens <= _COLD_SHARE * prompt_tokens:
         return 0.0
     evicted = cost.target.evicted_tokens(new_tokens)
-    live_share = (
-        cost.target.memory.wanted_part(evicted, pauses.resume_chance, now, demand.visit.tip) / new_tokens
+    turn_chance = turn_pauses.resume_chance if turn_pauses else None
+    live_tokens = cost.target.memory.wanted_part(
+        evicted, pauses.resume_chance, now, demand.visit.tip, turn_chance
     )
+    live_share = live_tokens / new_tokens
     return _PATIENCE * cost.prefill_s * (live_share - _LIVE_SHARE) * (prefill_share - _SPARE_SHARE)

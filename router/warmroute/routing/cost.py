@@ -3,12 +3,15 @@
 The weights were tuned by trace replay; docs/routing.md explains the terms.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from random import Random
 
+from warmroute.routing.cache.index import Hit
 from warmroute.routing.estimates.lineage import Lineage
 from warmroute.routing.estimates.speeds import DECODE_DOUBLING_TOKENS, FleetSpeeds, prefill_work
+from warmroute.routing.estimates.transfers import TransferSpeeds
 from warmroute.routing.lease import Cost, Demand
+from warmroute.routing.moves import Lender, can_pull
 from warmroute.routing.target import Target
 
 # A second of prefill costs each running request, and each queued one per target, this much.
@@ -21,25 +24,39 @@ _RECOMPUTE_WEIGHT = 1.0
 # Estimates are too rough to give up a conversation's cache for a smaller gain than this.
 _MOVE_S = 0.1
 _CROWDING_WEIGHT = 0.1
-# Loading a token from a slower tier, as a share of computing it.
-_OFFLOAD_SHARE = 0.2
+# A pull that would save less than this is not worth the risk that its source fails.
+_LEAST_PULL_GAIN_S = 0.005
 # A conversation leaves an idle target only if that is this many times dearer than another.
 _IDLE_HOME_FACTOR = 4.0
 
 
 class CostModel:
-    def __init__(self, lineage: Lineage, speeds: FleetSpeeds, random: Random) -> None:
+    def __init__(
+        self, lineage: Lineage, speeds: FleetSpeeds, random: Random, transfers: TransferSpeeds | None = None
+    ) -> None:
+        self._transfers = transfers or TransferSpeeds(speeds.prefill)
         self._lineage = lineage
         self._speeds = speeds
         self._random = random.random
         self._placements = 0
         self.target_count = 1
 
-    def costs(self, demand: Demand, targets: Sequence[Target], queue_length: int, now: float) -> list[Cost]:
-        prefix = demand.job.prefix
+    def costs(
+        self,
+        demand: Demand,
+        targets: Sequence[Target],
+        queue_length: int,
+        now: float,
+        find_lender: Callable[[Sequence[Target], Sequence[Hit]], Lender | None] | None = None,
+    ) -> list[Cost]:
+        """On each target, the cheapest way to the prompt's KV but for a split."""
+        job = demand.job
+        prefix = job.prefix
         prompt_tokens = prefix.token_count
-        cached = [target.index.cached_tokens(prefix) for target in targets]
-        best_cached = max(cached)
+        hits = [target.index.hit(prefix) for target in targets]
+        lender = find_lender(targets, hits) if find_lender else None
+        reaches = [hit.tokens for hit in hits]
+        best_cached = max(reaches)
         common_tokens, free_tokens = self._common_tokens(demand)
         has_home = best_cached > common_tokens
         move_s = _MOVE_S if has_home and not demand.visit.has_many_siblings else 0.0
@@ -50,31 +67,50 @@ class CostModel:
         queue_weight = _QUEUE_WEIGHT * queue_length / self.target_count
         output_tokens = demand.output_tokens
         return_chance = self._lineage.pauses.return_chance
+        turn_chance = self._lineage.turn_pauses.return_chance
         costs = []
-        for target, cached_tokens in zip(targets, cached, strict=True):
-            start = max(cached_tokens, free_tokens)
-            offloaded = target.index.offloaded_tokens(prefix) * (1 - _OFFLOAD_SHARE)
-            work = prefill_work(max(start, cached_tokens + offloaded), prompt_tokens)
+        for target, hit, own_tokens in zip(targets, hits, reaches, strict=True):
             unit_s = target.prefill.unit_s
-            prefill_s = work * unit_s
+            start = own_tokens if own_tokens > free_tokens else free_tokens
+            work = prefill_work(start, prompt_tokens)
+            cached_tokens, source, pull_s = own_tokens, None, 0.0
+            if (
+                lender
+                and lender.start_tokens <= own_tokens < lender.end_tokens
+                and can_pull(target, lender.source)
+            ):
+                token_pull_s = self._transfers.peer.token_s
+                rest = prefill_work(lender.end_tokens, prompt_tokens)
+                saved_s = (prefill_work(own_tokens, prompt_tokens) - rest) * unit_s
+                if saved_s - (lender.end_tokens - own_tokens) * token_pull_s > _LEAST_PULL_GAIN_S:
+                    cached_tokens, source, work = lender.end_tokens, lender.source, min(work, rest)
+                    pull_s = max(cached_tokens - start, 0) * token_pull_s
+            transfer_s = pull_s + self._transfers.load_s(hit) if own_tokens > hit.gpu_tokens else pull_s
+            computing_s = work * unit_s
+            prefill_s = computing_s + transfer_s
             batch = target.sequences + target.foreign_requests
             context_tokens = target.context_tokens + target.foreign_tokens + prompt_tokens * (1 + batch)
             lifetime_s = output_tokens * target.decode.unit_s
             decode_s = _DECODE_WEIGHT * lifetime_s * (1 + context_tokens / DECODE_DOUBLING_TOKENS)
             wait_s = 0.0
             if batch:
-                wait_s += target.backlog_s(now)
-                if shortfall := target.shortfall_tokens(demand):
-                    wait_s += lifetime_s * (1 + 8 * shortfall / target.memory.capacity_tokens)
-            delay_s = prefill_s * (_STALL_WEIGHT * batch + queue_weight)
+                wait_s = target.backlog_s(now)
+                if transfer_s and target.transfers_end_at > now + wait_s:
+                    wait_s = target.transfers_end_at - now
+                if target.incoming:
+                    wait_s = max(wait_s, target.awaited_s(job, now) or 0.0)
+                wait_s += target.room_wait_s(demand, lifetime_s, now)
+            delay_s = computing_s * (_STALL_WEIGHT * batch + queue_weight)
             if work > least_work:
                 delay_s += _RECOMPUTE_WEIGHT * (work - least_work) * unit_s
             evicted = target.evicted_tokens(prompt_tokens - start)
-            wanted = target.memory.wanted_part(evicted, return_chance, now) if evicted else 0.0
+            wanted = (
+                target.memory.wanted_part(evicted, return_chance, now, None, turn_chance) if evicted else 0.0
+            )
             eviction_s = _EVICTION_WEIGHT * token_s * wanted
-            at_home = has_home and cached_tokens == best_cached
+            at_home = has_home and own_tokens == best_cached
             if move_s and not at_home:
-                delay_s += move_s * (best_cached - max(cached_tokens, common_tokens)) / prompt_tokens
+                delay_s += move_s * (best_cached - max(own_tokens, common_tokens)) / prompt_tokens
             crowding_s = 0.0 if at_home else crowding_unit_s * self._crowding(target)
             total_s = wait_s + prefill_s + delay_s + decode_s + eviction_s + crowding_s
             if at_home and not batch:
@@ -90,6 +126,8 @@ class CostModel:
                     eviction_s,
                     crowding_s,
                     total_s,
+                    source,
+                    transfer_s,
                 )
             )
         return costs

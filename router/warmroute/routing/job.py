@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from warmroute.routing.cache.keys import Prefix
 from warmroute.routing.estimates.lineage import PrefixPath
+from warmroute.routing.estimates.transfers import TransferSpeed
 
 
 class Job(Struct, eq=False):
@@ -17,11 +18,26 @@ class Job(Struct, eq=False):
     excluded: set[str] = set()  # worker URLs
     allowed: frozenset[str] | None = None  # the workers that have its adapter
     owner: Any = None
+    may_move: bool = True  # its KV may come from another worker
+    streams: bool = True  # an event will mark its first token
 
     @property
     def is_retry(self) -> bool:
         """It was admitted once, and its client may be in the middle of the reply."""
         return bool(self.excluded)
+
+
+class Transfer(Struct, eq=False):
+    """KV that must reach the GPU before a request can start. Of several parts, `speed` is the longest's."""
+
+    speed: TransferSpeed
+    tokens: int
+    seconds: float
+    other_parts_s: float = 0.0
+    # For KV from another worker: a block in its middle, by which to know the jobs that need it too.
+    middle_block: int = 0
+    middle_key: int | None = None
+    measured_s: float | None = None
 
 
 class Charge(Struct, eq=False):
@@ -38,3 +54,8 @@ class Charge(Struct, eq=False):
     # The target's state at the first token, to learn its decode speed from.
     prefill_clock_s: float = 0.0
     context_tokens: int = 0
+    transfer: Transfer | None = None
+    streams: bool = True
+    timed: bool = True  # the time to its first token shows the worker's speed
+    expected_s: float = 0.0  # from its dispatch to its first token
+    place: int = 0  # the target's sequences once it was sent

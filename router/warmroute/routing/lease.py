@@ -20,6 +20,14 @@ class Cost(Struct, eq=False):
     eviction_s: float  # to recompute what it pushes out
     crowding_s: float  # spreads new conversations where all else is equal
     total_s: float
+    source: Target | None = None  # whose KV would be moved here
+    transfer_s: float = 0.0  # the part of `prefill_s` that goes to copying KV, from a tier or from `source`
+    first_leg: "Cost | None" = None  # on `source`, if that would compute the prompt
+
+    @property
+    def computer(self) -> Target:
+        """The target that would compute the prompt, and so the one whose turn the job waits for."""
+        return self.target if self.first_leg is None else self.first_leg.target
 
 
 class Demand(Struct, eq=False):
@@ -37,6 +45,14 @@ class Demand(Struct, eq=False):
     review_at: float = 0.0
 
 
+class Plan(Struct, eq=False):
+    """Where a lease's KV comes from: pulled from `source`, or computed there first if `prefill` is set."""
+
+    source: Target
+    prefill: "Lease | None"
+    moved_tokens: int
+
+
 class Lease(Struct, eq=False):
     """A job's place on a target. It is released exactly once."""
 
@@ -49,3 +65,4 @@ class Lease(Struct, eq=False):
     claim: Claim
     charge: Charge
     released: bool = False
+    plan: Plan | None = None  # None if its own target does everything

@@ -1,16 +1,25 @@
 """Enters a request in the tree, its target's ledger and its index together, and takes it out again."""
 
+from warmroute.routing.cache.index import Hit
 from warmroute.routing.estimates.lineage import Lineage
 from warmroute.routing.estimates.speeds import FleetSpeeds, prefill_work
-from warmroute.routing.job import Charge, Job
-from warmroute.routing.lease import Demand, Lease
+from warmroute.routing.estimates.transfers import TransferSpeed, TransferSpeeds
+from warmroute.routing.job import Charge, Job, Transfer
+from warmroute.routing.lease import Cost, Demand, Lease, Plan
 from warmroute.routing.target import Target
+
+# After a failed move, its source is passed over for long enough that a health probe can judge it.
+_SHUN_S = 5.0
+# A pull that comes this much later than computing would have ended has waited for a source that hangs.
+_LATE_S = 5.0
+_LATE_SHUN_S = 30.0
 
 
 class LoadTracker:
     def __init__(self) -> None:
         self.lineage = Lineage()
         self.speeds = FleetSpeeds()
+        self.transfers = TransferSpeeds(self.speeds.prefill)
         self.open_count = 0
         self.idle_since = 0.0
 
@@ -31,10 +40,97 @@ class LoadTracker:
     def abandon(self, demand: Demand, now: float) -> None:
         self.lineage.leave(demand.visit.tip, now)
 
-    def open(self, demand: Demand, target: Target, cached_tokens: int, now: float) -> Lease:
-        job, block_tokens = demand.job, self.lineage.block_tokens
+    def open(
+        self, demand: Demand, target: Target, cached_tokens: int, now: float, source: Target | None = None
+    ) -> Lease:
+        """With a `source`, what `cached_tokens` has beyond the target's own hit is pulled from there."""
+        lease = self._lease(demand, target, cached_tokens, now, moved=source is not None)
+        charge, hit = lease.charge, lease.claim.hit
+        if source is not None:
+            lease.plan = Plan(source, None, cached_tokens - hit.tokens)
+            charge.transfer = self._move(lease, self.transfers.peer, hit.tokens, cached_tokens)
+            charge.transfer.other_parts_s = self.transfers.load_s(hit)
+            charge.transfer.seconds += charge.transfer.other_parts_s
+            source.borrowers.add(charge)
+        elif hit.cpu_tokens or hit.disk_tokens:
+            charge.transfer = self._load(hit)
+        target.charge(charge, self.lineage.block_tokens)
+        return lease
+
+    def open_split(self, demand: Demand, cost: Cost, now: float) -> Lease:
+        """Charges both legs. The second holds its slot and memory, and starts at `prefilled`."""
+        assert cost.first_leg is not None
+        source, prompt_tokens = cost.first_leg.target, demand.job.prefix.token_count
+        self.lineage.share(demand.visit.tip)
+        first_demand = Demand(demand.job, demand.arrived_at, demand.visit, 1.0)
+        first_leg = self.open(first_demand, source, cost.cached_tokens, now)
+        first_leg.charge.streams = first_leg.charge.timed = True  # its reply is its first token
+        lease = self._lease(demand, cost.target, prompt_tokens, now, moved=True)
+        charge, held_tokens = lease.charge, lease.claim.hit.gpu_tokens
+        charge.transfer = self._move(lease, self.transfers.hand_over, held_tokens, prompt_tokens)
+        charge.expected_s = cost.wait_s + cost.prefill_s
+        cost.target.reserve(charge, self.lineage.block_tokens)
+        lease.predicted_cached_tokens = cost.cached_tokens
+        lease.plan = Plan(source, first_leg, prompt_tokens - held_tokens)
+        return lease
+
+    def start_second_leg(self, lease: Lease, now: float) -> None:
+        lease.charge.dispatched_at = now
+        lease.target.begin_prefill(lease.charge)
+
+    def drop_move(self, lease: Lease, now: float, *, failed: bool) -> None:
+        """Charges the lease's own target with all that was to come from elsewhere."""
+        assert lease.plan is not None
+        charge, hit, source = lease.charge, lease.claim.hit, lease.plan.source
+        source.borrowers.discard(charge)
+        if failed:
+            _shun(source, now + _SHUN_S)
+        lease.plan, lease.predicted_cached_tokens = None, hit.tokens
+        if charge.first_token_at is None:
+            lease.target.end_prefill(charge)
+            charge.new_tokens = charge.prompt_tokens - hit.tokens
+            charge.work = prefill_work(hit.tokens, charge.prompt_tokens)
+            charge.transfer = self._load(hit) if hit.tokens > hit.gpu_tokens else None
+            charge.dispatched_at = now
+            lease.target.begin_prefill(charge)
+
+    def first_token(self, lease: Lease, now: float) -> None:
+        charge, plan = lease.charge, lease.plan
+        if plan is not None:
+            plan.source.borrowers.discard(charge)
+            computing_s = prefill_work(0, charge.prompt_tokens) * lease.target.prefill.unit_s
+            if now - charge.dispatched_at > charge.expected_s + computing_s + _LATE_S:
+                _shun(plan.source, now + _LATE_SHUN_S)
+        lease.target.note_first_token(charge, now)
+
+    def close(
+        self,
+        lease: Lease,
+        now: float,
+        *,
+        ran: bool,
+        output_tokens: int,
+        cached_tokens: int | None,
+        turn_ended: bool = False,
+    ) -> None:
+        if lease.released:
+            raise RuntimeError("A lease was released twice.")
+        lease.released = True
+        if lease.charge.transfer is not None:
+            self._settle_transfer(lease, lease.charge.transfer, cached_tokens, now)
+        lease.target.discharge(lease.charge, now, ran=ran, output_tokens=output_tokens, turn_ended=turn_ended)
+        reply_tokens = output_tokens // lease.job.choice_count
+        lease.target.index.settled(
+            lease.claim, now, ran=ran, cached_tokens=cached_tokens, output_tokens=reply_tokens
+        )
+        self.lineage.leave(lease.charge.visit.tip, now, turn_ended)
+        self.open_count -= 1
+        self.idle_since = now
+
+    def _lease(self, demand: Demand, target: Target, cached_tokens: int, now: float, *, moved: bool) -> Lease:
+        job = demand.job
         prompt_tokens = job.prefix.token_count
-        past_blocks = max(prompt_tokens - demand.visit.tip.end * block_tokens, 0)
+        past_blocks = max(prompt_tokens - demand.visit.tip.end * self.lineage.block_tokens, 0)
         charge = Charge(
             demand.visit,
             prompt_tokens,
@@ -44,23 +140,37 @@ class LoadTracker:
             past_blocks + int(demand.output_tokens) * job.choice_count,
             now,
         )
-        target.charge(charge, block_tokens)
+        if not job.streams:
+            charge.streams = charge.timed = False
         self.open_count += 1
-        claim = target.index.dispatched(job.prefix, now)
-        waited_s = now - demand.arrived_at
-        return Lease(job, target, cached_tokens, cached_tokens, waited_s, [], claim, charge)
+        claim = target.index.dispatched(job.prefix, now, moved=moved)
+        return Lease(job, target, cached_tokens, cached_tokens, now - demand.arrived_at, [], claim, charge)
 
-    def close(
-        self, lease: Lease, now: float, *, ran: bool, output_tokens: int, cached_tokens: int | None
+    def _load(self, hit: Hit) -> Transfer:
+        cpu, disk, seconds = self.transfers.cpu, self.transfers.disk, self.transfers.load_s(hit)
+        speed, tokens = (disk, hit.disk_tokens) if hit.disk_tokens else (cpu, hit.cpu_tokens)
+        return Transfer(speed, tokens, seconds, seconds - tokens * speed.token_s)
+
+    def _move(self, lease: Lease, speed: TransferSpeed, start_tokens: int, end_tokens: int) -> Transfer:
+        tokens, block_tokens = end_tokens - start_tokens, lease.target.index.block_tokens
+        keys, middle = lease.job.prefix.keys(block_tokens), (start_tokens + end_tokens) // 2 // block_tokens
+        middle_key = keys[middle] if middle < len(keys) else None
+        return Transfer(speed, tokens, tokens * speed.token_s, 0.0, middle, middle_key)
+
+    def _settle_transfer(
+        self, lease: Lease, transfer: Transfer, cached_tokens: int | None, now: float
     ) -> None:
-        if lease.released:
-            raise RuntimeError("A lease was released twice.")
-        lease.released = True
-        lease.target.discharge(lease.charge, now, ran=ran, output_tokens=output_tokens)
-        reply_tokens = output_tokens // lease.job.choice_count
-        lease.target.index.settled(
-            lease.claim, now, ran=ran, cached_tokens=cached_tokens, output_tokens=reply_tokens
-        )
-        self.lineage.leave(lease.charge.visit.tip, now)
-        self.open_count -= 1
-        self.idle_since = now
+        plan = lease.plan
+        if plan is not None:
+            plan.source.borrowers.discard(lease.charge)
+        # After a split the count is the first leg's, and says nothing of the copy.
+        is_split = plan is not None and plan.prefill is not None
+        missed = 0 if is_split or cached_tokens is None else lease.predicted_cached_tokens - cached_tokens
+        if plan is not None and missed >= transfer.tokens:
+            _shun(plan.source, now + _SHUN_S)
+        if transfer.measured_s is not None and 10 * missed < transfer.tokens:
+            transfer.speed.observe(transfer.tokens, transfer.measured_s)
+
+
+def _shun(source: Target, until: float) -> None:
+    source.shunned_until = max(source.shunned_until, until)

@@ -32,6 +32,7 @@ class PeerRequest(Struct, array_like=True):
     ran: bool
     keys: dict[int, bytes]  # by block size; empty after its first report
     exact: bool = True
+    timed: bool = True  # the time to its first token shows the worker's speed
 
 
 class PeerReport(Struct):
@@ -124,7 +125,7 @@ class Peers:
             lease.target.worker,
             lease.target.rank,
             charge.prompt_tokens,
-            lease.predicted_cached_tokens,
+            charge.prompt_tokens - charge.new_tokens,
             charge.choice_count,
             now - charge.dispatched_at,
             None if charge.first_token_at is None else now - charge.first_token_at,
@@ -132,6 +133,7 @@ class Peers:
             self._unreported.get(lease, True),
             {size: array("Q", prefix.keys(size)).tobytes() for size in sizes},
             prefix.exact,
+            charge.timed and charge.transfer is None,
         )
 
     def _open_for(self, request: PeerRequest, target: Target, now: float) -> Lease:
@@ -139,7 +141,9 @@ class Peers:
         dispatched_at = now - request.age_s
         demand = self._ledger.arrive(job, dispatched_at)
         target.peer_inflight += 1
-        return self._ledger.open(demand, target, request.cached_tokens, dispatched_at)
+        lease = self._ledger.open(demand, target, request.cached_tokens, dispatched_at)
+        lease.charge.timed = request.timed
+        return lease
 
     def _close(self, lease: Lease, now: float, *, ran: bool) -> None:
         lease.target.peer_inflight -= 1

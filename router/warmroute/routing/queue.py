@@ -1,6 +1,9 @@
 """The order in which waiting jobs get their turn: by class, then the tenant served least, then rank."""
 
+from bisect import insort
 from collections import Counter
+from itertools import takewhile
+from math import inf
 from operator import attrgetter
 
 from warmroute.routing.job import Job
@@ -9,28 +12,49 @@ from warmroute.routing.lease import Demand
 # A job that takes a second longer to prefill ranks as if it had come this much later. So short and cached
 # prompts go first, and a long one is passed only for a while.
 _SIZE_WEIGHT = 20.0
+_rank = attrgetter("rank")
+
+# Jobs that differ only in rank: class, tenant, the workers allowed, whether retried, whether deferred.
+_Lane = tuple[int, str, frozenset[str] | None, bool, bool]
 
 
 class WaitQueue:
+    """Each lane stays sorted, so that a decision reads the lanes' heads and not the whole queue."""
+
     def __init__(self, max_wait_s: float) -> None:
         self.demands: dict[Job, Demand] = {}  # in order of arrival
         self.max_wait_s = max_wait_s
+        self.front_length = 64
+        self._slots_scarce_until = -inf
+        self._lanes: dict[_Lane, list[Demand]] = {}
+        self._lane_of: dict[Demand, _Lane] = {}
         self._lengths: Counter[str] = Counter()
         self._served_s: dict[str, float] = {}  # of the tenants that have jobs waiting
+        self._running: dict[str, int] = {}
+
+    @property
+    def tenant_count(self) -> int:
+        return len(self._lengths)
 
     def rank(self, demand: Demand, prefill_s: float) -> None:
         demand.rank = demand.arrived_at + min(_SIZE_WEIGHT * prefill_s, self.max_wait_s / 2)
+        if demand in self._lane_of:
+            self._leave_lane(demand)
+            self._join_lane(demand)
 
     def add(self, demand: Demand) -> None:
         tenant = demand.job.tenant
-        # A tenant starts level with the least served, so it can neither bank nor owe idle time.
-        self._served_s.setdefault(tenant, min(self._served_s.values(), default=0.0))
+        if tenant not in self._served_s:
+            # A tenant starts level with the least served, so it can neither bank nor owe idle time.
+            self._served_s[tenant] = min(self._served_s.values(), default=0.0)
         self._lengths[tenant] += 1
         self.demands[demand.job] = demand
+        self._join_lane(demand)
 
     def remove(self, demand: Demand) -> None:
         tenant = demand.job.tenant
         del self.demands[demand.job]
+        self._leave_lane(demand)
         self._lengths[tenant] -= 1
         if not self._lengths[tenant]:
             del self._lengths[tenant], self._served_s[tenant]
@@ -39,27 +63,63 @@ class WaitQueue:
         if tenant in self._served_s:
             self._served_s[tenant] += seconds
 
+    def note_running(self, tenant: str, change: int) -> None:
+        if sequences := self._running.pop(tenant, 0) + change:
+            self._running[tenant] = sequences
+
+    def note_scarce_slot(self, now: float) -> None:
+        """A full worker has freed a slot. For the moment, the tenant that holds fewest goes first."""
+        self._slots_scarce_until = now + 1.0
+
     def in_order(self, now: float) -> list[Demand]:
-        ordered = sorted(self.demands.values(), key=attrgetter("rank"))
-        if len(self._lengths) > 1 or len(set(map(attrgetter("job.priority"), ordered))) > 1:
-            ordered.sort(key=lambda demand: self._standing(demand, now))
-        return ordered
+        return sorted(self.demands.values(), key=lambda demand: self._place(demand, now))
+
+    def front(self, now: float) -> list[Demand]:
+        """The first jobs of each lane, in order."""
+        lanes = self._lanes.values()
+        length = max(self.front_length // max(len(lanes), 1), 2)
+        heads = [demand for lane in lanes for demand in lane[:length]]
+        if len(lanes) > 1:
+            alike = len({lane[:2] for lane in self._lanes}) == 1
+            heads.sort(key=_rank if alike else lambda demand: self._place(demand, now))
+        return heads
+
+    def arrived_by(self, time: float) -> list[Demand]:
+        return list(takewhile(lambda demand: demand.arrived_at <= time, self.demands.values()))
 
     def ahead_of(self, newcomer: Demand, now: float) -> list[Demand]:
-        place = (self._standing(newcomer, now), newcomer.rank)
-        return [each for each in self.demands.values() if (self._standing(each, now), each.rank) <= place]
+        """Of the jobs at the front."""
+        place = self._place(newcomer, now)
+        return [each for each in self.front(now) if self._place(each, now) <= place]
 
     def displaced_by(self, job: Job) -> Demand | None:
-        """In a full queue, who gives way: the newest of a lower class, or of a tenant over its share."""
-        own_length = self._lengths[job.tenant]
+        """In a full queue, who gives way: the last of a lower class, or of a tenant over its share."""
+        lasts = [lane[-1] for lane in self._lanes.values() if not lane[-1].job.is_retry]
+        if not lasts:
+            return None
         last = max(
-            reversed(self.demands.values()),
-            key=lambda each: (not each.job.is_retry, each.job.priority, self._lengths[each.job.tenant]),
+            lasts, key=lambda each: (each.job.priority, self._lengths[each.job.tenant], each.arrived_at)
         )
-        lower = (last.job.priority, self._lengths[last.job.tenant]) > (job.priority, own_length + 1)
-        return last if lower and not last.job.is_retry else None
+        lower = (last.job.priority, self._lengths[last.job.tenant]) > (
+            job.priority,
+            self._lengths[job.tenant] + 1,
+        )
+        return last if lower else None
 
-    def _standing(self, demand: Demand, now: float) -> tuple[int, float]:
+    def _place(self, demand: Demand, now: float) -> tuple[int, int, float, float]:
+        job = demand.job
         # After half of the longest wait, a job moves up a class.
-        aged = now - demand.arrived_at > self.max_wait_s / 2 and demand.job.priority > 1
-        return demand.job.priority - aged, self._served_s.get(demand.job.tenant, 0.0)
+        aged = job.priority > 1 and now - demand.arrived_at > self.max_wait_s / 2
+        running = self._running.get(job.tenant, 0) if now < self._slots_scarce_until else 0
+        return job.priority - aged, running, self._served_s.get(job.tenant, 0.0), demand.rank
+
+    def _join_lane(self, demand: Demand) -> None:
+        job = demand.job
+        lane = self._lane_of[demand] = (job.priority, job.tenant, job.allowed, job.is_retry, demand.deferred)
+        insort(self._lanes.setdefault(lane, []), demand, key=_rank)
+
+    def _leave_lane(self, demand: Demand) -> None:
+        lane = self._lane_of.pop(demand)
+        self._lanes[lane].remove(demand)
+        if not self._lanes[lane]:
+            del self._lanes[lane]

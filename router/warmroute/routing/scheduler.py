@@ -1,6 +1,7 @@
 """Decides where each request goes, and when. Pure: time is an argument, so replay runs this very code."""
 
 from collections.abc import Sequence
+from functools import partial
 from operator import attrgetter
 from random import Random
 
@@ -9,14 +10,16 @@ from warmroute.routing import admission
 from warmroute.routing.cache.index import CacheIndex
 from warmroute.routing.cost import CostModel
 from warmroute.routing.job import Job
-from warmroute.routing.lease import Cost, Demand, Lease
+from warmroute.routing.lease import Cost, Demand, Lease, Plan
 from warmroute.routing.load import LoadTracker
+from warmroute.routing.moves import Moves
 from warmroute.routing.peers import PeerReport, Peers
 from warmroute.routing.queue import WaitQueue
 from warmroute.routing.shortlist import shortlist
 from warmroute.routing.target import Target
+from warmroute.routing.traits import Traits
 
-__all__ = ["POLL_INTERVAL_S", "Cost", "Job", "Lease", "Scheduler", "Target"]
+__all__ = ["POLL_INTERVAL_S", "Cost", "Job", "Lease", "Plan", "Scheduler", "Target", "Traits"]
 
 POLL_INTERVAL_S = 0.05
 # How many jobs at the head of the queue are looked at again when a target opens.
@@ -24,6 +27,8 @@ _REVIEW_DEPTH = 4
 # A fleet that has run nothing for this long holds no job back.
 _IDLE_S = 1.0
 _DEFERRED_REVIEW_S = 0.5
+_REFRESH_S = 0.25
+_NORMAL = 1
 _total_s = attrgetter("total_s")
 
 Outcome = tuple[Job, Lease | RequestError]
@@ -37,14 +42,21 @@ class Scheduler:
         max_wait_s: float = 120.0,
         max_queue_length: int = 2048,
         seed: int | None = None,
+        prefill_split: str = "auto",
     ) -> None:
         self.policy = policy
+        self.prefill_split = prefill_split
         self.max_queue_length = max_queue_length
         self._targets: list[Target] = []
         self._available: list[Target] = []
+        self._serving: list[Target] = []  # the available ones that serve replies
         self._ledger = LoadTracker()
         self._peers = Peers(self._ledger)
-        self._model = CostModel(self._ledger.lineage, self._ledger.speeds, Random(seed))
+        self._model = CostModel(
+            self._ledger.lineage, self._ledger.speeds, Random(seed), self._ledger.transfers
+        )
+        self._moves = Moves(self._ledger.transfers)
+        self._is_shared = False  # by tenants or classes, so that the order of requests matters
         self._queue = WaitQueue(max_wait_s)
         self._displaced: dict[Job, RequestError] = {}
         self._were_open: set[Target] = set()
@@ -79,7 +91,7 @@ class Scheduler:
     def remove_target(self, target: Target) -> None:
         """Its open leases stay valid, and are released as usual."""
         self._targets.remove(target)
-        target.available = False
+        target.available = target.draining = False
         target.memory.limit_idle(0)
         self._fleet_changed()
 
@@ -88,9 +100,28 @@ class Scheduler:
             target.available = available
             self._fleet_changed()
 
+    def set_traits(self, target: Target, traits: Traits) -> None:
+        if target.traits != traits or not target.described:
+            target.traits, target.described = traits, True
+            target.slots.told = traits.max_sequences or None
+            self._fleet_changed()
+
+    def set_draining(self, target: Target, draining: bool) -> None:
+        """A draining target is unavailable, but its peers may still pull from it."""
+        if target.draining != draining:
+            target.draining = draining
+            self._fleet_changed()
+
+    def set_doubted(self, target: Target, doubted: bool) -> None:
+        """No KV is moved from a target in doubt, since a request that names a dead source waits long."""
+        target.doubted = doubted
+
     def submit(self, job: Job, now: float) -> Lease | None:
         """A lease, or None if the job was queued: then `poll` gives its outcome."""
         self._advance(now)
+        if not self._is_shared and (job.tenant or job.priority != _NORMAL):
+            self._is_shared = True
+            self._fleet_changed()
         targets = self._eligible(job)
         if not targets:
             raise _unavailable()
@@ -118,43 +149,52 @@ class Scheduler:
         self._advance(now)
         outcomes: list[Outcome] = list(self._displaced.items())
         self._displaced.clear()
-        open_targets = {target for target in self._available if admission.is_open(target, now)}
-        reviews = 0 if open_targets <= self._were_open else _REVIEW_DEPTH
-        ahead_s: dict[Target, float] = {}
-        deferred = 0
-        overdue_at = now - self._queue.max_wait_s + POLL_INTERVAL_S
-        for demand in self._queue.in_order(now):
-            assert demand.choice is not None
-            target = demand.choice.target
-            due = now >= demand.review_at or demand.arrived_at <= overdue_at
-            if demand.deferred and not due:
-                # The first in line look for memory often, and the rest ever less often.
-                deferred += 1
-                due = now - demand.reviewed_at >= _DEFERRED_REVIEW_S * deferred
-            elif not due:
-                its_turn = target in open_targets and target not in ahead_s
-                due = reviews > 0 or (its_turn and admission.has_room(demand, target, now))
-            if due and (outcome := self._review(demand, ahead_s, now)):
+        for demand in self._queue.arrived_by(now - self._queue.max_wait_s + POLL_INTERVAL_S):
+            if outcome := self._review(demand, self._queued_s, now):
                 outcomes.append((demand.job, outcome))
-                if isinstance(outcome, Lease) and not admission.is_open(outcome.target, now):
-                    open_targets.discard(outcome.target)
-            elif not demand.deferred:
-                reviews -= 1
-                _count_ahead(demand, ahead_s)
-        self._were_open, self._queued_s = open_targets, ahead_s
+        if not self._serving:
+            for demand in list(self._queue.demands.values()):
+                self._drop(demand, now)
+                outcomes.append((demand.job, _unavailable()))
+        while self._review_front(outcomes, now):
+            pass
         return outcomes
 
     def first_token(self, lease: Lease, now: float) -> None:
         if lease.charge.first_token_at is None and not lease.released:
-            lease.target.note_first_token(lease.charge, now)
+            self._ledger.first_token(lease, now)
+
+    def prefilled(self, lease: Lease, now: float, cached_tokens: int | None = None) -> None:
+        """The first leg of the lease's split has answered, and the second is sent now."""
+        if (first_leg := _open_first_leg(lease)) is not None:
+            self._ledger.first_token(first_leg, now)
+            self._close(first_leg, now, ran=True, cached_tokens=cached_tokens)
+            self._ledger.start_second_leg(lease, now)
+
+    def drop_move(self, lease: Lease, now: float, failed: bool = False) -> None:
+        """The target computes the prompt after all. If the move `failed`, its source is shunned."""
+        if lease.plan is not None and not lease.released:
+            if (first_leg := _open_first_leg(lease)) is not None:
+                self._close(first_leg, now, ran=False)
+            self._ledger.drop_move(lease, now, failed=failed)
 
     def release(
-        self, lease: Lease, now: float, *, ran: bool, output_tokens: int = 0, cached_tokens: int | None = None
+        self,
+        lease: Lease,
+        now: float,
+        *,
+        ran: bool,
+        output_tokens: int = 0,
+        cached_tokens: int | None = None,
+        finish_reason: str | None = None,
     ) -> None:
-        """`ran` says whether the worker computed the prompt."""
-        self._ledger.close(lease, now, ran=ran, output_tokens=output_tokens, cached_tokens=cached_tokens)
-        lease.target.inflight -= 1
-        self._peers.note_closed(lease, ran=ran)
+        """`ran` says whether the worker computed the prompt. A first leg that is still open ends too."""
+        if lease.plan is not None and (first_leg := _open_first_leg(lease)) is not None:
+            self._close(first_leg, now, ran=False)
+        if self._queue.demands and lease.target.sequences >= lease.target.slots.limit(now):
+            self._queue.note_scarce_slot(now)
+        self._close(lease, now, ran, output_tokens, cached_tokens, turn_ended=finish_reason == "stop")
+        self._queue.note_running(lease.job.tenant, -lease.job.choice_count)
 
     def report_load(self, target: Target, now: float, *, running: int, waiting: int, kv_usage: float) -> None:
         target.note_report(now, running, waiting, kv_usage)
@@ -173,26 +213,72 @@ class Scheduler:
 
     def _fleet_changed(self) -> None:
         self._available = [target for target in self._targets if target.available]
-        self._model.target_count = max(len(self._available), 1)
-        if self._targets:
-            fleet_tokens = sum(target.memory.capacity_tokens for target in self._targets)
-            block_tokens = self._targets[0].index.block_tokens
-            self._ledger.lineage.resize(block_tokens, fleet_tokens, self._model.target_count)
+        self._serving = [target for target in self._available if target.traits.role != "prefill"]
+        self._model.target_count = max(len(self._serving), 1)
+        self._queue.front_length = 32 + 8 * len(self._serving)
+        self._moves.survey(self._targets)
+        for target in self._targets:
+            target.slots.probed = self._is_shared and target.described and target.slots.told is None
+        self._resize_lineage()
         for demand in self._queue.demands.values():
             demand.review_at = float("-inf")
+
+    def _resize_lineage(self) -> None:
+        if self._targets:
+            # The tree remembers four times this. A tier counts half, and a huge one not in full.
+            fleet_tokens = sum(
+                (each.gpu_tokens + min(each.memory.capacity_tokens, 7 * each.gpu_tokens)) // 2
+                for each in self._targets
+            )
+            block_tokens = self._targets[0].index.block_tokens
+            self._ledger.lineage.resize(block_tokens, fleet_tokens, self._model.target_count)
 
     def _advance(self, now: float) -> None:
         self._now = now
         if now >= self._expire_at:
-            self._expire_at = now + 0.25
-            self._peers.expire(now)
             ledger = self._ledger
-            ledger.lineage.pauses.set_horizon(admission.HORIZON_FACTOR * ledger.speeds.cold_prompt_s)
+            ledger.transfers.fade(now - self._expire_at + _REFRESH_S)
+            self._expire_at = now + _REFRESH_S
+            self._peers.expire(now)
+            for pauses in ledger.lineage.pauses, ledger.lineage.turn_pauses:
+                pauses.set_horizon(admission.HORIZON_FACTOR * ledger.speeds.cold_prompt_s)
             for target in self._targets:
                 target.refresh(now)
+            self._resize_lineage()
+
+    def _review_front(self, outcomes: list[Outcome], now: float) -> bool:
+        """Gives the first jobs their turn. Returns whether those that are first now should have theirs."""
+        open_targets = {target for target in self._available if admission.is_open(target, now)}
+        reviews = 0 if open_targets <= self._were_open else _REVIEW_DEPTH
+        ahead_s: dict[Target, float] = {}
+        deferred, decided = 0, len(outcomes)
+        front = self._queue.front(now)
+        has_more = len(front) < len(self._queue.demands)
+        for demand in front:
+            choice = demand.choice
+            assert choice is not None
+            due = now >= demand.review_at
+            if demand.deferred and not due:
+                # The first in line look for memory often, and the rest ever less often.
+                deferred += 1
+                due = now - demand.reviewed_at >= _DEFERRED_REVIEW_S * deferred
+            elif not due:
+                target = choice.computer
+                its_turn = target in open_targets and target not in ahead_s
+                due = reviews > 0 or (its_turn and admission.can_go(demand, choice, now))
+            if due and (outcome := self._review(demand, ahead_s, now)):
+                outcomes.append((demand.job, outcome))
+                open_targets = {target for target in open_targets if admission.is_open(target, now)}
+                if open_targets and self._queue.tenant_count > 1:
+                    return True  # its tenant has had a turn, which changes the order
+            elif not demand.deferred:
+                reviews -= 1
+                _count_ahead(demand, ahead_s)
+        self._were_open, self._queued_s = open_targets, ahead_s
+        return has_more and bool(open_targets) and len(outcomes) > decided
 
     def _eligible(self, job: Job) -> list[Target]:
-        targets = self._available
+        targets = self._serving
         if job.excluded:
             targets = [target for target in targets if target.worker not in job.excluded]
         if job.allowed is not None:
@@ -209,7 +295,14 @@ class Scheduler:
     def _costs(
         self, demand: Demand, targets: list[Target], queued_s: dict[Target, float], now: float
     ) -> list[Cost]:
-        return self._model.costs(demand, shortlist(demand, targets, queued_s), len(self._queue.demands), now)
+        return self._price(demand, shortlist(demand, targets, queued_s), None, now)
+
+    def _price(
+        self, demand: Demand, targets: Sequence[Target], pull_start_tokens: int | None, now: float
+    ) -> list[Cost]:
+        may_pull = self._moves.has_lenders and _may_move(demand.job)
+        find_lender = partial(self._moves.lender, demand.job, now, pull_start_tokens) if may_pull else None
+        return self._model.costs(demand, targets, len(self._queue.demands), now, find_lender)
 
     def _ahead_of(self, demand: Demand, costs: list[Cost], now: float) -> dict[Target, float]:
         ahead_s: dict[Target, float] = {}
@@ -224,19 +317,21 @@ class Scheduler:
         self, demand: Demand, costs: list[Cost], ahead_s: dict[Target, float], now: float
     ) -> Lease | None:
         """Dispatches the job to its cheapest target, or notes what it waits for."""
-        for cost in costs if ahead_s else ():
-            cost.wait_s += ahead_s.get(cost.target, 0.0)
-            cost.total_s += ahead_s.get(cost.target, 0.0)
-        best = min(costs, key=_total_s)
+        best = _cheapest(costs, ahead_s)
+        if best.source is not None:
+            own_tokens = best.target.index.hit(demand.job.prefix).tokens
+            costs = self._price(demand, [cost.target for cost in costs], own_tokens, now)
+            best = _cheapest(costs, ahead_s)
         waited_s = now - demand.arrived_at
-        if waited_s + POLL_INTERVAL_S >= self._queue.max_wait_s:
-            return self._dispatch(demand, best, costs, now)
-        patience_s = self._patience_s(demand, best, now) if best.eviction_s else 0.0
+        is_overdue = waited_s + POLL_INTERVAL_S >= self._queue.max_wait_s
+        patience_s = self._patience_s(demand, best, now) if best.eviction_s and not is_overdue else 0.0
         demand.deferred = waited_s < patience_s
-        if (
-            not demand.deferred
-            and best.target not in ahead_s
-            and admission.has_room(demand, best.target, now)
+        if self._moves.has_prefillers and self.prefill_split != "never" and _may_move(demand.job):
+            always = self.prefill_split == "always"
+            if split := self._moves.split(demand, best, costs, ahead_s, always, now):
+                costs, best = [*costs, split], split
+        if is_overdue or (
+            not demand.deferred and best.computer not in ahead_s and admission.can_go(demand, best, now)
         ):
             return self._dispatch(demand, best, costs, now)
         demand.choice, demand.reviewed_at = best, now
@@ -250,7 +345,9 @@ class Scheduler:
         if not ledger.open_count and (demand.choice is None or now - ledger.idle_since > _IDLE_S):
             return 0.0
         prefill_share = ledger.speeds.prefilling_targets(now) / self._model.target_count
-        return admission.patience_s(demand, cost, ledger.lineage.pauses, prefill_share, now)
+        return admission.patience_s(
+            demand, cost, ledger.lineage.pauses, prefill_share, now, ledger.lineage.turn_pauses
+        )
 
     def _review(
         self, demand: Demand, ahead_s: dict[Target, float], now: float
@@ -265,14 +362,42 @@ class Scheduler:
         return lease
 
     def _dispatch(self, demand: Demand, cost: Cost, costs: list[Cost], now: float) -> Lease:
-        lease = self._ledger.open(demand, cost.target, cost.cached_tokens, now)
+        if cost.first_leg is None:
+            lease = self._ledger.open(demand, cost.target, cost.cached_tokens, now, cost.source)
+        else:
+            lease = self._ledger.open_split(demand, cost, now)
+            first_leg = _open_first_leg(lease)
+            assert first_leg is not None
+            first_leg.target.inflight += 1
+            self._peers.note_opened(first_leg)
         lease.costs = costs
         lease.best_cached_tokens = max([each.cached_tokens for each in costs])
         cost.target.inflight += 1
         self._model.note_placement(cost)
         self._peers.note_opened(lease)
         self._queue.note_served(demand.job.tenant, cost.prefill_s)
+        self._queue.note_running(demand.job.tenant, demand.job.choice_count)
         return lease
+
+    def _close(
+        self,
+        lease: Lease,
+        now: float,
+        ran: bool,
+        output_tokens: int = 0,
+        cached_tokens: int | None = None,
+        turn_ended: bool = False,
+    ) -> None:
+        self._ledger.close(
+            lease,
+            now,
+            ran=ran,
+            output_tokens=output_tokens,
+            cached_tokens=cached_tokens,
+            turn_ended=turn_ended,
+        )
+        lease.target.inflight -= 1
+        self._peers.note_closed(lease, ran=ran)
 
     def _enqueue(self, demand: Demand, now: float) -> None:
         if len(self._queue.demands) >= self.max_queue_length and not demand.job.is_retry:
@@ -299,10 +424,31 @@ class Scheduler:
         )
 
 
+def _may_move(job: Job) -> bool:
+    """A hand-over serves one sequence, once, with the very ids that we know."""
+    return job.may_move and job.choice_count == 1 and job.prefix.exact and not job.is_retry
+
+
+def _open_first_leg(lease: Lease) -> Lease | None:
+    first_leg = lease.plan.prefill if lease.plan else None
+    return None if first_leg is None or first_leg.released else first_leg
+
+
+def _cheapest(costs: list[Cost], ahead_s: dict[Target, float]) -> Cost:
+    for cost in costs if ahead_s else ():
+        cost.wait_s += ahead_s.get(cost.target, 0.0)
+        cost.total_s += ahead_s.get(cost.target, 0.0)
+    return min(costs, key=_total_s)
+
+
 def _count_ahead(demand: Demand, ahead_s: dict[Target, float]) -> None:
+    """Adds the time for which a waiting job will take its target's prefill, and a slot if those are short."""
     assert demand.choice is not None
-    target = demand.choice.target
-    ahead_s[target] = ahead_s.get(target, 0.0) + demand.choice.prefill_s
+    leg = demand.choice.first_leg or demand.choice
+    target, seconds = leg.target, leg.prefill_s
+    if target.sequences >= (slots := target.slots).size and (slots.told or slots.probed):
+        seconds += demand.output_tokens * target.decode.unit_s / slots.size
+    ahead_s[target] = ahead_s.get(target, 0.0) + seconds
 
 
 def _unavailable() -> RequestError:

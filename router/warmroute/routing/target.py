@@ -1,18 +1,24 @@
 """One (worker, rank) as the scheduler sees it: a ledger of the work on it, and its speeds."""
 
+from math import inf
 from typing import Protocol
 
 from warmroute.routing.cache.index import CacheIndex
 from warmroute.routing.estimates.lineage import PrefixPath
 from warmroute.routing.estimates.memory import Memory
+from warmroute.routing.estimates.slots import Slots
 from warmroute.routing.estimates.speeds import DECODE_DOUBLING_TOKENS, FleetSpeeds, Speed
 from warmroute.routing.job import Charge, Job
+from warmroute.routing.traits import Traits
 
 _REPORT_TTL_S = 5.0
+# An engine computes fewer prompt tokens than this in one step, so there is no order to choose among them.
+STEP_TOKENS = 4096
 
 
 class _Demand(Protocol):
     job: Job
+    arrived_at: float
     visit: PrefixPath
     output_tokens: float
 
@@ -23,9 +29,18 @@ class Target:
         self.rank = rank
         self.index = index
         self.available = True
-        self.memory = Memory(_capacity_tokens(index))
+        self.traits = Traits()
+        self.described = False  # `traits` come from the worker
+        self.slots = Slots()
+        self.gpu_tokens = _gpu_tokens(index)
+        self.memory = Memory(_retained_tokens(index))
         self.prefill = Speed(fleet.prefill)
         self.decode = Speed(fleet.decode)
+        # As a source of KV for others.
+        self.draining = False
+        self.doubted = False
+        self.shunned_until = -inf  # a move from it failed or came late
+        self.borrowers: set[Charge] = set()  # pulls from it that have no first token yet
         # Requests from this router, from its replicas, and from nobody we know.
         self.inflight = 0
         self.peer_inflight = 0
@@ -38,6 +53,8 @@ class Target:
         self.prefilling = 0
         self.prefill_backlog_tokens = 0
         self.prefill_work = 0.0
+        self.incoming: list[Charge] = []  # whose KV is on its way from another worker
+        self.transfers_end_at = -inf
         # The worker says that requests wait in its own queue.
         self.backed_up = False
         # A fading count of the new conversations placed here, as of the fleet's `placed_at`-th.
@@ -45,8 +62,10 @@ class Target:
         self.placed_at = 0
         self.has_unknown_blocks = False  # its cache may hold prompts that we never saw
         self._fleet = fleet
+        self._prefills: dict[Charge, None] = {}
         self._sent_tokens = 0
         self._progress_at = 0.0
+        self._ready_at = 0.0  # when the first of its prompts had its KV
         self._prefill_clock_s = 0.0
         self._reported_at = 0.0
         self._was_waiting = False
@@ -58,34 +77,74 @@ class Target:
         """At the start of a prompt. None until the fleet has answered a request."""
         return 1 / self.prefill.unit_s if self._fleet.prefill.samples else None
 
+    @property
+    def lent(self) -> int:
+        return len(self.borrowers)
+
+    def is_trusted(self, now: float) -> bool:
+        """Whether it may be named as the source of another worker's KV."""
+        return (self.available or self.draining) and not self.doubted and now >= self.shunned_until
+
     def backlog_s(self, now: float) -> float:
         """The time until the prompts sent here are computed. It grows again while they are overdue."""
         unit_s = self.prefill.unit_s
         foreign_s = self.foreign_waiting * self._fleet.prefill.mean_work * unit_s
         if not self.prefilling:
             return foreign_s
-        return foreign_s + abs(self.prefill_work * unit_s - (now - self._progress_at))
+        done_s = (
+            now - self._progress_at if self._progress_at >= self._ready_at else max(now - self._ready_at, 0.0)
+        )
+        return foreign_s + abs(self.prefill_work * unit_s - done_s)
 
     def shortfall_tokens(self, demand: _Demand) -> int:
         """The memory that running requests must free before the job fits."""
         memory, job = self.memory, demand.job
         needed = job.prefix.token_count + int(demand.output_tokens) * job.choice_count
-        shortfall = needed + memory.held_tokens + self.foreign_tokens - memory.capacity_tokens
+        shortfall = needed + memory.held_tokens + self.foreign_tokens - self.gpu_tokens
         return max(shortfall - memory.held_part(demand.visit.tip), 0) if shortfall > 0 else 0
 
+    def room_wait_s(self, demand: _Demand, lifetime_s: float, now: float) -> float:
+        """The time until the job has a slot and memory, if a request runs for `lifetime_s`."""
+        wait_s = 0.0
+        if shortfall := self.shortfall_tokens(demand):
+            wait_s = lifetime_s * (1 + 8 * shortfall / self.gpu_tokens)
+        if not self.has_slot(demand.job, now):
+            # Replies may be far longer than usual, so the longer it has waited, the less it expects.
+            wait_s += lifetime_s / self.slots.size + now - demand.arrived_at
+        return wait_s
+
+    def has_slot(self, job: Job, now: float) -> bool:
+        slots = self.slots
+        if slots.told is None and not slots.probed:
+            return True
+        limit = slots.limit(now)
+        if slots.probed and job.streams:
+            limit = min(limit, slots.probe_limit)
+        # As in the engine, a request starts with its first choice.
+        return self.sequences < limit
+
     def evicted_tokens(self, new_tokens: int) -> int:
-        """The cached tokens that computing so many would push out."""
+        """The cached tokens that computing so many would push out of the last tier."""
         memory = self.memory
         blank = memory.capacity_tokens - memory.held_tokens - self.foreign_tokens - memory.idle_tokens
         return new_tokens if blank <= 0 else new_tokens - blank if new_tokens > blank else 0
 
+    def awaited_s(self, job: Job, now: float) -> float | None:
+        """The time until KV that the job needs has come for an earlier one, if any is on its way."""
+        keys = job.prefix.keys(self.index.block_tokens)
+        for charge in self.incoming:
+            assert charge.transfer is not None
+            block = charge.transfer.middle_block
+            if block < len(keys) and keys[block] == charge.transfer.middle_key:
+                return abs(charge.dispatched_at + charge.expected_s - now)
+        return None
+
     def charge(self, charge: Charge, block_tokens: int) -> None:
-        if not self.prefilling:
-            self._progress_at = charge.dispatched_at
-        self._sent_tokens += charge.new_tokens
-        self.prefilling += 1
-        self.prefill_backlog_tokens += charge.new_tokens
-        self.prefill_work += charge.work
+        self.reserve(charge, block_tokens)
+        self.begin_prefill(charge)
+
+    def reserve(self, charge: Charge, block_tokens: int) -> None:
+        """Takes the request's slots and memory."""
         self.sequences += charge.choice_count
         self.context_tokens += charge.prompt_tokens * charge.choice_count
         self.memory.hold(charge.visit.tip, block_tokens, charge.extra_tokens)
@@ -93,28 +152,73 @@ class Target:
             self._peak_sequences = self.sequences
         if self.memory.held_tokens > self._peak_held_tokens:
             self._peak_held_tokens = self.memory.held_tokens
+        if (transfer := charge.transfer) is not None and transfer.middle_key is not None:
+            self.incoming.append(charge)
+            self._sent_tokens += transfer.tokens
+
+    def begin_prefill(self, charge: Charge) -> None:
+        """Enters a request that is sent at its `dispatched_at`."""
+        now = ready_at = charge.dispatched_at
+        if (transfer := charge.transfer) is not None:
+            ready_at = self.transfers_end_at = max(self.transfers_end_at, now) + transfer.seconds
+        if not self.prefilling:
+            self._progress_at, self._ready_at = now, ready_at
+        if transfer is not None or not charge.streams or self.slots.probed:
+            start_s = max(self.backlog_s(now), ready_at - now)
+            charge.expected_s = start_s + charge.work * self.prefill.unit_s
+            charge.place = self.sequences
+        self._prefills[charge] = None
+        self._sent_tokens += charge.new_tokens
+        self.prefilling += 1
+        self.prefill_backlog_tokens += charge.new_tokens
+        self.prefill_work += charge.work
+
+    def end_prefill(self, charge: Charge) -> None:
+        if self.incoming and charge in self.incoming:
+            self.incoming.remove(charge)
+        if charge in self._prefills:
+            del self._prefills[charge]
+            self.prefilling -= 1
+            self.prefill_backlog_tokens -= charge.new_tokens
+            if self.prefilling:
+                self.prefill_work -= charge.work
+            else:
+                self.prefill_work, self.transfers_end_at = 0.0, -inf
 
     def note_first_token(self, charge: Charge, now: float) -> None:
+        sent_at, transfer = charge.dispatched_at, charge.transfer
         # Prompts are computed one after another, so this one had the time since the last first token.
-        elapsed_s = max(now - self._progress_at, 0.0)
+        elapsed_s = max(now - max(self._progress_at, sent_at), 0.0)
+        if charge.timed and transfer is None:
+            self.prefill.observe(charge.work, elapsed_s)
+        else:
+            computing_s = charge.work * self.prefill.unit_s
+            if transfer is not None and charge.timed and self.prefilling == 1:
+                transfer.measured_s = now - sent_at - computing_s - transfer.other_parts_s
+            elapsed_s = min(elapsed_s, computing_s)
+        if self.slots.probed and charge.streams:
+            self.slots.note_start(charge.place, sent_at, charge.expected_s, now)
         self._progress_at = now
         self._prefill_clock_s += elapsed_s
         self._fleet.note_prefill(elapsed_s, now)
-        self.prefill.observe(charge.work, elapsed_s)
-        self._end_prefill(charge)
+        self.end_prefill(charge)
         charge.first_token_at = now
         charge.prefill_clock_s = self._prefill_clock_s
         charge.context_tokens = self.context_tokens
 
-    def discharge(self, charge: Charge, now: float, *, ran: bool, output_tokens: int) -> None:
+    def discharge(
+        self, charge: Charge, now: float, *, ran: bool, output_tokens: int, turn_ended: bool = False
+    ) -> None:
         if charge.first_token_at is None:
-            self._end_prefill(charge)
-        elif ran and output_tokens:
+            self.end_prefill(charge)
+        elif ran and output_tokens and charge.streams:
             self._learn_decode(charge, now - charge.first_token_at, output_tokens // charge.choice_count)
+        if self.slots.probed:
+            self._note_free_slot(now)
         self._sent_tokens += output_tokens
         self.sequences -= charge.choice_count
         self.context_tokens -= charge.prompt_tokens * charge.choice_count
-        self.memory.release(charge.visit.tip, charge.extra_tokens, now, cached=ran)
+        self.memory.release(charge.visit.tip, charge.extra_tokens, now, cached=ran, turn_ended=turn_ended)
 
     def note_report(self, now: float, running: int, waiting: int, kv_usage: float) -> None:
         """A report is a little old, so only what exceeds our own peak since the last one is foreign."""
@@ -122,28 +226,40 @@ class Target:
         self.foreign_waiting = min(waiting, self.foreign_requests)
         if self.foreign_requests:
             self._sent_tokens = 0
-        unexplained = int(min(kv_usage, 1.0) * self.memory.capacity_tokens) - self._peak_held_tokens
+        unexplained = int(min(kv_usage, 1.0) * self.gpu_tokens) - self._peak_held_tokens
         self.foreign_tokens = max(unexplained, 0) if running else 0
         self.backed_up = self._was_waiting and waiting > 0
         self._was_waiting = waiting > 0
+        if self.slots.probed:
+            # Requests also wait for prompts ahead of them, and for memory.
+            is_full = self.backed_up and self.prefill_backlog_tokens < STEP_TOKENS and kv_usage < 0.5
+            self.slots.note_report(running, is_full, now)
         self._peak_sequences = self.sequences
         self._peak_held_tokens = self.memory.held_tokens
         self._reported_at = now
 
     def refresh(self, now: float) -> None:
-        """Catches up with the index, and drops a report that has gone stale."""
+        """Catches up with the index and with prefills that no event ends, and drops a stale report."""
         index = self.index
-        self.memory.capacity_tokens = _capacity_tokens(index)
-        indexed_tokens = index.block_count * index.block_tokens
-        self.has_unknown_blocks = indexed_tokens > self._sent_tokens
-        self.memory.limit_idle(indexed_tokens)
+        self.gpu_tokens = _gpu_tokens(index)
+        self.memory.capacity_tokens = _retained_tokens(index)
+        gpu_tokens = index.block_count * index.block_tokens
+        tier_tokens = max(index.cpu_tier_tokens, index.disk_tier_tokens)
+        self.has_unknown_blocks = max(gpu_tokens, tier_tokens) > self._sent_tokens
+        self.memory.limit_idle(gpu_tokens + tier_tokens)
         if now - self._reported_at > _REPORT_TTL_S:
             self.note_report(now, 0, 0, 0.0)
+        for charge in [each for each in self._prefills if not each.streams]:
+            if now >= charge.dispatched_at + charge.expected_s:
+                self.note_first_token(charge, now)
 
-    def _end_prefill(self, charge: Charge) -> None:
-        self.prefilling -= 1
-        self.prefill_backlog_tokens -= charge.new_tokens
-        self.prefill_work = self.prefill_work - charge.work if self.prefilling else 0.0
+    def _note_free_slot(self, now: float) -> None:
+        self.slots.note_freed(now)
+        for each in self._prefills:
+            if each.streams and self.slots.note_unstarted(
+                each.place, each.dispatched_at, each.expected_s, now
+            ):
+                each.timed = False
 
     def _learn_decode(self, charge: Charge, elapsed_s: float, output_tokens: int) -> None:
         self._fleet.observe_reply(charge.prompt_tokens, output_tokens)
@@ -154,5 +270,11 @@ class Target:
             self.decode.observe(work, max(elapsed_s - stalled_s, elapsed_s / 4))
 
 
-def _capacity_tokens(index: CacheIndex) -> int:
-    return max(index.capacity_blocks - 1, 1) * index.block_tokens  # vLLM reserves a null block
+def _gpu_tokens(index: CacheIndex) -> int:
+    return max(index.usable_blocks, 1) * index.block_tokens
+
+
+def _retained_tokens(index: CacheIndex) -> int:
+    """How much the worker keeps before it loses a prompt for good. A disk tier never evicts."""
+    gpu_tokens = _gpu_tokens(index)
+    return max(gpu_tokens + index.disk_tier_tokens, index.cpu_tier_capacity_tokens)

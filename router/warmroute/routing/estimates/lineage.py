@@ -21,6 +21,7 @@ class Cohort(Struct, eq=False, gc=False):
 
     freed_at: float
     tokens: int = 0
+    turn_ended: bool = False  # their replies called no tool, so a person is next
 
 
 class Copy(Struct, eq=False):
@@ -49,6 +50,7 @@ class Span(Struct, eq=False):
     visits: float = 0.0
     counted_at: int = 0
     first_visit: int = 0
+    turn_ended: bool = False  # as of its last reply
 
 
 class PrefixPath(Struct):
@@ -63,7 +65,8 @@ class PrefixPath(Struct):
 
 class Lineage:
     def __init__(self) -> None:
-        self.pauses = Pauses()
+        self.pauses = Pauses()  # after a tool call, or for an unknown reason
+        self.turn_pauses = Pauses()  # after a reply that ended its turn
         self.block_tokens = 0
         self._root = Span(None, 0, 0, ())
         self._idle: OrderedDict[Span, None] = OrderedDict()
@@ -98,16 +101,25 @@ class Lineage:
             span = self._extend(span, keys, now)
         return PrefixPath(span, known_tokens, common, share, forks > 2)
 
-    def leave(self, span: Span, now: float) -> None:
+    def share(self, span: Span) -> None:
+        """Marks a path that is in use as used once more, until another `leave`."""
+        while span.parent is not None:
+            span.users += 1
+            span = span.parent
+
+    def leave(self, span: Span, now: float, turn_ended: bool = False) -> None:
         # Children go idle before their parents, so the longest idle span is always a leaf.
         while span.parent is not None:
             span.users -= 1
             if not span.users:
-                span.idle_since = now
+                span.idle_since, span.turn_ended = now, turn_ended
                 self._idle[span] = None
             span = span.parent
         while self._idle and (self._blocks > self._max_blocks or len(self._idle) > _MAX_IDLE_SPANS):
             self._forget(self._idle.popitem(last=False)[0], now)
+
+    def _pauses_of(self, span: Span) -> Pauses:
+        return self.turn_pauses if span.turn_ended else self.pauses
 
     def _share(self, span: Span) -> float:
         """Of recent prompts. Only those since its first count, so that a new system prompt soon spreads."""
@@ -118,7 +130,7 @@ class Lineage:
         if not span.users:
             self._idle.pop(span, None)
             tokens = len(span.keys) * self.block_tokens
-            self.pauses.note_return(now - span.idle_since, tokens, resumed=len(span.children) <= 2)
+            self._pauses_of(span).note_return(now - span.idle_since, tokens, resumed=len(span.children) <= 2)
         span.users += 1
         span.visits = span.visits * self._fade ** (self._visit_count - span.counted_at) + 1
         span.counted_at = self._visit_count
@@ -153,6 +165,7 @@ class Lineage:
             visits=span.visits,
             counted_at=span.counted_at,
             first_visit=span.first_visit,
+            turn_ended=span.turn_ended,
         )
         for memory, copy in span.copies.items():
             tokens = min(copy.tokens, length * self.block_tokens)
@@ -178,12 +191,14 @@ class Lineage:
         assert span.parent is not None
         del span.parent.children[span.keys[0]]
         self._blocks -= len(span.keys)
-        self.pauses.note_lost(now - span.idle_since, len(span.keys) * self.block_tokens)
+        self._pauses_of(span).note_lost(now - span.idle_since, len(span.keys) * self.block_tokens)
 
     def _refit(self, now: float) -> None:
         self._next_refit = self._visit_count + 4 + min(len(self._idle) // 2, 2 * _REFIT_SAMPLE)
         stride = len(self._idle) // _REFIT_SAMPLE + 1
         weight = stride * self.block_tokens
-        sample = islice(self._idle, 0, None, stride)
-        ages = [(now - span.idle_since, len(span.keys) * weight) for span in sample]
-        self.pauses.refit(ages, 2 * self._max_blocks * self.block_tokens)
+        ages: dict[Pauses, list[tuple[float, int]]] = {self.pauses: [], self.turn_pauses: []}
+        for span in islice(self._idle, 0, None, stride):
+            ages[self._pauses_of(span)].append((now - span.idle_since, len(span.keys) * weight))
+        for pauses, still_idle in ages.items():
+            pauses.refit(still_idle, 2 * self._max_blocks * self.block_tokens)

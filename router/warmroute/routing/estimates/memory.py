@@ -1,6 +1,7 @@
 """One target's KV memory by age: what requests hold, and what the next allocation would evict.
 
 KV events carry no recency, so this follows vLLM's least-recently-freed order from our own dispatches.
+A slower tier holds a copy of what the GPU does, so the capacity here is that of the largest tier.
 """
 
 from collections import deque
@@ -54,9 +55,11 @@ class Memory:
             span = span.parent
         self._evict(self.held_tokens + self.idle_tokens - self.capacity_tokens)
 
-    def release(self, span: Span, extra_tokens: int, now: float, *, cached: bool) -> None:
+    def release(
+        self, span: Span, extra_tokens: int, now: float, *, cached: bool, turn_ended: bool = False
+    ) -> None:
         self.held_tokens -= extra_tokens
-        cohort = self._newest_cohort(now)
+        cohort = self._newest_cohort(now, turn_ended)
         while span.parent is not None:
             copy = span.copies[self]
             copy.holders -= 1
@@ -69,11 +72,17 @@ class Memory:
             span = span.parent
 
     def wanted_part(
-        self, tokens: int, chance: Callable[[float], float], now: float, spared: Span | None = None
+        self,
+        tokens: int,
+        chance: Callable[[float], float],
+        now: float,
+        spared: Span | None = None,
+        turn_chance: Callable[[float], float] | None = None,
     ) -> float:
         """Of the `tokens` idle longest, how many are wanted again, given the chance at each age.
 
         What lies on the path to `spared` is passed over, since a job does not evict its own hit.
+        `turn_chance` takes the place of `chance` where the last reply ended its turn.
         """
         own_tokens: dict[Cohort, int] = {}
         while spared is not None:
@@ -83,10 +92,11 @@ class Memory:
         wanted = 0.0
         for cohort in self._cohorts:
             evictable = cohort.tokens - own_tokens.get(cohort, 0) if own_tokens else cohort.tokens
-            if evictable >= tokens:
-                return wanted + tokens * chance(now - cohort.freed_at)
             if evictable > 0:
-                wanted += evictable * chance(now - cohort.freed_at)
+                share = (turn_chance if turn_chance and cohort.turn_ended else chance)(now - cohort.freed_at)
+                if evictable >= tokens:
+                    return wanted + tokens * share
+                wanted += evictable * share
                 tokens -= evictable
         return wanted
 
@@ -94,19 +104,22 @@ class Memory:
         """For a cache that has lost blocks in some other way, such as a reset."""
         self._evict(self.idle_tokens - tokens)
 
-    def _newest_cohort(self, now: float) -> Cohort:
+    def _newest_cohort(self, now: float, turn_ended: bool) -> Cohort:
         cohorts = self._cohorts
-        if cohorts:
-            newest = cohorts[-1]
-            if not newest.tokens:
-                cohorts.pop()
-            elif newest.tokens * _COHORTS < self.capacity_tokens and (
-                (now - newest.freed_at) * _COHORTS <= now - cohorts[0].freed_at + 1
+        if cohorts and not cohorts[-1].tokens:
+            cohorts.pop()
+        elif cohorts:
+            # The two kinds of cohort fill side by side.
+            newest = cohorts[-1 if cohorts[-1].turn_ended == turn_ended or len(cohorts) == 1 else -2]
+            if (
+                newest.turn_ended == turn_ended
+                and newest.tokens * _COHORTS < self.capacity_tokens
+                and (now - newest.freed_at) * _COHORTS <= now - cohorts[0].freed_at + 1
             ):
                 return newest
         if len(cohorts) > 4 * _COHORTS:
             cohorts = self._cohorts = deque(cohort for cohort in cohorts if cohort.tokens)
-        cohorts.append(Cohort(now))
+        cohorts.append(Cohort(now, 0, turn_ended))
         return cohorts[-1]
 
     def _evict(self, tokens: int) -> None:
