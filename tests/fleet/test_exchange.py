@@ -14,7 +14,8 @@ from hypothesis import strategies as st
 from warmroute.errors import ContextOverflowError, RequestError
 from warmroute.fleet.client.address import parse_address
 from warmroute.fleet.client.connection import ConnectionPool
-from warmroute.fleet.client.failures import FailureKind, WorkerError, blame
+from warmroute.fleet.client.failures import FailureKind, WorkerError
+from warmroute.fleet.engines.vllm.errors import blame
 from warmroute.fleet.exchange import Exchange
 from warmroute.fleet.worker import Worker
 from warmroute.reply import WorkerUsage
@@ -166,6 +167,7 @@ async def read_pieces(pieces):
 
     class Replay:
         is_reused = False
+        retry_after = b""
 
         def head(self, *_):
             return b""

@@ -137,6 +137,7 @@ class Fleet:
             monitor.worker if monitor else Worker(entry.address, self._settings.served_name, self._take_stock)
         )
         worker.authorization = entry.address.authorization(self._settings.worker_api_key)
+        worker.prefill_only = entry.prefill_only
         worker.drained_because = "drained by the operator" if key in self._drained else None
         if monitor:
             monitor.reconfigure(self._settings, entry.events)
@@ -161,10 +162,12 @@ class Fleet:
 
     def _take_stock(self) -> None:
         self._compare_workers()
-        ready = [worker for worker in self.workers.values() if worker.state is WorkerState.READY]
+        ready = [
+            each for each in self.workers.values() if each.state is WorkerState.READY and each.serves_replies
+        ]
         for worker in self.workers.values():
             for target in worker.targets:
-                if target.available != (available := worker.state is WorkerState.READY):
+                if target.available != (available := worker in ready):
                     self._scheduler.set_available(target, available)
         self.ready = bool(ready)
         if ready:

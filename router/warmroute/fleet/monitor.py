@@ -9,9 +9,10 @@ import time
 import msgspec
 
 from warmroute.fleet.client.address import EventSource
-from warmroute.fleet.client.probe import ProbeError, Prober, ProbeTimeoutError
-from warmroute.fleet.engines.vllm.facts import Facts, read_add_on, read_facts, read_metrics, read_model
-from warmroute.fleet.engines.vllm.metrics import read_loads, read_start_time
+from warmroute.fleet.client.probe import ProbeError, ProbeTimeoutError, RouterOverloadedError
+from warmroute.fleet.engines.detect import read_facts
+from warmroute.fleet.engines.facts import Facts, Report
+from warmroute.fleet.engines.model_list import read_model
 from warmroute.fleet.rank import Rank
 from warmroute.fleet.verify.verification import Verifier
 from warmroute.fleet.watchdog import Watchdog
@@ -48,7 +49,8 @@ class Monitor:
         self._given_events = given_events
         self._verifier = verifier
         self._scheduler = scheduler
-        self._prober = Prober(worker.address, worker.authorization)
+        self._prober = worker.prober
+        self._prober.authorization = worker.authorization
         self._watchdogs: list[Watchdog] = []
         self._mirrored: Facts | None = None  # what the ranks were built for
         self._is_stale = True  # not verified, or perhaps no longer the worker that was
@@ -71,12 +73,14 @@ class Monitor:
             task.cancel()
         await self._drop_ranks()
         await asyncio.gather(*self._tasks, return_exceptions=True)
-        self._prober.close()
+        await self.worker.close()
 
     async def _probe_forever(self) -> None:
         while True:
             try:
                 await self._probe()
+            except RouterOverloadedError as error:
+                _log.warning("worker %s was not probed: %s", self.worker.url, error)
             except Exception:
                 _log.exception("probing worker %s failed", self.worker.url)
             self._log_new_warnings()
@@ -114,24 +118,31 @@ class Monitor:
                 watchdog.stop()
 
     async def _probe(self) -> None:
-        worker = self.worker
+        worker, doubts = self.worker, self.worker.doubts
         try:
             await self._check_alive()
+        except RouterOverloadedError:
+            raise
         except ProbeError as error:
             worker.judge(WorkerState.DOWN, str(error))
             self._is_stale, self._retry_at = True, None
             return
-        with contextlib.suppress(ProbeError):  # liveness alone decides whether it is down
+        try:
             await self._refresh()
+        except ProbeError:  # liveness alone decides whether it is down
+            worker.doubt()
         if self._is_stale or self._is_due_another_chance():
             await self._verify()
+        if not any(watchdog.is_suspicious for watchdog in self._watchdogs):
+            worker.trust(doubts)
 
     async def _check_alive(self) -> None:
         progress_count = self.worker.progress_count
         timeout_s = min(_HEALTH_TIMEOUT_S, self._settings.stall_timeout_s)
         try:
-            answer = await self._prober.ask("/health", timeout_s=timeout_s)
+            answer = await self._prober.ask(self.worker.engine.health_path, timeout_s=timeout_s)
         except ProbeTimeoutError:
+            self.worker.doubt()
             try:
                 if self.worker.progress_count == progress_count:
                     await self._prober.ask("/v1/models", timeout_s=timeout_s)
@@ -151,19 +162,20 @@ class Monitor:
         self._lost_connections = self._prober.lost_connections
         if reconnected and facts.boot is None:
             self._is_stale = True
-        if facts.has_metrics and (reconnected or now >= self._scrape_at):
+        # A worker in doubt is asked everything, so that a restart shows before it is trusted again.
+        asks_all = reconnected or bool(self.worker.doubts and (self.worker.role or self.worker.side_channel))
+        if facts.has_metrics and (asks_all or now >= self._scrape_at):
             self._scrape_at = now + (_SCRAPE_ROUNDS - 0.5) * self._settings.probe_interval_s
-            self._take_metrics(facts, await read_metrics(self._prober))
-        if reconnected or now >= self._identify_at or self.worker.health is WorkerState.MISMATCH:
+            self._take_report(facts, await self.worker.engine.read_report(self._prober))
+        if asks_all or now >= self._identify_at or self.worker.health is WorkerState.MISMATCH:
             self._identify_at = now + (_IDENTITY_ROUNDS - 0.5) * self._settings.probe_interval_s
             await self._identify(facts)
 
-    def _take_metrics(self, facts: Facts, page: bytes) -> None:
-        if read_start_time(page) not in (facts.started_at_s, None) and facts.boot == facts.started_at_s:
+    def _take_report(self, facts: Facts, report: Report) -> None:
+        if report.started_at_s not in (facts.started_at_s, None) and facts.boot == facts.started_at_s:
             self._note_restart()
-        loads = read_loads(page)
         for rank in self.worker.ranks:
-            rank.load = load = loads.get(rank.number)
+            rank.load = load = report.loads.get(rank.number)
             if load:
                 self._scheduler.report_load(
                     rank.target,
@@ -174,7 +186,7 @@ class Monitor:
                 )
 
     async def _identify(self, facts: Facts) -> None:
-        if await read_add_on(self._prober) != facts.add_on:
+        if await self.worker.engine.read_add_on(self._prober) != facts.add_on:
             self._note_restart()
             return
         model = await read_model(self._prober, self._settings)
@@ -208,6 +220,9 @@ class Monitor:
             # A trial waits behind the worker's other work. But one lost in a hang must not delay the next.
             timeout_s = self._settings.stall_timeout_s * (min(self._strikes / 3, 2) or 2)
             verdict = await self._verifier.verify(self._prober, facts, timeout_s=timeout_s)
+        except RouterOverloadedError:
+            self._is_stale = True
+            raise
         except ProbeError as error:
             worker.judge(WorkerState.EJECTED if worker.facts else WorkerState.DOWN, str(error))
             return
@@ -215,6 +230,7 @@ class Monitor:
             self._prober.lost_connections if facts.boot is None else self._lost_connections
         )
         verdict.trial = verdict.trial or worker.verdict.trial  # open requests are still watched
+        worker.engine = self._verifier.engine_for(facts)
         worker.verdict, worker.render_version = verdict, verdict.render_version
         if verdict.fault:
             worker.judge(WorkerState.MISMATCH, verdict.fault)
@@ -222,6 +238,9 @@ class Monitor:
             return
         if not self._still_mirrors(facts, was_down):
             await self._build_ranks(facts)
+        if facts.has_metrics:  # what others have sent it, before the first request is placed
+            with contextlib.suppress(ProbeError):
+                self._take_report(facts, await worker.engine.read_report(self._prober))
         self._ready_since = time.monotonic()
         worker.learn(facts)
         worker.judge(WorkerState.READY)
@@ -230,7 +249,12 @@ class Monitor:
         old = self._mirrored
         if old is None or (was_down and facts.boot is None):
             return False
-        return (old.boot, old.cache, old.ranks) == (facts.boot, facts.cache, facts.ranks)
+        return (old.engine, old.boot, old.cache, old.ranks) == (
+            facts.engine,
+            facts.boot,
+            facts.cache,
+            facts.ranks,
+        )
 
     async def _build_ranks(self, facts: Facts) -> None:
         worker, cache = self.worker, facts.cache
@@ -239,11 +263,16 @@ class Monitor:
         await self._drop_ranks()
         for number, source in facts.ranks.items():
             index = CacheIndex(
-                self._settings.served_name, cache.block_tokens, cache.capacity_blocks, bool(source)
+                self._settings.served_name,
+                cache.block_tokens,
+                cache.capacity_blocks,
+                bool(source),
+                capacity_tokens=facts.capacity_tokens,
+                reserved_blocks=facts.reserved_blocks,
             )
-            target = self._scheduler.add_target(worker.url, number if len(facts.ranks) > 1 else None, index)
+            target = self._scheduler.add_target(worker.url, facts.place_of(number), index)
             self._scheduler.set_available(target, False)
-            worker.ranks.append(Rank(number, target, source))
+            worker.ranks.append(Rank(number, target, source, worker.engine))
         self._watchdogs = [Watchdog(worker, rank, self._prober) for rank in worker.ranks]
         self._mirrored = facts
         # A subscriber misses what is published before it has joined.

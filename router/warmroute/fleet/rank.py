@@ -1,7 +1,9 @@
 """One engine of a worker: its target in the scheduler, its event feed, and its signs of progress."""
 
 from warmroute.fleet.client.address import EventSource
-from warmroute.fleet.engines.vllm.metrics import RankLoad
+from warmroute.fleet.engines.base import Engine
+from warmroute.fleet.engines.detect import usual_engine
+from warmroute.fleet.engines.facts import RankLoad
 from warmroute.fleet.events.feed import EventFeed
 from warmroute.routing.scheduler import Target
 
@@ -12,14 +14,17 @@ _SLOWDOWN_ALLOWED = 20  # speeds learnt from short prompts flatter a worker
 
 
 class Rank:
-    def __init__(self, number: int, target: Target, source: EventSource | None) -> None:
+    def __init__(
+        self, number: int, target: Target, source: EventSource | None, engine: Engine | None = None
+    ) -> None:
         self.number = number
         self.target = target
         self.source = source
         self.load: RankLoad | None = None
         self.feed: EventFeed | None = None
         if source:
-            self.feed = EventFeed(target.index, source.endpoint, source.replay_endpoint, source.topic)
+            decode = (engine or usual_engine()).decode_events
+            self.feed = EventFeed(target.index, source.endpoint, source.replay_endpoint, source.topic, decode)
             self.feed.start()
 
     def engine_signs(self) -> tuple[float, ...]:

@@ -5,14 +5,18 @@ Both only start a trial, and the worker is judged by that.
 """
 
 import asyncio
+import time
 
-from warmroute.fleet.client.probe import Answer, ProbeError, Prober
+from warmroute.fleet.client.probe import Answer, ProbeError, Prober, RouterOverloadedError
 from warmroute.fleet.rank import Rank
 from warmroute.fleet.worker import Worker, WorkerState
 
 _FAILURES_BEFORE_TRIAL = 2
 _SILENCE_BEFORE_TRIAL = 1 / 3  # of the stall timeout; the trial gets the rest
 _BUSY_STATUSES = (429, 503)
+# An engine compiles a kernel when it first meets a shape, and shows no progress meanwhile.
+_YOUTH_S = 30 * 60
+_STALLS_ALLOWED_IN_YOUTH = 4
 
 
 class Watchdog:
@@ -27,26 +31,39 @@ class Watchdog:
         self._silent_s = 0.0  # adds up over requests, since impatient clients may each wait only a little
         self._trial: asyncio.Task[Answer | ProbeError] | None = None
         self._trial_s = 0.0
+        self._made_at_s = time.time()
+
+    @property
+    def is_suspicious(self) -> bool:
+        return self._trial is not None
 
     def look(self, now: float, stall_timeout_s: float) -> None:
         trial_after_s = stall_timeout_s * _SILENCE_BEFORE_TRIAL
         progressed = self._keep_time(now, trial_after_s)
         is_failing = self._worker.failures_in_a_row >= _FAILURES_BEFORE_TRIAL
-        patience_s = stall_timeout_s + self._rank.longest_step_s()
+        patience_s = stall_timeout_s * (_STALLS_ALLOWED_IN_YOUTH if self._may_compile() else 1)
+        patience_s += self._rank.longest_step_s()
         if self._trial is None:
             if is_failing or self._silent_s >= trial_after_s:
                 self._trial, self._trial_s = asyncio.create_task(self._run_trial()), 0.0
+                self._worker.doubt()
         elif self._trial.done():
             outcome, self._trial = self._trial.result(), None
             self._judge_trial(outcome, progressed=progressed, is_overdue=self._silent_s >= patience_s)
         elif progressed and not is_failing:
             self._drop_trial()
         elif trial_after_s + self._trial_s >= patience_s:
-            self._judge_hung("it answers /health but produces no tokens")
+            self._judge_hung(f"it answers /health but has produced no token for {patience_s:.0f} s")
 
     def stop(self) -> None:
         self._drop_trial()
         self._signs = ()
+
+    def _may_compile(self) -> bool:
+        facts = self._worker.facts
+        if facts is None or (facts.add_on and facts.add_on.simulated):
+            return False
+        return time.time() - (facts.started_at_s or self._made_at_s) < _YOUTH_S
 
     def _drop_trial(self) -> None:
         if self._trial:
@@ -81,6 +98,8 @@ class Watchdog:
             self._worker.attention.set()
 
     def _judge_trial(self, outcome: Answer | ProbeError, *, progressed: bool, is_overdue: bool) -> None:
+        if isinstance(outcome, RouterOverloadedError):
+            return
         status = outcome.status if isinstance(outcome, Answer) else None
         self._worker.failures_in_a_row = 0
         if status == 200:
@@ -99,5 +118,7 @@ class Watchdog:
     def _judge_hung(self, reason: str) -> None:
         self.stop()
         if self._worker.health is WorkerState.READY:
-            self._worker.judge(WorkerState.EJECTED, f"hung: {reason}")
+            self._worker.judge(
+                WorkerState.EJECTED, f"hung: {reason}. If it was only slow, raise stall_timeout_s"
+            )
         self._worker.abort_exchanges("hangs")

@@ -1,15 +1,17 @@
 """One worker as the router sees it. The gateway reports on it, and its monitor passes judgement."""
 
 import asyncio
+import contextlib
 import enum
 import logging
 from collections.abc import Callable
 from typing import Protocol
 
-from warmroute.fleet.client.address import Address
-from warmroute.fleet.client.probe import one_line
+from warmroute.fleet.client.address import Address, host_for_peers
+from warmroute.fleet.client.probe import ProbeError, Prober, one_line
+from warmroute.fleet.engines.call import HandOver, Pull
 from warmroute.fleet.engines.detect import usual_engine
-from warmroute.fleet.engines.vllm.facts import Facts
+from warmroute.fleet.engines.facts import Facts, Role
 from warmroute.fleet.events.feed import EventFeed
 from warmroute.fleet.rank import Rank
 from warmroute.fleet.verify.verification import Level, Verdict
@@ -40,6 +42,8 @@ class Worker:
         self.address = address
         self.url = address.url
         self.authorization: str | None = None
+        self.prober = Prober(address, None)
+        self.prefill_only = False  # as the operator listed it
         self.engine = usual_engine()
         self.model_name = model_name
         self.context_tokens = _UNKNOWN_CONTEXT_TOKENS
@@ -52,6 +56,7 @@ class Worker:
         self.progress_count = 0
         self.failures_in_a_row = 0
         self.judgement_count = 0
+        self.doubts = 0  # signs of trouble since a round of probes last found it well
         self.attention = asyncio.Event()  # wakes the monitor before its next round
 
         self.health = WorkerState.STARTING  # by probes and traffic alone
@@ -61,6 +66,7 @@ class Worker:
         self._health_reason = "not probed yet"
         self._proven_failures = 0
         self._on_change = on_change
+        self._errands: set[asyncio.Task[None]] = set()
 
     @property
     def state(self) -> WorkerState:
@@ -86,10 +92,62 @@ class Worker:
         return max(len(self.exchanges), sum(target.inflight for target in self.targets))
 
     @property
+    def role(self) -> Role | None:
+        """Which side of a hand-over it takes. None if it has no connector for one."""
+        told = self.facts.add_on.role if self.facts and self.facts.add_on else None
+        return "prefill" if self.prefill_only and told == "both" else told
+
+    @property
+    def serves_replies(self) -> bool:
+        return not self.prefill_only and self.role != "prefill"
+
+    @property
+    def is_sound(self) -> bool:
+        """Whether it is alive and verified, drained or not."""
+        return self.health is WorkerState.READY and not self.objection
+
+    @property
+    def side_channel(self) -> Pull | None:
+        """Where peers ask its rank 0 for KV."""
+        told = self.facts.add_on.peer_pull if self.facts and self.facts.add_on else None
+        host = told and host_for_peers(told.host, self.address)
+        return Pull(host, told.port) if told and host else None
+
+    def pull_source(self, rank: int | None) -> Pull | None:
+        """Where to pull a target's KV from. None if it is in doubt: a puller waits 30 s for a dead one."""
+        channel = self.side_channel
+        source = next((each for each in self.ranks if each.target.rank == rank), None)
+        if channel is None or source is None or self.doubts or not self.is_sound:
+            return None
+        if source.feed and source.feed.was_lost:
+            return None
+        return Pull(channel.host, channel.port + source.number)
+
+    def discard(self, hand_over: HandOver) -> None:
+        """This worker will not be sent the hand-over after all, so the prefill worker may free its KV."""
+        if not hand_over.is_claimed:
+            hand_over.is_claimed = True
+            errand = asyncio.create_task(self._discard(hand_over))
+            self._errands.add(errand)
+            errand.add_done_callback(self._errands.discard)
+
+    async def _discard(self, hand_over: HandOver) -> None:
+        with contextlib.suppress(ProbeError):  # its lease then runs out
+            await self.engine.discard(self.prober, hand_over)
+
+    async def close(self) -> None:
+        for errand in self._errands:
+            errand.cancel()
+        await asyncio.gather(*self._errands, return_exceptions=True)
+        await self.prober.aclose()
+
+    @property
     def warnings(self) -> list[str]:
         found = [finding.text for finding in self.verdict.findings if finding.level is Level.WARNING]
         if self.health is WorkerState.READY:
             found += filter(None, (rank.event_warning() for rank in self.ranks))
+        if self.facts and self.facts.add_on and self.facts.add_on.peer_pull and not self.side_channel:
+            found.append("it offers its KV on its own loopback only, so no peer pulls from it")
         return found + self.fleet_warnings
 
     def note_success(self) -> None:
@@ -99,7 +157,20 @@ class Worker:
         """A request failed here. The request may be to blame, so this only has the worker looked at."""
         _log.debug("worker %s failed a request: %s", self.url, one_line(reason))
         self.failures_in_a_row += 1
+        self.doubt()
         self.attention.set()
+
+    def doubt(self) -> None:
+        """It still gets requests, which can be tried elsewhere, but no peer is made to depend on it."""
+        self.doubts += 1
+        if self.doubts == 1:
+            self._on_change()
+
+    def trust(self, doubts: int) -> None:
+        """A round of probes found it well. It began at this count, and says nothing of later doubts."""
+        if self.doubts and self.doubts == doubts:
+            self.doubts = 0
+            self._on_change()
 
     def note_served_elsewhere(self, judgement: int) -> None:
         """A request that failed here was not to blame. That counts unless the worker has recovered since."""
@@ -127,7 +198,6 @@ class Worker:
 
     def learn(self, facts: Facts) -> None:
         self.facts = facts
-        self.engine.learn(facts)
         self.model_name = facts.model.name
         self.context_tokens = facts.model.context_tokens or _UNKNOWN_CONTEXT_TOKENS
         self._on_change()
@@ -148,6 +218,9 @@ class Worker:
             "render_version": self.render_version,
             "warnings": self.warnings,
             "ranks": [_describe_rank(rank) for rank in self.ranks],
+            "role": "prefill" if self.prefill_only else self.role,
+            "peer_pull": self.side_channel is not None,
+            "in_doubt": bool(self.doubts),
         }
         return row | (_describe_facts(self.facts) if self.facts else {})
 
@@ -163,8 +236,13 @@ def _describe_facts(facts: Facts) -> JsonObject:
         "context_tokens": facts.model.context_tokens,
         "block_tokens": facts.cache.block_tokens,
         "capacity_blocks": facts.cache.capacity_blocks,
-        "tool_parser": add_on and add_on.tool_parser,
-        "reasoning_parser": add_on and add_on.reasoning_parser,
+        "tool_parser": facts.parsers and facts.parsers.tool,
+        "reasoning_parser": facts.parsers and facts.parsers.reasoning,
+        "engine": facts.engine,
+        "engine_version": facts.engine_version,
+        "max_sequences": facts.max_sequences,
+        "priority_policy": bool(facts.priority_sign),
+        "cpu_tier_bytes": add_on and add_on.cpu_tier_bytes,
     }
 
 
@@ -186,6 +264,9 @@ def _describe_rank(rank: Rank) -> JsonObject:
         "inflight_tokens": rank.target.context_tokens,
         "indexed_blocks": rank.target.index.block_count,
         "offloaded_blocks": rank.target.index.offloaded_block_count,
+        "cpu_tier_tokens": rank.target.index.cpu_tier_tokens,
+        "cpu_tier_capacity_tokens": rank.target.index.cpu_tier_capacity_tokens,
+        "disk_tier_tokens": rank.target.index.disk_tier_tokens,
         "running": rank.load and int(rank.load.running),
         "waiting": rank.load and int(rank.load.waiting),
         "kv_usage": rank.load and rank.load.kv_usage,

@@ -10,6 +10,7 @@ from warmroute.errors import SetupError
 from warmroute.loopback import is_loopback
 
 _DNS_PREFIX = "dns+"
+_KUBERNETES_PREFIX = "k8s+"
 _CREDENTIALS = re.compile(r"(?<=//).*@|^[^/]*@")
 _TCP_ENDPOINT = re.compile(r"tcp://(?P<host>[^\s/]+):(?P<port>\d{1,5})")
 _WILDCARD_HOSTS = frozenset({"*", "0.0.0.0", "::", "[::]"})
@@ -24,6 +25,7 @@ class Address(msgspec.Struct, frozen=True, kw_only=True):
     path_prefix: str
     basic_authorization: str | None = None
     by_dns: bool = False
+    by_kubernetes: bool = False
 
     def __repr__(self) -> str:
         return f"Address({self.url!r})"
@@ -31,7 +33,8 @@ class Address(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def base_url(self) -> str:
         """One spelling for all the ways to write this address."""
-        scheme = (_DNS_PREFIX if self.by_dns else "") + ("https" if self.tls else "http")
+        prefix = _DNS_PREFIX if self.by_dns else _KUBERNETES_PREFIX if self.by_kubernetes else ""
+        scheme = prefix + ("https" if self.tls else "http")
         return f"{scheme}://{_bracketed(self.host)}:{self.port}{self.path_prefix}"
 
     @property
@@ -40,7 +43,7 @@ class Address(msgspec.Struct, frozen=True, kw_only=True):
 
     def at(self, ip: str) -> "Address":
         """The worker at one address of this name."""
-        resolved = msgspec.structs.replace(self, host=ip, by_dns=False)
+        resolved = msgspec.structs.replace(self, host=ip, by_dns=False, by_kubernetes=False)
         return msgspec.structs.replace(resolved, url=resolved.base_url)
 
     def authorization(self, api_key: str | None) -> str | None:
@@ -60,9 +63,13 @@ class EventSource(msgspec.Struct, frozen=True):
 
 def parse_address(given: str) -> Address:
     shown = _CREDENTIALS.sub("", given.strip())
-    problem = f"worker: {shown!r} is not a URL like http://HOST:PORT or dns+http://NAME:PORT"
+    problem = (
+        f"worker: {shown!r} is not a URL like http://HOST:PORT, dns+http://NAME:PORT "
+        "or k8s+http://SERVICE.NAMESPACE:PORT"
+    )
+    prefix = next((each for each in (_DNS_PREFIX, _KUBERNETES_PREFIX) if shown.startswith(each)), "")
     try:
-        parts = urlsplit(given.strip().removeprefix(_DNS_PREFIX))
+        parts = urlsplit(given.strip().removeprefix(prefix))
         port = parts.port
         host = (parts.hostname or "").encode("idna").decode()
     except ValueError:
@@ -82,7 +89,8 @@ def parse_address(given: str) -> Address:
         # People paste the base URL that they give to an SDK.
         path_prefix=parts.path.rstrip("/").removesuffix("/v1"),
         basic_authorization=f"Basic {base64.b64encode(credentials).decode()}" if parts.username else None,
-        by_dns=shown.startswith(_DNS_PREFIX),
+        by_dns=prefix == _DNS_PREFIX,
+        by_kubernetes=prefix == _KUBERNETES_PREFIX,
     )
 
 
@@ -94,6 +102,29 @@ def parse_event_source(given: str) -> EventSource:
             f"kv_events: {given!r} is not ENDPOINT[,REPLAY_ENDPOINT], each tcp://HOST:PORT or ipc://PATH"
         )
     return EventSource(*endpoints)
+
+
+def reachable_source(told: EventSource, worker: Address) -> EventSource | None:
+    """What can be used from here of the sockets that a worker says it has."""
+
+    def is_usable(endpoint: str | None) -> bool:
+        return endpoint is not None and is_endpoint(endpoint) and not is_foreign_loopback(endpoint, worker)
+
+    if not is_usable(told.endpoint):
+        return None
+    replay = told.replay_endpoint if is_usable(told.replay_endpoint) else None
+    return EventSource(told.endpoint, replay, told.topic).seen_from(worker)
+
+
+def tcp_endpoint(host: str, port: int) -> str:
+    return f"tcp://{_bracketed(host.strip('[]'))}:{port}"
+
+
+def host_for_peers(told: str | None, worker: Address) -> str | None:
+    """Where other workers reach a host that a worker says it listens on. None if they cannot."""
+    if not told or told in _WILDCARD_HOSTS:
+        return worker.host
+    return None if is_loopback(told) and not is_loopback(worker.host) else told
 
 
 def is_endpoint(text: str) -> bool:

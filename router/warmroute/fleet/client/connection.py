@@ -12,8 +12,8 @@ import httptools
 
 from warmroute.fleet.client.address import Address
 
-_CONNECT_TIMEOUT_S = 5.0
-_MAX_IDLE_S = 4.0  # vLLM closes an idle connection after 5 s
+CONNECT_TIMEOUT_S = 5.0
+MAX_IDLE_S = 4.0  # vLLM closes an idle connection after 5 s
 
 
 class Receiver(Protocol):
@@ -28,6 +28,7 @@ class Connection(asyncio.Protocol):
 
     def __init__(self, idle: dict["Connection", float]) -> None:
         self.is_reused = False
+        self.retry_after = b""  # the last reply's header
         self._idle = idle
         self._receiver: Receiver | None = None
         self._status = 0
@@ -39,6 +40,7 @@ class Connection(asyncio.Protocol):
 
     def send(self, head: bytes, body: list[bytes], receiver: Receiver) -> None:
         self._receiver, self._status, self._is_complete = receiver, 0, False
+        self.retry_after = b""
         if self._transport.is_closing():
             self._end()
         else:
@@ -49,7 +51,7 @@ class Connection(asyncio.Protocol):
         if self._receiver is not receiver:
             return
         if linger:
-            asyncio.get_running_loop().call_later(_MAX_IDLE_S, lambda: self.leave(receiver, linger=False))
+            asyncio.get_running_loop().call_later(MAX_IDLE_S, lambda: self.leave(receiver, linger=False))
         else:
             self._receiver = None
             self.close()
@@ -87,6 +89,10 @@ class Connection(asyncio.Protocol):
         del self._parser  # which refers back to us
         self._end()
 
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if name.lower() == b"retry-after":
+            self.retry_after = value
+
     def on_headers_complete(self) -> None:
         self._status = self._parser.get_status_code()
 
@@ -120,14 +126,14 @@ class ConnectionPool:
     def take_idle(self) -> Connection | None:
         if self._idle:
             connection, since = self._idle.popitem()
-            if asyncio.get_running_loop().time() - since < _MAX_IDLE_S:
+            if asyncio.get_running_loop().time() - since < MAX_IDLE_S:
                 return connection
             connection.close()
             self.close()
         return None
 
     async def connect(self) -> Connection:
-        async with asyncio.timeout(_CONNECT_TIMEOUT_S):
+        async with asyncio.timeout(CONNECT_TIMEOUT_S):
             _, connection = await asyncio.get_running_loop().create_connection(
                 lambda: Connection(self._idle),
                 self._address.host,

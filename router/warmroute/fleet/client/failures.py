@@ -1,14 +1,18 @@
 """Whose fault a failed exchange is: the client's, or the worker's, and in what way."""
 
+import contextlib
 import enum
-import re
+import errno
+import math
+import time
+from collections.abc import Callable
+from email.utils import parsedate_to_datetime
 from typing import Any
 
-from warmroute.errors import ContextOverflowError, RequestError
+from warmroute.errors import ContextOverflowError, Fault, RequestError
 
-_CONTEXT_LIMIT = re.compile(r"maximum (?:context|model) length (?:is |of |\()(\d+)")
-_PROMPT_LENGTH = re.compile(r"(\d+) input tokens|(?:Input length \(|prompt \(length )(\d+)")
 _CLIENT_STATUSES = (400, 413, 415, 422)
+_OUR_OWN_LACK = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 
 
 class FailureKind(enum.StrEnum):
@@ -26,31 +30,44 @@ class WorkerError(Exception):
         super().__init__(reason)
         self.kind = kind
         self.reason = reason
+        self.retry_after_s: float | None = None  # if the reply said when to come back
         self.judgement = 0  # the worker's `judgement_count` when it failed
 
 
-def blame(status: int, error: Any) -> RequestError | WorkerError:
-    """What an error reply or error event means. `error` is vLLM's error object, or anything in its place."""
+def blame_by_status(
+    status: int, error: Any, read_overflow: Callable[[str], ContextOverflowError | None]
+) -> RequestError | WorkerError:
+    """`error` is OpenAI's error object, or anything in its place."""
     error = error if isinstance(error, dict) else {"message": error}
     if status in _CLIENT_STATUSES:
-        return _client_error(error)
-    if status == 404 and error.get("message") == "Not Found":  # of the route; a missing model is named
-        return RequestError(
-            "This model does not serve this route: vLLM either generates or embeds.", param="model"
+        message, param = str(error.get("message") or "The worker refused the request."), error.get("param")
+        return read_overflow(message) or RequestError(
+            message,
+            param=param if isinstance(param, str) else None,
+            reason=f"the worker refused the request with status {status}",  # its words may quote the prompt
         )
-    if status == 409:
-        return WorkerError(FailureKind.OTHER_VERSION, "refused our render_version")
     if status in (429, 503):
         return WorkerError(FailureKind.BUSY, f"is full (status {status})")
     kind = FailureKind.BROKEN if status >= 500 else FailureKind.UNREACHABLE
     return WorkerError(kind, f"answered with status {status}")
 
 
-def _client_error(error: dict[str, Any]) -> RequestError:
-    message, param = str(error.get("message") or "The worker refused the request."), error.get("param")
-    limit, length = _CONTEXT_LIMIT.search(message), _PROMPT_LENGTH.search(message)
-    if limit:
-        # vLLM refuses a very long text without counting its tokens.
-        prompt_tokens = int(length[1] or length[2]) if length else int(limit[1]) + 1
-        return ContextOverflowError(prompt_tokens, int(limit[1]))
-    return RequestError(message, param=param if isinstance(param, str) else None)
+def read_retry_after(value: str) -> float | None:
+    """The header holds seconds or a date."""
+    with contextlib.suppress(ValueError):
+        return max(float(value), 0.0) if math.isfinite(float(value)) else None
+    with contextlib.suppress(ValueError, OverflowError):
+        return max(parsedate_to_datetime(value).timestamp() - time.time(), 0.0)
+    return None
+
+
+def is_our_own_lack(error: OSError) -> bool:
+    """Whether the router lacked a descriptor or memory for a connection, which is no worker's fault."""
+    return error.errno in _OUR_OWN_LACK
+
+
+def blame_connecting(error: OSError) -> RequestError | WorkerError:
+    if is_our_own_lack(error):
+        message = f"The router is overloaded: it cannot open a connection ({error.strerror})."
+        return RequestError(message, Fault.OVERLOADED, retry_after_s=1)
+    return WorkerError(FailureKind.UNREACHABLE, f"cannot be reached ({error.strerror or 'timed out'})")

@@ -5,16 +5,22 @@ import os
 import ssl
 from typing import TypeVar
 
+import aiohttp
 import msgspec
+from aiohttp.http import HttpProcessingError
+from yarl import URL
 
 from warmroute.fleet.client.address import Address
-from warmroute.fleet.client.connection import Connection, ConnectionPool
+from warmroute.fleet.client.connection import CONNECT_TIMEOUT_S, MAX_IDLE_S
+from warmroute.fleet.client.failures import is_our_own_lack
 from warmroute.request import JsonObject
 
 _T = TypeVar("_T")
 
 _MAX_REPLY_BYTES = 32 << 20
 _QUOTED_CHARACTERS = 240
+
+_closing: set[asyncio.Task[None]] = set()
 
 
 class ProbeError(Exception):
@@ -23,6 +29,14 @@ class ProbeError(Exception):
 
 class ProbeTimeoutError(ProbeError):
     pass
+
+
+class RouterOverloadedError(ProbeError):
+    """The probe never left the router, so it says nothing about the worker."""
+
+
+class UncheckableError(Exception):
+    """The worker lacks or refuses the route that a comparison needs."""
 
 
 class Answer(msgspec.Struct, frozen=True):
@@ -41,7 +55,15 @@ class Answer(msgspec.Struct, frozen=True):
         try:
             return msgspec.json.decode(self.body, type=shape)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-            raise ProbeError(f"{self.path} did not answer as vLLM does: {one_line(str(error))}") from None
+            raise ProbeError(
+                f"{self.path} did not answer as a model server does: {one_line(str(error))}"
+            ) from None
+
+    def decode_if_possible(self, shape: type[_T]) -> _T | None:
+        try:
+            return self.decode(shape)
+        except ProbeError:
+            return None
 
     def describe(self) -> str:
         if self.status in (401, 403):
@@ -50,29 +72,11 @@ class Answer(msgspec.Struct, frozen=True):
                 f"{self.path} answered {self.status}: the worker's key is missing or wrong (--worker-api-key)"
             )
         try:
-            detail = str(msgspec.json.decode(self.body)["error"]["message"])
-        except (ValueError, LookupError, TypeError, RecursionError):
+            reply = msgspec.json.decode(self.body)
+            detail = str(reply.get("error", reply)["message"])
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError, msgspec.DecodeError):
             detail = self.body[:_QUOTED_CHARACTERS].decode(errors="replace")
         return f"{self.path} answered {self.status}" + (f": {one_line(detail)}" if detail.strip() else "")
-
-
-class _Reading:
-    """Collects one reply from a connection."""
-
-    def __init__(self) -> None:
-        self.pieces: list[bytes] = []
-        self.status: asyncio.Future[int] = asyncio.Future()
-        self._byte_count = 0
-
-    def on_body(self, status: int, data: bytes) -> None:
-        self.pieces.append(data)
-        self._byte_count += len(data)
-        if self._byte_count > _MAX_REPLY_BYTES:
-            self.on_end(0)
-
-    def on_end(self, status: int) -> None:
-        if not self.status.done():
-            self.status.set_result(status)
 
 
 class Prober:
@@ -81,10 +85,19 @@ class Prober:
         self.authorization = authorization
         self.lost_connections = 0  # kept-alive connections that had to be replaced
         self._was_reused = False
-        self._pool = ConnectionPool(address)
+        self._session: aiohttp.ClientSession | None = None
+
+    async def aclose(self) -> None:
+        session, self._session = self._session, None
+        if session:
+            await session.close()
 
     def close(self) -> None:
-        self._pool.close()
+        """For a caller that cannot wait."""
+        if self._session:
+            closing = asyncio.create_task(self.aclose())
+            _closing.add(closing)
+            closing.add_done_callback(_closing.discard)
 
     async def ask(
         self,
@@ -95,40 +108,67 @@ class Prober:
         timeout_s: float | None = 10.0,
     ) -> Answer:
         """GETs the path, or POSTs the body to it."""
-        content = b"" if body is None else msgspec.json.encode(body)
+        content = None if body is None else msgspec.json.encode(body)
         if self.authorization:
             headers = {**(headers or {}), "authorization": self.authorization}
-        head = self._pool.head(path, headers or {}, len(content))
-        if body is None:
-            head = b"GET" + head.removeprefix(b"POST")
         try:
             async with asyncio.timeout(timeout_s):
-                if (idle := self._pool.take_idle()) and (answer := await _send(idle, path, head, content)):
-                    self._was_reused = True
-                    return answer
-                if answer := await _send(await self._connect(), path, head, content):
-                    return answer
+                try:
+                    return await self._send(path, content, headers)
+                except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError):
+                    if content is None or not self._was_reused:
+                        raise
+                    # It closed an idle connection just as we used it. aiohttp repeats only a GET.
+                    return await self._send(path, content, headers)
         except TimeoutError:
             raise ProbeTimeoutError(f"{path} did not answer in time") from None
-        except OSError as error:
-            raise ProbeError(f"cannot connect: {_cause(error)}") from None
-        raise ProbeError(f"{path} broke off, or its answer is not HTTP or has no end")
+        except aiohttp.ClientConnectorError as error:
+            cause = error.__cause__ if isinstance(error.__cause__, OSError) else error
+            if is_our_own_lack(cause):
+                raise RouterOverloadedError(f"the router cannot open a connection: {_cause(cause)}") from None
+            raise ProbeError(f"cannot connect: {_cause(cause)}") from None
+        except (aiohttp.ClientError, HttpProcessingError, OSError):
+            raise ProbeError(f"{path} broke off, or its answer is not HTTP") from None
 
-    async def _connect(self) -> Connection:
+    async def _send(self, path: str, content: bytes | None, headers: dict[str, str] | None) -> Answer:
+        address = self.address
+        self._session = self._session or self._open()
+        async with self._session.request(
+            "GET" if content is None else "POST",
+            URL(address.base_url + path, encoded=True),
+            data=content,
+            headers=headers,
+            allow_redirects=False,
+            server_hostname=address.server_name if address.tls else None,
+        ) as reply:
+            body = bytearray()
+            async for piece in reply.content.iter_any():
+                body += piece
+                if len(body) > _MAX_REPLY_BYTES:
+                    raise ProbeError(f"the answer to {path} has no end")
+            return Answer(path, reply.status, bytes(body))
+
+    def _open(self) -> aiohttp.ClientSession:
+        trace = aiohttp.TraceConfig()
+        trace.on_connection_reuseconn.append(self._note_reuse)
+        trace.on_connection_create_start.append(self._note_new_connection)
+        return aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(keepalive_timeout=MAX_IDLE_S, use_dns_cache=False),
+            headers={"host": self.address.host_header, "content-type": "application/json"},
+            skip_auto_headers=["accept-encoding"],
+            auto_decompress=False,
+            cookie_jar=aiohttp.DummyCookieJar(),
+            timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_TIMEOUT_S),
+            trace_configs=[trace],
+        )
+
+    async def _note_reuse(self, *_: object) -> None:
+        self._was_reused = True
+
+    async def _note_new_connection(self, *_: object) -> None:
         # A server that never keeps a connection has not lost one.
         self.lost_connections += self._was_reused
         self._was_reused = False
-        return await self._pool.connect()
-
-
-async def _send(connection: Connection, path: str, head: bytes, content: bytes) -> Answer | None:
-    reading = _Reading()
-    connection.send(head, [content], reading)
-    try:
-        status = await reading.status
-    finally:
-        connection.leave(reading, linger=False)
-    return Answer(path, status, b"".join(reading.pieces)) if status else None
 
 
 def one_line(text: str) -> str:

@@ -1,22 +1,63 @@
 """What the rest of the router may ask of a model server."""
 
-from typing import Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
+import msgspec
+
+from warmroute.errors import RequestError
+from warmroute.fleet.client.failures import WorkerError
+from warmroute.fleet.client.probe import Prober
 from warmroute.fleet.engines.call import Ask, HandOver, WorkerCall
-from warmroute.fleet.engines.vllm.facts import Facts
-from warmroute.request import JsonObject
+from warmroute.fleet.engines.facts import AddOn, Report
+from warmroute.fleet.engines.smallest import SmallestRequest
+from warmroute.reply import Chunk, WorkerUsage
+from warmroute.request import JsonObject, WorkerRoute
+from warmroute.routing.cache.events import Batch
 
 
-class Engine(Protocol):
-    """One for each worker."""
+class Advice(msgspec.Struct, frozen=True, kw_only=True):
+    """What an operator can do about each thing that verification may find."""
 
-    def learn(self, facts: Facts) -> None: ...
+    no_add_on: str | None  # None: this engine has none to add
+    ids_ignored: str
+    cached_tokens: str
+    tool_parser: str
+    reasoning_parser: str
+    prefix_cache: str
+    events: str
+
+
+class Replies(Protocol):
+    """How a server's replies are read. A plain endpoint has no more than this."""
+
+    @property
+    def decode_chunk(self) -> Callable[[bytes], Chunk]:
+        """Fetched once for each request, so that a token costs no call of ours."""
+
+    def read_usage(self, usage: WorkerUsage | None) -> WorkerUsage | None:
+        """The usage of a finished reply, given what it said. None means that the reply is incomplete."""
+
+    def blame(self, status: int, error: Any) -> RequestError | WorkerError:
+        """What an error reply or an error event means."""
+
+
+class Engine(Replies, Protocol):
+    """One worker's engine, made anew whenever its facts are read. Probes raise ProbeError."""
+
+    health_path: str
+    advice: Advice
+
+    # Clients' requests
 
     def write(self, ask: Ask) -> WorkerCall:
         """Raises RequestError for what this engine cannot do. Claims the ask's hand-over, if it has one."""
 
     def read_hand_over(self, ask: Ask, body: bytes) -> HandOver | None:
         """From the whole reply to a prefill leg. None if it holds none."""
+
+    async def discard(self, prober: Prober, hand_over: HandOver) -> None:
+        """Has the prefill worker free KV that this worker will not read after all."""
 
     def stateful_option(self, options: JsonObject) -> str | None:
         """The name of an option with which a broken stream cannot go on from its text."""
@@ -25,3 +66,25 @@ class Engine(Protocol):
         """The options that make a whole reply tell its prompt's ids. None if none do."""
 
     def read_prompt_ids(self, body: bytes) -> list[int] | None: ...
+
+    # Watching it
+
+    async def read_add_on(self, prober: Prober) -> AddOn | None: ...
+
+    async def read_report(self, prober: Prober) -> Report: ...
+
+    def decode_events(self, payload: bytes) -> Batch | None:
+        """None if the payload is garbled."""
+
+    # Verifying it. The last three raise UncheckableError if the worker will not say.
+
+    def smallest_request(
+        self, route: WorkerRoute, model_name: str, ids: list[int], render_version: str
+    ) -> SmallestRequest: ...
+
+    async def encode(self, prober: Prober, model_name: str, text: str) -> list[int]: ...
+
+    async def decode(self, prober: Prober, model_name: str, ids: Sequence[int]) -> str: ...
+
+    async def render(self, prober: Prober, model_name: str, chat: JsonObject, timeout_s: float) -> list[int]:
+        """The ids that it would itself give a request in the router's chat dialect."""

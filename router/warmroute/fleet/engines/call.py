@@ -66,6 +66,11 @@ class Ask(msgspec.Struct, kw_only=True):
     stream_interval: int | None = None  # tokens in each event, unless the client has chosen
     trace_headers: dict[str, str] = {}
     kv_move: Pull | PrefillLeg | HandOver | None = None
+    whole_reply: bool = False  # though the request could be streamed
+
+    @property
+    def is_streamed(self) -> bool:
+        return not (self.request.unstreamable or self.whole_reply or isinstance(self.kv_move, PrefillLeg))
 
 
 class WorkerCall(msgspec.Struct):
@@ -73,3 +78,4 @@ class WorkerCall(msgspec.Struct):
     headers: dict[str, str]
     body: list[bytes]  # in pieces, so that the ids are never copied
     moves_kv: bool = False  # False if the move that was asked for could not be made safely
+    tokens_per_event: int = 1

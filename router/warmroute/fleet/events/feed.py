@@ -6,6 +6,7 @@ import logging
 import math
 import time
 from array import array
+from collections.abc import Callable
 
 import zmq
 from xxhash import xxh3_64_intdigest
@@ -25,7 +26,12 @@ _REMEMBERED_BATCHES = 1024
 
 class EventFeed:
     def __init__(
-        self, index: CacheIndex, endpoint: str, replay_endpoint: str | None, topic: str = ""
+        self,
+        index: CacheIndex,
+        endpoint: str,
+        replay_endpoint: str | None,
+        topic: str = "",
+        decode: Callable[[bytes], Batch | None] = decode_batch,
     ) -> None:
         self.batches = 0
         self.gaps = 0
@@ -36,6 +42,7 @@ class EventFeed:
         self._endpoint = endpoint
         self._replay_endpoint = replay_endpoint
         self._topic = topic
+        self._decode = decode
         self._task: asyncio.Task[None] | None = None
         self._subscription: Subscription | None = None
         self._connection_count = 0  # of the subscription, when we last caught up
@@ -54,6 +61,11 @@ class EventFeed:
         """Whether the stream is connected and we have caught up with it."""
         live = self._subscription
         return live is not None and live.connected and live.connection_count == self._connection_count
+
+    @property
+    def was_lost(self) -> bool:
+        """Whether it has been connected and is not now. A worker's death shows here before any probe."""
+        return self._connection_count > 0 and not self.connected
 
     def start(self) -> None:
         self._task = asyncio.create_task(self._run())
@@ -136,7 +148,7 @@ class EventFeed:
             await self._close_gap(sequence)
             if sequence < self._next:
                 return
-        if batch := decode_batch(payload):
+        if batch := self._decode(payload):
             lag_s = time.time() - batch.timestamp
             self.lag_s = max(lag_s, 0.0) if math.isfinite(lag_s) else 0.0
             await self._apply(sequence, payload, batch)
@@ -177,7 +189,7 @@ class EventFeed:
                     return True
                 if sequence > self._next > 0:
                     self._lose_batches()
-                await self._apply(sequence, payload, decode_batch(payload))
+                await self._apply(sequence, payload, self._decode(payload))
         return False
 
     async def _apply(self, sequence: int, payload: bytes, batch: Batch | None) -> None:

@@ -9,11 +9,13 @@ from collections.abc import Callable
 import msgspec
 
 from warmroute.fleet.client.probe import Prober
-from warmroute.fleet.engines.vllm.facts import Facts
-from warmroute.fleet.engines.vllm.one_token import OneTokenProbe, TrialReply
+from warmroute.fleet.engines.base import Engine
+from warmroute.fleet.engines.detect import usual_engine
+from warmroute.fleet.engines.facts import Facts
+from warmroute.fleet.engines.smallest import SmallestRequest
 from warmroute.fleet.events.feed import EventFeed
 from warmroute.fleet.verify.verification import Finding, Level
-from warmroute.request import WorkerRoute
+from warmroute.reply import WorkerUsage
 from warmroute.routing.cache.index import CacheIndex
 from warmroute.routing.cache.keys import KeyCache, root_key
 
@@ -22,25 +24,30 @@ _BLOCKS = 3
 
 
 async def check_cache(
-    prober: Prober, facts: Facts, trial: OneTokenProbe, rank: int, timeout_s: float
+    prober: Prober,
+    facts: Facts,
+    trial: SmallestRequest,
+    rank: int,
+    timeout_s: float,
+    engine: Engine | None = None,
 ) -> list[Finding]:
+    engine = engine or usual_engine()
     token_count = _BLOCKS * facts.cache.block_tokens + 1
-    if trial.route is WorkerRoute.EMBEDDINGS or token_count >= (facts.model.context_tokens or 1 << 30):
+    if not trial.route.generates or token_count >= (facts.model.context_tokens or 1 << 30):
         return []
     trial = msgspec.structs.replace(trial, ids=(trial.ids * token_count)[:token_count])
     salt = secrets.token_hex(8)
     is_parallel = len(facts.ranks) > 1
 
-    async def send() -> TrialReply:
-        extra = {"cache_salt": salt}
-        answer = await trial.run(prober, timeout_s=timeout_s, rank=rank if is_parallel else None, extra=extra)
-        return answer.decode(TrialReply)
+    async def send() -> WorkerUsage | None:
+        answer = await trial.run(prober, timeout_s=timeout_s, rank=facts.place_of(rank), salt=salt)
+        return engine.read_usage(trial.read(answer).usage)
 
     findings = []
     if source := facts.ranks[rank]:
         index = CacheIndex(trial.model_name, facts.cache.block_tokens, facts.cache.capacity_blocks, True)
         prefix = KeyCache().prefix(root_key(trial.model_name, None, salt), array("I", trial.ids))
-        feed = EventFeed(index, source.endpoint, source.replay_endpoint, source.topic)
+        feed = EventFeed(index, source.endpoint, source.replay_endpoint, source.topic, engine.decode_events)
         feed.start()
         try:
             await _wait_until(lambda: feed.connected)
@@ -63,7 +70,7 @@ def _judge_events(feed: EventFeed, endpoint: str, announced: bool) -> Finding:
     if not feed.connected:
         problem = (
             f"nothing answers at {endpoint}, where its KV events should be. An ipc:// socket serves only "
-            "its own machine, and vLLM listens on a tcp:// one only if the host is *"
+            "its own machine, and a worker listens on a tcp:// one only if the host is *"
         )
     elif feed.batches or feed.bad_frames:
         problem = f"the KV events at {endpoint} do not show a test prompt; they may be another worker's"
@@ -72,8 +79,8 @@ def _judge_events(feed: EventFeed, endpoint: str, announced: bool) -> Finding:
     return Finding(Level.WARNING, f"{problem}. It is routed by history meanwhile")
 
 
-def _judge_hit(reply: TrialReply, token_count: int) -> list[Finding]:
-    details = reply.usage.prompt_tokens_details if reply.usage else None
+def _judge_hit(usage: WorkerUsage | None, token_count: int) -> list[Finding]:
+    details = usage.prompt_tokens_details if usage else None
     if details is None or details.cached_tokens is None:
         return []
     level = Level.OK if details.cached_tokens else Level.WARNING

@@ -1,40 +1,30 @@
-"""Compares a worker's vocabulary and rendering with the router's, through vLLM's own routes."""
+"""Compares a worker's vocabulary and rendering with the router's, through the engine's own routes."""
 
 import asyncio
-import contextlib
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 
 import msgspec
 import xxhash
 
-from warmroute.fleet.client.probe import ProbeError, Prober
-from warmroute.fleet.engines.vllm.one_token import TrialReply, one_token_fields
+from warmroute.fleet.client.probe import Prober
+from warmroute.fleet.client.probe import UncheckableError as UncheckableError
+from warmroute.fleet.engines.base import Engine
+from warmroute.fleet.engines.detect import usual_engine
 from warmroute.prompt.renderer import Renderer
-from warmroute.request import Conversation, JsonObject, Prompt, WorkerRoute
+from warmroute.request import Conversation, Prompt
 
+_USUAL = usual_engine()
 _BATCH_IDS = 8192
 _CONTEXT_TOKENS = 8
 _PADDING = re.compile(r"\[PAD\d+\]")  # how GGUF files fill the rows that no token uses
 _PLAIN_TEXT = 'Sphinx of black quartz, judge my vow.\n\n1. def f(x):\n    return {"é": 1234567}  # 你好，世界'
 
 
-class UncheckableError(Exception):
-    """The worker lacks or refuses the route that a comparison needs."""
-
-
 class Difference(msgspec.Struct, frozen=True):
     description: str
     same_text: bool  # only split into other tokens
-
-
-class _Tokenized(msgspec.Struct):
-    tokens: list[int]
-
-
-class _Detokenized(msgspec.Struct):
-    prompt: str
 
 
 class Parity:
@@ -45,16 +35,19 @@ class Parity:
         self._vocabulary = renderer.checkpoint.vocabulary
         self._batch_digests: dict[int, int] = {}
 
-    async def compare_vocabulary(self, prober: Prober, model_name: str) -> Difference | None:
+    async def compare_vocabulary(
+        self, prober: Prober, model_name: str, engine: Engine = _USUAL
+    ) -> Difference | None:
         """Has the worker decode every id."""
+        decode = functools.partial(engine.decode, prober, model_name)
         for first in range(0, self._vocabulary.size, _BATCH_IDS):
             ids = range(first, min(first + _BATCH_IDS, self._vocabulary.size))
             if first not in self._batch_digests:
                 self._batch_digests[first] = _digest(self._vocabulary.decode(list(ids)))
-            if _digest(await _detokenize(prober, model_name, ids)) == self._batch_digests[first]:
+            if _digest(await decode(ids)) == self._batch_digests[first]:
                 continue
             for comparable in await asyncio.to_thread(self._comparable, ids):
-                if difference := await self._first_other_token(prober, model_name, comparable):
+                if difference := await self._first_other_token(decode, comparable):
                     return difference
         return None
 
@@ -65,10 +58,12 @@ class Parity:
         whole = [token for token, text in texts if "\ufffd" not in text and not _PADDING.fullmatch(text)]
         return [token for token in whole if token not in added], [token for token in whole if token in added]
 
-    async def _first_other_token(self, prober: Prober, model_name: str, ids: list[int]) -> Difference | None:
+    async def _first_other_token(
+        self, decode: Callable[[Sequence[int]], Awaitable[str]], ids: list[int]
+    ) -> Difference | None:
         if not ids:
             return None
-        theirs = await _detokenize(prober, model_name, ids)
+        theirs = await decode(ids)
         ours = self._vocabulary.decode(ids)
         # Some tokenizers never show their special tokens.
         if _digest(theirs) in (_digest(ours), _digest(self._vocabulary.decode(ids, True))):
@@ -78,29 +73,32 @@ class Parity:
                 f"id {ids[0]} is {ours!r} for the router and {theirs[:80]!r} for the worker", False
             )
         for half in (ids[: len(ids) // 2], ids[len(ids) // 2 :]):
-            if difference := await self._first_other_token(prober, model_name, half):
+            if difference := await self._first_other_token(decode, half):
                 return difference
         return None
 
-    async def compare_text(self, prober: Prober, model_name: str) -> Difference | None:
-        body = {"model": model_name, "prompt": _PLAIN_TEXT, "add_special_tokens": False}
-        return self._difference(self._vocabulary.encode(_PLAIN_TEXT), await _tokenize(prober, body))
+    async def compare_text(
+        self, prober: Prober, model_name: str, engine: Engine = _USUAL
+    ) -> Difference | None:
+        theirs = await engine.encode(prober, model_name, _PLAIN_TEXT)
+        return self._difference(self._vocabulary.encode(_PLAIN_TEXT), theirs)
 
     @functools.cached_property
     def canaries(self) -> list[tuple[Conversation, Prompt]]:
         return [(canary, self._renderer.render(canary)) for canary in self._renderer.canaries()]
 
     async def compare_canary(
-        self, prober: Prober, model_name: str, conversation: Conversation, prompt: Prompt, timeout_s: float
+        self,
+        prober: Prober,
+        model_name: str,
+        conversation: Conversation,
+        prompt: Prompt,
+        timeout_s: float,
+        engine: Engine = _USUAL,
     ) -> Difference | None:
         fields = {name: value for name, value in prompt.worker_fields.items() if value is not None}
-        body = {**fields, "model": model_name, "messages": conversation.messages}
-        with contextlib.suppress(UncheckableError):
-            return self._difference(prompt.ids, await _tokenize(prober, body))
-        answer = await prober.ask(WorkerRoute.CHAT, {**body, **one_token_fields()}, timeout_s=timeout_s)
-        if answer.is_refusal or (theirs := answer.decode(TrialReply).prompt_token_ids) is None:
-            raise UncheckableError(answer.describe() if answer.is_refusal else "it does not return ids")
-        return self._difference(prompt.ids, theirs)
+        chat = {**fields, "messages": conversation.messages}
+        return self._difference(prompt.ids, await engine.render(prober, model_name, chat, timeout_s))
 
     def _difference(self, ours: Sequence[int], theirs: Sequence[int]) -> Difference | None:
         if list(ours) == list(theirs):
@@ -152,18 +150,3 @@ def _shared_length(ours: Sequence[object], theirs: Sequence[object]) -> int:
 def _digest(text: str) -> int:
     # Decoders disagree on spaces around special tokens and punctuation.
     return xxhash.xxh3_64_intdigest(text.replace(" ", "").encode())
-
-
-async def _tokenize(prober: Prober, body: JsonObject) -> list[int]:
-    answer = await prober.ask("/tokenize", body, timeout_s=30.0)
-    if answer.is_refusal:
-        raise UncheckableError(answer.describe())
-    return answer.decode(_Tokenized).tokens
-
-
-async def _detokenize(prober: Prober, model_name: str, ids: Sequence[int]) -> str:
-    answer = await prober.ask("/detokenize", {"model": model_name, "tokens": list(ids)}, timeout_s=30.0)
-    try:
-        return answer.decode(_Detokenized).prompt
-    except ProbeError as error:
-        raise UncheckableError(str(error)) from None

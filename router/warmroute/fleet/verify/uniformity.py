@@ -3,20 +3,21 @@
 from collections.abc import Mapping
 
 from warmroute.fleet.client.probe import one_line
-from warmroute.fleet.engines.vllm.facts import Facts
+from warmroute.fleet.engines.facts import Facts
 from warmroute.fleet.verify.verification import Verdict
 
 
 def mixed_settings(workers: list[tuple[Facts, Verdict]]) -> list[str]:
     """How one model's workers differ in ways that clients would notice."""
-    add_ons = [facts.add_on for facts, _ in workers if facts.add_on]
-    tool_parsers = {add_on.tool_parser for add_on in add_ons}
+    parsers = [facts.parsers for facts, _ in workers if facts.parsers]
+    tool_parsers = {each.tool for each in parsers}
     tool_parsers |= {None for _, verdict in workers if verdict.takes_tools is False}
     if tool_parsers == {None} and any(verdict.takes_tools for _, verdict in workers):
         tool_parsers.add("unknown")
     values: dict[str, set[str | None] | set[int | None]] = {
         "tool parsers": tool_parsers,
-        "reasoning parsers": {add_on.reasoning_parser for add_on in add_ons},
+        "reasoning parsers": {each.reasoning for each in parsers},
+        "engines": {facts.engine for facts, _ in workers},
         "context lengths": {facts.model.context_tokens for facts, _ in workers},
     }
     return [

@@ -7,8 +7,10 @@ import msgspec
 
 from warmroute.errors import RequestError
 from warmroute.fleet.client.probe import Answer, ProbeError, Prober, one_line
-from warmroute.fleet.engines.vllm.facts import Facts
-from warmroute.fleet.engines.vllm.one_token import OneTokenProbe, TrialReply
+from warmroute.fleet.engines.base import Advice, Engine
+from warmroute.fleet.engines.detect import engine_for
+from warmroute.fleet.engines.facts import Facts
+from warmroute.fleet.engines.smallest import SmallestRequest
 from warmroute.fleet.verify.parity import Difference, Parity, UncheckableError
 from warmroute.prompt.renderer import Renderer
 from warmroute.request import Conversation, PromptMode, WorkerRoute
@@ -17,6 +19,10 @@ GREETING = Conversation(messages=[{"role": "user", "content": "Hello."}])
 
 _TOOLS = [{"type": "function", "function": {"name": "probe", "parameters": {"type": "object"}}}]
 _THINKING_MODEL_TYPES = frozenset({"gpt_oss", "kimi_k3", "kimi_linear"})
+_POOLING = {
+    WorkerRoute.EMBEDDINGS: "it serves embeddings only, and accepts ids",
+    WorkerRoute.RERANK: "it reranks and scores only",
+}
 _OTHER_TOKENIZER = "Likely cause: another model, --revision or --tokenizer"
 _OTHER_TEMPLATE = "Likely cause: another --chat-template, --revision or default template arguments"
 
@@ -35,7 +41,7 @@ class Finding(msgspec.Struct, frozen=True):
 class Verdict(msgspec.Struct, kw_only=True):
     findings: list[Finding] = []
     render_version: str | None = None  # the add-on's, or the router's if probes show that it fits
-    trial: OneTokenProbe | None = None  # one that the worker has answered
+    trial: SmallestRequest | None = None  # one that the worker has answered
     takes_tools: bool | None = None  # None: not known
 
     @property
@@ -76,6 +82,9 @@ class Verifier:
         self._renderer = renderer
         self._parity = Parity(renderer)
 
+    def engine_for(self, facts: Facts) -> Engine:
+        return engine_for(facts, self._renderer.checkpoint)
+
     async def verify(
         self, prober: Prober, facts: Facts, *, timeout_s: float, thorough: bool = False
     ) -> Verdict:
@@ -89,7 +98,7 @@ class Verifier:
         await self._check_ids(prober, facts, verdict, timeout_s)
         if verdict.trial and verdict.trial.route is WorkerRoute.CHAT:
             await self._check_parsers(prober, facts, verdict, verdict.trial, timeout_s)
-        verdict.findings += _set_up_findings(facts)
+        verdict.findings += _set_up_findings(facts, self.engine_for(facts).advice)
         if facts.add_on is None and not verdict.fault:
             verdict.render_version = self._renderer.render_version
         return verdict
@@ -97,10 +106,8 @@ class Verifier:
     def _check_version(self, facts: Facts, verdict: Verdict) -> None:
         ours = self._renderer.render_version
         if facts.add_on is None:
-            verdict.add(
-                Level.WARNING,
-                "it has no warmroute add-on, so only probes verify it; `warmroute worker` sets one up",
-            )
+            if advice := self.engine_for(facts).advice.no_add_on:
+                verdict.add(Level.WARNING, f"it has no warmroute add-on, so only probes verify it; {advice}")
         elif (theirs := facts.add_on.render_version) == ours:
             verdict.add(Level.OK, f"its render_version is the router's, {ours}")
         else:
@@ -113,9 +120,9 @@ class Verifier:
             )
 
     async def _check_parity(self, prober: Prober, facts: Facts, verdict: Verdict, timeout_s: float) -> None:
-        name, parity = facts.model.name, self._parity
-        vocabulary = await _Comparison.of([parity.compare_vocabulary(prober, name)])
-        text = await _Comparison.of([parity.compare_text(prober, name)])
+        name, parity, engine = facts.model.name, self._parity, self.engine_for(facts)
+        vocabulary = await _Comparison.of([parity.compare_vocabulary(prober, name, engine)])
+        text = await _Comparison.of([parity.compare_text(prober, name, engine)])
         if other := vocabulary.other_text or (None if vocabulary.count else text.other_text):
             verdict.add(Level.FAULT, f"its vocabulary differs: {other}. {_OTHER_TOKENIZER}")
             return
@@ -126,7 +133,7 @@ class Verifier:
                 Level.WARNING, f"only a sample of its vocabulary can be checked: {vocabulary.refusal}"
             )
         canaries = await _Comparison.of(
-            parity.compare_canary(prober, name, *canary, timeout_s) for canary in parity.canaries
+            parity.compare_canary(prober, name, *canary, timeout_s, engine) for canary in parity.canaries
         )
         if canaries.other_text:
             cause = _OTHER_TEMPLATE if vocabulary.count or text.count else _OTHER_TOKENIZER
@@ -136,7 +143,9 @@ class Verifier:
         elif canaries.count:
             verdict.add(Level.OK, f"it renders {canaries.count} test conversations to the router's text")
         elif not vocabulary.count and not text.count:
-            verdict.add(Level.FAULT, "it cannot be verified: it has no add-on, /tokenize or /detokenize")
+            verdict.add(
+                Level.FAULT, "it cannot be verified: it has no add-on, and will neither encode nor decode"
+            )
         if canaries.refusal:
             verdict.add(Level.WARNING, f"it would not render a test conversation: {canaries.refusal}")
         if split := canaries.other_split or text.other_split or text.other_text:
@@ -149,59 +158,58 @@ class Verifier:
         ids = self._renderer.checkpoint.vocabulary.encode("one two three")[:3]
         version = facts.add_on.render_version if facts.add_on else self._renderer.render_version
         route = WorkerRoute.CHAT if self._renderer.can_chat else WorkerRoute.COMPLETIONS
-        trial = OneTokenProbe(route, facts.model.name, ids, version)
+        engine = self.engine_for(facts)
+        trial = engine.smallest_request(route, facts.model.name, ids, version)
         answer = await trial.run(prober, timeout_s=timeout_s)
         if answer.status in (401, 403, 409):
             raise ProbeError(answer.describe())
         if not answer.is_refusal:
             verdict.trial = trial
-            verdict.findings += self._judge_ids(trial, answer)
+            verdict.findings += self._judge_ids(engine, trial, answer)
             return
-        trial = msgspec.structs.replace(trial, route=WorkerRoute.EMBEDDINGS)
-        if (await trial.run(prober, timeout_s=timeout_s)).status == 200:
-            verdict.trial = trial
-            verdict.add(Level.OK, "it serves embeddings only, and accepts ids")
-        else:
-            verdict.add(Level.FAULT, f"it refuses a request with ids: {answer.describe()}")
+        for route, text in _POOLING.items():
+            trial = msgspec.structs.replace(trial, route=route)
+            if (await trial.run(prober, timeout_s=timeout_s)).status == 200:
+                verdict.trial = trial
+                verdict.add(Level.OK, text)
+                return
+        verdict.add(Level.FAULT, f"it refuses a request with ids: {answer.describe()}")
 
-    def _judge_ids(self, trial: OneTokenProbe, answer: Answer) -> list[Finding]:
-        reply = answer.decode(TrialReply)
-        counted = reply.usage is not None and reply.usage.prompt_tokens == len(trial.ids)
-        if counted and reply.prompt_token_ids in (trial.ids, None):
+    def _judge_ids(self, engine: Engine, trial: SmallestRequest, answer: Answer) -> list[Finding]:
+        reply = trial.read(answer)
+        usage = engine.read_usage(reply.usage)
+        counted = usage is not None and usage.prompt_tokens == len(trial.ids)
+        if counted and reply.prompt_ids in (trial.ids, None):
             findings = [Finding(Level.OK, "it runs the ids that the router sends")]
-        elif reply.usage is None or reply.prompt_token_ids == trial.ids:
+        elif usage is None or reply.prompt_ids == trial.ids:
             findings = [Finding(Level.FAULT, "its usage does not count the prompt tokens that it was sent")]
         elif trial.route is WorkerRoute.CHAT and self._workers_render():
             findings = [Finding(Level.OK, "it renders this model's conversations itself")]
         else:
-            text = (
-                "it ignores the ids in kv_transfer_params.prompt_token_ids. Likely cause: a vLLM before 0.27"
-            )
-            findings = [Finding(Level.FAULT, f"{text}, or a proxy that drops the field")]
-        if reply.usage is None or reply.usage.prompt_tokens_details is None:
-            text = "it does not report cached tokens; start vLLM with --enable-prompt-tokens-details"
+            findings = [Finding(Level.FAULT, engine.advice.ids_ignored)]
+        if usage is None or usage.prompt_tokens_details is None:
+            text = f"it does not report cached tokens; {engine.advice.cached_tokens}"
             findings.append(Finding(Level.WARNING, text))
         return findings
 
     async def _check_parsers(
-        self, prober: Prober, facts: Facts, verdict: Verdict, trial: OneTokenProbe, timeout_s: float
+        self, prober: Prober, facts: Facts, verdict: Verdict, trial: SmallestRequest, timeout_s: float
     ) -> None:
-        if facts.add_on:
-            verdict.takes_tools = facts.add_on.tool_parser is not None
+        advice = self.engine_for(facts).advice
+        if facts.parsers:
+            verdict.takes_tools = facts.parsers.tool is not None
         else:
             answer = await trial.run(prober, timeout_s=timeout_s, extra={"tools": _TOOLS})
             verdict.takes_tools = not answer.is_refusal
         if not verdict.takes_tools:
             verdict.add(
                 Level.WARNING,
-                "it has no tool parser, so requests with tools get a 400; "
-                "start vLLM with --enable-auto-tool-choice --tool-call-parser NAME",
+                f"it has no tool parser, so requests with tools get a 400; {advice.tool_parser}",
             )
-        if facts.add_on and facts.add_on.reasoning_parser is None and self._model_thinks():
+        if facts.parsers and facts.parsers.reasoning is None and self._model_thinks():
             verdict.add(
                 Level.WARNING,
-                "it has no reasoning parser, so thinking leaks into answers; "
-                "start vLLM with --reasoning-parser NAME",
+                f"it has no reasoning parser, so thinking leaks into answers; {advice.reasoning_parser}",
             )
 
     def _workers_render(self) -> bool:
@@ -217,18 +225,17 @@ class Verifier:
         )
 
 
-def _set_up_findings(facts: Facts) -> list[Finding]:
+def _set_up_findings(facts: Facts, advice: Advice) -> list[Finding]:
     warnings = []
     if not facts.model.is_named:
         warnings.append(f"it calls its model {one_line(facts.model.name)!r}; make sure that is the one meant")
     if not facts.cache.prefix_caching:
-        warnings.append("its prefix cache is off; start vLLM with --enable-prefix-caching")
+        warnings.append(f"its prefix cache is off; {advice.prefix_cache}")
     if not facts.cache.is_reported:
-        warnings.append("/metrics does not give its block size and cache size, so they are guessed")
+        warnings.append("it does not tell its block size and cache size, so they are guessed")
     if None in facts.ranks.values():
         warnings.append(
-            "it offers no KV events that the router can reach, so it is routed by history; "
-            "start vLLM with --kv-events-config, or name its sockets with --kv-events"
+            f"it offers no KV events that the router can reach, so it is routed by history; {advice.events}"
         )
     elif any(source and source.replay_endpoint is None for source in facts.ranks.values()):
         warnings.append("it has no replay_endpoint, so lost KV events cannot be fetched again")

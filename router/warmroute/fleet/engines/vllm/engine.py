@@ -1,11 +1,27 @@
 """vLLM behind the seam."""
 
+import contextlib
+import re
+import secrets
+from collections.abc import Sequence
+
 import msgspec
 
+from warmroute.fleet.client.probe import ProbeError, Prober, UncheckableError
+from warmroute.fleet.engines.base import Advice
 from warmroute.fleet.engines.call import Ask, HandOver, WorkerCall
-from warmroute.fleet.engines.vllm.facts import Facts
+from warmroute.fleet.engines.facts import AddOn, Facts, Report
+from warmroute.fleet.engines.metrics_page import read_metrics
+from warmroute.fleet.engines.vllm.errors import blame
+from warmroute.fleet.engines.vllm.facts import read_add_on
+from warmroute.fleet.engines.vllm.metrics import read_report
+from warmroute.fleet.engines.vllm.one_token import OneTokenProbe, TrialReply, one_token_fields
 from warmroute.fleet.engines.vllm.request import read_hand_over, write_request
-from warmroute.request import JsonObject
+from warmroute.reply import Chunk, WorkerUsage
+from warmroute.request import JsonObject, WorkerRoute
+from warmroute.routing.cache.events import decode_batch
+
+_FIRST_WITH_STREAM_INTERVAL = (0, 32)
 
 # With these a worker keeps state that a prompt cannot carry, or the reply is more than its text.
 _STATEFUL_OPTIONS = (
@@ -23,25 +39,52 @@ _STATEFUL_OPTIONS = (
 )
 
 
-class _Echo(msgspec.Struct):
-    prompt_token_ids: list[int]
+class _Tokenized(msgspec.Struct):
+    tokens: list[int]
+
+
+class _Detokenized(msgspec.Struct):
+    prompt: str
 
 
 class Vllm:
-    def __init__(self) -> None:
-        self._takes_priority = False
-        self._hand_over_lease_s: float | None = None
+    health_path = "/health"
+    advice = Advice(
+        no_add_on="`warmroute worker` sets one up",
+        ids_ignored="it ignores the ids in kv_transfer_params.prompt_token_ids. "
+        "Likely cause: a vLLM before 0.27, or a proxy that drops the field",
+        cached_tokens="start vLLM with --enable-prompt-tokens-details",
+        tool_parser="start vLLM with --enable-auto-tool-choice --tool-call-parser NAME",
+        reasoning_parser="start vLLM with --reasoning-parser NAME",
+        prefix_cache="start vLLM with --enable-prefix-caching",
+        events="start vLLM with --kv-events-config, or name its sockets with --kv-events",
+    )
+    blame = staticmethod(blame)
+    decode_events = staticmethod(decode_batch)
+    decode_chunk = staticmethod(msgspec.json.Decoder(Chunk).decode)
 
-    def learn(self, facts: Facts) -> None:
-        add_on = facts.add_on
-        self._takes_priority = bool(add_on and add_on.priority_policy)
-        self._hand_over_lease_s = add_on.hand_over_lease_s if add_on else None
+    def __init__(self, facts: Facts | None) -> None:
+        self._takes_priority = bool(facts and facts.priority_sign)
+        self._takes_interval = facts is not None and _release(facts) >= _FIRST_WITH_STREAM_INTERVAL
+        self._hand_over_lease_s = facts.add_on.hand_over_lease_s if facts and facts.add_on else None
 
     def write(self, ask: Ask) -> WorkerCall:
-        return write_request(ask, takes_priority=self._takes_priority)
+        return write_request(ask, takes_priority=self._takes_priority, takes_interval=self._takes_interval)
+
+    def read_usage(self, usage: WorkerUsage | None) -> WorkerUsage | None:
+        return usage
 
     def read_hand_over(self, ask: Ask, body: bytes) -> HandOver | None:
         return read_hand_over(ask, body, self._hand_over_lease_s) if self._hand_over_lease_s else None
+
+    async def discard(self, prober: Prober, hand_over: HandOver) -> None:
+        # vLLM has no route for it, but tells the prefill worker of each request that it refuses.
+        body = {
+            "model": f"none-{secrets.token_hex(8)}",
+            "prompt": [0],
+            "kv_transfer_params": hand_over.fields,
+        }
+        await prober.ask(WorkerRoute.COMPLETIONS, body)
 
     def stateful_option(self, options: JsonObject) -> str | None:
         return next((name for name in _STATEFUL_OPTIONS if options.get(name)), None)
@@ -52,6 +95,48 @@ class Vllm:
 
     def read_prompt_ids(self, body: bytes) -> list[int] | None:
         try:
-            return msgspec.json.decode(body, type=_Echo).prompt_token_ids
+            return msgspec.json.decode(body, type=TrialReply).prompt_token_ids
         except (ValueError, RecursionError, msgspec.DecodeError):
             return None
+
+    async def read_add_on(self, prober: Prober) -> AddOn | None:
+        return await read_add_on(prober)
+
+    async def read_report(self, prober: Prober) -> Report:
+        return read_report(await read_metrics(prober))
+
+    def smallest_request(
+        self, route: WorkerRoute, model_name: str, ids: list[int], render_version: str
+    ) -> OneTokenProbe:
+        return OneTokenProbe(route, model_name, ids, render_version)
+
+    async def encode(self, prober: Prober, model_name: str, text: str) -> list[int]:
+        return await _tokenize(prober, {"model": model_name, "prompt": text, "add_special_tokens": False})
+
+    async def decode(self, prober: Prober, model_name: str, ids: Sequence[int]) -> str:
+        answer = await prober.ask("/detokenize", {"model": model_name, "tokens": list(ids)}, timeout_s=30.0)
+        try:
+            return answer.decode(_Detokenized).prompt
+        except ProbeError as error:
+            raise UncheckableError(str(error)) from None
+
+    async def render(self, prober: Prober, model_name: str, chat: JsonObject, timeout_s: float) -> list[int]:
+        body = {**chat, "model": model_name}
+        with contextlib.suppress(UncheckableError):
+            return await _tokenize(prober, body)
+        answer = await prober.ask(WorkerRoute.CHAT, {**body, **one_token_fields()}, timeout_s=timeout_s)
+        if answer.is_refusal or (ids := answer.decode(TrialReply).prompt_token_ids) is None:
+            raise UncheckableError(answer.describe() if answer.is_refusal else "it does not return ids")
+        return ids
+
+
+def _release(facts: Facts) -> tuple[int, int]:
+    found = re.match(r"(\d{1,4})\.(\d{1,4})", facts.engine_version or "")
+    return (int(found[1]), int(found[2])) if found else (0, 0)
+
+
+async def _tokenize(prober: Prober, body: JsonObject) -> list[int]:
+    answer = await prober.ask("/tokenize", body, timeout_s=30.0)
+    if answer.is_refusal:
+        raise UncheckableError(answer.describe())
+    return answer.decode(_Tokenized).tokens

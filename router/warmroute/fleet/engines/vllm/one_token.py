@@ -1,17 +1,14 @@
-"""The smallest request that makes a worker's engine run: three ids in, one token out."""
+"""The smallest request, in vLLM's fields."""
 
 import secrets
 
 import msgspec
 
-from warmroute.fleet.client.probe import Answer, Prober
+from warmroute.fleet.client.probe import Answer
+from warmroute.fleet.engines.smallest import DECOY, Outcome, SmallestRequest
+from warmroute.fleet.engines.vllm.request import RANK_HEADER, VERSION_HEADER
 from warmroute.reply import WorkerUsage
 from warmroute.request import JsonObject, WorkerRoute
-
-_VERSION_HEADER = "x-warmroute-render-version"
-
-# Renders to far more than three tokens, so the count alone tells which of the two the worker ran.
-_DECOY = [{"role": "user", "content": "The router is checking that this worker runs the ids that it sends."}]
 
 
 class TrialReply(msgspec.Struct):
@@ -19,35 +16,24 @@ class TrialReply(msgspec.Struct):
     prompt_token_ids: list[int] | None = None
 
 
-class OneTokenProbe(msgspec.Struct, frozen=True):
-    route: WorkerRoute
-    model_name: str
-    ids: list[int]  # too few to fill a block, so nothing is cached
-    render_version: str
+class OneTokenProbe(SmallestRequest, frozen=True):
+    def headers(self, rank: int | None) -> dict[str, str]:
+        return {VERSION_HEADER: self.render_version} | ({} if rank is None else {RANK_HEADER: str(rank)})
 
-    async def run(
-        self,
-        prober: Prober,
-        *,
-        timeout_s: float | None,
-        rank: int | None = None,
-        extra: JsonObject | None = None,
-    ) -> Answer:
-        headers = {_VERSION_HEADER: self.render_version}
-        if rank is not None:
-            headers["X-data-parallel-rank"] = str(rank)
-        body = {"model": self.model_name, **self._fields(), **(extra or {})}
-        return await prober.ask(self.route, body, headers=headers, timeout_s=timeout_s)
-
-    def _fields(self) -> JsonObject:
+    def fields(self, salt: str) -> JsonObject:
+        if self.route is WorkerRoute.COMPLETIONS:
+            return {"prompt": self.ids, **one_token_fields(), "cache_salt": salt}
+        if self.route is WorkerRoute.CHAT:
+            ids = {"prompt_token_ids": self.ids}
+            return {"messages": DECOY, "kv_transfer_params": ids, **one_token_fields(), "cache_salt": salt}
         if self.route is WorkerRoute.EMBEDDINGS:
             return {"input": self.ids}
-        if self.route is WorkerRoute.COMPLETIONS:
-            return {"prompt": self.ids, **one_token_fields()}
-        ids = {"prompt_token_ids": self.ids}
-        return {"messages": _DECOY, "kv_transfer_params": ids, **one_token_fields()}
+        return {"query": "one", "documents": ["two"]}
+
+    def read(self, answer: Answer) -> Outcome:
+        reply = answer.decode(TrialReply)
+        return Outcome(reply.usage, reply.prompt_token_ids)
 
 
 def one_token_fields() -> JsonObject:
-    # With a salt of its own, no client's request can hit a block that a probe leaves behind.
     return {"max_tokens": 1, "return_token_ids": True, "cache_salt": secrets.token_hex(8)}

@@ -11,7 +11,6 @@ from warmroute.request import JsonObject, PromptMode, WorkerRoute
 VERSION_HEADER = "x-warmroute-render-version"
 RANK_HEADER = "x-data-parallel-rank"
 
-_GENERATING = (WorkerRoute.CHAT, WorkerRoute.COMPLETIONS)
 _ID_FIELDS = {WorkerRoute.COMPLETIONS: b',"prompt":', WorkerRoute.EMBEDDINGS: b',"input":'}
 # The rest of a lease is left for the way to the decoder, which renews it once the request is queued.
 _USABLE_SHARE_OF_LEASE = 0.5
@@ -21,16 +20,21 @@ class _PrefillReply(msgspec.Struct):
     kv_transfer_params: JsonObject | None = None
 
 
-def write_request(ask: Ask, *, takes_priority: bool) -> WorkerCall:
+def write_request(ask: Ask, *, takes_priority: bool, takes_interval: bool) -> WorkerCall:
     headers = {"x-request-id": ask.request_id, VERSION_HEADER: ask.render_version, **ask.trace_headers}
     if ask.rank is not None:
         headers[RANK_HEADER] = str(ask.rank)
     route, fields = ask.request.route, _fields(ask)
     if takes_priority and ask.priority != NORMAL_PRIORITY:
         fields["priority"] = ask.priority - NORMAL_PRIORITY
+    interval = 1
+    if takes_interval and ask.is_streamed:
+        interval = fields.get("stream_interval") or ask.stream_interval or 1
+        if interval != 1:
+            fields["stream_interval"] = interval
     if ask.prompt.mode is PromptMode.WORKER:
-        return WorkerCall(route, headers, [msgspec.json.encode(fields)])
-    move = _move_fields(ask) if ask.kv_move is not None and route in _GENERATING else None
+        return WorkerCall(route, headers, [msgspec.json.encode(fields)], tokens_per_event=interval)
+    move = _move_fields(ask) if ask.kv_move is not None and route.generates else None
     if route is WorkerRoute.CHAT:
         opening = msgspec.json.encode(move)[:-1] + b"," if move else b"{"
         before, after = b',"kv_transfer_params":%b"prompt_token_ids":' % opening, b"}}"
@@ -39,7 +43,7 @@ def write_request(ask: Ask, *, takes_priority: bool) -> WorkerCall:
         if move:
             fields["kv_transfer_params"] = move
     body = [msgspec.json.encode(fields)[:-1], before, ask.prompt.ids_json, after]
-    return WorkerCall(route, headers, body, moves_kv=bool(move))
+    return WorkerCall(route, headers, body, moves_kv=bool(move), tokens_per_event=interval)
 
 
 def read_hand_over(ask: Ask, body: bytes, lease_s: float) -> HandOver | None:
@@ -74,12 +78,10 @@ def _fields(ask: Ask) -> JsonObject:
         fields["min_tokens"] = max(fields["min_tokens"] - ask.generated_tokens, 0)
     if request.choice_count > 1:
         fields["n"] = request.choice_count
-    if not request.unstreamable:
+    if ask.is_streamed:
         fields["stream"] = True
         fields["stream_options"] = {"include_usage": True}
-        if ask.stream_interval and ask.stream_interval > 1 and not fields.get("stream_interval"):
-            fields["stream_interval"] = ask.stream_interval
-    if request.route in _GENERATING and not fields.get("ignore_eos"):
+    if request.route.generates and not fields.get("ignore_eos"):
         fields["stop_token_ids"] = list(dict.fromkeys([*ask.stop_ids, *(fields.get("stop_token_ids") or ())]))
     return fields
 

@@ -1,0 +1,98 @@
+"""What a worker says about itself, in no engine's words."""
+
+from typing import Annotated, Literal
+
+import msgspec
+
+from warmroute.fleet.client.address import EventSource
+
+ASSUMED_BLOCK_TOKENS = 16
+ASSUMED_CACHE_TOKENS = 1 << 20  # generous: too small a guess would hold requests back for no reason
+
+Count = Annotated[int, msgspec.Meta(gt=0, lt=1 << 60)]
+Port = Annotated[int, msgspec.Meta(gt=0, lt=65536)]
+Role = Literal["both", "prefill", "decode"]
+
+
+class SideChannel(msgspec.Struct, frozen=True):
+    """Where peers ask rank 0 for KV. Each further rank listens one port higher."""
+
+    port: Port
+    host: str | None = None  # None: the worker's own
+
+
+class AddOn(msgspec.Struct, frozen=True):
+    render_version: Annotated[str, msgspec.Meta(pattern=r"^[ -~]{1,200}\Z")]  # it goes into a header
+    boot_id: str | None = None
+    simulated: bool = False
+    tool_parser: str | None = None
+    reasoning_parser: str | None = None
+    priority_policy: bool | None = None
+    hand_over_lease_s: Annotated[float, msgspec.Meta(ge=0)] | None = None
+    max_sequences: Count | None = None
+    role: Role | None = None
+    cpu_tier_bytes: Annotated[int, msgspec.Meta(ge=0, lt=1 << 60)] | None = None
+    peer_pull: SideChannel | None = None
+
+
+class ServedModel(msgspec.Struct, frozen=True):
+    name: str
+    root: str  # the checkpoint that it was loaded from
+    is_named: bool  # False if nothing but the probes says that this is our model
+    context_tokens: int | None
+    adapters: frozenset[str]
+    owner: str | None = None  # engines put their own name here
+
+
+class CacheShape(msgspec.Struct, frozen=True):
+    block_tokens: int
+    capacity_blocks: int  # of each rank
+    is_reported: bool
+    prefix_caching: bool
+
+
+class Parsers(msgspec.Struct, frozen=True):
+    tool: str | None
+    reasoning: str | None
+
+
+class Facts(msgspec.Struct, frozen=True, kw_only=True):
+    model: ServedModel
+    add_on: AddOn | None
+    vllm_version: str | None
+    started_at_s: float | None
+    has_metrics: bool
+    cache: CacheShape
+    ranks: dict[int, EventSource | None]
+    engine: str = "vLLM"  # for people to read
+    engine_version: str | None = None
+    parsers: Parsers | None = None  # None: not told
+    max_sequences: int | None = None  # that each rank runs at once
+    priority_sign: int = 0  # 1 if a lower number goes first, -1 if a higher one, 0 if it serves by arrival
+    reports_cached_tokens: bool | None = None  # None: only a reply can tell
+    capacity_tokens: int | None = None  # of each rank, where it is told in tokens
+    reserved_blocks: int = 1
+    kv_format: str = ""  # KV can move only between workers that have the same
+
+    @property
+    def boot(self) -> str | float | None:
+        """Differs after each restart. None if the worker offers no such thing."""
+        return (self.add_on and self.add_on.boot_id) or self.started_at_s
+
+    def place_of(self, rank: int) -> int | None:
+        """How a request names a rank. A second machine's ranks are numbered on, but asked for from 0."""
+        return list(self.ranks).index(rank) if len(self.ranks) > 1 else None
+
+
+class RankLoad(msgspec.Struct):
+    running: float = 0
+    waiting: float = 0
+    kv_usage: float = 0
+    generated_tokens: float = 0
+
+
+class Report(msgspec.Struct):
+    """One reading of a worker's metrics."""
+
+    started_at_s: float | None
+    loads: dict[int, RankLoad]  # by rank
