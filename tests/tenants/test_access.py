@@ -187,3 +187,41 @@ def test_unusable_keys_are_refused_without_being_shown(bad, cause):
     with pytest.raises(SetupError, match=cause) as refusal:
         Access(bad)
     assert "red-key" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "door"),
+    [
+        (settings(declared("red")), settings(), "/admin and the API"),
+        (settings(api_key=["k"], admin_key="root"), settings(admin_key="root"), "the API"),
+        (settings(api_key=["k"], host="0.0.0.0"), settings(allow_unauthenticated=True), "the API"),
+        (settings(admin_key="root"), settings(), "/admin"),
+    ],
+)
+def test_no_reload_opens_what_was_shut(before, after, door):
+    access = Access(before)
+    with pytest.raises(SetupError, match=f"would open {door} to"):
+        access.reconfigure(after)
+    assert fault_of(access.check_admin, {}) in (Fault.FORBIDDEN, Fault.UNAUTHENTICATED)
+    assert access.requires_key == ("API" in door)
+
+
+def test_a_door_that_a_reload_shut_stays_shut_with_no_key_left():
+    access = Access(settings())
+    access.reconfigure(settings(declared("red"), admin_key="root"))
+    access.reconfigure(settings(TenantSettings(name="red", keys=[])))
+    with pytest.raises(SetupError):
+        access.reconfigure(settings())
+    for headers in ({}, {"x-api-key": "red-key"}, {"x-api-key": "root"}):
+        assert fault_of(access.tenant, headers) is Fault.UNAUTHENTICATED
+        assert fault_of(access.check_admin, headers) is Fault.FORBIDDEN
+
+
+def test_a_database_always_needs_a_key_and_a_budget_needs_a_database():
+    access = Access(settings(database="accounts.db", allow_unauthenticated=True))
+    assert (fault_of(access.tenant, {}), fault_of(access.check_admin, {})) == (
+        Fault.UNAUTHENTICATED,
+        Fault.FORBIDDEN,
+    )
+    with pytest.raises(SetupError, match="needs --database"):
+        Access(settings(declared("red", budget=5)))

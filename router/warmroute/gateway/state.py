@@ -5,6 +5,7 @@ import contextlib
 import logging
 import time
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import msgspec
 
@@ -22,10 +23,18 @@ from warmroute.gateway.process.ipc import ProcessGroup
 from warmroute.gateway.telemetry.gauges import StateCollector
 from warmroute.gateway.telemetry.metrics import Metrics
 from warmroute.prompt.renderer import Renderer, load_renderer
+from warmroute.request import JsonObject
 from warmroute.settings import RenderSettings, Settings
+from warmroute.storage.rows import AuditEntry
 from warmroute.tenants.access import Access
 from warmroute.tenants.billing import Bill
+from warmroute.tenants.budgets import day_of
 from warmroute.tenants.quotas import Quotas
+
+if TYPE_CHECKING:
+    from warmroute.tenants.accounts import Accounts
+    from warmroute.tenants.registry import Registry
+    from warmroute.tenants.reports import Reports
 
 _log = logging.getLogger(__name__)
 
@@ -35,6 +44,7 @@ _FIXED_SERVER_KEYS = (
     "tls_cert",
     "tls_key",
     "redis",
+    "database",
     "processes",
     "log_format",
     "otlp_endpoint",
@@ -60,6 +70,11 @@ class Gateway:
         self.recent = RecentRecords()
         self.metrics = Metrics()
         self.metrics.registry.register(StateCollector(self.catalog, self.intake, self.replication))
+        self.accounts: Accounts | None = None
+        self.registry: Registry | None = None
+        self.reports: Reports | None = None
+        if settings.server.database:
+            self._open_database(settings.server.database)
         self._read_settings = read_settings
         self._reloading = asyncio.Lock()
         self._retiring: dict[Pool, asyncio.Task[None]] = {}
@@ -67,15 +82,26 @@ class Gateway:
 
     @property
     def is_ready(self) -> bool:
+        if self.accounts and not self.accounts.keyring.is_loaded:
+            return False
         return not self.drain.has_begun and any(pool.fleet.ready for pool in self.catalog.pools.values())
 
     def admit(self, visit: RequestContext, *, counting: bool = False) -> Bill:
         """Call it before the body is read. A `counting` request only counts or converts tokens."""
+        if self.accounts and not counting:
+            self.accounts.budgets.check(visit.tenant.name, day_of(time.time()))
         body_bytes = visit.http.content_length or 0
         ticket = self.quotas.open(visit.tenant, visit.now_s(), counting=counting, body_bytes=body_bytes)
-        return Bill(visit.record, ticket, self.replication.changed)
+        return Bill(visit.tenant, visit.record, ticket, self.accounts, self.replication.changed)
+
+    def audit(self, action: str, subject: str, details: JsonObject, address: str | None = None) -> None:
+        """Records an operator's change to the fleet, if there is a database."""
+        if self.accounts:
+            self.accounts.ledger.note(AuditEntry(time.time(), action, subject, details, address))
 
     async def start(self, renderers: dict[str, Renderer]) -> None:
+        if self.accounts:
+            await self.accounts.start()
         await self._follow_models(self.settings, renderers)
         await self.replication.start()
 
@@ -86,6 +112,24 @@ class Gateway:
         await self.replication.close()
         await asyncio.gather(*(pool.close() for pool in pools))
         self.lanes.close()
+        if self.accounts:
+            await self.accounts.close()
+
+    async def agree_on_keys(self) -> None:
+        """Each process reads the file itself, and one may find it broken just after another found keys."""
+        if self.siblings.count > 1:
+            for answer in (await self.siblings.ask("keys", self.trade_keys("").decode())).values():
+                self.trade_keys(answer.decode())
+
+    def trade_keys(self, encoded: str) -> bytes:
+        """Takes a sibling's keys if they shut what is open here, and returns ours."""
+        if encoded and self.access.is_laxer_than(theirs := msgspec.json.decode(encoded, type=Settings)):
+            keys = {"api_key": theirs.server.api_key, "admin_key": theirs.server.admin_key}
+            server = msgspec.structs.replace(self.settings.server, **keys)
+            self._follow_keys(msgspec.structs.replace(self.settings, server=server, tenants=theirs.tenants))
+        return msgspec.json.encode(
+            Settings(server=self.settings.server, models=[], tenants=self.settings.tenants)
+        )
 
     async def reload(self) -> None:
         """Read the settings again. If they are bad, raise SetupError and change nothing."""
@@ -94,19 +138,20 @@ class Gateway:
                 settings = self._read_settings()
                 self._check_change(settings)
                 renderers = await asyncio.to_thread(load_renderers, settings, set(self.catalog.pools))
+                self._follow_keys(settings)
             except SetupError as error:
                 self.metrics.count_reload(ok=False)
                 _log.error("reload refused, the running configuration stays: %s", error)
                 raise
-            self.settings, self.intake.settings = settings, settings.server
-            self.siblings.note_settings(settings)
-            self.access.reconfigure(settings)
-            self.quotas.reconfigure(settings)
+            self.intake.settings = settings.server
             self.replication.reconfigure(settings.server)
             logging.getLogger("warmroute").setLevel(settings.server.log_level.upper())
             await self._follow_models(settings, renderers)
             self.metrics.count_reload(ok=True)
+            if self.siblings.number == 0:
+                self.audit("settings.reload", "", {})
             _log.info("configuration reloaded")
+            await self.agree_on_keys()
 
     def reload_soon(self) -> None:
         async def reload() -> None:
@@ -116,6 +161,25 @@ class Gateway:
         task = asyncio.create_task(reload())
         self._reloads.add(task)
         task.add_done_callback(self._reloads.discard)
+
+    def _open_database(self, location: str) -> None:
+        # SQLAlchemy and Alembic cost half a second and tens of megabytes.
+        from warmroute.gateway.telemetry.ledger_gauges import LedgerCollector
+        from warmroute.tenants import accounts, registry, reports
+
+        self.accounts = accounts.Accounts(location, self.settings, self.quotas)
+        self.access = Access(self.settings, self.accounts.keyring.holder)
+        self.registry = registry.Registry(self.accounts, self.access)
+        self.reports = reports.Reports(self.accounts)
+        self.metrics.registry.register(LedgerCollector(self.accounts))
+        if self.settings.server.admin_key is None:
+            _log.warning("without --admin-key, no key can be created or revoked through this router")
+
+    def _follow_keys(self, settings: Settings) -> None:
+        self.access.reconfigure(settings)  # first, since it may refuse
+        self.settings = settings
+        self.siblings.note_settings(settings)
+        (self.accounts or self.quotas).reconfigure(settings)
 
     def _check_change(self, settings: Settings) -> None:
         self.access.check(settings)

@@ -2,24 +2,27 @@
 
 import hashlib
 import hmac
-import ipaddress
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from fnmatch import fnmatchcase
 from urllib.parse import urlsplit
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from warmroute.errors import Fault, RequestError, SetupError
+from warmroute.loopback import is_loopback
 from warmroute.settings import Settings, TenantSettings
 
+FILE_KEY_PREFIX = "file_"
 _HIGH, _NORMAL, _LOW = range(3)
 _PRIORITIES = {"high": _HIGH, "normal": _NORMAL, "low": _LOW}
 _DEFAULT_TENANT = "default"
 _DERIVED_SALT_PREFIX = "warmroute1-"
 _SALT_THAT_VLLM_TAKES = re.compile(r"[^@/\\\x00]{1,128}")
 _SENDABLE_KEY = re.compile(r"[!-~]+")
+_API, _ADMIN = "the API", "/admin"
 _PROXY_HEADERS = ("Forwarded", "X-Forwarded-For", "X-Real-IP")
 
 
@@ -29,6 +32,18 @@ class Tenant(Struct, frozen=True, kw_only=True):
     may_raise_priority: bool = False
     models: tuple[str, ...] = ("*",)
     cache_scope: str | None = None  # None is the cache that needs no salt
+    key_id: str = ""  # of the key that was presented, on a router with a database
+
+    @classmethod
+    def of(cls, declared: TenantSettings) -> "Tenant":
+        return cls(
+            name=declared.name,
+            priority=_PRIORITIES[declared.priority],
+            models=tuple(declared.models),
+            cache_scope=f"group:{declared.cache_group}"
+            if declared.cache_group
+            else f"tenant:{declared.name}",
+        )
 
     def may_use(self, model: str) -> bool:
         return "*" in self.models or any(
@@ -57,36 +72,59 @@ _ANYONE = Tenant(name=_DEFAULT_TENANT, may_raise_priority=True)
 class Access:
     """Headers are looked up as aiohttp's are, whatever their case."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(
+        self, settings: Settings, stored_holder: Callable[[list[bytes]], Tenant | None] = lambda digests: None
+    ) -> None:
+        self._stored_holder = stored_holder  # looks among the database's keys
         self._bound_host = settings.server.host  # a reload cannot move the socket
+        self._open_doors = _open_doors(settings, self._bound_host)
         self.reconfigure(settings)
+
+    @property
+    def requires_key(self) -> bool:
+        return _API not in self._open_doors
 
     def check(self, settings: Settings) -> None:
         """Raises the SetupError that `reconfigure` would, and changes nothing."""
         _check_keys(settings, self._bound_host)
+        # An empty or half-written file is valid TOML, and looks just like the wish to have no keys.
+        if opened := _open_doors(settings, self._bound_host) - self._open_doors:
+            raise SetupError(
+                f"these settings would open {' and '.join(sorted(opened))} to callers without a key, which "
+                "takes a restart. To shut a tenant out, keep its table with keys = []"
+            )
+
+    def is_laxer_than(self, settings: Settings) -> bool:
+        return _open_doors(settings, self._bound_host) < self._open_doors
 
     def reconfigure(self, settings: Settings) -> None:
         self.check(settings)
-        self._tenants = {_digest(key): tenant for key, tenant in _key_holders(settings)}
+        self._open_doors = _open_doors(settings, self._bound_host)
+        self._tenants = {key_digest(key): tenant for key, tenant in _key_holders(settings)}
         admin_key = settings.server.admin_key
-        self._admin_digest = None if admin_key is None else _digest(admin_key)
+        self._admin_digest = None if admin_key is None else key_digest(admin_key)
 
     def tenant(self, headers: Mapping[str, str]) -> Tenant:
-        if not self._tenants:
+        if _API in self._open_doors:
             return _ANYONE
         # Only digests are compared, so the time taken says nothing of how near a guess came to a key.
         digests = _presented_digests(headers)
         for digest in digests:
             if tenant := self._tenants.get(digest):
                 return tenant
+        if tenant := self._stored_holder(digests):
+            return tenant
         raise _unauthenticated("API key", presented=bool(digests))
+
+    def is_declared(self, digest: bytes) -> bool:
+        return digest in self._tenants or digest == self._admin_digest
 
     def check_admin(self, headers: Mapping[str, str]) -> None:
         if self._admin_digest is not None:
             digests = _presented_digests(headers)
             if not any(hmac.compare_digest(digest, self._admin_digest) for digest in digests):
                 raise _unauthenticated("admin key", presented=bool(digests))
-        elif self._tenants or not _is_loopback(self._bound_host):
+        elif _ADMIN not in self._open_doors:
             raise RequestError(
                 "The admin routes are off. Start the router with --admin-key to use them.", Fault.FORBIDDEN
             )
@@ -101,9 +139,17 @@ def check_exposure(settings: Settings) -> None:
     _check_keys(settings, settings.server.host)
 
 
+def _open_doors(settings: Settings, host: str) -> set[str]:
+    """What needs no key. A tenant shuts both, even if it has no key left."""
+    server = settings.server
+    if server.api_key or settings.tenants or server.database:
+        return set()
+    return {_API, _ADMIN} if server.admin_key is None and is_loopback(host) else {_API}
+
+
 def _check_keys(settings: Settings, host: str) -> None:
     server = settings.server
-    if not (server.api_key or settings.tenants or server.allow_unauthenticated or _is_loopback(host)):
+    if _open_doors(settings, host) and not (server.allow_unauthenticated or is_loopback(host)):
         raise SetupError(
             f"host {host!r} is beyond loopback and no API key is set: "
             "give --api-key, or --allow-unauthenticated to let in anyone who can reach the port"
@@ -113,6 +159,11 @@ def _check_keys(settings: Settings, host: str) -> None:
         twice = next(name for name in names if names.count(name) > 1)
         hint = " (the holders of api_key have that name)" if twice == _DEFAULT_TENANT else ""
         raise SetupError(f"two tenants have the name {twice!r}{hint}")
+    for declared in settings.tenants:
+        if declared.budget is not None and not server.database:
+            raise SetupError(
+                f"the budget of tenant {declared.name!r} needs --database, which keeps its spending"
+            )
     if server.admin_key is not None:
         _check_sendable(server.admin_key, "admin_key")
     holders: dict[str, str] = {}
@@ -122,26 +173,31 @@ def _check_keys(settings: Settings, host: str) -> None:
             raise SetupError(f"tenants {holders[key]!r} and {tenant.name!r} have one of their keys in common")
 
 
+def is_sendable(key: str) -> bool:
+    return _SENDABLE_KEY.fullmatch(key) is not None
+
+
 def _check_sendable(key: str, described: str) -> None:
-    if not _SENDABLE_KEY.fullmatch(key):
+    if not is_sendable(key):
         raise SetupError(f"{described} has a space, a line end or a character that is not ASCII")
 
 
+def declared_tenants(settings: Settings) -> dict[str, tuple[TenantSettings, Tenant]]:
+    """By name, with the holders of `api_key` as one of them."""
+    tenants = {declared.name: (declared, Tenant.of(declared)) for declared in settings.tenants}
+    if keys := settings.server.api_key:
+        tenants[_DEFAULT_TENANT] = (
+            TenantSettings(name=_DEFAULT_TENANT, keys=keys),
+            Tenant(name=_DEFAULT_TENANT),
+        )
+    return tenants
+
+
 def _key_holders(settings: Settings) -> Iterator[tuple[str, Tenant]]:
-    default = Tenant(name=_DEFAULT_TENANT)
-    yield from ((key, default) for key in settings.server.api_key)
-    for declared in settings.tenants:
-        tenant = _tenant_of(declared)
-        yield from ((key, tenant) for key in declared.keys)
-
-
-def _tenant_of(declared: TenantSettings) -> Tenant:
-    return Tenant(
-        name=declared.name,
-        priority=_PRIORITIES[declared.priority],
-        models=tuple(declared.models),
-        cache_scope=f"group:{declared.cache_group}" if declared.cache_group else f"tenant:{declared.name}",
-    )
+    for declared, tenant in declared_tenants(settings).values():
+        for key in declared.keys:
+            key_id = FILE_KEY_PREFIX + key_digest(key).hex()[:8] if settings.server.database else ""
+            yield key, replace(tenant, key_id=key_id)
 
 
 def _passes_unchanged(client_salt: str) -> bool:
@@ -149,7 +205,7 @@ def _passes_unchanged(client_salt: str) -> bool:
     return not imitates_ours and _SALT_THAT_VLLM_TAKES.fullmatch(client_salt) is not None
 
 
-def _digest(key: str) -> bytes:
+def key_digest(key: str) -> bytes:
     return hashlib.sha256(key.encode(errors="surrogatepass")).digest()
 
 
@@ -157,19 +213,12 @@ def _presented_digests(headers: Mapping[str, str]) -> list[bytes]:
     """Anthropic's clients may fill both headers, one of them with a key meant for someone else."""
     scheme, _, credentials = headers.get("Authorization", "").partition(" ")
     keys = (credentials.strip() if scheme.lower() == "bearer" else "", headers.get("X-Api-Key", "").strip())
-    return [_digest(key) for key in keys if key]
+    return [key_digest(key) for key in keys if key]
 
 
 def _unauthenticated(kind: str, *, presented: bool) -> RequestError:
     missing = f"No {kind} was given. Send it as 'Authorization: Bearer KEY' or as 'x-api-key: KEY'."
     return RequestError(f"The {kind} is not valid." if presented else missing, Fault.UNAUTHENTICATED)
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return host.lower() == "localhost" or ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return False
 
 
 def _foreign_origin(headers: Mapping[str, str]) -> str | None:
@@ -180,7 +229,7 @@ def _foreign_origin(headers: Mapping[str, str]) -> str | None:
     except ValueError:
         host_name = ""
     # A page whose DNS name was pointed at 127.0.0.1 counts as same-origin, and only Host gives it away.
-    if not _is_loopback(host_name):
+    if not is_loopback(host_name):
         return "whose Host is not localhost or a loopback address"
     own_origin = headers.get("Origin") in (None, f"http://{host}", f"https://{host}")
     if not own_origin or headers.get("Sec-Fetch-Site", "none") not in ("none", "same-origin"):

@@ -1,12 +1,20 @@
 """What one request costs its tenant, from its admission to its end."""
 
+from __future__ import annotations
+
 import asyncio
 import time
 from collections.abc import Callable
-from typing import Protocol, Self
+from typing import TYPE_CHECKING, Protocol, Self
 
 from warmroute.errors import Fault, RequestError
+from warmroute.storage.rows import UsageGroup
+from warmroute.tenants.access import Tenant
+from warmroute.tenants.budgets import day_of
 from warmroute.tenants.quotas import Ticket
+
+if TYPE_CHECKING:
+    from warmroute.tenants.accounts import Accounts
 
 
 class Outcome(Protocol):
@@ -23,13 +31,32 @@ class Outcome(Protocol):
 class Bill:
     """As a context manager, it settles itself however the request ends."""
 
-    __slots__ = ("_is_settled", "_on_change", "_record", "_ticket", "reached_tokens")
+    __slots__ = (
+        "_accounts",
+        "_held_cost",
+        "_is_settled",
+        "_on_change",
+        "_record",
+        "_tenant",
+        "_ticket",
+        "reached_tokens",
+    )
 
-    def __init__(self, record: Outcome, ticket: Ticket, on_change: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        tenant: Tenant,
+        record: Outcome,
+        ticket: Ticket,
+        accounts: Accounts | None,
+        on_change: Callable[[], None],
+    ) -> None:
         self.reached_tokens = 0  # of the prompt, sent to a worker whether or not it answered
+        self._tenant = tenant
         self._record = record
         self._ticket = ticket
+        self._accounts = accounts
         self._on_change = on_change
+        self._held_cost = 0.0
         self._is_settled = False
         on_change()
 
@@ -43,6 +70,12 @@ class Bill:
 
     def charge_prompt(self, tokens: int) -> None:
         """Call it once the prompt is rendered. It may refuse. A second call replaces the first."""
+        if accounts := self._accounts:
+            self._release(accounts)
+            accounts.budgets.check(self._tenant.name, day_of(time.time()))
+            self._held_cost = accounts.ledger.uncached_cost(self._record.model or "", tokens)
+            if self._held_cost:
+                accounts.budgets.hold(self._tenant.name, self._held_cost)
         self._ticket.charge_prompt(tokens, time.monotonic())
         self._on_change()
 
@@ -52,6 +85,29 @@ class Bill:
         self._is_settled = True
         self._ticket.settle(self.reached_tokens, self._record.completion_tokens, time.monotonic())
         self._on_change()
+        if self._accounts:
+            self._release(self._accounts)
+            self._enter_in_ledger(self._accounts)
+
+    def _release(self, accounts: Accounts) -> None:
+        if self._held_cost:
+            accounts.budgets.release(self._tenant.name, self._held_cost)
+            self._held_cost = 0.0
+
+    def _enter_in_ledger(self, accounts: Accounts) -> None:
+        record, tenant = self._record, self._tenant
+        # A request that failed before its first token is not the tenant's to pay. A hang-up is.
+        was_served = self.reached_tokens and record.outcome in ("ok", "hung_up")
+        if record.model is None or not (was_served or record.completion_tokens):
+            return
+        cached_tokens = record.cached_tokens
+        if cached_tokens is None and record.outcome != "ok":  # a worker reports it only at the end
+            cached_tokens = record.predicted_cached_tokens
+        group = UsageGroup(day_of(time.time()), tenant.name, tenant.key_id, record.model)
+        cost = accounts.ledger.add(
+            group, self.reached_tokens, cached_tokens or 0, record.completion_tokens, record.missed_tokens
+        )
+        accounts.budgets.spend(tenant.name, cost, group.day)
 
 
 def _outcome_of(error: BaseException) -> str:

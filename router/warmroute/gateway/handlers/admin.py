@@ -1,5 +1,7 @@
 """The routes that operators use: health, metrics, the status page and /admin."""
 
+import asyncio
+import re
 import time
 from collections.abc import Callable
 from functools import cache
@@ -46,7 +48,9 @@ async def ready(gateway: Gateway, visit: RequestContext) -> web.StreamResponse:
         return await send_json(gateway, visit, {"status": "ready"})
     if gateway.drain.has_begun:
         raise RequestError("The router is shutting down.", Fault.UNAVAILABLE)
-    if gateway.settings.server.api_key or gateway.settings.tenants:  # this route needs no key
+    if gateway.accounts and not gateway.accounts.keyring.is_loaded:
+        raise RequestError("The router has not been able to read its database yet.", Fault.UNAVAILABLE)
+    if gateway.access.requires_key:  # this route needs no key
         raise RequestError("No worker can take traffic. /admin/workers says why.", Fault.UNAVAILABLE)
     reasons = [pool.fleet.refusal().message for pool in gateway.catalog.pools.values()]
     raise RequestError(" ".join(reasons), Fault.UNAVAILABLE)
@@ -90,6 +94,7 @@ async def status(gateway: Gateway, visit: RequestContext) -> web.StreamResponse:
             "ready": gateway.is_ready,
             "redis_up": gateway.replication.redis_up,
             "peer_count": gateway.replication.peer_count,
+            "database": _describe_database(gateway),
             "models": [_describe_model(pool) for pool in gateway.catalog.pools.values()],
             "window": summarize_window(digests, gateway.started_unix_s, now_s),
             "recent": records[:_RECORDS_SHOWN],
@@ -115,13 +120,16 @@ async def change_worker(action: WorkerAction, gateway: Gateway, visit: RequestCo
         change = msgspec.convert(given, _WorkerChange)
     except msgspec.ValidationError as error:
         raise RequestError(str(error)) from None
-    await gateway.replication.change_worker(_model_of(gateway, change), action, change.url, change.kv_events)
+    model = _model_of(gateway, change)
+    await gateway.replication.change_worker(model, action, change.url, change.kv_events)
+    without_password = re.sub(r"[^/]*@", "", change.url)
+    gateway.audit(f"worker.{action}", without_password, {"model": model}, visit.http.remote)
     return await list_workers(gateway, visit)
 
 
 async def reload(gateway: Gateway, visit: RequestContext) -> web.StreamResponse:
     try:
-        await gateway.reload()
+        await asyncio.shield(gateway.reload())  # a caller that hangs up must not leave it half done
     except SetupError as error:
         raise RequestError(f"The running configuration stays: {error}") from None
     await gateway.siblings.ask("reload", str(gateway.siblings.number))
@@ -143,7 +151,14 @@ def sibling_answers(gateway: Gateway) -> dict[str, Callable[[str], bytes]]:
             gateway.reload_soon()
         return b""
 
+    def follow_accounts(_: str) -> bytes:
+        if gateway.accounts:
+            gateway.accounts.read_soon()
+        return b""
+
     return {
+        "accounts": follow_accounts,
+        "keys": gateway.trade_keys,
         "metrics": lambda _: generate_latest(gateway.metrics.registry),
         "recent": recent,
         "request": request,
@@ -163,6 +178,17 @@ def _model_of(gateway: Gateway, change: _WorkerChange) -> str:
 
 def _rows(pool: Pool) -> list[JsonObject]:
     return [worker.describe() | {"model": pool.name} for worker in pool.fleet.workers.values()]
+
+
+def _describe_database(gateway: Gateway) -> JsonObject | None:
+    if gateway.accounts is None:
+        return None
+    ledger = gateway.accounts.ledger
+    return {
+        "problem": gateway.accounts.problem,
+        "dropped_requests": ledger.dropped_requests,
+        "prices": ledger.prices,
+    }
 
 
 def _describe_model(pool: Pool) -> JsonObject:

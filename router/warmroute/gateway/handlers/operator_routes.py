@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from warmroute.gateway.handlers import admin
+from warmroute.gateway.handlers import accounts, admin
 from warmroute.gateway.handlers.route import Guard, Route
 
 OPERATOR_ROUTES = {
@@ -14,6 +14,16 @@ OPERATOR_ROUTES = {
     "/status/": Route(Guard.OPEN, {"GET": admin.status_page}),
     "/admin/status": Route(Guard.ADMIN, {"GET": admin.status}),
     "/admin/requests/": Route(Guard.ADMIN, {"GET": admin.explain_request}),
+    "/admin/tenants": Route(Guard.ADMIN, {"GET": accounts.list_tenants}),
+    "/admin/tenants/": Route(
+        Guard.ADMIN,
+        {"GET": accounts.get_tenant, "PUT": accounts.put_tenant, "DELETE": accounts.delete_tenant},
+    ),
+    "/admin/keys": Route(Guard.ADMIN, {"GET": accounts.list_keys, "POST": accounts.create_key}),
+    "/admin/keys/": Route(Guard.ADMIN, {"PATCH": accounts.expire_key, "DELETE": accounts.revoke_key}),
+    "/admin/usage": Route(Guard.ADMIN, {"GET": accounts.usage}),
+    "/admin/audit": Route(Guard.ADMIN, {"GET": accounts.audit}),
+    "/v1/usage": Route(Guard.CLIENT, {"GET": accounts.own_usage}),
     "/admin/reload": Route(Guard.ADMIN, {"POST": admin.reload}),
     "/admin/workers": Route(
         Guard.ADMIN,

@@ -1,0 +1,67 @@
+"""`warmroute keys`: the API keys of a running router."""
+
+import json
+import re
+import time
+from urllib.parse import quote
+
+import click
+
+from warmroute.cli.admin_client import AdminClient, json_option, print_rows, with_client
+
+_COLUMNS = ("id", "tenant", "name", "state", "created_at", "expires_at")
+_UNIT_S = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
+
+
+@click.group("keys")
+def command() -> None:
+    """Create, list, expire and revoke the API keys of a router that has a database."""
+
+
+@command.command("create")
+@with_client
+@click.argument("tenant")
+@click.option("--name", default="", help="Who or what holds it.")
+@click.option(
+    "--expires", default="never", metavar="WHEN", help="A span such as 12h or 90d, or a time in UTC."
+)
+@json_option
+def create_key(client: AdminClient, tenant: str, name: str, expires: str, as_json: bool) -> None:
+    """Print a new key for TENANT. It cannot be shown again."""
+    key = client.call("POST", "keys", {"tenant": tenant, "name": name, "expires_at": _expires_at(expires)})
+    if not as_json:
+        click.echo(f"Created {key['id']}. The key is shown only this once:", err=True)
+    click.echo(json.dumps(key, indent=2) if as_json else key["key"])
+
+
+@command.command("list")
+@with_client
+@click.option("--tenant", help="Only this tenant's.")
+@json_option
+def list_keys(client: AdminClient, tenant: str | None, as_json: bool) -> None:
+    """Show each key's id, name and state."""
+    print_rows(client.call("GET", "keys", tenant=tenant), _COLUMNS, as_json)
+
+
+@command.command("expire")
+@with_client
+@click.argument("key_id", metavar="ID")
+@click.argument("when", default="0s")
+def expire_key(client: AdminClient, key_id: str, when: str) -> None:
+    """Let a key expire now, or WHEN: a span such as 12h or 90d, a time in UTC, or never."""
+    key = client.call("PATCH", f"keys/{quote(key_id, safe='')}", {"expires_at": _expires_at(when)})
+    print_rows([key], _COLUMNS, as_json=False)
+
+
+@command.command("revoke")
+@with_client
+@click.argument("key_id", metavar="ID")
+def revoke_key(client: AdminClient, key_id: str) -> None:
+    """Stop a key for good."""
+    print_rows([client.call("DELETE", f"keys/{quote(key_id, safe='')}")], _COLUMNS, as_json=False)
+
+
+def _expires_at(when: str) -> float | str | None:
+    if span := re.fullmatch(r"([0-9]{1,9})([smhd])", when):
+        return time.time() + int(span[1]) * _UNIT_S[span[2]]
+    return None if when == "never" else when

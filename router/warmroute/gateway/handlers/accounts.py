@@ -1,0 +1,112 @@
+"""The routes for tenants, keys, usage and the audit trail. All need --database."""
+
+from __future__ import annotations
+
+import asyncio
+from typing import TYPE_CHECKING, TypeVar
+
+import msgspec
+from aiohttp import web
+
+from warmroute.errors import Fault, RequestError
+from warmroute.gateway.handlers.routes import read_json, send_json
+from warmroute.gateway.http.context import RequestContext
+from warmroute.gateway.state import Gateway
+
+if TYPE_CHECKING:
+    from warmroute.tenants.access import Tenant
+
+_Part = TypeVar("_Part")
+
+_MOST_AUDIT_ENTRIES = 1000
+_LAST_AUDIT_ID = 2**31 - 1
+
+
+async def list_tenants(gateway: Gateway, visit: RequestContext) -> web.StreamResponse:
+    return await send_json(gateway, visit, await _given(gateway.registry).tenants())
+
+
+async def get_tenant(gateway: Gateway, visit: RequestContext) -> web.StreamResponse:
+    for tenant in await _given(gateway.registry).tenants():
+        if tenant["name"] == visit.path_id:
+            return await send_json(gateway, visit, tenant)
+    raise RequestError("No tenant has this name.", Fault.NOT_FOUND)
+
+
+async def put_tenant(gateway: Gateway, visit: RequestContext) -> web.StreamResponse:
+    registry = _given(gateway.registry)
+    body = await read_json(gateway, visit) if visit.http.can_read_body else {}
+    return await _changed(gateway, visit, await registry.put_tenant(visit.path_id, body, visit.http.remote))
+
+
+async def delete_tenant(gateway: Gateway, visit: RequestContext) -> web.StreamResponse:
+    await _given(gateway.registry).delete_tenant(visit.path_id, visit.http.remote)
+    return await _changed(gateway, visit, {"name": visit.path_id, "deleted": True})
+
+
+async def list_keys(gateway: Gateway, visit: RequestContext) -> web.StreamResponse:
+    registry = _given(gateway.registry)
+    keys = await registry.keys(visit.http.query.get("tenant") or None)
+    body = await asyncio.to_thread(lambda: msgspec.json.encode([registry.describe_key(key) for key in keys]))
+    return await send_json(gateway, visit, body)
+
+
+async def create_key(gateway: Gateway, visit: RequestContext) -> web.StreamResponse:
+    created = await _given(gateway.registry).create_key(await read_json(gateway, visit), visit.http.remote)
+    visit.reply_headers["cache-control"] = "no-store"
+    return await _changed(gateway, visit, created)
+
+
+async def expire_key(gateway: Gateway, visit: RequestContext) -> web.StreamResponse:
+    registry = _given(gateway.registry)
+    key = await registry.expire_key(visit.path_id, await read_json(gateway, visit), visit.http.remote)
+    return await _changed(gateway, visit, key)
+
+
+async def revoke_key(gateway: Gateway, visit: RequestContext) -> web.StreamResponse:
+    key = await _given(gateway.registry).revoke_key(visit.path_id, visit.http.remote)
+    return await _changed(gateway, visit, key)
+
+
+async def audit(gateway: Gateway, visit: RequestContext) -> web.StreamResponse:
+    before_id = _number(visit, "before", _LAST_AUDIT_ID, _LAST_AUDIT_ID)
+    limit = _number(visit, "limit", 100, _MOST_AUDIT_ENTRIES)
+    return await send_json(gateway, visit, await _given(gateway.registry).audit(before_id, limit))
+
+
+async def usage(gateway: Gateway, visit: RequestContext) -> web.StreamResponse:
+    return await _report(gateway, visit, None)
+
+
+async def own_usage(gateway: Gateway, visit: RequestContext) -> web.StreamResponse:
+    with gateway.admit(visit, counting=True):
+        return await _report(gateway, visit, visit.tenant)
+
+
+async def _report(gateway: Gateway, visit: RequestContext, holder: Tenant | None) -> web.StreamResponse:
+    query = visit.http.query
+    parameters = {name: ",".join(query.getall(name)) for name in query}
+    body = await _given(gateway.reports).usage(parameters, holder)
+    if parameters.get("format") != "csv":
+        return await send_json(gateway, visit, body)
+    headers = visit.reply_headers | {"content-disposition": 'attachment; filename="usage.csv"'}
+    return web.Response(body=body, content_type="text/csv", charset="utf-8", headers=headers)
+
+
+async def _changed(gateway: Gateway, visit: RequestContext, answer: object) -> web.StreamResponse:
+    """The caller's next request may reach another process behind this port."""
+    await gateway.siblings.ask("accounts")
+    return await send_json(gateway, visit, answer)
+
+
+def _given(part: _Part | None) -> _Part:
+    if part is None:
+        raise RequestError("This route needs a database. Start the router with --database.", Fault.NOT_FOUND)
+    return part
+
+
+def _number(visit: RequestContext, name: str, default: int, most: int) -> int:
+    text = visit.http.query.get(name) or str(default)
+    if not (text.isascii() and text.isdigit() and len(text) <= 10 and 0 < int(text) <= most):
+        raise RequestError(f"{name} must be a whole number from 1 to {most}.", param=name)
+    return int(text)

@@ -1,0 +1,118 @@
+"""Statements on tenants, keys and the audit trail. Each change and its audit entry are one transaction."""
+
+from typing import Any
+
+import msgspec
+from sqlalchemy import ColumnElement, Connection, Table, select
+
+from warmroute.errors import Fault, RequestError
+from warmroute.storage.rows import AuditEntry, Changes, KeyRow, SpendingRow, TenantRow
+from warmroute.storage.schema import api_keys, audit, head, next_revision, spending, tenants, upsert
+
+
+def read_changes(connection: Connection, known_revision: int | None, month: str) -> Changes:
+    """All since `known_revision`. A row that is newer than the result's revision comes again next time."""
+    revision = connection.execute(select(head.c.revision)).scalar_one()
+    if revision == known_revision:
+        return Changes(revision, is_whole=False)
+    after = -1 if known_revision is None or revision < known_revision else known_revision  # a backup is back
+
+    def changed(table: Table, kind: Any, *conditions: ColumnElement[bool]) -> list[Any]:
+        query = select(*(table.c[name] for name in kind._fields)).where(table.c.revision > after, *conditions)
+        return [kind(*row) for row in connection.execute(query)]
+
+    return Changes(
+        revision,
+        is_whole=after < 0,
+        tenants=changed(tenants, TenantRow),
+        keys=changed(api_keys, KeyRow),
+        spending=changed(spending, SpendingRow, spending.c.period >= month),
+    )
+
+
+def put_tenant(connection: Connection, row: TenantRow, keys: list[KeyRow] | None, entry: AuditEntry) -> None:
+    """`keys` replace those that earlier calls imported. None leaves them."""
+    revision = next_revision(connection)
+    upsert(connection, tenants, [row._asdict() | {"revision": revision}])
+    if keys is not None:
+        for key in keys:
+            _import_key(connection, key, revision)
+        left_out = api_keys.c.is_imported & api_keys.c.digest.not_in([key.digest for key in keys])
+        _revoke(connection, (api_keys.c.tenant == row.name) & left_out, entry.unix_s, revision)
+    record(connection, [entry])
+
+
+def delete_tenant(connection: Connection, name: str, entry: AuditEntry) -> None:
+    revision = next_revision(connection)
+    deletion = tenants.update().where(_is_live(name)).values(settings=None, revision=revision)
+    if not connection.execute(deletion).rowcount:
+        raise _no_such_tenant(name)
+    _revoke(connection, api_keys.c.tenant == name, entry.unix_s, revision)
+    record(connection, [entry])
+
+
+def add_key(connection: Connection, key: KeyRow, is_tenant_in_file: bool, entry: AuditEntry) -> None:
+    revision = next_revision(connection)
+    if not is_tenant_in_file and not connection.execute(select(tenants).where(_is_live(key.tenant))).first():
+        raise _no_such_tenant(key.tenant)
+    connection.execute(api_keys.insert(), key._asdict() | {"revision": revision})
+    record(connection, [entry])
+
+
+def change_key(connection: Connection, key_id: str, values: dict[str, Any], entry: AuditEntry) -> KeyRow:
+    """A revoked key stays as it is, and only revoking it again is no error."""
+    revision = next_revision(connection)
+    query = select(*(api_keys.c[name] for name in KeyRow._fields)).where(api_keys.c.id == key_id)
+    if (found := connection.execute(query).first()) is None:
+        raise RequestError(f"No key has the id {key_id!r}.", Fault.NOT_FOUND)
+    key = KeyRow(*found)
+    if key.revoked_unix_s is not None:
+        if "revoked_unix_s" not in values:
+            raise RequestError("This key was revoked, which is final. Create another.")
+        return key
+    connection.execute(api_keys.update().where(api_keys.c.id == key_id).values(**values, revision=revision))
+    entry.details = {"tenant": key.tenant, "name": key.name} | entry.details
+    record(connection, [entry])
+    return key._replace(**values)
+
+
+def record(connection: Connection, entries: list[AuditEntry]) -> None:
+    for entry in entries:
+        details = msgspec.json.encode(entry.details).decode()
+        connection.execute(audit.insert(), msgspec.structs.asdict(entry) | {"details": details})
+
+
+def read_audit(connection: Connection, before_id: int, limit: int) -> list[tuple[int, AuditEntry]]:
+    """The newest first."""
+    query = select(audit).where(audit.c.id < before_id).order_by(audit.c.id.desc()).limit(limit)
+    return [
+        (
+            row.id,
+            AuditEntry(row.unix_s, row.action, row.subject, msgspec.json.decode(row.details), row.address),
+        )
+        for row in connection.execute(query)
+    ]
+
+
+def _import_key(connection: Connection, key: KeyRow, revision: int) -> None:
+    known = connection.execute(select(api_keys).where(api_keys.c.digest == key.digest)).first()
+    if known is None:
+        connection.execute(api_keys.insert(), key._asdict() | {"revision": revision})
+    elif known.revoked_unix_s is not None:
+        raise RequestError(f"One of the keys is {known.id}, which was revoked for good.", param="keys")
+    elif known.tenant != key.tenant:
+        raise RequestError(f"One of the keys belongs to tenant {known.tenant}.", param="keys")
+
+
+def _revoke(connection: Connection, which: ColumnElement[bool], unix_s: float, revision: int) -> None:
+    unrevoked = api_keys.update().where(which, api_keys.c.revoked_unix_s.is_(None))
+    connection.execute(unrevoked.values(revoked_unix_s=unix_s, revision=revision))
+
+
+def _is_live(name: str) -> ColumnElement[bool]:
+    return (tenants.c.name == name) & tenants.c.settings.is_not(None)
+
+
+def _no_such_tenant(name: str) -> RequestError:
+    message = f"There is no tenant {name!r}. PUT /admin/tenants/NAME creates one."
+    return RequestError(message, Fault.NOT_FOUND, param="tenant")

@@ -1,0 +1,142 @@
+"""Connections to SQLite or PostgreSQL, the threads that use them, and migrations."""
+
+import asyncio
+import queue
+import re
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any, TypeVar
+
+from alembic import command
+from alembic.config import Config
+from alembic.util import CommandError
+from sqlalchemy import URL, Connection, Engine, create_engine, event, make_url
+from sqlalchemy.exc import ArgumentError, DBAPIError, SQLAlchemyError
+
+from warmroute.errors import SetupError
+from warmroute.storage.rows import DatabaseError
+
+_Result = TypeVar("_Result")
+
+_MIGRATION_LOCK = 0x7761726D  # any number that other programs on the server are unlikely to use
+# Without these, a server that has vanished holds a thread for a quarter of an hour.
+_POSTGRES_DEFAULTS = {
+    "application_name": "warmroute",
+    "connect_timeout": "5",
+    "keepalives_idle": "5",
+    "keepalives_interval": "2",
+    "tcp_user_timeout": "15000",
+}
+# The server answered, or the file was opened, and waiting will not help.
+_LASTING_REFUSAL = re.compile(
+    r"authentication failed|no password supplied|does not exist|already exists|pg_hba|permission denied"
+    r"|invalid connection option|invalid \w+ value|unable to open|not a database|readonly|malformed"
+)
+
+
+class Database:
+    """`location` is a SQLite file's path or a postgresql:// URL. Nothing connects before the first call."""
+
+    def __init__(self, location: str) -> None:
+        self.engine = _postgres_engine(location) if "://" in location else _sqlite_engine(location)
+        self._lanes: list[Lane] = []
+
+    def lane(self) -> "Lane":
+        self._lanes.append(Lane(self.engine))
+        return self._lanes[-1]
+
+    def close(self) -> None:
+        for lane in self._lanes:
+            lane.close()
+        self.engine.dispose()
+
+
+class Lane:
+    """A thread that runs transactions in order. Unlike an executor's, it does not hold up the exit."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._calls: queue.SimpleQueue[tuple[Future[Any], Callable[[Connection], Any]] | None]
+        self._calls = queue.SimpleQueue()
+        threading.Thread(target=self._serve, name="database", daemon=True).start()
+
+    async def run(self, work: Callable[[Connection], _Result]) -> _Result:
+        """Cancelling it drops work that has not begun. Work that has begun may still be committed."""
+        future: Future[_Result] = Future()
+        self._calls.put((future, work))
+        return await asyncio.wrap_future(future)
+
+    def close(self) -> None:
+        self._calls.put(None)
+
+    def _serve(self) -> None:
+        while call := self._calls.get():
+            if call[0].set_running_or_notify_cancel():
+                self._transact(*call)
+            del call  # or a big report would stay in memory until the next call
+
+    def _transact(self, future: Future[Any], work: Callable[[Connection], Any]) -> None:
+        try:
+            with self._engine.begin() as connection:
+                result = work(connection)
+        except SQLAlchemyError as error:
+            cause = error.orig if isinstance(error, DBAPIError) else error  # without the statement
+            future.set_exception(DatabaseError(str(cause).strip().partition("\n")[0]))
+        except Exception as error:
+            future.set_exception(error)
+        else:
+            future.set_result(result)
+
+
+def migrate(connection: Connection) -> None:
+    """Brings the tables up to date, whole or not at all. Routers that start together take turns."""
+    if connection.dialect.name == "sqlite":
+        connection.exec_driver_sql("BEGIN IMMEDIATE")
+    else:
+        connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})")
+    config = Config(attributes={"connection": connection})
+    config.set_main_option("script_location", f"{__package__}:migrations")
+    try:
+        command.upgrade(config, "head")
+    except CommandError as error:
+        raise SetupError(f"the database belongs to a newer release or to another program: {error}") from None
+
+
+def is_lasting(error: DatabaseError) -> bool:
+    return _LASTING_REFUSAL.search(str(error)) is not None
+
+
+def _sqlite_engine(path: str) -> Engine:
+    url = URL.create("sqlite", database=str(Path(path).expanduser().absolute()))
+    engine = create_engine(url, connect_args={"timeout": 3})
+
+    @event.listens_for(engine, "connect")
+    def let_readers_pass_writers(connection: Any, _: object) -> None:
+        connection.execute("PRAGMA journal_mode = WAL")
+
+    return engine
+
+
+def _postgres_engine(location: str) -> Engine:
+    try:
+        url = make_url(location)
+    except (ArgumentError, ValueError):
+        url = None
+    # An @ in the host is the rest of a password, which the driver's errors would show.
+    if url is None or url.get_backend_name() not in ("postgresql", "postgres") or "@" in (url.host or ""):
+        raise SetupError(
+            "database must be a file's path or postgresql://USER:PASSWORD@HOST:PORT/NAME, "
+            "with the password percent-encoded"
+        )
+    url = url.set(drivername="postgresql+psycopg", query={**_POSTGRES_DEFAULTS, **url.query})
+    engine = create_engine(url, pool_pre_ping=True)
+
+    @event.listens_for(engine, "connect")
+    def limit_locks(connection: Any, _: object) -> None:
+        # A router that freezes in mid-write must not keep the others from revoking a key.
+        connection.execute("SET idle_in_transaction_session_timeout = '10s'")
+        connection.commit()
+
+    return engine

@@ -1,0 +1,76 @@
+"""What goes into the database and comes out of it, as plain data."""
+
+from typing import Any, NamedTuple
+
+from msgspec import Struct
+
+# Each has a column, so a new cause needs a migration.
+MISS_CAUSES = ("new", "changed", "busy", "evicted", "tier_evicted", "lost", "move_failed")
+COUNTS = ("requests", "prompt_tokens", "cached_tokens", "completion_tokens")
+COSTS = ("cost", "client_miss_cost", "fleet_miss_cost")
+SUMS = (*COUNTS, *COSTS, *(f"missed_{cause}_tokens" for cause in MISS_CAUSES))
+
+
+class DatabaseError(Exception):
+    """The database is down, slow or full. The message is one line, with no secret in it."""
+
+
+class TenantRow(NamedTuple):
+    name: str
+    settings: str | None  # its TOML keys as JSON; None once it is deleted
+
+
+class KeyRow(NamedTuple):
+    id: str
+    digest: bytes
+    tenant: str
+    name: str
+    created_unix_s: float
+    expires_unix_s: float | None = None
+    revoked_unix_s: float | None = None
+    is_imported: bool = False  # from a tenant's `keys`, and not made by the router
+
+
+class SpendingRow(NamedTuple):
+    tenant: str
+    period: str  # 2026-03 or 2026-03-31
+    cost: float
+
+
+class Changes(Struct):
+    revision: int
+    is_whole: bool  # it replaces all that the reader has
+    tenants: list[TenantRow] = []
+    keys: list[KeyRow] = []
+    spending: list[SpendingRow] = []
+
+
+class AuditEntry(Struct):
+    unix_s: float
+    action: str
+    subject: str
+    details: dict[str, Any] = {}
+    address: str | None = None  # of the caller
+
+
+class UsageGroup(NamedTuple):
+    day: str
+    tenant: str
+    key_id: str
+    model: str
+
+
+class Batch(Struct):
+    """It is written whole or not at all, and once however often it is sent."""
+
+    writer: str
+    number: int
+    usage: dict[UsageGroup, list[float]]  # in the order of SUMS
+    audit: list[AuditEntry] = []
+
+
+class UsageQuery(Struct, kw_only=True):
+    groups: tuple[str, ...]  # fields of UsageGroup
+    first_day: str | None = None
+    last_day: str | None = None
+    only: dict[str, str] = {}  # by field of UsageGroup

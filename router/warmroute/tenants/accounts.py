@@ -1,0 +1,142 @@
+"""Keeps this process's keys, budgets and ledger in step with the database. No request waits for it."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+import msgspec
+
+from warmroute.errors import SetupError
+from warmroute.settings import Settings
+from warmroute.storage.accounts import read_changes
+from warmroute.storage.database import Database, is_lasting, migrate
+from warmroute.storage.rows import DatabaseError
+from warmroute.storage.usage import write_batch
+from warmroute.tenants.budgets import Budgets, day_of
+from warmroute.tenants.keyring import KeyRing
+from warmroute.tenants.ledger import Ledger
+from warmroute.tenants.quotas import Quotas
+
+_log = logging.getLogger(__name__)
+
+_INTERVAL_S = 0.5
+_PATIENCE_S = 5.0  # at the start, at the end, and before a silent database counts as down
+
+_Step = Callable[[], Awaitable[None]]
+
+
+class Accounts:
+    def __init__(self, location: str, settings: Settings, quotas: Quotas) -> None:
+        self.database = Database(location)
+        self.keyring = KeyRing(settings)
+        self.budgets = Budgets()
+        self.ledger = Ledger(settings)
+        # Apart, so that revocations still arrive while writes wait for a lock or a full disk.
+        self._reader, self._writer = self.database.lane(), self.database.lane()
+        self._quotas = quotas
+        self._revision: int | None = None  # None: migrate, and read everything
+        self._read_due = asyncio.Event()
+        self._problems: dict[str, str] = {}
+        self._tasks: list[asyncio.Task[None]] = []
+        self.reconfigure(settings)
+
+    @property
+    def problem(self) -> str | None:
+        """Why the database counts as down."""
+        return next(iter(self._problems.values()), None)
+
+    async def start(self) -> None:
+        """Refuses a database that can never work. One that is down is waited for in the background."""
+        try:
+            async with asyncio.timeout(_PATIENCE_S):
+                await self.read()
+        except TimeoutError:
+            self._note("read", "it does not answer")
+        except DatabaseError as error:
+            if is_lasting(error):
+                raise SetupError(f"the database cannot be used: {error}") from None
+            self._note("read", str(error))
+        self._tasks = [
+            asyncio.create_task(self._repeat("read", self.read, self._read_due)),
+            asyncio.create_task(self._repeat("written", self.write, asyncio.Event())),
+        ]
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        try:
+            async with asyncio.timeout(_PATIENCE_S):
+                await self.write()
+        except (DatabaseError, TimeoutError):
+            _log.error(
+                "the usage of %d requests may be lost: the database is down", self.ledger.unwritten_requests
+            )
+        self.database.close()
+
+    def reconfigure(self, settings: Settings) -> None:
+        self._settings = settings
+        self.keyring.reconfigure(settings)
+        self.ledger.reconfigure(settings)
+        self._follow_tenants()
+
+    def read_soon(self) -> None:
+        self._read_due.set()
+
+    async def read(self) -> None:
+        try:
+            if self._revision is None:
+                await self._reader.run(migrate)
+            day = day_of(time.time())
+            changes = await self._reader.run(
+                partial(read_changes, known_revision=self._revision, month=day[:7])
+            )
+        except DatabaseError:
+            self._revision = None  # what comes back may be another database
+            raise
+        self._revision = changes.revision
+        self.keyring.apply(changes)
+        if changes.tenants or changes.is_whole:
+            self._follow_tenants()
+        unsent = self.ledger.unsent_costs() if changes.spending else {}
+        for tenant, period, cost in changes.spending:
+            self.budgets.learn(tenant, period, cost + unsent.get((tenant, period), 0.0))
+        self.budgets.forget_before(day)
+
+    async def write(self) -> None:
+        """All that the ledger holds now."""
+        for _ in range(2):  # a batch from before, and then the open one
+            if batch := self.ledger.next_batch():
+                await self._writer.run(partial(write_batch, batch=batch))
+                self.ledger.note_written(batch)
+
+    def _follow_tenants(self) -> None:
+        tenants = self.keyring.tenant_settings()
+        self._quotas.reconfigure(msgspec.structs.replace(self._settings, tenants=tenants))
+        self.budgets.reconfigure(tenants)
+
+    async def _repeat(self, name: str, step: _Step, due: asyncio.Event) -> None:
+        while True:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_INTERVAL_S):
+                    await due.wait()
+            due.clear()
+            alarm = asyncio.get_running_loop().call_later(_PATIENCE_S, self._note, name, "it does not answer")
+            try:
+                await step()
+            except Exception as error:  # whatever it is, revocations must go on arriving
+                self._note(name, str(error) or repr(error))
+            else:
+                if self._problems.pop(name, None):
+                    _log.info("the database can be %s again", name)
+            finally:
+                alarm.cancel()
+
+    def _note(self, name: str, problem: str) -> None:
+        if name not in self._problems:
+            _log.error(
+                "the database cannot be %s, so known keys go on working and usage waits: %s", name, problem
+            )
+        self._problems[name] = problem

@@ -1,0 +1,78 @@
+"""This process's copy of the database's tenants and keys. Requests read it, and never the database."""
+
+import logging
+import time
+from collections.abc import Mapping
+
+import msgspec
+
+from warmroute.errors import Fault, RequestError
+from warmroute.settings import Settings, TenantSettings
+from warmroute.storage.rows import Changes, KeyRow
+from warmroute.tenants.access import Tenant, declared_tenants
+
+_log = logging.getLogger(__name__)
+
+_REFUSALS = {
+    "revoked": "The API key was revoked.",
+    "expired": "The API key has expired.",
+    "orphaned": "The API key's tenant no longer exists.",
+}
+
+
+class KeyRing:
+    def __init__(self, settings: Settings) -> None:
+        self.is_loaded = False
+        self.keys: dict[str, KeyRow] = {}  # by id
+        self._by_digest: dict[bytes, KeyRow] = {}
+        self._stored: dict[str, tuple[TenantSettings, Tenant]] = {}
+        self.reconfigure(settings)
+
+    @property
+    def in_file(self) -> Mapping[str, object]:
+        return self._in_file
+
+    def tenant_settings(self) -> list[TenantSettings]:
+        """The file's tenants hide stored ones of the same name."""
+        return [settings for settings, _ in (self._stored | self._in_file).values()]
+
+    def reconfigure(self, settings: Settings) -> None:
+        self._in_file = declared_tenants(settings)
+
+    def apply(self, changes: Changes) -> None:
+        if changes.is_whole:
+            self.keys, self._by_digest, self._stored = {}, {}, {}
+        for name, encoded in changes.tenants:
+            self._stored.pop(name, None)
+            if encoded is not None:
+                try:
+                    settings = msgspec.json.decode(encoded, type=TenantSettings)
+                except msgspec.DecodeError as error:
+                    _log.error(
+                        "tenant %s is shut out, since its stored settings are unreadable: %s", name, error
+                    )
+                else:
+                    self._stored[name] = settings, Tenant.of(settings)
+        for key in changes.keys:
+            self.keys[key.id] = self._by_digest[key.digest] = key
+        self.is_loaded = True
+
+    def state_of(self, key: KeyRow) -> str:
+        if key.revoked_unix_s is not None:
+            return "revoked"
+        if key.expires_unix_s is not None and key.expires_unix_s <= time.time():
+            return "expired"
+        return "active" if key.tenant in self._stored or key.tenant in self._in_file else "orphaned"
+
+    def holder(self, digests: list[bytes]) -> Tenant | None:
+        """Of the first key that works. A key that has stopped working is refused with the reason."""
+        if digests and not self.is_loaded:  # a 401 would make the client give up on a good key
+            raise RequestError("The router has not been able to read its keys yet.", Fault.UNAVAILABLE)
+        state = None
+        for digest in digests:
+            if (key := self._by_digest.get(digest)) and (state := self.state_of(key)) == "active":
+                _, tenant = self._in_file.get(key.tenant) or self._stored[key.tenant]
+                return msgspec.structs.replace(tenant, key_id=key.id)
+        if state:
+            raise RequestError(_REFUSALS[state], Fault.UNAUTHENTICATED)
+        return None

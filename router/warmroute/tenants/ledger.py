@@ -1,0 +1,114 @@
+"""Prices each request, and keeps the sums until the database has them."""
+
+import logging
+import secrets
+from collections import defaultdict
+from collections.abc import Mapping
+from operator import add
+
+from warmroute.settings import Price, Settings
+from warmroute.storage.rows import MISS_CAUSES, SUMS, AuditEntry, Batch, UsageGroup
+
+_log = logging.getLogger(__name__)
+
+_MOST_GROUPS = 50_000  # some 25 MB, and five days of 10,000 keys
+_MOST_AUDIT_ENTRIES = 1000
+_MOST_TOKENS = 2**31  # an endpoint's absurd count must not overflow a column, and block every later batch
+_FREE = Price()
+_COST = SUMS.index("cost")
+
+
+class Ledger:
+    def __init__(self, settings: Settings, most_groups: int = _MOST_GROUPS) -> None:
+        self.dropped_requests = 0
+        self._most_groups = most_groups
+        self._open = Batch(secrets.token_hex(8), 1, {})
+        self._sealed: Batch | None = None  # it may have been committed, so nothing is added to it
+        self._is_dropping = False
+        self.reconfigure(settings)
+
+    @property
+    def unwritten_requests(self) -> int:
+        batches = [self._open, self._sealed] if self._sealed else [self._open]
+        return int(sum(sums[0] for batch in batches for sums in batch.usage.values()))
+
+    def reconfigure(self, settings: Settings) -> None:
+        self.prices = {each.served_name: each.price for each in settings.models if each.price}
+        self.prices |= {each.served_name: each.price for each in settings.upstreams if each.price}
+
+    def uncached_cost(self, model: str, prompt_tokens: int) -> float:
+        return self.prices.get(model, _FREE).input * prompt_tokens / 1e6
+
+    def add(
+        self,
+        group: UsageGroup,
+        prompt_tokens: int,
+        cached_tokens: int,
+        output_tokens: int,
+        missed: Mapping[str, int],
+    ) -> float:
+        """Returns the request's cost."""
+        prompt_tokens = min(max(prompt_tokens, 0), _MOST_TOKENS)
+        cached_tokens = min(max(cached_tokens, 0), prompt_tokens)
+        output_tokens = min(max(output_tokens, 0), _MOST_TOKENS)
+        price = self.prices.get(group.model, _FREE)
+        cached_price = price.input if price.cached is None else price.cached
+        uncached_tokens = prompt_tokens - cached_tokens
+        cost = (
+            uncached_tokens * price.input + cached_tokens * cached_price + output_tokens * price.output
+        ) / 1e6
+        miss_price = max(price.input - cached_price, 0.0) / 1e6
+        by_client = missed.get("changed", 0)
+        by_fleet = sum(missed.values()) - by_client - missed.get("new", 0)
+        values = [
+            1,
+            prompt_tokens,
+            cached_tokens,
+            output_tokens,
+            cost,
+            by_client * miss_price,
+            by_fleet * miss_price,
+        ]
+        values += [missed.get(cause, 0) for cause in MISS_CAUSES]
+        usage = self._open.usage
+        if sums := usage.get(group):
+            sums[:] = map(add, sums, values)
+        elif len(usage) < self._most_groups:
+            usage[group] = values
+        else:
+            self._drop()
+        return cost
+
+    def note(self, entry: AuditEntry) -> None:
+        """For a change that is made whether or not the database is up."""
+        if len(self._open.audit) < _MOST_AUDIT_ENTRIES:
+            self._open.audit.append(entry)
+        else:
+            _log.error(
+                "the audit trail misses %s, since too many entries wait for the database", entry.action
+            )
+
+    def next_batch(self) -> Batch | None:
+        """The same one, until `note_written` is told of it."""
+        if self._sealed is None and (self._open.usage or self._open.audit):
+            self._sealed, self._open = self._open, Batch(self._open.writer, self._open.number + 1, {})
+            self._is_dropping = False
+        return self._sealed
+
+    def note_written(self, batch: Batch) -> None:
+        if batch is self._sealed:
+            self._sealed = None
+
+    def unsent_costs(self) -> dict[tuple[str, str], float]:
+        """By tenant and period: what the database cannot have yet."""
+        costs: defaultdict[tuple[str, str], float] = defaultdict(float)
+        for group, sums in self._open.usage.items():
+            costs[group.tenant, group.day] += sums[_COST]
+            costs[group.tenant, group.day[:7]] += sums[_COST]
+        return costs
+
+    def _drop(self) -> None:
+        if not self._is_dropping:
+            _log.error("usage is being lost: the buffer is full, and the database does not take it")
+        self._is_dropping = True
+        self.dropped_requests += 1

@@ -1,0 +1,237 @@
+"""An operator's changes to tenants and keys: checked, committed with an audit entry, and read back."""
+
+import asyncio
+import contextlib
+import re
+import secrets
+import time
+from collections.abc import Callable
+from datetime import UTC, datetime
+from typing import Any, TypeVar
+
+import msgspec
+from sqlalchemy import Connection
+
+from warmroute.errors import Fault, RequestError
+from warmroute.request import JsonObject
+from warmroute.settings import TenantSettings
+from warmroute.storage import accounts as statements
+from warmroute.storage.database import Lane
+from warmroute.storage.rows import AuditEntry, DatabaseError, KeyRow, TenantRow
+from warmroute.tenants.access import Access, is_sendable, key_digest
+from warmroute.tenants.accounts import Accounts
+from warmroute.tenants.budgets import day_of, reset_time
+
+_Result = TypeVar("_Result")
+
+_CHANGE_TIMEOUT_S = 5.0
+_READ_TIMEOUT_S = 2.0
+_READ_ONLY = ("source", "spent", "resets_at")  # so that what GET gave can be edited and sent back
+_LONGEST_NAME = 200
+_MOST_IMPORTED_KEYS = 1000
+_LATEST_UNIX_S = 32_503_680_000  # the year 3000; more is milliseconds by mistake
+_TENANT_NAME = re.compile(r"(?!\.\.?$)[A-Za-z0-9_.-]{1,64}")  # no URL can hold the two names left out
+
+
+class _KeyChange(msgspec.Struct, forbid_unknown_fields=True):
+    expires_at: float | str | None
+
+
+class _NewKey(msgspec.Struct, forbid_unknown_fields=True):
+    tenant: str
+    name: str = ""
+    expires_at: float | str | None = None
+
+
+class Registry:
+    """`address` is the caller's, for the audit trail."""
+
+    def __init__(self, accounts: Accounts, access: Access) -> None:
+        self._accounts = accounts
+        self._keyring = accounts.keyring
+        self._access = access
+        self._lane = accounts.database.lane()
+
+    async def tenants(self) -> list[JsonObject]:
+        await self._catch_up()
+        tenants = sorted(self._keyring.tenant_settings(), key=lambda tenant: tenant.name)
+        return [self._describe_tenant(tenant) for tenant in tenants]
+
+    async def put_tenant(self, name: str, body: JsonObject, address: str | None) -> JsonObject:
+        self._check_changeable(name)
+        body = {key.replace("-", "_"): value for key, value in body.items() if key not in _READ_ONLY}
+        if body.get("name", name) != name:
+            raise RequestError("The name in the body is not the one in the path.", param="name")
+        tenant = _convert({"name": name, "keys": []} | body, TenantSettings)
+        keys = self._imported_keys(tenant) if "keys" in body else None
+        tenant.keys = []
+        row = TenantRow(name, msgspec.json.encode(tenant).decode())
+        details = {key: getattr(tenant, key) for key in body if key not in ("name", "keys")}
+        details |= {} if keys is None else {"imported_keys": len(keys)}
+        entry = AuditEntry(time.time(), "tenant.put", name, details, address)
+        await self._change(lambda connection: statements.put_tenant(connection, row, keys, entry))
+        return self._describe_tenant(tenant)
+
+    async def delete_tenant(self, name: str, address: str | None) -> None:
+        self._check_changeable(name)
+        entry = AuditEntry(time.time(), "tenant.delete", name, {}, address)
+        await self._change(lambda connection: statements.delete_tenant(connection, name, entry))
+
+    async def keys(self, tenant: str | None) -> list[KeyRow]:
+        await self._catch_up()
+        keys = [key for key in self._keyring.keys.values() if tenant in (None, key.tenant)]
+        return sorted(keys, key=lambda key: key.created_unix_s)
+
+    async def create_key(self, body: JsonObject, address: str | None) -> JsonObject:
+        asked, secret = _convert(body, _NewKey), f"wr-{secrets.token_hex(24)}"
+        _check_tenant_name(asked.tenant)
+        if len(asked.name) > _LONGEST_NAME or re.search(r"[\x00-\x1f\x7f-\x9f]", asked.name):
+            raise RequestError(
+                f"A key's name is one line of at most {_LONGEST_NAME} characters.", param="name"
+            )
+        expires_unix_s = _unix_s_of(asked.expires_at)
+        key = KeyRow(_key_id(), key_digest(secret), asked.tenant, asked.name, time.time(), expires_unix_s)
+        details = {"tenant": key.tenant, "name": key.name, "expires_at": _time_text(expires_unix_s)}
+        entry = AuditEntry(key.created_unix_s, "key.create", key.id, details, address)
+        is_in_file = key.tenant in self._keyring.in_file
+        await self._change(lambda connection: statements.add_key(connection, key, is_in_file, entry))
+        return self.describe_key(key) | {"key": secret}
+
+    async def expire_key(self, key_id: str, body: JsonObject, address: str | None) -> JsonObject:
+        expires_unix_s = _unix_s_of(_convert(body, _KeyChange).expires_at)
+        entry = AuditEntry(
+            time.time(), "key.expire", key_id, {"expires_at": _time_text(expires_unix_s)}, address
+        )
+        return await self._change_key({"expires_unix_s": expires_unix_s}, entry)
+
+    async def revoke_key(self, key_id: str, address: str | None) -> JsonObject:
+        entry = AuditEntry(time.time(), "key.revoke", key_id, {}, address)
+        return await self._change_key({"revoked_unix_s": entry.unix_s}, entry)
+
+    async def audit(self, before_id: int, limit: int) -> list[JsonObject]:
+        with contextlib.suppress(DatabaseError, TimeoutError):
+            async with asyncio.timeout(_READ_TIMEOUT_S):
+                await self._accounts.write()
+        entries = await ask(
+            self._lane,
+            lambda connection: statements.read_audit(connection, before_id, limit),
+            _CHANGE_TIMEOUT_S,
+        )
+        return [
+            {"id": number, "time": _time_text(entry.unix_s), "action": entry.action, "subject": entry.subject}
+            | {"details": entry.details, "address": entry.address}
+            for number, entry in entries
+        ]
+
+    def describe_key(self, key: KeyRow) -> JsonObject:
+        return {
+            "id": key.id,
+            "tenant": key.tenant,
+            "name": key.name,
+            "state": self._keyring.state_of(key),
+            "created_at": _time_text(key.created_unix_s),
+            "expires_at": _time_text(key.expires_unix_s),
+            "revoked_at": _time_text(key.revoked_unix_s),
+        }
+
+    def _describe_tenant(self, tenant: TenantSettings) -> JsonObject:
+        day, fields = day_of(time.time()), msgspec.structs.asdict(tenant)
+        del fields["keys"]
+        return fields | {
+            "source": "file" if tenant.name in self._keyring.in_file else "database",
+            "spent": round(self._accounts.budgets.spent(tenant.name, tenant.budget_period, day), 12),
+            "resets_at": reset_time(tenant.budget_period, day),
+        }
+
+    def _check_changeable(self, name: str) -> None:
+        _check_tenant_name(name)
+        if name in self._keyring.in_file:
+            raise RequestError(
+                f"Tenant {name} comes from the router's settings. Change it there, and reload."
+            )
+
+    def _imported_keys(self, tenant: TenantSettings) -> list[KeyRow]:
+        if len(tenant.keys) > _MOST_IMPORTED_KEYS:
+            raise RequestError(f"One call takes at most {_MOST_IMPORTED_KEYS} keys.", param="keys")
+        if not all(map(is_sendable, tenant.keys)):
+            raise RequestError(
+                "A key has a space, a line end or a character that is not ASCII.", param="keys"
+            )
+        digests = {key_digest(key) for key in tenant.keys}
+        if any(map(self._access.is_declared, digests)):
+            raise RequestError("One of the keys is in the router's settings already.", param="keys")
+        return [
+            KeyRow(_key_id(), each, tenant.name, "imported", time.time(), is_imported=True)
+            for each in digests
+        ]
+
+    async def _change_key(self, values: dict[str, Any], entry: AuditEntry) -> JsonObject:
+        if not re.fullmatch(r"key_[0-9a-f]{16}", entry.subject):
+            raise RequestError("No key has this id. An id starts with key_.", Fault.NOT_FOUND)
+        key = await self._change(
+            lambda connection: statements.change_key(connection, entry.subject, values, entry)
+        )
+        return self.describe_key(key)
+
+    async def _change(self, work: Callable[[Connection], _Result]) -> _Result:
+        result = await ask(self._lane, work, _CHANGE_TIMEOUT_S, " The change may or may not have been made.")
+        await self._catch_up()
+        return result
+
+    async def _catch_up(self) -> None:
+        """While the database is down, the copy in memory answers."""
+        with contextlib.suppress(DatabaseError, TimeoutError):
+            async with asyncio.timeout(_READ_TIMEOUT_S):
+                await self._accounts.read()
+        if not self._keyring.is_loaded:
+            raise RequestError(f"The database is down: {self._accounts.problem}", Fault.UNAVAILABLE)
+
+
+async def ask(
+    lane: Lane, work: Callable[[Connection], _Result], timeout_s: float, doubt: str = ""
+) -> _Result:
+    """For a caller that waits, and is told if the database fails."""
+    try:
+        async with asyncio.timeout(timeout_s):
+            return await lane.run(work)
+    except TimeoutError:
+        raise RequestError(
+            f"The database did not answer in {timeout_s:g} s.{doubt}", Fault.UNAVAILABLE
+        ) from None
+    except DatabaseError as error:
+        raise RequestError(f"The database failed: {error}", Fault.UNAVAILABLE) from None
+
+
+def _convert(body: JsonObject, kind: type[_Result]) -> _Result:
+    try:
+        return msgspec.convert(body, kind)
+    except msgspec.ValidationError as error:
+        field = re.search(r"`\$\.(\w+)", str(error))
+        raise RequestError(str(error)[:300], param=field[1] if field else None) from None
+
+
+def _check_tenant_name(name: str) -> None:
+    if not _TENANT_NAME.fullmatch(name):
+        message = "A tenant's name is 1 to 64 ASCII letters, digits, dots, dashes and underscores."
+        raise RequestError(message, param="tenant")
+
+
+def _key_id() -> str:
+    return f"key_{secrets.token_hex(8)}"
+
+
+def _unix_s_of(expires_at: float | str | None) -> float | None:
+    if expires_at is None:
+        return None
+    with contextlib.suppress(ValueError):
+        if isinstance(expires_at, str):
+            moment = datetime.fromisoformat(expires_at)
+            expires_at = moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+        if 0 <= expires_at < _LATEST_UNIX_S:
+            return expires_at
+    message = "expires_at must be a time such as 2030-01-31T18:00:00Z, a date, or seconds since 1970."
+    raise RequestError(message, param="expires_at")
+
+
+def _time_text(unix_s: float | None) -> str | None:
+    return None if unix_s is None else time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(unix_s))

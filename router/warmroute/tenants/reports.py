@@ -1,0 +1,125 @@
+"""Reports from the usage ledger, as JSON or CSV."""
+
+import asyncio
+import contextlib
+import csv
+import io
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from datetime import date
+from typing import Any
+
+import msgspec
+
+from warmroute.errors import Fault, RequestError
+from warmroute.storage.rows import COSTS, COUNTS, SUMS, DatabaseError, UsageQuery
+from warmroute.storage.usage import read_usage
+from warmroute.tenants.access import FILE_KEY_PREFIX, Tenant
+from warmroute.tenants.accounts import Accounts
+from warmroute.tenants.registry import ask
+
+_GROUPS = {"tenant": "tenant", "key": "key_id", "model": "model", "day": "day"}
+_FILTERS = ("tenant", "key_id", "model")
+_PARAMETERS = ("group_by", "from", "to", "format", *_FILTERS)
+_MOST_ROWS = 400_000  # a month of 10,000 keys by day
+_WRITE_TIMEOUT_S = 2.0
+_REPORT_TIMEOUT_S = 30.0
+# Where a spreadsheet would start a formula. In some countries it splits cells at semicolons.
+_FORMULA = re.compile(r"(?:^|(?<=;))(?=[\s\"]*[=+\-@＝＋－＠])")
+
+
+class Reports:
+    def __init__(self, accounts: Accounts) -> None:
+        self._accounts = accounts
+        # Apart, so that key holders cannot keep the operator waiting.
+        self._operator_lane, self._holder_lane = accounts.database.lane(), accounts.database.lane()
+
+    async def usage(self, parameters: Mapping[str, str], holder: Tenant | None = None) -> bytes:
+        """Of every key, or of the `holder`'s alone."""
+        query, is_csv = parse_query(parameters), parameters.get("format") == "csv"
+        if holder:
+            query.only |= {"tenant": holder.name, "key_id": holder.key_id}
+        with contextlib.suppress(
+            DatabaseError, TimeoutError
+        ):  # so that it holds this process's latest replies
+            async with asyncio.timeout(_WRITE_TIMEOUT_S):
+                await self._accounts.write()
+        lane = self._holder_lane if holder else self._operator_lane
+        try:
+            rows = await ask(
+                lane, lambda connection: read_usage(connection, query, _MOST_ROWS + 1), _REPORT_TIMEOUT_S
+            )
+        except RequestError:
+            if holder:  # the cause names the database's address
+                raise RequestError("Usage cannot be read for now.", Fault.UNAVAILABLE) from None
+            raise
+        if len(rows) > _MOST_ROWS:
+            raise RequestError(f"The report has more than {_MOST_ROWS:,} rows. Ask for fewer days or groups.")
+        names = [
+            name for group in query.groups for name in (("key", group) if group == "key_id" else (group,))
+        ]
+        return await asyncio.to_thread(
+            _as_csv if is_csv else _as_json, [*names, *SUMS], self._cells(query, rows)
+        )
+
+    def _cells(self, query: UsageQuery, rows: Iterable[Sequence[Any]]) -> Iterator[list[Any]]:
+        first_cost = len(query.groups) + len(COUNTS)
+        costs = slice(first_cost, first_cost + len(COSTS))
+        key_at = query.groups.index("key_id") if "key_id" in query.groups else None
+        for row in rows:
+            cells = list(row)
+            cells[costs] = [round(cost, 12) for cost in cells[costs]]
+            if key_at is not None:
+                cells.insert(key_at, self._key_name(cells[key_at]))
+            yield cells
+
+    def _key_name(self, key_id: str) -> str:
+        if key := self._accounts.keyring.keys.get(key_id):
+            return key.name
+        return "from the settings" if key_id.startswith(FILE_KEY_PREFIX) else ""
+
+
+def parse_query(parameters: Mapping[str, str]) -> UsageQuery:
+    """An empty parameter counts as absent."""
+    for name, value in parameters.items():
+        if name not in _PARAMETERS:
+            raise RequestError(f"There is no parameter {name[:50]!a}. There are {', '.join(_PARAMETERS)}.")
+        if not value.isprintable():
+            raise RequestError(f"{name} has a control character.", param=name)
+    if parameters.get("format", "") not in ("", "json", "csv"):
+        raise RequestError("format must be json or csv.", param="format")
+    groups = [name.strip() for name in (parameters.get("group_by") or "tenant").split(",")]
+    if not _GROUPS.keys() >= set(groups):
+        raise RequestError(
+            f"group_by takes any of {', '.join(_GROUPS)}, with commas between.", param="group_by"
+        )
+    first_day, last_day = _day(parameters, "from"), _day(parameters, "to")
+    if first_day and last_day and first_day > last_day:
+        raise RequestError("from is later than to.", param="from")
+    return UsageQuery(
+        groups=tuple(dict.fromkeys(_GROUPS[name] for name in groups)),
+        first_day=first_day,
+        last_day=last_day,
+        only={name: parameters[name] for name in _FILTERS if parameters.get(name)},
+    )
+
+
+def _day(parameters: Mapping[str, str], name: str) -> str | None:
+    try:
+        return date.fromisoformat(parameters[name]).isoformat() if parameters.get(name) else None
+    except ValueError:
+        raise RequestError(f"{name} must be a date such as 2030-01-31.", param=name) from None
+
+
+def _as_json(names: list[str], rows: Iterable[list[Any]]) -> bytes:
+    # Row by row, since one long call would hold the interpreter, and with it the event loop.
+    return b"[%b]" % b",".join(msgspec.json.encode(dict(zip(names, row, strict=True))) for row in rows)
+
+
+def _as_csv(names: list[str], rows: Iterable[list[Any]]) -> bytes:
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow(names)
+    for row in rows:
+        writer.writerow([_FORMULA.sub("'", cell) if isinstance(cell, str) else cell for cell in row])
+    return text.getvalue().encode()

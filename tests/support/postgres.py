@@ -1,0 +1,99 @@
+"""A real PostgreSQL on loopback, which a test can freeze, stop and start again."""
+
+import contextlib
+import glob
+import os
+import secrets
+import shutil
+import signal
+import subprocess
+import tempfile
+from pathlib import Path
+
+import psutil
+import psycopg
+
+from tests.support.cluster import free_port, wait_until
+from tests.support.shared import missing
+
+PASSWORD = "secret-pass"
+
+
+class PostgresServer:
+    """Use it as a context manager. It skips the test where PostgreSQL is not installed."""
+
+    def __init__(self):
+        # Debian keeps the server's programs off the PATH.
+        initdb = shutil.which("initdb") or max(glob.glob("/usr/lib/postgresql/*/bin/initdb"), default=None)
+        if initdb is None:
+            missing("PostgreSQL is not installed, so --database postgresql:// was NOT tested")
+        self._programs = Path(initdb).resolve().parent
+        self._user = "nobody" if os.geteuid() == 0 else None  # it does not run as root
+        self.port = free_port()
+
+    def __enter__(self):
+        self._folder = Path(tempfile.mkdtemp(prefix="postgres-"))
+        (self._folder / "password").write_text(PASSWORD)
+        if self._user:
+            shutil.chown(self._folder, self._user)
+        flags = ["--username=warmroute", "--pwfile=password", "--auth=password", "--no-sync", "--no-locale"]
+        assert self._run("initdb", "--encoding=UTF8", *flags, "data").wait() == 0, self._log()
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+        shutil.rmtree(self._folder)
+
+    def url(self, name):
+        return f"postgresql://warmroute:{PASSWORD}@127.0.0.1:{self.port}/{name}"
+
+    def new_database(self):
+        name = f"test_{secrets.token_hex(4)}"
+        with psycopg.connect(self.url("postgres"), autocommit=True) as connection:
+            connection.execute(f"CREATE DATABASE {name}")
+        return self.url(name)
+
+    def start(self):
+        settings = [
+            "listen_addresses=127.0.0.1",
+            f"port={self.port}",
+            "unix_socket_directories=",
+            "fsync=off",
+        ]
+        self._process = self._run("postgres", "-D", "data", *(f"--{setting}" for setting in settings))
+
+        def answers():
+            assert self._process.poll() is None, self._log()
+            with contextlib.suppress(psycopg.OperationalError), psycopg.connect(self.url("postgres")):
+                return True
+
+        wait_until(answers, describe=self._log)
+
+    def stop(self):
+        if self._process.poll() is None:
+            self._signal_all(signal.SIGCONT)
+            self._process.send_signal(signal.SIGINT)
+            self._process.wait(60)
+
+    @contextlib.contextmanager
+    def frozen(self):
+        self._signal_all(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self._signal_all(signal.SIGCONT)
+
+    def _signal_all(self, number):
+        self._process.send_signal(number)
+        for child in psutil.Process(self._process.pid).children():  # each has a session of its own
+            with contextlib.suppress(psutil.NoSuchProcess):
+                child.send_signal(number)
+
+    def _run(self, program, *arguments):
+        with (self._folder / "log").open("ab") as log:
+            command = [self._programs / program, *arguments]
+            return subprocess.Popen(command, cwd=self._folder, user=self._user, stdout=log, stderr=log)
+
+    def _log(self):
+        return (self._folder / "log").read_text()
