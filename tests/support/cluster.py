@@ -189,6 +189,10 @@ class SimWorker(Server):
     def open_requests(self):
         return self.metric("vllm:num_requests_running") + self.metric("vllm:num_requests_waiting")
 
+    def wrong_kv_requests(self):
+        """How many requests ran on KV from a misused hand-over. Their words and logprobs are wrong too."""
+        return self.metric("sim:wrong_kv_requests_total")
+
     def restart(self):
         """A new life on the same port, with an empty cache."""
         self.kill()

@@ -299,3 +299,10 @@ def test_a_hang_up_aborts_the_request(worker):
     wait_until(lambda: worker.metric("vllm:num_requests_running") == 0)
     assert worker.metric("vllm:generation_tokens_total") - generated < 2000
     assert worker.metric("vllm:kv_cache_usage_perc") == 0
+
+
+def test_an_interval_sends_the_first_token_and_the_end_at_once(worker):
+    body = {"prompt": ids(3), "max_tokens": 7, "ignore_eos": True, "return_token_ids": True, "priority": -1}
+    events = worker.post(COMPLETIONS, body | {"stream": True, "stream_interval": 4}).events()
+    assert [len(event["choices"][0]["token_ids"]) for event in events] == [1, 4, 2]
+    assert worker.post(COMPLETIONS, body | {"stream_interval": 0}).status == 400

@@ -1,6 +1,7 @@
 """What only the simulated worker does: filler text, scripted replies and faults."""
 
 import base64
+import contextlib
 import http.client
 import json
 import math
@@ -290,3 +291,70 @@ def test_the_command_takes_vllms_flags_and_stops_cleanly(cluster):
     assert worker.process.terminate() == 0
     assert "ignores --enforce-eager" in worker.process.output()
     assert not list(cluster.folder.glob("warmroute-*"))
+
+
+@pytest.mark.parametrize("interval", [2, 5, 1000])
+def test_an_interval_changes_the_events_but_not_the_reply(worker, interval):
+    calls = [ToolCall("weather", {"city": "Paris"}), ToolCall("time", {"zone": "CET"})]
+    worker.script(Reply(reasoning="Let me see.", text="One moment, please.", tool_calls=calls, repeat=True))
+
+    def joined(choices):
+        deltas = [choice["delta"] for choice in choices]
+        texts = ["".join(delta.get(name) or "" for delta in deltas) for name in ("reasoning", "content")]
+        parts = [
+            (call["index"], call["function"]) for delta in deltas for call in delta.get("tool_calls", [])
+        ]
+        return texts, [
+            "".join(t for at, part in parts if at == index for t in part.values()) for index in (0, 1)
+        ]
+
+    each, fewer = streamed(worker), streamed(worker, stream_interval=interval)
+    assert joined(fewer) == joined(each)
+    assert len(fewer) < len(each)
+
+
+@pytest.mark.parametrize(("swallowed", "whole"), [("stream", "Lost words"), ("always", None)])
+def test_a_swallowed_reply_counts_tokens_and_carries_nothing(worker, swallowed, whole):
+    worker.script(Reply(text="Lost words", swallowed=swallowed, repeat=True))
+    *events, last = worker.post(CHAT, {"messages": HELLO, **STREAM}).events()
+    assert not any(event["choices"][0]["delta"].get("content") for event in events)
+    assert last["usage"]["completion_tokens"] > 1
+    assert message(worker)["content"] == whole
+
+
+def test_a_lower_priority_number_goes_first(cluster):
+    worker = cluster.add_worker(max_running=1, time_scale=1)
+    body = {"prompt": ids(3), "max_tokens": 5000, "ignore_eos": True, "stream": True}
+    with contextlib.ExitStack() as stack:
+        first = stack.enter_context(worker.open("POST", COMPLETIONS, body))
+        first.readline()
+        stack.enter_context(worker.open("POST", COMPLETIONS, body))
+        urgent = stack.enter_context(worker.open("POST", COMPLETIONS, body | {"priority": -1}))
+        wait_until(lambda: worker.metric("vllm:num_requests_waiting") == 2)
+        first.close()
+        urgent.readline()
+        assert worker.metric("vllm:num_requests_waiting") == 1
+
+
+def test_an_adapters_blocks_go_by_its_name_and_path_and_outlive_it(worker):
+    def hit_after_loading(path):
+        adapter = {"lora_name": "blue", "lora_path": path}
+        assert [worker.post("/v1/load_lora_adapter", adapter).status for _ in range(2)] == [200, 400]
+        assert worker.get("/v1/models").json()["data"][1]["root"] == path
+        usage = worker.post(COMPLETIONS, {"model": "blue", "prompt": ids(20)}).json()["usage"]
+        assert [worker.post("/v1/unload_lora_adapter", adapter).status for _ in range(2)] == [200, 404]
+        return usage["prompt_tokens_details"]["cached_tokens"]
+
+    assert [hit_after_loading(path) for path in ("/a", "/a", "/b")] == [0, 16, 0]
+    assert worker.post(COMPLETIONS, {"model": "blue", "prompt": ids(20)}).status == 404
+
+
+def test_rerank_orders_what_score_scores(worker):
+    documents = ["a dog", "the quick fox", "a fox"]
+    ranked = worker.post("/v1/rerank", {"query": "quick fox", "documents": documents, "top_n": 2}).json()
+    scored = worker.post("/score", {"text_1": "quick fox", "text_2": documents}).json()
+    assert [(each["document"]["text"], each["relevance_score"]) for each in ranked["results"]] == [
+        (documents[at], scored["data"][at]["score"]) for at in (1, 2)
+    ]
+    assert ranked["usage"]["prompt_tokens"] == scored["usage"]["prompt_tokens"] > 0
+    assert worker.post("/score", {"text_1": ["a", "b"], "text_2": documents}).status == 400

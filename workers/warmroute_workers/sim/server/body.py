@@ -29,8 +29,24 @@ class StreamOptions(Struct):
     continuous_usage_stats: bool | None = None
 
 
-class _Transfer(Struct):
+class KvSource(Struct):
+    kv_request_id: str | None = None
+    remote_host: str = ""
+    remote_port: int = 0
+
+
+class TransferParams(Struct):
     prompt_token_ids: list[TokenId] | None = None
+    remote_kv_source: KvSource | None = None
+    do_remote_decode: bool | None = None
+    # The rest is a hand-over.
+    do_remote_prefill: bool | None = None
+    remote_block_ids: list[list[int]] = []
+    remote_engine_id: str = ""
+    remote_request_id: str = ""
+    remote_host: str = ""
+    remote_port: int = 0
+    remote_prefill_cached_tokens: int | None = None
 
 
 class Body(Struct, kw_only=True):
@@ -41,14 +57,14 @@ class Body(Struct, kw_only=True):
     prompt: Prompts | None = None
     input: Prompts | None = None
     tokens: list[TokenId] = []
-    kv_transfer_params: _Transfer | None = None
+    kv_transfer_params: TransferParams | None = None
     cache_salt: str | None = None
 
     tools: list[JsonObject] | None = None
     tool_choice: str | JsonObject | None = None
     response_format: JsonObject | None = None
     structured_outputs: JsonObject | None = None
-    documents: list[JsonObject] | None = None
+    documents: Any = None  # a template's, or those to rerank
     chat_template_kwargs: JsonObject | None = None
     reasoning_effort: str | None = None
     add_generation_prompt: bool = True
@@ -78,6 +94,8 @@ class Body(Struct, kw_only=True):
     include_reasoning: bool = True
     encoding_format: str | None = None
     dimensions: Annotated[int, Meta(gt=0, le=16384)] | None = None
+    priority: int = 0
+    stream_interval: Annotated[int, Meta(ge=1)] | None = None
 
 
 def decode(raw: bytes, shape: type[_Shape]) -> _Shape:

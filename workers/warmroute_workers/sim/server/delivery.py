@@ -3,16 +3,21 @@
 import asyncio
 import contextlib
 from array import array
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator
 
 import msgspec
 from aiohttp import web
 
-from warmroute_workers.sim.server.body import VllmError
+from warmroute.request import JsonObject
+from warmroute_workers.sim.engine import EngineRequest
+from warmroute_workers.sim.server.adapters import Adapter
+from warmroute_workers.sim.server.body import TransferParams, VllmError
+from warmroute_workers.sim.server.connector import Connector
 from warmroute_workers.sim.server.planner import Plan
 from warmroute_workers.sim.server.rank import Rank, Sequence
 from warmroute_workers.sim.server.script import Faults
 from warmroute_workers.sim.server.wire import DONE, Wire, event
+from warmroute_workers.sim.server.writer import Writer
 
 _EVENT_STREAM = {"Content-Type": "text/event-stream; charset=utf-8"}
 
@@ -40,6 +45,12 @@ class Delivery(msgspec.Struct, kw_only=True):
     reads_cache: bool
     reports_cached_tokens: bool
     cached_tokens: int | None = None  # known at the end
+    priority: int = 0
+    weights: Adapter | None = None
+    connector: Connector | None = None
+    transfer: TransferParams | None = None
+    writer: Writer | None = None  # garbles a reply that runs on wrong KV
+    hand_over: JsonObject | None = None  # known at the end of a prefill leg
 
     async def stream(self, wire: Wire) -> web.StreamResponse:
         response = web.StreamResponse(headers=_EVENT_STREAM)
@@ -54,6 +65,8 @@ class Delivery(msgspec.Struct, kw_only=True):
                 await response.write_eof(wire.ending(self.cached_tokens))
             except _Died:
                 await response.write_eof(await self._last_words())
+            except VllmError as error:
+                await response.write_eof(event(error.body) + DONE)
         return response
 
     async def wait(self) -> None:
@@ -70,7 +83,7 @@ class Delivery(msgspec.Struct, kw_only=True):
         sent = [0] * len(self.plans)
         lengths = [len(plan.tokens) for plan in self.plans]
         moved = asyncio.Event()
-        with self._running(moved) as sequences:
+        async with self._running(moved) as sequences:
             while sent != lengths:
                 await moved.wait()
                 moved.clear()
@@ -86,8 +99,8 @@ class Delivery(msgspec.Struct, kw_only=True):
         if self.reports_cached_tokens:
             self.cached_tokens = sum(each.cached_tokens for each in sequences[:: self.choice_count])
 
-    @contextlib.contextmanager
-    def _running(self, moved: asyncio.Event) -> Iterator[list[Sequence]]:
+    @contextlib.asynccontextmanager
+    async def _running(self, moved: asyncio.Event) -> AsyncIterator[list[Sequence]]:
         sequences = [
             Sequence(
                 ids=plan.prompt + array("I", [token.id for token in plan.tokens]),
@@ -96,16 +109,28 @@ class Delivery(msgspec.Struct, kw_only=True):
                 salt=self.salt,
                 reads_cache=self.reads_cache,
                 on_progress=moved.set,
+                priority=self.priority,
+                weights=self.weights,
             )
             for plan in self.plans
         ]
-        requests = [self.rank.add(sequence) for sequence in sequences]
-        try:
+        requests = [self.rank.request_for(sequence) for sequence in sequences]
+        host = self.request.get_extra_info("sockname", ("",))[0]
+        async with contextlib.AsyncExitStack() as stack:
+            for plan, request in zip(self.plans, requests, strict=True):
+                if self.connector and self.transfer:
+                    await self.connector.fetch(request, self.transfer, stack)
+                if self.writer and (self.rank.hits_wrong_kv(request) or request.owner.has_wrong_kv):
+                    plan.has_wrong_kv = request.owner.has_wrong_kv = True
+                    plan.tokens = self.writer.garble(plan.tokens)
+                stack.callback(self._end, self.rank.start(request), host)
             yield sequences
-        finally:
-            for request in requests:
-                if request.generated_tokens < request.output_tokens:
-                    self.rank.engine.abort(request)
+
+    def _end(self, request: EngineRequest, host: str) -> None:
+        if request.generated_tokens < request.output_tokens:
+            self.rank.abort(request)
+        elif request.keeps_blocks and self.connector:
+            self.hand_over = self.connector.offer(request, host)
 
     async def _last_words(self) -> bytes:
         if self.faults.death == "silence":

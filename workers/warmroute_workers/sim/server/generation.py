@@ -6,10 +6,12 @@ import random
 from array import array
 
 from aiohttp import web
-from msgspec import Struct
+from msgspec import Struct, field
 
 from warmroute.prompt.renderer import Renderer
+from warmroute_workers.sim.server.adapters import Adapters
 from warmroute_workers.sim.server.body import Body, VllmError, decode
+from warmroute_workers.sim.server.connector import Connector
 from warmroute_workers.sim.server.delivery import Delivery, event_response, json_response
 from warmroute_workers.sim.server.options import SimOptions
 from warmroute_workers.sim.server.planner import Plan, Planner
@@ -28,6 +30,8 @@ class Generation(Struct, kw_only=True):
     control: Control
     planner: Planner
     ranks: list[Rank]
+    connectors: dict[Rank, Connector] = {}
+    adapters: Adapters = field(default_factory=lambda: Adapters("", []))
 
     async def chat(self, request: web.Request) -> web.StreamResponse:
         return await self._generate(request, chat=True)
@@ -39,20 +43,29 @@ class Generation(Struct, kw_only=True):
         body = await self._accept(request)
         renderer = self.renderer
         prompts = [chat_ids(renderer, body)] if body.messages else plain_ids(renderer, body, body.input)
-        self.planner.check_length(max(map(len, prompts)) + 1)
-        plans = [Plan(prompt, [Token(0, Kind.END)], "stop") for prompt in prompts]
-        await self._delivery(request, body, plans).wait()
+        count = await self._pool(request, body, prompts)
         data = [
             {"index": index, "object": "embedding", "embedding": _embedding(prompt, body)}
             for index, prompt in enumerate(prompts)
         ]
-        count = sum(map(len, prompts))
         usage = {"prompt_tokens": count, "total_tokens": count, "completion_tokens": 0}
         return json_response({"object": "list", "model": self._model(body), "data": data, "usage": usage})
+
+    async def pool_texts(self, request: web.Request, texts: list[str]) -> tuple[str, int]:
+        """Runs texts that generate nothing. Returns the model's name and their tokens."""
+        body = await self._accept(request)
+        return self._model(body), await self._pool(request, body, plain_ids(self.renderer, body, [*texts]))
 
     def check_model(self, body: Body) -> None:
         if body.model and body.model != self._model(body):
             raise VllmError(f"The model `{body.model}` does not exist.", 404, param="model")
+
+    async def _pool(self, request: web.Request, body: Body, prompts: "list[array[int]]") -> int:
+        self.check_model(body)
+        self.planner.check_length(max(map(len, prompts)) + 1)
+        plans = [Plan(prompt, [Token(0, Kind.END)], "stop") for prompt in prompts]
+        await self._delivery(request, body, plans).wait()
+        return sum(map(len, prompts))
 
     async def _generate(self, request: web.Request, *, chat: bool) -> web.StreamResponse:
         body = await self._accept(request)
@@ -60,6 +73,7 @@ class Generation(Struct, kw_only=True):
         if faults.only_done and body.stream:
             return event_response(DONE)
         try:
+            self.check_model(body)
             if chat:
                 prompts = [chat_ids(self.renderer, body, ignore_ids=faults.ignore_ids)]
             else:
@@ -67,6 +81,8 @@ class Generation(Struct, kw_only=True):
             plans = self.planner.plan(body, prompts, chat=chat)
             delivery = self._delivery(request, body, plans)
         except VllmError as error:
+            if body.kv_transfer_params and (connector := self.connectors.get(self.ranks[0])):
+                await connector.decline(body.kv_transfer_params)
             if error.in_engine and body.stream:
                 return event_response(event(error.body) + DONE)
             raise
@@ -77,32 +93,37 @@ class Generation(Struct, kw_only=True):
         if body.stream:
             return await delivery.stream(wire)
         await delivery.wait()
-        return json_response(wire.whole(delivery.cached_tokens))
+        return json_response(wire.whole(delivery.cached_tokens) | {"kv_transfer_params": delivery.hand_over})
 
     async def _accept(self, request: web.Request) -> Body:
         raw = await request.read()
         self.control.record(request.path, request.headers, raw)
         if status := self.control.faults.status:
             raise VllmError("This failure is simulated.", status)
-        body = decode(raw, Body)
-        self.check_model(body)
-        return body
+        return decode(raw, Body)
 
     def _model(self, body: Body) -> str:
-        return body.model if body.model in self.options.adapters else self.renderer.settings.served_name
+        return body.model if body.model in self.adapters.loaded else self.renderer.settings.served_name
 
     def _delivery(self, request: web.Request, body: Body, plans: list[Plan]) -> Delivery:
         scores_prompt = body.prompt_logprobs is not None or bool(body.echo and body.messages)
+        rank = self._rank(request.headers.get("X-data-parallel-rank"))
+        weights = self.adapters.loaded.get(body.model or "")
         return Delivery(
             request=request,
-            rank=self._rank(request.headers.get("X-data-parallel-rank")),
+            rank=rank,
             faults=self.control.faults,
             plans=plans,
             choice_count=body.n or 1,
-            adapter=body.model if body.model in self.options.adapters else None,
+            adapter=body.model if weights else None,
             salt=body.cache_salt,
             reads_cache=not scores_prompt,
             reports_cached_tokens=self.options.reports_cached_tokens,
+            priority=_priority(request, body),
+            weights=weights,
+            connector=self.connectors.get(rank),
+            transfer=body.kv_transfer_params,
+            writer=self.planner.writer,
         )
 
     def _rank(self, header: str | None) -> Rank:
@@ -112,6 +133,13 @@ class Generation(Struct, kw_only=True):
             message = f"data_parallel_rank {header} is out of range [0, {len(self.ranks)})."
             raise VllmError(message, in_engine=True)
         return self.ranks[int(header)]
+
+
+def _priority(request: web.Request, body: Body) -> int:
+    try:
+        return int(request.headers["X-Vllm-Priority"])
+    except (KeyError, ValueError):
+        return body.priority
 
 
 def _embedding(prompt: "array[int]", body: Body) -> list[float] | str:

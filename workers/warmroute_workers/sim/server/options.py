@@ -1,6 +1,6 @@
 """What kind of vLLM the simulated worker stands for."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta, Struct
@@ -29,6 +29,14 @@ class SimOptions(Struct, kw_only=True, forbid_unknown_fields=True):
     events_port: int | None = None
     lists_event_sources: bool = True
     replay_batches: _Count = 10_000
+    priority_policy: bool = True
+    cpu_tier_bytes: _Count | None = None  # None: no tier, or with `peer_pull` one of twice the cache
+    kv_token_bytes: _Count | None = None  # None: by the model's configuration
+    peer_pull: bool = False
+    role: Literal["both", "prefill", "decode"] | None = None
+    hand_over_lease_s: float = 30.0
+    peer_timeout_s: float = 10.0  # not scaled by `time_scale`
+    recomputes_failed_loads: bool = True  # as `warmroute worker` sets vLLM up; by default it answers 500
 
 
 _NUMBERS = {
@@ -59,6 +67,8 @@ def with_flags(options: SimOptions, flags: VllmFlags) -> tuple[SimOptions, list[
             changes[_SWITCHES[name]] = False
         elif name == "--lora-modules":
             changes["adapters"] = [module.partition("=")[0] for module in flags.values(name)]
+        elif name == "--scheduling-policy":
+            changes["priority_policy"] = flags.text(name) == "priority"
         elif name == "--api-key":
             changes["api_key"] = flags.text(name)
         else:

@@ -21,6 +21,8 @@ class Plan(Struct):
     tokens: list[Token]
     finish_reason: str
     stop_reason: int | str | None = None
+    is_swallowed: bool = False
+    has_wrong_kv: bool = False
 
 
 class Planner(Struct, kw_only=True):
@@ -42,6 +44,8 @@ class Planner(Struct, kw_only=True):
             for choice in range(body.n or 1):
                 tokens = self._tokens(body, prompt, reply, choice, chat, limit)
                 plans.append(_stopped(body, prompt, list(itertools.islice(tokens, limit))))
+                if reply and reply.swallowed and chat:
+                    plans[-1].is_swallowed = bool(body.stream) or reply.swallowed == "always"
         return plans
 
     def check_length(self, prompt_tokens: int) -> None:

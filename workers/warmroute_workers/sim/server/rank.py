@@ -2,14 +2,15 @@
 
 import asyncio
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 
 import xxhash
 from msgspec import Struct
 
 from warmroute.request import JsonObject
-from warmroute_workers.sim.block_pool import CacheEvent, Removed, Stored
-from warmroute_workers.sim.engine import Engine, EngineRequest, Step
+from warmroute_workers.sim.block_pool import CacheEvent, Removed, Stored, TierRemoved, TierStored
+from warmroute_workers.sim.engine import Engine, EngineRequest, Load, Step
+from warmroute_workers.sim.server.adapters import Adapter
 from warmroute_workers.sim.server.publisher import Publisher
 from warmroute_workers.sim.server.script import Faults
 
@@ -29,6 +30,26 @@ class Sequence(Struct, kw_only=True):
     on_progress: Callable[[], None]
     ready_tokens: int = 0  # output whose step has ended
     cached_tokens: int = 0
+    priority: int = 0
+    weights: Adapter | None = None
+    prefill_cached_tokens: int | None = None  # a decode leg reports this in place of its own hit
+    has_wrong_kv: bool = False
+    on_loaded: Callable[[], Awaitable[None]] | None = None
+
+
+class Moves(Struct):
+    """What a rank's connectors have done so far."""
+
+    host_hit_tokens: int = 0
+    peer_hit_tokens: int = 0
+    stored_tokens: int = 0
+    loaded_tokens: int = 0
+    pulled_tokens: int = 0
+    hand_overs: int = 0
+    handed_over_tokens: int = 0
+    failed_hand_overs: int = 0
+    expired_leases: int = 0
+    wrong_kv_requests: int = 0
 
 
 class Rank:
@@ -38,23 +59,60 @@ class Rank:
         self.engine = engine
         self.publisher = publisher
         self.prompt_tokens = self.cached_tokens = self.output_tokens = 0
+        self.moves = Moves()
+        self.fetching = 0  # requests that wait for a peer, outside the engine
+        self.wrong_blocks: set[int] = set()
+        self._loading: set[asyncio.Task[None]] = set()
         self._time_scale = time_scale
         self._faults = faults
         self._has_work = asyncio.Event()
         self._task = asyncio.create_task(self._run())
 
+    @property
+    def deferred_count(self) -> int:
+        return self.fetching + self.engine.loading_count
+
     def add(self, sequence: Sequence) -> EngineRequest:
+        return self.start(self.request_for(sequence))
+
+    def request_for(self, sequence: Sequence) -> EngineRequest:
         hashes = _block_hashes(sequence, self.engine.block_tokens)
         output_tokens = len(sequence.ids) - sequence.prompt_tokens
-        request = EngineRequest(
-            sequence.prompt_tokens, output_tokens, hashes, sequence, reads_cache=sequence.reads_cache
-        )
+        request = EngineRequest(sequence.prompt_tokens, output_tokens, hashes, sequence, sequence.reads_cache)
+        request.priority = sequence.priority
+        return request
+
+    def start(self, request: EngineRequest) -> EngineRequest:
         self.engine.add(request)
         self._has_work.set()
         return request
 
+    def abort(self, request: EngineRequest) -> None:
+        self.engine.abort(request)
+        self._has_work.set()
+
+    def release(self, request: EngineRequest) -> None:
+        self.engine.release(request)
+        self._has_work.set()
+
+    def hits_wrong_kv(self, request: EngineRequest) -> bool:
+        """Wrong blocks beyond the hit are computed afresh, unless they are being handed over."""
+        if not self.wrong_blocks or not request.reads_cache:
+            return False
+        hit = self.engine.local_blocks(request)
+        if not request.owner.has_wrong_kv and self.wrong_blocks.isdisjoint(request.block_hashes[:hit]):
+            self.wrong_blocks.difference_update(request.block_hashes[hit:])
+            return False
+        self.wrong_blocks.update(request.block_hashes[hit:])
+        return True
+
+    async def until_thawed(self) -> None:
+        while self._faults.hang:
+            await asyncio.sleep(_HANG_POLL_S)
+
     def close(self) -> None:
-        self._task.cancel()
+        for task in self._task, *self._loading:
+            task.cancel()
         if self.publisher:
             self.publisher.close()
 
@@ -66,11 +124,21 @@ class Rank:
                 step = self.engine.step(self._step_count(behind_s=clock() - due))
                 due = max(due, clock() - _LONGEST_CATCH_UP_S) + step.duration_s * self._time_scale
                 await asyncio.sleep(max(due - clock(), 0))
-                while self._faults.hang:
-                    await asyncio.sleep(_HANG_POLL_S)
+                if self._faults.hang:
+                    await self.until_thawed()
                     due = clock()
                 self._announce(step)
+                if step.load:
+                    self._loading.add(task := asyncio.create_task(self._load(step.load)))
+                    task.add_done_callback(self._loading.discard)
             self._has_work.clear()
+
+    async def _load(self, load: Load) -> None:
+        await asyncio.sleep(load.duration_s * self._time_scale)
+        self.engine.finish_load(load)
+        self._has_work.set()
+        if on_loaded := load.request.owner.on_loaded:
+            await on_loaded()
 
     def _step_count(self, behind_s: float) -> int:
         """Steps that are overdue go out together, so a busy process writes less often instead of lagging."""
@@ -80,13 +148,10 @@ class Rank:
         return max(most, 1)
 
     def _announce(self, step: Step) -> None:
-        if step.events and self.publisher:
-            events = [each for event in step.events for each in _as_vllm(event, self.engine.block_tokens)]
-            self.publisher.publish(events, drop=self._faults.drop_events, garble=self._faults.garble_events)
+        if step.events:
+            self._publish(step.events)
         for request in step.started:
-            request.owner.cached_tokens = request.cached_tokens or 0
-            self.prompt_tokens += request.prompt_tokens
-            self.cached_tokens += request.owner.cached_tokens
+            self._count(request)
         for request in (*self.engine.running, *step.finished):
             sequence: Sequence = request.owner
             if request.generated_tokens > sequence.ready_tokens:
@@ -94,11 +159,39 @@ class Rank:
                 sequence.ready_tokens = request.generated_tokens
                 sequence.on_progress()
 
+    def _publish(self, events: list[CacheEvent]) -> None:
+        size, faults = self.engine.block_tokens, self._faults
+        for event in events:
+            if isinstance(event, TierStored) and event.request.generated_tokens:  # else it came from a peer
+                self.moves.stored_tokens += size * len(event.hashes)
+        if self.publisher:
+            batch = [each for event in events for each in _as_vllm(event, size)]
+            self.publisher.publish(batch, drop=faults.drop_events, garble=faults.garble_events)
+
+    def _count(self, request: EngineRequest) -> None:
+        sequence: Sequence = request.owner
+        moves, own_hit, loaded = self.moves, request.cached_tokens or 0, request.loaded_tokens
+        reported = sequence.prefill_cached_tokens
+        sequence.cached_tokens = own_hit if reported is None else reported
+        self.prompt_tokens += request.prompt_tokens
+        self.cached_tokens += own_hit + loaded * request.handed_over
+        from_peer = loaded if request.handed_over else min(request.pulled_tokens, loaded)
+        moves.peer_hit_tokens += from_peer
+        moves.host_hit_tokens += loaded - from_peer
+        moves.pulled_tokens += request.pulled_tokens
+        moves.wrong_kv_requests += sequence.has_wrong_kv
+        if request.handed_over:
+            moves.hand_overs += 1
+            moves.handed_over_tokens += loaded
+        else:
+            moves.loaded_tokens += loaded
+
 
 def _block_hashes(sequence: Sequence, block_tokens: int) -> list[int]:
     """Deliberately not the router's keys, which must treat a worker's hashes as opaque."""
     data, size = sequence.ids.tobytes(), block_tokens * sequence.ids.itemsize
-    previous = xxhash.xxh64_intdigest(repr((sequence.adapter, sequence.salt)).encode())
+    path = sequence.weights and sequence.weights.path
+    previous = xxhash.xxh64_intdigest(ascii((sequence.adapter, path, sequence.salt)).encode())
     return [
         previous := xxhash.xxh64_intdigest(data[start : start + size], previous)
         for start in range(0, len(data) - size + 1, size)
@@ -111,6 +204,16 @@ def _as_vllm(event: CacheEvent, block_tokens: int) -> Iterator[JsonObject]:
     elif isinstance(event, Removed):
         for block_hash in event.hashes:
             yield {"type": "BlockRemoved", "block_hashes": [block_hash], "medium": "GPU", "group_idx": 0}
+    elif isinstance(event, TierStored):
+        # One event for each block, in no useful order, and without the keys that hold a salt.
+        for at in reversed(range(len(event.hashes))):
+            one = _stored(
+                Stored(event.request, event.first_block + at, event.hashes[at : at + 1]), block_tokens
+            )
+            del one["extra_keys"]
+            yield one | {"medium": "CPU"}
+    elif isinstance(event, TierRemoved):
+        yield {"type": "BlockRemoved", "block_hashes": event.hashes, "medium": "CPU", "group_idx": 0}
     else:
         yield {"type": "AllBlocksCleared"}
 
@@ -127,7 +230,7 @@ def _stored(event: Stored, block_tokens: int) -> JsonObject:
         "parent_block_hash": event.request.block_hashes[first - 1] if first else None,
         "token_ids": sequence.ids[first * block_tokens : end * block_tokens].tolist(),
         "block_size": block_tokens,
-        "lora_id": 1 if sequence.adapter else None,
+        "lora_id": sequence.weights.number if sequence.weights else None,
         "medium": "GPU",
         "lora_name": sequence.adapter,
         "extra_keys": extra_keys,

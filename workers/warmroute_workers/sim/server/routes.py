@@ -6,11 +6,13 @@ import time
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from warmroute.request import JsonObject
 from warmroute_workers.sim.server.body import Body, VllmError, decode
 from warmroute_workers.sim.server.delivery import json_response
 from warmroute_workers.sim.server.generation import Generation
 from warmroute_workers.sim.server.metrics import Metrics
 from warmroute_workers.sim.server.prompts import chat_ids, plain_ids
+from warmroute_workers.sim.server.scoring import Scoring
 from warmroute_workers.sim.server.script import Faults, Reply
 from warmroute_workers.vllm import addon
 
@@ -23,16 +25,27 @@ class Routes:
         self._generation = generation
         self._renderer, self._options = generation.renderer, generation.options
         self._control, self._ranks = generation.control, generation.ranks
-        self._metrics = Metrics(self._ranks, self._renderer.settings.served_name)
-        self._info = addon.describe(
-            self._renderer.render_version, "sim", self._options.tool_parser, self._options.reasoning_parser
+        self._metrics = Metrics(self._ranks, self._renderer.settings.served_name, self._options)
+        self._info = (
+            addon.describe(
+                self._renderer.render_version,
+                "sim",
+                self._options.tool_parser,
+                self._options.reasoning_parser,
+            )
+            | self._abilities()
         )
 
     def application(self) -> web.Application:
+        scoring = Scoring(self._generation)
         routes = [
             web.post("/v1/chat/completions", self._generation.chat),
             web.post("/v1/completions", self._generation.completions),
             web.post("/v1/embeddings", self._generation.embeddings),
+            *(web.post(f"{version}/rerank", scoring.rerank) for version in ("", "/v1", "/v2")),
+            *(web.post(f"{version}/score", scoring.score) for version in ("", "/v1")),
+            web.post("/v1/load_lora_adapter", self._generation.adapters.load),
+            web.post("/v1/unload_lora_adapter", self._generation.adapters.unload),
             web.get("/v1/models", self._models),
             web.post("/tokenize", self._tokenize),
             web.post("/detokenize", self._detokenize),
@@ -55,6 +68,18 @@ class Routes:
         application.add_routes(routes)
         return application
 
+    def _abilities(self) -> JsonObject:
+        options, connector = self._options, self._generation.connectors.get(self._ranks[0])
+        return {
+            "max_sequences": self._ranks[0].engine.max_running,
+            "priority_policy": options.priority_policy,
+            "role": options.role,
+            "hand_over_lease_s": options.hand_over_lease_s if options.role else None,
+            "cpu_tier_bytes": options.cpu_tier_bytes,
+            "peer_pull": {"host": None, "port": connector.port} if connector and options.peer_pull else None,
+            "packed_ids": False,
+        }
+
     @web.middleware
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         ours = self._renderer.render_version
@@ -62,7 +87,7 @@ class Routes:
             response = json_response(addon.conflict(ours, ascii(theirs)[1:-1]), 409)
             response.headers[addon.VERSION_HEADER] = ours
             return response
-        if self._options.api_key and request.path.startswith(("/v1", "/sim")):
+        if self._options.api_key and request.path.startswith(("/v1", "/v2", "/sim")):
             given = request.headers.get("Authorization", "").encode(errors="replace")
             if not hmac.compare_digest(given, f"Bearer {self._options.api_key}".encode()):
                 return json_response({"error": "Unauthorized"}, 401)
@@ -78,8 +103,10 @@ class Routes:
         common = {"object": "model", "created": int(time.time()), "owned_by": "vllm", "permission": []}
         base = {"id": settings.served_name, "root": settings.model, "parent": None}
         models = [common | base | {"max_model_len": self._generation.planner.context_tokens}]
-        for name in self._options.adapters:
-            models.append(common | {"id": name, "root": name, "parent": base["id"], "max_model_len": None})
+        for name, adapter in self._generation.adapters.loaded.items():
+            models.append(
+                common | {"id": name, "root": adapter.path, "parent": base["id"], "max_model_len": None}
+            )
         return json_response({"object": "list", "data": models})
 
     async def _tokenize(self, request: web.Request) -> web.Response:
@@ -105,7 +132,8 @@ class Routes:
         return web.Response(body=self._metrics.page(), headers={"Content-Type": "text/plain; version=0.0.4"})
 
     async def _reset_cache(self, request: web.Request) -> web.Response:
-        outcomes = [rank.engine.reset_cache() for rank in self._ranks]
+        with_tier = request.query.get("reset_external", "").lower() in ("true", "1")
+        outcomes = [rank.engine.reset_cache(with_tier=with_tier) for rank in self._ranks]
         return json_response({"success": all(outcomes)})
 
     async def _put_replies(self, request: web.Request) -> web.Response:

@@ -23,6 +23,8 @@ class Reply(Struct, kw_only=True, forbid_unknown_fields=True):
     cut: bool = False  # stop halfway through the last part, as if max_tokens had been reached
     when: str = ""  # only for a prompt that holds this text
     repeat: bool = False  # not used up
+    # As a parser can: the tokens are counted, and chat carries nothing of them when streamed, or ever.
+    swallowed: Literal["stream", "always"] | None = None
 
 
 class Faults(Struct, kw_only=True, forbid_unknown_fields=True):

@@ -14,6 +14,7 @@ from warmroute_workers.sim.server.writer import Kind, Token, Writer
 DONE = b"data: [DONE]\n\n"
 FINGERPRINT = "warmroute-simulated"
 _LOGPROB = -0.25
+_WRONG_KV_LOGPROB = -2.5
 
 
 def event(payload: object) -> bytes:
@@ -28,6 +29,7 @@ class Wire:
     ) -> None:
         self._body, self._plans, self._writer, self._chat = body, plans, writer, chat
         self._call_counts = [0] * len(plans)
+        self._sent_counts = [0] * len(plans)
         self._prompt_tokens = sum(len(plan.prompt) for plan in plans[:: body.n or 1])
         self._wants_logprobs = bool(body.logprobs) if chat else body.logprobs is not None
         self._head = {
@@ -38,28 +40,32 @@ class Wire:
         }
 
     def events(self, index: int, start: int, end: int) -> list[bytes]:
-        """The events for one choice's tokens from `start` to `end`."""
+        """The events for one choice's tokens from `start` to `end`. An interval may hold the last back."""
         plan, body = self._plans[index], self._body
         events = self._chat_opening(index) if self._chat and start == 0 else []
-        for position in range(start, end):
-            token, last = plan.tokens[position], position == len(plan.tokens) - 1
+        while (position := self._sent_counts[index]) < end:
+            stop = min(position + (body.stream_interval or 1) if position else 1, len(plan.tokens))
+            if stop > end:
+                break
+            self._sent_counts[index] = stop
+            tokens, last = plan.tokens[position:stop], stop == len(plan.tokens)
             choice: JsonObject = {"index": index}
             if not self._chat:
-                choice["text"] = (self._echo(plan) if position == 0 else "") + token.text
+                choice["text"] = (self._echo(plan) if position == 0 else "") + "".join(
+                    [t.text for t in tokens]
+                )
                 choice["stop_reason"] = None
                 choice["prompt_token_ids"] = self._prompt_ids(plan) if position == 0 else None
-            elif (delta := self._delta(index, token)) or last or body.return_token_ids:
+            elif (delta := self._deltas(index, tokens)) or last or body.return_token_ids:
                 choice["delta"] = delta
             else:
                 continue
-            choice["logprobs"] = self._logprobs([token])
+            choice["logprobs"] = self._logprobs(plan, tokens)
             choice["finish_reason"] = plan.finish_reason if last else None
             if last:
                 choice["stop_reason"] = plan.stop_reason
-            choice["token_ids"] = [token.id] if body.return_token_ids else None
-            events.append(
-                event({**self._head, "choices": [choice], **self._running_usage(plan, position + 1)})
-            )
+            choice["token_ids"] = [token.id for token in tokens] if body.return_token_ids else None
+            events.append(event({**self._head, "choices": [choice], **self._running_usage(plan, stop)}))
         return events
 
     def ending(self, cached_tokens: int | None) -> bytes:
@@ -86,6 +92,22 @@ class Wire:
         ]
         return [event({**self._head, "choices": [choice], **rest}) for choice in choices]
 
+    def _deltas(self, index: int, tokens: Sequence[Token]) -> JsonObject:
+        if self._plans[index].is_swallowed:
+            return {}
+        merged = self._delta(index, tokens[0])
+        for token in tokens[1:]:
+            delta = self._delta(index, token)
+            for call in delta.pop("tool_calls", ()):
+                calls = merged.setdefault("tool_calls", [])
+                if calls and calls[-1]["index"] == call["index"]:
+                    function = calls[-1]["function"]
+                    function["arguments"] = function.get("arguments", "") + call["function"]["arguments"]
+                else:
+                    calls.append(call)
+            merged |= {name: (merged.get(name) or "") + text for name, text in delta.items() if text}
+        return merged
+
     def _delta(self, index: int, token: Token) -> JsonObject:
         if token.kind is Kind.END:
             return {} if self._call_counts[index] else {"content": ""}
@@ -102,7 +124,7 @@ class Wire:
     def _whole_choice(self, index: int, plan: Plan) -> JsonObject:
         choice = {
             "index": index,
-            "logprobs": self._logprobs(plan.tokens),
+            "logprobs": self._logprobs(plan, plan.tokens),
             "finish_reason": plan.finish_reason,
             "stop_reason": plan.stop_reason,
             "token_ids": [token.id for token in plan.tokens] if self._body.return_token_ids else None,
@@ -113,6 +135,8 @@ class Wire:
         return choice | {"text": text} | self._about_prompt(plan)
 
     def _message(self, plan: Plan) -> JsonObject:
+        if plan.is_swallowed:
+            return {"role": "assistant", "content": None, "refusal": None, "reasoning": None}
         calls: list[JsonObject] = []
         for token in plan.tokens:
             if token.kind is Kind.CALL:
@@ -145,12 +169,13 @@ class Wire:
             ]
         return {"prompt_token_ids": self._prompt_ids(plan), "prompt_logprobs": scores and [None, *scores]}
 
-    def _logprobs(self, tokens: Sequence[Token]) -> JsonObject | None:
+    def _logprobs(self, plan: Plan, tokens: Sequence[Token]) -> JsonObject | None:
         if not self._wants_logprobs:
             return None
         texts = [token.text for token in tokens]
+        logprob = _WRONG_KV_LOGPROB if plan.has_wrong_kv else _LOGPROB
         if self._chat:
-            scores = [{"token": text, "logprob": _LOGPROB, "bytes": list(text.encode())} for text in texts]
+            scores = [{"token": text, "logprob": logprob, "bytes": list(text.encode())} for text in texts]
             tops = self._body.top_logprobs or 0
             return {"content": [score | {"top_logprobs": [score] * tops} for score in scores]}
         offsets = [0]
@@ -158,9 +183,9 @@ class Wire:
             offsets.append(offsets[-1] + len(text))
         return {
             "text_offset": offsets,
-            "token_logprobs": [_LOGPROB] * len(texts),
+            "token_logprobs": [logprob] * len(texts),
             "tokens": texts,
-            "top_logprobs": [{text: _LOGPROB} for text in texts],
+            "top_logprobs": [{text: logprob} for text in texts],
         }
 
     def _running_usage(self, plan: Plan, output_tokens: int) -> JsonObject:

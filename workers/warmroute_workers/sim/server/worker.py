@@ -3,12 +3,15 @@
 import contextlib
 from collections.abc import AsyncIterator
 
+import msgspec
 from aiohttp import web
 
 from warmroute.errors import SetupError
 from warmroute.prompt.renderer import Renderer
 from warmroute_workers.network import http_url, private_folder
 from warmroute_workers.sim.engine import Engine
+from warmroute_workers.sim.server.adapters import Adapters
+from warmroute_workers.sim.server.connector import Connector
 from warmroute_workers.sim.server.generation import Generation
 from warmroute_workers.sim.server.options import SimOptions
 from warmroute_workers.sim.server.planner import Planner
@@ -17,10 +20,12 @@ from warmroute_workers.sim.server.publisher import Publisher
 from warmroute_workers.sim.server.rank import Rank
 from warmroute_workers.sim.server.routes import Routes
 from warmroute_workers.sim.server.script import Control
+from warmroute_workers.sim.server.side_channel import listen
 from warmroute_workers.sim.server.writer import Writer
 
 _CACHE_TOKENS = 448_000  # about what an 8B model leaves of an H100
 _UNSTATED_CONTEXT_TOKENS = 131_072
+_UNSTATED_KV_TOKEN_BYTES = 16_384
 _KEEP_ALIVE_S = 5.0  # as in vLLM
 
 
@@ -32,6 +37,12 @@ async def serving(
     async with contextlib.AsyncExitStack() as stack:
         control = Control()
         block_count, context_tokens = _sizes(renderer, options)
+        token_bytes = options.kv_token_bytes or _kv_token_bytes(renderer)
+        block_bytes = token_bytes * options.block_tokens
+        tier_bytes = options.cpu_tier_bytes or (2 * block_count * block_bytes if options.peer_pull else None)
+        if tier_bytes and tier_bytes < block_bytes:
+            raise SetupError(f"a CPU tier of {tier_bytes} bytes cannot hold one block of {block_bytes}")
+        options = msgspec.structs.replace(options, kv_token_bytes=token_bytes, cpu_tier_bytes=tier_bytes)
         planner = Planner(
             writer=Writer(renderer, parses_reasoning=bool(options.reasoning_parser)),
             control=control,
@@ -47,13 +58,28 @@ async def serving(
                 block_count=block_count,
                 max_step_tokens=options.max_step_tokens,
                 max_running=options.max_running,
+                priority_policy=options.priority_policy,
+                tier_blocks=(tier_bytes or 0) // block_bytes,
             )
             publisher = _publisher(options, number, host, f"ipc://{folder}") if options.events else None
             ranks.append(Rank(engine, publisher, options.time_scale, control.faults))
             stack.callback(ranks[-1].close)
         generation = Generation(
-            renderer=renderer, options=options, control=control, planner=planner, ranks=ranks
+            renderer=renderer,
+            options=options,
+            control=control,
+            planner=planner,
+            ranks=ranks,
+            adapters=Adapters(renderer.settings.served_name, options.adapters),
         )
+        if options.peer_pull or options.role:
+            connectors = [
+                Connector(rank, options, control.faults, renderer.settings.served_name) for rank in ranks
+            ]
+            first_port = await listen(stack, host, [connector.respond for connector in connectors])
+            for number, connector in enumerate(connectors):
+                connector.port = first_port + number
+            generation.connectors = dict(zip(ranks, connectors, strict=True))
         yield await _listen(stack, Routes(generation).application(), host, port)
 
 
@@ -65,6 +91,19 @@ def _sizes(renderer: Renderer, options: SimOptions) -> tuple[int, int]:
     if options.context_tokens and context_tokens > cache_tokens:
         raise SetupError(f"--max-model-len is {context_tokens}, but the cache holds {cache_tokens} tokens")
     return block_count, min(context_tokens, cache_tokens)
+
+
+def _kv_token_bytes(renderer: Renderer) -> int:
+    """Keys and values of every layer, in 16 bits."""
+    config = renderer.checkpoint.config
+    try:
+        heads = config["num_attention_heads"]
+        width = (config.get("head_dim") or config["hidden_size"] // heads) * (
+            config.get("num_key_value_heads") or heads
+        )
+        return int(4 * config["num_hidden_layers"] * width)
+    except KeyError:
+        return _UNSTATED_KV_TOKEN_BYTES
 
 
 def _publisher(options: SimOptions, rank: int, host: str, folder: str) -> Publisher:

@@ -33,6 +33,9 @@ class Kind(enum.Enum):
     END = "end"  # the end-of-sequence token
 
 
+_SPOKEN = (Kind.CONTENT, Kind.REASONING, Kind.ARGUMENTS)
+
+
 class Token(msgspec.Struct, frozen=True, gc=False):
     id: int
     kind: Kind
@@ -103,6 +106,15 @@ class Writer:
         ids = array("I", [token.id for token in tokens])
         said = next((count for count in range(len(ids), 0, -1) if prompt[-count:] == ids[:count]), 0)
         return tokens[said:] if reply.cut and tokens[said:] else [*tokens[said:], self._end]
+
+    def garble(self, tokens: Sequence[Token]) -> list[Token]:
+        """What comes of wrong KV: another word in the place of each."""
+        words = self._words
+        others = [words[-1] if token.id == words[0].id else words[0] for token in tokens]
+        return [
+            Token(other.id, token.kind, other.text) if token.kind in _SPOKEN else token
+            for token, other in zip(tokens, others, strict=True)
+        ]
 
     def text(self, ids: Sequence[int]) -> str:
         # A prompt with media holds ids that stand for it, beyond the vocabulary.
