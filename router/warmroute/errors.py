@@ -62,10 +62,11 @@ class RequestError(Exception):
 class ContextOverflowError(RequestError):
     """The prompt leaves no room for a reply. Clients compact on their own wording of this."""
 
-    def __init__(self, prompt_tokens: int, context_tokens: int) -> None:
+    def __init__(self, prompt_tokens: int, context_tokens: int, at_least: bool = False) -> None:
         super().__init__(
             f"This model's maximum context length is {context_tokens} tokens. "
-            f"However, your prompt has {prompt_tokens} tokens, which leaves no room for a reply.",
+            f"However, your prompt has {'at least ' * at_least}{prompt_tokens} tokens, "
+            "which leaves no room for a reply.",
             Fault.CONTEXT_OVERFLOW,
         )
         self.prompt_tokens = prompt_tokens

@@ -162,6 +162,9 @@ class ServerSettings(Struct, kw_only=True, forbid_unknown_fields=True):
     ] = 16384
     max_body_mib: Annotated[Count, _doc("The largest request body, after decompression.")] = 64
     max_pending_mib: Annotated[Count, _doc("The bodies of all open requests, together.")] = 2048
+    conversation_cache_mib: Annotated[
+        int, Meta(ge=0), _doc("Memory for recent conversations, so that a turn costs only what is new.")
+    ] = 256
     response_ttl_s: Annotated[Seconds, _doc("How long a stored response is kept.")] = 3600.0
     response_store_mib: Annotated[Count, _doc("Room for stored responses.")] = 256
     log_level: Annotated[Literal["debug", "info", "warning", "error"], _doc("The least level logged.")] = (

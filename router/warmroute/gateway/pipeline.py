@@ -15,7 +15,7 @@ from warmroute.gateway.http.context import RequestContext
 from warmroute.gateway.http.streaming import send_whole
 from warmroute.gateway.inference.delivery import Delivery, OpenStream
 from warmroute.gateway.inference.generation import Generation, run_together
-from warmroute.gateway.inference.prepared import PreparedRequest, prepare_request
+from warmroute.gateway.inference.prepared import PreparedRequest, prepare_for
 from warmroute.gateway.state import Gateway
 from warmroute.gateway.storing import store_reply
 from warmroute.reply import Usage
@@ -102,16 +102,20 @@ def _prepare(
 ) -> tuple[_Call, PreparedRequest]:
     """It awaits nothing, so that a big request can run in a thread."""
     call = parse()
-    order = render(gateway, visit, call.request)
+    order = render(gateway, visit, call.request, must_fit=True)
     order.check_fit()
     order.hash_blocks()
     return call, order
 
 
-def render(gateway: Gateway, visit: RequestContext, request: Request) -> PreparedRequest:
+def render(
+    gateway: Gateway, visit: RequestContext, request: Request, *, must_fit: bool = False
+) -> PreparedRequest:
     started_s = visit.now_s()
     request.repairs += visit.body_repairs
-    order = prepare_request(request, visit.tenant, gateway.catalog)
+    order = prepare_for(
+        *gateway.catalog.find(request.model, visit.tenant), request, visit.tenant, must_fit=must_fit
+    )
     pool, prompt = order.pool, order.prompts[0]
     visit.note_model(pool.name, order.adapter, prompt.mode, request.repairs + prompt.repairs)
     visit.note_rendering(pool.renderer.render_version, order.billed_tokens, visit.now_s() - started_s)

@@ -37,6 +37,7 @@ class RequestContext:
         self.started_s = self.now_s()
         self.bill: Bill | None = None  # set once it is admitted
         self.body_bytes = 0
+        self.known_bytes = 0  # of the body, which an earlier turn has parsed and rendered
         self.body_repairs: list[str] = []
         self.may_be_slow = False  # at any size: a client's template, or a model's own code
         self.opening: int | None = None  # names the start of a big body
@@ -55,7 +56,7 @@ class RequestContext:
     @property
     def work_bytes(self) -> int:
         """The size that chooses the request's lane."""
-        return UNBOUNDED_BYTES if self.may_be_slow else self.body_bytes
+        return UNBOUNDED_BYTES if self.may_be_slow else self.body_bytes - self.known_bytes
 
     def note_tenant(self, tenant: Tenant) -> None:
         self.tenant, self.record.tenant = tenant, tenant.name
@@ -89,6 +90,9 @@ class RequestContext:
 
     def note_worker_failure(self, url: str, kind: str, reason: str) -> None:
         self.record.failures.append(Failure(url, kind, reason))
+
+    def note_repair(self, kind: str) -> None:
+        self.record.repairs = {**self.record.repairs, kind: self.record.repairs.get(kind, 0) + 1}
 
     def note_continuation(self) -> None:
         self.record.continuations += 1

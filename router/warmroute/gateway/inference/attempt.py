@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 
+import msgspec
+
 from warmroute.errors import RequestError
 from warmroute.fleet.client.failures import FailureKind, WorkerError
 from warmroute.fleet.engines.call import Ask
@@ -10,6 +12,7 @@ from warmroute.fleet.worker import Worker
 from warmroute.gateway.http.context import RequestContext
 from warmroute.gateway.inference.prepared import PreparedRequest
 from warmroute.gateway.inference.stream_buffer import StreamBuffer
+from warmroute.gateway.inference.swallowed import as_events, lost_reply, was_swallowed
 from warmroute.reply import WorkerUsage
 from warmroute.request import Prompt, PromptMode
 from warmroute.routing.scheduler import Lease
@@ -51,6 +54,8 @@ class Attempt:
             ask.rank, ask.priority = self.lease.target.rank, self.lease.job.priority
             ask.trace_headers = self._visit.trace_headers
             usage, self.body = await self._exchange(worker, ask, self._on_events if self._buffer else None)
+            if self._buffer and (unseen := self._buffer.unseen) and was_swallowed(ask.request, unseen, usage):
+                usage = await self._ask_for_it_whole(worker, ask, self._buffer, usage)
             return usage
         finally:
             self._pool.release(
@@ -65,6 +70,24 @@ class Attempt:
         worker, failure = self._pool.fleet.workers.get(self.lease.target.worker), self.failure
         if worker and failure and failure.kind in (FailureKind.BROKEN, FailureKind.UNREACHABLE):
             worker.note_served_elsewhere(failure.judgement)
+
+    async def _ask_for_it_whole(
+        self, worker: Worker, ask: Ask, buffer: StreamBuffer, first: WorkerUsage
+    ) -> WorkerUsage:
+        self._visit.note_repair("swallowed_reply")
+        request = msgspec.structs.replace(ask.request, unstreamable=True)
+        usage, body = await self._exchange(
+            worker, msgspec.structs.replace(ask, request=request, kv_move=None), None
+        )
+        events = as_events(body)
+        if was_swallowed(request, events, usage):
+            raise lost_reply(usage)
+        buffer.rewind()
+        buffer.add(events)
+        usage.prompt_tokens_details = (
+            first.prompt_tokens_details
+        )  # the second run hit what the first computed
+        return usage
 
     async def _exchange(
         self, worker: Worker, ask: Ask, on_events: Callable[[Events], None] | None

@@ -1,13 +1,16 @@
 """A request that is ready for a worker: checked, rendered, and tied to a model and a cache."""
 
+from functools import partial
+
 import msgspec
 
+from warmroute.api.truncation import fit_turns
 from warmroute.errors import ContextOverflowError, RequestError
 from warmroute.fleet.engines.call import Ask
 from warmroute.gateway.models.catalog import Catalog
 from warmroute.gateway.models.pool import Pool
 from warmroute.prompt.chat import refuse_repairs
-from warmroute.request import Conversation, JsonObject, Prompt, PromptMode, Request, WorkerRoute
+from warmroute.request import Conversation, JsonObject, PlainPrompts, Prompt, PromptMode, Request
 from warmroute.routing.cache.keys import TokenPrefix
 from warmroute.routing.scheduler import Job
 from warmroute.tenants.access import Tenant
@@ -104,25 +107,42 @@ class PreparedRequest(msgspec.Struct, kw_only=True):
 
 
 def prepare_request(request: Request, tenant: Tenant, catalog: Catalog) -> PreparedRequest:
-    """Find the model and render. It awaits nothing, so that a big request can run in a thread."""
-    pool, adapter = catalog.find(request.model, tenant)
+    """Find the model and render all of the request, however long."""
+    return prepare_for(*catalog.find(request.model, tenant), request, tenant, must_fit=False)
+
+
+def prepare_for(
+    pool: Pool, adapter: str | None, request: Request, tenant: Tenant, *, must_fit: bool
+) -> PreparedRequest:
+    """It awaits nothing, so that a big request can run in a thread. With `must_fit` it may stop early."""
     if pool.settings.strict:
         refuse_repairs(request.repairs)
+    _check_option_ids(request.options, pool.renderer.checkpoint.vocabulary.size)
     if request.input.truncate_prompt_tokens == -1 and pool.context_tokens:  # the workers' may be the shorter
         request.input.truncate_prompt_tokens = pool.context_tokens - _least_reply_tokens(request)
-    if isinstance(request.input, Conversation):
-        prompts = [pool.renderer.render(request.input)]
-    else:
-        prompts = pool.renderer.render_plain(request.input)
-    _check_option_ids(request.options, pool.renderer.checkpoint.vocabulary.size)
+    prompts = _render(pool, request, pool.context_tokens if must_fit else None)
     salt = tenant.salt(request.cache_salt)
     return PreparedRequest(
         request=request, prompts=prompts, tenant=tenant, pool=pool, adapter=adapter, salt=salt
     )
 
 
+def _render(pool: Pool, request: Request, context_tokens: int | None) -> list[Prompt]:
+    asked, renderer = request.input, pool.renderer
+    if request.route.scores_pairs:  # many pairs, each a prompt of its own: our ids only weigh the work
+        assert isinstance(asked, PlainPrompts)
+        return [Prompt(mode=PromptMode.WORKER, ids=renderer.render_plain(asked)[0].ids, ids_json=b"")]
+    if isinstance(asked, PlainPrompts):
+        return renderer.render_plain(asked, context_tokens)
+    render = partial(renderer.render, context_tokens=context_tokens)
+    if asked.drops_old_turns and context_tokens:
+        request.input, prompt = fit_turns(asked, context_tokens, request.max_tokens, render)
+        return [prompt]
+    return [render(asked)]
+
+
 def _least_reply_tokens(request: Request) -> int:
-    return 0 if request.route is WorkerRoute.EMBEDDINGS else 1
+    return 1 if request.route.generates else 0
 
 
 def _check_option_ids(options: JsonObject, vocabulary_size: int) -> None:

@@ -4,7 +4,7 @@ from warmroute.fleet.exchange import Events
 from warmroute.gateway.inference.continuation import Received
 from warmroute.gateway.inference.delivery import Delivery
 from warmroute.gateway.inference.prepared import PreparedRequest
-from warmroute.reply import Chunk
+from warmroute.gateway.inference.swallowed import says_something
 
 
 class StreamBuffer:
@@ -27,12 +27,17 @@ class StreamBuffer:
         if self._is_flowing and not ends_reply and not self._held:
             return self._pass_on(events)
         ready, last = (events[:-1], events[-1:]) if ends_reply else (events, [])
-        if self._holds_all or not (self._is_flowing or any(_says_something(chunk) for _, chunk in ready)):
+        if self._holds_all or not (self._is_flowing or any(says_something(chunk) for _, chunk in ready)):
             self._held += events
         else:
             ready, self._held = self._held + ready, last
             self._pass_on(ready)
         return None
+
+    @property
+    def unseen(self) -> Events | None:
+        """The whole reply so far, if none of it has been passed on."""
+        return None if self._is_flowing else self._held
 
     def flush(self) -> None:
         self._pass_on(self._held)
@@ -56,13 +61,3 @@ class StreamBuffer:
             if self._received is not None:
                 self._received.add(events)
             self._delivery.feed(events, self._first_index)
-
-
-def _says_something(chunk: Chunk) -> bool:
-    for choice in chunk.choices:
-        delta = choice.delta
-        if choice.text or (
-            delta and (delta.content or delta.reasoning or delta.reasoning_content or delta.tool_calls)
-        ):
-            return True
-    return False
