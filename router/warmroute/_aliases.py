@@ -112,6 +112,7 @@ _MODULES = {
 
 # For a module, the names that it has lost, and where each is.
 _NAMES = {
+    "fleet.client.failures": {"blame": "fleet.engines.vllm.errors:blame"},
     "fleet.engines.vllm.one_token": {"Trial": "fleet.engines.vllm.one_token:OneTokenProbe"},
     "gateway.http.body_reader": {"Intake": "gateway.http.body_reader:BodyReader"},
     "gateway.http.context": {"Visit": "gateway.http.context:RequestContext"},

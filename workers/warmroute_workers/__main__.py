@@ -16,6 +16,10 @@ _COMMAND_MODULES = {
     "render": "warmroute.cli.render",
     "diff": "warmroute.cli.diff",
     "replay": "warmroute_workers.cli.replay",
+    "tenants": "warmroute.cli.tenants",
+    "keys": "warmroute.cli.keys",
+    "usage": "warmroute.cli.usage",
+    "audit": "warmroute.cli.audit",
 }
 
 

@@ -11,18 +11,24 @@ from aiohttp import web
 
 from warmroute.api.dialect import Call, ReplyContext
 from warmroute.api.openai import unstreamed
+from warmroute.errors import RequestError
 from warmroute.gateway.http.context import RequestContext
 from warmroute.gateway.http.streaming import send_whole
 from warmroute.gateway.inference.delivery import Delivery, OpenStream
+from warmroute.gateway.inference.forwarding import ForwardedRequest, Forwarding, prepare_forwarding
 from warmroute.gateway.inference.generation import Generation, run_together
 from warmroute.gateway.inference.prepared import PreparedRequest, prepare_for
+from warmroute.gateway.models.catalog import Choice, pool_of
+from warmroute.gateway.models.fallback import ModelChain
+from warmroute.gateway.models.upstream_pool import UpstreamPool
 from warmroute.gateway.state import Gateway
 from warmroute.gateway.storing import store_reply
 from warmroute.reply import Usage
-from warmroute.request import Request
+from warmroute.request import PromptMode, Request
 from warmroute.tenants.billing import Bill
 
 _Call = TypeVar("_Call", bound=Call)
+Order = PreparedRequest | ForwardedRequest
 
 
 class Result(msgspec.Struct, Generic[_Call]):
@@ -76,77 +82,133 @@ async def run(
 ) -> Result[_Call]:
     """Raises RequestError if it fails before the client has a status. A stream goes to `open_stream`."""
     with admitted(gateway, visit):
-        prepare = partial(_prepare, gateway, visit, parse)
-        call, order = await gateway.lanes.run(visit.work_bytes, prepare, visit.opening)
-        context = _reply_context(visit, order)
-        if order.request.unstreamable:
-            usage, bodies = await generate(gateway, visit, order, None)
-            merge = partial(unstreamed.merge, bodies, context, usage)
-            return Result(call, await gateway.lanes.run(sum(map(len, bodies)), merge))
-        delivery = Delivery(visit, call, context, gateway.settings.server, open_stream)
-        try:
-            usage, _ = await generate(gateway, visit, order, delivery)
-            last_bytes = delivery.finish(usage)
-            await store_reply(gateway, visit, call)
-        except Exception as exception:
-            if not delivery.has_begun:
-                raise
-            last_bytes = delivery.fail(visit.note_failure(exception))
-        finally:
-            delivery.close()
-        return Result(call, last_bytes, delivery)
+        models = ModelChain(gateway.catalog, visit.tenant)
+        while True:
+            try:
+                result = await _run_on_one_model(gateway, visit, parse, models, open_stream)
+                break
+            except RequestError as error:
+                if gateway.drain.has_begun or not models.move_on(error):
+                    raise _first_error(visit, models, error) from None
+                visit.note_fallback(models.failures[-1][0].model.name, error)
+        if visit.record.outcome == "ok":
+            await _store(gateway, visit, result)
+        return result
 
 
-def _prepare(
-    gateway: Gateway, visit: RequestContext, parse: Callable[[], _Call]
-) -> tuple[_Call, PreparedRequest]:
+async def _run_on_one_model(
+    gateway: Gateway,
+    visit: RequestContext,
+    parse: Callable[[], _Call],
+    models: ModelChain,
+    open_stream: OpenStream | None,
+) -> Result[_Call]:
+    call, order = await gateway.lanes.run(
+        visit.work_bytes, partial(_prepare, visit, parse, models), visit.opening
+    )
+    context = _reply_context(visit, order, is_fallback=bool(models.failures))
+    if order.request.unstreamable:
+        usage, bodies = await generate(gateway, visit, order, None)
+        merge = partial(unstreamed.merge, bodies, context, usage)
+        return Result(call, await gateway.lanes.run(sum(map(len, bodies)), merge))
+    delivery = Delivery(visit, call, context, gateway.settings.server, open_stream)
+    try:
+        usage, _ = await generate(gateway, visit, order, delivery)
+        return Result(call, delivery.finish(usage), delivery)
+    except Exception as exception:
+        return Result(call, _failed_ending(visit, delivery, exception), delivery)
+    finally:
+        delivery.close()
+
+
+def _prepare(visit: RequestContext, parse: Callable[[], _Call], models: ModelChain) -> tuple[_Call, Order]:
     """It awaits nothing, so that a big request can run in a thread."""
     call = parse()
-    order = render(gateway, visit, call.request, must_fit=True)
-    order.check_fit()
-    order.hash_blocks()
+    order = prepare(visit, models.current(call.request), call.request, must_fit=True)
+    if isinstance(order, PreparedRequest):
+        order.check_fit()
+        order.hash_blocks()
     return call, order
 
 
-def render(
-    gateway: Gateway, visit: RequestContext, request: Request, *, must_fit: bool = False
-) -> PreparedRequest:
-    started_s = visit.now_s()
+def prepare(visit: RequestContext, choice: Choice, request: Request, *, must_fit: bool) -> Order:
+    started_s, (model, adapter) = visit.now_s(), choice
     request.repairs += visit.body_repairs
-    order = prepare_for(
-        *gateway.catalog.find(request.model, visit.tenant), request, visit.tenant, must_fit=must_fit
-    )
-    pool, prompt = order.pool, order.prompts[0]
-    visit.note_model(pool.name, order.adapter, prompt.mode, request.repairs + prompt.repairs)
-    visit.note_rendering(pool.renderer.render_version, order.billed_tokens, visit.now_s() - started_s)
+    visit.note_model(model.name, adapter)
+    if isinstance(model, UpstreamPool):
+        forwarded = prepare_forwarding(model, request, visit.tenant)
+        visit.note_prompt(PromptMode.WORKER, forwarded.billed_tokens, request.repairs)
+        return forwarded
+    order = prepare_for(model, adapter, request, visit.tenant, must_fit=must_fit)
+    visit.note_prompt(order.prompts[0].mode, order.billed_tokens, request.repairs + order.prompts[0].repairs)
+    visit.note_rendering(model.renderer.render_version, visit.now_s() - started_s)
+    return order
+
+
+def render(gateway: Gateway, visit: RequestContext, request: Request) -> PreparedRequest:
+    """All of a prompt's ids, however many. An upstream model has none, and is refused."""
+    model, adapter = gateway.catalog.choose(request, visit.tenant)
+    order = prepare(visit, Choice(pool_of(model), adapter), request, must_fit=False)
+    assert isinstance(order, PreparedRequest)
     return order
 
 
 async def generate(
-    gateway: Gateway, visit: RequestContext, order: PreparedRequest, delivery: Delivery | None
+    gateway: Gateway, visit: RequestContext, order: Order, delivery: Delivery | None
 ) -> tuple[Usage, list[bytes]]:
     """Run every prompt, within the tenant's quota. Without a delivery the workers' bodies come back."""
-    generations = [Generation(visit, order, position, delivery) for position in range(len(order.prompts))]
+    runs: list[Generation | Forwarding] = [
+        Generation(visit, order, position, delivery)
+        if isinstance(order, PreparedRequest)
+        else Forwarding(visit, order, position, delivery)
+        for position in range(len(order.prompts))
+    ]
     with admitted(gateway, visit) as bill:
         bill.charge_prompt(order.billed_tokens)
         try:
-            work = generations[0].run() if len(generations) == 1 else run_together(generations)
+            work = runs[0].run() if len(runs) == 1 else run_together([each.run for each in runs])
             usage = await gateway.drain.within(work)
         finally:
-            visit.note_work(
-                sum(generation.charged_prompt_tokens for generation in generations),
-                sum(generation.output_tokens for generation in generations),
-            )
+            prompt_tokens = sum(each.charged_prompt_tokens for each in runs)
+            visit.note_work(prompt_tokens, sum(each.output_tokens for each in runs))
         visit.note_usage(usage)
-    return usage, [generation.body for generation in generations]
+    return usage, [each.body for each in runs]
 
 
-def _reply_context(visit: RequestContext, order: PreparedRequest) -> ReplyContext:
-    max_tokens, context_limited = order.token_cap(order.prompts[0])
+async def _store(gateway: Gateway, visit: RequestContext, result: Result[_Call]) -> None:
+    try:
+        await store_reply(gateway, visit, result.call)
+    except Exception as exception:
+        result.last_bytes = _failed_ending(visit, result.delivery, exception)
+
+
+def _failed_ending(visit: RequestContext, delivery: Delivery | None, exception: Exception) -> bytes:
+    """Once the client has a status, only its stream can tell of a failure."""
+    if delivery is None or not delivery.has_begun:
+        raise exception
+    return delivery.fail(visit.note_failure(exception))
+
+
+def _first_error(visit: RequestContext, models: ModelChain, last: RequestError) -> RequestError:
+    """If no fallback can answer either, the client hears of the model that it asked for."""
+    if not models.failures:
+        return last
+    (model, adapter), first = models.failures[0]
+    visit.note_fallback(visit.record.model or "", last)
+    visit.note_model(model.name, adapter)
+    return first
+
+
+def _reply_context(visit: RequestContext, order: Order, *, is_fallback: bool) -> ReplyContext:
+    if isinstance(order, PreparedRequest):
+        worker_model = order.adapter or order.pool.name
+        max_tokens, context_limited = order.token_cap(order.prompts[0])
+    else:
+        worker_model, max_tokens, context_limited = order.pool.model_name, order.request.max_tokens, False
     return ReplyContext(
         request_id=visit.reply_id,
-        model=order.request.model or order.pool.name,
-        worker_model=order.adapter or order.pool.name,
+        model=order.pool.name if is_fallback else order.request.model or order.pool.name,
+        worker_model=worker_model,
         created_s=int(visit.record.started_unix_s),
         prompt_tokens=order.billed_tokens,
         prompt_count=len(order.prompts),

@@ -1,15 +1,33 @@
 """A prompt's tokens, without a reply. In worker mode only a worker knows them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import msgspec
 
 from warmroute.errors import ContextOverflowError, Fault, RequestError
 from warmroute.gateway.http.context import RequestContext
 from warmroute.gateway.inference.prepared import PreparedRequest
-from warmroute.gateway.pipeline import generate
+from warmroute.gateway.models.upstream_pool import UpstreamPool
+from warmroute.gateway.pipeline import Order, generate, prepare
 from warmroute.gateway.state import Gateway
-from warmroute.request import JsonObject, PromptMode
+from warmroute.request import JsonObject, PromptMode, Request
+
+
+async def count_request(gateway: Gateway, visit: RequestContext, parse: Callable[[], Request]) -> int:
+    """An upstream model is asked for one token, since only its usage tells."""
+
+    def prepare_any() -> Order:
+        request = parse()
+        choice = gateway.catalog.choose(request, visit.tenant)
+        if isinstance(choice.model, UpstreamPool):
+            request = _asking_one_token(request, {})
+        return prepare(visit, choice, request, must_fit=False)
+
+    order = await gateway.lanes.run(visit.work_bytes, prepare_any)
+    if isinstance(order, PreparedRequest):
+        return await count_tokens(gateway, visit, order)
+    usage, _ = await generate(gateway, visit, order, None)
+    return usage.prompt_tokens
 
 
 async def count_tokens(gateway: Gateway, visit: RequestContext, order: PreparedRequest) -> int:
@@ -38,7 +56,8 @@ async def executed_ids(gateway: Gateway, visit: RequestContext, order: PreparedR
 
 def _for_one_token(order: PreparedRequest, options: JsonObject) -> PreparedRequest:
     """vLLM's own /tokenize takes another path than chat, and for gpt-oss gives another prompt."""
-    request = msgspec.structs.replace(
-        order.request, stream=False, unstreamable=True, max_tokens=1, options=options
-    )
-    return msgspec.structs.replace(order, request=request)
+    return msgspec.structs.replace(order, request=_asking_one_token(order.request, options))
+
+
+def _asking_one_token(request: Request, options: JsonObject) -> Request:
+    return msgspec.structs.replace(request, stream=False, unstreamable=True, max_tokens=1, options=options)

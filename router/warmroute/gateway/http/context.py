@@ -10,7 +10,7 @@ from urllib.parse import quote
 from aiohttp import web
 
 from warmroute.errors import Fault, RequestError, without_frames
-from warmroute.gateway.http.record import Candidate, Failure, Record
+from warmroute.gateway.http.record import Candidate, Failure, Fallback, Record
 from warmroute.gateway.http.render_threads import UNBOUNDED_BYTES
 from warmroute.reply import Usage
 from warmroute.request import Prompt, PromptMode
@@ -61,16 +61,36 @@ class RequestContext:
     def note_tenant(self, tenant: Tenant) -> None:
         self.tenant, self.record.tenant = tenant, tenant.name
 
-    def note_model(self, model: str, adapter: str | None, mode: PromptMode, repairs: list[str]) -> None:
-        record = self.record
-        record.model, record.prompt_mode = model, mode.value
-        record.repairs = Counter(repairs) if repairs else {}
+    def note_model(self, model: str, adapter: str | None) -> None:
+        self.record.model = model
         self.reply_headers["x-warmroute-model"] = quote(adapter or model, safe="/:@+")
+
+    def note_prompt(self, mode: PromptMode, prompt_tokens: int, repairs: list[str]) -> None:
+        record = self.record
+        record.prompt_mode, record.prompt_tokens = mode.value, prompt_tokens
+        record.repairs = Counter(repairs) if repairs else {}
         self.reply_headers["x-warmroute-prompt-mode"] = mode.value
 
-    def note_rendering(self, render_version: str, prompt_tokens: int, render_s: float) -> None:
-        self.record.prompt_tokens, self.record.render_s = prompt_tokens, render_s
+    def note_rendering(self, render_version: str, render_s: float) -> None:
+        self.record.render_s = render_s
         self.reply_headers["x-warmroute-render-version"] = render_version
+
+    def note_fallback(self, model: str, error: RequestError) -> None:
+        """Nothing that this model did is told of the next one, but for its workers' failures."""
+        record = self.record
+        record.fallbacks.append(Fallback(model, error.reason))
+        record.worker = record.predicted_cached_tokens = record.cached_tokens = record.first_token_s = None
+        record.kv_move = record.kv_source = None
+        record.costs, record.missed_tokens = [], {}
+        self.note_work(0, 0)
+        for name in [name for name in self.reply_headers if name.startswith("x-warmroute-")]:
+            del self.reply_headers[name]
+
+    def note_endpoint(self, url: str) -> None:
+        self.record.worker = self.reply_headers["x-warmroute-worker"] = url
+
+    def note_upstream_hit(self, cached_tokens: int) -> None:
+        self.record.cached_tokens = (self.record.cached_tokens or 0) + cached_tokens
 
     def note_placement(self, lease: Lease, prompt: Prompt) -> None:
         record, worker = self.record, lease.target.worker

@@ -1,6 +1,7 @@
 """One prompt's way through the fleet: lease a worker, relay its reply, and go elsewhere if it fails."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 from functools import partial
 
 from warmroute.errors import Fault, RequestError, without_frames
@@ -172,17 +173,17 @@ class Generation:
         return RequestError(f"{causes} {consequence}", fault)
 
 
-async def run_together(generations: list[Generation]) -> Usage:
+async def run_together(runs: list[Callable[[], Awaitable[Usage]]]) -> Usage:
     """The prompts of one request, and the sum of their usage."""
-    waiting, usages = iter(generations), []
+    waiting, usages = iter(runs), []
 
     async def run_some() -> None:
-        for generation in waiting:
-            usages.append(await generation.run())
+        for run in waiting:
+            usages.append(await run())
 
     try:
         async with asyncio.TaskGroup() as group:
-            for _ in generations[:_PROMPTS_AT_ONCE]:
+            for _ in runs[:_PROMPTS_AT_ONCE]:
                 group.create_task(run_some())
     except* RequestError as errors:
         raise errors.exceptions[0] from None

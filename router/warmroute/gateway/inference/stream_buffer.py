@@ -1,16 +1,26 @@
 """The events of one prompt on their way to the delivery, over as many workers as it takes."""
 
+from collections.abc import Sized
+from typing import Protocol
+
 from warmroute.fleet.exchange import Events
 from warmroute.gateway.inference.continuation import Received
 from warmroute.gateway.inference.delivery import Delivery
-from warmroute.gateway.inference.prepared import PreparedRequest
 from warmroute.gateway.inference.swallowed import says_something
+from warmroute.request import Request
+
+
+class _Order(Protocol):
+    request: Request
+
+    @property
+    def prompts(self) -> Sized: ...
 
 
 class StreamBuffer:
     """It keeps back what the client need not see yet, since until it has, a failure costs it nothing."""
 
-    def __init__(self, delivery: Delivery, order: PreparedRequest, position: int) -> None:
+    def __init__(self, delivery: Delivery, order: _Order, position: int) -> None:
         request = order.request
         self._delivery = delivery
         self._first_index = position * request.choice_count

@@ -41,7 +41,7 @@ def as_events(body: bytes) -> Events:
     """A whole chat reply, as the stream that it should have been."""
     try:
         reply = msgspec.json.decode(body, type=JsonObject)
-        head = {name: reply[name] for name in ("id", "created", "model") if name in reply}
+        head: JsonObject = {name: reply[name] for name in ("id", "created", "model") if name in reply}
         head["object"] = "chat.completion.chunk"
         choices = [each for choice in reply["choices"] for each in _streamed_choice(choice)]
         payloads = [msgspec.json.encode(head | {"choices": [choice]}) for choice in choices]

@@ -1,61 +1,167 @@
 """The models that the router serves, and the names that lead to them."""
 
+import asyncio
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
+from typing import NamedTuple
 
 from warmroute.errors import Fault, RequestError
+from warmroute.gateway.models.affinity import by_preference, conversation_key
+from warmroute.gateway.models.aliases import WeightedAlias
 from warmroute.gateway.models.pool import Pool
+from warmroute.gateway.models.upstream_pool import UpstreamPool
+from warmroute.request import Request
+from warmroute.settings import Settings
 from warmroute.tenants.access import Tenant
+
+Model = Pool | UpstreamPool
+
+
+class Choice(NamedTuple):
+    model: Model
+    adapter: str | None = None
+
+
+class Card(NamedTuple):
+    """What /v1/models says of a name."""
+
+    context_tokens: int | None
+    parent: str | None
 
 
 class Catalog:
     def __init__(self) -> None:
-        self.pools: dict[str, Pool] = {}  # replaced whole, never changed, since threads read it
+        # Each is replaced whole, never changed, since threads read them.
+        self.pools: dict[str, Pool] = {}
+        self.upstreams: dict[str, UpstreamPool] = {}
+        self._aliases: dict[str, WeightedAlias] = {}
+        self._retiring: set[asyncio.Task[None]] = set()
+
+    def follow(self, settings: Settings) -> None:
+        """Takes the upstream models and the weighted aliases. `check_catalog` has passed them."""
+        old = self.upstreams
+        kept = {name: pool for name, pool in old.items() if pool.settings in settings.upstreams}
+        self.upstreams = {
+            each.served_name: kept.get(each.served_name) or UpstreamPool(each) for each in settings.upstreams
+        }
+        self._aliases = {each.name: WeightedAlias(each) for each in settings.aliases}
+        for name in old.keys() - kept.keys():
+            task = asyncio.create_task(old[name].close_when_idle())
+            self._retiring.add(task)
+            task.add_done_callback(self._retiring.discard)
+
+    async def close(self) -> None:
+        for task in self._retiring:
+            task.cancel()
+        closing = [pool.close() for pool in self.upstreams.values()]
+        await asyncio.gather(*closing, *self._retiring, return_exceptions=True)
+
+    def choose(self, request: Request, tenant: Tenant) -> Choice:
+        """The model for a request. A weighted alias also fills in its defaults."""
+        found = self._resolve(request.model, tenant)
+        if isinstance(found, Choice):
+            return found
+        name = by_preference(conversation_key(request, tenant.name), self._weights(found, tenant))[0]
+        found.fill_in(request)
+        return Choice(self._models[name])
+
+    def fallbacks(self, choice: Choice, tenant: Tenant) -> list[Choice]:
+        """Only those that this model lists itself, so that prompts go nowhere by way of another's list."""
+        if choice.adapter or not choice.model.settings.fallback:  # no other model has the adapter's weights
+            return []
+        models, names = self._models, dict.fromkeys(choice.model.settings.fallback)
+        names.pop(choice.model.name, None)
+        return [Choice(models[name]) for name in names if name in models and tenant.may_use(name)]
 
     def find(self, name: str | None, tenant: Tenant) -> tuple[Pool, str | None]:
         """The pool for a request's `model`, and the adapter if the name is an adapter's."""
+        model, adapter = self._choices_of(name, tenant)[0]
+        return pool_of(model), adapter
+
+    def card(self, name: str, tenant: Tenant) -> Card:
+        models = [choice.model for choice in self._choices_of(name, tenant)]
+        context_tokens = min(filter(None, (model.context_tokens for model in models)), default=None)
+        return Card(context_tokens, None if name == models[0].name else models[0].name)
+
+    def names(self, tenant: Tenant) -> dict[str, Model]:
+        """The names that a tenant can ask for, without the wildcards."""
+        names: dict[str, Model] = {}
+        for model in self._models.values():
+            adapters = model.fleet.adapters if isinstance(model, Pool) else {}
+            for name in (model.name, *adapters, *model.settings.alias):
+                if tenant.may_use(model.name) or (name in adapters and tenant.may_use(name)):
+                    names[name] = model
+        for alias in self._aliases.values():
+            if weights := self._weights(alias, tenant):
+                names[alias.name] = self._models[max(weights, key=weights.__getitem__)]
+        return {name: model for name, model in names.items() if "*" not in name}
+
+    @property
+    def _models(self) -> dict[str, Model]:
+        return {**self.pools, **self.upstreams}
+
+    def _choices_of(self, name: str | None, tenant: Tenant) -> list[Choice]:
+        """All that a name may lead to, the likeliest first."""
+        found = self._resolve(name, tenant)
+        if isinstance(found, Choice):
+            return [found]
+        weights = self._weights(found, tenant)
+        return [Choice(self._models[each]) for each in sorted(weights, key=lambda each: -weights[each])]
+
+    def _resolve(self, name: str | None, tenant: Tenant) -> Choice | WeightedAlias:
         if not name:
-            usable = [pool for pool in self.pools.values() if tenant.may_use(pool.name)]
+            usable = [model for model in self._models.values() if tenant.may_use(model.name)]
             if len(usable) != 1:
-                raise RequestError(f"Name a model: {self._choices(tenant)}.", param="model")
-            return usable[0], None
-        matches = self._matches(name)
-        first = match = next(matches, None)
-        while match is not None:
-            pool, adapter = match
-            if tenant.may_use(pool.name) or (adapter is not None and tenant.may_use(adapter)):
+                raise RequestError(f"Name a model: {self._listed(tenant)}.", param="model")
+            return Choice(usable[0])
+        exists = False
+        for match in self._matches(name):
+            exists = True
+            if isinstance(match, WeightedAlias):
+                if self._weights(match, tenant):
+                    return match
+            elif tenant.may_use(match.model.name) or (match.adapter and tenant.may_use(match.adapter)):
                 return match
-            match = next(matches, None)
-        if first is not None:
+        if exists:
             raise RequestError(
                 f"This key may not use the model `{name[:200]}`.", Fault.FORBIDDEN, param="model"
             )
-        message = f"The model `{name[:200]}` does not exist. Available: {self._choices(tenant)}."
+        message = f"The model `{name[:200]}` does not exist. Available: {self._listed(tenant)}."
         raise RequestError(message, Fault.UNKNOWN_MODEL, param="model")
 
-    def names(self, tenant: Tenant) -> dict[str, Pool]:
-        """The names that a tenant can ask for, without the wildcards."""
-        return {
-            name: pool
-            for pool in self.pools.values()
-            for name in (pool.name, *pool.fleet.adapters, *pool.settings.alias)
-            if "*" not in name
-            and (tenant.may_use(pool.name) or (name in pool.fleet.adapters and tenant.may_use(name)))
-        }
-
-    def _matches(self, name: str) -> Iterator[tuple[Pool, str | None]]:
-        pools = self.pools
-        if name in pools:
-            yield pools[name], None
+    def _matches(self, name: str) -> Iterator[Choice | WeightedAlias]:
+        if model := self.pools.get(name) or self.upstreams.get(name):
+            yield Choice(model)
             return
-        if adapters := [(pool, name) for pool in pools.values() if name in pool.fleet.adapters]:
+        if adapters := [Choice(pool, name) for pool in self.pools.values() if name in pool.fleet.adapters]:
             yield from adapters
             return
+        aliases: list[tuple[str, Choice | WeightedAlias]] = list(self._aliases.items())
+        aliases += [(alias, Choice(each)) for each in self._models.values() for alias in each.settings.alias]
         # The most specific alias wins, so that `claude-haiku-*` and `claude-*` work in any order.
-        aliases = [(alias, pool) for pool in pools.values() for alias in pool.settings.alias]
-        for alias, pool in sorted(aliases, key=lambda entry: ("*" in entry[0], -len(entry[0]))):
+        for alias, match in sorted(aliases, key=lambda entry: ("*" in entry[0], -len(entry[0]))):
             if alias == name or fnmatchcase(name, alias):
-                yield pool, None
+                yield match
 
-    def _choices(self, tenant: Tenant) -> str:
+    def _weights(self, alias: WeightedAlias, tenant: Tenant) -> dict[str, float]:
+        models = self._models
+        return {
+            name: weight for name, weight in alias.weights.items() if name in models and tenant.may_use(name)
+        }
+
+    def _listed(self, tenant: Tenant) -> str:
         return ", ".join(self.names(tenant)) or "none"
+
+
+def check_catalog(settings: Settings) -> None:
+    """Raises SetupError for an upstream or an alias that cannot be used."""
+    for upstream in settings.upstreams:
+        UpstreamPool(upstream)
+    for alias in settings.aliases:
+        WeightedAlias(alias)
+
+
+def pool_of(model: Model) -> Pool:
+    if isinstance(model, UpstreamPool):
+        raise RequestError(f"`{model.name}` is an upstream model, whose tokens are not known.", param="model")
+    return model

@@ -1,0 +1,44 @@
+"""A weighted alias: its models' shares, and its defaults for requests."""
+
+import msgspec
+
+from warmroute.api.options import Sampling
+from warmroute.api.shapes import Positive
+from warmroute.errors import SetupError
+from warmroute.request import Conversation, JsonObject, Request
+from warmroute.settings import AliasSettings
+
+
+class _Defaults(Sampling, kw_only=True, forbid_unknown_fields=True):
+    """Chat's names, which then hold in every dialect."""
+
+    max_tokens: Positive | None = None
+    reasoning_effort: str | None = None
+    chat_template_kwargs: JsonObject = msgspec.field(default_factory=dict)
+
+
+class WeightedAlias:
+    def __init__(self, settings: AliasSettings) -> None:
+        self.name = settings.name
+        self.weights = {name: weight for name, weight in settings.weights.items() if weight}
+        try:
+            self._defaults = msgspec.convert(settings.defaults, _Defaults)
+        except msgspec.ValidationError as error:
+            raise SetupError(f"defaults of {settings.name}: {error}") from None
+        given = settings.defaults.items()
+        self._sampling = {name: value for name, value in given if name in Sampling.__struct_fields__}
+
+    def fill_in(self, request: Request) -> None:
+        """What the client has said stays."""
+        if not request.route.generates:
+            return
+        defaults, asked = self._defaults, request.input
+        request.options = self._sampling | request.options
+        request.max_tokens = defaults.max_tokens if request.max_tokens is None else request.max_tokens
+        if isinstance(asked, Conversation):
+            has_chosen = asked.thinking is not None or asked.reasoning_effort is not None
+            request.input = msgspec.structs.replace(
+                asked,
+                reasoning_effort=asked.reasoning_effort if has_chosen else defaults.reasoning_effort,
+                template_arguments=defaults.chat_template_kwargs | asked.template_arguments,
+            )

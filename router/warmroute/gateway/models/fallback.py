@@ -1,0 +1,47 @@
+"""Which model a request tries next, when one cannot answer."""
+
+from warmroute.errors import Fault, RequestError, without_frames
+from warmroute.gateway.models.catalog import Catalog, Choice
+from warmroute.request import PlainPrompts, Request
+from warmroute.tenants.access import Tenant
+
+_CANNOT_ANSWER = frozenset({Fault.UNAVAILABLE, Fault.OVERLOADED, Fault.CONTEXT_OVERFLOW, Fault.WORKER_FAILED})
+_TENANT_LIMITS = frozenset({Fault.RATE_LIMITED, Fault.BUDGET_SPENT})
+_ID_OPTIONS = ("stop_token_ids", "allowed_token_ids", "logit_bias")
+
+
+class ModelChain:
+    """One request's model, and that model's fallbacks."""
+
+    def __init__(self, catalog: Catalog, tenant: Tenant) -> None:
+        self.failures: list[tuple[Choice, RequestError]] = []
+        self._catalog = catalog
+        self._tenant = tenant
+        self._choices: list[Choice] = []
+
+    def current(self, request: Request) -> Choice:
+        """Call it with each new parse of the request, since an alias fills in its defaults."""
+        first = self._catalog.choose(request, self._tenant)
+        if not self._choices:
+            fallbacks = self._catalog.fallbacks(first, self._tenant)
+            self._choices = [first] if not fallbacks or _holds_ids(request) else [first, *fallbacks]
+        return self._choices[len(self.failures)]
+
+    def move_on(self, error: RequestError) -> bool:
+        """Whether there is another model to try. A fallback that refuses the request is passed over too."""
+        is_first = not self.failures
+        if (
+            len(self._choices) < 2
+            or error.fault in _TENANT_LIMITS
+            or (is_first and error.fault not in _CANNOT_ANSWER)
+        ):
+            self.failures.clear()  # this error is the one to tell
+            return False
+        self.failures.append((self._choices[len(self.failures)], without_frames(error)))
+        return len(self.failures) < len(self._choices)
+
+
+def _holds_ids(request: Request) -> bool:
+    """Token ids would mean other text to another model."""
+    prompts = request.input.prompts if isinstance(request.input, PlainPrompts) else []
+    return any(isinstance(prompt, list) for prompt in prompts) or any(map(request.options.get, _ID_OPTIONS))

@@ -1,0 +1,52 @@
+"""One model behind OpenAI-compatible endpoints. Their caches are unknown, so a conversation keeps to one."""
+
+import asyncio
+
+import aiohttp
+
+from warmroute.fleet.engines.openai import OpenAiEngine
+from warmroute.fleet.upstream import Upstream, open_session
+from warmroute.gateway.models.affinity import by_preference
+from warmroute.request import JsonObject
+from warmroute.settings import UpstreamSettings
+
+
+class UpstreamPool:
+    context_tokens = None  # only the endpoint knows, and it refuses what is too long
+
+    def __init__(self, settings: UpstreamSettings) -> None:
+        """Raises SetupError. It opens nothing before its first request."""
+        self.settings = settings
+        self.name = settings.served_name
+        self.model_name = settings.upstream_model or self.name
+        self.engine = OpenAiEngine(self.model_name)
+        endpoints = [Upstream(url, settings.upstream_api_key) for url in settings.upstream]
+        self.endpoints = {endpoint.url: endpoint for endpoint in endpoints}
+        self._session: aiohttp.ClientSession | None = None
+
+    @property
+    def session(self) -> aiohttp.ClientSession:
+        self._session = self._session or open_session()
+        return self._session
+
+    def in_order(self, conversation_key: int) -> list[Upstream]:
+        urls = by_preference(conversation_key, dict.fromkeys(self.endpoints, 1.0))
+        return sorted((self.endpoints[url] for url in urls), key=lambda endpoint: endpoint.is_doubted)
+
+    def describe(self) -> JsonObject:
+        endpoints = [endpoint.describe() for endpoint in self.endpoints.values()]
+        return {"name": self.name, "upstream_model": self.model_name, "endpoints": endpoints}
+
+    async def close_when_idle(self) -> None:
+        """Cancelled, it closes at once."""
+        try:
+            await asyncio.sleep(1)  # a request that is being parsed has not been sent yet
+            while any(endpoint.inflight for endpoint in self.endpoints.values()):
+                await asyncio.sleep(1)
+        finally:
+            await self.close()
+
+    async def close(self) -> None:
+        session, self._session = self._session, None
+        if session:
+            await session.close()
