@@ -139,19 +139,24 @@ class Gateway:
                 self._check_change(settings)
                 renderers = await asyncio.to_thread(load_renderers, settings, set(self.catalog.pools))
                 self._follow_keys(settings)
-            except SetupError as error:
+            except Exception as error:  # a broken file can upset a parser in any way
+                refusal = (
+                    error
+                    if isinstance(error, SetupError)
+                    else SetupError(f"it cannot be read: {type(error).__name__}")
+                )
                 self.metrics.count_reload(ok=False)
-                _log.error("reload refused, the running configuration stays: %s", error)
-                raise
+                _log.error("reload refused, the running configuration stays: %s", refusal)
+                raise refusal from None
             self.intake.settings = settings.server
             self.replication.reconfigure(settings.server)
             logging.getLogger("warmroute").setLevel(settings.server.log_level.upper())
             await self._follow_models(settings, renderers)
+            await self.agree_on_keys()
             self.metrics.count_reload(ok=True)
             if self.siblings.number == 0:
                 self.audit("settings.reload", "", {})
             _log.info("configuration reloaded")
-            await self.agree_on_keys()
 
     def reload_soon(self) -> None:
         async def reload() -> None:
