@@ -164,7 +164,7 @@ def test_a_spent_budget_is_named_and_no_sdk_retries(router):
         lambda: anthropic.Anthropic(base_url=router.url, api_key=key["key"]).messages.create(**CHAT),
     ):
         with pytest.raises(
-            (openai.APIStatusError, anthropic.APIStatusError), match="budget of .* resets at"
+            (openai.APIStatusError, anthropic.APIStatusError), match=r"budget of .* resets at"
         ) as refusal:
             ask()
         assert refusal.value.status_code == 402

@@ -33,7 +33,7 @@ def reload(router, result, times=1):
 
 def test_a_broken_file_is_refused_and_a_tenant_with_no_keys_is_shut_out(cluster, tmp_path):
     (file := tmp_path / "warmroute.toml").write_text(TENANT)
-    router = cluster.add_router("--config", file)
+    router = cluster.add_router("--config", file, wait=False)
     nested = "api_key = " + "[" * 5000
     for text in ("", "# " + TENANT[:11], TENANT[:12], "allow_unauthenticated = true", "\0" * 9, nested):
         file.write_text(text)

@@ -17,7 +17,7 @@ from warmroute.gateway.http.context import RequestContext
 from warmroute.gateway.http.drain import Drain
 from warmroute.gateway.http.record import RecentRecords
 from warmroute.gateway.http.render_threads import RenderThreads
-from warmroute.gateway.models.catalog import Catalog
+from warmroute.gateway.models.catalog import Catalog, check_catalog
 from warmroute.gateway.models.pool import Pool
 from warmroute.gateway.process.ipc import ProcessGroup
 from warmroute.gateway.telemetry.gauges import StateCollector
@@ -82,9 +82,9 @@ class Gateway:
 
     @property
     def is_ready(self) -> bool:
-        if self.accounts and not self.accounts.keyring.is_loaded:
+        if self.drain.has_begun or (self.accounts and not self.accounts.keyring.is_loaded):
             return False
-        return not self.drain.has_begun and any(pool.fleet.ready for pool in self.catalog.pools.values())
+        return bool(self.catalog.upstreams) or any(pool.fleet.ready for pool in self.catalog.pools.values())
 
     def admit(self, visit: RequestContext, *, counting: bool = False) -> Bill:
         """Call it before the body is read. A `counting` request only counts or converts tokens."""
@@ -111,6 +111,7 @@ class Gateway:
             task.cancel()
         await self.replication.close()
         await asyncio.gather(*(pool.close() for pool in pools))
+        await self.catalog.close()
         self.lanes.close()
         if self.accounts:
             await self.accounts.close()
@@ -209,6 +210,9 @@ class Gateway:
                 self.replication.detach(name)
                 self._retiring[pool] = asyncio.create_task(self._retire(pool))
         self.catalog.pools = pools
+        self.catalog.follow(settings)
+        for upstream in settings.upstreams:
+            self.metrics.add_model(upstream.served_name)
 
     async def _retire(self, pool: Pool) -> None:
         await asyncio.sleep(1)  # a request that is being rendered has no lease yet
@@ -219,6 +223,7 @@ class Gateway:
 
 
 def load_renderers(settings: Settings, loaded: set[str]) -> dict[str, Renderer]:
+    check_catalog(settings)
     models = [model for model in settings.models if model.served_name not in loaded]
     for model in models:
         check_workers(model)

@@ -96,6 +96,13 @@ async def status(gateway: Gateway, visit: RequestContext) -> web.StreamResponse:
             "peer_count": gateway.replication.peer_count,
             "database": _describe_database(gateway),
             "models": [_describe_model(pool) for pool in gateway.catalog.pools.values()],
+            "upstreams": [upstream.describe() for upstream in gateway.catalog.upstreams.values()],
+            "fallbacks": {
+                model.served_name: model.fallback
+                for models in (gateway.settings.models, gateway.settings.upstreams)
+                for model in models
+                if model.fallback
+            },
             "window": summarize_window(digests, gateway.started_unix_s, now_s),
             "recent": records[:_RECORDS_SHOWN],
         },
