@@ -5,11 +5,14 @@ from types import SimpleNamespace
 
 import pytest
 
+from tests.support.kv_events import CLEARED, MODEL, prefix_of, tell
 from tests.support.models import tiny_model
 from warmroute.prompt.renderer import load_renderer
 from warmroute.request import Conversation
+from warmroute.routing.cache.index import CacheIndex
 from warmroute.routing.cache.keys import KeyCache
 from warmroute.routing.misses import MissAnalyst
+from warmroute.routing.scheduler import Job, Scheduler
 from warmroute.settings import RenderSettings
 
 BLOCK = 16
@@ -159,3 +162,78 @@ def test_old_prompts_are_forgotten(renderer):
         client.send(conversation("a", 1), root=root)
     assert "evicted" in client.send(conversation("a", 1), root=19, cached=0).tokens
     assert "evicted" not in client.send(conversation("a", 1), root=0, cached=0).tokens
+
+
+@pytest.mark.parametrize("shape", ["start", "middle", "own message", "second message"])
+def test_a_clock_in_the_system_prompt_of_one_shot_requests_is_a_change(client, shape):
+    def ask(minute):
+        clock, rules, more = f"It is 10:0{minute}.", text("rules", 900), text("more", 900)
+        texts = {
+            "start": [f"{clock} {rules}"],
+            "middle": [f"{rules} {clock} {more}"],
+            "own message": [clock, rules],
+            "second message": [rules, f"{clock} {more}"],
+        }[shape]
+        system = [{"role": "system", "content": each} for each in texts]
+        return client.send([*system, {"role": "user", "content": text(minute)}])
+
+    first, second, again = ask(1), ask(2), ask(1)
+    assert list(first.tokens) == list(again.tokens) == ["new"]
+    assert second.diverged_at_message == (shape == "second message")
+    assert second.tokens["changed"] > 5 * second.tokens["new"]
+
+
+def test_other_system_prompts_are_new(client):
+    for name in "abc":
+        messages = [{"role": "system", "content": text(name, 900)}, {"role": "user", "content": "Hello"}]
+        assert list(client.send(messages).tokens) == ["new"]
+
+
+class Fleet:
+    """The real scheduler, before workers that report whatever the test says."""
+
+    def __init__(self, tier_blocks=0):
+        self.scheduler, self.analyst = Scheduler(seed=0), MissAnalyst()
+        self.add_worker("first", tier_blocks)
+
+    def add_worker(self, name, tier_blocks=0):
+        self.target = self.scheduler.add_target(name, None, CacheIndex(MODEL, 4, 21, False, tier_blocks))
+
+    def miss(self, token, *, meanwhile=lambda: None):
+        lease = self.scheduler.submit(Job(prefix_of([token] * 61)), 0)
+        sighting = self.analyst.observe(lease)
+        sighting.note_placement(lease)
+        meanwhile()
+        self.scheduler.release(lease, 0, ran=True, cached_tokens=0)
+        return sighting.explain(lease, 61, 0, list).tokens
+
+
+@pytest.mark.parametrize(
+    ("tier_blocks", "others", "cause"), [(0, 2, "evicted"), (40, 3, "tier_evicted"), (400, 3, "move_failed")]
+)
+def test_a_miss_names_the_tier_that_failed(tier_blocks, others, cause):
+    fleet = Fleet(tier_blocks)
+    for token in range(1 + others):
+        assert fleet.miss(token) == {"new": 61}
+    assert fleet.miss(0) == {cause: 60, "new": 1}
+
+
+@pytest.mark.parametrize("mishap", ["reset", "reset announced late", "restart", "drain", "removal"])
+def test_a_cache_that_was_emptied_or_left_is_lost_and_not_evicted(mishap):
+    fleet = Fleet()
+    fleet.miss(0)
+    home = fleet.target
+    if mishap == "reset":
+        tell(home.index, CLEARED)
+    elif mishap == "restart":
+        home.index.clear()
+    elif mishap in ("drain", "removal"):
+        fleet.add_worker("second")
+        fleet.scheduler.set_available(home, False) if mishap == "drain" else fleet.scheduler.remove_target(
+            home
+        )
+    late = (lambda: tell(home.index, CLEARED)) if mishap == "reset announced late" else lambda: None
+    assert fleet.miss(0, meanwhile=late) == {"lost": 60, "new": 1}
+    for token in 1, 2:
+        fleet.miss(token)
+    assert fleet.miss(0) == {"evicted": 60, "new": 1}

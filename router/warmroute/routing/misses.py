@@ -6,6 +6,7 @@ Earlier prompts are remembered as block keys, four bits of each token id and dig
 from __future__ import annotations
 
 import enum
+import weakref
 from array import array
 from bisect import bisect_left, bisect_right
 from collections import OrderedDict
@@ -19,26 +20,47 @@ from xxhash import xxh3_64_intdigest
 from warmroute.request import JsonObject
 from warmroute.routing.cache.keys import TOKEN_BYTES, TokenPrefix
 from warmroute.routing.lease import Lease
+from warmroute.routing.target import Target
 
 _TAIL_TOKENS = 12  # a generation prompt, which the next turn may spell differently
 _OPENING_TOKENS = 32  # two conversations may start alike for this long
 _TURNS_LOOKED_BACK = 3
 _FINGERPRINT_CHARS = 256
 _MAX_TURNS = 32_768
+_MAX_INSTRUCTIONS = 16  # messages
+_INSTRUCTING_ROLES = ("system", "developer")
 _TRAIL_OVERHEAD_BYTES = 400
 _MARK_OF_BYTE = bytes(byte * 167 % 251 % 16 for byte in range(256))
 
 
 class Cause(enum.StrEnum):
     NEW = "new"
-    EVICTED = "evicted"
+    EVICTED = "evicted"  # from the device, by a worker without a CPU tier
     BUSY = "busy"  # another worker had it, and cost more all the same
     CHANGED = "changed"  # the client, or the template, changed earlier content
+    TIER_EVICTED = "tier_evicted"  # from the CPU tier too
+    LOST = "lost"  # the worker that had it was reset, restarted or drained, or is down
+    MOVE_FAILED = "move_failed"  # it was to come from a tier or from another worker, and did not
 
 
 class Miss(Struct):
     tokens: dict[str, int]  # by cause, without zeros; they add up to the uncached tokens
     diverged_at_message: int | None = None
+
+
+class _Home(Struct, gc=False):
+    """Where a prompt ran."""
+
+    target: weakref.ref[Target]
+    reset_count: int
+
+    def cause_of_miss(self) -> Cause:
+        target = self.target()
+        if target is None or not target.available:
+            return Cause.LOST
+        if target.index.reset_count != self.reset_count or target.index.has_spare_room:
+            return Cause.LOST  # room is evidence too, since vLLM announces a reset late
+        return Cause.TIER_EVICTED if target.index.has_cpu_tier else Cause.EVICTED
 
 
 class _Trail(Struct, gc=False):
@@ -47,6 +69,7 @@ class _Trail(Struct, gc=False):
     keys: array[int]
     marks: bytearray  # one for each token, to find where in a block two prompts part
     message_count: int  # of the prompt that ends it
+    home: _Home | None = None
 
 
 class Sighting(Struct):
@@ -58,17 +81,40 @@ class Sighting(Struct):
     previous_tokens: int = 0  # the length of a known turn of this conversation, which it fails to extend
     # It leaves an earlier prompt halfway: its first user message and its last reply, by position.
     history: tuple[int, int] | None = None
+    # So many system messages open it, which end as an earlier prompt's did and are not the same.
+    varied_instructions: int = 0
+    former_home: _Home | None = None  # of the earlier prompt that it has most in common with
+    home: _Home | None = None
+    own_trail: _Trail | None = None
+    moving_tokens: int = 0  # the hit that a load, a pull or a hand-over was to give
+
+    @property
+    def may_have_changed(self) -> bool:
+        """If not, `explain` is quick. If so, it takes time for each message, and may run in a thread."""
+        return bool(self.previous_tokens or self.history or self.varied_instructions)
+
+    def note_placement(self, lease: Lease) -> None:
+        """Call it for each worker that the prompt is sent to."""
+        self.home = _Home(weakref.ref(lease.target), lease.target.index.reset_count)
+        if self.own_trail:
+            self.own_trail.home = self.home
+        if lease.plan or lease.claim.hit.tokens > lease.claim.hit.gpu_tokens:
+            self.moving_tokens = lease.predicted_cached_tokens
 
     def explain(
         self, lease: Lease, prompt_tokens: int, cached_tokens: int, message_starts: Callable[[], list[int]]
     ) -> Miss:
         """`message_starts` is slow, and is called only if earlier content may have changed."""
         covered = min(cached_tokens, prompt_tokens)
-        reach = {Cause.BUSY: covered, Cause.EVICTED: self.seen_tokens}  # each cause explains up to here
+        gone = self.former_home.cause_of_miss() if self.former_home else Cause.EVICTED
+        if self.home:  # a reset that was announced meanwhile came before this prompt
+            self.home.reset_count = lease.target.index.reset_count
+        # Each cause explains up to here.
+        reach = {Cause.MOVE_FAILED: self.moving_tokens, Cause.BUSY: covered, gone: self.seen_tokens}
         if lease.best_cached_tokens > lease.predicted_cached_tokens:
             reach[Cause.BUSY] = lease.best_cached_tokens
         if not self.prefix.exact and cached_tokens > 0.9 * self.seen_tokens:
-            reach[Cause.EVICTED] = covered  # the worker counts other tokens than ours
+            reach[gone] = covered  # the worker counts other tokens than ours
         reach[Cause.CHANGED], message = self._change(max(covered, *reach.values()), message_starts)
         reach[Cause.NEW] = prompt_tokens
         tokens = {}
@@ -83,12 +129,17 @@ class Sighting(Struct):
         if self.previous_tokens > explained:
             return self.previous_tokens, max(bisect_right(message_starts(), self.parted_at) - 1, 0)
         # A hit past the parting means that the prompt before this one went through another replica.
-        if self.history is None or explained > self.parted_at:
+        if not (self.history or self.varied_instructions) or explained > self.parted_at:
             return 0, None
-        starts, (first_user, last_reply) = message_starts(), self.history
-        own_from = min(starts[first_user] + _OPENING_TOKENS, starts[first_user + 1])
-        if own_from <= self.parted_at < starts[last_reply]:
-            return starts[last_reply], bisect_right(starts, self.parted_at) - 1
+        starts = message_starts()
+        message = max(bisect_right(starts, self.parted_at) - 1, 0)
+        if message < self.varied_instructions:
+            return starts[self.varied_instructions], message
+        if self.history:
+            first_user, last_reply = self.history
+            own_from = min(starts[first_user] + _OPENING_TOKENS, starts[first_user + 1])
+            if own_from <= self.parted_at < starts[last_reply]:
+                return starts[last_reply], message
         return 0, None
 
 
@@ -100,6 +151,7 @@ class MissAnalyst:
         self._block_tokens = 0
         self._trails: OrderedDict[int, _Trail] = OrderedDict()
         self._turn_tokens: OrderedDict[int, int] = OrderedDict()  # by the fingerprint of a turn's ending
+        self._instructions: OrderedDict[int, int] = OrderedDict()  # a digest of all, by one of their ending
 
     def observe(self, lease: Lease, messages: Sequence[JsonObject] = ()) -> Sighting:
         """Call it once for each prompt, when it is first placed."""
@@ -116,7 +168,10 @@ class MissAnalyst:
             leaves_halfway = len(known_marks) - alike > _TAIL_TOKENS
             extended_count = trail.message_count if trail and not leaves_halfway else 0
             self._compare_turns(sighting, messages, extended_count, leaves_halfway)
-        self._remember(keys[depth:], marks, trail, offset, len(messages))
+            if not extended_count:
+                self._compare_instructions(sighting, messages)
+        sighting.former_home = trail.home if trail else None
+        sighting.own_trail = self._remember(keys[depth:], marks, trail, offset, len(messages))
         return sighting
 
     def _follow(self, keys: Sequence[int]) -> tuple[int, _Trail | None, int]:
@@ -149,9 +204,24 @@ class MissAnalyst:
         if len(self._turn_tokens) > _MAX_TURNS:
             self._turn_tokens.popitem(last=False)
 
+    def _compare_instructions(self, sighting: Sighting, messages: Sequence[JsonObject]) -> None:
+        """Finds a clock or a name in a long system prompt, even if no conversation has a second turn."""
+        opening = messages[: min(len(messages) - 1, _MAX_INSTRUCTIONS)]
+        instructions = list(takewhile(lambda each: each.get("role") in _INSTRUCTING_ROLES, opening))
+        text = "\0".join([text for message in instructions for text in _texts(message)])
+        if len(text) < 2 * _FINGERPRINT_CHARS:
+            return
+        ending, whole = (_digest(part, sighting.prefix.root) for part in (text[-_FINGERPRINT_CHARS:], text))
+        if self._instructions.pop(ending, whole) != whole:
+            sighting.varied_instructions = len(instructions)
+        self._instructions[ending] = whole
+        if len(self._instructions) > _MAX_TURNS:
+            self._instructions.popitem(last=False)
+
     def _remember(
         self, new_keys: array[int], marks: bytes, trail: _Trail | None, offset: int, message_count: int
-    ) -> None:
+    ) -> _Trail | None:
+        """Returns the trail that the prompt ends, if it ends one."""
         if trail and offset == len(trail.keys):
             self._free_bytes += _size(trail)
             trail.keys += new_keys
@@ -160,10 +230,11 @@ class MissAnalyst:
         elif new_keys:
             trail = self._trails[new_keys[0]] = _Trail(new_keys, bytearray(marks), message_count)
         else:
-            return
+            return None
         self._free_bytes -= _size(trail)
         while self._free_bytes < 0:
             self._free_bytes += _size(self._trails.popitem(last=False)[1])
+        return trail
 
 
 def _size(trail: _Trail) -> int:
@@ -192,10 +263,18 @@ def _fingerprint(root: int, messages: Sequence[JsonObject], count: int) -> int:
     """Knows a turn by the last two of its `count` messages, whatever has changed ahead of them."""
     words = []
     for message in messages[max(count - 2, 0) : count]:
-        if message.get("role") not in ("system", "developer"):
-            content = message.get("content")
-            parts = content if isinstance(content, list) else [content]
-            texts = [part.get("text") if isinstance(part, dict) else part for part in parts]
-            words += [text[-_FINGERPRINT_CHARS:] for text in texts if isinstance(text, str)]
+        if message.get("role") not in _INSTRUCTING_ROLES:
+            words += [text[-_FINGERPRINT_CHARS:] for text in _texts(message)]
             words.append(str(message.get("tool_call_id")))
-    return xxh3_64_intdigest("\0".join(words).encode(errors="replace"), root)
+    return _digest("\0".join(words), root)
+
+
+def _texts(message: JsonObject) -> list[str]:
+    content = message.get("content")
+    parts = content if isinstance(content, list) else [content]
+    texts = [part.get("text") if isinstance(part, dict) else part for part in parts]
+    return [text for text in texts if isinstance(text, str)]
+
+
+def _digest(text: str, root: int) -> int:
+    return xxh3_64_intdigest(text.encode(errors="replace"), root)

@@ -95,6 +95,11 @@ class CacheIndex:
         return max(self.capacity_blocks - self._reserved_blocks, 1)
 
     @property
+    def has_spare_room(self) -> bool:
+        """Whether the cache is too empty to have evicted. A hybrid model's count proves nothing."""
+        return not self._reader.is_hybrid and 2 * self.block_count < self.usable_blocks
+
+    @property
     def has_cpu_tier(self) -> bool:
         return self.cpu_tier_capacity_tokens > 0
 
