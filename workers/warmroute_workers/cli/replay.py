@@ -22,7 +22,7 @@ from warmroute_workers.replay.simulation import POLICIES, Setup, Simulation
 from warmroute_workers.replay.summary import Summary, as_table
 from warmroute_workers.replay.traces import read_trace
 from warmroute_workers.replay.workload import Conversation, count_turns, reshape
-from warmroute_workers.sim.step_times import StepTimes
+from warmroute_workers.sim.step_times import KV_TOKEN_BYTES, StepTimes
 
 _GENERATED_REQUESTS = 3000
 _CHART_LOADS = (0.5, 0.75, 1.0, 1.25, 1.5)
@@ -39,16 +39,16 @@ _CHART_PANELS = {
 def command(trace: str, **flags: Any) -> None:
     """Replay a trace on a simulated fleet, or against a live endpoint.
 
-    TRACE is a Mooncake or WEKA trace, or a generated workload: agents, shared-prefix, hot-prefix or
-    no-sharing.
+    TRACE is a Mooncake or WEKA trace, or a generated workload: agents, shared-prefix, hot-prefix,
+    no-sharing or fan-out.
     """
     settings = load_section(ReplaySettings, flags)
-    policies, setup = _policies(settings), _setup(settings)
-    conversations = _load(trace, settings)
+    policies, setup = _policies(settings), build_setup(settings)
+    conversations = load_traffic(trace, settings)
     if settings.url:
         results = {name: _replay_live(conversations, settings, setup, name) for name in policies}
     else:
-        results = {name: _simulate(conversations, setup, name) for name in policies}
+        results = {name: simulate(conversations, setup, name) for name in policies}
     click.echo(msgspec.json.format(msgspec.json.encode(results)) if settings.json else as_table(results))
     if settings.chart:
         _write_chart(Path(settings.chart), conversations, setup, results)
@@ -72,15 +72,25 @@ def _policies(settings: ReplaySettings) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def _setup(settings: ReplaySettings) -> Setup:
+def build_setup(settings: ReplaySettings) -> Setup:
     try:
         times = msgspec.convert(settings.step_times, StepTimes)
     except msgspec.ValidationError as error:
         raise SetupError(
             f"--step-times: {error}. Its keys are {', '.join(StepTimes.__struct_fields__)}."
         ) from None
+    if settings.peer_gbps:
+        times = msgspec.structs.replace(times, peer_token_s=KV_TOKEN_BYTES / (settings.peer_gbps * 1e9))
+    tier_tokens = settings.cpu_tier_tokens
+    if 0 < tier_tokens < settings.block_tokens:
+        raise SetupError(f"--cpu-tier-tokens must hold at least one block of {settings.block_tokens} tokens.")
+    if settings.peer_gbps and not tier_tokens and not settings.prefill_workers:
+        tier_tokens = settings.cache_tokens
+        click.echo(
+            f"A pull goes through the CPU tier, so each worker gets one of {tier_tokens} tokens.", err=True
+        )
     return Setup(
-        workers=[times] * (len(settings.url) or settings.workers),
+        workers=[times] * (len(settings.url) or settings.workers + settings.prefill_workers),
         block_tokens=settings.block_tokens,
         cache_tokens=settings.cache_tokens,
         max_step_tokens=settings.max_step_tokens,
@@ -89,12 +99,16 @@ def _setup(settings: ReplaySettings) -> Setup:
         speed=settings.speed,
         concurrency=settings.concurrency,
         seed=settings.seed,
+        cpu_tier_tokens=tier_tokens,
+        peer_pull=settings.peer_gbps is not None,
+        prefill_workers=settings.prefill_workers,
+        prefill_split=settings.prefill_split,
     )
 
 
-def _load(trace: str, settings: ReplaySettings) -> list[Conversation]:
+def load_traffic(trace: str, settings: ReplaySettings) -> list[Conversation]:
     if Path(trace).exists():
-        conversations = read_trace(Path(trace), settings.seed)
+        conversations = read_trace(Path(trace), settings.seed, fan_out=True)
     elif trace in GENERATORS:
         conversations = GENERATORS[trace](settings.requests or _GENERATED_REQUESTS, settings.seed)
     else:
@@ -115,7 +129,7 @@ def _load(trace: str, settings: ReplaySettings) -> list[Conversation]:
     return conversations
 
 
-def _simulate(conversations: list[Conversation], setup: Setup, policy: str) -> Summary:
+def simulate(conversations: list[Conversation], setup: Setup, policy: str) -> Summary:
     # The workload lives as long as the run; without this the collector walks it again and again.
     gc.freeze()
     with _progress(policy, conversations) as on_answer:
@@ -151,9 +165,7 @@ def _write_chart(
         return msgspec.structs.replace(setup, speed=setup.speed * factor, concurrency=concurrency)
 
     runs = {
-        name: [
-            known if factor == 1 else _simulate(conversations, at(factor), name) for factor in _CHART_LOADS
-        ]
+        name: [known if factor == 1 else simulate(conversations, at(factor), name) for factor in _CHART_LOADS]
         for name, known in results.items()
     }
     loads = [at(factor).concurrency or at(factor).speed for factor in _CHART_LOADS]

@@ -9,7 +9,7 @@ from msgspec import Struct
 _WIDTH, _HEIGHT, _LEGEND_HEIGHT = 330, 230, 40
 _LEFT, _RIGHT, _TOP, _BOTTOM = 52, 18, 30, 44
 _OURS = "#c2410c"
-_COLORS = ("#64748b", "#a16207", "#0f766e", "#7c3aed", "#2563eb", "#be185d", "#4d7c0f")
+_COLORS = ("#64748b", "#a16207", "#0f766e", "#7c3aed", "#2563eb", "#be185d", "#4d7c0f", "#0891b2", "#111827")
 
 
 class Panel(Struct):

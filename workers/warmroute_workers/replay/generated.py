@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from random import Random
 
-from warmroute_workers.replay.workload import Conversation, Streams, Turn
+from warmroute_workers.replay.workload import Conversation, Piece, Streams, Turn
 
 
 def shared_prefix(requests: int, seed: int, groups: int = 80) -> list[Conversation]:
@@ -55,11 +55,29 @@ def agents(requests: int, seed: int) -> list[Conversation]:
     return conversations
 
 
+def fan_out(requests: int, seed: int, children: int = 16) -> list[Conversation]:
+    """Agents with 100,000 tokens of context, which each start 16 subagents from it at once."""
+    random, streams = Random(seed), Streams()
+
+    def child(context: Piece) -> Conversation:
+        task = (context[0] + _around(random, 2000), streams.fresh())
+        return Conversation(0.0, [Turn((context, task), _around(random, 200))])
+
+    def parent(count: int) -> Turn:
+        context = (100_000, streams.fresh())
+        return Turn((context,), _around(random, 250), subagents=tuple(child(context) for _ in range(count)))
+
+    counts = [min(left - 1, children) for left in range(requests, 0, -children - 1)]
+    starts = zip(_arrivals(random, 0.02, len(counts)), counts, strict=True)
+    return [Conversation(start_s, [parent(count)]) for start_s, count in starts]
+
+
 GENERATORS: dict[str, Callable[[int, int], list[Conversation]]] = {
     "agents": agents,
     "shared-prefix": shared_prefix,
     "hot-prefix": hot_prefix,
     "no-sharing": no_sharing,
+    "fan-out": fan_out,
 }
 
 

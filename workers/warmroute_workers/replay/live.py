@@ -95,16 +95,19 @@ class LiveReplay:
 
     async def _converse(self, unstarted: deque[Conversation], *, go_on: bool) -> None:
         while unstarted:
-            for number, turn in enumerate(unstarted.popleft().turns):
-                if number:
-                    await asyncio.sleep(turn.pause_s)
-                try:
-                    self._timings.append(await self._ask(turn))
-                except (_Failure, aiohttp.ClientError, TimeoutError, ValueError) as error:
-                    self.errors.append(str(error) or type(error).__name__)
-                self._on_answer()
+            await self._take_turns(unstarted.popleft().turns, 0.0)
             if not go_on:
                 return
+
+    async def _take_turns(self, turns: Sequence[Turn], delay_s: float) -> None:
+        for number, turn in enumerate(turns):
+            await asyncio.sleep(turn.pause_s if number else delay_s)
+            try:
+                self._timings.append(await self._ask(turn))
+            except (_Failure, aiohttp.ClientError, TimeoutError, ValueError) as error:
+                self.errors.append(str(error) or type(error).__name__)
+            self._on_answer()
+            await asyncio.gather(*(self._take_turns(each.turns, each.start_s) for each in turn.subagents))
 
     async def _ask(self, turn: Turn) -> Timing:
         rule = self._endpoint.rule

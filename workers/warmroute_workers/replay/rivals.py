@@ -12,7 +12,7 @@ from typing import ClassVar, Protocol
 
 from msgspec import Struct
 
-from warmroute_workers.sim.block_pool import CacheEvent, Removed, Stored
+from warmroute_workers.sim.block_pool import CacheEvent, Removed, Stored, TierRemoved, TierStored
 
 
 class Gauges(Protocol):
@@ -31,6 +31,12 @@ class FleetFacts(Struct):
     capacity_blocks: int
     prefill_tokens_per_s: float
     gauges: Sequence[Gauges] = ()
+    tier_blocks: int = 0
+
+    @property
+    def retained_blocks(self) -> int:
+        """What an operator would give as the cache's size. A tier holds a copy of what the GPU does."""
+        return max(self.capacity_blocks, self.tier_blocks)
 
 
 class Placement(Struct):
@@ -53,7 +59,8 @@ class Rival:
         self._queued_tokens = [0] * fleet.worker_count
 
     def place(self, keys: Sequence[int], prompt_tokens: int) -> Placement:
-        new_tokens = [prompt_tokens - blocks * self._fleet.block_tokens for blocks in self._matches(keys)]
+        block_tokens = self._fleet.block_tokens
+        new_tokens = [prompt_tokens - int(blocks * block_tokens) for blocks in self._matches(keys)]
         scores = self._scores(keys, prompt_tokens, new_tokens)
         lowest = min(scores)
         worker = self._random.choice([worker for worker in self._workers if scores[worker] == lowest])
@@ -72,7 +79,7 @@ class Rival:
     def note_events(self, worker: int, events: list[CacheEvent]) -> None:
         pass
 
-    def _matches(self, keys: Sequence[int]) -> list[int]:
+    def _matches(self, keys: Sequence[int]) -> Sequence[float]:
         return [0] * len(self._workers)
 
     def _scores(self, keys: Sequence[int], prompt_tokens: int, new_tokens: list[int]) -> Sequence[float]:
@@ -144,16 +151,18 @@ class AffinityGate(Rival):
         for key in reversed(keys):
             sent[key] = None
             sent.move_to_end(key)
-        while len(sent) > self._fleet.capacity_blocks:
+        while len(sent) > self._fleet.retained_blocks:
             sent.popitem(last=False)
 
 
 class _EventFed(Rival):
     watches_workers = True
+    tier_credit: ClassVar[float] = 1.0  # what a block in the CPU tier is worth, beside one on the GPU
 
     def __init__(self, fleet: FleetFacts, seed: int) -> None:
         super().__init__(fleet, seed)
         self._copies: list[Counter[int]] = [Counter() for _ in self._workers]
+        self._tiers: list[set[int]] = [set() for _ in self._workers]
 
     def note_events(self, worker: int, events: list[CacheEvent]) -> None:
         for event in events:
@@ -161,13 +170,23 @@ class _EventFed(Rival):
                 self._copies[worker].update(event.hashes)
             elif isinstance(event, Removed):
                 _count_down(self._copies[worker], event.hashes)
+            elif isinstance(event, TierStored):
+                self._tiers[worker].update(event.hashes)
+            elif isinstance(event, TierRemoved):
+                self._tiers[worker].difference_update(event.hashes)
 
-    def _matches(self, keys: Sequence[int]) -> list[int]:
-        return [_leading(keys, copies) for copies in self._copies]
+    def _matches(self, keys: Sequence[int]) -> Sequence[float]:
+        on_gpu = [_leading(keys, copies) for copies in self._copies]
+        return [
+            blocks + self.tier_credit * _leading(keys[blocks:], tier) if tier else blocks
+            for blocks, tier in zip(on_gpu, self._tiers, strict=True)
+        ]
 
 
 class Dynamo(_EventFed):
     """The blocks to prefill, queued ones included, plus the distinct blocks that would be active."""
+
+    tier_credit = 0.75
 
     def __init__(self, fleet: FleetFacts, seed: int) -> None:
         super().__init__(fleet, seed)
@@ -197,6 +216,8 @@ class LMetric(_EventFed):
 
 class WeightedBlend(_EventFed):
     """llm-d's earlier default: prefix 3, queue 2, KV use 2, and 2 for taking turns at cold prompts."""
+
+    tier_credit = 0.8
 
     def __init__(self, fleet: FleetFacts, seed: int) -> None:
         super().__init__(fleet, seed)

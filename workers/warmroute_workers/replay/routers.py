@@ -1,6 +1,6 @@
-"""The two kinds of router in a simulation: the production scheduler, and a rival's rule."""
+"""Routers in a simulation: the production scheduler, and a rival's rule that dispatches at once."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from random import Random
 from typing import Any, Protocol
 
@@ -8,11 +8,11 @@ from msgspec import Struct
 
 from warmroute.errors import RequestError
 from warmroute.routing.cache.index import CacheIndex
-from warmroute.routing.scheduler import POLL_INTERVAL_S, Job, Lease, Scheduler
+from warmroute.routing.scheduler import POLL_INTERVAL_S, Job, Lease, Scheduler, Traits
 from warmroute_workers.replay.rivals import Rival
 from warmroute_workers.replay.virtual import Clock
 from warmroute_workers.replay.workload import TracePrefix
-from warmroute_workers.sim.block_pool import CacheEvent, Removed, Stored
+from warmroute_workers.sim.block_pool import CacheEvent, Removed, Stored, TierRemoved, TierStored
 from warmroute_workers.sim.engine import Engine, EngineRequest
 
 _SCRAPE_INTERVAL_S = 2.0
@@ -21,11 +21,22 @@ _REPORT_DELAY_S = 0.1
 
 
 class Flight(Struct, eq=False):
-    """One request on its way. A router may read only its prefix."""
+    """One request on its way. A router may read its prefix, and once it has ended, its finish reason."""
 
     prefix: TracePrefix
     client: Any
     routing: Any = None
+    finish_reason: str | None = None
+    pull_from: int | None = None
+    first_leg: tuple[int, EngineRequest] | None = None  # a prefill worker, and its part of the request
+
+
+class Router(Protocol):
+    def submit(self, flight: Flight) -> None: ...
+
+    def note_progress(self, started: Sequence[EngineRequest], finished: Sequence[EngineRequest]) -> None: ...
+
+    def note_events(self, worker: int, events: list[CacheEvent]) -> None: ...
 
 
 class Fleet(Protocol):
@@ -36,6 +47,8 @@ class Fleet(Protocol):
 
     def send(self, flight: Flight, worker: int) -> None: ...
 
+    def send_first_leg(self, flight: Flight, worker: int) -> None: ...
+
     def refuse(self, flight: Flight, retry_after_s: float) -> None: ...
 
     def deliver_events(self) -> None: ...
@@ -45,7 +58,9 @@ class RivalRouter:
     def __init__(self, fleet: Fleet, rival: Rival) -> None:
         self._fleet = fleet
         self._rival = rival
-        self.note_events: Callable[[int, list[CacheEvent]], None] = rival.note_events
+
+    def note_events(self, worker: int, events: list[CacheEvent]) -> None:
+        self._rival.note_events(worker, events)
 
     def submit(self, flight: Flight) -> None:
         keys = flight.prefix.keys(self._fleet.engines[0].block_tokens)
@@ -62,17 +77,34 @@ class RivalRouter:
 class SchedulerRouter:
     """Drives one or more replicas as the gateway does. Each request goes to a replica at random."""
 
-    def __init__(self, fleet: Fleet, replicas: int, max_wait_s: float, seed: int) -> None:
-        self.schedulers = [Scheduler(max_wait_s=max_wait_s, seed=seed + each) for each in range(replicas)]
+    def __init__(
+        self,
+        fleet: Fleet,
+        replicas: int,
+        max_wait_s: float,
+        seed: int,
+        traits: Sequence[Traits] = (),
+        prefill_split: str = "auto",
+    ) -> None:
+        self.schedulers = [
+            Scheduler(max_wait_s=max_wait_s, seed=seed + each, prefill_split=prefill_split)
+            for each in range(replicas)
+        ]
         self._fleet = fleet
         self._clock = fleet.clock
         self._random = Random(seed)
         self._tick_is_due = self._scrape_is_due = False
         self._reports_due: set[Scheduler] = set()
+        for number in range(len(fleet.engines)):
+            self.add_worker(number, traits[number] if traits else Traits())
+
+    def add_worker(self, number: int, traits: Traits) -> None:
+        """Workers are added in the order of their numbers."""
+        engine = self._fleet.engines[number]
+        blocks, tier_blocks = engine.pool.usable_blocks + 1, engine.tier.capacity_blocks if engine.tier else 0
         for scheduler in self.schedulers:
-            for number, engine in enumerate(fleet.engines):
-                index = CacheIndex("replay", engine.block_tokens, engine.pool.usable_blocks + 1, True)
-                scheduler.add_target(str(number), None, index)
+            index = CacheIndex("replay", engine.block_tokens, blocks, True, tier_blocks)
+            scheduler.set_traits(scheduler.add_target(str(number), None, index), traits)
 
     def submit(self, flight: Flight) -> None:
         scheduler = self._random.choice(self.schedulers)
@@ -90,12 +122,22 @@ class SchedulerRouter:
         now = self._clock.now
         for request in started:
             scheduler, lease = request.owner.routing
-            scheduler.first_token(lease, now)
+            if request.keeps_blocks:
+                scheduler.prefilled(lease, now, request.cached_tokens)
+                self._fleet.send(request.owner, int(lease.target.worker))
+            else:
+                scheduler.first_token(lease, now)
         for request in finished:
-            scheduler, lease = request.owner.routing
-            scheduler.release(
-                lease, now, ran=True, output_tokens=request.output_tokens, cached_tokens=request.cached_tokens
-            )
+            if not request.keeps_blocks:
+                scheduler, lease = request.owner.routing
+                scheduler.release(
+                    lease,
+                    now,
+                    ran=True,
+                    output_tokens=request.output_tokens,
+                    cached_tokens=request.cached_tokens,
+                    finish_reason=request.owner.finish_reason,
+                )
         for scheduler in dict.fromkeys(request.owner.routing[0] for request in (*started, *finished)):
             self._report_soon(scheduler)
             self._poll(scheduler)
@@ -109,13 +151,21 @@ class SchedulerRouter:
                     index.store(parent, event.hashes, event.hashes, self._clock.now)
                 elif isinstance(event, Removed):
                     index.remove(event.hashes)
+                elif isinstance(event, TierStored):
+                    index.store_in_tier(event.hashes, event.hashes)
+                elif isinstance(event, TierRemoved):
+                    index.remove_from_tier(event.hashes)
 
     def _act(self, scheduler: Scheduler, flight: Flight, outcome: Lease | RequestError) -> None:
         if isinstance(outcome, RequestError):
             self._fleet.refuse(flight, outcome.retry_after_s or 1.0)
+            return
+        flight.routing, plan = (scheduler, outcome), outcome.plan
+        self._report_soon(scheduler)
+        if plan is not None and plan.prefill is not None:
+            self._fleet.send_first_leg(flight, int(plan.source.worker))
         else:
-            flight.routing = scheduler, outcome
-            self._report_soon(scheduler)
+            flight.pull_from = None if plan is None else int(plan.source.worker)
             self._fleet.send(flight, int(outcome.target.worker))
 
     def _poll(self, scheduler: Scheduler) -> None:
@@ -137,7 +187,7 @@ class SchedulerRouter:
     def _scrape(self, _: None) -> None:
         for scheduler in self.schedulers:
             for target, engine in zip(scheduler.targets, self._fleet.engines, strict=True):
-                running, waiting = len(engine.running), len(engine.waiting)
+                running, waiting = len(engine.running), len(engine.waiting) + engine.loading_count
                 scheduler.report_load(
                     target, self._clock.now, running=running, waiting=waiting, kv_usage=engine.kv_usage
                 )

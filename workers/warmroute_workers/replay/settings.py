@@ -41,3 +41,12 @@ class ReplaySettings(Struct, kw_only=True, forbid_unknown_fields=True):
     served_model_name: Annotated[str | None, _doc("The model to ask for; by default, the first.")] = None
     url_api_key: Annotated[str | None, _doc("The key that the endpoint asks for.")] = None
     route: Annotated[Literal["chat", "completions"], _doc("How live prompts are sent.")] = "chat"
+
+    cpu_tier_tokens: Annotated[int, Meta(ge=0), _doc("Each worker's KV tier in host memory.")] = 0
+    peer_gbps: Annotated[
+        Factor | None, _doc("Let workers pull KV from each other, at so many gigabytes a second.")
+    ] = None
+    prefill_workers: Annotated[int, Meta(ge=0, le=1024), _doc("How many prefill workers to add.")] = 0
+    prefill_split: Annotated[
+        Literal["auto", "always", "never"], _doc("When a prompt goes to a prefill worker.")
+    ] = "auto"

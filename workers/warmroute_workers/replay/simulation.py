@@ -2,19 +2,23 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from math import inf
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from warmroute.routing.scheduler import Traits
+from warmroute_workers.replay.holding_rivals import HOLDING_RIVALS
 from warmroute_workers.replay.rivals import RIVALS, FleetFacts
-from warmroute_workers.replay.routers import Flight, RivalRouter, SchedulerRouter
-from warmroute_workers.replay.summary import Summary, Timing, summarize
+from warmroute_workers.replay.routers import Flight, RivalRouter, Router, SchedulerRouter
+from warmroute_workers.replay.summary import Summary, Timing, TokenGaps, summarize, summarize_window
 from warmroute_workers.replay.virtual import Clock, VirtualWorker
 from warmroute_workers.replay.workload import Conversation, TracePrefix, Turn, first_starts
 from warmroute_workers.sim.block_pool import CacheEvent
 from warmroute_workers.sim.engine import Engine, EngineRequest, Step
 from warmroute_workers.sim.step_times import StepTimes
 
-POLICIES = ("warmroute", *RIVALS)
+POLICIES = ("warmroute", *RIVALS, *HOLDING_RIVALS)
 _FIRST_REPLY_KEY = 1 << 60  # beyond every prompt's keys
 
 
@@ -31,17 +35,47 @@ class Setup(Struct, frozen=True, kw_only=True):
     speed: float = 1.0
     concurrency: int | None = None  # keeps so many conversations going, whatever their start times
     seed: int = 0
+    cpu_tier_tokens: int = 0
+    peer_pull: bool = False
+    prefill_workers: int = 0  # the last so many of `workers`; a rival uses them like the others
+    prefill_split: str = "auto"
+    window_s: tuple[float, float] | None = None  # measure only this stretch, and send nothing after it
+
+    def engine(self, times: StepTimes) -> Engine:
+        return Engine(
+            block_tokens=self.block_tokens,
+            block_count=self.cache_tokens // self.block_tokens + 1,
+            times=times,
+            max_step_tokens=self.max_step_tokens,
+            tier_blocks=self.cpu_tier_tokens // self.block_tokens,
+        )
+
+    def traits(self, number: int, engine: Engine) -> Traits:
+        traits = Traits(
+            max_sequences=engine.max_running, peer_pull=self.peer_pull and engine.tier is not None
+        )
+        if not self.prefill_workers:
+            return traits
+        prefills = 0 < len(self.workers) - number <= self.prefill_workers
+        return replace(traits, role="prefill" if prefills else "decode")
 
     def rival_facts(self, engines: Sequence[Engine] = ()) -> FleetFacts:
         tokens = self.max_step_tokens
         tokens_per_s = tokens / self.workers[0].duration_s(tokens, 0, tokens * tokens / 2)
         blocks = self.cache_tokens // self.block_tokens
-        return FleetFacts(len(self.workers), self.block_tokens, blocks, tokens_per_s, engines)
+        tier_blocks = self.cpu_tier_tokens // self.block_tokens
+        return FleetFacts(len(self.workers), self.block_tokens, blocks, tokens_per_s, engines, tier_blocks)
 
 
-class _Client(Struct):
+class _Client(Struct, eq=False):
+    """One conversation. The rivals that need a session's id and end read them here."""
+
     later_turns: Iterator[Turn]
     turn: Turn
+    turns_left: int
+    is_session: bool  # it has more than one turn
+    parent: "_Client | None" = None
+    running_subagents: int = 0
     sent_at: float = 0.0
     first_token_at: float = 0.0
 
@@ -49,31 +83,20 @@ class _Client(Struct):
 class Simulation:
     def __init__(self, conversations: Sequence[Conversation], setup: Setup, policy: str) -> None:
         self.clock = Clock()
-        self.engines = [
-            Engine(
-                block_tokens=setup.block_tokens,
-                block_count=setup.cache_tokens // setup.block_tokens + 1,
-                times=times,
-                max_step_tokens=setup.max_step_tokens,
-            )
-            for times in setup.workers
-        ]
+        self.engines: list[Engine] = []
         self.timings: list[Timing] = []
-        self.router: SchedulerRouter | RivalRouter = (
-            SchedulerRouter(self, setup.replicas, setup.max_wait_s, setup.seed)
-            if policy == "warmroute"
-            else RivalRouter(self, RIVALS[policy](setup.rival_facts(self.engines), setup.seed))
-        )
         self._setup = setup
-        self._workers = [
-            VirtualWorker(number, engine, self.clock, self._on_step)
-            for number, engine in enumerate(self.engines)
-        ]
+        self._workers: list[VirtualWorker] = []
+        for times in setup.workers:
+            self._start_worker(times)
+        self.router = self._router(policy)
         self._unstarted = deque(conversations)
         self._events: deque[tuple[float, int, list[CacheEvent]]] = deque()
         self._reply_key = _FIRST_REPLY_KEY
-        self._refusals = 0
+        self._refusals = self._pulls = self._splits = 0
+        self._gaps = TokenGaps()
         self._ended_at = 0.0
+        self._stop_at = setup.window_s[1] if setup.window_s else inf
         self._on_answer: Callable[[], None] | None = None
 
     def run(self, on_answer: Callable[[], None] | None = None) -> Summary:
@@ -82,7 +105,12 @@ class Simulation:
             self.clock.at(start_s, self._start_conversation)
         self.clock.run()
         self.deliver_events()
-        return summarize(self.timings, self._ended_at, refusals=self._refusals, simulated=True)
+        if self._setup.window_s:
+            summary = summarize_window(self.timings, *self._setup.window_s, refusals=self._refusals)
+        else:
+            summary = summarize(self.timings, self._ended_at, refusals=self._refusals, simulated=True)
+        gap_s = self._gaps.percentile_s(0.99)
+        return replace(summary, token_gap_p99_s=gap_s, pulls=self._pulls, splits=self._splits)
 
     def send(self, flight: Flight, worker: int) -> None:
         turn, block_tokens = flight.client.turn, self._setup.block_tokens
@@ -91,7 +119,19 @@ class Simulation:
         reply_blocks = (turn.prompt_tokens + turn.output_tokens) // block_tokens - len(hashes)
         hashes += range(self._reply_key, self._reply_key + reply_blocks)
         self._reply_key += reply_blocks
-        self._workers[worker].add(EngineRequest(turn.prompt_tokens, turn.output_tokens, hashes, flight))
+        self._pulls += flight.pull_from is not None
+        self._workers[worker].add(
+            EngineRequest(turn.prompt_tokens, turn.output_tokens, hashes, flight),
+            pull_from=None if flight.pull_from is None else self._workers[flight.pull_from],
+            hand_over=flight.first_leg and (self._workers[flight.first_leg[0]], flight.first_leg[1]),
+        )
+
+    def send_first_leg(self, flight: Flight, worker: int) -> None:
+        hashes = flight.prefix.keys(self._setup.block_tokens).tolist()
+        request = EngineRequest(flight.prefix.token_count, 1, hashes, flight, keeps_blocks=True)
+        flight.first_leg = worker, request
+        self._splits += 1
+        self._workers[worker].add(request)
 
     def refuse(self, flight: Flight, retry_after_s: float) -> None:
         self._refusals += 1
@@ -103,20 +143,38 @@ class Simulation:
         while events and events[0][0] <= now:
             self.router.note_events(*events.popleft()[1:])
 
+    def _start_worker(self, times: StepTimes) -> None:
+        self.engines.append(self._setup.engine(times))
+        self._workers.append(VirtualWorker(len(self._workers), self.engines[-1], self.clock, self._on_step))
+
+    def _router(self, policy: str) -> Router:
+        setup = self._setup
+        if policy == "warmroute":
+            traits = [setup.traits(number, engine) for number, engine in enumerate(self.engines)]
+            return SchedulerRouter(
+                self, setup.replicas, setup.max_wait_s, setup.seed, traits, setup.prefill_split
+            )
+        if policy in HOLDING_RIVALS:
+            return HOLDING_RIVALS[policy](self, setup.rival_facts())
+        return RivalRouter(self, RIVALS[policy](setup.rival_facts(self.engines), setup.seed))
+
     def _start_conversation(self, _: None = None) -> None:
         if self._unstarted:
-            turns = iter(self._unstarted.popleft().turns)
-            self._start_turn(_Client(turns, next(turns)))
+            self._start_turn(_client(self._unstarted.popleft()))
 
     def _start_turn(self, client: _Client) -> None:
-        client.sent_at = self.clock.now
-        self._submit(Flight(TracePrefix(client.turn), client))
+        if self.clock.now < self._stop_at:
+            client.sent_at = self.clock.now
+            client.turns_left -= 1
+            self._submit(Flight(TracePrefix(client.turn), client, finish_reason=client.turn.finish_reason))
 
     def _submit(self, flight: Flight) -> None:
         self.deliver_events()
         self.router.submit(flight)
 
     def _on_step(self, worker: int, step: Step) -> None:
+        if step.batch:
+            self._gaps.add(step.duration_s / step.count, step.batch * step.count)
         if step.events:
             self._events.append((self.clock.now + self._setup.event_delay_s, worker, step.events))
         if step.started or step.finished:
@@ -125,18 +183,35 @@ class Simulation:
             for request in step.started:
                 request.owner.client.first_token_at = self.clock.now
             for request in step.finished:
-                self._answer(request.owner.client, request.cached_tokens or 0)
+                if not request.keeps_blocks:
+                    computed_by = request.owner.first_leg[1] if request.handed_over else request
+                    self._answer(request.owner.client, computed_by.cached_tokens or 0)
 
     def _answer(self, client: _Client, cached_tokens: int) -> None:
         now = self._ended_at = self.clock.now
-        turn, ttft_s = client.turn, client.first_token_at - client.sent_at
-        self.timings.append(
-            Timing(turn.prompt_tokens, cached_tokens, turn.output_tokens, ttft_s, now - client.sent_at)
-        )
-        if following := next(client.later_turns, None):
-            client.turn = following
-            self.clock.at(now + following.pause_s, self._start_turn, client)
-        elif self._setup.concurrency:
-            self.clock.at(now, self._start_conversation)
+        turn, sent_at = client.turn, client.sent_at
+        times = client.first_token_at - sent_at, now - sent_at, sent_at
+        self.timings.append(Timing(turn.prompt_tokens, cached_tokens, turn.output_tokens, *times))
+        client.running_subagents = len(turn.subagents)
+        for subagent in turn.subagents:
+            self.clock.at(now + subagent.start_s, self._start_turn, _client(subagent, client))
+        if not turn.subagents:
+            self._go_on(client)
         if self._on_answer:
             self._on_answer()
+
+    def _go_on(self, client: _Client) -> None:
+        if following := next(client.later_turns, None):
+            client.turn = following
+            self.clock.at(self.clock.now + following.pause_s, self._start_turn, client)
+        elif (parent := client.parent) is not None:
+            parent.running_subagents -= 1
+            if not parent.running_subagents:
+                self._go_on(parent)
+        elif self._setup.concurrency:
+            self.clock.at(self.clock.now, self._start_conversation)
+
+
+def _client(conversation: Conversation, parent: _Client | None = None) -> _Client:
+    turns, count = iter(conversation.turns), len(conversation.turns)
+    return _Client(turns, next(turns), count, count > 1, parent)

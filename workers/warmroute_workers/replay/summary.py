@@ -1,10 +1,12 @@
 """What a replay measured."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
-from math import ceil
+from math import ceil, exp, log
 from statistics import fmean
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 
 class Timing(Struct, gc=False):
@@ -15,6 +17,7 @@ class Timing(Struct, gc=False):
     output_tokens: int
     ttft_s: float
     e2e_s: float
+    sent_at: float = 0.0
 
 
 class Summary(Struct, kw_only=True):
@@ -30,6 +33,29 @@ class Summary(Struct, kw_only=True):
     duration_s: float
     output_tokens_per_s: float
     simulated: bool
+    ttft_p90_s: float = 0.0
+    ttft_p95_s: float = 0.0
+    ttft_max_s: float = 0.0
+    token_gap_p99_s: float | None = None  # between a reply's tokens; known only in a simulation
+    pulls: int = 0
+    splits: int = 0
+
+
+class TokenGaps:
+    """Counts the gaps between tokens in bins 2% wide."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[int] = Counter()
+
+    def add(self, gap_s: float, count: int) -> None:
+        self._counts[round(log(gap_s) * 50)] += count
+
+    def percentile_s(self, share: float) -> float | None:
+        left = share * self._counts.total()
+        for position in sorted(self._counts):
+            if (left := left - self._counts[position]) <= 0:
+                return exp(position / 50)
+        return None
 
 
 def summarize(
@@ -50,20 +76,48 @@ def summarize(
         duration_s=duration_s,
         output_tokens_per_s=sum(timing.output_tokens for timing in timings) / duration_s,
         simulated=simulated,
+        ttft_p90_s=_percentile(first_tokens_s, 0.9),
+        ttft_p95_s=_percentile(first_tokens_s, 0.95),
+        ttft_max_s=first_tokens_s[-1],
+    )
+
+
+def summarize_window(timings: Sequence[Timing], start_s: float, end_s: float, *, refusals: int) -> Summary:
+    """A steady stretch of a simulation, in which a request that is kept waiting counts too.
+
+    The mean end-to-end time is by Little's law: the time spent in open requests, over the requests ended.
+    """
+    overlapping = [each for each in timings if each.sent_at < end_s and each.sent_at + each.e2e_s > start_s]
+    ended = [each for each in overlapping if each.sent_at + each.e2e_s <= end_s]
+    open_s = sum(min(each.sent_at + each.e2e_s, end_s) - max(each.sent_at, start_s) for each in overlapping)
+    done = summarize(ended, end_s - start_s, refusals=refusals, simulated=True)
+    return replace(
+        summarize(
+            [_as_of(each, end_s) for each in overlapping], end_s - start_s, refusals=refusals, simulated=True
+        ),
+        hit_rate=done.hit_rate,
+        e2e_mean_s=open_s / len(ended),
+        requests=len(ended),
+        output_tokens_per_s=done.output_tokens_per_s,
     )
 
 
 def as_table(results: Mapping[str, Summary]) -> str:
-    rows: list[Sequence[str]] = [
-        ("policy", "hit rate", "TTFT mean", "TTFT p99", "e2e mean", "e2e p99", "tokens/s", "refused")
-    ]
+    headings = "hit rate", "TTFT mean", "TTFT p99", "TTFT max", "e2e mean", "e2e p99", "tokens/s", "refused"
+    rows: list[Sequence[str]] = [("policy", *headings)]
     for name, each in results.items():
-        times = [f"{s:.2f} s" for s in (each.ttft_mean_s, each.ttft_p99_s, each.e2e_mean_s, each.e2e_p99_s)]
+        seconds = each.ttft_mean_s, each.ttft_p99_s, each.ttft_max_s, each.e2e_mean_s, each.e2e_p99_s
+        times = [f"{s:.2f} s" for s in seconds]
         cells = name, f"{each.hit_rate:.1%}", *times, f"{each.output_tokens_per_s:.0f}", str(each.refusals)
         rows.append(cells)
     lines = [f"{name:<13}" + "".join(f"{cell:>11}" for cell in cells) for name, *cells in rows]
     first = next(iter(results.values()))
     return "\n".join([*lines, f"{first.requests} requests, {'simulated' if first.simulated else 'live'}."])
+
+
+def _as_of(timing: Timing, now: float) -> Timing:
+    age_s = now - timing.sent_at
+    return replace(timing, ttft_s=min(timing.ttft_s, age_s), e2e_s=min(timing.e2e_s, age_s))
 
 
 def _percentile(ordered: Sequence[float], share: float) -> float:

@@ -5,12 +5,14 @@ import gzip
 import lzma
 import zlib
 from collections.abc import Iterable, Iterator
+from math import inf
 from pathlib import Path
 from random import Random
 from typing import Annotated
 
 import msgspec
 from msgspec import Meta, Struct, field
+from msgspec.structs import replace
 
 from warmroute.errors import SetupError
 from warmroute_workers.replay.workload import Conversation, Piece, Streams, Turn
@@ -18,6 +20,7 @@ from warmroute_workers.replay.workload import Conversation, Piece, Streams, Turn
 _MOONCAKE_BLOCK_TOKENS = 512
 # WEKA traces have no common clock, so conversations start at random, this far apart on average.
 _WEKA_START_GAP_S = 120.0
+_FINISH_REASONS = {"tool_use": "tool_calls", "end_turn": "stop"}
 
 _Count = Annotated[int, Meta(ge=0)]
 _Positive = Annotated[int, Meta(gt=0)]
@@ -42,6 +45,8 @@ class _WekaEntry(Struct):
     hash_ids: list[int] | None = None
     think_time: float | None = None
     api_time: float | None = None
+    stop: str | None = None
+    duration_ms: float | None = None
     requests: "list[_WekaEntry] | None" = None
 
     def __post_init__(self) -> None:
@@ -58,8 +63,11 @@ class _WekaConversation(Struct):
     system_tokens: _Count = 0
 
 
-def read_trace(path: Path, seed: int = 0) -> list[Conversation]:
-    """A JSON Lines file, plain, .gz or .xz; or a folder of WEKA's .json files."""
+def read_trace(path: Path, seed: int = 0, *, fan_out: bool = False) -> list[Conversation]:
+    """A JSON Lines file, plain, .gz or .xz; or a folder of WEKA's .json files.
+
+    With `fan_out`, subagents that ran at the same time do so again. Without it they take turns.
+    """
     streams, random = Streams(), Random(seed)
     conversations: list[Conversation] = []
     is_weka, start_s = None, 0.0
@@ -69,7 +77,9 @@ def read_trace(path: Path, seed: int = 0) -> list[Conversation]:
                 is_weka = "requests" in msgspec.json.decode(document, type=dict[str, msgspec.Raw])
             if is_weka:
                 record = msgspec.json.decode(document, type=_WekaConversation)
-                conversations.append(Conversation(start_s, _weka_turns(record, streams)))
+                conversations.append(
+                    Conversation(start_s, _WekaReader(record, streams, fan_out).turns(record.requests))
+                )
                 start_s += random.expovariate(1 / _WEKA_START_GAP_S)
             else:
                 conversations.append(_mooncake(msgspec.json.decode(document, type=_MooncakeRequest), streams))
@@ -106,29 +116,57 @@ def _mooncake(request: _MooncakeRequest, streams: Streams) -> Conversation:
     return Conversation(request.timestamp / 1000, [Turn(tuple(pieces), max(request.output_length, 1))])
 
 
-def _weka_turns(record: _WekaConversation, streams: Streams) -> list[Turn]:
+class _WekaReader:
     """Tools and system prompt are the same for everyone, which ids local to a conversation cannot show."""
-    scope = 0 if record.hash_id_scope == "global" else streams.fresh()
-    preamble_tokens = record.tool_tokens + record.system_tokens if scope else 0
-    turns: list[Turn] = []
-    opening, replied_at = None, 0.0
-    for entry in _flatten(record.requests):
+
+    def __init__(self, record: _WekaConversation, streams: Streams, fan_out: bool) -> None:
+        self._block_tokens = record.block_size
+        self._streams = streams
+        self._fan_out = fan_out
+        self._scope = 0 if record.hash_id_scope == "global" else streams.fresh()
+        self._preamble_tokens = record.tool_tokens + record.system_tokens if self._scope else 0
+        self._opening: int | None = None
+        self._replied_at = 0.0
+
+    def turns(self, entries: list[_WekaEntry]) -> list[Turn]:
+        turns: list[Turn] = []
+        for group in _simultaneous(entries):
+            if self._fan_out and len(group) > 1 and turns and not turns[-1].subagents:
+                starts = [
+                    Conversation(each.t - group[0].t, self.turns(each.requests or [])) for each in group
+                ]
+                turns[-1] = replace(turns[-1], subagents=tuple(each for each in starts if each.turns))
+                continue
+            # An agent waits for its subagent, so their requests form one sequence.
+            for entry in group:
+                turns += [self._turn(entry)] if entry.requests is None else self.turns(entry.requests)
+        return turns
+
+    def _turn(self, entry: _WekaEntry) -> Turn:
         runs = entry.hash_runs or _runs(entry.hash_ids or [])
-        pieces = _pieces(runs, record.block_size, entry.prompt_tokens or 1, scope, streams)
+        pieces = _pieces(runs, self._block_tokens, entry.prompt_tokens or 1, self._scope, self._streams)
         end, stream = pieces[0]
-        opening = opening or stream
-        if preamble_tokens and stream == opening:
-            pieces.insert(0, (min(end, preamble_tokens), streams.named("preamble")))
-        pause_s = entry.t - replied_at if entry.think_time is None else entry.think_time
-        turns.append(Turn(tuple(pieces), entry.out or 1, max(pause_s, 0.0)))
-        replied_at = entry.t + (entry.api_time or 0.0)
-    return turns
+        self._opening = self._opening or stream
+        if self._preamble_tokens and stream == self._opening:
+            pieces.insert(0, (min(end, self._preamble_tokens), self._streams.named("preamble")))
+        pause_s = entry.t - self._replied_at if entry.think_time is None else entry.think_time
+        self._replied_at = entry.t + (entry.api_time or 0.0)
+        return Turn(tuple(pieces), entry.out or 1, max(pause_s, 0.0), _FINISH_REASONS.get(entry.stop or ""))
 
 
-def _flatten(entries: list[_WekaEntry]) -> Iterator[_WekaEntry]:
-    """An agent waits for its subagent, so their requests form one sequence."""
+def _simultaneous(entries: list[_WekaEntry]) -> list[list[_WekaEntry]]:
+    """Each request alone, and together the subagents that began before the one ahead had ended."""
+    groups: list[list[_WekaEntry]] = []
+    busy_until = -inf
     for entry in entries:
-        yield from [entry] if entry.requests is None else _flatten(entry.requests)
+        if entry.requests is not None and entry.t <= busy_until and entry.t >= groups[-1][0].t:
+            groups[-1].append(entry)
+        else:
+            groups.append([entry])
+            busy_until = -inf
+        if entry.requests is not None:
+            busy_until = max(busy_until, entry.t + (entry.duration_ms or 0.0) / 1000)
+    return groups
 
 
 def _runs(block_ids: list[int]) -> list[_Run]:

@@ -3,8 +3,10 @@
 from array import array
 from collections.abc import Iterable, Sequence
 from itertools import count
+from math import inf
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 # The tokens up to this position come from this stream. A stream stands for its own tokens and for all
 # before them, so two prompts are equal up to a position if both have the same stream there.
@@ -16,6 +18,9 @@ class Turn(Struct, frozen=True):
     pieces: tuple[Piece, ...]
     output_tokens: int
     pause_s: float = 0.0  # after the reply to the turn before
+    finish_reason: str | None = None  # "tool_calls" or "stop", where the trace tells
+    # These run side by side, each from its `start_s` after the reply. The next turn waits for them all.
+    subagents: tuple["Conversation", ...] = ()
 
     @property
     def prompt_tokens(self) -> int:
@@ -23,7 +28,7 @@ class Turn(Struct, frozen=True):
 
     def shrunk(self, factor: float) -> "Turn":
         pieces = tuple((max(round(end / factor), 1), stream) for end, stream in self.pieces)
-        return Turn(pieces, max(round(self.output_tokens / factor), 1), self.pause_s)
+        return replace(self, pieces=pieces, output_tokens=max(round(self.output_tokens / factor), 1))
 
 
 class Conversation(Struct, frozen=True):
@@ -77,7 +82,7 @@ def block_keys(pieces: Iterable[Piece], block_tokens: int) -> "array[int]":
 
 
 def count_turns(conversations: Iterable[Conversation]) -> int:
-    return sum(len(conversation.turns) for conversation in conversations)
+    return sum(1 + count_turns(turn.subagents) for each in conversations for turn in each.turns)
 
 
 def first_starts(conversations: Sequence[Conversation], speed: float, concurrency: int | None) -> list[float]:
@@ -98,17 +103,25 @@ def reshape(
     max_requests: int | None = None,
 ) -> tuple[list[Conversation], int]:
     """The traffic as it will be sent, and how many turns were left out for exceeding the context."""
-    reshaped, too_long, room = [], 0, max_requests
-    for conversation in conversations:
-        turns = [turn if shrink == 1 else turn.shrunk(shrink) for turn in conversation.turns]
-        fitting = [
-            Turn(turn.pieces, turn.output_tokens, min(turn.pause_s, max_pause_s))
-            for turn in turns
-            if turn.prompt_tokens + turn.output_tokens <= context_tokens
-        ]
-        too_long += len(turns) - len(fitting)
-        if fitting:
-            reshaped.append(Conversation(conversation.start_s, fitting[:room]))
-        if room is not None and (room := room - len(fitting)) <= 0:
+    too_long, room = 0, inf if max_requests is None else max_requests
+
+    def fitted(conversation: Conversation) -> Conversation:
+        nonlocal too_long, room
+        turns = []
+        for original in conversation.turns:
+            turn = original if shrink == 1 else original.shrunk(shrink)
+            if turn.prompt_tokens + turn.output_tokens > context_tokens:
+                too_long += 1 + count_turns(turn.subagents)
+            elif room > 0:
+                room -= 1
+                subagents = tuple(each for each in map(fitted, turn.subagents) if each.turns)
+                turns.append(replace(turn, pause_s=min(turn.pause_s, max_pause_s), subagents=subagents))
+        return Conversation(conversation.start_s, turns)
+
+    reshaped = []
+    for conversation in map(fitted, conversations):
+        if conversation.turns:
+            reshaped.append(conversation)
+        if room <= 0:
             break
     return reshaped, too_long
