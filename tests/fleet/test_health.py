@@ -1,9 +1,16 @@
 import asyncio
+import errno
+import os
+import socket
 
 import pytest
 
 from tests.support.fleets import Bench, OpenRequest, reaches, rounds, until
+from warmroute.errors import Fault, RequestError
 from warmroute.fleet import monitor
+from warmroute.fleet.client.connection import ConnectionPool
+from warmroute.fleet.exchange import Exchange
+from warmroute.fleet.watchdog import Watchdog
 
 CHAT = "/v1/chat/completions"
 STALL = {"stall_timeout_s": 0.45}
@@ -209,3 +216,45 @@ async def test_503_from_an_idle_worker_is_a_failure_and_from_a_busy_one_is_not(b
     await keep_doing(lambda: worker.note_failure("is full"), 0.3)
     await until(lambda: stock.count(CHAT) > 3)
     assert worker.state == state
+
+
+async def test_the_ranks_of_a_second_machine_are_asked_for_by_their_place(bench):
+    page = "".join(f'vllm:num_requests_running{{engine="{rank}"}} {rank}\n' for rank in (4, 5))
+    worker = await bench.judged(await bench.stock(overrides={"/metrics": page}), "ready")
+    assert [(rank.number, rank.target.rank, rank.load.running) for rank in worker.ranks] == [
+        (4, 0, 4),
+        (5, 1, 5),
+    ]
+
+
+@pytest.mark.parametrize(("age_s", "is_hung"), [(60, False), (7200, True)])
+async def test_a_young_worker_gets_time_to_compile_kernels(bench, age_s, is_hung):
+    stock = await bench.stock()
+    stock.started_at -= age_s
+    worker = await bench.judged(stock, "ready", probe_interval_s=60)
+    stock.hung_ranks.add(0)
+    request, dog = OpenRequest(worker), Watchdog(worker, worker.ranks[0], worker.prober)
+    for now in range(45):
+        dog.look(now, stall_timeout_s=30)
+    assert bool(request.aborted) == is_hung
+    for now in range(45, 130):
+        dog.look(now, stall_timeout_s=30)
+    dog.stop()
+    assert request.aborted and "stall_timeout_s" in worker.reason
+
+
+async def test_the_routers_own_lack_of_descriptors_judges_no_worker(bench, monkeypatch, caplog):
+    def no_descriptor(*arguments, **options):
+        raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+
+    worker = await bench.judged(await bench.stock(), "ready")
+    judgements = worker.judgement_count
+    with monkeypatch.context() as patch:
+        patch.setattr(socket.socket, "__init__", no_descriptor)
+        await worker.prober.aclose()
+        with pytest.raises(RequestError, match="overloaded") as raised:
+            await Exchange(worker, ConnectionPool(worker.address), 1, None, 60).run(CHAT, {}, [b"{}"])
+        worker.failures_in_a_row = 2  # so that the watchdog tries it too
+        await until(lambda: caplog.text.count("was not probed") >= 3)
+    assert raised.value.fault is Fault.OVERLOADED
+    assert (worker.state, worker.judgement_count) == ("ready", judgements)

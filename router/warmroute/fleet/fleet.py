@@ -6,6 +6,7 @@ import logging
 from collections.abc import Callable
 
 from warmroute.errors import Fault, RequestError, SetupError
+from warmroute.fleet.adapters import Adapters
 from warmroute.fleet.client.address import Address, parse_address, parse_event_source
 from warmroute.fleet.discovery.roster import Entry, Roster
 from warmroute.fleet.engines.detect import usual_engine
@@ -31,7 +32,7 @@ class Fleet:
         self.ready = False
         self.engine = usual_engine()  # a ready worker's, for questions that come before one is chosen
         self.context_tokens: int | None = None
-        self.adapters: dict[str, frozenset[str]] = {}
+        self.lora = Adapters(self.workers, settings.max_queue_wait_s)
         self._settings = settings
         self._render_version = renderer.render_version
         self._scheduler = scheduler
@@ -45,6 +46,11 @@ class Fleet:
         self._upkeep: asyncio.Task[None] | None = None
         self._closing: set[asyncio.Task[None]] = set()
 
+    @property
+    def adapters(self) -> dict[str, frozenset[str]]:
+        """For each adapter that clients can ask for, the workers that hold it."""
+        return self.lora.names
+
     async def start(self) -> None:
         self._upkeep = asyncio.create_task(self._keep_up())
         self._follow_roster()
@@ -54,12 +60,14 @@ class Fleet:
         if upkeep:
             upkeep.cancel()
             await asyncio.wait([upkeep])
+        await self.lora.close()
         await asyncio.gather(*(monitor.close() for monitor in self._monitors.values()), *self._closing)
 
     def reconfigure(self, settings: ModelSettings) -> None:
         """Raises SetupError before it changes anything."""
         self._roster.reconfigure(settings)
         self._settings = settings
+        self.lora.longest_wait_s = settings.max_queue_wait_s
         self._roster_changed.set()
         self._follow_roster()
 
@@ -150,10 +158,11 @@ class Fleet:
     def _dismiss(self, key: str) -> None:
         worker = self._monitors[key].worker
         worker.drained_because = "removed; it leaves when its open requests have ended"
-        if worker.inflight:
+        if worker.inflight or worker.lent:
             return
         for target in worker.targets:
             self._scheduler.set_available(target, False)
+            self._scheduler.set_draining(target, False)
         del self.workers[worker.url]
         closing = asyncio.create_task(self._monitors.pop(key).close())
         self._closing.add(closing)
@@ -166,9 +175,7 @@ class Fleet:
             each for each in self.workers.values() if each.state is WorkerState.READY and each.serves_replies
         ]
         for worker in self.workers.values():
-            for target in worker.targets:
-                if target.available != (available := worker in ready):
-                    self._scheduler.set_available(target, available)
+            self._tell_scheduler(worker)
         self.ready = bool(ready)
         if ready:
             self.engine = ready[0].engine
@@ -176,21 +183,26 @@ class Fleet:
         if models:  # with every worker down, what was last known is still the best answer
             lengths = [model.context_tokens for model in models.values() if model.context_tokens]
             self.context_tokens = min(lengths, default=None)
-        self.adapters = self._find_adapters()
+        self.lora.review()
         self._on_change()
 
-    def _find_adapters(self) -> dict[str, frozenset[str]]:
-        adapters: dict[str, frozenset[str]] = {}
-        for worker in self.workers.values():
-            if worker.facts and worker.state is not WorkerState.MISMATCH:
-                for name in worker.facts.model.adapters:
-                    adapters[name] = adapters.get(name, frozenset()) | {worker.url}
-        return adapters
+    def _tell_scheduler(self, worker: Worker) -> None:
+        scheduler, traits = self._scheduler, worker.traits
+        for target in worker.targets:
+            scheduler.set_traits(target, traits)
+            scheduler.set_doubted(target, bool(worker.doubts))
+            scheduler.set_draining(target, worker.is_sound and worker.state is WorkerState.DRAINING)
+            scheduler.set_available(target, worker.state is WorkerState.READY)
 
     def _compare_workers(self) -> None:
         workers = self.workers
         verified = {url: each.facts for url, each in workers.items() if each.facts and not each.verdict.fault}
         objections = other_models(verified)
+        for url in verified:
+            if workers[url].prefill_only and workers[url].role != "prefill":
+                objections[url] = (
+                    "it is listed as a prefill worker but hands no KV over; start it with --role prefill"
+                )
         for url, worker in workers.items():
             if url in objections and objections[url] != worker.objection:
                 _log.warning("worker %s gets no traffic: %s", url, objections[url])
@@ -217,6 +229,8 @@ def _parse(url: str) -> Address:
 
 
 def _standing(worker: Worker) -> str:
+    if worker.state is WorkerState.READY and not worker.serves_replies:
+        return f"{worker.url} only prefills"
     if worker.state is not WorkerState.MISMATCH:
         return f"{worker.url} is {worker.state} ({worker.reason})"
     return f"{worker.url} has render_version {worker.render_version or 'unknown'} ({worker.reason})"

@@ -189,10 +189,14 @@ class Monitor:
         if await self.worker.engine.read_add_on(self._prober) != facts.add_on:
             self._note_restart()
             return
+        known, adapter_changes = facts.model, self.worker.adapter_changes
         model = await read_model(self._prober, self._settings)
-        if msgspec.structs.replace(model, adapters=facts.model.adapters) != facts.model:
+        if (
+            msgspec.structs.replace(model, adapters=known.adapters, adapter_paths=known.adapter_paths)
+            != known
+        ):
             self._note_restart()
-        elif model != facts.model:
+        elif model != known and adapter_changes == self.worker.adapter_changes:  # else the list may be stale
             self.worker.learn(msgspec.structs.replace(facts, model=model))
 
     def _note_restart(self) -> None:

@@ -7,16 +7,20 @@ import logging
 from collections.abc import Callable
 from typing import Protocol
 
+from msgspec.structs import replace
+
 from warmroute.fleet.client.address import Address, host_for_peers
 from warmroute.fleet.client.probe import ProbeError, Prober, one_line
 from warmroute.fleet.engines.call import HandOver, Pull
 from warmroute.fleet.engines.detect import usual_engine
 from warmroute.fleet.engines.facts import Facts, Role
+from warmroute.fleet.engines.model_list import read_adapter_names
 from warmroute.fleet.events.feed import EventFeed
 from warmroute.fleet.rank import Rank
 from warmroute.fleet.verify.verification import Level, Verdict
+from warmroute.loopback import is_loopback
 from warmroute.request import JsonObject
-from warmroute.routing.scheduler import Target
+from warmroute.routing.scheduler import Target, Traits
 
 _log = logging.getLogger(__name__)
 
@@ -56,6 +60,7 @@ class Worker:
         self.progress_count = 0
         self.failures_in_a_row = 0
         self.judgement_count = 0
+        self.adapter_changes = 0
         self.doubts = 0  # signs of trouble since a round of probes last found it well
         self.attention = asyncio.Event()  # wakes the monitor before its next round
 
@@ -90,6 +95,25 @@ class Worker:
     def inflight(self) -> int:
         # A lease comes before its exchange, and an exchange may outlive a restarted worker's targets.
         return max(len(self.exchanges), sum(target.inflight for target in self.targets))
+
+    @property
+    def lent(self) -> int:
+        """Requests on other workers that may still be pulling KV from this one."""
+        return sum(target.lent for target in self.targets)
+
+    @property
+    def traits(self) -> Traits:
+        facts, channel = self.facts, self.side_channel
+        if facts is None:
+            return Traits()
+        # A worker that we reach on loopback is out of reach for peers elsewhere.
+        reach = " on loopback" if is_loopback(self.address.host) else ""
+        return Traits(
+            max_sequences=facts.max_sequences,
+            role=self.role,
+            peer_pull=channel is not None,
+            kv_format=facts.kv_format + reach,
+        )
 
     @property
     def role(self) -> Role | None:
@@ -134,6 +158,20 @@ class Worker:
     async def _discard(self, hand_over: HandOver) -> None:
         with contextlib.suppress(ProbeError):  # its lease then runs out
             await self.engine.discard(self.prober, hand_over)
+
+    async def set_adapter(self, name: str, path: str | None) -> None:
+        """Loads a LoRA adapter, or without a path unloads it. Raises ProbeError."""
+        objection = await self.engine.set_adapter(self.prober, name, path)
+        # Another replica may have been quicker.
+        if objection and (name in await read_adapter_names(self.prober)) != bool(path):
+            raise ProbeError(objection)
+        self.adapter_changes += 1
+        if self.facts:
+            model = self.facts.model
+            names = model.adapters | {name} if path else model.adapters - {name}
+            paths = frozenset(each for each in model.adapter_paths if each[0] != name)
+            paths |= {(name, path)} if path else set()
+            self.learn(replace(self.facts, model=replace(model, adapters=names, adapter_paths=paths)))
 
     async def close(self) -> None:
         for errand in self._errands:
@@ -213,7 +251,7 @@ class Worker:
             "url": self.url,
             "state": self.state,
             "reason": self.reason,
-            "inflight": self.inflight + peer_inflight,
+            "inflight": self.inflight + peer_inflight + self.lent,
             "peer_inflight": peer_inflight,
             "render_version": self.render_version,
             "warnings": self.warnings,

@@ -15,6 +15,8 @@ from warmroute.reply import Chunk, WorkerUsage
 from warmroute.request import JsonObject, WorkerRoute
 from warmroute.routing.cache.events import Batch
 
+ADAPTER_TIMEOUT_S = 300.0  # a worker may have to download it
+
 
 class Advice(msgspec.Struct, frozen=True, kw_only=True):
     """What an operator can do about each thing that verification may find."""
@@ -66,6 +68,9 @@ class Engine(Replies, Protocol):
         """The options that make a whole reply tell its prompt's ids. None if none do."""
 
     def read_prompt_ids(self, body: bytes) -> list[int] | None: ...
+
+    async def set_adapter(self, prober: Prober, name: str, path: str | None) -> str | None:
+        """Loads a LoRA adapter, or without a path unloads it. Returns the worker's objection, if any."""
 
     # Watching it
 

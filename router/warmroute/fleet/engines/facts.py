@@ -42,6 +42,7 @@ class ServedModel(msgspec.Struct, frozen=True):
     context_tokens: int | None
     adapters: frozenset[str]
     owner: str | None = None  # engines put their own name here
+    adapter_paths: frozenset[tuple[str, str]] = frozenset()  # by name, where the worker tells
 
 
 class CacheShape(msgspec.Struct, frozen=True):

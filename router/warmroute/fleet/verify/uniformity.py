@@ -14,7 +14,7 @@ def mixed_settings(workers: list[tuple[Facts, Verdict]]) -> list[str]:
     tool_parsers |= {None for _, verdict in workers if verdict.takes_tools is False}
     if tool_parsers == {None} and any(verdict.takes_tools for _, verdict in workers):
         tool_parsers.add("unknown")
-    values: dict[str, set[str | None] | set[int | None]] = {
+    values: dict[str, set[str | None] | set[str] | set[int | None]] = {
         "tool parsers": tool_parsers,
         "reasoning parsers": {each.reasoning for each in parsers},
         "engines": {facts.engine for facts, _ in workers},

@@ -9,7 +9,7 @@ import msgspec
 from warmroute.errors import ContextOverflowError, RequestError
 from warmroute.fleet.client.failures import WorkerError, blame_by_status
 from warmroute.fleet.client.probe import Answer, Prober, UncheckableError
-from warmroute.fleet.engines.base import Advice
+from warmroute.fleet.engines.base import ADAPTER_TIMEOUT_S, Advice
 from warmroute.fleet.engines.call import Ask, HandOver, WorkerCall
 from warmroute.fleet.engines.facts import AddOn, Facts, Report
 from warmroute.fleet.engines.metrics_page import read_metrics
@@ -125,6 +125,12 @@ class Sglang:
     def read_prompt_ids(self, body: bytes) -> list[int] | None:
         reply = Answer("", 200, body).decode_if_possible(_WholeReply)
         return reply.prompt_ids if reply else None
+
+    async def set_adapter(self, prober: Prober, name: str, path: str | None) -> str | None:
+        route = "/load_lora_adapter" if path else "/unload_lora_adapter"
+        body = {"lora_name": name} | ({"lora_path": path} if path else {})
+        answer = await prober.ask(route, body, timeout_s=ADAPTER_TIMEOUT_S)
+        return None if answer.status == 200 else answer.describe()
 
     async def read_add_on(self, prober: Prober) -> AddOn | None:
         return None

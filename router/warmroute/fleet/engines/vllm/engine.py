@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import msgspec
 
 from warmroute.fleet.client.probe import ProbeError, Prober, UncheckableError
-from warmroute.fleet.engines.base import Advice
+from warmroute.fleet.engines.base import ADAPTER_TIMEOUT_S, Advice
 from warmroute.fleet.engines.call import Ask, HandOver, WorkerCall
 from warmroute.fleet.engines.facts import AddOn, Facts, Report
 from warmroute.fleet.engines.metrics_page import read_metrics
@@ -98,6 +98,16 @@ class Vllm:
             return msgspec.json.decode(body, type=TrialReply).prompt_token_ids
         except (ValueError, RecursionError, msgspec.DecodeError):
             return None
+
+    async def set_adapter(self, prober: Prober, name: str, path: str | None) -> str | None:
+        route = "/v1/load_lora_adapter" if path else "/v1/unload_lora_adapter"
+        body = {"lora_name": name} | ({"lora_path": path} if path else {})
+        answer = await prober.ask(route, body, timeout_s=ADAPTER_TIMEOUT_S)
+        if answer.status == 404 and b'"detail"' in answer.body:  # of the route; a missing adapter is named
+            return (
+                "it loads no adapters; start vLLM with --enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"
+            )
+        return None if answer.status == 200 else answer.describe()
 
     async def read_add_on(self, prober: Prober) -> AddOn | None:
         return await read_add_on(prober)

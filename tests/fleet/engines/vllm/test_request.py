@@ -1,0 +1,112 @@
+import json
+import time
+from array import array
+
+import msgspec
+import pytest
+
+from warmroute.fleet.engines.call import Ask, PrefillLeg, Pull
+from warmroute.fleet.engines.facts import AddOn, CacheShape, Facts, ServedModel
+from warmroute.fleet.engines.vllm.engine import Vllm
+from warmroute.request import Conversation, Prompt, PromptMode, Request, WorkerRoute
+
+HELD = {"do_remote_prefill": True, "remote_block_ids": [[4, 5]], "remote_host": "a", "of_a_later_release": 1}
+
+
+def engine(**told):
+    facts = Facts(
+        model=ServedModel("m", "m", True, None, frozenset()),
+        add_on=AddOn("r", hand_over_lease_s=30),
+        vllm_version=None,
+        started_at_s=None,
+        has_metrics=False,
+        cache=CacheShape(16, 9, True, True),
+        ranks={0: None},
+        **{"engine_version": "0.32.0", **told},
+    )
+    return Vllm(facts)
+
+
+def ask(ids=(1, 2, 3), route=WorkerRoute.CHAT, mode=PromptMode.IDS, options=(), n=1, **changes):
+    request = Request(
+        route=route, model=None, input=Conversation(messages=[]), options=dict(options), choice_count=n
+    )
+    prompt = Prompt(mode=mode, ids=array("I", ids), ids_json=json.dumps(ids).encode())
+    return Ask(request=request, prompt=prompt, model_name="m", request_id="r", **changes)
+
+
+def body(call):
+    return json.loads(b"".join(call.body))
+
+
+def hand_over():
+    leg = ask(salt="s", kv_move=PrefillLeg())
+    return engine().read_hand_over(leg, json.dumps({"kv_transfer_params": HELD}).encode())
+
+
+@pytest.mark.parametrize(("sign", "sent"), [(1, [-1, None, 1]), (0, [None, None, None])])
+def test_priority_is_sent_only_where_the_policy_takes_it(sign, sent):
+    calls = [engine(priority_sign=sign).write(ask(priority=priority)) for priority in range(3)]
+    assert [body(call).get("priority") for call in calls] == sent
+
+
+@pytest.mark.parametrize(
+    ("version", "options", "interval"),
+    [("0.32.0+cpu", {}, 4), ("1.0.0", {"stream_interval": 2}, 2), ("0.27.1", {}, 1), (None, {}, 1)],
+)
+def test_the_stream_interval_in_force(version, options, interval):
+    call = engine(engine_version=version).write(ask(options=options, stream_interval=4))
+    assert (body(call).get("stream_interval", 1), call.tokens_per_event) == (interval, interval)
+
+
+def test_each_pull_has_an_id_of_its_own_beside_the_prompt():
+    first, second = (body(engine().write(ask(kv_move=Pull("h", 7))))["kv_transfer_params"] for _ in range(2))
+    assert first["prompt_token_ids"] == [1, 2, 3]
+    assert first["remote_kv_source"].pop("kv_request_id") != second["remote_kv_source"]["kv_request_id"]
+    assert first["remote_kv_source"] == {"remote_host": "h", "remote_port": 7}
+
+
+def test_a_prompt_that_the_worker_renders_is_never_moved():
+    call = engine().write(ask(mode=PromptMode.WORKER, kv_move=Pull("h", 7)))
+    assert not call.moves_kv and "kv_transfer_params" not in body(call)
+
+
+def test_a_prefill_leg_is_one_unstreamed_token_whatever_the_client_asked():
+    leg = ask(route=WorkerRoute.COMPLETIONS, options={"min_tokens": 9}, salt="s", kv_move=PrefillLeg())
+    assert body(engine().write(leg)) == {
+        "model": "m",
+        "cache_salt": "s",
+        "max_tokens": 1,
+        "prompt": [1, 2, 3],
+        "kv_transfer_params": {"do_remote_decode": True},
+    }
+
+
+def test_a_hand_over_is_relayed_whole_and_once():
+    second_leg = ask(salt="s", kv_move=hand_over())
+    first, again = engine().write(second_leg), engine().write(second_leg)
+    assert (first.moves_kv, body(first)["kv_transfer_params"]) == (
+        True,
+        HELD | {"prompt_token_ids": [1, 2, 3]},
+    )
+    assert (again.moves_kv, body(again)["kv_transfer_params"]) == (False, {"prompt_token_ids": [1, 2, 3]})
+
+
+@pytest.mark.parametrize(
+    "other", [{"ids": (1, 2, 4)}, {"ids": (1, 2, 3, 4)}, {"salt": None}, {"adapter": "blue"}, {"n": 2}]
+)
+def test_a_hand_over_is_left_out_for_any_other_prompt(other):
+    call = engine().write(ask(**{"salt": "s", **other}, kv_move=hand_over()))
+    assert not call.moves_kv and list(body(call)["kv_transfer_params"]) == ["prompt_token_ids"]
+
+
+def test_a_hand_over_is_left_out_after_half_its_lease():
+    held = hand_over()
+    assert held.usable_until <= time.monotonic() + 15
+    late = msgspec.structs.replace(held, usable_until=time.monotonic())
+    assert not engine().write(ask(salt="s", kv_move=late)).moves_kv
+
+
+@pytest.mark.parametrize("reply", [b"", b"{}", b'{"kv_transfer_params": {"do_remote_prefill": true}}', b"[]"])
+def test_a_reply_that_holds_no_hand_over(reply):
+    assert engine().read_hand_over(ask(), reply) is None

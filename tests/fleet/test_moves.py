@@ -1,0 +1,126 @@
+"""What the fleet tells the scheduler about moving KV, and whom it lets a request name as a source."""
+
+import asyncio
+
+import pytest
+
+from tests.support.fleets import Bench, reaches, rounds, until
+from warmroute.fleet.engines.call import HandOver, Pull
+from warmroute.routing.scheduler import Target, Traits
+
+
+@pytest.fixture
+async def bench(tmp_path):
+    async with Bench(tmp_path) as bench:
+        await bench.fleet()  # for its render_version
+        yield bench
+
+
+async def with_add_on(bench, ranks=1, **told):
+    info = {"render_version": bench.renderer.render_version, "boot_id": "a", **told}
+    return await bench.stock(ranks=ranks, overrides={"/warmroute/info": info})
+
+
+async def source(bench, **changes):
+    stock = await with_add_on(bench, peer_pull={"host": None, "port": 5600})
+    fleet = await bench.fleet(stock, **changes)
+    worker = await reaches(fleet.workers[stock.url], "ready")
+    assert worker.pull_source(None) == Pull("127.0.0.1", 5600)
+    return fleet, stock, worker
+
+
+async def test_what_a_worker_tells_reaches_its_targets(bench):
+    channel = {"host": "10.0.0.7", "port": 5600}
+    stock = await with_add_on(bench, ranks=2, max_sequences=8, role="both", peer_pull=channel)
+    worker = await bench.judged(stock, "ready")
+    expected = Traits(max_sequences=8, role="both", peer_pull=True, kv_format=worker.traits.kv_format)
+    assert [target.traits for target in worker.targets] == [expected, expected]
+    assert [worker.pull_source(rank) for rank in (0, 1, 2)] == [
+        Pull("10.0.0.7", 5600),
+        Pull("10.0.0.7", 5601),
+        None,
+    ]
+
+
+async def test_a_stock_worker_is_no_source(bench):
+    worker = await bench.judged(await bench.stock(), "ready")
+    assert (worker.pull_source(None), worker.targets[0].traits.peer_pull) == (None, False)
+
+
+async def test_a_side_channel_on_another_machines_loopback_is_never_named(bench, monkeypatch):
+    stock = await with_add_on(bench, peer_pull={"host": "localhost", "port": 5600})
+    monkeypatch.setattr("warmroute.fleet.client.address.is_loopback", lambda host: host == "localhost")
+    worker = await bench.judged(stock, "ready")
+    assert worker.pull_source(None) is None
+    assert any("its own loopback" in warning for warning in worker.warnings)
+
+
+async def test_a_failed_request_puts_a_source_in_doubt_until_it_has_been_probed(bench):
+    _, _, worker = await source(bench)
+    worker.note_failure("closed without a reply")
+    assert (worker.pull_source(None), worker.targets[0].doubted, worker.state) == (None, True, "ready")
+    await until(lambda: worker.pull_source(None) and not worker.targets[0].doubted)
+
+
+async def test_a_source_whose_probes_are_late_is_in_doubt_though_it_still_serves(bench):
+    _, stock, worker = await source(bench, stall_timeout_s=0.2)
+    stock.overrides["/health"] = asyncio.Event().wait
+    await until(lambda: worker.targets[0].doubted)
+    await rounds(stock, 2)
+    assert (worker.pull_source(None), worker.state) == (None, "ready")
+
+
+async def test_a_drained_worker_stays_a_source_for_as_long_as_it_lives(bench):
+    fleet, stock, worker = await source(bench)
+    fleet.drain(stock.url)
+    (target,) = worker.targets
+    assert (target.available, target.draining, bool(worker.pull_source(None))) == (False, True, True)
+    await stock.stop()
+    await until(lambda: not target.draining)
+    assert worker.pull_source(None) is None
+
+
+async def test_a_removed_worker_stays_until_its_kv_has_been_read(bench, monkeypatch):
+    fleet, stock, _ = await source(bench)
+    monkeypatch.setattr(Target, "lent", 1)
+    fleet.remove(stock.url)
+    await rounds(stock, 2)
+    assert fleet.workers[stock.url].describe()["inflight"] == 1
+    monkeypatch.undo()
+    await until(lambda: not fleet.workers)
+
+
+@pytest.mark.parametrize(("role", "is_listed"), [("prefill", True), ("both", True), ("prefill", False)])
+async def test_a_prefill_worker_alone_makes_no_fleet_ready(bench, role, is_listed):
+    stock = await with_add_on(bench, role=role)
+    fleet = await (bench.fleet(prefill_worker=[stock.url]) if is_listed else bench.fleet(stock))
+    worker = await reaches(fleet.workers[stock.url], "ready")
+    assert (worker.targets[0].traits.role, worker.targets[0].available) == ("prefill", True)
+    assert not fleet.ready and "only prefills" in fleet.refusal().message
+
+
+@pytest.mark.parametrize(
+    ("told", "reason"),
+    [
+        ({"role": "decode"}, "--role prefill"),
+        ({}, "--role prefill"),
+        ({"role": "prefill", "render_version": "r0-x"}, "r0-x"),
+    ],
+)
+async def test_a_prefill_worker_is_verified_like_any_other(bench, told, reason):
+    stock = await with_add_on(bench, **told)
+    fleet = await bench.fleet(prefill_worker=[stock.url])
+    worker = await reaches(fleet.workers[stock.url], "mismatch")
+    assert reason in worker.reason and not any(target.available for target in worker.targets)
+
+
+async def test_a_hand_over_is_discarded_once_by_a_request_that_no_model_can_run(bench):
+    stock = await with_add_on(bench, role="decode")
+    worker = await bench.judged(stock, "ready")
+    hand_over = HandOver(fields={"remote_block_ids": [1]}, ids=[], salt=None, adapter=None, usable_until=0)
+    worker.discard(hand_over)
+    worker.discard(hand_over)
+    await until(lambda: stock.count("/v1/completions"))
+    await rounds(stock, 2)
+    (body,) = [body for path, _, body in stock.seen if path == "/v1/completions"]
+    assert body["kv_transfer_params"] == hand_over.fields and body["model"] != stock.name
