@@ -8,7 +8,7 @@ from array import array
 import msgspec
 
 from tests.support.shared import REPOSITORY
-from warmroute.routing.cache.events import decode_batch
+from warmroute.routing.cache.events import decode_batch_lazily
 from warmroute.routing.cache.index import CacheIndex
 from warmroute.routing.cache.keys import KeyCache, root_key
 from warmroute_workers.sim.block_pool import Cleared, Removed, TierRemoved, TierStored
@@ -39,7 +39,7 @@ def payload_of(*events):
 
 
 def tell(index, *events, now=0.0):
-    index.apply(decode_batch(payload_of(*events)).events, now)
+    index.apply(decode_batch_lazily(payload_of(*events)).events, now)
 
 
 class Rig:

@@ -4,21 +4,28 @@ from __future__ import annotations
 
 import struct
 from array import array
-from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import lru_cache
 from typing import Any
 
 from warmroute.routing.cache.block_tree import BlockTree, Handle
-from warmroute.routing.cache.events import BlockRemoved, BlockStored, Event
+from warmroute.routing.cache.events import (
+    BlockRemoved,
+    BlockStored,
+    Event,
+    LazyBlockStored,
+    token_count_of,
+    token_ids_of,
+)
 from warmroute.routing.cache.keys import TOKEN_BYTES, TokenPrefix, chain_keys, root_key
 from warmroute.routing.cache.offload import OffloadedBlocks
+from warmroute.routing.cache.own_prompts import OwnPrompts
 from warmroute.routing.cache.tier_reader import TierReader, medium_of
 
 _ON_DEVICE = frozenset({None, "GPU"})  # "GPU" on every backend
 _FULL_ATTENTION = frozenset({None, "full_attention", "mla_attention", "sink_full_attention"})
 _OFFLOAD_CAPACITIES = 32  # tiers do not report their size; this bounds each, in multiples of the device's
-_ENDED_PROMPTS_KEPT = 4
+_RECOGNISED_FROM_TOKENS = 256  # decoding fewer is cheaper than looking among our prompts
 
 
 class EventReader:
@@ -29,8 +36,8 @@ class EventReader:
         self._max_tier_blocks = max(_OFFLOAD_CAPACITIES * capacity_blocks, tier_blocks)
         self.block_tokens = block_tokens
         self.announced_total = 0  # every stored block so far, whether we could place it or not
-        self._open_prompts: dict[Hashable, TokenPrefix] = {}
-        self._ended_prompts: deque[TokenPrefix] = deque(maxlen=_ENDED_PROMPTS_KEPT)
+        self.recognised_total = 0  # of those, the ones whose keys a prompt of ours had ready
+        self._prompts = OwnPrompts()
         self.reset()
 
     def reset(self) -> None:
@@ -44,14 +51,12 @@ class EventReader:
     def lacks_full_attention(self) -> bool:
         return self.is_hybrid and self._group is None
 
-    def expect(self, claim: Hashable, prefix: TokenPrefix) -> None:
-        """Note a prompt that the worker is running, in case its blocks come with an unknown parent."""
-        self._open_prompts[claim] = prefix
+    def expect(self, claim: Hashable, prefix: TokenPrefix, cached_blocks: int = 0) -> None:
+        """Note a prompt that the worker is running, to know its blocks again."""
+        self._prompts.add(claim, prefix, cached_blocks)
 
     def stop_expecting(self, claim: Hashable, *, events_due: bool) -> None:
-        prefix = self._open_prompts.pop(claim, None)
-        if prefix and events_due:
-            self._ended_prompts.append(prefix)
+        self._prompts.end(claim, events_due=events_due)
 
     def read(self, events: Iterable[Event], now: float) -> None:
         # Both come a block or a chunk to an event, and are cheaper together.
@@ -93,7 +98,7 @@ class EventReader:
         if event.kv_cache_spec_kind not in _FULL_ATTENTION:
             self.is_hybrid = True
             return False
-        if not size or not event.token_ids or len(event.token_ids) != size * len(event.block_hashes):
+        if not size or not event.block_hashes or token_count_of(event) != size * len(event.block_hashes):
             return False
         if self._group is None or (group == self._group and size > self.block_tokens):
             self._group = group
@@ -102,8 +107,14 @@ class EventReader:
         return group == self._group and size == self.block_tokens  # a smaller one is a partial block
 
     def _store(self, event: BlockStored, now: float) -> None:
-        handles, parent, tokens = event.block_hashes, event.parent_block_hash, _packed(event)
+        handles, parent = event.block_hashes, event.parent_block_hash
         self.announced_total += len(handles)
+        if isinstance(event, LazyBlockStored) and (keys := self._own_keys(event)):
+            self.recognised_total += len(handles)
+            self.tree.store(parent, handles, keys, now)
+            return
+        if not (tokens := _packed(event)):
+            return
         is_one_plain_block = len(handles) == 1 and not any(event.extra_keys or ())
         if is_one_plain_block and self.tree.append(parent, handles[0], tokens, now):
             return
@@ -113,10 +124,18 @@ class EventReader:
         if parent_key is not None:
             self.tree.store(parent, handles, self._keys(event, parent_key, tokens), now)
 
+    def _own_keys(self, event: LazyBlockStored) -> array[int] | None:
+        parent, block_count = event.parent_block_hash, len(event.block_hashes)
+        if block_count * self.block_tokens < _RECOGNISED_FROM_TOKENS or _has_media(event):
+            return None
+        if (parent_key := self._root(event) if parent is None else self.tree.key_of(parent)) is None:
+            return None
+        return self._prompts.keys_of(bytes(event.token_ids), parent_key, block_count, self.block_tokens)
+
     def _recognise_parent(self, parent: Handle, tokens: bytes) -> int | None:
         """The key of a parent that was stored before we listened, if these tokens end a prompt of ours."""
         found = {}
-        for prefix in (*self._open_prompts.values(), *self._ended_prompts):
+        for prefix in self._prompts:
             if depth := _depth_of_ending(prefix, tokens, self.block_tokens):
                 keys = prefix.keys(self.block_tokens)
                 if self.tree.is_assumed(keys, depth - 1):
@@ -128,9 +147,10 @@ class EventReader:
         return key
 
     def _guess_keys(self, event: BlockStored, parent_key: int | None) -> Sequence[int] | None:
-        if len(event.token_ids or ()) != self.block_tokens * len(event.block_hashes):
+        tokens = _packed(event)
+        if len(tokens) != self.block_tokens * len(event.block_hashes) * TOKEN_BYTES:
             return None
-        return self._keys(event, self._root(event) if parent_key is None else parent_key, _packed(event))
+        return self._keys(event, self._root(event) if parent_key is None else parent_key, tokens)
 
     def _root(self, event: BlockStored) -> int:
         adapter = event.lora_name or (f"#{event.lora_id}" if event.lora_id else None)
@@ -138,7 +158,7 @@ class EventReader:
         return root_key(self._model, adapter, next((key for key in extras if isinstance(key, str)), None))
 
     def _keys(self, event: BlockStored, parent_key: int, tokens: bytes) -> array[int]:
-        if not event.extra_keys or not any(event.extra_keys):
+        if not _has_media(event):
             return chain_keys(parent_key, tokens, self.block_tokens)
         # Two images have the same placeholder tokens, and only their extra keys tell them apart.
         keys, size = array("Q"), self.block_tokens * TOKEN_BYTES
@@ -151,13 +171,17 @@ class EventReader:
 
 
 def _packed(event: BlockStored) -> bytes:
-    token_ids = event.token_ids or ()
+    token_ids = token_ids_of(event)
     return _packer(len(token_ids))(*token_ids)  # twice as fast as an array
 
 
 @lru_cache(maxsize=256)
 def _packer(token_count: int) -> Callable[..., bytes]:
     return struct.Struct(f"{token_count}I").pack
+
+
+def _has_media(event: BlockStored) -> bool:
+    return any(not isinstance(key, str) for keys in filter(None, event.extra_keys or ()) for key in keys)
 
 
 def _extras(event: BlockStored, block: int) -> list[Any]:

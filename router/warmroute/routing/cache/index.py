@@ -182,7 +182,7 @@ class CacheIndex:
         claim = Claim(prefix, self._match(prefix), announced_before, self.hit(prefix), moved)
         self._assume(claim, now)
         if self.has_events and isinstance(prefix, TokenPrefix) and prefix.exact:
-            self._reader.expect(claim, prefix)
+            self._reader.expect(claim, prefix, self._hit(prefix, claim.matched_blocks))
         self._changed()
         return claim
 

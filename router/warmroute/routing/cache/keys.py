@@ -64,6 +64,9 @@ class TokenPrefix:
             keys = self._keys[block_tokens] = self._cache._chain(self.root, self._ids, block_tokens)
         return keys
 
+    def ids_between(self, start: int, stop: int) -> list[int]:
+        return self._ids[start:stop].tolist()
+
     def tokens_from(self, position: int) -> bytes:
         """The ids from there on, packed."""
         return self._ids[position:].tobytes()

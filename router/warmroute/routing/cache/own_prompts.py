@@ -1,0 +1,70 @@
+"""The prompts that a worker is running for us. Their events need not be decoded and hashed again."""
+
+from __future__ import annotations
+
+from array import array
+from collections import deque
+from collections.abc import Hashable, Iterator
+
+import msgspec
+
+from warmroute.routing.cache.keys import TokenPrefix
+
+_ENDED_PROMPTS_KEPT = 4
+_MOST_COMPARISONS = 2  # of whole events; beyond that, decoding is cheaper
+
+
+class _Prompt(msgspec.Struct, gc=False):
+    prefix: TokenPrefix
+    next_block: int  # where its next event should start
+
+
+class OwnPrompts:
+    def __init__(self) -> None:
+        self._open: dict[Hashable, _Prompt] = {}
+        self._ended: deque[_Prompt] = deque(maxlen=_ENDED_PROMPTS_KEPT)
+
+    def __iter__(self) -> Iterator[TokenPrefix]:
+        return (prompt.prefix for prompt in (*self._open.values(), *self._ended))
+
+    def add(self, claim: Hashable, prefix: TokenPrefix, cached_blocks: int) -> None:
+        self._open[claim] = _Prompt(prefix, cached_blocks)
+
+    def end(self, claim: Hashable, *, events_due: bool) -> None:
+        prompt = self._open.pop(claim, None)
+        if prompt and events_due:
+            self._ended.append(prompt)
+
+    def keys_of(
+        self, encoded: bytes, parent_key: int, block_count: int, block_tokens: int
+    ) -> array[int] | None:
+        """The keys of the blocks after `parent_key`, if a prompt's ids there encode to just these bytes."""
+        comparisons = 0
+        for prompt, start in self._followers(parent_key, block_count, block_tokens):
+            prefix, stop = prompt.prefix, start + block_count
+            last_ids = prefix.ids_between(stop * block_tokens - 8, stop * block_tokens)
+            if not encoded.endswith(msgspec.msgpack.encode(last_ids)[1:]):  # less the header of a short list
+                continue
+            if encoded == msgspec.msgpack.encode(
+                prefix.ids_between(start * block_tokens, stop * block_tokens)
+            ):
+                prompt.next_block = stop
+                return prefix.keys(block_tokens)[start:stop]
+            if (comparisons := comparisons + 1) == _MOST_COMPARISONS:
+                break
+        return None
+
+    def _followers(
+        self, parent_key: int, block_count: int, block_tokens: int
+    ) -> Iterator[tuple[_Prompt, int]]:
+        """An event goes on from the last one, or reaches the prompt's end, or starts the prompt."""
+        for prompt in (*self._open.values(), *self._ended):
+            keys = prompt.prefix.keys(block_tokens)
+            last_start = len(keys) - block_count
+            for start in prompt.next_block, last_start, 0:
+                if (
+                    0 <= start <= last_start
+                    and (keys[start - 1] if start else prompt.prefix.root) == parent_key
+                ):
+                    yield prompt, start
+                    break
