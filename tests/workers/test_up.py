@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.support.cluster import WARMROUTE, free_port
+from tests.support.cluster import WARMROUTE, Server, free_port
 from tests.support.models import TINY_TEMPLATE, tiny_model
 from tests.support.up import assert_all_ended, follow_the_curl_line, survivors, up
 
@@ -77,6 +77,26 @@ def test_settings_of_every_source_reach_router_and_workers_and_ctrl_c_stops_all(
         assert router.process.popen.wait(30) == 0
         assert_all_ended(router.family)
     assert not list(tmp_path.glob("warmroute-*"))
+
+
+def test_one_flag_each_turns_on_a_tier_pulls_and_prefill_workers(tmp_path, model):
+    flags = [
+        "--workers=1",
+        "--prefill-workers=1",
+        "--cpu-tier-gib=0.5",
+        "--peer-pull",
+        "--prefill-split=always",
+    ]
+    flags += [f"--database={tmp_path / 'accounts.db'}", "--admin-key=admin", "--traffic"]
+    with up(tmp_path, model, "--engine=sim", "--time-scale=0", *flags) as router:
+        router.headers = {"Authorization": "Bearer admin"}
+        infos = {
+            (info := Server(url).get("/warmroute/info").json())["role"]: info for url in router.workers()
+        }
+        assert sorted(infos) == ["decode", "prefill"]
+        assert all(info["peer_pull"] and info["cpu_tier_bytes"] == 2**29 for info in infos.values())
+        assert "Bearer $API_KEY" in router.process.output()
+        router.process.wait_until(lambda: router.metric("warmroute_cached_tokens_total"))
 
 
 def test_each_worker_gets_its_own_gpus_is_restarted_on_them_and_sigterm_stops_all(

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import secrets
 import shlex
 from collections.abc import Iterator
 from typing import Annotated, Any
@@ -91,15 +92,22 @@ def _run(given: dict[str, Any], flags: VllmFlags) -> None:
         if up.traffic and server.log_level == "info" and not given["log_level"]:
             given["log_level"] = "warning"  # a line for each request would bury the welcome
         router_url = http_url(server.host, server.port, "https" if server.tls_cert else "http")
-        fleet.start_router(["serve", *_passed_on(given, ModelSettings, ServerSettings)], router_url)
         key = _any_key(settings)
-        say(_welcome(router_url, model.served_name, needs_key=bool(key), simulated=engine.engine == "sim"))
+        needs_key = bool(key or settings.tenants or server.database)
+        if up.traffic and needs_key and not key:  # a database holds only digests of its keys
+            key = os.environ["WARMROUTE_API_KEY"] = secrets.token_urlsafe()
+        fleet.start_router(["serve", *_passed_on(given, ModelSettings, ServerSettings)], router_url)
+        if server.database and not server.admin_key:
+            say("With --database every request needs a key. To make keys at /admin/keys, add --admin-key.")
+        say(_welcome(router_url, model.served_name, needs_key=needs_key, simulated=engine.engine == "sim"))
         with Traffic(router_url, model.served_name, key) if up.traffic else contextlib.nullcontext():
             fleet.watch()
 
 
 def _any_key(settings: Settings) -> str | None:
-    return next(iter(settings.server.api_key or [tenant.keys[0] for tenant in settings.tenants]), None)
+    return next(
+        iter(settings.server.api_key or [key for tenant in settings.tenants for key in tenant.keys]), None
+    )
 
 
 def _welcome(url: str, model: str, *, needs_key: bool, simulated: bool) -> str:

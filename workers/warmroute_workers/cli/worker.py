@@ -1,6 +1,7 @@
 """`warmroute worker`"""
 
 import asyncio
+import math
 import signal
 import sys
 from typing import Any
@@ -62,6 +63,9 @@ def _sim_options(worker: WorkerSettings, engine: EngineSettings, flags: VllmFlag
         events_port=worker.events_port,
         tool_parser=parsers.tools,
         reasoning_parser=parsers.reasoning,
+        cpu_tier_bytes=math.ceil(engine.cpu_tier_gib * connectors.GIB) if engine.cpu_tier_gib else None,
+        peer_pull=engine.peer_pull,
+        role=worker.role,
     )
     options, ignored = with_flags(options, flags)
     if ignored:
