@@ -167,7 +167,6 @@ async def read_pieces(pieces):
 
     class Replay:
         is_reused = False
-        retry_after = b""
 
         def head(self, *_):
             return b""
@@ -236,3 +235,16 @@ async def test_a_closed_connection_is_freed_without_the_collector():
         assert connection() is None
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize(
+    "usage",
+    [
+        {"prompt_tokens": -1},
+        {"prompt_tokens": 5, "completion_tokens": 10**20},
+        {"prompt_tokens": 5, "prompt_tokens_details": {"cached_tokens": -16}},
+    ],
+)
+async def test_an_impossible_count_is_never_billed(usage):
+    with pytest.raises(WorkerError, match="impossible"):
+        await read_pieces([text("a", "stop"), event({"choices": [], "usage": usage}), DONE])

@@ -2,21 +2,13 @@
 
 import asyncio
 from collections.abc import Callable
-from typing import Protocol
 
 from warmroute.fleet.client.connection import Connection, ConnectionPool
-from warmroute.fleet.client.failures import FailureKind, WorkerError, blame_connecting, read_retry_after
+from warmroute.fleet.client.failures import FailureKind, WorkerError, blame_connecting
 from warmroute.fleet.reply_reader import Events as Events
-from warmroute.fleet.reply_reader import ReplyReader, Server
-from warmroute.fleet.worker import Abortable
+from warmroute.fleet.reply_reader import ReplyReader
+from warmroute.fleet.worker import Worker
 from warmroute.reply import WorkerUsage
-
-
-class Counterpart(Server, Protocol):
-    """A worker or a plain endpoint."""
-
-    authorization: str | None
-    exchanges: set[Abortable]
 
 
 class Exchange(ReplyReader):
@@ -24,7 +16,7 @@ class Exchange(ReplyReader):
 
     def __init__(
         self,
-        worker: Counterpart,
+        worker: Worker,
         pool: ConnectionPool,
         choice_count: int,
         on_events: Callable[[Events], None] | None,
@@ -33,7 +25,6 @@ class Exchange(ReplyReader):
         super().__init__(worker, choice_count, on_events)
         self.was_aborted = False
         self.was_sent = False  # whether the worker may have begun on the prompt
-        self._worker = worker
         self._pool = pool
         self._patience_s = patience_s
         self._watchdog: asyncio.TimerHandle | None = None
@@ -61,8 +52,6 @@ class Exchange(ReplyReader):
                 outcome = await self.outcome
             finally:
                 connection.leave(self, linger=self._usage is not None and not self._unfinished)
-            if isinstance(outcome, WorkerError) and connection.retry_after:
-                outcome.retry_after_s = read_retry_after(connection.retry_after.decode("latin-1"))
             if isinstance(outcome, Exception):
                 raise outcome
             if outcome is not None:

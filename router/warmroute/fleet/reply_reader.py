@@ -2,18 +2,18 @@
 
 import asyncio
 from collections.abc import Callable
-from typing import Protocol
 
 import msgspec
 
 from warmroute.errors import RequestError
 from warmroute.fleet.client.failures import FailureKind, WorkerError
-from warmroute.fleet.engines.base import Replies
+from warmroute.fleet.worker import Worker
 from warmroute.reply import Chunk, WorkerUsage
 
 Events = list[tuple[bytes, Chunk]]  # each event's JSON as the worker wrote it, and decoded
 
 _MAX_EVENT_BYTES = 512 << 20  # prompt_logprobs of a long prompt come as one body
+_MAX_TOKENS = 1 << 40
 _NEWLINE = ord("\n")  # `in` finds a number several times as fast as a bytes object
 
 
@@ -25,25 +25,18 @@ class _WholeReply(msgspec.Struct):
     param: object = None
 
 
-class Server(Protocol):
-    progress_count: int
-
-    @property
-    def engine(self) -> Replies: ...
-
-
 class ReplyReader:
     """With `on_events` the reply is read as a stream; without, it is kept whole in `body`.
 
     Its `outcome` is the usage of a complete reply. Anything less is an error, however politely it ended.
     """
 
-    def __init__(self, server: Server, choice_count: int, on_events: Callable[[Events], None] | None) -> None:
+    def __init__(self, worker: Worker, choice_count: int, on_events: Callable[[Events], None] | None) -> None:
         self.body = b""
         self.outcome: asyncio.Future[WorkerUsage | Exception | None] = asyncio.Future()
-        self._server = server
-        self._engine = server.engine
-        self._decode_chunk = server.engine.decode_chunk
+        self._worker = worker
+        self._engine = worker.engine
+        self._decode_chunk = worker.engine.decode_chunk
         self._has_progressed = False
         self._unfinished = set(range(choice_count))
         self._choice_count = choice_count
@@ -70,7 +63,7 @@ class ReplyReader:
         try:
             if events:
                 self._has_progressed = True
-                self._server.progress_count += 1
+                self._worker.progress_count += 1
                 self._on_events(events)
         except Exception as error:  # raised in a socket's callback, it would pass for a lost connection
             ending = error
@@ -120,8 +113,16 @@ class ReplyReader:
     def _verdict(self) -> WorkerUsage | WorkerError:
         if self._unfinished:
             return WorkerError(FailureKind.BROKEN, "ended its stream before the reply was finished")
-        usage = self._engine.read_usage(self._usage)
-        return usage or WorkerError(FailureKind.BROKEN, "ended its stream without usage")
+        return self._checked(self._usage, "ended its stream without usage")
+
+    def _checked(self, told: WorkerUsage | None, absence: str) -> WorkerUsage | WorkerError:
+        usage = self._engine.read_usage(told)
+        if usage is None:
+            return WorkerError(FailureKind.BROKEN, absence)
+        for count in (usage.prompt_tokens, usage.completion_tokens, usage.cached_tokens):
+            if count and not 0 < count < _MAX_TOKENS:  # it would be billed, and learnt from
+                return WorkerError(FailureKind.BROKEN, "sent an impossible count of tokens")
+        return usage
 
     def _read_whole(self, status: int) -> WorkerUsage | RequestError | WorkerError:
         self.body = bytes(self._pending)
@@ -134,9 +135,8 @@ class ReplyReader:
         if status != 200 or reply.error:
             error = reply.error or {"message": reply.message or reply.detail, "param": reply.param}
             return self._engine.blame(500 if status == 200 else status, error)
-        self._server.progress_count += 1
-        usage = self._engine.read_usage(reply.usage)
-        return usage or WorkerError(FailureKind.BROKEN, "sent a reply without usage")
+        self._worker.progress_count += 1
+        return self._checked(reply.usage, "sent a reply without usage")
 
     def _break(self, reason: str) -> None:
         self._settle(WorkerError(FailureKind.BROKEN, reason))

@@ -28,7 +28,6 @@ class Connection(asyncio.Protocol):
 
     def __init__(self, idle: dict["Connection", float]) -> None:
         self.is_reused = False
-        self.retry_after = b""  # the last reply's header
         self._idle = idle
         self._receiver: Receiver | None = None
         self._status = 0
@@ -40,7 +39,6 @@ class Connection(asyncio.Protocol):
 
     def send(self, head: bytes, body: list[bytes], receiver: Receiver) -> None:
         self._receiver, self._status, self._is_complete = receiver, 0, False
-        self.retry_after = b""
         if self._transport.is_closing():
             self._end()
         else:
@@ -88,10 +86,6 @@ class Connection(asyncio.Protocol):
         self._idle.pop(self, None)
         del self._parser  # which refers back to us
         self._end()
-
-    def on_header(self, name: bytes, value: bytes) -> None:
-        if name.lower() == b"retry-after":
-            self.retry_after = value
 
     def on_headers_complete(self) -> None:
         self._status = self._parser.get_status_code()

@@ -1,12 +1,8 @@
 """Whose fault a failed exchange is: the client's, or the worker's, and in what way."""
 
-import contextlib
 import enum
 import errno
-import math
-import time
 from collections.abc import Callable
-from email.utils import parsedate_to_datetime
 from typing import Any
 
 from warmroute.errors import ContextOverflowError, Fault, RequestError
@@ -30,7 +26,6 @@ class WorkerError(Exception):
         super().__init__(reason)
         self.kind = kind
         self.reason = reason
-        self.retry_after_s: float | None = None  # if the reply said when to come back
         self.judgement = 0  # the worker's `judgement_count` when it failed
 
 
@@ -50,15 +45,6 @@ def blame_by_status(
         return WorkerError(FailureKind.BUSY, f"is full (status {status})")
     kind = FailureKind.BROKEN if status >= 500 else FailureKind.UNREACHABLE
     return WorkerError(kind, f"answered with status {status}")
-
-
-def read_retry_after(value: str) -> float | None:
-    """The header holds seconds or a date."""
-    with contextlib.suppress(ValueError):
-        return max(float(value), 0.0) if math.isfinite(float(value)) else None
-    with contextlib.suppress(ValueError, OverflowError):
-        return max(parsedate_to_datetime(value).timestamp() - time.time(), 0.0)
-    return None
 
 
 def is_our_own_lack(error: OSError) -> bool:

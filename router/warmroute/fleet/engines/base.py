@@ -30,8 +30,16 @@ class Advice(msgspec.Struct, frozen=True, kw_only=True):
     events: str
 
 
-class Replies(Protocol):
-    """How a server's replies are read. A plain endpoint has no more than this."""
+class Engine(Protocol):
+    """One worker's engine, made anew whenever its facts are read. Probes raise ProbeError."""
+
+    health_path: str
+    advice: Advice
+
+    # Clients' requests
+
+    def write(self, ask: Ask) -> WorkerCall:
+        """Raises RequestError for what this engine cannot do. Claims the ask's hand-over, if it has one."""
 
     @property
     def decode_chunk(self) -> Callable[[bytes], Chunk]:
@@ -42,18 +50,6 @@ class Replies(Protocol):
 
     def blame(self, status: int, error: Any) -> RequestError | WorkerError:
         """What an error reply or an error event means."""
-
-
-class Engine(Replies, Protocol):
-    """One worker's engine, made anew whenever its facts are read. Probes raise ProbeError."""
-
-    health_path: str
-    advice: Advice
-
-    # Clients' requests
-
-    def write(self, ask: Ask) -> WorkerCall:
-        """Raises RequestError for what this engine cannot do. Claims the ask's hand-over, if it has one."""
 
     def read_hand_over(self, ask: Ask, body: bytes) -> HandOver | None:
         """From the whole reply to a prefill leg. None if it holds none."""

@@ -5,26 +5,18 @@ from array import array
 import msgspec
 import pytest
 
+from tests.support import engines
 from warmroute.fleet.engines.call import Ask, PrefillLeg, Pull
-from warmroute.fleet.engines.facts import AddOn, CacheShape, Facts, ServedModel
-from warmroute.fleet.engines.vllm.engine import Vllm
+from warmroute.fleet.engines.facts import AddOn
 from warmroute.request import Conversation, Prompt, PromptMode, Request, WorkerRoute
 
 HELD = {"do_remote_prefill": True, "remote_block_ids": [[4, 5]], "remote_host": "a", "of_a_later_release": 1}
 
 
 def engine(**told):
-    facts = Facts(
-        model=ServedModel("m", "m", True, None, frozenset()),
-        add_on=AddOn("r", hand_over_lease_s=30),
-        vllm_version=None,
-        started_at_s=None,
-        has_metrics=False,
-        cache=CacheShape(16, 9, True, True),
-        ranks={0: None},
-        **{"engine_version": "0.32.0", **told},
+    return engines.engine(
+        "vLLM", add_on=AddOn("r", hand_over_lease_s=30), **{"engine_version": "0.32.0", **told}
     )
-    return Vllm(facts)
 
 
 def ask(ids=(1, 2, 3), route=WorkerRoute.CHAT, mode=PromptMode.IDS, options=(), n=1, **changes):

@@ -19,7 +19,7 @@ from warmroute.fleet.engines.vllm.one_token import OneTokenProbe, TrialReply, on
 from warmroute.fleet.engines.vllm.request import read_hand_over, write_request
 from warmroute.reply import Chunk, WorkerUsage
 from warmroute.request import JsonObject, WorkerRoute
-from warmroute.routing.cache.events import decode_batch
+from warmroute.routing.cache.events import decode_batch_lazily
 
 _FIRST_WITH_STREAM_INTERVAL = (0, 32)
 
@@ -60,7 +60,7 @@ class Vllm:
         events="start vLLM with --kv-events-config, or name its sockets with --kv-events",
     )
     blame = staticmethod(blame)
-    decode_events = staticmethod(decode_batch)
+    decode_events = staticmethod(decode_batch_lazily)
     decode_chunk = staticmethod(msgspec.json.Decoder(Chunk).decode)
 
     def __init__(self, facts: Facts | None) -> None:
