@@ -90,3 +90,23 @@ def test_a_template_that_does_not_fit_the_other_files_is_a_warning(cluster, temp
     status, output = doctor(cluster, f"--chat-template={template}")
     assert (status, output.splitlines()[-1]) == (0, "0 faults, 1 warning.")
     assert sign in output
+
+
+def test_what_a_template_cannot_carry_is_a_warning(tmp_path):
+    template = "{% for m in messages if m.role != 'tool' %}{{ m.content }}<|im_end|>{% endfor %}"
+    output = CliRunner().invoke(command, [f"--model={tiny_model(tmp_path, template=template)}"]).output
+    assert "warning  its template shows no tool results" in output
+
+
+@pytest.mark.parametrize("names", [["m"], ["other", "m"]])
+def test_model_picks_a_table_of_the_file(tmp_path, names):
+    tables = [
+        f'[[models]]\nmodel = "{tiny_model(tmp_path / name)}"\nserved_model_name = "{name}"\n'
+        for name in names
+    ]
+    (tmp_path / "fleet.toml").write_text("".join(tables))
+    result = CliRunner().invoke(command, [f"--config={tmp_path / 'fleet.toml'}", "--model=m"])
+    assert result.exit_code == 0
+    assert [line for line in result.output.splitlines() if line.startswith("Model")] == [
+        f"Model {tmp_path / 'm'}"
+    ]

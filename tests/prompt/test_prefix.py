@@ -13,6 +13,7 @@ from tests.support.rendering import (
     call,
     result,
     shared_renderer,
+    shows_results,
     system,
     template_index,
     template_renderer,
@@ -141,7 +142,8 @@ def test_kimi_k3_keeps_its_prefix(dialect):
 
 
 def test_one_conversation_gives_the_same_ids_in_all_three_dialects():
-    renderers = {name: template_renderer(name) for name in template_index() if name != "gemma-3"}
+    renderers = {name: template_renderer(name) for name in template_index()}
+    renderers = {name: renderer for name, renderer in renderers.items() if shows_results(renderer)}
     for name, renderer in (renderers | {"kimi-k3": shared_renderer("kimi")}).items():
         first, *others = (ids_of(renderer, dialect, 3, "Now the tests.") for dialect in DIALECTS)
         assert others == [first, first], name

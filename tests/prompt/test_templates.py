@@ -1,7 +1,9 @@
 """The shared templates, against transformers."""
 
+import copy
 import json
 from datetime import datetime
+from itertools import pairwise
 
 import pytest
 from hypothesis import given, settings
@@ -21,6 +23,7 @@ from tests.support.rendering import (
     result,
     shared_lines,
     shared_renderer,
+    shows_results,
     system,
     template_index,
     template_renderer,
@@ -33,6 +36,7 @@ from warmroute.prompt.chat import EFFORTS
 from warmroute.prompt.jinja import template as template_module
 
 NOW = datetime(2026, 3, 2, 12)
+LOSE_RESULTS = {"phi-3.5", "phi-4", "tinyllama"}  # without a word in transformers, so we refuse
 REAL_PAIRS = [("qwen3", "qwen3"), ("llama-3", "llama-3.1"), ("deepseek-v3", "deepseek-v3.1")]
 
 harmless = st.text(st.sampled_from("ab Z9\n\t\"'\\{}&%/|>é港🧪\x00"), max_size=12)
@@ -70,10 +74,25 @@ def agent_request(name, texts, arguments, *, with_tools=True):
     return {"messages": [system(a), user(b), turn, result(a, "abcde6789")], "tools": [tool]}
 
 
+def as_the_template_needs(name, request):
+    """Nemo shows a system message only in a final user turn, and Kimi names a tool only in a call's id."""
+    first, *others = messages = copy.deepcopy(request["messages"])
+    if name == "mistral-nemo" and first["role"] == "system":
+        others[0]["content"] = f"{first['content']}\n\n{others[0]['content']}"
+        messages = others
+    if name == "kimi-k2.5":
+        for message, answer in pairwise(messages):
+            for made in message.get("tool_calls", ()):
+                made["id"] = answer["tool_call_id"] = f"functions.{made['function']['name']}:0"
+    return request | {"messages": messages}
+
+
 def transformers_text(name, request, **options):
-    entry = template_index()[name]
+    entry, request = template_index()[name], as_the_template_needs(name, request)
     named = {key: entry[key] for key in ("bos_token", "eos_token") if entry[key]}
     options = {"add_generation_prompt": True, **options, **named}
+    if any(message["role"] == "tool" for message in request["messages"]) and name in LOSE_RESULTS:
+        return None
     try:
         [text], _ = render_jinja_template(
             [request["messages"]], request.get("tools"), None, template_source(name), **options
@@ -112,7 +131,10 @@ def test_recorded_renders_hold_through_the_request_path():
     }
     for (name, kind), case in cases.items():
         needed = f"tools-{'string' if needs_string_arguments(name) else 'object'}-arguments"
-        expected = cases[name, "plain" if kind == "plain" else needed].get("text")
+        recorded = cases[name, "plain" if kind == "plain" else needed]
+        expected = recorded.get("text")
+        if name in {*LOSE_RESULTS, "mistral-nemo", "kimi-k2.5"}:
+            expected = transformers_text(name, recorded, **recorded["variables"])
         prompt = our_prompt(template_renderer(name), case)
         assert (prompt and text_of(template_renderer(name), prompt)) == expected, (name, kind)
 
@@ -211,6 +233,8 @@ def test_a_control_string_that_the_template_joins_by_removing_a_switch_stays_tex
 def test_continuing_the_final_message_matches_transformers():
     request = {"messages": [user("a"), assistant("The answer is ")]}
     for name in template_index():
+        if name in ("deepseek-r1", "minimax-m2"):  # their thought is closed first: see test_thinking.py
+            continue
         expected = transformers_text(name, request, continue_final_message=True, add_generation_prompt=False)
         prompt = our_prompt(template_renderer(name), request, continue_final_message=True)
         assert (prompt and text_of(template_renderer(name), prompt)) == expected, name
@@ -303,7 +327,7 @@ def test_parallel_calls_take_turns_where_the_template_refuses_them():
     ],
 )
 def test_no_template_refuses_an_empty_reply_or_parallel_calls(history):
-    for name in template_index().keys() - {"gemma-3"}:
+    for name in filter(lambda name: shows_results(template_renderer(name)), template_index()):
         assert "Last" in render_text(
             template_renderer(name), user("First"), *history, user("Last"), tools=[TOOL]
         ), name

@@ -11,6 +11,7 @@ from tests.support.models import shared_model, tiny_model
 from tests.support.shared import shared_path
 from warmroute.api.openai import chat
 from warmroute.prompt.checkpoint import load_checkpoint
+from warmroute.prompt.control import MARKUP
 from warmroute.prompt.renderer import load_renderer
 from warmroute.settings import RenderSettings
 
@@ -90,6 +91,10 @@ def added_ids(renderer, ids):
     return [id_ for id_ in ids if id_ in added]
 
 
+def shows_results(renderer):
+    return renderer._selection.with_tools.traits.shows_results
+
+
 def checkpoint_for(model, **settings):
     return load_checkpoint(RenderSettings(model=str(model), **settings))
 
@@ -127,6 +132,13 @@ def template_index():
     }
 
 
+@functools.cache
+def all_template_names():
+    """Those of the index, and those in more/, which have no recorded renders."""
+    more = sorted(shared_path("render/templates/more").glob("*.jinja"))
+    return [*template_index(), *(f"more/{file.stem}" for file in more)]
+
+
 def template_source(name):
     return shared_path(f"render/templates/{name}.jinja").read_text("utf-8")
 
@@ -134,7 +146,12 @@ def template_source(name):
 @functools.cache
 def template_renderer(name):
     """A shared template on the tiny vocabulary, with that template's control strings as added tokens."""
-    entry = template_index()[name]
+    entry = template_index().get(name) or {
+        "bos_token": "<s>",
+        "eos_token": "</s>",
+        "control_tokens": MARKUP.findall(template_source(name)),
+        "not_flagged_special": None,
+    }
     named = {key: entry[key] for key in ("bos_token", "eos_token")}
     folder = tiny_model(
         _scratch() / name, template=template_source(name), tokenizer_config=named, config={"vocab_size": None}

@@ -1,6 +1,7 @@
 """`warmroute doctor`: what the router would make of a model's files and workers, in plain words."""
 
 import asyncio
+import os
 from importlib.metadata import version
 from typing import Any
 
@@ -8,11 +9,12 @@ import click
 import msgspec
 
 from warmroute.cli.options import settings_options
-from warmroute.config import load_settings
+from warmroute.config import load_section, load_settings, variable_name
 from warmroute.errors import RequestError, SetupError
 from warmroute.fleet.client.probe import ProbeError, Prober, one_line
 from warmroute.fleet.discovery.roster import Entry, Roster
-from warmroute.fleet.engines.vllm.facts import Facts, read_facts
+from warmroute.fleet.engines.detect import read_facts
+from warmroute.fleet.engines.facts import Facts
 from warmroute.fleet.verify.cache_check import check_cache
 from warmroute.fleet.verify.uniformity import mixed_settings, other_models
 from warmroute.fleet.verify.verification import GREETING, Finding, Level, Verdict, Verifier
@@ -37,7 +39,7 @@ def command(**flags: Any) -> None:
     Exits with 1 on a fault: something that would keep the router from starting, or a worker from traffic.
     """
     levels: list[Level] = []
-    for settings in load_settings(flags).models:
+    for settings in _chosen_models(flags):
         for report in asyncio.run(_examine(settings)):
             click.secho(report.subject, bold=True)
             for finding in report.findings:
@@ -49,6 +51,13 @@ def command(**flags: Any) -> None:
     click.echo(f"{_counted(faults, 'fault')}, {_counted(warnings, 'warning')}.")
     if faults:
         raise SystemExit(1)
+
+
+def _chosen_models(flags: dict[str, Any]) -> list[ModelSettings]:
+    """--model picks a [[models]] table, as it does for `render` and `worker`."""
+    if flags.get("model") or os.environ.get(variable_name("model")):
+        return [load_section(ModelSettings, flags)]
+    return load_settings(flags).models
 
 
 def _counted(count: int, noun: str) -> str:
@@ -94,7 +103,8 @@ def _examine_model(renderer: Renderer) -> list[Finding]:
         return [*findings, Finding(Level.WARNING, text)]
     who = "the router (ids mode)" if prompt.mode is PromptMode.IDS else "the workers (worker mode)"
     findings.append(Finding(Level.OK, f"conversations are rendered by {who}"))
-    return findings + [Finding(Level.WARNING, text) for text in renderer.misfits()]
+    gaps = [f"its template {gap}" for gap in renderer.gaps()]
+    return findings + [Finding(Level.WARNING, text) for text in (*renderer.misfits(), *gaps)]
 
 
 async def _examine_worker(entry: Entry, settings: ModelSettings, verifier: Verifier) -> _Report:
@@ -112,16 +122,18 @@ async def _examine_worker(entry: Entry, settings: ModelSettings, verifier: Verif
         if verdict.trial and not verdict.fault:
             report.verified = (facts, verdict)
             for rank in facts.ranks:
-                report.findings += await check_cache(prober, facts, verdict.trial, rank, timeout_s)
+                report.findings += await check_cache(
+                    prober, facts, verdict.trial, rank, timeout_s, verifier.engine_for(facts)
+                )
     except ProbeError as error:
         report.findings.append(Finding(Level.FAULT, str(error)))
     finally:
-        prober.close()
+        await prober.aclose()
     return report
 
 
 def _introduce(facts: Facts) -> list[Finding]:
-    engine = f"vLLM {facts.vllm_version or 'of an unknown version'}"
+    engine = f"{facts.engine} {facts.engine_version or 'of an unknown version'}"
     if facts.add_on and facts.add_on.simulated:
         engine = "a simulated engine"
     context = f"a context of {facts.model.context_tokens or 'unknown'} tokens"
@@ -131,10 +143,10 @@ def _introduce(facts: Facts) -> list[Finding]:
         lines.append(
             f"it caches {facts.cache.capacity_blocks} blocks of {facts.cache.block_tokens} tokens{each}"
         )
-    if facts.add_on and facts.add_on.tool_parser:
-        lines.append(f"its tool parser is {facts.add_on.tool_parser}")
-    if facts.add_on and facts.add_on.reasoning_parser:
-        lines.append(f"its reasoning parser is {facts.add_on.reasoning_parser}")
+    if facts.parsers and facts.parsers.tool:
+        lines.append(f"its tool parser is {facts.parsers.tool}")
+    if facts.parsers and facts.parsers.reasoning:
+        lines.append(f"its reasoning parser is {facts.parsers.reasoning}")
     return [Finding(Level.OK, one_line(line)) for line in lines]
 
 

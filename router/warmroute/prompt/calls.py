@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import deque
 from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
@@ -56,22 +57,29 @@ def short_call_id(call_id: str) -> str:
     return call_id if _SHORT_ID.fullmatch(call_id) else xxhash.xxh3_64_hexdigest(call_id.encode())[:9]
 
 
+def kimi_call_id(call_id: str, name: str, number: int) -> str:
+    """Kimi writes a call's tool nowhere but in its id."""
+    stem, _, digits = call_id.rpartition(":")
+    is_own = digits.isdecimal() and stem in (name, f"functions.{name}")
+    return call_id if is_own else f"functions.{name}:{number}"
+
+
 def one_call_a_turn(messages: list[JsonObject]) -> list[JsonObject]:
     """Parallel calls as turns of their own, each followed by its result."""
     turns: list[JsonObject] = []
-    later_calls: list[JsonObject] = []  # each waits for the result of the one before it
+    later_calls: deque[JsonObject] = deque()  # each waits for the result of the one before it
     for message in _results_in_call_order(messages):
         if message["role"] != "tool":
             turns += later_calls
-            later_calls = []
+            later_calls.clear()
         elif later_calls and turns[-1]["role"] == "tool":
-            turns.append(later_calls.pop(0))
+            turns.append(later_calls.popleft())
         if len(message.get("tool_calls", ())) > 1:
             first, *others = message["tool_calls"]
             message = message | {"tool_calls": [first]}
-            later_calls = [{"role": "assistant", "content": "", "tool_calls": [call]} for call in others]
+            later_calls.extend({"role": "assistant", "content": "", "tool_calls": [call]} for call in others)
         turns.append(message)
-    return turns + later_calls
+    return [*turns, *later_calls]
 
 
 def _results_in_call_order(messages: list[JsonObject]) -> Iterator[JsonObject]:

@@ -29,6 +29,29 @@ class Traits(Struct, frozen=True, kw_only=True):
     thinking_switches: tuple[str, ...] = ("enable_thinking",)
     has_thinking_mode: bool = False  # MiniMax-M3's switch, which takes words
     verbatim: bool = False  # tools, arguments and parts of results stay as sent: the format has its own rules
+    # Places (see places.py) that show one text only: as a string, or as a list of one part.
+    string_places: frozenset[str] = frozenset()
+    part_places: frozenset[str] = frozenset()
+    trims_parts: bool = False  # so a line break between two parts would be lost
+    system_in_user: bool = False  # the opening instructions show only as the start of a user turn
+    needs_turn: bool = False  # after a lone system message
+    needs_user: bool = False  # somewhere in the conversation
+    user_first: bool = False
+    filler: str = ""  # the text of a user turn that is there only because the format demands one
+    joins_replies: bool = False  # two in a row, neither with a call
+    joins_calls: bool = False  # to the reply just before them
+    separates_calls: bool = False  # from an assistant message next to them, by a user turn
+    alternates_past_calls: bool = False  # Mistral's count user turns and replies, and pass over calls
+    results_before: frozenset[str] = frozenset()  # roles that cannot follow a call that lacks its result
+    results_follow_calls: bool = False  # with no instructions between them
+    shows_results: bool = True
+    named_results: bool = False  # each needs the name of its tool
+    kimi_call_ids: bool = False  # functions.NAME:N, where N counts the conversation's calls
+    effort_variable: str = "reasoning_effort"
+    effort_words: dict[str, str] = {}  # the format's word for each effort; if empty, the nearest of `efforts`
+    off_by_effort: bool = False  # no switch turns thinking off
+    effort_when_on: str | None = None  # for a format that does not think unless it is given an effort
+    prefill_skips_thought: bool = False  # a reply opens with a thought, and a continued one does not end it
 
 
 class Chat(Struct, kw_only=True):

@@ -65,6 +65,13 @@ def medium_of(part: JsonObject) -> str:
     return found[0] if found else "file"
 
 
+def holds_data(medium: Any) -> bool:
+    """Whether the value of a field such as `image_url` has more than options."""
+    if isinstance(medium, dict):
+        return any(value for key, value in medium.items() if key not in ("detail", "format", "uuid"))
+    return bool(medium)
+
+
 def without_billing_header(text: str) -> str:
     return text.partition("\n")[2] if text.startswith(BILLING_HEADER) else text
 

@@ -4,15 +4,18 @@ What happens to a message depends only on what comes before it, so that the pref
 conversation grows.
 """
 
+import copy
 from typing import Any
 
 from warmroute.errors import RequestError
-from warmroute.prompt import calls, content
+from warmroute.pacing import pace
+from warmroute.prompt import calls, content, places
 from warmroute.prompt.chat import Repairs, Traits
 from warmroute.prompt.content import Content
 from warmroute.request import JsonObject
 
 _INSTRUCTING_ROLES = ("system", "developer")
+_NO_RESULT = "[This call has no result]"
 
 
 class History:
@@ -24,15 +27,37 @@ class History:
         self._traits = traits
         self._media = media
         self._repairs = repairs
-        self._call_ids: set[str | None] = set()
+        self._calls: dict[str | None, JsonObject] = {}  # by the client's id
+        self._call_count = 0
+        self._last_calls: list[JsonObject] = []  # those of the last assistant message
+        self._answered_ids: set[str] = set()  # of these
         self._unanswered_count = 0
+        self._has_user = False
+        self._reply_is_due = False  # a user has spoken since the last reply without calls
         self._in_preamble = True
         self._moved_media: list[JsonObject] = []  # taken out of tool results, for a user turn after them
         self._held: list[Content] = []  # folded text that waits for a user or tool turn to join
         self._additions: dict[int, list[Content]] = {}  # by message; joined at the end, in linear time
 
     def extend(self, messages: list[JsonObject]) -> None:
-        for index, given in enumerate(messages):
+        self.take(messages, 0, len(messages))
+        self.finish()
+
+    def fork(self, repairs: Repairs) -> "History":
+        """A copy that goes on from here. The two share messages, which is why none is changed once added."""
+        other = copy.copy(self)
+        for name, value in vars(self).items():
+            if isinstance(value, list | dict | set):
+                setattr(other, name, value.copy())
+        other._additions = {index: bodies.copy() for index, bodies in self._additions.items()}
+        other._repairs = repairs
+        repairs.kinds += self._repairs.kinds
+        return other
+
+    def take(self, messages: list[JsonObject], start: int, stop: int) -> None:
+        for index in range(start, stop):
+            pace()
+            given = messages[index]
             role = given.get("role")
             body = given.get("content")
             if type(body) is not str or role in _INSTRUCTING_ROLES:
@@ -57,12 +82,21 @@ class History:
                 message["name"] = given["name"]
             if "task" in given and isinstance(given["task"], str):
                 message["task"] = given["task"]
+
+    def finish(self) -> None:
+        traits, messages = self._traits, self.messages
         self._hold_moved_media()
         self._release_held()
         for index, additions in self._additions.items():
-            self.messages[index]["content"] = content.joined([self.messages[index]["content"], *additions])
-        if not self._traits.parallel_calls:
-            self.messages = calls.one_call_a_turn(self.messages)
+            body = content.joined([messages[index]["content"], *additions])
+            messages[index] = messages[index] | {"content": body}
+        is_alone = self._in_preamble and len(messages) == 1
+        if messages and not self._has_user and (traits.needs_user or (traits.needs_turn and is_alone)):
+            turns = (at for at, message in enumerate(messages) if message["role"] not in _INSTRUCTING_ROLES)
+            messages.insert(next(turns, len(messages)), {"role": "user", "content": traits.filler})
+        if not traits.parallel_calls:
+            messages = calls.one_call_a_turn(messages)
+        self.messages = places.with_joined_texts(messages, traits)
 
     def _is_refused_reply(self, given: JsonObject) -> bool:
         has_reasoning = given.get("reasoning_content") or given.get("reasoning")
@@ -93,8 +127,14 @@ class History:
             )
             return content.text_part(f"[{medium} omitted: this model cannot read it]")
         self.has_media = True
-        # vLLM shows any other field to the template.
-        kept = {key: value for key, value in part.items() if medium in key or key in ("uuid", "detail")}
+        # vLLM shows any other field to the template. By `uuid` it would serve any client's cached medium.
+        kept = {key: value for key, value in part.items() if medium in key or key == "detail"}
+        if not any(content.holds_data(value) for key, value in kept.items() if key != "detail"):
+            raise RequestError(
+                f"messages[{index}] holds {medium} content without its data or URL. A `uuid` cannot stand "
+                "for them, since all clients share a worker's cache of media.",
+                param=f"messages[{index}]",
+            )
         return {"type": part.get("type") or f"{medium}_url"} | kept
 
     def _hold_moved_media(self) -> None:
@@ -103,8 +143,11 @@ class History:
             self._moved_media = []
 
     def _add_user(self, message: JsonObject) -> None:
-        if self.messages and self.messages[-1]["role"] in self._traits.no_user_after and not self._held:
-            self._append_to_last(message["content"])
+        self._answer_open_calls("user")
+        if self.messages and self.messages[-1]["role"] in self._traits.no_user_after:
+            for body in (*self._held, message["content"]):
+                self._append_to_last(body)
+            self._held = []
         else:
             self._add_turn(message)
 
@@ -112,25 +155,58 @@ class History:
         if self._held:
             message["content"] = content.joined([*self._held, message["content"]])
             self._held = []
+        if message["role"] == "user":
+            self._has_user = self._reply_is_due = True
         self._in_preamble = False
         self.messages.append(message)
 
     def _add_assistant(self, message: JsonObject, given: JsonObject, index: int) -> None:
-        if self._held:
-            self._release_held()
-        self._unanswered_count = 0
-        if given_calls := given.get("tool_calls"):
-            message["tool_calls"] = [self._call(call, index) for call in given_calls]
-            self._unanswered_count = len(given_calls)
+        self._answer_open_calls("assistant")
+        self._release_held()
+        given_calls = given.get("tool_calls") or ()
+        self._last_calls = [self._call(call, index) for call in given_calls]
+        self._answered_ids = set()
+        self._unanswered_count = len(given_calls)
+        if given_calls:
+            message["tool_calls"] = self._last_calls
         reasoning = given.get("reasoning_content") or given.get("reasoning", given.get("reasoning_content"))
         if isinstance(reasoning, str):
             message["reasoning"] = message["reasoning_content"] = message["thinking"] = reasoning
             if given_calls and message["content"] and not self._traits.text_beside_reasoned_calls:
                 del message["thinking"]
+        self._place_reply(message)
+        self._reply_is_due &= bool(given_calls)
         self._in_preamble = False
+
+    def _place_reply(self, message: JsonObject) -> None:
+        traits = self._traits
+        has_calls = traits.shows_results and "tool_calls" in message
+        last = self.messages[-1] if self.messages else {"role": None}
+        follows_reply = last["role"] == "assistant" and not (traits.shows_results and "tool_calls" in last)
+        if follows_reply and (traits.joins_calls if has_calls else traits.joins_replies):
+            self._append_to_last(message["content"])
+            self.messages[-1] = last | message | {"content": last["content"]}
+            self._reply_is_due |= has_calls  # the reply that was counted has become a call
+            return
+        if (
+            (traits.user_first and not self._has_user)
+            or (traits.separates_calls and last["role"] == "assistant")
+            or (traits.alternates_past_calls and not has_calls and not self._reply_is_due)
+        ):
+            self._add_turn({"role": "user", "content": traits.filler})
         self.messages.append(message)
 
+    def _answer_open_calls(self, next_role: str) -> None:
+        if self._unanswered_count <= 0 or next_role not in self._traits.results_before:
+            return
+        unanswered = [call for call in self._last_calls if call["id"] not in self._answered_ids]
+        for call in unanswered[-self._unanswered_count :]:
+            name = {"name": call["function"]["name"]} if self._traits.named_results else {}
+            self.messages.append({"role": "tool", "content": _NO_RESULT, "tool_call_id": call["id"], **name})
+        self._unanswered_count = 0
+
     def _call(self, given: JsonObject, index: int) -> JsonObject:
+        pace()
         traits = self._traits
         function = given.get("function", given)
         sent = function.get("arguments")
@@ -145,29 +221,40 @@ class History:
             arguments = sent
         elif traits.arguments == "string":
             arguments = calls.arguments_text(sent) if arguments else "{}"
-        call_id = given.get("id")
-        self._call_ids.add(call_id)
+        call_id, name = given.get("id") or "", function["name"]
         if traits.short_call_ids:
-            call_id = calls.short_call_id(call_id or "")
-        return {
-            "id": call_id or "",
-            "type": "function",
-            "function": {"name": function["name"], "arguments": arguments},
-        }
+            call_id = calls.short_call_id(call_id)
+        elif traits.kimi_call_ids:
+            call_id = calls.kimi_call_id(call_id, name, self._call_count)
+        call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+        self._calls[given.get("id")] = call
+        self._call_count += 1
+        return call
 
     def _add_result(self, message: JsonObject, given: JsonObject, index: int) -> None:
         call_id = given.get("tool_call_id")
         goes_by_position = self._unanswered_count > 0 and (call_id is None or self._traits.verbatim)
-        if not goes_by_position and (call_id is None or call_id not in self._call_ids):
+        if not goes_by_position and (call_id is None or call_id not in self._calls):
             self._repairs.note(
                 "orphaned_result", index, "is the result of a call that is not in the conversation"
             )
             self._fold(content.joined(["[Result of an earlier tool call]", message["content"]]))
             return
+        traits = self._traits
+        if not traits.shows_results:
+            raise RequestError(
+                "This model's chat template has no tool calls or results, so it cannot show the tool result "
+                f"in messages[{index}].",
+                param=f"messages[{index}]",
+            )
+        call = self._last_calls[-self._unanswered_count] if goes_by_position else self._calls[call_id]
         self._unanswered_count -= 1
-        if call_id is not None:
-            message["tool_call_id"] = calls.short_call_id(call_id) if self._traits.short_call_ids else call_id
-        if self._traits.verbatim and "tool" in given:
+        self._answered_ids.add(call["id"])
+        if call_id is not None or traits.short_call_ids or traits.kimi_call_ids:
+            message["tool_call_id"] = call_id if traits.verbatim else call["id"]
+        if traits.named_results:
+            message["name"] = call["function"]["name"]
+        if traits.verbatim and "tool" in given:
             message["tool"] = given["tool"]
         self._add_turn(message)
 
@@ -181,15 +268,21 @@ class History:
             self._release_held()
         elif not message["content"] and content.BILLING_HEADER in str(given.get("content")):
             return
+        elif self._in_preamble and traits.system_in_user:
+            self._held.append(message["content"])
+            return
         elif (
             self._in_preamble and self.messages and (is_renamed or message["role"] not in traits.inline_roles)
         ):
             if "tools" not in self.messages[-1]:
                 self._append_to_last(message["content"])
                 return
-        elif not self._in_preamble and message["role"] not in traits.inline_roles:
+        elif (not self._in_preamble and message["role"] not in traits.inline_roles) or (
+            traits.results_follow_calls and self._unanswered_count > 0
+        ):
             self._fold(message["content"])
             return
+        self._release_held()
         self.messages.append(message)
 
     def _fold(self, body: Content) -> None:
@@ -205,4 +298,4 @@ class History:
 
     def _release_held(self) -> None:
         if self._held:
-            self._add_turn({"role": "user", "content": ""})
+            self._add_user({"role": "user", "content": ""})

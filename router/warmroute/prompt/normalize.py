@@ -19,6 +19,11 @@ def normalize(conversation: Conversation, traits: Traits, media: frozenset[str],
     repairs = Repairs(strict)
     history = History(traits, media, repairs)
     history.extend(conversation.messages)
+    return chat_of(conversation, traits, history, repairs)
+
+
+def chat_of(conversation: Conversation, traits: Traits, history: History, repairs: Repairs) -> Chat:
+    """`history` has taken all of the conversation's messages, and is finished."""
     if not history.messages:
         raise RequestError("messages must hold at least one message.", param="messages")
     last = conversation.messages[-1]
@@ -64,10 +69,11 @@ def _template_arguments(conversation: Conversation, traits: Traits) -> JsonObjec
         arguments = dict.fromkeys(traits.thinking_switches, thinking) | arguments
         if traits.has_thinking_mode:
             arguments.setdefault("thinking_mode", "enabled" if thinking else "disabled")
-    if conversation.thinking is False and traits.efforts != EFFORTS:
+    if conversation.thinking is False and (traits.efforts != EFFORTS or traits.off_by_effort):
         effort = "none"  # for models that think unless their effort says otherwise
-    if effort := effort or arguments.get("reasoning_effort"):
-        arguments["reasoning_effort"] = (
-            nearest_effort(effort, traits.efforts) if effort in EFFORTS else effort
-        )
+    if effort := effort or arguments.get("reasoning_effort") or (traits.effort_when_on if thinking else None):
+        if effort in EFFORTS:
+            effort = traits.effort_words.get(effort) or nearest_effort(effort, traits.efforts)
+        arguments["reasoning_effort"] = effort
+        arguments.setdefault(traits.effort_variable, effort)
     return arguments

@@ -7,7 +7,7 @@ import xxhash
 from msgspec.structs import replace
 
 from warmroute.errors import RequestError
-from warmroute.prompt import canaries, worker_fields
+from warmroute.prompt import canaries, places, worker_fields
 from warmroute.prompt.calls import standard_tool
 from warmroute.prompt.chat import Chat
 from warmroute.prompt.checkpoint import Checkpoint, load_checkpoint
@@ -25,7 +25,6 @@ from warmroute.prompt.template_checks import find_misfits
 from warmroute.request import Conversation, JsonObject, PlainPrompts, Prompt, PromptMode
 from warmroute.settings import RenderSettings
 
-_INLINE_ROLES = {"keep": frozenset({"system", "developer"}), "fold": frozenset[str]()}
 _SEAM_TOKENS = 8
 
 
@@ -77,6 +76,10 @@ class Renderer:
         form, given_names = self._selection.with_tools, frozenset(self.settings.default_chat_template_kwargs)
         return list(find_misfits(form, self.checkpoint, given_names)) if type(form) is TemplatedFormat else []
 
+    def gaps(self) -> list[str]:
+        """What the template cannot carry, whatever form a conversation is given."""
+        return list(self._selection.gaps)
+
     def render(self, conversation: Conversation, context_tokens: int | None = None) -> Prompt:
         """Raises RequestError. A prompt far past `context_tokens` is refused without being finished."""
         form = self._selection.choose(conversation)
@@ -90,8 +93,9 @@ class Renderer:
                 chat = replace(chat, tools=[*(chat.tools or ()), *map(standard_tool, late_tools)])
             chat = self._for_the_worker(chat, form)
             fields = worker_fields.fields_to_render(chat, defaults, conversation)
-        if self._selection.family == "mistral":  # vLLM's Mistral tokenizer refuses even an empty object
-            fields.pop("chat_template_kwargs", None)
+        fields = worker_fields.with_allowed_tools(fields, conversation.allowed_tools)
+        if self._selection.family == "mistral":
+            fields = worker_fields.without_template_arguments(fields)
         whole = form.encode(_without_media(chat, form))
         kept = self._fitted(whole, conversation, "left")
         was_cut_short = conversation.truncation_side == "right" and len(kept.ids) < len(whole.ids)
@@ -152,19 +156,23 @@ class Renderer:
         if plain is None or (self._selection.family and self.settings.chat_template):
             return []
         pinned = plain.pinned_arguments() | self.settings.default_chat_template_kwargs
-        return [candidate for candidate in canaries.candidates(pinned) if self._suits_canary(candidate)]
+        return list(filter(None, map(self._as_canary, canaries.candidates(pinned))))
 
-    def _suits_canary(self, conversation: Conversation) -> bool:
+    def _as_canary(self, conversation: Conversation) -> Conversation | None:
+        """Already in the form that we would give it, since the worker does not reshape it as we do."""
         form = self._selection.choose(conversation)
         # vLLM always parses arguments, and a template that needs them as text then fails.
         if not form.is_exact or (conversation.tools and form.traits.arguments == "string"):
-            return False
-        return form.suits_canary(self._normalize(conversation, form))
+            return None
+        try:
+            chat = self._normalize(conversation, form)
+        except RequestError:
+            return None
+        messages = [worker_fields.wire_message(message) for message in chat.messages]
+        return replace(conversation, messages=messages) if form.suits_canary(chat) else None
 
     def _normalize(self, conversation: Conversation, form: Format) -> Chat:
-        traits = form.traits
-        if self.settings.system_messages != "auto":
-            traits = replace(traits, inline_roles=_INLINE_ROLES[self.settings.system_messages])
+        traits = self._selection.as_configured(form.traits)
         return normalize(conversation, traits, self._media, strict=self.settings.strict)
 
     def _for_the_worker(self, chat: Chat, form: Format) -> Chat:
@@ -230,7 +238,7 @@ class Renderer:
             "stop_ids": sorted(self.stop_ids),
         }
         digest = xxhash.xxh3_64_hexdigest(msgspec.json.encode(decisive))
-        return f"{forms[0].revision if forms else 1}-{digest}"
+        return f"{max((form.revision for form in forms), default=1)}-{digest}"
 
 
 def _cut(whole: Encoded, limit: int, side: str) -> Encoded:
@@ -251,4 +259,4 @@ def _without_media(chat: Chat, form: Format) -> Chat:
         | {"content": simplest(media_as_digests(content), join=join or message["role"] == "tool")}
         for message in chat.messages
     ]
-    return replace(chat, messages=messages)
+    return replace(chat, messages=places.with_joined_texts(messages, form.traits))

@@ -1,18 +1,22 @@
 """Which format renders a model's requests."""
 
-import copy
 import logging
 import os.path
 from functools import partial
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from warmroute.errors import RequestError, SetupError
+from warmroute.prompt.chat import Traits
 from warmroute.prompt.checkpoint import Checkpoint
 from warmroute.prompt.control import ControlStrings, find_control_strings
 from warmroute.prompt.encoder import PromptEncoder
 from warmroute.prompt.files import read_template
+from warmroute.prompt.jinja.fitting import fit_traits
 from warmroute.prompt.jinja.probes import find_traits
 from warmroute.prompt.jinja.template import ChatTemplate
+from warmroute.prompt.jinja.thinking import fit_thinking
 from warmroute.prompt.normalize import REFUSED_ARGUMENTS
 from warmroute.prompt.renderers import in_code, kimi_k3
 from warmroute.prompt.renderers.base import Format
@@ -25,6 +29,8 @@ from warmroute.settings import RenderSettings
 
 _log = logging.getLogger(__name__)
 _CHAT_VARIABLES = frozenset({"messages", "tools", "documents", "add_generation_prompt"})
+_INLINE_ROLES = {"keep": frozenset({"system", "developer"}), "fold": frozenset[str]()}
+_FITTED_REVISION = 2  # of a template whose prompts are changed by fitting.py or thinking.py
 
 
 class Selection:
@@ -53,7 +59,12 @@ class Selection:
         self._code = self._load_code()
         self.has_own_code = self._code is not None
         self.templates: list[ChatTemplate] = []
+        self.gaps: dict[str, None] = {}  # what the templates cannot carry, each once
         self.plain, self.with_tools = self._formats()
+
+    def as_configured(self, traits: Traits) -> Traits:
+        roles = _INLINE_ROLES.get(self._settings.system_messages)
+        return traits if roles is None else replace(traits, inline_roles=roles)
 
     def choose(self, conversation: Conversation) -> Format:
         if conversation.chat_template is not None:
@@ -108,18 +119,20 @@ class Selection:
         # vLLM passes over the processor's template when there are tools.
         plain_source = self.server_template or processor or named.get("default")
         tools_source = self.server_template or named.get("tool_use") or named.get("default") or processor
-        if tools_source is None:
+        if not tools_source:
             native = None if named else self._native()
             return native, native
-        plain = self._templated(plain_source) if plain_source else None
-        with_tools = plain if plain and tools_source == plain_source else self._templated(tools_source)
+        probed = {
+            source: self._probed(source) for source in dict.fromkeys((plain_source, tools_source)) if source
+        }
+        plain = self._templated(*probed[plain_source], with_tools=False) if plain_source else None
+        with_tools = self._templated(*probed[tools_source], with_tools=True)
         if self._code is None and self._has_override():
             _log.warning(
                 "%s prepares tools for the template, so workers will render requests that have tools. "
                 "Pass --trust-remote-code to render them here.",
                 self._code_file,
             )
-            with_tools = copy.copy(with_tools)
             with_tools.is_exact = False
         return plain, with_tools
 
@@ -136,13 +149,22 @@ class Selection:
             return kimi_k3.KimiK3Format(checkpoint, self.encoder, defaults)
         return None
 
-    def _templated(self, source: str) -> TemplatedFormat:
+    def _probed(self, source: str) -> tuple[ChatTemplate, Traits]:
         template = ChatTemplate(source, self.guard, self._trusted, self._settings.fast_engines)
         self.templates.append(template)
+        return template, self.as_configured(find_traits(template))
+
+    def _templated(self, template: ChatTemplate, traits: Traits, *, with_tools: bool) -> TemplatedFormat:
+        thinking = fit_thinking(template, traits)
+        fixed_roles = self._settings.system_messages != "auto"
+        fit = fit_traits(template, thinking, with_tools=with_tools, fixed_roles=fixed_roles)
+        self.gaps |= dict.fromkeys(fit.gaps)
         prepare = self._preparer(template.variables)
         templated = TemplatedFormat(
-            template, find_traits(template), self._checkpoint.vocabulary, self.encoder, prepare
+            template, fit.traits, self._checkpoint.vocabulary, self.encoder, prepare, fit.harms
         )
+        if fit.changes_prompts or thinking != traits:
+            templated.revision = _FITTED_REVISION
         if self._code:
             templated.fingerprint += self._code.fingerprint
         return templated

@@ -1,4 +1,8 @@
-"""The fields of the worker's chat request that depend on rendering."""
+"""The fields of a worker's chat request that depend on rendering.
+
+They are written in the router's own chat dialect, as a client could have sent them. Each engine translates
+them into its request, and adds the ids in its own way.
+"""
 
 from warmroute.prompt.calls import arguments_text
 from warmroute.prompt.chat import EFFORTS, Chat
@@ -28,7 +32,7 @@ def fields_with_ids(chat: Chat, defaults: JsonObject, deferred_tools: list[JsonO
 
 
 def fields_to_render(chat: Chat, defaults: JsonObject, conversation: Conversation) -> JsonObject:
-    fields = _common_fields(chat, defaults, [_wire_message(message) for message in chat.messages], chat.tools)
+    fields = _common_fields(chat, defaults, [wire_message(message) for message in chat.messages], chat.tools)
     asked = {
         "documents": chat.arguments.get("documents"),
         "chat_template": conversation.chat_template,
@@ -37,6 +41,18 @@ def fields_to_render(chat: Chat, defaults: JsonObject, conversation: Conversatio
         "truncation_side": conversation.truncation_side,
     }
     return fields | {name: value for name, value in asked.items() if value is not None}
+
+
+def with_allowed_tools(fields: JsonObject, names: list[str] | None) -> JsonObject:
+    """The worker builds the grammar of a required call from its tools. The prompt still shows them all."""
+    if names is None or fields.get("tool_choice") != "required":
+        return fields
+    return fields | {"tools": [tool for tool in fields["tools"] if tool["function"]["name"] in names]}
+
+
+def without_template_arguments(fields: JsonObject) -> JsonObject:
+    """For a model that has no template: Mistral's tokenizer refuses even an empty object."""
+    return {name: value for name, value in fields.items() if name != "chat_template_kwargs"}
 
 
 def _common_fields(
@@ -62,7 +78,7 @@ def _common_fields(
     return fields
 
 
-def _wire_message(message: JsonObject) -> JsonObject:
+def wire_message(message: JsonObject) -> JsonObject:
     wire = {key: value for key, value in message.items() if key not in ("thinking", "reasoning_content")}
     if "tool_calls" in message:
         wire["tool_calls"] = [

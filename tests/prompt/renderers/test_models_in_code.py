@@ -21,6 +21,7 @@ from tests.support.rendering import (
     result,
     shared_renderer,
     system,
+    template_renderer,
     text_of,
     tiny_renderer,
     user,
@@ -60,27 +61,26 @@ def test_harmony_lays_out_a_tool_loop(gpt_oss):
     )
 
 
-def test_harmony_equals_the_librarys_rendering_of_the_whole_conversation(gpt_oss):
+def test_harmony_equals_the_librarys_rendering_and_the_templates_calls(gpt_oss):
     def said(role, text, channel=None):
         return harmony.Message.from_role_and_content(harmony.Role(role), text).with_channel(channel)
 
     name, note = "n" * 300, harmony.DeveloperContent.new().with_instructions(" Budget: 9\n")
-    answer = harmony.Author.new(harmony.Role.TOOL, f"functions.{name}")
     turns = [
         said("user", "\nFix it."),
         said("developer", note),
         said("assistant", "On it.", "commentary"),
         said("assistant", "Plan.", "analysis"),
-        said("assistant", "{}", "commentary").with_recipient(f"functions.{name}").with_content_type("json"),
-        harmony.Message.from_author_and_content(answer, "")
-        .with_channel("commentary")
-        .with_recipient("assistant"),
     ]
     library = gpt_oss._selection.plain._encoding
     expected = library.render_conversation_for_completion(
         harmony.Conversation.from_messages(turns), harmony.Role.ASSISTANT
     )
     turn = assistant("On it.", call(arguments="{}", name=name), reasoning="Plan.")
+    # Versions of the library disagree on calls and results, so there the model's own template judges.
+    by_template = render_text(template_renderer("gpt-oss"), user("a"), turn, result(""))
+    calls = by_template[by_template.index("<|start|>assistant to=") :].replace('""', "")
+    expected = expected[:-2] + gpt_oss.checkpoint.vocabulary.encode(calls)
     for _ in ("new", "from the caches"):
         ids = render(gpt_oss, user("\nFix it."), system(" Budget: 9\n"), turn, result("")).ids.tolist()
         assert ids[ids.index(expected[0], 1) :] == expected

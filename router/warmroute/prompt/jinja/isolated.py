@@ -48,7 +48,7 @@ def render_isolated(
 
 
 def _refusal(message: str) -> RequestError:
-    return RequestError(message, param="chat_template")
+    return RequestError(message, param="chat_template", reason="The request's own template failed.")
 
 
 def _answer(job: str) -> Rendered | str:

@@ -33,19 +33,30 @@ _NOW = datetime(2025, 1, 1, tzinfo=UTC)
 _Try = Callable[..., str]
 
 
+def probe_text(template: ChatTemplate, messages: list[JsonObject], **arguments: object) -> str:
+    """Empty if the template refuses."""
+    try:
+        return template.reference_text(_variables(messages, arguments), _NOW)
+    except RequestError:
+        return ""
+
+
+def _variables(messages: list[JsonObject], arguments: JsonObject) -> JsonObject:
+    return {"messages": messages, "tools": None, "documents": None, "add_generation_prompt": True} | arguments
+
+
 def find_traits(template: ChatTemplate) -> Traits:
-    """Every probe that renders is also a sample on which the template's faster form is verified."""
+    """A first reading, which fitting.py and thinking.py refine.
+
+    Every probe that renders is also a sample on which the template's faster form is verified.
+    """
     samples: list[JsonObject] = []
 
     def render(messages: list[JsonObject], **arguments: object) -> str:
         if needs_parts:
             messages = [message | {"content": as_parts(message["content"])} for message in messages]
-        variables = {"messages": messages, "tools": None, "documents": None, "add_generation_prompt": True}
-        try:
-            text = template.reference_text(variables | arguments, _NOW)
-        except RequestError:
-            return ""
-        samples.append(variables | arguments)
+        if text := probe_text(template, messages, **arguments):
+            samples.append(_variables(messages, arguments))
         return text
 
     needs_parts = False

@@ -70,6 +70,10 @@ class ChatTemplate:
             self._check(variables, is_harmless=False)
             return self._render(variables, hides_controls=True)
 
+    def literal(self, text: str) -> Rendered:
+        """Content that joins a prompt without passing through the template."""
+        return Rendered(text, self._controls.whole_offsets(text) if self._controls else [])
+
     def reference_text(self, variables: JsonObject, now: datetime | None = None) -> str:
         return self._run(self._reference, self._trusted | self._dated(variables, now))
 
@@ -172,7 +176,9 @@ class ChatTemplate:
             if self._controls:
                 reason = self._controls.unmarked(reason)
             raise RequestError(
-                f"The chat template refused the request: {reason}", param="messages"
+                f"The chat template refused the request: {reason}",
+                param="messages",
+                reason="The chat template refused the request.",  # its own words may quote the prompt
             ) from error
 
 

@@ -24,10 +24,9 @@ from warmroute.prompt.vocabulary import Vocabulary
 from warmroute.request import JsonObject
 
 _RANK_COUNT = 199_998
-_CALL_HEADER = "<|start|>assistant to=functions.f<|channel|>commentary json<|message|>"
+_MARKERS = "<|start|><|channel|><|message|><|end|><|call|>"
 # What the library writes is kept, within these bounds on its size.
 _KEPT_PREAMBLES, _LONGEST_KEPT_PREAMBLE_CHARS = 32, 128 * 1024
-_KEPT_HEADERS, _LONGEST_KEPT_NAME_CHARS = 1024, 256
 
 
 class _Header(NamedTuple):
@@ -40,7 +39,7 @@ _Turn = tuple[_Header, str]
 
 
 class HarmonyFormat(Format):
-    """The library writes the preamble and each header once. Texts go through our encoder, for its cache."""
+    """The library writes the preamble once. Texts go through our encoder, for its cache."""
 
     def __init__(
         self, traits: Traits, vocabulary: Vocabulary, encoder: PromptEncoder, defaults: JsonObject
@@ -50,11 +49,9 @@ class HarmonyFormat(Format):
         self._encoder = encoder
         self._defaults = defaults
         self._kept_preamble = lru_cache(_KEPT_PREAMBLES)(self._preamble)
-        self._kept_frame = lru_cache(_KEPT_HEADERS)(self._frame)
+        self._markers: list[int] = self._encoding.encode(_MARKERS, allowed_special="all")
         nothing = harmony.Conversation.from_messages([])
         self._opener = tuple(self._encoding.render_conversation_for_completion(nothing, Role.ASSISTANT))
-        if self._encoding.decode(self._frame(_Header("assistant", "commentary", "f"))[0]) != _CALL_HEADER:
-            raise SetupError("this version of the Harmony library writes calls otherwise than the model does")
 
     def encode(self, chat: Chat) -> Encoded:
         if chat.continue_final_message and (
@@ -67,7 +64,11 @@ class HarmonyFormat(Format):
         except (KeyboardInterrupt, SystemExit):
             raise
         except BaseException as error:  # a panic in the library's Rust code is no Exception
-            raise RequestError(f"Harmony refused the request: {error}", param="messages") from error
+            raise RequestError(
+                f"Harmony refused the request: {error}",
+                param="messages",
+                reason="Harmony refused the request.",
+            ) from error
         if chat.continue_final_message:
             segments.pop()
         elif chat.add_generation_prompt:
@@ -83,10 +84,7 @@ class HarmonyFormat(Format):
         segments: list[Segment | Markup] = [preamble(facts)]
         turns = _turns(chat.messages[has_instructions:], is_open=chat.continue_final_message)
         for header, text in _without_old_analysis(list(turns)):
-            frame = (
-                self._kept_frame if len(header.function or "") <= _LONGEST_KEPT_NAME_CHARS else self._frame
-            )
-            opening, closing_id = frame(header)
+            opening, closing_id = self._frame(header)
             segments += (opening, text, closing_id)
         return segments
 
@@ -100,17 +98,17 @@ class HarmonyFormat(Format):
         return tuple(self._encoding.render_conversation(harmony.Conversation.from_messages(messages)))
 
     def _frame(self, header: _Header) -> tuple[Markup, int]:
-        """The ids before a message's text, and the one after it."""
+        """What comes before a message's text, and the id after it.
+
+        Versions of the library place a recipient differently. This is where the model's template has it.
+        """
+        start, channel, message, end, call = self._markers
         name = f"functions.{header.function}"
         if header.role == "tool":
-            message = Message.from_author_and_content(harmony.Author.new(Role.TOOL, name), "")
-            message = message.with_recipient("assistant")
-        else:
-            message = Message.from_role_and_content(Role(header.role), "")
-            if header.function is not None:
-                message = message.with_recipient(name).with_content_type("json")
-        *opening, closing_id = self._encoding.render(message.with_channel(header.channel))
-        return tuple(opening), closing_id
+            return (start, name, " to=assistant", channel, "commentary", message), end
+        if header.function is not None:
+            return (start, "assistant", f" to={name}", channel, "commentary", " json", message), call
+        return (start, header.role, *((channel, header.channel) if header.channel else ()), message), end
 
 
 def _developer_message(instructions: str, tools: list[JsonObject] | None) -> Message:

@@ -1,7 +1,10 @@
 """Model families for which vLLM ignores any template and has a renderer in code."""
 
 import logging
+import re
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from warmroute.errors import SetupError
 from warmroute.prompt.chat import Traits
@@ -17,12 +20,16 @@ _BOTH_SWITCHES = ("enable_thinking", "thinking")
 _TRAITS = {
     "harmony": Traits(inline_roles=frozenset({"system"}), arguments="string", efforts=HARMONY_EFFORTS),
     "mistral": Traits(
-        no_user_after=frozenset({"tool"}), arguments="string", short_call_ids=True, efforts=("none", "high")
+        no_user_after=frozenset({"tool"}),
+        arguments="string",
+        short_call_ids=True,
+        efforts=("none", "high"),
     ),
     "deepseek": Traits(efforts=("none", "low", "high", "max"), thinking_switches=_BOTH_SWITCHES),
     "inkling": Traits(),
 }
 _REVISIONS = {"harmony": 1, "mistral": 1, "deepseek": 1, "inkling": 1}
+_FIRST_MISTRAL_WITH_EFFORT = 15
 _MISTRAL_FILES = ("tekken.json", *(f"tokenizer.model.v{version}" for version in ("7m1", 7, 3, 2, 1)))
 
 
@@ -55,6 +62,10 @@ def load_format(family: str, checkpoint: Checkpoint, encoder: PromptEncoder, def
     form = form or OutlineFormat(_TRAITS[family], encoder)
     # The same with or without the library, which a worker may have where the router has not.
     form.name, form.revision = family, _REVISIONS[family]
+    if family == "mistral" and _mistral_version(checkpoint) >= _FIRST_MISTRAL_WITH_EFFORT:
+        # It thinks only at "high", which the nearest level to "minimal" is not.
+        form.traits = replace(form.traits, effort_words={"minimal": "high"}, effort_when_on="high")
+        form.revision = 2
     return form
 
 
@@ -70,6 +81,12 @@ def _library_format(
 
         return MistralFormat(_TRAITS[family], file)
     return None
+
+
+def _mistral_version(checkpoint: Checkpoint) -> int:
+    file = _mistral_file(checkpoint)
+    found = re.search(rb'"version":\s*"v(\d+)"', file.read_bytes()) if file else None
+    return int(found[1]) if found else 0
 
 
 def _mistral_file(checkpoint: Checkpoint) -> Path | None:

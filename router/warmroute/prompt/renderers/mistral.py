@@ -39,7 +39,11 @@ class MistralFormat(Format):
         except (KeyboardInterrupt, SystemExit):
             raise
         except BaseException as error:  # a panic in tiktoken's Rust code is no Exception
-            raise RequestError(f"mistral-common refused the request: {error}", param="messages") from error
+            raise RequestError(
+                f"mistral-common refused the request: {error}",
+                param="messages",
+                reason="mistral-common refused the request.",
+            ) from error
 
     def reply_segments(self, chat: Chat, reasoning: str, content: str) -> Sequence[Segment] | None:
         return None if reasoning else [content]

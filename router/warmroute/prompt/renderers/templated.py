@@ -7,27 +7,32 @@ from datetime import UTC, datetime
 from msgspec.structs import replace
 
 from warmroute.errors import RequestError
+from warmroute.prompt import places
 from warmroute.prompt.chat import Chat, Traits
-from warmroute.prompt.content import as_parts, text_part
+from warmroute.prompt.content import as_parts, simplest, text_part
 from warmroute.prompt.encoder import Encoded, PromptEncoder, Segment
 from warmroute.prompt.jinja.template import ChatTemplate, Rendered
+from warmroute.prompt.jinja.thinking import OPEN_THOUGHT, closing_of
+from warmroute.prompt.jinja.tracing import Harm, Trace
 from warmroute.prompt.renderers.base import Format
 from warmroute.prompt.vocabulary import Vocabulary
 from warmroute.request import JsonObject
 
 _CUT = "WARMROUTE_CONTINUES_HERE"
 _REASONING, _CONTENT = "WARMROUTE_REASONING", "WARMROUTE_CONTENT"
-_OPEN_THOUGHT = re.compile(r"[<\[][^/<>\[\]]*think[^<>\[\]]*[>\]]\s*\Z", re.IGNORECASE)
 _TWO_DATES = (datetime(2025, 1, 1, tzinfo=UTC), datetime(2026, 6, 15, 12, 30, 30, tzinfo=UTC))
 
 Prepare = Callable[[JsonObject], JsonObject]
 
 
 class TemplatedFormat(Format):
-    """`prepare` is the checkpoint's own code that runs before its template, if it has any."""
+    """`prepare` is the checkpoint's own code that runs before its template, if it has any.
+
+    `harms` are what the template is known to do to some conversations' text. Each request is then checked.
+    """
 
     name = "jinja"
-    revision = 1
+    revision = 1  # Selection raises it for a template whose prompts have changed
 
     def __init__(
         self,
@@ -36,6 +41,7 @@ class TemplatedFormat(Format):
         vocabulary: Vocabulary,
         encoder: PromptEncoder,
         prepare: Prepare | None = None,
+        harms: frozenset[Harm] = frozenset(),
     ) -> None:
         self.template = template
         self.traits = traits
@@ -44,8 +50,11 @@ class TemplatedFormat(Format):
         self._vocabulary = vocabulary
         self._encoder = encoder
         self._prepare = prepare
+        self._harms = harms
 
     def encode(self, chat: Chat) -> Encoded:
+        if self._harms:
+            self._refuse_harm(chat)
         return self._encoder.encode(*self._render(chat))
 
     def text(self, chat: Chat) -> str:
@@ -60,7 +69,7 @@ class TemplatedFormat(Format):
     def reply_segments(self, chat: Chat, reasoning: str, content: str) -> Sequence[Segment] | None:
         prompt = self.text(chat)
         if not reasoning:
-            return None if _OPEN_THOUGHT.search(prompt[-64:]) else [content]
+            return None if OPEN_THOUGHT.search(prompt[-64:]) else [content]
         frame = self._reasoning_frame(chat, prompt) if chat.add_generation_prompt else None
         if frame is None:
             return None
@@ -87,12 +96,49 @@ class TemplatedFormat(Format):
         return len(texts) == 1
 
     def _render(self, chat: Chat) -> Rendered:
-        return render_chat(chat, lambda shaped: self.template.render(self._variables(shaped)))
+        rendered = render_chat(chat, lambda shaped: self.template.render(self._variables(shaped)))
+        if chat.continue_final_message and self.traits.prefill_skips_thought:
+            return self._after_closed_thought(chat, rendered)
+        return rendered
+
+    def _after_closed_thought(self, chat: Chat, continued: Rendered) -> Rendered:
+        """Until the prompt ends the thought, the worker's parser takes all that follows for reasoning."""
+        *earlier, last = chat.messages
+        text = simplest(as_parts(last["content"]), join=True)
+        if not (earlier and text and isinstance(text, str)) or last["role"] != "assistant":
+            return continued
+        fresh = replace(chat, messages=earlier, add_generation_prompt=True, continue_final_message=False)
+        prompt, literal_at = self._render(fresh)
+        if not (opened := OPEN_THOUGHT.search(prompt[-64:])):
+            return continued
+        opening, closing, gap = opened[1], closing_of(opened[1]), opened[2]
+        thought = last.get("reasoning", "")
+        if closing in text and not thought:
+            thought, _, text = text.replace(opening, "", 1).partition(closing)
+            thought, text = thought.strip("\n"), text.lstrip("\n")
+        elif opening in text:  # it is the thought that the client wants continued
+            return continued
+        if continued.text.count(closing) > prompt.count(closing):
+            return continued
+        for content, markup in ((thought, gap + closing + 2 * gap), (text, "")):
+            literal_at += [len(prompt) + at for at in self.template.literal(content).literal_at]
+            prompt += content + markup
+        return Rendered(prompt, literal_at)
+
+    def _refuse_harm(self, chat: Chat) -> None:
+        trace = Trace(places.with_parts(chat.messages, self.traits))
+        text = self.template.render(self._variables(replace(chat, messages=trace.messages))).text
+        for flaw in trace.flaws(text):
+            if flaw.harm in self._harms or flaw.harm is Harm.LOST:
+                raise RequestError(
+                    f"The chat template {flaw.describe()} of this conversation, so the model would not "
+                    "see it as it was sent.",
+                    param="messages",
+                )
 
     def _variables(self, chat: Chat) -> JsonObject:
         variables = template_variables(chat)
-        if self.traits.content == "parts":
-            variables["messages"] = [_with_parts(message) for message in chat.messages]
+        variables["messages"] = places.with_parts(chat.messages, self.traits)
         return self._prepare(variables) if self._prepare else variables
 
     def _reasoning_frame(self, chat: Chat, prompt: str) -> tuple[str, str] | None:

@@ -1,0 +1,183 @@
+"""Fits a template's traits until every text of a conversation reaches the prompt, once and in order.
+
+Each history is normalized and rendered as a request's would be. Where the result is flawed, remedies are
+tried from the least intrusive on, and one is kept if it helps and spoils no history that was sound. So a
+prompt that was right stays as it was, and what no remedy mends is known.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from warmroute.errors import RequestError
+from warmroute.prompt import places
+from warmroute.prompt.chat import Traits
+from warmroute.prompt.content import text_part
+from warmroute.prompt.jinja import histories
+from warmroute.prompt.jinja.probes import SAMPLE_TOOL, probe_text
+from warmroute.prompt.jinja.template import ChatTemplate
+from warmroute.prompt.jinja.tracing import Flaw, Harm, Trace
+from warmroute.prompt.normalize import normalize
+from warmroute.request import Conversation, JsonObject
+
+_TURN_REMEDIES = (
+    *("named_results", "joins_replies", "needs_turn", "needs_user", "user_first"),
+    *("alternates_past_calls", "joins_calls", "separates_calls"),
+)
+_FILLER = "Go on."  # for a template that refuses an empty user turn, or passes over it
+
+
+class Fit(NamedTuple):
+    traits: Traits
+    gaps: list[str]  # what the template still cannot carry, in words for its operator
+    harms: frozenset[Harm]  # what it still does without a word, so that each request must be checked
+    changes_prompts: bool  # some history renders under both the given traits and these, and differently
+
+
+class _Outcome(NamedTuple):
+    text: str  # empty if the template refused
+    flaws: list[Flaw]
+
+    @property
+    def badness(self) -> int:
+        return len(self.flaws) if self.text else 1 << 30
+
+
+def fit_traits(template: ChatTemplate, traits: Traits, *, with_tools: bool, fixed_roles: bool) -> Fit:
+    """`fixed_roles` says that the operator has chosen where later system messages go."""
+    return _Fitting(template, traits, with_tools, fixed_roles).run()
+
+
+class _Fitting:
+    def __init__(self, template: ChatTemplate, traits: Traits, with_tools: bool, fixed_roles: bool) -> None:
+        self._template = template
+        self._given = self._traits = traits
+        self._tools = [SAMPLE_TOOL] if with_tools else None
+        self._fixed_roles = fixed_roles
+        self._sound: list[str] = []
+
+    def run(self) -> Fit:
+        self._mend_all({histories.GREETING: ""})
+        greeting = self._try(histories.GREETING, self._traits)
+        if not greeting.text or greeting.flaws.count(Flaw(Harm.LOST, "user")) > 1:
+            # It is no template for conversations, or not for these, and there is nothing to fit.
+            verb = "does not show" if greeting.text else "refuses"
+            gap = f"{verb} even a greeting {'with' if self._tools else 'without'} tools"
+            return Fit(self._traits, [gap], frozenset(), False)
+        tried = dict(histories.PLAIN)
+        self._mend_all(tried)
+        self._fit_spacing()
+        gaps = []
+        self._mend_all({histories.RESULT: ""})
+        result = self._try(histories.RESULT, self._traits)
+        if not result.text or Flaw(Harm.LOST, "tool") in result.flaws:
+            self._traits = replace(self._traits, shows_results=False)
+            gaps.append("shows no tool results, so a conversation that has one is refused")
+        else:
+            self._fit_calls()
+            self._mend_all(histories.WITH_CALLS)
+            tried |= histories.WITH_CALLS
+        harms: set[Harm] = set()
+        for letters, name in tried.items():
+            if letters not in self._sound and (outcome := self._try(letters, self._traits)).badness:
+                harms.update(flaw.harm for flaw in outcome.flaws)
+                gaps.append(f"{outcome.flaws[0].describe()} in {name}" if outcome.text else f"refuses {name}")
+        # A template that repeats even a greeting does so on purpose, and `keep` leaves the order to it.
+        harms -= {flaw.harm for flaw in greeting.flaws} & {Harm.REPEATED}
+        harms -= {Harm.MOVED} if self._fixed_roles else set()
+        return Fit(self._traits, gaps, frozenset(harms), self._changes_prompts(tried))
+
+    def _mend_all(self, names: dict[str, str]) -> None:
+        for letters in names:
+            badness = self._try(letters, self._traits).badness
+            while badness and (better := self._remedied(letters, badness)):
+                self._traits, badness = better
+            if not badness:
+                self._sound.append(letters)
+
+    def _remedied(self, letters: str, badness: int) -> tuple[Traits, int] | None:
+        """The first remedy that mends the history, or else the one that helps most."""
+        best = None
+        for changes in self._remedies():
+            traits = replace(self._traits, **changes)
+            if traits == self._traits or (now := self._try(letters, traits).badness) >= badness:
+                continue
+            if not any(self._try(sound, traits).badness for sound in self._sound):
+                best, badness = (traits, now), now
+                if not now:
+                    break
+        return best
+
+    def _remedies(self) -> Iterator[dict[str, Any]]:
+        traits = self._traits
+        for place in places.PLACES:
+            yield {"string_places": traits.string_places | {place}}
+        for place in places.PLACES:
+            yield {"part_places": traits.part_places | {place}}
+        for role in ("user", "tool"):
+            yield {"no_user_after": traits.no_user_after | {role}}
+        yield {"parallel_calls": False}
+        if not self._fixed_roles:
+            yield {"results_follow_calls": True}
+            yield {"inline_roles": traits.inline_roles - {"developer"}}
+            yield {"inline_roles": frozenset()}
+        yield {"has_developer_role": False}
+        # Joining a reply to a call would hide its text from a template that shows none beside calls.
+        turns = [name for name in _TURN_REMEDIES if name != "joins_calls" or self._shows_text_beside_calls()]
+        yield from ({name: True} for name in turns)
+        yield from ({name: True, "filler": _FILLER} for name in turns)
+        for role in ("user", "assistant"):
+            yield {"results_before": traits.results_before | {role}}
+        yield {"system_in_user": True}
+
+    def _shows_text_beside_calls(self) -> bool:
+        question, call, result = histories.messages_of(histories.RESULT)
+        return "Beside" in self._text([question, call | {"content": "Beside"}, result], self._traits)
+
+    def _fit_spacing(self) -> None:
+        """Some templates put a space after each part of the system message, or trim each part."""
+        question = {"role": "user", "content": "Charlie"}
+        parted, whole = (
+            self._text([{"role": "system", "content": content}, question], self._traits)
+            for content in ([text_part("Alpha"), text_part("Bravo")], "Alpha\nBravo")
+        )
+        if "Bravo " in parted and "Bravo " not in whole:
+            self._traits = replace(self._traits, string_places=self._traits.string_places | {"system"})
+        broken = question | {"content": [text_part("Alpha\n"), text_part("Bravo")]}
+        if "AlphaBravo" in self._text([*histories.messages_of("ua"), broken], self._traits):
+            self._traits = replace(self._traits, trims_parts=True)
+
+    def _fit_calls(self) -> None:
+        twice = self._text(histories.messages_of("uprr"), self._traits)
+        if ("Echo0" in twice) != ("Echo1" in twice):
+            self._traits = replace(self._traits, parallel_calls=False)
+        loop = self._text(histories.messages_of(histories.RESULT), self._traits, declares_tools=False)
+        if "call_1_0" in loop and "Echo0" in loop and "look_up" not in loop:  # only the id can name the tool
+            self._traits = replace(self._traits, kimi_call_ids=True)
+
+    def _changes_prompts(self, tried: dict[str, str]) -> bool:
+        if self._traits == self._given:
+            return False
+        pairs = (
+            [self._text(histories.messages_of(letters), traits) for traits in (self._given, self._traits)]
+            for letters in tried
+        )
+        return self._traits.trims_parts or any(old and new and old != new for old, new in pairs)
+
+    def _try(self, letters: str, traits: Traits) -> _Outcome:
+        try:
+            trace = Trace(self._shaped(histories.messages_of(letters), traits))
+        except RequestError:
+            return _Outcome("", [])
+        text = probe_text(self._template, trace.messages, tools=self._tools)
+        return _Outcome(text, trace.flaws(text) if text else [])
+
+    def _text(self, messages: list[JsonObject], traits: Traits, *, declares_tools: bool = True) -> str:
+        shaped = self._shaped(messages, traits)
+        return probe_text(self._template, shaped, tools=self._tools if declares_tools else None)
+
+    @staticmethod
+    def _shaped(messages: list[JsonObject], traits: Traits) -> list[JsonObject]:
+        chat = normalize(Conversation(messages=messages), traits, frozenset(), strict=False)
+        return places.with_parts(chat.messages, traits)

@@ -1,0 +1,90 @@
+"""The conversations that a template is tried with when it loads: text in every position, plainest first."""
+
+from warmroute.prompt.content import text_part
+from warmroute.request import JsonObject
+
+# A letter is a message, and a capital has two text parts: system, developer, user, assistant, call and
+# result. `b` is a call with a text beside it and `p` makes two calls at once. `l` and `o` are a user message
+# and a result so long that a template might shorten them.
+GREETING = "u"
+PLAIN = {
+    GREETING: "a greeting",
+    "uau": "a second turn",
+    "su": "a system message",
+    "suau": "a system message before several turns",
+    "U": "a user message in parts",
+    "uaU": "a later user message in parts",
+    "Su": "a system message in parts",
+    "uAu": "a reply in parts",
+    "du": "a developer message",
+    "Duau": "a developer message in parts",
+    "ssu": "two system messages",
+    "sdu": "a system and a developer message",
+    "dsu": "a developer and a system message",
+    "SSu": "two system messages in parts",
+    "SDu": "a system and a developer message in parts",
+    "uasu": "a later system message, and none at the start",
+    "suasu": "a later system message",
+    "suaSu": "a later system message in parts",
+    "suadu": "a later developer message",
+    "suaDu": "a later developer message in parts",
+    "sus": "a system message at the end",
+    "suad": "a developer message after a reply",
+    "uu": "two user messages in a row",
+    "uaau": "two replies in a row",
+    "au": "a reply before any user message",
+    "sau": "a reply straight after the system message",
+    "s": "a system message alone",
+    "sd": "instructions alone",
+    "ua": "a reply at the end",
+    "sl" + "au" * 24: "a long conversation",
+}
+RESULT = "ucr"
+WITH_CALLS = {
+    RESULT: "a tool result",
+    "sucr": "a system message before a call",
+    "ubrbrau": "text beside a call",
+    "uBr": "text in parts beside a call",
+    "uprr": "parallel calls",
+    "sucrcrau": "a finished tool loop",
+    "sucru": "a user message after a result",
+    "sucrU": "a user message in parts after a result",
+    "sucrs": "a system message after a result",
+    "sucrS": "a system message in parts after a result",
+    "sucrdau": "a developer message after a result",
+    "sucsr": "a system message between a call and its result",
+    "ucrAu": "a reply in parts after a result",
+    "uprsr": "a system message between two results",
+    "ucuau": "a call without a result",
+    "uprucr": "parallel calls with one result",
+    "uacrau": "a reply and a call as two messages",
+    "ucaucr": "a reply straight after a call",
+    "uccr": "two calls as two messages",
+    "scrau": "a call before any user message",
+    "scr": "a tool loop without a user message",
+    "suco" + "cr" * 24 + "au": "a long tool loop",
+}
+_ROLES = {"s": "system", "d": "developer", "u": "user", "l": "user", "r": "tool", "o": "tool"}
+_LONG_TEXT = "word " * 20_000
+
+
+def messages_of(letters: str) -> list[JsonObject]:
+    messages: list[JsonObject] = []
+    open_ids: list[str] = []
+    for letter in letters:
+        kind = letter.lower()
+        text = _LONG_TEXT if kind in "lo" else "" if kind in "cp" else "Text"
+        message: JsonObject = {
+            "role": _ROLES.get(kind, "assistant"),
+            "content": [text_part(text), text_part(text)] if letter.isupper() else text,
+        }
+        if kind in "bcp":
+            open_ids = [f"call_{len(messages)}_{place}" for place in range(1 + (kind == "p"))]
+            message["tool_calls"] = [
+                {"id": call_id, "function": {"name": "look_up", "arguments": f'{{"word": "Echo{place}"}}'}}
+                for place, call_id in enumerate(open_ids)
+            ]
+        elif kind in "ro":
+            message["tool_call_id"] = open_ids.pop(0)
+        messages.append(message)
+    return messages

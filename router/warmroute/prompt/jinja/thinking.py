@@ -1,0 +1,136 @@
+"""Finds how a template is told to think, and how hard, by what it renders for each word and switch."""
+
+import re
+from typing import Any
+
+from msgspec.structs import replace
+
+from warmroute.prompt import places
+from warmroute.prompt.chat import EFFORTS, Traits
+from warmroute.prompt.jinja.probes import HARMONY_EFFORTS, SAMPLE_TOOL, probe_text
+from warmroute.prompt.jinja.template import ChatTemplate
+from warmroute.prompt.normalize import nearest_effort
+from warmroute.request import JsonObject
+
+OPEN_THOUGHT = re.compile(r"([<\[][^/<>\[\]]*think[^<>\[\]]*[>\]])(\s*)\Z", re.IGNORECASE)
+_CLOSED_THOUGHT = re.compile(r"[<\[]/[^/<>\[\]]*think[^<>\[\]]*[>\]]\s*\Z", re.IGNORECASE)
+_OTHER_SWITCH = re.compile("(enable_|use_)?(think|thinking|reasoning)(_enabled)?")
+_OTHER_EFFORT = re.compile("(reasoning|thinking|think)_(effort|strength|level)|effort")
+_OFF_WORDS = ("no_think", "nothink", "no_thinking", "non_thinking", "off", "disabled", "disable", "no")
+_STRANGE_WORD = "whatever"
+_QUESTION = {"role": "user", "content": "Alpha"}
+
+
+def fit_thinking(template: ChatTemplate, traits: Traits) -> Traits:
+    """The given traits unchanged, unless they make some request think the wrong way."""
+    probe = _Probe(template, traits)
+    probe.find_switches()
+    probe.find_efforts()
+    probe.find_prefill()
+    return probe.traits
+
+
+def closing_of(opening: str) -> str:
+    return f"{opening[0]}/{opening[1:]}"
+
+
+class _Probe:
+    def __init__(self, template: ChatTemplate, traits: Traits) -> None:
+        self.traits = traits
+        self._template = template
+
+    def find_switches(self) -> None:
+        names = filter(_OTHER_SWITCH.fullmatch, self._template.variables - {*self.traits.thinking_switches})
+        found = [
+            name
+            for name in sorted(names)
+            if "" != self._text({name: True}) != self._text({name: False}) != ""
+        ]
+        self.traits = replace(self.traits, thinking_switches=(*self.traits.thinking_switches, *found))
+
+    def find_efforts(self) -> None:
+        variable = self._effort_variable()
+        if variable is None:
+            return
+        texts = {word: self._text({variable: word}) for word in (*EFFORTS, *_OFF_WORDS, _STRANGE_WORD)}
+        if variable != self.traits.effort_variable:
+            named = [level for level in EFFORTS if texts[level] and self._quotes(level)]
+            levels = HARMONY_EFFORTS if _STRANGE_WORD in texts[_STRANGE_WORD].lower() else (*named,)
+            self.traits = replace(self.traits, effort_variable=variable, efforts=levels or EFFORTS)
+        off_word = self._off_word(texts)
+        words = self._words(texts, off_word)
+        before = {effort: nearest_effort(effort, self.traits.efforts) for effort in EFFORTS}
+        if any(texts[words[effort]] != texts[before[effort]] for effort in EFFORTS):
+            self.traits = replace(self.traits, effort_words=words)
+        default = self._text({})
+        if default == self._text({}, thinking=False) != texts[words["none"]]:
+            self.traits = replace(self.traits, off_by_effort=self.traits.efforts == EFFORTS)
+        if off_word and default == texts[off_word] != texts[words["medium"]]:
+            self.traits = replace(self.traits, effort_when_on="medium")
+
+    def find_prefill(self) -> None:
+        effort = self.traits.effort_words.get("high") or nearest_effort("high", self.traits.efforts)
+        arguments = {self.traits.effort_variable: effort}
+        if opened := OPEN_THOUGHT.search(self._text(arguments)[-64:]):
+            reply = {"role": "assistant", "content": "Bravo"}
+            text = self._text(arguments | {"add_generation_prompt": False}, more=[reply])
+            header, shown, _ = text.rpartition("Alpha")[2].partition("Bravo")
+            skips = bool(shown) and closing_of(opened[1]) not in header
+            self.traits = replace(self.traits, prefill_skips_thought=skips)
+
+    def _effort_variable(self) -> str | None:
+        variables, usual = self._template.variables, self.traits.effort_variable
+        if usual in variables:
+            return usual
+        names = sorted(filter(_OTHER_EFFORT.fullmatch, variables))
+        return next((name for name in names if self._text({name: "low"}) != self._text({name: "high"})), None)
+
+    def _off_word(self, texts: dict[str, str]) -> str | None:
+        """The effort at which the template does not think, if there is one."""
+        unnamed = texts[_STRANGE_WORD]
+        prints_any = _STRANGE_WORD in unnamed.lower()
+        others = {texts[level] for level in EFFORTS} - {""}
+        for word in (*_OFF_WORDS, "none") if prints_any else ("none", *_OFF_WORDS):
+            is_beside_effort = re.search(rf"""effort[^{{}}]*['"]{word}['"]""", self._template.source)
+            stands_out = texts[word] != unnamed and not prints_any
+            if texts[word] and others - {texts[word]} and (is_beside_effort or stands_out):
+                return word
+        # Or the step that all unnamed words share may be the one without a thought.
+        is_off = unnamed and _thinks(unnamed) < max(map(_thinks, others), default=0)
+        return "none" if is_off and texts["none"] == unnamed else None
+
+    def _words(self, texts: dict[str, str], off_word: str | None) -> dict[str, str]:
+        off_text, unnamed = off_word and texts[off_word], texts[_STRANGE_WORD]
+        named = [
+            level for level in self.traits.efforts if level != "none" or off_word or texts[level] != unnamed
+        ]
+        thinking = [level for level in named if level != "none" and texts[level] != off_text]
+        # The step that all unnamed words share is the plain one, where the named ones leave room for it.
+        ranks = [EFFORTS.index(level) - EFFORTS.index("medium") for level in thinking]
+        has_room = all(rank > 0 for rank in ranks) or all(rank < 0 for rank in ranks)
+        if has_room and unnamed == texts["medium"] and unnamed not in ("", off_text):
+            thinking = sorted([*thinking, "medium"], key=EFFORTS.index)
+        levels = tuple(thinking or named or EFFORTS)
+        words = {effort: effort if effort in named else nearest_effort(effort, levels) for effort in EFFORTS}
+        return words | {"none": off_word} if off_word else words
+
+    def _quotes(self, word: str) -> bool:
+        return bool(re.search(f"""['"]{word}['"]""", self._template.source))
+
+    def _text(
+        self, arguments: JsonObject, *, thinking: bool = True, more: list[JsonObject] | None = None
+    ) -> str:
+        """Without tools and with them, since some templates name the effort in only one case."""
+        switches: dict[str, Any] = dict.fromkeys(self.traits.thinking_switches, thinking)
+        if self.traits.has_thinking_mode:
+            switches["thinking_mode"] = "enabled" if thinking else "disabled"
+        messages = places.with_parts([_QUESTION, *(more or ())], self.traits)
+        return "".join(
+            probe_text(self._template, messages, **{"tools": tools} | switches | arguments)
+            for tools in ([SAMPLE_TOOL], None)
+        )
+
+
+def _thinks(text: str) -> int:
+    """1 if the prompt opens a thought, -1 if it closes one, and 0 if it does neither."""
+    return bool(OPEN_THOUGHT.search(text[-64:])) - bool(_CLOSED_THOUGHT.search(text[-64:]))
