@@ -62,6 +62,7 @@ async def _run(
         answers = sibling_answers(gateway).items()
         await gateway.siblings.start({topic: journal.up_to_date(answer) for topic, answer in answers})
         stack.push_async_callback(gateway.siblings.close)
+        await gateway.agree_on_keys()
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGHUP])  # one may have waited for the model
         await _await_first_probes(gateway, stop)
         connections = Connections(lambda: gateway.settings.server.max_connections)

@@ -1,26 +1,36 @@
-"""Which workers belong in a fleet: those configured, those added through /admin, and what DNS says."""
+"""Which workers belong in a fleet: those configured, those added through /admin, and those of a name."""
 
 import asyncio
+import importlib
 import logging
+import re
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import TYPE_CHECKING
 
 import msgspec
 from msgspec.structs import replace
 
 from warmroute.errors import SetupError
 from warmroute.fleet.client.address import Address, EventSource, parse_address, parse_event_source
+from warmroute.fleet.discovery.pods import Place
 from warmroute.settings import ModelSettings
+
+if TYPE_CHECKING:
+    from warmroute.fleet.discovery.kubernetes import PodWatch
 
 _log = logging.getLogger(__name__)
 
 _LOOK_UP_TIMEOUT_S = 10.0
+_SERVICE_NAME = re.compile(r"[a-z0-9-]+\.[a-z0-9-]+(\.svc(\..*)?)?")
 
 
 class Entry(msgspec.Struct, frozen=True):
     address: Address
     events: EventSource | None = None
     prefill_only: bool = False
+    leaving: str | None = None  # why it must get no new requests
 
 
 def check_workers(settings: ModelSettings) -> dict[str, Entry]:
@@ -31,6 +41,7 @@ def check_workers(settings: ModelSettings) -> dict[str, Entry]:
     entries: dict[str, Entry] = {}
     for urls, prefill_only in ((settings.worker, False), (settings.prefill_worker, True)):
         for address in map(parse_address, urls):
+            _check_service(address)
             entry = entries.setdefault(address.base_url, Entry(address, prefill_only=prefill_only))
             if entry.prefill_only != prefill_only:
                 raise SetupError(f"prefill_worker: {address.url} is also given as a worker")
@@ -46,11 +57,21 @@ def check_workers(settings: ModelSettings) -> dict[str, Entry]:
 
 
 class Roster:
-    def __init__(self, settings: ModelSettings) -> None:
+    """A dns+ name is looked up by `resolve`. A k8s+ name is watched from then on, until `close`."""
+
+    def __init__(
+        self,
+        settings: ModelSettings,
+        on_change: Callable[[], None] = lambda: None,
+        loss_s: Callable[[str], float] = lambda url: 0.0,
+    ) -> None:
+        self._on_change = on_change
+        self._loss_s = loss_s  # what losing the cache of the worker at a URL would cost
+        self._watches: dict[str, PodWatch] = {}
         self._configured = check_workers(settings)
         self._added: dict[str, Entry] = {}
         self._removed: set[str] = set()
-        self._answers: dict[str, list[str]] = {}
+        self._answers: dict[str, list[Place]] = {}
         self._failing: set[str] = set()
 
     def reconfigure(self, settings: ModelSettings) -> None:
@@ -59,6 +80,7 @@ class Roster:
         self._removed.clear()
 
     def add(self, entry: Entry) -> None:
+        _check_service(entry.address)
         key = entry.address.base_url
         self._removed.discard(key)
         known = self._configured.get(key) or self._added.get(key)
@@ -78,26 +100,48 @@ class Roster:
         return {key: entry for key, entry in self._listed() if key not in self._removed}
 
     def members_of(self, address: Address) -> list[str] | None:
-        """The base URLs that a worker's URL or a dns+ name stands for. None if it is not in the roster."""
+        """The base URLs that a worker's URL or a name stands for. None if it is not in the roster."""
         key = address.base_url
-        if not address.by_dns:
+        if not _is_name(address):
             return [key] if key in self.members() else None
         if key not in self._entries():
             return None
-        return [address.at(ip).base_url for ip in self._answers.get(key, [])]
+        return [_at(address, place).base_url for place in self._answers.get(key, [])]
 
     def unresolved_names(self) -> list[str]:
         return [name.url for name in self._names() if name.base_url not in self._answers]
 
     async def resolve(self) -> None:
-        await asyncio.gather(*map(self._resolve, self._names()))
+        for name in self._names():
+            if name.by_kubernetes and name.base_url not in self._watches:
+                self._watches[name.base_url] = self._watch(name)
+        await asyncio.gather(*(self._resolve(name) for name in self._names() if name.by_dns))
         self._forget_unlisted()
+
+    async def close(self) -> None:
+        tasks = [watch.task for watch in self._watches.values()]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    def _watch(self, name: Address) -> "PodWatch":
+        from warmroute.fleet.discovery.kubernetes import PodWatch
+
+        return PodWatch(
+            name, partial(self._take_answer, name), lambda place: self._loss_s(_at(name, place).url)
+        )
+
+    def _take_answer(self, name: Address, places: list[Place]) -> None:
+        if places != self._answers.get(name.base_url):
+            self._answers[name.base_url] = places
+            self._forget_unlisted()
+            self._on_change()
 
     async def _resolve(self, name: Address) -> None:
         key = name.base_url
         try:
             async with asyncio.timeout(_LOOK_UP_TIMEOUT_S):
-                self._answers[key] = await _look_up(name.host)
+                self._answers[key] = [Place(ip, name.port) for ip in await _look_up(name.host)]
             self._failing.discard(key)
         except OSError as error:
             if key not in self._failing:
@@ -109,23 +153,41 @@ class Roster:
         return {key: entry for key, entry in entries.items() if key not in self._removed}
 
     def _names(self) -> list[Address]:
-        return [entry.address for entry in self._entries().values() if entry.address.by_dns]
+        return [entry.address for entry in self._entries().values() if _is_name(entry.address)]
 
     def _listed(self) -> Iterator[tuple[str, Entry]]:
         entries = self._entries()
         for key, entry in entries.items():
-            if not entry.address.by_dns:
+            if not _is_name(entry.address):
                 yield key, entry
-            for address in map(entry.address.at, self._answers.get(key, [])):
+            for place in self._answers.get(key, []):
+                address = _at(entry.address, place)
                 if address.base_url not in entries:
-                    yield address.base_url, replace(entry, address=address)
+                    yield address.base_url, replace(entry, address=address, leaving=place.leaving)
 
     def _forget_unlisted(self) -> None:
         # An address that has left DNS may come back as another machine.
         names = {name.base_url for name in self._names()}
-        self._answers = {key: ips for key, ips in self._answers.items() if key in names}
+        self._answers = {key: places for key, places in self._answers.items() if key in names}
         self._failing &= names
+        for key in self._watches.keys() - names:
+            self._watches.pop(key).task.cancel()
         self._removed &= {*self._configured, *(key for key, _ in self._listed())}
+
+
+def _is_name(address: Address) -> bool:
+    return address.by_dns or address.by_kubernetes
+
+
+def _at(name: Address, place: Place) -> Address:
+    return replace(name, port=place.port).at(place.ip)
+
+
+def _check_service(address: Address) -> None:
+    if address.by_kubernetes:
+        if not _SERVICE_NAME.fullmatch(address.host):
+            raise SetupError(f"worker: {address.url!r} is not a URL like k8s+http://SERVICE.NAMESPACE:PORT")
+        importlib.import_module("warmroute.fleet.discovery.kubernetes")  # refuses if the extra is missing
 
 
 async def _look_up(host: str) -> list[str]:
