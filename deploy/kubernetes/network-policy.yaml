@@ -1,4 +1,5 @@
-# KV events carry prompts and salts with no authentication, so only the routers reach the workers and Redis.
+# Written from the Helm chart by deploy/helm/write-manifests.sh.
+# KV events carry prompts and salts with no authentication, so only the routers reach the other pods.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
@@ -6,7 +7,9 @@ metadata:
 spec:
   podSelector:
     matchExpressions:
-      - { key: app.kubernetes.io/name, operator: In, values: [warmroute-worker, warmroute-redis] }
+      - key: app.kubernetes.io/name
+        operator: In
+        values: [warmroute-worker, warmroute-prefill, warmroute-redis, warmroute-database]
   policyTypes: [Ingress]
   ingress:
     - from:

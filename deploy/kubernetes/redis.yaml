@@ -1,3 +1,13 @@
+# Written from the Helm chart by deploy/helm/write-manifests.sh.
+apiVersion: v1
+kind: Service
+metadata:
+  name: warmroute-redis
+spec:
+  selector: { app.kubernetes.io/name: warmroute-redis }
+  ports:
+    - { name: redis, port: 6379, targetPort: redis }
+---
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -13,10 +23,10 @@ spec:
     spec:
       enableServiceLinks: false
       automountServiceAccountToken: false
-      securityContext: { runAsNonRoot: true, runAsUser: 999 }
+      securityContext: { runAsNonRoot: true, runAsUser: 999, seccompProfile: { type: RuntimeDefault } }
       containers:
         - name: redis
-          image: redis:7.4-alpine
+          image: "redis:7.4-alpine"
           # It saves nothing, since the routers refill it.
           args: [redis-server, --save, "", --requirepass, $(REDISCLI_AUTH)]
           env:
@@ -32,12 +42,3 @@ spec:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             capabilities: { drop: [ALL] }
----
-apiVersion: v1
-kind: Service
-metadata:
-  name: warmroute-redis
-spec:
-  selector: { app.kubernetes.io/name: warmroute-redis }
-  ports:
-    - { name: redis, port: 6379, targetPort: redis }

@@ -1,3 +1,23 @@
+# Written from the Helm chart by deploy/helm/write-manifests.sh.
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: warmroute-router
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels: { app.kubernetes.io/name: warmroute-router }
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: warmroute
+  labels: { app.kubernetes.io/name: warmroute-router }
+spec:
+  selector: { app.kubernetes.io/name: warmroute-router }
+  ports:
+    - { name: http, port: 8000, targetPort: http }
+---
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -11,17 +31,24 @@ spec:
   template:
     metadata:
       labels: { app.kubernetes.io/name: warmroute-router }
-      annotations: { prometheus.io/scrape: "true", prometheus.io/port: "8000" }
+      annotations:
+        prometheus.io/scrape: "true"
+        prometheus.io/port: "8000"
+        checksum/settings: "13ecddac9dc6984c27160ff7150f8c3f2491f29c96900369ac3e6dc5d20c5a4d"
     spec:
-      # Service links would set WARMROUTE_PORT, which is one of the router's settings.
+      # Service links would set WARMROUTE_PORT, which is one of warmroute's settings.
       enableServiceLinks: false
+      securityContext: { runAsNonRoot: true, fsGroup: 10001, seccompProfile: { type: RuntimeDefault } }
       automountServiceAccountToken: false
       terminationGracePeriodSeconds: 145 # preStop, drain_timeout_s, and a margin
-      securityContext: { runAsNonRoot: true, fsGroup: 10001 }
       containers:
         - name: router
-          image: warmroute-router:0.1.0 # deploy/router.Dockerfile, pushed to your registry
-          args: [serve, --host, 0.0.0.0, --port, "8000", --worker, "dns+http://warmroute-worker:8000"]
+          image: "warmroute-router:0.1.0"
+          args:
+            - serve
+            - --host=0.0.0.0
+            - --port=8000
+            - "--worker=dns+http://warmroute-worker:8000"
           envFrom:
             - configMapRef: { name: warmroute-model }
           env:
@@ -35,6 +62,8 @@ spec:
               value: redis://:$(REDIS_PASSWORD)@warmroute-redis:6379
             - name: HF_TOKEN
               valueFrom: { secretKeyRef: { name: warmroute, key: hf-token, optional: true } }
+            - name: WARMROUTE_WORKER_API_KEY
+              valueFrom: { secretKeyRef: { name: warmroute, key: worker-api-key, optional: true } }
           ports:
             - { name: http, containerPort: 8000 }
           startupProbe:
@@ -52,7 +81,9 @@ spec:
             preStop:
               exec: { command: [sleep, "10"] } # until the Service has stopped sending here
           resources:
-            requests: { cpu: "1", memory: 1Gi }
+            requests:
+              cpu: "1"
+              memory: 1Gi
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
@@ -63,21 +94,3 @@ spec:
       volumes:
         - { name: models, emptyDir: {} }
         - { name: tmp, emptyDir: {} }
----
-apiVersion: v1
-kind: Service
-metadata:
-  name: warmroute
-spec:
-  selector: { app.kubernetes.io/name: warmroute-router }
-  ports:
-    - { name: http, port: 8000, targetPort: http }
----
-apiVersion: policy/v1
-kind: PodDisruptionBudget
-metadata:
-  name: warmroute-router
-spec:
-  maxUnavailable: 1
-  selector:
-    matchLabels: { app.kubernetes.io/name: warmroute-router }

@@ -1,3 +1,15 @@
+# Written from the Helm chart by deploy/helm/write-manifests.sh.
+# Headless, so that its name resolves to the address of every worker.
+apiVersion: v1
+kind: Service
+metadata:
+  name: warmroute-worker
+spec:
+  clusterIP: None
+  selector: { app.kubernetes.io/name: warmroute-worker }
+  ports:
+    - { name: http, port: 8000, targetPort: http }
+---
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -12,15 +24,17 @@ spec:
   template:
     metadata:
       labels: { app.kubernetes.io/name: warmroute-worker }
+      annotations:
+        checksum/settings: "4ee3be32610bb8566af76813c905175ddf857dbc5352fa0209816420f9376fe2"
     spec:
-      # Service links would set WARMROUTE_PORT, which is one of the worker's settings.
+      # Service links would set WARMROUTE_PORT, which is one of warmroute's settings.
       enableServiceLinks: false
+      securityContext: { runAsNonRoot: true, fsGroup: 10001, seccompProfile: { type: RuntimeDefault } }
       automountServiceAccountToken: false
       terminationGracePeriodSeconds: 180 # preStop, --shutdown-timeout, and a margin
-      securityContext: { runAsNonRoot: true, fsGroup: 10001 }
       containers:
         - name: worker
-          image: warmroute-worker:0.1.0 # deploy/worker.Dockerfile, pushed to your registry
+          image: "warmroute-worker:0.1.0"
           args:
             - worker
             - --host=0.0.0.0
@@ -34,6 +48,8 @@ spec:
           env:
             - name: HF_TOKEN
               valueFrom: { secretKeyRef: { name: warmroute, key: hf-token, optional: true } }
+            - name: WARMROUTE_WORKER_API_KEY
+              valueFrom: { secretKeyRef: { name: warmroute, key: worker-api-key, optional: true } }
           ports:
             - { name: http, containerPort: 8000 }
           startupProbe:
@@ -45,9 +61,10 @@ spec:
             timeoutSeconds: 10
           lifecycle:
             preStop:
-              exec: { command: [sleep, "40"] } # until DNS caches have expired and the routers have looked
+              exec: { command: [sleep, "40"] } # until the routers no longer need it
           resources:
-            limits: { nvidia.com/gpu: 1 }
+            limits:
+              nvidia.com/gpu: 1
           securityContext:
             allowPrivilegeEscalation: false
             capabilities: { drop: [ALL] }
@@ -55,16 +72,5 @@ spec:
             - { name: models, mountPath: /models }
             - { name: shm, mountPath: /dev/shm }
       volumes:
-        - { name: models, emptyDir: {} } # a ReadWriteMany claim here saves each pod the download
+        - { name: models, emptyDir: {} }
         - { name: shm, emptyDir: { medium: Memory, sizeLimit: 16Gi } }
----
-# Headless, so that its name resolves to the address of every worker.
-apiVersion: v1
-kind: Service
-metadata:
-  name: warmroute-worker
-spec:
-  clusterIP: None
-  selector: { app.kubernetes.io/name: warmroute-worker }
-  ports:
-    - { name: http, port: 8000, targetPort: http }
