@@ -1,16 +1,14 @@
 #!/bin/sh
-# claim-gpus.sh FOLDER COUNT COMMAND...: runs COMMAND on COUNT neighbouring GPUs that no other worker has.
+# claim-gpus.sh FOLDER TENSOR_PARALLEL_SIZE COMMAND...: runs COMMAND on as many neighbouring GPUs as its
+# flags need, which no other worker has.
 #
 # Compose gives every replica of a service the same GPUs. So each takes a lock on one group, in a folder
 # that they share. The kernel frees the lock when the worker ends, however it ends.
 set -eu
-folder=$1 count=$2
+folder=$1 tensor_size=$2
 shift 2
 
-case $count in '' | 0* | *[!0-9]*)
-    echo "claim-gpus: TENSOR_PARALLEL_SIZE must be a positive number, not '$count'" >&2
-    exit 2
-esac
+count=$("$(dirname "$0")/count-gpus.sh" "$tensor_size" "$@")
 gpus=${GPUS:-$(nvidia-smi --query-gpu=index --format=csv,noheader)}
 
 group='' size=0
@@ -25,5 +23,5 @@ for gpu in $(echo "$gpus" | tr , ' '); do
     fi
     group='' size=0
 done
-echo "claim-gpus: no group of $count GPUs is free; lower WORKERS or TENSOR_PARALLEL_SIZE" >&2
+echo "claim-gpus: no group of $count GPUs is free; lower WORKERS, PREFILL_WORKERS or a parallel size" >&2
 exit 1

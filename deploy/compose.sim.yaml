@@ -16,3 +16,18 @@ services:
     shm_size: !reset null
     deploy:
       resources: !reset null
+  prefill:
+    image: warmroute-sim-prefill
+    build: !override
+      context: ..
+      dockerfile: deploy/router.Dockerfile
+      args:
+        EXTRAS: ${ROUTER_EXTRAS:-}
+    entrypoint: !reset null
+    command: worker --engine sim --host 0.0.0.0 --port 8000 --events-port 5557
+    volumes: !override
+      - models:/models
+      - ${FILES:-no-files}:/files:ro
+    shm_size: !reset null
+    deploy:
+      resources: !reset null

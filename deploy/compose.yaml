@@ -18,6 +18,7 @@ x-model: &model
   WARMROUTE_CONFIG: ${WARMROUTE_CONFIG:-}
   WARMROUTE_WORKER_API_KEY: ${WARMROUTE_WORKER_API_KEY:-}
   HF_TOKEN: ${HF_TOKEN:-}
+  HTTPS_PROXY: ${HTTPS_PROXY:-}
   HF_HUB_DISABLE_TELEMETRY: "1"
 
 x-service: &service
@@ -74,14 +75,18 @@ services:
       WARMROUTE_ADMIN_KEY: ${WARMROUTE_ADMIN_KEY:?set it in .env}
       WARMROUTE_REDIS: redis://:${REDIS_PASSWORD:?set it in .env}@redis:6379
       WARMROUTE_ALIAS: ${WARMROUTE_ALIAS:-}
+      WARMROUTE_CORS_ORIGIN: ${WARMROUTE_CORS_ORIGIN:-}
+      WARMROUTE_PREFILL_WORKER: ${PREFILL_WORKERS:+dns+http://prefill:8000}
+      WARMROUTE_PREFILL_SPLIT: ${WARMROUTE_PREFILL_SPLIT:-}
+      WARMROUTE_DATABASE: ${WARMROUTE_DATABASE:-${DATABASE_PASSWORD:+postgresql://warmroute:${DATABASE_PASSWORD}@database/warmroute}}
     volumes:
       - models:/models
       - ${FILES:-no-files}:/files:ro
     read_only: true
     tmpfs: [/tmp]
     cap_drop: [ALL]
-    networks: [front, private]
-    depends_on: [redis, worker] # so that they stop after the routers have drained
+    networks: [front, private, accounts]
+    depends_on: [redis, database, worker, prefill] # so that they stop after the routers have drained
     deploy:
       replicas: ${ROUTERS:-2}
     healthcheck:
@@ -89,7 +94,7 @@ services:
       start_period: 5m
     stop_grace_period: 140s # drain_timeout_s, and a margin
 
-  worker:
+  worker: &worker
     <<: *service
     image: warmroute-worker
     pull_policy: build
@@ -102,19 +107,31 @@ services:
     command: >-
       worker --host 0.0.0.0 --port 8000 --events-port 5557
       -- --tensor-parallel-size ${TENSOR_PARALLEL_SIZE:-1} --shutdown-timeout 120 ${VLLM_FLAGS:-}
-    environment:
+    # All else in .env, such as VLLM_* and NCCL_*, reaches the workers. The other services' secrets do not.
+    env_file: [{ path: .env, required: false }]
+    environment: &worker-environment
       <<: *model
       GPUS: ${GPUS:-}
+      WARMROUTE_CPU_TIER_GIB: ${WARMROUTE_CPU_TIER_GIB:-}
+      WARMROUTE_PEER_PULL: ${WARMROUTE_PEER_PULL:-}
+      WARMROUTE_ROLE: ${PREFILL_WORKERS:+decode}
+      WARMROUTE_API_KEY: ""
+      WARMROUTE_ADMIN_KEY: ""
+      WARMROUTE_DATABASE: ""
+      DATABASE_PASSWORD: ""
+      GRAFANA_PASSWORD: ""
+      REDIS_PASSWORD: ""
     volumes:
       - models:/models
       - ${FILES:-no-files}:/files:ro
       - gpu-claims:/gpu-claims
     init: true # reaps vLLM's own processes
-    shm_size: 16gb
+    # A ceiling, of which only what is used takes memory. The CPU tier lives here, and raises it to 1016gb.
+    shm_size: ${WORKER_SHM_SIZE:-${WARMROUTE_CPU_TIER_GIB:+10}16gb}
     networks: [private, downloads]
     deploy:
       replicas: ${WORKERS:-2}
-      resources:
+      resources: &gpus
         reservations:
           devices:
             - { driver: nvidia, count: all, capabilities: [gpu] }
@@ -122,6 +139,32 @@ services:
       <<: *warmroute-health
       start_period: 60m # to download and load the weights
     stop_grace_period: 140s
+
+  prefill:
+    <<: *worker
+    image: warmroute-prefill # two builds cannot share a name, though they share their layers
+    environment:
+      <<: *worker-environment
+      WARMROUTE_ROLE: prefill
+    deploy:
+      replicas: ${PREFILL_WORKERS:-0}
+      resources: *gpus
+
+  database:
+    <<: *service
+    image: postgres:17.6-alpine
+    environment:
+      POSTGRES_USER: warmroute
+      POSTGRES_PASSWORD: ${DATABASE_PASSWORD:-}
+    volumes:
+      - database:/var/lib/postgresql/data
+    networks: [accounts]
+    deploy:
+      replicas: 0${DATABASE_PASSWORD:+1} # none without a password
+    healthcheck:
+      <<: *health
+      test: [CMD, pg_isready, --quiet, --host, 127.0.0.1, --username, warmroute]
+      start_period: 2m
 
   redis:
     <<: *service
@@ -141,7 +184,8 @@ services:
     image: prom/prometheus:v3.5.0
     command: [--config.file=/etc/prometheus/prometheus.yml, --storage.tsdb.path=/prometheus]
     volumes:
-      - ./prometheus:/etc/prometheus:ro
+      - ./prometheus/prometheus.yml:/etc/prometheus/prometheus.yml:ro
+      - ./prometheus/alerts.yml:/etc/prometheus/alerts.yml:ro
       - prometheus:/prometheus
     networks: [front]
     healthcheck:
@@ -177,11 +221,14 @@ networks:
   # KV events carry prompts and salts with no authentication, so only the routers join the workers.
   private:
     internal: true
+  accounts:
+    internal: true
   downloads: {} # the workers' way out to the model hub
 
 volumes:
   models: {}
   no-files: {}
   gpu-claims: {}
+  database: {}
   prometheus: {}
   grafana: {}

@@ -2,11 +2,12 @@
 FROM python:3.12-slim AS build
 # For example: --build-arg EXTRAS=harmony,mistral,otel
 ARG EXTRAS=
-COPY pyproject.toml README.md /source/
+COPY pyproject.toml README.md constraints.txt /source/
 COPY router /source/router
 COPY workers /source/workers
 RUN python3 -m venv /opt/warmroute \
- && /opt/warmroute/bin/pip install --no-cache-dir "/source${EXTRAS:+[$EXTRAS]}"
+ && /opt/warmroute/bin/pip install --no-cache-dir --constraint /source/constraints.txt \
+    "/source[kubernetes${EXTRAS:+,$EXTRAS}]"
 
 FROM python:3.12-slim
 # The worker image has the same user, since both write to the model cache.

@@ -1,8 +1,8 @@
 #!/bin/sh
 # up.sh [--sim] [MODEL]: starts the Compose cluster.
 #
-# The first run writes .env from .env.example, with random secrets and one worker for each group of
-# TENSOR_PARALLEL_SIZE GPUs. Later runs keep it. --sim starts simulated workers, which need no GPU.
+# The first run writes .env from .env.example, with random secrets and as many workers as the GPUs
+# allow. Later runs keep it. --sim starts simulated workers, which need no GPU.
 set -eu
 cd "$(dirname "$0")"
 
@@ -20,13 +20,23 @@ secret() {
 }
 
 count_workers() {
-    size=${TENSOR_PARALLEL_SIZE:-1}
-    case $size in 0* | *[!0-9]*) fail "TENSOR_PARALLEL_SIZE must be a positive number" ;; esac
+    # shellcheck disable=SC2086 # the flags are several words
+    size=$(set -f && ./count-gpus.sh "${TENSOR_PARALLEL_SIZE:-1}" ${VLLM_FLAGS:-})
+    case ${PREFILL_WORKERS:-} in 0* | *[!0-9]*) fail "PREFILL_WORKERS must be empty or a positive number" ;; esac
     gpus=${GPUS:-$(nvidia-smi --query-gpu=index --format=csv,noheader 2>/dev/null)} ||
         fail "nvidia-smi finds no GPU; for simulated workers, run: $0 --sim"
-    groups=$(($(echo "$gpus" | tr , ' ' | wc -w) / size))
-    [ "$groups" -gt 0 ] || fail "there are fewer GPUs than TENSOR_PARALLEL_SIZE=$size"
+    groups=$(($(echo "$gpus" | tr , ' ' | wc -w) / size - ${PREFILL_WORKERS:-0}))
+    [ "$groups" -gt 0 ] ||
+        fail "there are too few GPUs: each worker takes $size (TENSOR_PARALLEL_SIZE, VLLM_FLAGS), as does each of PREFILL_WORKERS"
     echo "$groups"
+}
+
+# A variable of .env as Compose reads it: the last one given, without quotes, comment or surrounding space.
+value_in_env() {
+    tr -d '\r' <.env | sed "1s/^$(printf '\357\273\277')//" | sed -n -E \
+        -e "s/^[[:space:]]*(export[[:space:]]+)?$1[[:space:]]*[=:][[:space:]]*//" -e 't found' -e d -e ':found' \
+        -e "s/^\"([^\"]*)\".*/\\1/p" -e t -e "s/^'([^']*)'.*/\\1/p" -e t \
+        -e 's/ #.*//' -e 's/[[:space:]]+$//' -e p | tail -n 1
 }
 
 # Fills in .env.example from the environment, so a variable given to the first run is kept.
@@ -39,6 +49,7 @@ write_env() {
     fi
     export WARMROUTE_API_KEY="${WARMROUTE_API_KEY:-$(secret)}" WARMROUTE_ADMIN_KEY="${WARMROUTE_ADMIN_KEY:-$(secret)}"
     export REDIS_PASSWORD="${REDIS_PASSWORD:-$(secret)}" GRAFANA_PASSWORD="${GRAFANA_PASSWORD:-$(secret)}"
+    [ "${WARMROUTE_DATABASE:-}" ] || export DATABASE_PASSWORD="${DATABASE_PASSWORD:-$(secret)}"
     umask 077
     awk -F= -v quote="'" '
         /^[A-Z_]+=/ && ENVIRON[$1] != "" {
@@ -66,9 +77,9 @@ esac
 
 if [ ! -e .env ]; then
     write_env
-elif [ "$simulated" ] && ! grep -q '^COMPOSE_FILE=.*compose.sim.yaml' .env; then
+elif [ "$simulated" ] && ! value_in_env COMPOSE_FILE | grep -qF compose.sim.yaml; then
     fail "$PWD/.env is for GPU workers; set COMPOSE_FILE there, or delete it"
-elif [ $# -gt 0 ] && ! tr -d "'\"\r" <.env | grep -qxF "WARMROUTE_MODEL=$1"; then
+elif [ $# -gt 0 ] && [ "$(value_in_env WARMROUTE_MODEL)" != "$1" ]; then
     fail "$PWD/.env names another model; change WARMROUTE_MODEL there"
 fi
 

@@ -61,7 +61,10 @@ def test_what_is_published_private_and_watched(files):
     near_workers = {
         name for name in services if services[name]["networks"].keys() & services["worker"]["networks"]
     }
-    assert near_workers == {"worker", "router", "redis"} and cluster["networks"]["private"]["internal"]
+    assert (
+        near_workers == {"worker", "prefill", "router", "redis"}
+        and cluster["networks"]["private"]["internal"]
+    )
     assert ("nvidia" in json.dumps(services)) == (files == GPU)
     for service in services.values():
         assert service["restart"] == "unless-stopped" and service["healthcheck"]["test"]
@@ -69,7 +72,7 @@ def test_what_is_published_private_and_watched(files):
         assert all(
             Path(each["source"]).exists() for each in service.get("volumes", []) if each["type"] == "bind"
         )
-    for name in ("gateway", "router", "worker"):
+    for name in ("gateway", "router", "worker", "prefill"):
         minutes, seconds = re.fullmatch(r"(\d+)m(\d+)s", services[name]["stop_grace_period"]).groups()
         assert int(minutes) * 60 + int(seconds) > ServerSettings().drain_timeout_s
 
@@ -80,6 +83,46 @@ def test_the_router_and_the_workers_get_every_rendering_setting():
     services = config(GPU, **given)["services"]
     assert given.items() <= services["router"]["environment"].items()
     assert given.items() <= services["worker"]["environment"].items()
+
+
+@pytest.mark.parametrize("files", [GPU, SIMULATED])
+def test_one_variable_turns_on_each_of_a_tier_pulls_prefill_workers_and_the_database(files):
+    def facts(**variables):
+        services = config(files, **variables)["services"]
+        router, worker, prefill = (services[name]["environment"] for name in ("router", "worker", "prefill"))
+        replicas = {name: services[name]["deploy"]["replicas"] for name in ("prefill", "database")}
+        assert prefill["WARMROUTE_ROLE"] == "prefill"
+        return (
+            router
+            | worker
+            | replicas
+            | {"shm": services["worker"].get("shm_size"), "url": router["WARMROUTE_DATABASE"]}
+        )
+
+    def changes(**variables):
+        return dict(facts(**variables).items() - usual.items())
+
+    usual = facts()
+    assert (usual["prefill"], usual["database"], usual["url"]) == (0, 0, "")
+    tier = changes(WARMROUTE_CPU_TIER_GIB="200")
+    assert tier["WARMROUTE_CPU_TIER_GIB"] == "200" and (files == SIMULATED or int(tier["shm"]) > 216 << 30)
+    assert changes(WARMROUTE_PEER_PULL="true") == {"WARMROUTE_PEER_PULL": "true"}
+    assert changes(PREFILL_WORKERS="2") == {
+        "prefill": 2,
+        "WARMROUTE_ROLE": "decode",
+        "WARMROUTE_PREFILL_WORKER": "dns+http://prefill:8000",
+    }
+    assert changes(DATABASE_PASSWORD="word") == {
+        "database": 1,
+        "url": "postgresql://warmroute:word@database/warmroute",
+    }
+
+
+def test_the_worker_image_constrains_only_what_vllms_image_lacks():
+    program = re.search(r"awk -F== '(.*)'", (DEPLOY / "worker.Dockerfile").read_text())[1]
+    command = ["awk", "-F==", program, "-", DEPLOY.parent / "constraints.txt"]
+    lacking = subprocess.check_output(command, input="jinja2==3.0\nhuggingface-hub==1\n", text=True).lower()
+    assert ("jinja2==" in lacking, "hub==" in lacking, "fastokens==" in lacking) == (False, False, True)
 
 
 @pytest.mark.parametrize("dockerfile", ["router.Dockerfile", "worker.Dockerfile"])
@@ -127,16 +170,17 @@ def model_variables(tmp_path):
 
 def test_the_cluster_runs_and_survives_the_loss_of_a_router(tmp_path):
     require("haproxy", "redis-server", "prometheus", "wget")
-    cluster = config(SIMULATED, **model_variables(tmp_path), WARMROUTE_WORKER_API_KEY="worker-key")
+    moves = {"WARMROUTE_CPU_TIER_GIB": "1", "WARMROUTE_PEER_PULL": "true", "PREFILL_WORKERS": "1"}
+    cluster = config(SIMULATED, **model_variables(tmp_path), **moves, WARMROUTE_WORKER_API_KEY="worker-key")
     with container_engine(tmp_path) as engine:
         gateway = Server(f"http://{start(engine, cluster, 'gateway', tmp_path).address}:8000")
         assert not is_healthy(cluster, engine.containers[0])
-        for name in ("prometheus", "redis", "worker", "router"):
+        for name in ("prometheus", "redis", "worker", "prefill", "router"):
             for _ in range(cluster["services"][name].get("deploy", {}).get("replicas", 1)):
                 start(engine, cluster, name, tmp_path)
         routers = [Server(f"http://{each.address}:8000") for each in engine.named("router")]
         for router in routers:
-            wait_until(lambda router=router: router.metric("warmroute_worker_events_connected") == 2)
+            wait_until(lambda router=router: router.metric("warmroute_worker_events_connected") >= 2)
             wait_until(lambda router=router: router.metric("warmroute_replica_peers") == 1)
         for container in engine.containers:
             wait_until(lambda container=container: is_healthy(cluster, container))
@@ -178,7 +222,7 @@ def check_the_gateway(gateway, routers):
     )
     assert chat(gateway).json()["usage"]["prompt_tokens_details"]["cached_tokens"] > 0
     wait_until(lambda: gateway.get("/admin/workers", admin).status == 200)
-    assert [row["state"] for row in gateway.get("/admin/workers", admin).json()] == ["ready"] * 2
+    wait_until(lambda: [row["state"] for row in gateway.get("/admin/workers", admin).json()] == ["ready"] * 3)
     for request_id in [chat(router).headers["x-request-id"] for router in routers]:
         path = f"/admin/requests/{request_id}"
         wait_until(

@@ -1,12 +1,14 @@
 """up.sh and claim-gpus.sh, with a stand-in for nvidia-smi and for starting containers."""
 
 import json
+import re
 import shutil
 import subprocess
 
 import pytest
 
 from tests.deploy.containers import DEPLOY, PATH, require, write_program
+from warmroute_workers.vllm.flags import VllmFlags
 
 
 @pytest.fixture
@@ -49,6 +51,47 @@ def test_one_command_fills_the_gpus_and_a_second_changes_nothing(deploy, environ
     assert started(deploy) == services
     assert "another model" in up(deploy, environment, "Qwen/Qwen3-8B").stderr
     assert "for GPU workers" in up(deploy, environment, "--sim").stderr
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        "WARMROUTE_MODEL=a/b  # the small one",
+        "\ufeffWARMROUTE_MODEL=a/b\r",
+        "WARMROUTE_MODEL=old\n  export WARMROUTE_MODEL = 'a/b' # it's new\n#WARMROUTE_MODEL=older",
+        'WARMROUTE_MODEL: "a/b # c"',
+        "WARMROUTE_MODEL=a/b#c \nWARMROUTE_MODEL_2=x",
+    ],
+)
+def test_the_model_in_env_is_read_as_compose_reads_it(deploy, environment, lines):
+    secrets = "WARMROUTE_API_KEY=a\nWARMROUTE_ADMIN_KEY=b\nREDIS_PASSWORD=c\nGRAFANA_PASSWORD=d\n"
+    (deploy / ".env").write_text(f"{lines}\n{secrets}")
+    assert up(deploy, environment).returncode == 0
+    model = started(deploy)["router"]["environment"]["WARMROUTE_MODEL"]
+    assert (up(deploy, environment, model).returncode, up(deploy, environment, "old").returncode) == (0, 1)
+
+
+def test_workers_get_the_rest_of_env_but_no_secret_of_the_others(deploy, environment):
+    variables = {"VLLM_FLAGS": "--pipeline-parallel-size 2", "PREFILL_WORKERS": "1"}
+    assert up(deploy, environment | variables).returncode == 0
+    with (deploy / ".env").open("a") as file:
+        file.write("NCCL_DEBUG=INFO\nWORKER_SHM_SIZE=64gb\n")
+    assert up(deploy, environment).returncode == 0
+    services = started(deploy)
+    assert [services[name]["deploy"]["replicas"] for name in ("worker", "prefill", "database")] == [3, 1, 1]
+    secrets = re.findall(r"=([0-9a-f]{48})$", (deploy / ".env").read_text(), re.M)
+    for worker in (services["worker"], services["prefill"]):
+        assert (worker["environment"]["NCCL_DEBUG"], int(worker["shm_size"])) == ("INFO", 64 << 30)
+        assert [secret in json.dumps(worker) for secret in secrets] == [False] * 5
+
+
+@pytest.mark.parametrize(
+    "flags",
+    ["", "-pp 2 --data_parallel_size=3", "-dp 8 -dpl=2 --seed 0", "-tp 4 --prefill-context-parallel-size 2"],
+)
+def test_a_worker_counts_its_gpus_as_up_does(flags):
+    count = subprocess.check_output([DEPLOY / "count-gpus.sh", "2", *flags.split()])
+    assert int(count) == VllmFlags(["--tensor-parallel-size=2", *flags.split()]).gpu_count
 
 
 def test_without_gpus_it_points_to_the_simulated_variant(deploy, environment, tmp_path):
