@@ -8,7 +8,7 @@ from __future__ import annotations
 import enum
 import weakref
 from array import array
-from bisect import bisect_left, bisect_right
+from bisect import bisect_right
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from itertools import takewhile
@@ -18,7 +18,7 @@ from msgspec import Struct
 from xxhash import xxh3_64_intdigest
 
 from warmroute.request import JsonObject
-from warmroute.routing.cache.keys import TOKEN_BYTES, TokenPrefix
+from warmroute.routing.cache.keys import TOKEN_BYTES, TokenPrefix, shared_blocks
 from warmroute.routing.lease import Lease
 from warmroute.routing.target import Target
 
@@ -179,7 +179,7 @@ class MissAnalyst:
         depth, offset, path = 0, 0, []
         while depth < len(keys) and (trail := self._trails.get(keys[depth])):
             path.append(keys[depth])
-            offset = _shared_blocks(trail.keys, keys, depth)
+            offset = shared_blocks(trail.keys, keys, depth)
             depth += offset
         for key in reversed(path):
             self._trails.move_to_end(key)
@@ -239,14 +239,6 @@ class MissAnalyst:
 
 def _size(trail: _Trail) -> int:
     return _TRAIL_OVERHEAD_BYTES + len(trail.marks) + len(trail.keys) * trail.keys.itemsize
-
-
-def _shared_blocks(own: Sequence[int], keys: Sequence[int], depth: int) -> int:
-    """How far `own` equals `keys[depth:]`. Keys are chained, so once they differ they go on differing."""
-    length = min(len(own), len(keys) - depth)
-    if own[length - 1] == keys[depth + length - 1]:
-        return length
-    return bisect_left(range(length), True, key=lambda at: own[at] != keys[depth + at])
 
 
 def _last_replies(messages: Sequence[JsonObject]) -> list[int]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from array import array
+from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Protocol
@@ -29,6 +30,14 @@ def chain_keys(parent: int, tokens: bytes, block_tokens: int) -> array[int]:
     size = block_tokens * TOKEN_BYTES
     ends = range(size, len(tokens) + 1, size)
     return array("Q", [parent := xxh3_64_intdigest(tokens[end - size : end], parent) for end in ends])
+
+
+def shared_blocks(own: Sequence[int], keys: Sequence[int], depth: int) -> int:
+    """How far `own` equals `keys[depth:]`. Keys are chained, so once they differ they go on differing."""
+    length = min(len(own), len(keys) - depth)
+    if own[length - 1] == keys[depth + length - 1]:
+        return length
+    return bisect_left(range(length), True, key=lambda at: own[at] != keys[depth + at])
 
 
 class Prefix(Protocol):
