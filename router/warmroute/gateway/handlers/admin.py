@@ -92,6 +92,7 @@ async def status(gateway: Gateway, visit: RequestContext) -> web.StreamResponse:
             "now_unix_s": now_s,
             "started_unix_s": gateway.started_unix_s,
             "ready": gateway.is_ready,
+            "draining": gateway.drain.has_begun,
             "redis_up": gateway.replication.redis_up,
             "peer_count": gateway.replication.peer_count,
             "database": _describe_database(gateway),

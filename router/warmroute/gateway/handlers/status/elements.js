@@ -39,3 +39,23 @@ export function update(parent, ...children) {
     else if (!old.isEqualNode(fresh)) old.replaceWith(fresh);
   });
 }
+
+/** A paragraph that is there only while it has something to say. */
+export function say(node, text) {
+  update(node, text);
+  node.hidden = !text;
+}
+
+/** `columns` are [heading, cell of a row, class]. On a phone each row is a card, and each cell has its heading. */
+export function listing(columns, rows) {
+  const selector = (tag, kind) => (kind ? `${tag}.${kind}` : tag);
+  const cells = (row) => columns.map(([heading, cell, kind], position) =>
+    element(selector(position ? "td" : "th", kind), position ? { "data-label": heading } : { scope: "row" }, cell(row)));
+  return element("table.listing",
+    element("thead", element("tr", columns.map(([heading, , kind]) => element(selector(heading ? "th" : "td", kind), heading)))),
+    element("tbody", rows.map((row) => element("tr", cells(row)))));
+}
+
+/** Terms and their meanings in small print, where a finger or a keyboard needs no hover to find them. */
+export const glossary = (terms) => element("small.glossary",
+  terms.map(([name, meaning]) => element("span", element("dfn", `${name}:`), ` ${meaning}. `)));

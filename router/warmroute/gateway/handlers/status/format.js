@@ -24,3 +24,11 @@ export function duration(seconds) {
   if (seconds < 7200) return `${Math.floor(seconds / 60)} min`;
   return seconds < 172800 ? `${Math.floor(seconds / 3600)} h` : `${Math.floor(seconds / 86400)} days`;
 }
+
+const cents = new Intl.NumberFormat("en", { minimumFractionDigits: 2, maximumFractionDigits: 2 });
+const crumbs = new Intl.NumberFormat("en", { maximumSignificantDigits: 2 });
+
+/** In the unit of the operator's prices. A small cost must not read as none. */
+export const money = (value) => (value > 0 && value < 0.095 ? crumbs : cents).format(value);
+export const day = (time) => time.slice(0, 10);
+export const minute = (time) => `${day(time)} ${time.slice(11, 16)}`;

@@ -3,18 +3,32 @@
 import { bar, byId, element, update } from "./elements.js";
 import { count, duration, percent, plural, roughly } from "./format.js";
 
+export const TIERS = [
+  ["gpu", "GPU", "cached on the worker's GPU"],
+  ["cpu", "Host memory", "loaded from the worker's CPU tier"],
+  ["disk", "Disk", "loaded from the worker's disk"],
+  ["peer", "Peer", "copied from another worker"],
+];
 export const CAUSES = [
   ["new", "New", "never sent before"],
   ["changed", "Changed", "the client edited earlier content"],
   ["busy", "Busy", "cached on a worker that cost more"],
-  ["evicted", "Evicted", "sent before, but no longer cached"],
+  ["evicted", "Evicted", "pushed out of the GPU's memory"],
+  ["tier_evicted", "Evicted from tier", "pushed out of host memory too"],
+  ["lost", "Lost", "its worker left, restarted or was reset"],
+  ["move_failed", "Move failed", "a load or a pull did not happen"],
 ];
+const ALWAYS_LISTED = new Set(["cached", "new", "changed", "busy", "evicted"]);
 
 /** [class, tokens] pairs, for one request or for a window of them. */
-export const tokenSegments = (sums) => [
-  ["cached", sums.cached_tokens],
-  ...CAUSES.map(([cause]) => [cause, sums.missed_tokens[cause] ?? 0]),
-];
+export function tokenSegments(sums) {
+  const moved = TIERS.slice(1).map(([tier]) => [tier, sums.tier_tokens?.[tier] ?? 0]);
+  return [
+    ["cached", Math.max(moved.reduce((rest, [, tokens]) => rest - tokens, sums.cached_tokens), 0)],
+    ...moved,
+    ...CAUSES.map(([cause]) => [cause, sums.missed_tokens[cause] ?? 0]),
+  ];
+}
 
 export function showSummary(sums) {
   const trend = (name) => sums.steps.map((step) => step[name]);
@@ -32,10 +46,10 @@ export function showSummary(sums) {
     tile("exact", "Hits foreseen", percent(sums.exact_prediction_rate),
       "of requests, exact to the token", sparkline(trend("exact_prediction_rate"), 1)),
   );
-  update(byId("causes"), bar(tokenSegments(sums), sums.prompt_tokens), causeTable(sums));
+  update(byId("causes"), bar(tokenSegments(sums), sums.prompt_tokens), causeTable(sums), moves(sums.kv_moves));
 }
 
-function tile(id, title, figure, note, trend) {
+export function tile(id, title, figure, note, trend) {
   return element("section.card.tile", { id }, element("h2", title), element("strong", figure), trend, element("p.quiet", note));
 }
 
@@ -51,11 +65,19 @@ function sparkline(values, top = 1.15 * Math.max(...values, 1e-9)) {
 
 function causeTable(sums) {
   const tokens = new Map(tokenSegments(sums));
-  const rows = [["cached", "Cached", "the worker had them already"], ...CAUSES].map(([kind, name, meaning]) =>
+  const kinds = [["cached", "Cached", TIERS[0][2]], ...TIERS.slice(1), ...CAUSES];
+  const rows = kinds.filter(([kind]) => ALWAYS_LISTED.has(kind) || tokens.get(kind)).map(([kind, name, meaning]) =>
     element("tr",
       element("th", { scope: "row" }, element(`span.swatch.${kind}`), name),
       element("td.quiet", meaning),
-      element("td.number", { title: `${count(tokens.get(kind))} tokens` },
-        percent(sums.prompt_tokens ? tokens.get(kind) / sums.prompt_tokens : null))));
+      element("td.number", percent(sums.prompt_tokens ? tokens.get(kind) / sums.prompt_tokens : null))));
   return element("table", element("tbody", rows));
+}
+
+function moves({ pull = 0, split = 0 } = {}) {
+  const told = [
+    pull && `${plural(pull, "request")} pulled KV from a peer.`,
+    split && `${plural(split, "prompt")} went to a prefill worker.`,
+  ].filter(Boolean);
+  return told.length > 0 && element("small.glossary", told.join(" "));
 }

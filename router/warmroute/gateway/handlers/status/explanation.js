@@ -1,0 +1,123 @@
+// One request: a line that says why it went where it did, and opens to what every worker would have cost.
+
+import { bar, element, glossary } from "./elements.js";
+import { clock, count, duration, plural, workerName } from "./format.js";
+import { CAUSES, TIERS, tokenSegments } from "./summary.js";
+
+// The field, its name, its meaning, and how the chosen worker was better if this term decided.
+const TERMS = [
+  ["wait_s", "Wait", "for the prompts ahead of it, and for memory", "a shorter wait"],
+  ["prefill_s", "Prefill", "computing or copying the tokens that are not on that GPU", "a quicker prefill"],
+  ["delay_s", "Delay", "to the requests that its prefill stalls", "stalls others less"],
+  ["decode_s", "Decode", "its own, and the slowdown of the batch", "a lighter batch"],
+  ["eviction_s", "Eviction", "computing again what it pushes out", "pushes out less"],
+  ["crowding_s", "Crowding", "spreads new conversations where all else is equal", "fewer conversations"],
+];
+
+const sumOfTerms = (cost) => TERMS.reduce((sum, [term]) => sum + cost[term], 0);
+const byTotal = (a, b) => a.total_s - b.total_s;
+
+export function decision(record, longestTokens, models) {
+  const segments = record.cached_tokens == null ? [["unreported", record.prompt_tokens]] : tokenSegments(record);
+  const policy = models.find((model) => model.name === record.model)?.policy;
+  const choice = choiceOf(record, policy);
+  const details = element("details", element("summary.decision",
+    element("span.id", { title: record.id }, record.id),
+    bar(segments, longestTokens),
+    element("span.number", record.prompt_tokens > 0 && [count(record.cached_tokens), element("span.quiet", ` / ${count(record.prompt_tokens)}`)]),
+    element("span.number", duration(record.first_token_s)),
+    element("span.address", record.worker && workerName(record.worker)),
+    verdict(record, choice)));
+  details.addEventListener("toggle", () => details.append(explanation(record, choice)), { once: true });
+  return details;
+}
+
+/** The chosen cost, why it won, and the term in which it was furthest ahead of the runner-up. */
+function choiceOf(record, policy) {
+  const costs = record.costs.toSorted(byTotal);
+  const chosen = costs.find((cost) => cost.worker === record.worker); // of a worker's ranks, the cheapest
+  if (!chosen) return { why: record.route };
+  const rival = costs.find((cost) => cost !== chosen);
+  if (!rival) return { chosen, why: "the only candidate" };
+  if (policy === "round_robin") return { chosen, why: "its turn in round robin" };
+  if (rival.total_s < chosen.total_s) return { chosen, why: "the cheapest had no room" };
+  if (rival.total_s === chosen.total_s) return { chosen, why: "a tie" };
+  if (sumOfTerms(chosen) > sumOfTerms(rival)) return { chosen, why: "its own worker was idle" };
+  const lead = ([term]) => rival[term] - chosen[term];
+  const [term, name, , better] = TERMS.toSorted((a, b) => lead(b) - lead(a))[0];
+  const leadTokens = chosen.cached_tokens - rival.cached_tokens;
+  const isWarmer = leadTokens > 0 && ["prefill_s", "delay_s"].includes(term);
+  return { chosen, term, why: `${name}: ${isWarmer ? `${count(leadTokens)} more tokens cached` : better}` };
+}
+
+function verdict(record, choice) {
+  if (record.outcome === "hung_up") return element("span.why.quiet", "the client hung up");
+  if (record.outcome !== "ok") return element("span.why.bad", failure(record));
+  if (record.fallbacks.length) return element("span.why.warn", `fell back to ${record.model}`);
+  if (record.failures.length) return element("span.why.warn", `after ${plural(record.failures.length, "failed attempt")}`);
+  const move = record.kv_move && element("span.badge.info", record.kv_move);
+  return element(choice.term ? "span.why" : "span.why.quiet", move, choice.why);
+}
+
+const failure = (record) =>
+  `${record.outcome.replaceAll("_", " ")} (${record.status})${record.reason ? `: ${record.reason}` : ""}`;
+
+function explanation(record, choice) {
+  const missed = CAUSES.filter(([cause]) => record.missed_tokens[cause]).map(([cause, name]) =>
+    `${count(record.missed_tokens[cause])} ${name.toLowerCase()}${cause === "changed" && record.diverged_at_message != null ? ` at messages[${record.diverged_at_message}]` : ""}`);
+  const tiers = TIERS.filter(([tier]) => record.tier_tokens?.[tier]);
+  const facts = [
+    ["Request", record.id],
+    ["Field at fault", record.param],
+    ["Decided by", choice.chosen && choice.why],
+    ["Hit from", tiers.some(([tier]) => tier !== "gpu") && tiers.map(([tier, name]) => `${name}: ${count(record.tier_tokens[tier])}`).join(", ")],
+    [record.kv_move === "split" ? "Prefilled on" : "KV pulled from", record.kv_source && workerName(record.kv_source)],
+    ["Failed KV moves", record.failed_moves && count(record.failed_moves)],
+    ["Missed", missed.join(", ")],
+    ["Hit foreseen", record.predicted_cached_tokens != null && count(record.predicted_cached_tokens)],
+    ["Arrived", clock(record.started_unix_s)],
+    ["Route", record.route],
+    ["Model", record.model],
+    ["Tenant", record.tenant !== "default" && record.tenant],
+    ["Prompt mode", record.prompt_mode],
+    ["Generated", record.completion_tokens && count(record.completion_tokens)],
+    ["Rendering", record.render_s && duration(record.render_s)],
+    ["Queued", record.queue_s && duration(record.queue_s)],
+    ["In all", duration(record.duration_s)],
+    ["Continued", record.continuations && plural(record.continuations, "time")],
+    ["Repairs", Object.entries(record.repairs).map(([kind, times]) => `${times} ${kind}`).join(", ")],
+  ].filter(([, value]) => value);
+  return element("div.explanation",
+    !["ok", "hung_up"].includes(record.outcome) && element("p.bad", failure(record)),
+    record.fallbacks.map((fallback) => element("p.warn", `${fallback.model} could not answer: ${fallback.reason}`)),
+    record.failures.map((each) => element("p.bad", `${workerName(each.worker)} failed: ${each.reason}`)),
+    record.costs.length > 0 && costTable(record.costs.toSorted(byTotal), choice),
+    element("dl", facts.map(([name, value]) => element("div", element("dt", name), element("dd", value)))));
+}
+
+function costTable(costs, { chosen, term: decidingTerm }) {
+  const isDiscounted = (cost) => cost.total_s < 0.99 * sumOfTerms(cost);
+  const cell = (cost, term) => element(cost[term] ? "td.number" : "td.number.quiet",
+    cost === chosen && term === decidingTerm ? element("mark", duration(cost[term])) : duration(cost[term]));
+  const row = (cost) => element(cost === chosen ? "tr.chosen" : "tr",
+    element("th", { scope: "row" }, workerName(cost.worker), cost.rank != null && ` rank ${cost.rank}`,
+      cost === chosen && element("span.badge", "chosen"),
+      cost.source && element("small", `with KV from ${workerName(cost.source)}, copied in ${duration(cost.transfer_s)}`)),
+    element("td.number", count(cost.cached_tokens)),
+    element("td.number", element("b", duration(cost.total_s), isDiscounted(cost) && "*")),
+    element("td.total", bar([[cost === chosen ? "cached" : "unreported", cost.total_s]], costs.at(-1).total_s)),
+    TERMS.map(([term]) => cell(cost, term)));
+  return [
+    element("div.costs", { tabindex: 0, role: "group", "aria-label": "Estimated cost on each worker" },
+      element("table",
+        element("thead", element("tr",
+          element("th", "Estimated cost on"), element("th.number", "Cached"),
+          element("th.number", "Total"), element("td.total"),
+          TERMS.map(([, name]) => element("th.number", name)))),
+        element("tbody", costs.map(row)))),
+    glossary([
+      ...TERMS.map(([, name, meaning]) => [name, meaning]),
+      ...(costs.some(isDiscounted) ? [["*", "less than the sum, to keep a conversation on its worker while that is idle"]] : []),
+    ]),
+  ];
+}
