@@ -124,3 +124,12 @@ async def test_a_hand_over_is_discarded_once_by_a_request_that_no_model_can_run(
     await rounds(stock, 2)
     (body,) = [body for path, _, body in stock.seen if path == "/v1/completions"]
     assert body["kv_transfer_params"] == hand_over.fields and body["model"] != stock.name
+
+
+async def test_kv_never_moves_between_other_weights_or_releases(bench):
+    stocks = [await with_add_on(bench, weights_id=weights) for weights in ("old", "old", "new", "old")]
+    stocks[3].overrides["/version"] = {"version": "0.35.0"}
+    fleet = await bench.fleet(*stocks)
+    workers = [await reaches(fleet.workers[stock.url], "ready") for stock in stocks]
+    first, *others = [worker.targets[0].traits.kv_format for worker in workers]
+    assert [other == first for other in others] == [True, False, False]

@@ -21,4 +21,4 @@ def engine(name, *, vocabulary_size=100, config=(), **told):
 
 
 def engines():
-    return [engine("vLLM"), engine("SGLang", reports_cached_tokens=True)]
+    return [engine("vLLM"), engine("SGLang")]

@@ -38,7 +38,7 @@ class Fleet:
         self._scheduler = scheduler
         self._on_change = on_change
         self._verifier = Verifier(renderer)
-        self._roster = Roster(settings)
+        self._roster = Roster(settings, self._follow_roster)
         self._monitors: dict[str, Monitor] = {}  # by base URL
         self._drained: set[str] = set()
         self._warnings: list[str] = []
@@ -60,6 +60,7 @@ class Fleet:
         if upkeep:
             upkeep.cancel()
             await asyncio.wait([upkeep])
+        await self._roster.close()
         await self.lora.close()
         await asyncio.gather(*(monitor.close() for monitor in self._monitors.values()), *self._closing)
 
@@ -146,7 +147,7 @@ class Fleet:
         )
         worker.authorization = entry.address.authorization(self._settings.worker_api_key)
         worker.prefill_only = entry.prefill_only
-        worker.drained_because = "drained by the operator" if key in self._drained else None
+        worker.drained_because = "drained by the operator" if key in self._drained else entry.leaving
         if monitor:
             monitor.reconfigure(self._settings, entry.events)
         else:

@@ -115,8 +115,7 @@ class ReplyReader:
             return WorkerError(FailureKind.BROKEN, "ended its stream before the reply was finished")
         return self._checked(self._usage, "ended its stream without usage")
 
-    def _checked(self, told: WorkerUsage | None, absence: str) -> WorkerUsage | WorkerError:
-        usage = self._engine.read_usage(told)
+    def _checked(self, usage: WorkerUsage | None, absence: str) -> WorkerUsage | WorkerError:
         if usage is None:
             return WorkerError(FailureKind.BROKEN, absence)
         for count in (usage.prompt_tokens, usage.completion_tokens, usage.cached_tokens):

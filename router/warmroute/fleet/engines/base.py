@@ -11,7 +11,7 @@ from warmroute.fleet.client.probe import Prober
 from warmroute.fleet.engines.call import Ask, HandOver, WorkerCall
 from warmroute.fleet.engines.facts import AddOn, Report
 from warmroute.fleet.engines.smallest import SmallestRequest
-from warmroute.reply import Chunk, WorkerUsage
+from warmroute.reply import Chunk
 from warmroute.request import JsonObject, WorkerRoute
 from warmroute.routing.cache.events import Batch
 
@@ -44,9 +44,6 @@ class Engine(Protocol):
     @property
     def decode_chunk(self) -> Callable[[bytes], Chunk]:
         """Fetched once for each request, so that a token costs no call of ours."""
-
-    def read_usage(self, usage: WorkerUsage | None) -> WorkerUsage | None:
-        """The usage of a finished reply, given what it said. None means that the reply is incomplete."""
 
     def blame(self, status: int, error: Any) -> RequestError | WorkerError:
         """What an error reply or an error event means."""

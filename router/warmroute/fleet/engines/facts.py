@@ -33,6 +33,7 @@ class AddOn(msgspec.Struct, frozen=True):
     role: Role | None = None
     cpu_tier_bytes: Annotated[int, msgspec.Meta(ge=0, lt=1 << 60)] | None = None
     peer_pull: SideChannel | None = None
+    weights_id: str | None = None
 
 
 class ServedModel(msgspec.Struct, frozen=True):
@@ -70,7 +71,6 @@ class Facts(msgspec.Struct, frozen=True, kw_only=True):
     parsers: Parsers | None = None  # None: not told
     max_sequences: int | None = None  # that each rank runs at once
     priority_sign: int = 0  # 1 if a lower number goes first, -1 if a higher one, 0 if it serves by arrival
-    reports_cached_tokens: bool | None = None  # None: only a reply can tell
     capacity_tokens: int | None = None  # of each rank, where it is told in tokens
     reserved_blocks: int = 1
     kv_format: str = ""  # KV can move only between workers that have the same

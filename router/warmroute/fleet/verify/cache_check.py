@@ -41,7 +41,7 @@ async def check_cache(
 
     async def send() -> WorkerUsage | None:
         answer = await trial.run(prober, timeout_s=timeout_s, rank=facts.place_of(rank), salt=salt)
-        return engine.read_usage(trial.read(answer).usage)
+        return trial.read(answer).usage
 
     findings = []
     if source := facts.ranks[rank]:

@@ -177,7 +177,7 @@ class Verifier:
 
     def _judge_ids(self, engine: Engine, trial: SmallestRequest, answer: Answer) -> list[Finding]:
         reply = trial.read(answer)
-        usage = engine.read_usage(reply.usage)
+        usage = reply.usage
         counted = usage is not None and usage.prompt_tokens == len(trial.ids)
         if counted and reply.prompt_ids in (trial.ids, None):
             findings = [Finding(Level.OK, "it runs the ids that the router sends")]

@@ -18,7 +18,7 @@ from warmroute.fleet.engines.sglang.facts import read_report
 from warmroute.fleet.engines.sglang.request import PROMPT_IDS_OPTION, RANK_HEADER, chat_fields, write_request
 from warmroute.fleet.engines.smallest import DECOY, Outcome, SmallestRequest
 from warmroute.prompt.checkpoint import Checkpoint
-from warmroute.reply import Choice, Chunk, PromptDetails, WorkerUsage
+from warmroute.reply import Choice, Chunk, WorkerUsage
 from warmroute.request import JsonObject, PlainPrompts, PromptMode, WorkerRoute
 
 _STATEFUL_OPTIONS = ("structured_outputs", "regex", "ebnf", "stop_regex", "echo", "return_token_ids")
@@ -101,11 +101,6 @@ class Sglang:
     def write(self, ask: Ask) -> WorkerCall:
         self._check_ids(ask)
         return write_request(ask, self._facts)
-
-    def read_usage(self, usage: WorkerUsage | None) -> WorkerUsage | None:
-        if usage and usage.cached_tokens is None and self._facts.reports_cached_tokens:
-            usage.prompt_tokens_details = PromptDetails(0)  # it leaves a zero out
-        return usage
 
     def blame(self, status: int, error: Any) -> RequestError | WorkerError:
         return blame_by_status(status, error, _read_overflow)

@@ -16,6 +16,7 @@ NAME = "SGLang"
 OWNER = "sglang"  # in /v1/models
 
 _RANK = re.compile(rb'\bdp_rank="(\d{1,4})"')
+_ONE_PRIORITY = re.compile(rb'\bpriority="[^"]')
 _LOAD_METRICS = {
     "running": b"sglang:num_running_reqs",
     "waiting": b"sglang:num_queue_reqs",
@@ -39,7 +40,6 @@ class _ServerInfo(msgspec.Struct):
     dp_size: Annotated[int, msgspec.Meta(gt=0, le=1024)] = 1
     max_running_requests: Count | None = None  # of all ranks together
     disable_radix_cache: bool = False
-    enable_cache_report: bool = False
     enable_priority_scheduling: bool = False
     schedule_low_priority_values_first: bool = False
     tool_call_parser: str | None = None
@@ -76,7 +76,6 @@ async def read_facts(prober: Prober, settings: RenderSettings, given_events: Eve
         parsers=Parsers(info.tool_call_parser, info.reasoning_parser),
         max_sequences=info.max_running_requests and max(info.max_running_requests // info.dp_size, 1),
         priority_sign=priority_sign if info.enable_priority_scheduling else 0,
-        reports_cached_tokens=info.enable_cache_report,
         capacity_tokens=info.max_total_num_tokens,
         reserved_blocks=0,
     )
@@ -86,9 +85,11 @@ def read_report(page: bytes) -> Report:
     loads: dict[int, RankLoad] = {}
     for field, name in _LOAD_METRICS.items():
         for labels, value in samples(page, name):
+            if _ONE_PRIORITY.search(labels):  # a part of the total
+                continue
             rank = _RANK.search(labels)
             load = loads.setdefault(int(rank[1]) if rank else 0, RankLoad())
-            # Each GPU and each priority of a rank has a sample, beside the rank's total.
+            # Each GPU of a rank may have a sample.
             before = getattr(load, field)
             setattr(load, field, before + value if field == "generated_tokens" else max(before, value))
     return Report(read_start_time(page), loads)

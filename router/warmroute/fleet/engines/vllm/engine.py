@@ -17,7 +17,7 @@ from warmroute.fleet.engines.vllm.facts import read_add_on
 from warmroute.fleet.engines.vllm.metrics import read_report
 from warmroute.fleet.engines.vllm.one_token import OneTokenProbe, TrialReply, one_token_fields
 from warmroute.fleet.engines.vllm.request import read_hand_over, write_request
-from warmroute.reply import Chunk, WorkerUsage
+from warmroute.reply import Chunk
 from warmroute.request import JsonObject, WorkerRoute
 from warmroute.routing.cache.events import decode_batch_lazily
 
@@ -70,9 +70,6 @@ class Vllm:
 
     def write(self, ask: Ask) -> WorkerCall:
         return write_request(ask, takes_priority=self._takes_priority, takes_interval=self._takes_interval)
-
-    def read_usage(self, usage: WorkerUsage | None) -> WorkerUsage | None:
-        return usage
 
     def read_hand_over(self, ask: Ask, body: bytes) -> HandOver | None:
         return read_hand_over(ask, body, self._hand_over_lease_s) if self._hand_over_lease_s else None

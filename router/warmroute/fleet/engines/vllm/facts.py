@@ -43,6 +43,8 @@ async def read_facts(prober: Prober, settings: RenderSettings, given_events: Eve
     if given_events:
         listed = {rank: given_events.seen_from(prober.address, rank - ranks[0]) for rank in ranks}
     config = read_cache_config(page)
+    # vLLM itself would take KV from a peer with other weights under the same name.
+    weights = (add_on and add_on.weights_id) or model.root
     return Facts(
         model=model,
         add_on=add_on,
@@ -56,7 +58,7 @@ async def read_facts(prober: Prober, settings: RenderSettings, given_events: Eve
         max_sequences=add_on.max_sequences if add_on else None,
         priority_sign=1 if add_on and add_on.priority_policy else 0,
         capacity_tokens=_count(config, "kv_cache_size_tokens") or None,
-        kv_format=f"vLLM {version} {config.get('cache_dtype')} {config.get('prefix_caching_hash_algo')}",
+        kv_format=f"{weights} {version} {config.get('cache_dtype')} {config.get('prefix_caching_hash_algo')}",
     )
 
 
