@@ -196,8 +196,10 @@ def test_the_cluster_runs_and_survives_the_loss_of_a_router(tmp_path):
         socket.create_connection((workers[0], 5557)).close()
         assert not engine.named("gateway")[0].succeeds(["wget", "-qO-", f"http://{workers[0]}:8000/health"])
 
-        engine.named("router")[0].process.send_signal(signal.SIGKILL)
-        assert [chat(gateway).status for _ in range(4)] == [200] * 4
+        (lost := engine.named("router")[0].process).kill()
+        lost.wait()  # a request that it had begun to read would be lost with it
+        answers = [chat(gateway) for _ in range(4)]
+        assert [answer.body for answer in answers if answer.status != 200] == []
         for name in ("gateway", "router", "worker"):
             container = engine.named(name)[-1]
             container.process.send_signal(
