@@ -3,6 +3,7 @@
 python -m tests.benchmarks.soak
 
 The requests are like the chaos run's, but the two simulated workers are instant, so many more get through.
+Each has 2,000 new tokens, which fills the tables that have no setting within the first half.
 """
 
 import asyncio
@@ -17,13 +18,13 @@ from tests.support.cluster import Cluster
 from tests.support.dialects import DIALECTS, question
 from tests.support.models import tiny_model
 
-ROUNDS, CLIENTS, REQUESTS_EACH = 8, 16, 1500
+ROUNDS, CLIENTS, REQUESTS_EACH = 8, 16, 750
 ROUTER_FLAGS = ("--prompt-cache-mib=2", "--response-store-mib=2", "--log-level=warning")
 
 
 async def client(session, url, draw):
     for _ in range(REQUESTS_EACH):
-        text = f"{draw.randrange(20)} " + "read the file again " * 25 + f"{draw.getrandbits(200)}"
+        text = f"{draw.randrange(20)} " + "read the file again " * 25 + draw.randbytes(1000).hex()
         path, body = question(draw.choice(DIALECTS), text, stream=True, max_tokens=2)
         async with session.post(url + path, json=body, raise_for_status=True) as response:
             if draw.random() > 0.15:  # the others hang up
@@ -32,11 +33,14 @@ async def client(session, url, draw):
 
 async def drive(router):
     draw, process = random.Random(1), psutil.Process(router.process.pid)
+    sizes_mb = []
     async with aiohttp.ClientSession() as session:
         for number in range(1, ROUNDS + 1):
             await asyncio.gather(*(client(session, router.url, draw) for _ in range(CLIENTS)))
             memory_mb = process.memory_info().rss / 1e6
+            sizes_mb.append(memory_mb)
             print(f"{number * CLIENTS * REQUESTS_EACH:,} requests: {memory_mb:.0f} MB", flush=True)
+    print(f"growth over the second half: {sizes_mb[-1] / sizes_mb[ROUNDS // 2 - 1] - 1:.1%}")
 
 
 def main():

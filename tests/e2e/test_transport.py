@@ -47,6 +47,18 @@ def test_a_stream_goes_over_tls(cluster, tmp_path):
     reply = process.wait_until(lambda: urllib.request.urlopen(url, body, context=context).read())
     assert reply.endswith(b"data: [DONE]\n\n")
 
+    for greeting in [b"", b"GET / HTTP/1.1\r\n\r\n"] * 10:  # handshakes that never end, or fail
+        with socket.create_connection(("127.0.0.1", port)) as client:
+            client.sendall(greeting)
+    with socket.create_connection(("127.0.0.1", port)), socket.create_connection(("127.0.0.1", port)):
+        metrics_url = f"https://127.0.0.1:{port}/metrics"
+        wait_until(
+            lambda: (
+                b"warmroute_connections 3.0" in urllib.request.urlopen(metrics_url, context=context).read()
+            )
+        )
+    assert process.terminate() == 0 and '"error"' not in process.output()
+
 
 def test_spans_join_the_clients_trace_and_parent_the_workers(cluster):
     spans = []

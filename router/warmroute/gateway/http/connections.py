@@ -21,7 +21,7 @@ _log = logging.getLogger(__name__)
 _IDLE_CONNECTION_S = 620.0  # above the usual load balancers', so that they close first
 _BACKLOG = 4096
 # The event loop's own server accepts one in each pass, which leaves a probe behind a crowd for seconds.
-_ACCEPTED_AT_ONCE = 256
+_MOST_ACCEPTED_AT_ONCE = 256
 _GRACE_S = 0.25  # for a new connection to send its request
 _PAUSE_S = 0.05
 _WARNING_INTERVAL_S = 60.0
@@ -43,6 +43,7 @@ class Connections:
         # Each holds since when, the oldest first.
         self._silent: dict[web.RequestHandler, float] = {}
         self._idle: dict[web.RequestHandler, float] = {}
+        self._batch_size = 1
         self._warned_s = -_WARNING_INTERVAL_S
 
     @property
@@ -108,7 +109,9 @@ class Connections:
 
     def _accept(self, listener: socket.socket) -> None:
         place_count = with_reserve(self.limit) + _SPARE_CONNECTIONS
-        for accepted_count in range(_ACCEPTED_AT_ONCE):
+        # The batch grows only while connections keep waiting, so that a few still spread over all processes.
+        batch_size, self._batch_size = self._batch_size, 1
+        for accepted_count in range(batch_size):
             if self.count >= place_count:
                 if accepted_count:
                     return  # only the next call shows whether another one waits
@@ -124,6 +127,7 @@ class Connections:
                 self._pause(listener, str(error))
                 return
             self._admit(client)
+        self._batch_size = min(2 * batch_size, _MOST_ACCEPTED_AT_ONCE)
 
     def _admit(self, client: socket.socket) -> None:
         loop, connection = asyncio.get_running_loop(), self._server()

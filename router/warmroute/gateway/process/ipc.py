@@ -35,6 +35,7 @@ class ProcessGroup:
         self._supervisor = supervisor
         self._answerers: Mapping[str, Answerer] = {}
         self._server: asyncio.Server | None = None
+        self._next_page: asyncio.Task[bytes] | None = None
 
     async def start(self, answerers: Mapping[str, Answerer]) -> None:
         """Call it once SIGHUP is handled: from now on, the supervisor passes that signal on."""
@@ -58,6 +59,12 @@ class ProcessGroup:
         return {number: answer for number, answer in enumerate(answers) if answer}
 
     async def metrics(self) -> bytes:
+        """Those who ask at once share one page, since it needs no key and takes a while to write."""
+        if self._next_page is None or self._next_page.done():
+            self._next_page = asyncio.create_task(self._write_page())
+        return await asyncio.shield(self._next_page)
+
+    async def _write_page(self) -> bytes:
         pages = await self.ask("metrics")
         if self.count == 1:
             return pages[self.number]
