@@ -109,9 +109,7 @@ def measure_priority(cluster, _):
 
 def measure_bodies(cluster, only):
     worker = cluster.add_worker_process()
-    print(
-        "| Body | MB | Status | CPU, s | Memory added, MB | Light p99 alone, ms | Beside it | Slowest /health |"
-    )
+    print("| Body | MB | Status | CPU, s | Peak, MB | Light p99 alone, ms | Beside it | Slowest /health |")
     print("|---|---:|---:|---:|---:|---:|---:|---:|")
     for name, make in worst_bodies().items():
         if only in name:
