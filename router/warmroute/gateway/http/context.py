@@ -22,6 +22,7 @@ from warmroute.tenants.billing import Bill
 _log = logging.getLogger(__name__)
 
 HUNG_UP_STATUS = 499  # nginx's, for logs and metrics only
+_SOURCE_HEADER = "x-warmroute-kv-source"
 _LONGEST_PARAM = 120
 _SAFE_REQUEST_ID = re.compile(r"[\w.:=+-]{1,128}", re.ASCII)
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
@@ -81,7 +82,7 @@ class RequestContext:
         record.fallbacks.append(Fallback(model, error.reason))
         record.worker = record.predicted_cached_tokens = record.cached_tokens = record.first_token_s = None
         record.kv_move = record.kv_source = None
-        record.costs, record.missed_tokens = [], {}
+        record.costs, record.missed_tokens, record.tier_tokens = [], {}, {}
         self.note_work(0, 0)
         for name in [name for name in self.reply_headers if name.startswith("x-warmroute-")]:
             del self.reply_headers[name]
@@ -99,10 +100,21 @@ class RequestContext:
         if record.cached_tokens is None:
             record.predicted_cached_tokens = predicted_tokens
         record.costs = [Candidate.of(cost) for cost in lease.costs]
+        record.tier_tokens = _tier_tokens(lease) if predicted_tokens else {}
+        self.reply_headers.pop(_SOURCE_HEADER, None)
         if self.placed_s is None:
             self.placed_s, record.queue_s = self.elapsed_s(), lease.waited_s
         self.reply_headers["x-warmroute-worker"] = worker
         self.reply_headers["x-warmroute-predicted-cached-tokens"] = str(predicted_tokens)
+
+    def note_move(self, kind: str, source: str) -> None:
+        self.record.kv_move = kind
+        self.record.kv_source = self.reply_headers[_SOURCE_HEADER] = source
+
+    def note_failed_move(self) -> None:
+        self.record.failed_moves += 1
+        self.record.tier_tokens.pop("peer", None)
+        self.reply_headers.pop(_SOURCE_HEADER, None)
 
     def note_first_token(self) -> None:
         if self.record.first_token_s is None:
@@ -146,6 +158,16 @@ class RequestContext:
         self.record.outcome, self.record.reason = error.fault.value, error.reason
         self.record.param = error.param and error.param[:_LONGEST_PARAM]
         return error
+
+
+def _tier_tokens(lease: Lease) -> dict[str, int]:
+    hit, plan = lease.claim.hit, lease.plan
+    places = {"gpu": hit.gpu_tokens, "cpu": hit.cpu_tokens, "disk": hit.disk_tokens}
+    if plan is not None:  # after a split, all that counts as cached was so on the prefill worker
+        places = (
+            {"peer": lease.predicted_cached_tokens} if plan.prefill else places | {"peer": plan.moved_tokens}
+        )
+    return {place: tokens for place, tokens in places.items() if tokens}
 
 
 def _trace_headers(http: web.BaseRequest) -> dict[str, str]:

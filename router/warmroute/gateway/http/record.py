@@ -38,12 +38,15 @@ class Candidate(Struct, gc=False):
     decode_s: float
     eviction_s: float
     crowding_s: float
+    source: str | None = None  # the worker whose KV would be moved here
+    transfer_s: float = 0.0  # the part of `prefill_s` that copies KV
 
     @classmethod
     def of(cls, cost: Cost) -> "Candidate":
         return cls(
             cost.target.worker, cost.target.rank, cost.cached_tokens, cost.total_s, cost.wait_s,
             cost.prefill_s, cost.delay_s, cost.decode_s, cost.eviction_s, cost.crowding_s,
+            cost.source.worker if cost.source else None, cost.transfer_s,
         )  # fmt: skip
 
 
@@ -76,6 +79,8 @@ class Record(Struct, kw_only=True):
     charged_prompt_tokens: int = 0  # of the prompts that reached a worker, however the request ended
     kv_move: str | None = None  # "pull" or "split"
     kv_source: str | None = None
+    failed_moves: int = 0
+    tier_tokens: dict[str, int] = {}  # the predicted cached tokens, by place: gpu, cpu, disk or peer
     fallbacks: list[Fallback] = []  # the models that were tried before `model`
 
     def add_cache_use(self, predicted_tokens: int, cached_tokens: int, miss: Miss) -> None:

@@ -1,23 +1,24 @@
-"""One prompt on one worker. Whatever happens, the lease is released here, and the worker judged."""
-
-from collections.abc import Callable
+"""One prompt on one lease. Whatever happens, the lease is released here."""
 
 import msgspec
 
-from warmroute.errors import RequestError
+from warmroute.errors import Fault, RequestError
 from warmroute.fleet.client.failures import FailureKind, WorkerError
-from warmroute.fleet.engines.call import Ask
+from warmroute.fleet.engines.call import Ask, WorkerCall
 from warmroute.fleet.exchange import Events
 from warmroute.fleet.worker import Worker
 from warmroute.gateway.http.context import RequestContext
+from warmroute.gateway.inference.judging import run_judged
+from warmroute.gateway.inference.kv_move import KvMove
 from warmroute.gateway.inference.prepared import PreparedRequest
 from warmroute.gateway.inference.stream_buffer import StreamBuffer
 from warmroute.gateway.inference.swallowed import as_events, lost_reply, was_swallowed
 from warmroute.reply import WorkerUsage
-from warmroute.request import Prompt, PromptMode
+from warmroute.request import Prompt
 from warmroute.routing.scheduler import Lease
 
 _REFUSALS = (FailureKind.UNREACHABLE, FailureKind.BUSY, FailureKind.OTHER_VERSION)
+_LONE_EVENTS = 2  # the role and the first token go at once, whatever the interval
 
 
 class Attempt:
@@ -29,93 +30,113 @@ class Attempt:
         self.lease = lease
         self.body = b""
         self.event_count = 0
-        self.has_reached_worker = False  # it was sent and not refused, so the worker may have done the work
-        self.failure: WorkerError | None = None
         self._visit = visit
         self._order = order
         self._pool = order.pool
         self._buffer = passage
+        self._move = lease.plan and KvMove(visit, order, lease, lease.plan)
+        self._was_taken = False  # sent and not refused
+        self._tokens_per_event = 1
+        self._first_event_s = 0.0
 
     @property
     def has_run(self) -> bool:
         return bool(self.event_count or self.body)
 
     @property
+    def has_reached_worker(self) -> bool:
+        """Whether a worker may have done the prompt's work, even if nothing came back."""
+        return self.has_run or self._was_taken or bool(self._move and self._move.has_reached_worker)
+
+    @property
     def output_tokens(self) -> int:
         """As far as events tell, for a reply whose usage never came."""
-        return self.event_count
+        return self.event_count + max(self.event_count - _LONE_EVENTS, 0) * (self._tokens_per_event - 1)
 
     async def run(self, prompt: Prompt, generated_tokens: int, request_id: str) -> WorkerUsage:
         """`generated_tokens` of the prompt are the reply so far, from a worker that failed."""
-        usage = None
+        usage, pool, buffer = None, self._pool, self._buffer
         try:
-            worker = self._pool.worker_of(self.lease)
+            worker = pool.worker_of(self.lease)
             ask = self._order.ask(prompt, worker.model_name, generated_tokens, request_id)
             ask.rank, ask.priority = self.lease.target.rank, self.lease.job.priority
             ask.trace_headers = self._visit.trace_headers
-            usage, self.body = await self._exchange(worker, ask, self._on_events if self._buffer else None)
-            if self._buffer and (unseen := self._buffer.unseen) and was_swallowed(ask.request, unseen, usage):
-                usage = await self._ask_for_it_whole(worker, ask, self._buffer, usage)
+            ask.stream_interval = pool.pace.tokens_per_event(
+                worker.url, pool.settings.stream_interval_ms / 1000
+            )
+            usage = self._move and await self._with_moved_kv(worker, ask, self._move)
+            usage = usage or await self._exchange(worker, ask, worker.engine.write(ask))
+            if buffer and (unseen := buffer.unseen) and was_swallowed(ask.request, unseen, usage):
+                usage = await self._ask_for_it_whole(worker, ask, buffer, usage)
+            elif self.event_count:
+                output_tokens = (usage.completion_tokens or 0) // ask.request.choice_count
+                pool.pace.observe(worker.url, output_tokens, self._visit.now_s() - self._first_event_s)
             return usage
         finally:
-            self._pool.release(
+            pool.release(
                 self.lease,
                 ran=self.has_run,
                 output_tokens=(usage and usage.completion_tokens) or 0,
                 cached_tokens=usage.cached_tokens if usage and self._order.reads_cache else None,
+                finish_reason=buffer.finish_reason if buffer and usage else None,
             )
 
-    def note_served_elsewhere(self) -> None:
-        """Another worker has answered, so this one's failure was its own and not the request's."""
-        worker, failure = self._pool.fleet.workers.get(self.lease.target.worker), self.failure
-        if worker and failure and failure.kind in (FailureKind.BROKEN, FailureKind.UNREACHABLE):
-            worker.note_served_elsewhere(failure.judgement)
+    async def _with_moved_kv(self, worker: Worker, plain: Ask, move: KvMove) -> WorkerUsage | None:
+        """None if the move has failed unseen, and the worker is to compute the prompt."""
+        if (source := await move.begin(plain)) is None:
+            return None
+        ask = msgspec.structs.replace(plain, kv_move=source)
+        call = worker.engine.write(ask)
+        if not call.moves_kv:
+            move.drop()
+            return None
+        try:
+            usage = await self._exchange(worker, ask, call)
+        except (RequestError, WorkerError) as error:
+            is_refusal = isinstance(error, RequestError) and error.fault is Fault.INVALID
+            may_be_the_move = is_refusal or (
+                isinstance(error, WorkerError) and error.kind is FailureKind.BROKEN
+            )
+            if not (may_be_the_move and worker.is_sound) or (self._buffer and self._buffer.unseen is None):
+                raise
+            if self._buffer:
+                self._buffer.rewind()
+            move.drop()
+            return None
+        move.conclude(usage)
+        return usage
 
     async def _ask_for_it_whole(
-        self, worker: Worker, ask: Ask, buffer: StreamBuffer, first: WorkerUsage
+        self, worker: Worker, streamed: Ask, buffer: StreamBuffer, first: WorkerUsage
     ) -> WorkerUsage:
         self._visit.note_repair("swallowed_reply")
-        request = msgspec.structs.replace(ask.request, unstreamable=True)
-        usage, body = await self._exchange(
-            worker, msgspec.structs.replace(ask, request=request, kv_move=None), None
-        )
-        events = as_events(body)
-        if was_swallowed(request, events, usage):
+        ask = msgspec.structs.replace(streamed, whole_reply=True)
+        usage = await self._exchange(worker, ask, worker.engine.write(ask))
+        events = as_events(self.body)
+        if was_swallowed(ask.request, events, usage):
             raise lost_reply(usage)
         buffer.rewind()
         buffer.add(events)
-        usage.prompt_tokens_details = (
-            first.prompt_tokens_details
-        )  # the second run hit what the first computed
+        usage.prompt_tokens_details = first.prompt_tokens_details  # the second run hit what the first left
         return usage
 
-    async def _exchange(
-        self, worker: Worker, ask: Ask, on_events: Callable[[Events], None] | None
-    ) -> tuple[WorkerUsage, bytes]:
-        call, prompt = worker.engine.write(ask), ask.prompt
+    async def _exchange(self, worker: Worker, ask: Ask, call: WorkerCall) -> WorkerUsage:
+        on_events = self._on_events if self._buffer and not ask.whole_reply else None
         exchange = self._pool.exchange(worker, ask.request.choice_count, on_events)
-        self.has_reached_worker = True
+        self._tokens_per_event, was_refused = call.tokens_per_event, False
         try:
-            usage = await exchange.run(call.path, call.headers, call.body)
-            if prompt.mode is PromptMode.IDS and usage.prompt_tokens != len(prompt.ids):
-                reason = f"executed {usage.prompt_tokens} prompt tokens where it was sent {len(prompt.ids)}"
-                raise WorkerError(FailureKind.WRONG_PROMPT, reason)
-        except RequestError:
-            self.has_reached_worker = self.has_run
+            usage = await run_judged(worker, exchange, call, ask.prompt)
+        except (RequestError, WorkerError) as error:
+            was_refused = isinstance(error, RequestError) or error.kind in _REFUSALS
             raise
-        except WorkerError as error:
-            self.has_reached_worker = self.has_run or error.kind not in _REFUSALS
-            self.failure, error.judgement = error, worker.judgement_count
-            if error.kind in (FailureKind.OTHER_VERSION, FailureKind.WRONG_PROMPT):
-                worker.note_mismatch(f"it {error.reason}")
-            elif not exchange.was_aborted:
-                worker.note_failure(error.reason)
-            raise
-        worker.note_success()
-        return usage, exchange.body
+        finally:
+            self._was_taken |= exchange.was_sent and not was_refused
+        self.body = exchange.body
+        return usage
 
     def _on_events(self, events: Events) -> None:
         if not self.event_count:
+            self._first_event_s = self._visit.now_s()
             self._pool.first_token(self.lease)
             self._visit.note_first_token()
         self.event_count += len(events)

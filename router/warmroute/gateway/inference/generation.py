@@ -10,6 +10,7 @@ from warmroute.gateway.http.context import RequestContext
 from warmroute.gateway.inference.attempt import Attempt
 from warmroute.gateway.inference.continuation import Received, obstacle
 from warmroute.gateway.inference.delivery import Delivery
+from warmroute.gateway.inference.judging import note_served_elsewhere
 from warmroute.gateway.inference.prepared import PreparedRequest
 from warmroute.gateway.inference.stream_buffer import StreamBuffer
 from warmroute.reply import Usage, WorkerUsage
@@ -19,6 +20,7 @@ from warmroute.routing.scheduler import Lease
 
 _MAX_BROKEN_WORKERS = 2  # a request that two workers fail on may be what breaks them
 _PROMPTS_AT_ONCE = 32  # of one request's list, so that it cannot fill the queue by itself
+_MESSAGES_EXPLAINED_INLINE = 64  # finding the one that changed costs some 40 µs for each
 _HARMFUL = (FailureKind.BROKEN, FailureKind.WRONG_PROMPT)
 
 
@@ -47,7 +49,7 @@ class Generation:
             except WorkerError as error:
                 self._recover(attempt.lease.target.worker, error)
             else:
-                return self._conclude(attempt.lease, usage)
+                return await self._conclude(attempt.lease, usage)
 
     @property
     def body(self) -> bytes:
@@ -97,6 +99,8 @@ class Generation:
             self._sighting = order.pool.misses.observe(
                 lease, order.conversation.messages if order.conversation else ()
             )
+        if self._sighting:
+            self._sighting.note_placement(lease)
         return self._attempts[-1]
 
     def _recover(self, url: str, error: WorkerError) -> None:
@@ -128,15 +132,24 @@ class Generation:
             why_not = "it has no tokens left" if prompt else "its prompt cannot be extended exactly"
         raise self._failed(f"The stream cannot go on elsewhere, because {why_not}.")
 
-    def _conclude(self, lease: Lease, usage: WorkerUsage) -> Usage:
+    async def _conclude(self, lease: Lease, usage: WorkerUsage) -> Usage:
         if self._buffer:
             self._buffer.flush()
-        for attempt in self._attempts[:-1]:
-            attempt.note_served_elsewhere()
+        for url, error in self._failures.items():
+            note_served_elsewhere(self._order.pool.fleet.workers.get(url), error)
         self._usage = billed = self._billed(usage)
         if self._sighting and billed.cached_tokens is not None:
-            starts = partial(self._order.message_starts, self._original)
-            miss = self._sighting.explain(lease, billed.prompt_tokens, billed.cached_tokens, starts)
+            starts, conversation = (
+                partial(self._order.message_starts, self._original),
+                self._order.conversation,
+            )
+            explain = partial(
+                self._sighting.explain, lease, billed.prompt_tokens, billed.cached_tokens, starts
+            )
+            is_long = conversation is not None and len(conversation.messages) > _MESSAGES_EXPLAINED_INLINE
+            miss = (
+                await asyncio.to_thread(explain) if is_long and self._sighting.may_have_changed else explain()
+            )
             predicted_tokens = min(lease.predicted_cached_tokens, billed.prompt_tokens)
             self._visit.note_cache_use(predicted_tokens, billed.cached_tokens, miss)
         return billed

@@ -38,6 +38,10 @@ class PreparedRequest(msgspec.Struct, kw_only=True):
         """Whether `cached_tokens` tells what a worker held. For the prompt's logprobs it recomputes all."""
         return not (self.request.unstreamable or self.request.options.get("echo"))
 
+    @property
+    def _may_move(self) -> bool:
+        return self.reads_cache and self.request.route.generates and len(self.prompts) == 1
+
     def message_starts(self, prompt: Prompt) -> list[int]:
         return self.pool.renderer.message_starts(self.conversation, prompt) if self.conversation else []
 
@@ -85,6 +89,8 @@ class PreparedRequest(msgspec.Struct, kw_only=True):
             tenant=self.tenant.name if self.tenant.cache_scope else "",  # "": no tenant of its own
             excluded=excluded,
             allowed=self.pool.workers_with(self.adapter, only),
+            may_move=self._may_move and prompt is self.prompts[0] and prompt.mode is PromptMode.IDS,
+            streams=not self.request.unstreamable,
         )
 
     def ask(self, prompt: Prompt, model_name: str, generated_tokens: int, request_id: str = "") -> Ask:

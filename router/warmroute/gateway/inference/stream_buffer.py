@@ -49,6 +49,10 @@ class StreamBuffer:
         """The whole reply so far, if none of it has been passed on."""
         return None if self._is_flowing else self._held
 
+    @property
+    def finish_reason(self) -> str | None:
+        return self._held[-1][1].choices[0].finish_reason if self._held else None
+
     def flush(self) -> None:
         self._pass_on(self._held)
 

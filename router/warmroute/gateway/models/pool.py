@@ -12,6 +12,7 @@ from warmroute.fleet.exchange import Events, Exchange
 from warmroute.fleet.fleet import Fleet
 from warmroute.fleet.worker import Worker
 from warmroute.gateway.models.quarantine import Quarantine
+from warmroute.gateway.models.stream_pace import StreamPace
 from warmroute.prompt.renderer import Renderer
 from warmroute.request import Prompt, PromptMode
 from warmroute.routing.cache.keys import KeyCache, TokenPrefix, root_key
@@ -30,10 +31,12 @@ class Pool:
         self.keys = KeyCache()
         self.misses = MissAnalyst()
         self.suspects = Quarantine()
+        self.pace = StreamPace()
         self.scheduler = Scheduler(
             policy=settings.policy,
             max_wait_s=settings.max_queue_wait_s,
             max_queue_length=settings.max_queue_length,
+            prefill_split=settings.prefill_split,
         )
         self.fleet = Fleet(settings, renderer, self.scheduler, self._fleet_changed)
         self._replication = replication
@@ -58,6 +61,7 @@ class Pool:
     def reconfigure(self, settings: ModelSettings) -> None:
         self.settings = settings
         self.fleet.reconfigure(settings)
+        self.scheduler.prefill_split = settings.prefill_split
         self.scheduler.policy = settings.policy
         self.scheduler.max_wait_s = settings.max_queue_wait_s
         self.scheduler.max_queue_length = settings.max_queue_length
@@ -104,11 +108,30 @@ class Pool:
         self.scheduler.first_token(lease, time.monotonic())
         self._load_fell()
 
+    def prefilled(self, lease: Lease, cached_tokens: int | None) -> None:
+        self.scheduler.prefilled(lease, time.monotonic(), cached_tokens)
+        self._load_fell()
+
+    def drop_move(self, lease: Lease, *, failed: bool) -> None:
+        self.scheduler.drop_move(lease, time.monotonic(), failed)
+        self._load_fell()
+
     def release(
-        self, lease: Lease, *, ran: bool, output_tokens: int = 0, cached_tokens: int | None = None
+        self,
+        lease: Lease,
+        *,
+        ran: bool,
+        output_tokens: int = 0,
+        cached_tokens: int | None = None,
+        finish_reason: str | None = None,
     ) -> None:
         self.scheduler.release(
-            lease, time.monotonic(), ran=ran, output_tokens=output_tokens, cached_tokens=cached_tokens
+            lease,
+            time.monotonic(),
+            ran=ran,
+            output_tokens=output_tokens,
+            cached_tokens=cached_tokens,
+            finish_reason=finish_reason,
         )
         self._load_fell()
 
@@ -158,6 +181,7 @@ class Pool:
     def _fleet_changed(self) -> None:
         self._close_connections(keep=set(self.fleet.workers))
         self.suspects.forget_departed(self.fleet.workers.keys())
+        self.pace.forget_departed(self.fleet.workers.keys())
         self.poll()
 
     def _close_connections(self, keep: set[str]) -> None:

@@ -1,0 +1,86 @@
+"""The first leg of a plan: naming a peer to pull from, or having a prefill worker compute the prompt.
+
+A move only saves time. Whatever goes wrong with it, the lease's own worker computes the prompt.
+"""
+
+import asyncio
+import time
+
+import msgspec
+
+from warmroute.errors import RequestError
+from warmroute.fleet.client.failures import FailureKind, WorkerError
+from warmroute.fleet.engines.call import Ask, HandOver, PrefillLeg, Pull
+from warmroute.fleet.worker import Worker
+from warmroute.gateway.http.context import RequestContext
+from warmroute.gateway.inference.judging import run_judged
+from warmroute.gateway.inference.prepared import PreparedRequest
+from warmroute.reply import WorkerUsage
+from warmroute.routing.lease import Lease, Plan
+
+# A prefill worker is late after this multiple of its expected time, and these seconds more.
+_LATE_FACTOR, _LATE_S = 4, 10.0
+
+
+class KvMove:
+    def __init__(self, visit: RequestContext, order: PreparedRequest, lease: Lease, plan: Plan) -> None:
+        self.has_reached_worker = False
+        self._visit = visit
+        self._pool = order.pool
+        self._prompt = order.prompts[0]
+        self._lease = lease
+        self._plan = plan
+        self._source = order.pool.fleet.workers.get(plan.source.worker)
+
+    async def begin(self, ask: Ask) -> Pull | HandOver | None:
+        """What the second leg is to be sent with. None if the move is given up."""
+        source, plan = self._source, self._plan
+        self._visit.note_move("split" if plan.prefill else "pull", plan.source.worker)
+        move: Pull | HandOver | None = None
+        if source is not None:
+            move = await self._prefill(source, ask) if plan.prefill else source.pull_source(plan.source.rank)
+        if move is None:
+            self.drop()
+        return move
+
+    def drop(self) -> None:
+        self._pool.drop_move(self._lease, failed=True)
+        self._visit.note_placement(self._lease, self._prompt)
+        self._visit.note_failed_move()
+
+    def conclude(self, usage: WorkerUsage) -> None:
+        """A pull that finds nothing is answered like any request, and only the cached tokens tell."""
+        own_tokens = self._lease.predicted_cached_tokens - self._plan.moved_tokens
+        if (
+            self._plan.prefill is None
+            and usage.cached_tokens is not None
+            and usage.cached_tokens <= own_tokens
+        ):
+            self._visit.note_failed_move()
+
+    async def _prefill(self, source: Worker, second_leg: Ask) -> HandOver | None:
+        target = self._plan.source
+        ask = msgspec.structs.replace(
+            second_leg, model_name=source.model_name, request_id=f"{second_leg.request_id}-prefill"
+        )
+        ask.rank, ask.kv_move = target.rank, PrefillLeg()
+        # Until a speed is learnt nothing counts as late, and the watchdog alone ends a hung worker.
+        is_timed = target.learnt_prefill_tokens_per_s is not None
+        patience_s = _LATE_FACTOR * target.backlog_s(time.monotonic()) + _LATE_S if is_timed else None
+        exchange = self._pool.exchange(source, 1, None)
+        try:
+            async with asyncio.timeout(patience_s):
+                usage = await run_judged(source, exchange, source.engine.write(ask), ask.prompt)
+        except TimeoutError:
+            self._visit.note_worker_failure(source.url, FailureKind.BUSY.value, "was late with the prompt")
+            return None
+        except WorkerError as error:
+            self._visit.note_worker_failure(source.url, error.kind.value, error.reason)
+            return None
+        except RequestError:  # if the request is at fault, its own worker will say so
+            return None
+        except asyncio.CancelledError:
+            self.has_reached_worker = exchange.was_sent
+            raise
+        self._pool.prefilled(self._lease, usage.cached_tokens)
+        return source.engine.read_hand_over(ask, exchange.body)
