@@ -49,5 +49,5 @@ export function showChart(parent, { rows, first, last, format, series }) {
 /** To a figure whose half is round too. */
 function roundUp(value) {
   const power = 10 ** Math.floor(Math.log10(value || 1));
-  return power * [1, 2, 3, 4, 6, 8, 10].find((factor) => power * factor >= value);
+  return power * [1, 1.2, 1.6, 2, 3, 4, 6, 8, 10].find((factor) => power * factor >= value);
 }

@@ -8,7 +8,7 @@ import { CAUSES, TIERS, tokenSegments } from "./summary.js";
 const TERMS = [
   ["wait_s", "Wait", "for the prompts ahead of it, and for memory", "a shorter wait"],
   ["prefill_s", "Prefill", "computing or copying the tokens that are not on that GPU", "a quicker prefill"],
-  ["delay_s", "Delay", "to the requests that its prefill stalls", "stalls others less"],
+  ["delay_s", "Delay", "to others, which its prefill stalls or its second copy crowds out", "costs others less"],
   ["decode_s", "Decode", "its own, and the slowdown of the batch", "a lighter batch"],
   ["eviction_s", "Eviction", "computing again what it pushes out", "pushes out less"],
   ["crowding_s", "Crowding", "spreads new conversations where all else is equal", "fewer conversations"],
@@ -35,19 +35,20 @@ export function decision(record, longestTokens, models) {
 /** The chosen cost, why it won, and the term in which it was furthest ahead of the runner-up. */
 function choiceOf(record, policy) {
   const costs = record.costs.toSorted(byTotal);
-  const chosen = costs.find((cost) => cost.worker === record.worker); // of a worker's ranks, the cheapest
+  const own = costs.filter((cost) => cost.worker === record.worker); // one for each rank, and one for a split
+  const chosen = own.find((cost) => cost.is_chosen) ?? own[0];
   if (!chosen) return { why: record.route };
   const rival = costs.find((cost) => cost !== chosen);
   if (!rival) return { chosen, why: "the only candidate" };
   if (policy === "round_robin") return { chosen, why: "its turn in round robin" };
-  if (rival.total_s < chosen.total_s) return { chosen, why: "the cheapest had no room" };
+  if (rival.total_s < chosen.total_s) return { chosen, why: chosen.is_split ? "sent to a prefill worker" : "the cheapest had no room" };
   if (rival.total_s === chosen.total_s) return { chosen, why: "a tie" };
   if (sumOfTerms(chosen) > sumOfTerms(rival)) return { chosen, why: "its own worker was idle" };
   const lead = ([term]) => rival[term] - chosen[term];
   const [term, name, , better] = TERMS.toSorted((a, b) => lead(b) - lead(a))[0];
   const leadTokens = chosen.cached_tokens - rival.cached_tokens;
-  const isWarmer = leadTokens > 0 && ["prefill_s", "delay_s"].includes(term);
-  return { chosen, term, why: `${name}: ${isWarmer ? `${count(leadTokens)} more tokens cached` : better}` };
+  const warmer = leadTokens > 0 ? `${count(leadTokens)} more tokens cached` : rival.source && !chosen.source && "no KV to copy";
+  return { chosen, term, why: `${name}: ${(["prefill_s", "delay_s"].includes(term) && warmer) || better}` };
 }
 
 function verdict(record, choice) {
@@ -102,7 +103,7 @@ function costTable(costs, { chosen, term: decidingTerm }) {
   const row = (cost) => element(cost === chosen ? "tr.chosen" : "tr",
     element("th", { scope: "row" }, workerName(cost.worker), cost.rank != null && ` rank ${cost.rank}`,
       cost === chosen && element("span.badge", "chosen"),
-      cost.source && element("small", `with KV from ${workerName(cost.source)}, copied in ${duration(cost.transfer_s)}`)),
+      cost.source && element("small", `${cost.is_split ? "prefilled on" : "with KV from"} ${workerName(cost.source)}, copied in ${duration(cost.transfer_s)}`)),
     element("td.number", count(cost.cached_tokens)),
     element("td.number", element("b", duration(cost.total_s), isDiscounted(cost) && "*")),
     element("td.total", bar([[cost === chosen ? "cached" : "unreported", cost.total_s]], costs.at(-1).total_s)),

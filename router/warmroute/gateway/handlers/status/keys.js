@@ -52,7 +52,7 @@ function showTables() {
   ] : element("p.empty", wanted ? "Nothing matches the filter." : none));
 
   update(byId("tenant-rows"), some([
-    ["Tenant", (tenant) => [element("b", tenant.name), element("small", `${tenant.priority} priority, ${plural(activeCounts.get(tenant.name) ?? 0, "active key")}`)], "name"],
+    ["Tenant", (tenant) => [element("b", tenant.name), element("small", `${tenant.priority} priority`, tenant.source !== "file" && `, ${plural(activeCounts.get(tenant.name) ?? 0, "active key")}`)], "name"],
     ["Limits", limits, "wide"],
     ["Spending", spending, "wide"],
     ["", (tenant) => (tenant.source === "file" ? element("span.quiet", "in the settings")

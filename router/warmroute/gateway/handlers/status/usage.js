@@ -70,8 +70,8 @@ function showTotals() {
     tile("total-cost", "Cost", hasCosts ? money(cost) : "–", hasCosts ? "in the unit of your prices" : "no model has a price"),
     tile("total-requests", "Requests", roughly(total("requests")), `${roughly(total("completion_tokens"))} output tokens`),
     tile("total-prompt", "Prompt tokens", roughly(prompt), `${percent(prompt ? cached / prompt : null)} from the cache`),
-    tile("total-misses", "Avoidable misses cost", hasCosts ? money(byClients + byFleet) : "–",
-      hasCosts ? `${money(byClients)} by clients, ${money(byFleet)} by the fleet` : "give models a cached price to see it"));
+    tile("total-misses", "Cost of misses", hasCosts ? money(byClients + byFleet) : "–",
+      hasCosts ? `clients ${money(byClients)}, fleet ${money(byFleet)}` : "give models a cached price to see it"));
   const causes = CAUSES.filter(([cause]) => cause !== "new").map((cause) => [...cause, total(`missed_${cause[0]}_tokens`)]);
   const missed = causes.filter(([, , , amount]) => amount > 0);
   update(byId("misses"), !missed.length ? element("p.empty", "No avoidable misses on these days.") : [

@@ -1,0 +1,180 @@
+"""What does a big database cost a request, and a report? python -m tests.benchmarks.accounts [DAYS]
+
+10,000 keys of 200 tenants with budgets, each key used on every day of a year. Real routers on SQLite and on
+PostgreSQL take turns with one that has the same keys in its TOML file, before one instant simulated worker.
+"""
+
+import asyncio
+import statistics
+import sys
+import tempfile
+import time
+from datetime import UTC, datetime, timedelta
+from itertools import cycle, islice
+from pathlib import Path
+
+import aiohttp
+import psutil
+from sqlalchemy import func, insert, literal, select, text
+
+from tests.support.cluster import Cluster, wait_until
+from tests.support.models import tiny_model
+from tests.support.postgres import PostgresServer
+from warmroute.storage.database import Database, migrate
+from warmroute.storage.rows import SUMS, KeyRow
+from warmroute.storage.schema import api_keys, key_usage, tenant_usage, tenants
+from warmroute.tenants.access import key_digest
+
+KEYS, TENANTS, CLIENTS, ROUNDS, REQUESTS = 10_000, 200, 8, 7, 1500
+BODY = {"model": "sim", "messages": [{"role": "user", "content": "Read this. " * 100}], "max_tokens": 16}
+REPORTS = ("tenant", "day", "tenant,model,day", "key", "tenant,key,model,day")
+TODAY = datetime.now(UTC).date()
+key_numbers = cycle(range(KEYS))
+
+
+def fill(location, day_count):
+    database = Database(location)
+    with database.engine.begin() as connection:
+        migrate(connection)
+        settings = '{"name": "t%d", "keys": [], "budget": 1e9}'
+        connection.execute(
+            tenants.insert(),
+            [{"name": f"t{n}", "settings": settings % n, "revision": 0} for n in range(TENANTS)],
+        )
+        keys = [
+            KeyRow(f"key_{n:016x}", key_digest(f"k{n}"), f"t{n % TENANTS}", f"user {n}", 0)
+            for n in range(KEYS)
+        ]
+        connection.execute(api_keys.insert(), [key._asdict() | {"revision": 0} for key in keys])
+        for age in range(day_count, 0, -1):
+            day, model = literal(str(TODAY - timedelta(days=age))), literal("sim")
+            by_key = select(day, api_keys.c.tenant, api_keys.c.id, model, *(literal(54_321) for _ in SUMS))
+            connection.execute(
+                insert(key_usage).from_select(["day", "tenant", "key_id", "model", *SUMS], by_key)
+            )
+        groups = [key_usage.c[name] for name in ("day", "tenant", "model")]
+        by_tenant = select(*groups, *(func.sum(key_usage.c[name]) for name in SUMS)).group_by(*groups)
+        connection.execute(insert(tenant_usage).from_select(["day", "tenant", "model", *SUMS], by_tenant))
+        connection.execute(text("ANALYZE"))
+    return database
+
+
+async def send(router, count):
+    async def client(session, numbers):
+        for number in numbers:
+            headers = {"x-api-key": f"k{number}"}
+            async with session.post(f"{router.url}/v1/chat/completions", json=BODY, headers=headers) as reply:
+                assert reply.status == 200, await reply.text()
+                await reply.read()
+
+    async with aiohttp.ClientSession() as session:
+        numbers = islice(key_numbers, count)
+        await asyncio.gather(*(client(session, numbers) for _ in range(CLIENTS)))
+
+
+def cpu_ms(router):
+    """For each request, with the writing of its usage. Each request of a round has another key."""
+    process = psutil.Process(router.process.pid)
+    before_s = sum(process.cpu_times()[:2])
+    asyncio.run(send(router, REQUESTS))
+    time.sleep(0.7)
+    return (sum(process.cpu_times()[:2]) - before_s) * 1000 / REQUESTS
+
+
+def admin(router, method, path):
+    answer = router.request(method, f"/admin/{path}", None, router.admin_headers)
+    assert answer.status == 200, answer.body
+    return answer
+
+
+def time_reports(name, router):
+    month = f"from={TODAY - timedelta(days=31)}&to={TODAY - timedelta(days=1)}"
+    for groups in REPORTS:
+        times_s = []
+        for _ in range(3):
+            started_s = time.monotonic()
+            answer = admin(router, "GET", f"usage?group_by={groups}&{month}")
+            times_s.append(time.monotonic() - started_s)
+        row_count = answer.body.count(b'"requests"')
+        print(
+            f"{name}: 31 days by {groups}: {statistics.median(times_s):.3f} s, {row_count:,} rows", flush=True
+        )
+
+
+def count_transactions(database, router):
+    def rate(during):
+        def committed():
+            with database.engine.connect() as connection:
+                query = "SELECT xact_commit FROM pg_stat_database WHERE datname = current_database()"
+                return connection.execute(text(query)).scalar()
+
+        before, started_s = committed(), time.monotonic()
+        during()
+        return (committed() - before) / (time.monotonic() - started_s)
+
+    idle, busy = rate(lambda: time.sleep(5)), rate(lambda: asyncio.run(send(router, 3 * REQUESTS)))
+    print(
+        f"PostgreSQL: {idle:.1f} transactions a second when idle, {busy:.1f} during {3 * REQUESTS:,} requests"
+    )
+
+
+def revoke_and_kill(name, router, other):
+    delays_s = []
+    for number in range(KEYS - 5, KEYS):
+        admin(router, "DELETE", f"keys/key_{number:016x}")
+        started_s = time.monotonic()
+        wait_until(lambda key=f"k{number}": other.get("/v1/models", {"x-api-key": key}).status == 401)
+        delays_s.append(time.monotonic() - started_s)
+    print(f"{name}: a revocation reached the other replica within {max(delays_s):.2f} s")
+
+    def counted():
+        return sum(row["requests"] for row in admin(router, "GET", f"usage?from={TODAY}").json())
+
+    before, ends_s = counted(), []
+    while not ends_s or ends_s[-1] - ends_s[0] < 3.3:
+        assert other.post("/v1/chat/completions", BODY, {"x-api-key": "k0"}).status == 200
+        ends_s.append(time.monotonic())
+    other.kill()
+    lost = ends_s[counted() - before :]
+    print(f"{name}: kill -9 lost the last {ends_s[-1] - min(lost, default=ends_s[-1]):.2f} s", flush=True)
+
+
+def main(day_count):
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        PostgresServer() as postgres,
+        Cluster(tiny_model(Path(folder, "model"))) as cluster,
+    ):
+        locations = {"SQLite": f"{folder}/accounts.db", "PostgreSQL": postgres.new_database()}
+        databases = {name: fill(location, day_count) for name, location in locations.items()}
+        tables = [
+            f'[[tenants]]\nname = "t{t}"\nkeys = {[f"k{n}" for n in range(t, KEYS, TENANTS)]}'
+            for t in range(TENANTS)
+        ]
+        (file := Path(folder, "warmroute.toml")).write_text("\n".join(tables))
+        cluster.add_worker_process()
+
+        def start(*flags):
+            price = '{"input": 0.3, "cached": 0.03, "output": 1.2}'
+            return cluster.add_router(*flags, "--price", price, "--log-level=warning", admin_key="root")
+
+        routers = {"TOML file": start("--config", file)}
+        routers |= {name: start("--database", location) for name, location in locations.items()}
+        rounds = [{name: cpu_ms(router) for name, router in routers.items()} for _ in range(ROUNDS + 1)][1:]
+        for name, router in routers.items():
+            times_ms = sorted(each[name] for each in rounds)
+            ratio = statistics.median(each[name] / each["TOML file"] for each in rounds)
+            memory_mb = psutil.Process(router.process.pid).memory_info().rss / 1e6
+            print(
+                f"{name}: {statistics.median(times_ms):.3f} ms of CPU a request ({times_ms[0]:.3f} to "
+                f"{times_ms[-1]:.3f}), {ratio:.2f} times the file's; {memory_mb:.0f} MB",
+                flush=True,
+            )
+        count_transactions(databases["PostgreSQL"], routers["PostgreSQL"])
+        for name, location in locations.items():
+            time_reports(name, routers[name])
+            revoke_and_kill(name, routers[name], start("--database", location))
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]) if len(sys.argv) > 1 else 365)
