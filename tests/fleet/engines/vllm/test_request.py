@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import engines
 from warmroute.fleet.engines.call import Ask, PrefillLeg, Pull
-from warmroute.fleet.engines.facts import AddOn
+from warmroute.fleet.engines.facts import AddOn, Parsers
 from warmroute.request import Conversation, Prompt, PromptMode, Request, WorkerRoute
 
 HELD = {"do_remote_prefill": True, "remote_block_ids": [[4, 5]], "remote_host": "a", "of_a_later_release": 1}
@@ -48,6 +48,16 @@ def test_priority_is_sent_only_where_the_policy_takes_it(sign, sent):
 )
 def test_the_stream_interval_in_force(version, options, interval):
     call = engine(engine_version=version).write(ask(options=options, stream_interval=4))
+    assert (body(call).get("stream_interval", 1), call.tokens_per_event) == (interval, interval)
+
+
+@pytest.mark.parametrize(
+    ("parsers", "interval"), [(Parsers("hermes", None), 4), (Parsers("deepseek_v3", None), 1), (None, 1)]
+)
+def test_a_request_with_tools_gets_our_interval_only_where_the_parser_bears_it(parsers, interval):
+    asked = ask(stream_interval=4)
+    asked.prompt.worker_fields["tools"] = [{"type": "function"}]
+    call = engine(parsers=parsers).write(asked)
     assert (body(call).get("stream_interval", 1), call.tokens_per_event) == (interval, interval)
 
 

@@ -66,10 +66,16 @@ class Vllm:
     def __init__(self, facts: Facts | None) -> None:
         self._takes_priority = bool(facts and facts.priority_sign)
         self._takes_interval = facts is not None and _release(facts) >= _FIRST_WITH_STREAM_INTERVAL
+        self._tool_parser = facts.parsers.tool if facts and facts.parsers else None
         self._hand_over_lease_s = facts.add_on.hand_over_lease_s if facts and facts.add_on else None
 
     def write(self, ask: Ask) -> WorkerCall:
-        return write_request(ask, takes_priority=self._takes_priority, takes_interval=self._takes_interval)
+        return write_request(
+            ask,
+            takes_priority=self._takes_priority,
+            takes_interval=self._takes_interval,
+            tool_parser=self._tool_parser,
+        )
 
     def read_hand_over(self, ask: Ask, body: bytes) -> HandOver | None:
         return read_hand_over(ask, body, self._hand_over_lease_s) if self._hand_over_lease_s else None

@@ -12,6 +12,14 @@ VERSION_HEADER = "x-warmroute-render-version"
 RANK_HEADER = "x-data-parallel-rank"
 
 _ID_FIELDS = {WorkerRoute.COMPLETIONS: b',"prompt":', WorkerRoute.EMBEDDINGS: b',"input":'}
+# Some of vLLM's tool parsers cut a call's arguments when an event holds several tokens. These do not.
+INTERVAL_SAFE_TOOL_PARSERS = frozenset(
+    {
+        *("sim", "hermes", "qwen3_coder", "glm47", "kimi_k2", "gemma4", "mistral", "minimax_m2"),
+        *("deepseek_v4", "deepseek_v41", "muse_glimmer", "granite", "granite4", "ling3", "poolside_v1"),
+        *("hy_v3", "lfm2", "olmo3", "llama3_json"),
+    }
+)
 # The rest of a lease is left for the way to the decoder, which renews it once the request is queued.
 _USABLE_SHARE_OF_LEASE = 0.5
 
@@ -20,7 +28,9 @@ class _PrefillReply(msgspec.Struct):
     kv_transfer_params: JsonObject | None = None
 
 
-def write_request(ask: Ask, *, takes_priority: bool, takes_interval: bool) -> WorkerCall:
+def write_request(
+    ask: Ask, *, takes_priority: bool, takes_interval: bool, tool_parser: str | None
+) -> WorkerCall:
     headers = {"x-request-id": ask.request_id, VERSION_HEADER: ask.render_version, **ask.trace_headers}
     if ask.rank is not None:
         headers[RANK_HEADER] = str(ask.rank)
@@ -29,7 +39,8 @@ def write_request(ask: Ask, *, takes_priority: bool, takes_interval: bool) -> Wo
         fields["priority"] = ask.priority - NORMAL_PRIORITY
     interval = 1
     if takes_interval and ask.is_streamed:
-        interval = fields.get("stream_interval") or ask.stream_interval or 1
+        is_safe = not fields.get("tools") or tool_parser in INTERVAL_SAFE_TOOL_PARSERS
+        interval = fields.get("stream_interval") or (ask.stream_interval if is_safe else None) or 1
         if interval != 1:
             fields["stream_interval"] = interval
     if ask.prompt.mode is PromptMode.WORKER:
