@@ -104,13 +104,16 @@ class Sample(Struct, array_like=True, gc=False):
     cached_tokens: int | None
     first_token_s: float | None
     missed_tokens: dict[str, int]
+    tier_tokens: dict[str, int] = {}
+    kv_move: str | None = None  # one that worked
 
     @classmethod
     def of(cls, record: Record) -> "Sample":
         failed = record.outcome not in ("ok", "hung_up")
         return cls(
             ended_unix_s(record), failed, record.worker, record.prompt_tokens, record.predicted_cached_tokens,
-            record.cached_tokens, record.first_token_s, record.missed_tokens,
+            record.cached_tokens, record.first_token_s, record.missed_tokens, record.tier_tokens,
+            None if record.failed_moves else record.kv_move,
         )  # fmt: skip
 
 
@@ -157,7 +160,9 @@ def summarize_window(digests: list[Digest], since_unix_s: float, now_unix_s: flo
     by_worker: defaultdict[str, list[Sample]] = defaultdict(list)
     by_step: defaultdict[float, list[Sample]] = defaultdict(list)
     missed_tokens: Counter[str] = Counter()
+    tier_tokens: Counter[str] = Counter()
     for sample in samples:
+        tier_tokens.update(sample.tier_tokens)
         if sample.worker:
             by_worker[sample.worker].append(sample)
         by_step[sample.ended_unix_s // _STEP_S].append(sample)
@@ -167,6 +172,8 @@ def summarize_window(digests: list[Digest], since_unix_s: float, now_unix_s: flo
     return _summarize(samples) | {
         "length_s": now_unix_s - since_unix_s,
         "missed_tokens": missed_tokens,
+        "tier_tokens": tier_tokens,
+        "kv_moves": Counter(sample.kv_move for sample in samples if sample.kv_move),
         "workers": {worker: _summarize(served) for worker, served in by_worker.items()},
         "steps": [_summarize(by_step[step]) for step in whole_steps],
     }

@@ -66,7 +66,11 @@ class Attempt:
             )
             usage = self._move and await self._with_moved_kv(worker, ask, self._move)
             usage = usage or await self._exchange(worker, ask, worker.engine.write(ask))
-            if buffer and (unseen := buffer.unseen) and was_swallowed(ask.request, unseen, usage):
+            if (
+                buffer
+                and (unseen := buffer.unseen)
+                and was_swallowed(ask.request, unseen, usage, buffer.tool_names)
+            ):
                 usage = await self._ask_for_it_whole(worker, ask, buffer, usage)
             elif self.event_count:
                 output_tokens = (usage.completion_tokens or 0) // ask.request.choice_count
@@ -112,7 +116,10 @@ class Attempt:
         self._visit.note_repair("swallowed_reply")
         ask = msgspec.structs.replace(streamed, whole_reply=True)
         usage = await self._exchange(worker, ask, worker.engine.write(ask))
-        events = as_events(self.body)
+        conversation = self._order.conversation
+        events = as_events(
+            self.body, continues_text=bool(conversation and conversation.continue_final_message)
+        )
         if was_swallowed(ask.request, events, usage):
             raise lost_reply(usage)
         buffer.rewind()

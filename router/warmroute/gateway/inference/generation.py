@@ -33,8 +33,9 @@ class Generation:
         self._visit = visit
         self._order = order
         self._position = position
-        self._buffer = StreamBuffer(delivery, order, position) if delivery else None
         self._prompt = self._original = order.prompts[position]
+        tool_names = [tool["function"]["name"] for tool in self._prompt.worker_fields.get("tools", ())]
+        self._buffer = StreamBuffer(delivery, order, position, tool_names) if delivery else None
         self._attempts: list[Attempt] = []
         self._failures: dict[str, WorkerError] = {}
         self._sighting: Sighting | None = None
@@ -83,6 +84,8 @@ class Generation:
             order.request, self._original, self._visit.now_s(), order.tenant.name
         )
         max_tokens, _ = order.token_cap(self._prompt, self._generated_tokens)
+        if order.adapter:
+            await pool.fleet.lora.place(order.adapter, self._failures)
         try:
             return await pool.acquire(order.job(self._prompt, max_tokens, set(self._failures), only))
         except RequestError as error:
@@ -138,6 +141,15 @@ class Generation:
         for url, error in self._failures.items():
             note_served_elsewhere(self._order.pool.fleet.workers.get(url), error)
         self._usage = billed = self._billed(usage)
+        if (pool := self._order.pool).capture and self._order.reads_cache:
+            pool.capture.record(
+                pool.name,
+                pool.scheduler.targets,
+                lease,
+                output_tokens=billed.completion_tokens,
+                cached_tokens=billed.cached_tokens,
+                finish_reason=self._buffer.finish_reason if self._buffer else None,
+            )
         if self._sighting and billed.cached_tokens is not None:
             starts, conversation = (
                 partial(self._order.message_starts, self._original),

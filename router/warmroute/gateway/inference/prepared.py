@@ -21,7 +21,7 @@ class PreparedRequest(msgspec.Struct, kw_only=True):
     prompts: list[Prompt]
     tenant: Tenant
     pool: Pool
-    adapter: str | None
+    adapter: str | None  # as workers know it
     salt: str | None
     first_prefix: TokenPrefix | None = None
 
@@ -128,6 +128,7 @@ def prepare_for(
         request.input.truncate_prompt_tokens = pool.context_tokens - _least_reply_tokens(request)
     prompts = _render(pool, request, pool.context_tokens if must_fit else None)
     salt = tenant.salt(request.cache_salt)
+    adapter = adapter and pool.fleet.lora.loaded_name(adapter)
     return PreparedRequest(
         request=request, prompts=prompts, tenant=tenant, pool=pool, adapter=adapter, salt=salt
     )

@@ -1,6 +1,6 @@
 """The events of one prompt on their way to the delivery, over as many workers as it takes."""
 
-from collections.abc import Sized
+from collections.abc import Collection, Sized
 from typing import Protocol
 
 from warmroute.fleet.exchange import Events
@@ -20,8 +20,11 @@ class _Order(Protocol):
 class StreamBuffer:
     """It keeps back what the client need not see yet, since until it has, a failure costs it nothing."""
 
-    def __init__(self, delivery: Delivery, order: _Order, position: int) -> None:
+    def __init__(
+        self, delivery: Delivery, order: _Order, position: int, tool_names: Collection[str] = ()
+    ) -> None:
         request = order.request
+        self.tool_names = tool_names
         self._delivery = delivery
         self._first_index = position * request.choice_count
         self._has_one_choice = request.choice_count == 1
@@ -37,7 +40,9 @@ class StreamBuffer:
         if self._is_flowing and not ends_reply and not self._held:
             return self._pass_on(events)
         ready, last = (events[:-1], events[-1:]) if ends_reply else (events, [])
-        if self._holds_all or not (self._is_flowing or any(says_something(chunk) for _, chunk in ready)):
+        if self._holds_all or not (
+            self._is_flowing or any(says_something(chunk, self.tool_names) for _, chunk in ready)
+        ):
             self._held += events
         else:
             ready, self._held = self._held + ready, last

@@ -11,6 +11,7 @@ from warmroute.fleet.client.failures import FailureKind, WorkerError
 from warmroute.fleet.exchange import Events, Exchange
 from warmroute.fleet.fleet import Fleet
 from warmroute.fleet.worker import Worker
+from warmroute.gateway.models.capture import Capture
 from warmroute.gateway.models.quarantine import Quarantine
 from warmroute.gateway.models.stream_pace import StreamPace
 from warmroute.prompt.renderer import Renderer
@@ -24,8 +25,15 @@ _STALLS_TO_LOSE_A_REPLY = 20
 
 
 class Pool:
-    def __init__(self, settings: ModelSettings, renderer: Renderer, replication: Replication) -> None:
+    def __init__(
+        self,
+        settings: ModelSettings,
+        renderer: Renderer,
+        replication: Replication,
+        capture: Capture | None = None,
+    ) -> None:
         self.settings = settings
+        self.capture = capture
         self.name = settings.served_name
         self.renderer = renderer
         self.keys = KeyCache()
@@ -82,7 +90,7 @@ class Pool:
         """None stands for all workers."""
         if adapter is None:
             return among
-        holders = self.fleet.adapters.get(adapter, frozenset())
+        holders = self.fleet.lora.holders(adapter)
         return holders if among is None else holders & among
 
     def worker_of(self, lease: Lease) -> Worker:
