@@ -136,11 +136,14 @@ async def change_worker(action: WorkerAction, gateway: Gateway, visit: RequestCo
 
 
 async def reload(gateway: Gateway, visit: RequestContext) -> web.StreamResponse:
+    async def reload_all() -> None:
+        await gateway.reload()
+        await gateway.siblings.ask("reload", str(gateway.siblings.number))
+
     try:
-        await asyncio.shield(gateway.reload())  # a caller that hangs up must not leave it half done
+        await asyncio.shield(reload_all())  # a caller that hangs up must not leave it half done
     except SetupError as error:
         raise RequestError(f"The running configuration stays: {error}") from None
-    await gateway.siblings.ask("reload", str(gateway.siblings.number))
     return await send_json(gateway, visit, {"status": "reloaded"})
 
 
