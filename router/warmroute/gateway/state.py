@@ -17,6 +17,7 @@ from warmroute.gateway.http.context import RequestContext
 from warmroute.gateway.http.drain import Drain
 from warmroute.gateway.http.record import RecentRecords
 from warmroute.gateway.http.render_threads import RenderThreads
+from warmroute.gateway.models.capture import Capture
 from warmroute.gateway.models.catalog import Catalog, check_catalog
 from warmroute.gateway.models.pool import Pool
 from warmroute.gateway.process.ipc import ProcessGroup
@@ -45,6 +46,7 @@ _FIXED_SERVER_KEYS = (
     "tls_key",
     "redis",
     "database",
+    "capture",
     "processes",
     "log_format",
     "otlp_endpoint",
@@ -64,6 +66,7 @@ class Gateway:
         self.quotas = Quotas(settings)
         self.replication = Replication(settings.server, self.quotas)
         self.catalog = Catalog()
+        self.capture = Capture(settings.server.capture) if settings.server.capture else None
         self.intake = BodyReader(settings.server)
         self.lanes = RenderThreads()
         self.drain = Drain()
@@ -113,6 +116,8 @@ class Gateway:
         await asyncio.gather(*(pool.close() for pool in pools))
         await self.catalog.close()
         self.lanes.close()
+        if self.capture:
+            self.capture.close()
         if self.accounts:
             await self.accounts.close()
 
@@ -201,7 +206,7 @@ class Gateway:
             if pool := self.catalog.pools.get(model.served_name):
                 pool.reconfigure(model)
             else:
-                pool = Pool(model, renderers[model.served_name], self.replication)
+                pool = Pool(model, renderers[model.served_name], self.replication, self.capture)
                 self.metrics.add_model(pool.name)
                 await pool.start()
             pools[pool.name] = pool
