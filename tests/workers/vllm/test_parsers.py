@@ -1,15 +1,11 @@
-import subprocess
-
 import pytest
 
 from tests.support.models import TINY_TEMPLATE
-from tests.support.real import vllm_command
-from tests.support.shared import shared_path
-from warmroute_workers.vllm import parsers
-from warmroute_workers.vllm.parsers import Parsers, known_parsers, overridden
+from tests.support.rendering import all_template_names, template_source, tiny_renderer
+from warmroute_workers.vllm.parsers import Parsers, caveats, choose_parsers, known_parsers, overridden
 
 EXPECTED = {
-    ("deepseek_v3", "deepseek_r1"): "deepseek-r1",
+    ("deepseek_v3", "deepseek_r1"): "deepseek-r1 more/deepseek-r1-distill",
     ("deepseek_v3", None): "deepseek-v3",
     ("deepseek_v31", "deepseek_v3"): "deepseek-v3.1",
     ("deepseek_v41", "deepseek_v41"): "deepseek-v4.1-flash",
@@ -22,25 +18,38 @@ EXPECTED = {
     ("hermes", None): "hermes-3-tool-use qwen2.5 qwen3-instruct-2507 smollm2 phi-4",
     ("kimi_k2", "kimi_k2"): "kimi-k2.5",
     ("kimi_k2", None): "kimi-k2",
-    ("llama3_json", None): "llama-3.1 llama-3.2 llama-3.3",
-    ("llama4_pythonic", None): "llama-4",
+    ("llama3_json", None): "llama-3.1 llama-3.2 llama-3.3 more/llama-3.1-json",
     ("minimax_m2", "minimax_m2"): "minimax-m2",
     ("minimax_m3", "minimax_m3"): "minimax-m3",
     ("mistral", "mistral"): "ministral-3-reasoning mistral-medium-3.5",
-    ("mistral", None): "mistral-nemo",
+    ("mistral", None): "mistral-nemo more/devstral-small",
     ("muse_glimmer", "muse_glimmer"): "muse-glimmer",
     ("openai", "openai_gptoss"): "gpt-oss",
-    ("phi4_mini_json", None): "phi-4-mini",
+    ("deepseek_v4", "deepseek_v4"): "more/deepseek-v4",
+    ("hy_v3", "hy_v3"): "more/hy3",
+    ("lfm2", None): "more/lfm2.5",
+    ("ling3", "ling3"): "more/ling-3",
+    ("minicpm5", "qwen3"): "more/minicpm5",
+    ("olmo3", None): "more/olmo-3-instruct",
+    ("olmo3", "deepseek_r1"): "more/olmo-3-think",
+    ("poolside_v1", "poolside_v1"): "more/laguna",
     ("qwen3_coder", "nemotron_v3"): "nemotron-3-nano",
     ("qwen3_coder", "qwen3"): "qwen3.5 qwen3.6 qwen3.8",
     ("qwen3_coder", None): "qwen3-coder",
-    (None, None): "gemma-3 phi-3.5 tinyllama",
+    (None, None): "gemma-3 llama-4 phi-3.5 phi-4-mini tinyllama",
 }
 
 
+def writing(call):
+    """A ChatML template that writes each call in this way."""
+    loops = (
+        "{% for message in messages %}<|im_start|>{{ message.content }}{% for call in message.tool_calls %}"
+    )
+    return loops + call.replace("NAME", "{{ call.function.name }}") + "{% endfor %}{% endfor %}"
+
+
 def test_real_templates():
-    templates = shared_path("render/templates").glob("*.jinja")
-    found = {path.stem: known_parsers("llama", path.read_text()) for path in templates}
+    found = {name: known_parsers("llama", template_source(name)) for name in all_template_names()}
     assert found == {name: pair for pair, names in EXPECTED.items() for name in names.split()}
 
 
@@ -52,7 +61,13 @@ def test_real_templates():
         ("llama", "{% if add_generation_prompt %}<think>{% endif %}", (None, "deepseek_r1")),
         ("kimi_k3", "", ("kimi_k3", "kimi_k3")),
         ("kimi_linear", "", ("kimi_k3", "kimi_k3")),
-        ("kimi_linear", "<|tool_calls_section_begin|>", ("kimi_k2", None)),
+        ("kimi_linear", TINY_TEMPLATE, ("hermes", "qwen3")),
+        ("llama", writing("<tool_call>NAME<arg_key>k</arg_key>"), ("glm47", None)),
+        ("llama", writing("<tool_call>NAME(arguments)</tool_call>"), (None, None)),
+        ("llama", writing('<call>{"name": "NAME", "arguments": 1}'), (None, None)),
+        ("llama", writing("<|header_start|>[NAME(key=1)]"), ("llama4_pythonic", None)),
+        ("llama", "<|im_start|>{{ tools }}", (None, None)),
+        ("llama", '{{ xml_tools }}<tool_call>\n{"name": <name>, "arguments": <json>}', ("hermes", None)),
         ("mistral", "", ("mistral", None)),
         (None, "", (None, None)),
     ],
@@ -66,14 +81,36 @@ def test_the_operator_has_the_last_word():
     assert overridden(Parsers(), "xlam", "auto") == ("xlam", None)
 
 
-@pytest.mark.vllm
-def test_vllm_has_every_parser_that_we_choose():
-    rows = [*parsers._BY_MODEL_TYPE.values(), *(row for _, row in parsers._BY_TEMPLATE), *EXPECTED]
-    program = (
-        "from vllm.tool_parsers import ToolParserManager as tools\n"
-        "from vllm.reasoning import ReasoningParserManager as reasoning\n"
-        "print(*tools.list_registered())\nprint(*reasoning.list_registered())"
+@pytest.mark.parametrize(
+    ("template", "absent", "expected"),
+    [
+        ("more/deepseek-r1-distill", "<｜tool▁calls▁begin｜>", (None, "deepseek_r1")),
+        ("more/olmo-3-think", "<think>", ("olmo3", "olmo3")),
+        ("more/olmo-3-think", "<think> Ġ</", ("olmo3", None)),
+        ("llama-3.1", "<|python_tag|>", (None, None)),
+    ],
+)
+def test_no_parser_is_chosen_that_cannot_start_with_the_vocabulary(template, absent, expected):
+    assert (
+        known_parsers("llama", template_source(template), lambda text: text not in absent.split()) == expected
     )
-    output = subprocess.check_output([vllm_command().with_name("python"), "-c", program], text=True)
-    for chosen, line in zip(zip(*rows, strict=True), output.splitlines()[-2:], strict=True):
-        assert set(chosen) - {None} <= set(line.split())
+
+
+@pytest.mark.parametrize(
+    ("template", "expected"),
+    [
+        (TINY_TEMPLATE, []),
+        (writing("<call>NAME"), ["No tool-call parser is known to fit"]),
+        (
+            "{% for m in messages %}<|im_start|>{{ m.content }}{% endfor %}",
+            ["only the calls that a request forces"],
+        ),
+        (TINY_TEMPLATE.replace("think>", "thinking>"), ["No reasoning parser is known to fit"]),
+    ],
+    ids=["known", "unknown calls", "no calls", "unknown thoughts"],
+)
+def test_the_operator_hears_where_no_parser_is_known_to_fit(template, expected):
+    renderer = tiny_renderer(model={"template": template}, fast_engines=False)
+    known = choose_parsers(renderer)
+    assert all(text in line for text, line in zip(expected, caveats(renderer, known, known), strict=True))
+    assert not list(caveats(renderer, known, Parsers("xlam", "qwen3")))

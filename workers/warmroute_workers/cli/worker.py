@@ -21,7 +21,7 @@ from warmroute_workers.vllm import connectors, launch
 from warmroute_workers.vllm.connectors import Moves
 from warmroute_workers.vllm.flags import VllmFlags
 from warmroute_workers.vllm.install import find_vllm, provide_nixl
-from warmroute_workers.vllm.parsers import Parsers, known_parsers, overridden
+from warmroute_workers.vllm.parsers import Parsers, caveats, choose_parsers, overridden
 
 
 @click.command("worker")
@@ -88,10 +88,7 @@ def _run_vllm(
     # Whatever can fail quickly does so before vLLM's slow start.
     [port] = claim_ports(worker.host, [worker.port])
     worker = msgspec.structs.replace(worker, port=port)
-    template, known = _read_model(render)
-    parsers = overridden(known, engine.tool_call_parser, engine.reasoning_parser)
-    if not parsers.tools:
-        _say("No tool-call parser, so vLLM will refuse requests with tools. --tool-call-parser names one.")
+    template, parsers = _read_model(render, engine)
     patience_s = flags.patience_s
     vllm = find_vllm(engine.vllm, _say)
     moves = connectors.with_tier(moves, vllm.on_cpu)
@@ -116,9 +113,11 @@ def _run_vllm(
             connectors.remove_tiers(prepared.boot_id)
 
 
-def _read_model(render: RenderSettings) -> tuple[str | None, Parsers]:
-    """The text of the operator's template, if there is one, and the parsers that fit."""
+def _read_model(render: RenderSettings, engine: EngineSettings) -> tuple[str | None, Parsers]:
+    """The text of the operator's template, if there is one, and the parsers."""
     renderer = load_renderer(render)
-    checkpoint, chosen = renderer.checkpoint, renderer.server_template
-    own = "\n".join([*checkpoint.templates.values(), checkpoint.processor_template or ""]).strip()
-    return chosen, known_parsers(checkpoint.model_type, chosen or own)
+    known = choose_parsers(renderer)
+    parsers = overridden(known, engine.tool_call_parser, engine.reasoning_parser)
+    for caveat in caveats(renderer, known, parsers):
+        _say(caveat)
+    return renderer.server_template, parsers

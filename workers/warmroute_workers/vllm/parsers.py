@@ -1,10 +1,17 @@
 """Which of vLLM's output parsers fit a model.
 
 A model writes calls and reasoning as its template writes them in the history, so the template is a better
-guide than the architecture, which fine-tunes of one base share whatever their format.
+guide than the architecture, which fine-tunes of one base share whatever their format. We have the template
+write a call, and take the parser that reads that very text.
 """
 
+import re
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
+
+from warmroute.errors import RequestError, SetupError
+from warmroute.prompt.jinja.template import ChatTemplate
+from warmroute.prompt.renderer import Renderer
 
 
 class Parsers(NamedTuple):
@@ -25,44 +32,173 @@ _WITHOUT_TEMPLATE = {
     "kimi_linear": _BY_MODEL_TYPE["kimi_k3"],
     **dict.fromkeys(("mistral", "mistral3", "ministral3", "mixtral"), Parsers("mistral")),
 }
-# The first row whose marks are all in the template decides. A row without a reasoning parser leaves
-# that to the template's use of <think>.
-_BY_TEMPLATE: list[tuple[tuple[str, ...], Parsers]] = [
-    (("<|channel|>", "<|message|>"), _BY_MODEL_TYPE["gpt_oss"]),
-    (("atem:",), _BY_MODEL_TYPE["muse_glimmer"]),
-    (("DSML", " calls>"), _BY_MODEL_TYPE["deepseek_v41"]),
-    (("DSML", "function_calls>"), _BY_MODEL_TYPE["deepseek_v32"]),
-    (("DSML",), _BY_MODEL_TYPE["deepseek_v4"]),
-    (("<｜tool▁calls▁begin｜>", "```json"), Parsers("deepseek_v3")),
-    (("<｜tool▁calls▁begin｜>",), Parsers("deepseek_v31", "deepseek_v3")),
-    (("<|tool_calls_section_begin|>", "<think>"), Parsers("kimi_k2", "kimi_k2")),
-    (("<|tool_calls_section_begin|>",), Parsers("kimi_k2")),
-    (("<mm:think>",), Parsers("minimax_m3", "minimax_m3")),
-    (("<minimax:tool_call>",), Parsers("minimax_m2", "minimax_m2")),
-    (("<seed:tool_call>",), Parsers("seed_oss", "seed_oss")),
-    (("[gMASK]", "<arg_key>"), Parsers("glm47", "glm45")),
-    (("<|tool_call>",), Parsers("gemma4", "gemma4")),
-    (("[TOOL_CALLS]", "[THINK]"), Parsers("mistral", "mistral")),
-    (("[TOOL_CALLS]",), Parsers("mistral")),
-    (("<|python_start|>",), Parsers("llama4_pythonic")),
-    (("<|start_header_id|>", "ipython"), Parsers("llama3_json")),
-    (("<|start_of_role|>", "<tool_call>"), Parsers("granite4")),
-    (("<|start_of_role|>",), Parsers("granite")),
-    (("<|tool|>", "<|/tool|>"), Parsers("phi4_mini_json")),
-    (("<function=", "truncate_history_thinking"), Parsers("qwen3_coder", "nemotron_v3")),
-    (("<function=", "<tool_call>"), Parsers("qwen3_coder")),
-    (("<tool_call>", "arguments"), Parsers("hermes")),
-    (("<|im_start|>",), Parsers("hermes")),
+
+_NAME = "wrsample9"  # also the call's id: Kimi writes only that, and Mistral wants nine letters or digits
+_QUESTION = "WARMROUTE_QUESTION"
+_JSON_CALL = r'\{\s*"name":\s*"NAME",\s*"arguments":'
+_XML_CALL = r"<tool_call>\s*<function=NAME>\s*<parameter="
+_KEYED_CALL = r"<tool_call>NAME\s*<arg_key>"
+_KIMI_CALL = r"<\|tool_calls_section_begin\|>\s*<\|tool_call_begin\|>"
+_MISTRAL_CALL = rf"\[TOOL_CALLS\]\s*(NAME(\[CALL_ID\]\w+)?\[ARGS\]|\[{_JSON_CALL})"
+# A pattern of the written call, a text of the template that tells families of one format apart, and the
+# parsers. The first row that fits decides. Without a reasoning parser, the use of <think> decides on one.
+_BY_CALL: list[tuple[str, str, Parsers]] = [
+    (r"to=functions\.NAME", "<|channel|>", _BY_MODEL_TYPE["gpt_oss"]),
+    (r'<atem:invoke name="NAME">', "", _BY_MODEL_TYPE["muse_glimmer"]),
+    (r'<｜DSML｜ invoke name="NAME">', "", _BY_MODEL_TYPE["deepseek_v41"]),
+    (r"<｜DSML｜function_calls>", "", _BY_MODEL_TYPE["deepseek_v32"]),
+    (r"<｜DSML｜tool_calls>", "", _BY_MODEL_TYPE["deepseek_v4"]),
+    (r"<｜tool▁sep｜>NAME\n```json", "", Parsers("deepseek_v3")),
+    (r"<｜tool▁call▁begin｜>NAME<｜tool▁sep｜>", "", Parsers("deepseek_v31", "deepseek_v3")),
+    (_KIMI_CALL, "<think>", Parsers("kimi_k2", "kimi_k2")),
+    (_KIMI_CALL, "", Parsers("kimi_k2")),
+    (r'\]<\]minimax\[>\[<invoke name="NAME">', "", Parsers("minimax_m3", "minimax_m3")),
+    (r'<minimax:tool_call>\s*<invoke name="NAME">', "", Parsers("minimax_m2", "minimax_m2")),
+    (r"<seed:tool_call>\s*<function=NAME>", "", Parsers("seed_oss", "seed_oss")),
+    (r"<tool_call(:\w+)?>NAME<tool_sep", "", Parsers("hy_v3", "hy_v3")),
+    (_KEYED_CALL, "[gMASK]", Parsers("glm47", "glm45")),
+    (_KEYED_CALL, "<role>ASSISTANT", Parsers("ling3", "ling3")),
+    (_KEYED_CALL, "<assistant>", Parsers("poolside_v1", "poolside_v1")),
+    (_KEYED_CALL, "", Parsers("glm47")),
+    (r"<\|tool_call>call:NAME\{", "", Parsers("gemma4", "gemma4")),
+    (_MISTRAL_CALL, "[THINK]", Parsers("mistral", "mistral")),
+    (_MISTRAL_CALL, "", Parsers("mistral")),
+    (r"<\|tool_call_start\|>\[NAME\(", "", Parsers("lfm2")),
+    (r"<function_calls>\s*NAME\(", "", Parsers("olmo3")),
+    (r'<function name="NAME">\s*<param name=', "", Parsers("minicpm5")),
+    (_XML_CALL, "truncate_history_thinking", Parsers("qwen3_coder", "nemotron_v3")),
+    (_XML_CALL, "", Parsers("qwen3_coder")),
+    (rf"<tool_call>\s*{_JSON_CALL}", "<|start_of_role|>", Parsers("granite4")),
+    (rf"<tool_call>\s*{_JSON_CALL}", "", Parsers("hermes")),
+    (r'\{"name": "NAME", "parameters":', "<|start_header_id|>", Parsers("llama3_json")),
+    (r"\[NAME\(", "<|header_start|>", Parsers("llama4_pythonic")),
+    (r"\[NAME\(", "<|start_header_id|>", Parsers("pythonic")),
 ]
+# For a template that writes no calls: patterns of what it tells the model, or of its own field for calls.
+_BY_SOURCE: list[tuple[str, Parsers]] = [
+    (r"<\|tool_call\|> followed by a JSON list", Parsers("granite")),
+    (r'<tool_call>(\s|\\n)*\{+\\?"name\\?":.{1,40}"arguments', Parsers("hermes")),
+    (r"<function_calls>", Parsers("olmo3")),
+]
+# vLLM takes a forced tool_choice only if it has a parser, whose format its grammar then makes the model
+# write. This one passes all other text on.
+_FOR_FORCED_CALLS = "hermes"
+_MENTIONS_CALLS = re.compile(r"tools|tool_call|function", re.IGNORECASE)
+
+_THINK = ("<think>", "</think>")
+_DEEPSEEK_CALLS = ("<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>")
+# These parsers stop vLLM as it starts, or at each request, unless their marks are tokens.
+_TOOL_TOKENS: dict[str, tuple[str, ...]] = {
+    "deepseek_v3": _DEEPSEEK_CALLS,
+    "deepseek_v31": _DEEPSEEK_CALLS,
+    "lfm2": ("<|tool_call_start|>", "<|tool_call_end|>"),
+    "llama3_json": ("<|python_tag|>",),
+    "mistral": ("[TOOL_CALLS]",),
+}
+_REASONING_TOKENS = {
+    "deepseek_r1": _THINK,
+    "deepseek_v3": _THINK,
+    "minimax_m3": ("<mm:think>", "</mm:think>"),
+    "olmo3": ("Ġ</", "</", "think", ">"),
+    "poolside_v1": (*_THINK, "<assistant>"),
+}
 
 
-def known_parsers(model_type: str | None, template: str) -> Parsers:
+def known_parsers(
+    model_type: str | None, template: str, is_token: Callable[[str], bool] = lambda _: True
+) -> Parsers:
     if model_type in _BY_MODEL_TYPE:
         return _BY_MODEL_TYPE[model_type]
     if not template:
         return _WITHOUT_TEMPLATE.get(model_type or "", Parsers())
-    found = next((row for marks, row in _BY_TEMPLATE if all(mark in template for mark in marks)), Parsers())
-    return Parsers(found.tools, found.reasoning or _think_parser(template))
+    tools, reasoning = _by_template(template)
+    reasoning = reasoning or _think_parser(template)
+    # olmo3 finds the marks of deepseek_r1 in text.
+    choices = [reasoning, "olmo3"] if reasoning == "deepseek_r1" else [reasoning]
+
+    def starts(parser: str | None, tokens: Mapping[str, tuple[str, ...]]) -> bool:
+        return all(map(is_token, tokens.get(parser or "", ())))
+
+    return Parsers(
+        tools if starts(tools, _TOOL_TOKENS) else None,
+        next((choice for choice in choices if starts(choice, _REASONING_TOKENS)), None),
+    )
+
+
+def choose_parsers(renderer: Renderer) -> Parsers:
+    checkpoint = renderer.checkpoint
+    return known_parsers(
+        checkpoint.model_type,
+        _template_for_tools(renderer),
+        lambda text: checkpoint.vocabulary.token_id(text) is not None,
+    )
+
+
+def caveats(renderer: Renderer, known: Parsers, chosen: Parsers) -> Iterator[str]:
+    """What the operator should know of the parsers that vLLM is about to get."""
+    template = _template_for_tools(renderer)
+    if not chosen.tools:
+        cause = "No tool-call parser" if known.tools else "No tool-call parser is known to fit this model"
+        yield f"{cause}, so vLLM will refuse requests with tools. --tool-call-parser names one."
+    elif chosen.tools == known.tools and _knows_no_calls(template):
+        yield (
+            "The model's template has no format for tool calls, so no parser is known to fit it. "
+            f"{chosen.tools} serves only the calls that a request forces with tool_choice."
+        )
+    if not (known.reasoning or chosen.reasoning) and re.search(r"[<\[]/[\w:]*think", template, re.IGNORECASE):
+        yield (
+            "No reasoning parser is known to fit, so any thinking stays in the reply's text. "
+            "--reasoning-parser names one."
+        )
+
+
+def _template_for_tools(renderer: Renderer) -> str:
+    named, processor = renderer.checkpoint.templates, renderer.checkpoint.processor_template
+    return renderer.server_template or named.get("tool_use") or named.get("default") or processor or ""
+
+
+def _knows_no_calls(template: str) -> bool:
+    """Whether this is plain ChatML, whose model has no format of calls that a parser could miss."""
+    return "<|im_start|>" in template and not _MENTIONS_CALLS.search(template)
+
+
+def _by_template(template: str) -> Parsers:
+    calls = [text for text in _written_calls(template) if _NAME in text]
+    for pattern, mark, parsers in _BY_CALL:
+        if mark in template and any(re.search(pattern.replace("NAME", _NAME), call) for call in calls):
+            return parsers
+    if calls:
+        return Parsers()
+    if _knows_no_calls(template):
+        return Parsers(_FOR_FORCED_CALLS)
+    return next((parsers for pattern, parsers in _BY_SOURCE if re.search(pattern, template)), Parsers())
+
+
+def _written_calls(source: str) -> Iterator[str]:
+    """What follows the user's turn when the assistant calls a tool, in each shape that the template takes."""
+    try:
+        template = ChatTemplate(source, None, {"bos_token": "", "eos_token": ""}, fast=False)
+    except SetupError:
+        return
+    schema = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
+    tool = {"name": _NAME, "description": "A sample.", "parameters": schema | {"required": ["key"]}}
+    for content in ("", None):
+        for arguments in ({"key": "value"}, '{"key": "value"}'):
+            call = {
+                "id": _NAME,
+                "type": "function",
+                "function": {"name": _NAME, "arguments": arguments},
+            }
+            messages = [
+                {"role": "user", "content": _QUESTION},
+                {"role": "assistant", "content": content, "tool_calls": [call]},
+            ]
+            variables = {"messages": messages, "tools": [{"type": "function", "function": tool}]}
+            try:
+                text = template.reference_text(variables | {"add_generation_prompt": False})
+            except RequestError:
+                continue
+            yield text.rpartition(_QUESTION)[2]
 
 
 def _think_parser(template: str) -> str | None:
