@@ -198,6 +198,58 @@ async def test_vllm_does_not_start_if_the_add_on_cannot_read_the_model(tmp_path,
     assert "absent" in message["message"]
 
 
+async def test_packed_ids_are_taken_off_the_body_wherever_it_is_cut():
+    ids, fields = bytes(range(12)), b'{"a": 1}'
+    for cut in range(len(ids + fields) + 1):
+        pieces = [(ids + fields)[:cut], (ids + fields)[cut:]]
+        messages = iter({"type": "http.request", "body": piece} for piece in pieces)
+        headers = [(b"content-length", b"20")]
+        scope, receive = addon._without_ids(
+            {"headers": headers}, lambda m=messages: asyncio.sleep(0, next(m)), 3
+        )
+        assert b"".join([(await receive())["body"] for _ in pieces]) == fields
+        assert (addon._packed_ids.get(), scope["headers"]) == (ids, [])
+
+
+@pytest.mark.parametrize(
+    ("version", "function", "expected"),
+    [("0.35.1", True, True), ("0.36.0", True, False), ("0.35.0", False, False)],
+)
+def test_a_vllm_that_we_have_not_read_is_left_alone(monkeypatch, version, function, expected):
+    renderer = Namespace(**({"_reused_prompt_token_ids": print} if function else {}))
+    modules = {
+        "vllm": Namespace(__version__=version),
+        "numpy": Namespace(),
+        "vllm.renderers.online_renderer": renderer,
+    }
+    monkeypatch.setattr(addon, "importlib", Namespace(import_module=modules.get))
+    assert addon._accept_packed_ids() == expected
+    assert (getattr(renderer, "_reused_prompt_token_ids", print) is not print) == expected
+
+
+def test_the_weights_id_follows_the_weights_and_not_their_place(tmp_path):
+    def weights_id(name, weights, dtype="bfloat16"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "model.safetensors").write_bytes(weights)
+        config = Namespace(
+            model_config=Namespace(dtype=dtype, quantization=None), cache_config=Namespace(cache_dtype="auto")
+        )
+        return addon._weights_id(
+            Namespace(vllm_config=config, args=Namespace(model=str(tmp_path / name), hf_overrides={}))
+        )
+
+    base = bytes(2_000_000)
+    tuned = base[:1_500_000] + b"\1" * 20_000 + base[1_520_000:]
+    first, copy, *others = [
+        weights_id("a", base),
+        weights_id("b", base),
+        weights_id("c", tuned),
+        weights_id("d", base, "float16"),
+    ]
+    assert first == copy
+    assert len({None, first, *others}) == 4
+
+
 def executable(path, text=""):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(f"#!/bin/sh\n{text}\n")

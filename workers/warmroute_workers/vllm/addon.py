@@ -1,16 +1,21 @@
 """The add-on inside vLLM's HTTP server: it reports the worker's render_version and refuses any other.
 
-vLLM loads it with `--middleware`. It imports only the standard library, so that a copy of this file works
+vLLM loads it with `--middleware`. It needs nothing of ours, so that a copy of this file works
 in any environment of vLLM; the version is computed by the router's code, in a process of its own.
 """
 
 import asyncio
+import contextvars
+import hashlib
+import importlib
 import json
 import os
 import sys
 import uuid
 from argparse import Namespace
+from array import array
 from collections.abc import Awaitable, Callable
+from pathlib import Path
 from typing import Any
 
 INFO_PATH = "/warmroute/info"
@@ -21,6 +26,17 @@ VERSION_COMMAND_VARIABLE = "WARMROUTE_ADDON_COMMAND"
 BOOT_ID_VARIABLE = "WARMROUTE_ADDON_BOOT_ID"
 VERSION_COMMAND = [sys.executable, "-m", "warmroute_workers.vllm.version"]
 
+# With this header's value N, a chat request has N ids ahead of its JSON, as little-endian 32-bit numbers.
+# That spares vLLM's event loop parsing and checking them one by one. The JSON has PACKED in their place, so a
+# vLLM in which none of this takes effect finds no valid JSON, or no valid ids, and refuses the request.
+PACKED_IDS_HEADER, PACKED = "x-warmroute-packed-ids", "packed"
+_ID_BYTES = 4
+# Packed ids replace a private function, so they are offered only in versions whose source we have read.
+_VERSIONS_READ = ("0.32.", "0.35.")
+_packed_ids: contextvars.ContextVar[bytearray] = contextvars.ContextVar("packed_ids")
+_WEIGHT_FILES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
+# Even a fine-tune that changes a tenth of the weights is all but sure to change a sample.
+_SAMPLES_PER_FILE, _SAMPLE_BYTES = 256, 1024
 _ROLES = {"kv_both": "both", "kv_producer": "prefill", "kv_consumer": "decode"}
 
 _Message = dict[str, Any]
@@ -75,6 +91,8 @@ class Addon:
                 if name == VERSION_HEADER.encode() and value != ours.encode():
                     await self._answer(send, 409, conflict(ours, value.decode("latin-1")))
                     return
+                if name == PACKED_IDS_HEADER.encode() and self._info["packed_ids"] and value.isdigit():
+                    scope, receive = _without_ids(scope, receive, int(value[:20]))
         await self._app(scope, receive, send)
 
     async def _answer(self, send: _Send, status: int, body: dict[str, Any]) -> None:
@@ -100,7 +118,8 @@ async def _describe_vllm(state: Any) -> dict[str, Any]:
     tool_parser = arguments.tool_call_parser if arguments.enable_auto_tool_choice else None
     reasoning_parser = arguments.reasoning_parser or arguments.structured_outputs_config.reasoning_parser
     version = output.decode().split()[-1]
-    return describe(version, "vllm", tool_parser, reasoning_parser or None, **_abilities(state))
+    abilities = _abilities(state) | {"packed_ids": _accept_packed_ids(), "weights_id": _weights_id(state)}
+    return describe(version, "vllm", tool_parser, reasoning_parser or None, **abilities)
 
 
 def _abilities(state: Any) -> dict[str, Any]:
@@ -134,6 +153,75 @@ def _connector_abilities(connector: dict[str, Any]) -> dict[str, Any]:
                 port = tier.get("port") or os.environ.get("VLLM_P2P_SIDE_CHANNEL_PORT", 5710)
                 abilities["peer_pull"] = {"host": host, "port": int(port)}
     return abilities
+
+
+def _weights_id(state: Any) -> str | None:
+    """Differs between workers whose KV does, where vLLM's own handshake sees only equal names and shapes."""
+    try:
+        model, cache = state.vllm_config.model_config, state.vllm_config.cache_config
+        settings = [model.dtype, model.quantization, cache.cache_dtype, state.args.hf_overrides]
+        digest = hashlib.sha256(json.dumps(settings, default=str, sort_keys=True).encode())
+        place = Path(state.args.model)
+        if not place.exists():
+            hub = importlib.import_module("huggingface_hub")
+            place = Path(
+                hub.try_to_load_from_cache(model.model, "config.json", revision=model.revision)
+            ).parent
+        files = [place] if place.is_file() else sorted(place.iterdir())
+        weights = [file for file in files if file.suffix in _WEIGHT_FILES]
+        for file in weights:
+            size = file.stat().st_size
+            with file.open("rb", buffering=0) as opened:
+                for sample in range(_SAMPLES_PER_FILE):
+                    opened.seek(size * sample // _SAMPLES_PER_FILE)
+                    digest.update(opened.read(_SAMPLE_BYTES))
+        if (place / "config.json").exists():  # it says how positions are encoded
+            digest.update((place / "config.json").read_bytes())
+        if not weights:  # vLLM keeps them elsewhere, and this is the name of their commit
+            digest.update(os.fsencode(place.name))
+    except (AttributeError, ImportError, OSError, TypeError, ValueError):
+        return None
+    return digest.hexdigest()[:16]
+
+
+def _accept_packed_ids() -> bool:
+    """Has vLLM take the request's packed ids in place of PACKED. Returns whether it could."""
+    try:
+        version, numpy = importlib.import_module("vllm").__version__, importlib.import_module("numpy")
+        renderer: Any = importlib.import_module("vllm.renderers.online_renderer")
+        checked_ids = renderer._reused_prompt_token_ids
+    except (ImportError, AttributeError):
+        return False
+    if not version.startswith(_VERSIONS_READ) or sys.byteorder != "little":
+        return False
+
+    def reused_ids(request: Any, *arguments: Any, **named: Any) -> Any:
+        transfer, packed = getattr(request, "kv_transfer_params", None), _packed_ids.get(None)
+        if not (packed and isinstance(transfer, dict) and transfer.get("prompt_token_ids") == PACKED):
+            return checked_ids(request, *arguments, **named)
+        # vLLM still decides whether ids apply and are in its vocabulary. There the largest stands for all.
+        transfer["prompt_token_ids"] = [int(numpy.frombuffer(packed, "<u4").max())]
+        return checked_ids(request, *arguments, **named) and array("I", packed).tolist()
+
+    renderer._reused_prompt_token_ids = reused_ids
+    return True
+
+
+def _without_ids(scope: _Message, receive: _Receive, count: int) -> tuple[_Message, _Receive]:
+    """The request as vLLM is to see it. Ids are read only as it reads, so after it has checked the key."""
+    size, packed = count * _ID_BYTES, bytearray()
+    _packed_ids.set(packed)
+
+    async def receive_rest() -> _Message:
+        message = await receive()
+        if message["type"] != "http.request" or len(packed) == size:
+            return message
+        body, missing = message.get("body", b""), size - len(packed)
+        packed.extend(body[:missing])
+        return message | {"body": body[missing:]}
+
+    headers = [header for header in scope["headers"] if header[0] != b"content-length"]
+    return scope | {"headers": headers}, receive_rest
 
 
 def _render_flags(arguments: Namespace) -> list[str]:
