@@ -1,6 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
+from warmroute.api.openai.responses_history import Turn
 from warmroute.cluster.response_store import LocalResponseStore, RecordShelf
 
 
@@ -38,3 +39,53 @@ def test_the_shelf_stays_within_its_room_and_keeps_the_newest(additions):
     for key in "abcdefgh":
         shelf.discard(key)
     assert shelf.used_bytes == 0
+
+
+def chain_of(count, size=1000, stem="resp"):
+    return [Turn(f"{stem}_{number}", b"[%b]" % bytes(size)) for number in range(count)]
+
+
+def test_the_tenant_that_holds_most_gives_way():
+    shelf = RecordShelf(100_000, 60)
+    shelf.add("red:hello", b"record", 0)
+    for number in range(50):
+        shelf.add(f"blue:{number}", bytes(7000), 1)
+    assert shelf.add("green:big", bytes(99_500), 2)[-1] == "green:big"
+    assert shelf.find("red:hello", 2)
+
+
+async def test_a_chain_with_forks_takes_linear_room_and_outlives_its_start():
+    shelf, turns = RecordShelf(10**9, 60), chain_of(200)
+    store = LocalResponseStore(shelf)
+    for count, turn in enumerate(turns):
+        await store.put("red", turn.response_id, b"record", turns[: count + 1])
+        await store.put(
+            "red", f"fork_{count}", b"record", [*turns[:count], Turn(f"fork_{count}", turn.items)]
+        )
+    assert shelf.used_bytes < 400 * 2000
+    for count in range(199):
+        assert await store.delete("red", f"resp_{count}")
+    assert await store.get_with_turns("red", "resp_199") == (b"record", turns)
+    assert await store.get_with_turns("red", "resp_0") is None
+    shelf.expire(float("inf"))
+    assert shelf.used_bytes == 0
+
+
+@given(st.lists(st.tuples(st.sampled_from("ab"), st.integers(0, 30), st.integers(0, 3000), st.booleans())))
+def test_each_record_on_a_full_shelf_has_its_whole_conversation(steps):
+    shelf, made = RecordShelf(12_000, 60), {"a": [[]], "b": [[]]}
+    for number, (tenant, parent, size, deletes) in enumerate(steps):
+        earlier = made[tenant][parent % len(made[tenant])]
+        made[tenant].append([*earlier, Turn(str(number), bytes(size))])
+        shelf.add(f"{tenant}:{number}", b"", 0, made[tenant][-1])
+        if deletes and earlier:
+            shelf.discard(f"{tenant}:{earlier[-1].response_id}")
+        held = [
+            (turns, entry)
+            for name in made
+            for turns in made[name][1:]
+            if (entry := shelf.find(f"{name}:{turns[-1].response_id}", 0))
+        ]
+        assert all(entry.last_turn.conversation() == turns for turns, entry in held)
+        needed = {turn for turns, _ in held for turn in turns}
+        assert shelf.used_bytes == sum(len(turn.items) + 300 for turn in needed) + 300 * len(held) <= 12_000

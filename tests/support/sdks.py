@@ -1,20 +1,32 @@
 """The official SDKs before a router, checking all that they receive, and an agent written with each API."""
 
 import json
+import re
 from typing import NamedTuple
 
 import anthropic
 import httpx2
 import openai
-from anthropic.types import Message
+from anthropic.types import Message, MessageTokensCount
 from openai.lib.streaming.chat import ChatCompletionStreamState
+from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
-from openai.types.responses import Response
+from openai.types.responses import CompactedResponse, InputTokenCountResponse, Response, ResponseItemList
 
 from tests.support.cluster import Answer
-from tests.support.strict import check_message_events, check_response_events
+from tests.support.strict import check_message_events, check_required_fields, check_response_events
 
-_WHOLE_TYPES = {"/v1/messages": Message, "/v1/responses": Response, "/v1/chat/completions": ChatCompletion}
+_WHOLE_TYPES = {
+    "POST /v1/messages": Message,
+    "POST /v1/messages/count_tokens": MessageTokensCount,
+    "POST /v1/chat/completions": ChatCompletion,
+    "POST /v1/completions": Completion,
+    "POST /v1/responses": Response,
+    "POST /v1/responses/compact": CompactedResponse,
+    "POST /v1/responses/input_tokens": InputTokenCountResponse,
+    "GET /v1/responses/ID": Response,
+    "GET /v1/responses/ID/input_items": ResponseItemList,
+}
 
 SYSTEM = "Be brief."
 CITY = {
@@ -42,10 +54,13 @@ def _client(sdk, url, options):
 def _check(response):
     """The SDKs themselves accept almost anything, and fail later or never."""
     path = response.url.path
-    if response.status_code != 200 or path not in _WHOLE_TYPES:
+    whole_type = _WHOLE_TYPES.get(f"{response.request.method} {re.sub('resp_[0-9a-f]+', 'ID', path)}")
+    if response.status_code != 200 or whole_type is None:
         return
     if "event-stream" not in response.headers["content-type"]:
-        _WHOLE_TYPES[path].model_validate_json(response.read(), strict=True)
+        whole_type.model_validate_json(response.read(), strict=True)
+        if whole_type is Response:
+            check_required_fields(response.json())
         return
     events = Answer(200, None, response.read()).events()
     if path == "/v1/responses":
@@ -54,6 +69,12 @@ def _check(response):
         return
     elif path == "/v1/messages":
         check_message_events(events)
+    elif path == "/v1/completions":  # the SDK has no type for a chunk, whose finish reason is null
+        for event in events:
+            choices = [
+                choice | {"finish_reason": choice["finish_reason"] or "stop"} for choice in event["choices"]
+            ]
+            Completion.model_validate_json(json.dumps(event | {"choices": choices}), strict=True)
     else:
         for event in events:
             ChatCompletionChunk.model_validate_json(json.dumps(event), strict=True)

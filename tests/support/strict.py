@@ -26,6 +26,17 @@ _ITEM = r"""
     ) output_item.done,
 """
 _RESPONSE_ORDER = re.compile(rf"created, ({_ITEM})* (completed, | incomplete, | .* failed,)", re.VERBOSE)
+_NULLABLE_FIELDS = {
+    *("completed_at", "incomplete_details", "previous_response_id", "instructions", "error", "usage"),
+    *("max_output_tokens", "max_tool_calls", "metadata", "safety_identifier", "prompt_cache_key"),
+}
+_TYPED_FIELDS = {
+    **dict.fromkeys(("temperature", "top_p", "presence_penalty", "frequency_penalty"), int | float),
+    **dict.fromkeys(("background", "store", "parallel_tool_calls"), bool),
+    "top_logprobs": int,
+    "service_tier": str,
+    "truncation": str,
+}
 
 
 def check_message_events(events):
@@ -48,6 +59,8 @@ def check_response_events(events):
     added, done, deltas = [], [], defaultdict(str)
     for name, event in zip(names, events, strict=True):
         _RESPONSE_EVENT.validate_json(json.dumps(event), strict=True)
+        if "response" in event:
+            check_required_fields(event["response"])
         if name == "output_item.added":
             added.append(event["item"]["id"])
         elif name == "output_item.done":
@@ -61,8 +74,20 @@ def check_response_events(events):
     return events[-1]["response"]
 
 
+def check_required_fields(response):
+    """Open Responses requires what OpenAI's types leave optional."""
+    assert response.keys() >= _NULLABLE_FIELDS
+    for name, kind in _TYPED_FIELDS.items():
+        assert isinstance(response[name], kind), name
+    assert (response["completed_at"] is not None) == (response["status"] == "completed")
+    assert response["reasoning"].keys() >= {"effort", "summary"}
+    assert response["text"]["format"]["type"]
+    for tool in response["tools"]:
+        assert tool["type"] != "function" or tool.keys() >= {"description", "parameters", "strict"}
+
+
 def _text_of(item):
-    if item["type"] == "tool_search_call":
+    if item["type"] not in ("message", "reasoning", "function_call", "custom_tool_call"):
         return ""  # it has no deltas
     parts = item.get("content") or item.get("summary")
     return parts[0]["text"] if parts else item.get("arguments", item.get("input"))

@@ -47,6 +47,20 @@ _FAILED_RESPONSE_CODES = {
     Fault.BUDGET_SPENT: "insufficient_quota",
 }
 
+# Clients answer it with a new connection and their whole history, which also suits a router that is stopping.
+CONNECTION_LIMIT_EVENT = msgspec.json.encode(
+    {
+        "type": "error",
+        "status": 400,
+        "error": {
+            "type": _BAD_REQUEST,
+            "code": "websocket_connection_limit_reached",
+            "message": "This connection has reached its end. Open a new one to continue.",
+            "param": None,
+        },
+    }
+)
+
 
 def openai_error(error: RequestError, request_id: str) -> ErrorReply:
     return _reply(_WORDING[error.fault].status, error, openai_error_body(error), request_id)
@@ -57,6 +71,18 @@ def responses_error(error: RequestError, request_id: str) -> ErrorReply:
     if error.fault is Fault.RATE_LIMITED:
         reply.status = 503  # Codex does not retry a 429
     return reply
+
+
+def socket_error_event(error: RequestError) -> bytes:
+    """An HTTP error of Responses, as a WebSocket's event. There its `code` must be a string."""
+    reply, details = responses_error(error, ""), openai_error_body(error)["error"]
+    details["code"] = details["code"] or "invalid_request"
+    if error.fault is Fault.NOT_FOUND and error.param == "previous_response_id":
+        reply.status, details["code"] = 400, "previous_response_not_found"
+    wait = (
+        {"headers": {"retry-after": reply.headers["Retry-After"]}} if "Retry-After" in reply.headers else {}
+    )
+    return msgspec.json.encode({"type": "error", "status": reply.status, "error": details, **wait})
 
 
 def anthropic_error(error: RequestError, request_id: str) -> ErrorReply:

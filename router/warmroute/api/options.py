@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from warmroute.api.shapes import MAX_INTEGER, Name, Natural, TokenId, field_names, invalid, read
+from warmroute.pacing import pace
 from warmroute.request import JsonObject
 
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
@@ -35,7 +36,7 @@ class Sampling(Struct, kw_only=True):
     """vLLM's sampling fields. They are checked here and passed on as the client wrote them."""
 
     temperature: Annotated[float, Meta(ge=0)] | None = None
-    top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
+    top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
     top_k: Annotated[int, Meta(ge=-1, le=MAX_INTEGER)] | None = None
     min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
     presence_penalty: _Penalty | None = None
@@ -69,7 +70,8 @@ def forward_all(
         raise invalid("prompt_embeds", "Not supported: the router needs the prompt's tokens.")
     if not all(name in used or name in known or name in _SAMPLING or name in _ROUTER_ONLY for name in body):
         repairs.append("unknown_field")
-    return _screened({name: value for name, value in body.items() if name not in used}, known, repairs)
+    options = _screened({name: value for name, value in body.items() if name not in used}, known, repairs)
+    return _with_greedy_top_p(options, body.get("n"))
 
 
 def forward_sampling(body: JsonObject, known: frozenset[str], repairs: list[str]) -> JsonObject:
@@ -77,7 +79,16 @@ def forward_sampling(body: JsonObject, known: frozenset[str], repairs: list[str]
     read(body, Sampling)
     if not all(name in known or name in _SAMPLING for name in body):
         repairs.append("unknown_field")
-    return _screened({name: value for name, value in body.items() if name in _SAMPLING}, known, repairs)
+    options = _screened({name: value for name, value in body.items() if name in _SAMPLING}, known, repairs)
+    return _with_greedy_top_p(options, 1)
+
+
+def _with_greedy_top_p(options: JsonObject, choice_count: int | None) -> JsonObject:
+    """A `top_p` of 0 asks for the likeliest token. vLLM refuses it, and a temperature of 0 with `n` too."""
+    if options.get("top_p") == 0:
+        del options["top_p"]
+        options.update({"temperature": 0} if choice_count in (None, 1) else {"top_k": 1})
+    return options
 
 
 def _screened(options: JsonObject, known: frozenset[str], repairs: list[str]) -> JsonObject:
@@ -98,13 +109,20 @@ def _screened(options: JsonObject, known: frozenset[str], repairs: list[str]) ->
 
 
 def _without_router_fields(value: Any, repairs: list[str]) -> Any:
-    """vLLM reads these from `vllm_xargs` too, and a later version may read them from elsewhere."""
+    """vLLM reads these from `vllm_xargs` too, and a later version may read them from elsewhere.
+
+    Only the objects that change are copied, since an unknown field may be most of the body.
+    """
     if not isinstance(value, dict):
         return value
-    if not _ROUTER_ONLY.isdisjoint(value):
-        repairs.append("skipped_router_field")
-    return {
-        name: _without_router_fields(item, repairs)
+    pace()
+    changed = {
+        name: kept
         for name, item in value.items()
-        if name not in _ROUTER_ONLY
+        if type(item) is dict and (kept := _without_router_fields(item, repairs)) is not item
     }
+    if any(name in value for name in _ROUTER_ONLY):
+        repairs.append("skipped_router_field")
+    elif not changed:
+        return value
+    return {name: changed.get(name, item) for name, item in value.items() if name not in _ROUTER_ONLY}

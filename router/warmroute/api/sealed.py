@@ -1,6 +1,7 @@
 """State that travels with the client, so that any replica can restore it. Encoded, not encrypted."""
 
 import base64
+import contextlib
 import re
 import secrets
 import zlib
@@ -13,8 +14,20 @@ _PORTABLE_ID = re.compile(r"[A-Za-z0-9_-]+")
 
 def seal_reasoning(text: str) -> str:
     """For a thinking block's `signature` or a reasoning item's `encrypted_content`."""
-    data = text.encode()
-    return _REASONING_PREFIX + base64.b64encode(_checksum(data) + data).decode()
+    return seal(_REASONING_PREFIX, text.encode())
+
+
+def seal(prefix: str, data: bytes) -> str:
+    return prefix + base64.b64encode(_checksum(data) + data).decode()
+
+
+def open_seal(prefix: str, sealed: str) -> bytes | None:
+    """None if it is damaged, or of another kind."""
+    try:
+        data = base64.b64decode(sealed[len(prefix) :]) if sealed.startswith(prefix) else b""
+    except ValueError:
+        return None
+    return data[4:] if data[:4] == _checksum(data[4:]) else None
 
 
 def restore_reasoning(sealed: str | None, visible: str, repairs: list[str]) -> str:
@@ -25,12 +38,9 @@ def restore_reasoning(sealed: str | None, visible: str, repairs: list[str]) -> s
         if not visible:
             repairs.append("skipped_foreign_reasoning")
         return visible
-    try:
-        data = base64.b64decode(sealed[len(_REASONING_PREFIX) :])
-        if data[:4] == _checksum(data[4:]):
-            return data[4:].decode() or visible
-    except ValueError:
-        pass
+    if (data := open_seal(_REASONING_PREFIX, sealed)) is not None:
+        with contextlib.suppress(UnicodeDecodeError):
+            return data.decode() or visible
     repairs.append("broken_signature")
     return visible
 

@@ -1,6 +1,7 @@
 """Tool lists and tool choices, in the shape of OpenAI chat."""
 
 from collections.abc import Collection
+from typing import Any, NamedTuple
 
 from warmroute.api.shapes import invalid
 from warmroute.request import JsonObject
@@ -8,6 +9,24 @@ from warmroute.request import JsonObject
 ToolChoice = str | JsonObject | None
 
 _NOT_HOSTED = "only its maker's own servers can run or define it"
+_MODES = {"auto": "auto", "none": "none", "required": "required", "any": "required"}
+
+
+class Definition(NamedTuple):
+    """A tool that an API names by its type alone, as a function."""
+
+    name: str
+    description: str
+    fields: JsonObject
+    required: tuple[str, ...]
+
+    @property
+    def schema(self) -> JsonObject:
+        return {"type": "object", "properties": self.fields, "required": list(self.required)}
+
+
+def field(kind: str, description: str, **keywords: object) -> JsonObject:
+    return {"type": kind, **keywords, "description": description}
 
 
 def function_tool(
@@ -25,6 +44,44 @@ def function_tool(
 
 def named_choice(name: str) -> JsonObject:
     return {"type": "function", "function": {"name": name}}
+
+
+def flat_choice(given: Any) -> Any:
+    """Any API's spelling of a `tool_choice`, as Responses spells it. What is none of them stays as it is."""
+    if isinstance(given, str):
+        return _MODES.get(given, given)
+    if not isinstance(given, dict) or not isinstance(kind := given.get("type", "function"), str):
+        return given
+    if kind in _MODES:
+        return _MODES[kind]
+    if isinstance(nested := given.get("allowed_tools"), dict):
+        kind, given = "allowed_tools", nested
+    if kind != "allowed_tools":
+        return flat_reference(given)
+    tools = given.get("tools")
+    listed = list(map(flat_reference, tools)) if isinstance(tools, list) else tools
+    return {"type": kind, "mode": given.get("mode") or "auto", "tools": listed}
+
+
+def flat_reference(given: Any) -> Any:
+    """A reference to one tool, with its name beside its type."""
+    if not isinstance(given, dict):
+        return given
+    kind = "function" if given.get("type") in (None, "tool") else given["type"]
+    nested = given.get("function") or given.get("custom")
+    return {"type": kind, "name": nested.get("name")} if isinstance(nested, dict) else {**given, "type": kind}
+
+
+def settle_allowed(
+    mode: str, names: Collection[str], usable: Collection[str]
+) -> tuple[ToolChoice, list[str] | None]:
+    """The choice, and the names that the reply may call."""
+    allowed = sorted(name for name in set(names) if name in usable)
+    if allowed:
+        return mode, None if mode == "none" else allowed
+    if mode == "required":
+        raise invalid("tool_choice", "A tool call is required, but it allows none of the usable `tools`.")
+    return "none" if usable else None, None
 
 
 def skip_hosted(hosted: Collection[str], usable_count: int, repairs: list[str]) -> None:
@@ -52,5 +109,5 @@ def settle_choice(choice: ToolChoice, usable: Collection[str], hosted: Collectio
 
 
 def only_allowed(tools: list[JsonObject], names: Collection[str]) -> list[JsonObject]:
-    """vLLM cannot forbid a tool that the prompt lists, so the others leave the prompt."""
+    """For a reply whose calls cannot be watched as they stream."""
     return [tool for tool in tools if tool["function"]["name"] in names]

@@ -1,15 +1,23 @@
 """Chat messages, built from the blocks or items of another dialect."""
 
 import base64
+import mimetypes
 
 import msgspec
 
+from warmroute.api.json_size import check_call_arguments
 from warmroute.api.sealed import inward_call_id
 from warmroute.request import JsonObject
 
 Part = str | JsonObject  # a text, or a media part in chat's shape
 
 _TEXT_MEDIA_TYPES = ("text/", "application/json", "application/xml")
+
+
+class Apart(str):
+    """A text that stands on lines of its own, such as a document. Many templates run parts together."""
+
+    __slots__ = ()
 
 
 class Transcript:
@@ -24,18 +32,18 @@ class Transcript:
 
     def add_message(self, role: str, parts: list[Part]) -> None:
         self._end_turn()
-        self._messages.append({"role": role, "content": _content(parts)})
+        self._messages.append({"role": role, "content": chat_content(parts)})
 
     def add_result(self, call_id: str, parts: list[Part]) -> None:
         self._end_turn()
         self._messages.append(
-            {"role": "tool", "tool_call_id": inward_call_id(call_id), "content": _content(parts)}
+            {"role": "tool", "tool_call_id": inward_call_id(call_id), "content": chat_content(parts)}
         )
 
     def extend_result(self, parts: list[Part]) -> None:
         """Adds to the result that was added last."""
         content = self._messages[-1]["content"]
-        self._messages[-1]["content"] = _content(
+        self._messages[-1]["content"] = chat_content(
             [*([content] if isinstance(content, str) else content), *parts]
         )
 
@@ -59,6 +67,7 @@ class Transcript:
 
     def messages(self) -> list[JsonObject]:
         self._end_turn()
+        check_call_arguments(self._messages)
         return self._messages
 
     def _end_turn(self) -> None:
@@ -66,7 +75,7 @@ class Transcript:
             return
         message: JsonObject = {"role": "assistant", "content": None}
         if self._texts:
-            message["content"], self._texts = _content(list(map("".join, self._texts))), []
+            message["content"], self._texts = chat_content(list(map("".join, self._texts))), []
         if self._reasoning:
             message["reasoning"], self._reasoning = "".join(self._reasoning), []
         if self._calls:
@@ -91,7 +100,7 @@ def image_part(url: str) -> JsonObject:
 def left_out(what: str, repairs: list[str]) -> str:
     """The note that stands where something unusable was, so that the model does not imagine it."""
     repairs.append("unreadable_file")
-    return f"[{what} was left out: this server cannot read it.]"
+    return Apart(f"[{what} was left out: this server cannot read it.]")
 
 
 def decode_document(media_type: str, data: str) -> str | None:
@@ -104,10 +113,33 @@ def decode_document(media_type: str, data: str) -> str | None:
         return None
 
 
-def _content(parts: list[Part]) -> str | list[JsonObject]:
-    if len(parts) == 1 and isinstance(parts[0], str):
+def decode_file(file_data: str, filename: str | None) -> str | None:
+    """The text of OpenAI's `file_data`: a data URL, or bare base64 whose type is in the file's name."""
+    header, is_url, data = file_data.partition(";base64,")
+    if is_url:
+        return decode_document(header.removeprefix("data:"), data)
+    return decode_document(mimetypes.guess_type(filename or "")[0] or "", file_data) or None
+
+
+def chat_content(parts: list[Part]) -> str | list[JsonObject]:
+    if len(parts) == 1 and type(parts[0]) is str:
         return parts[0]
+    if Apart in map(type, parts):
+        return chat_content(_with_line_breaks(parts))
     return [_text_part(part) if isinstance(part, str) else part for part in parts] or ""
+
+
+def _with_line_breaks(parts: list[Part]) -> list[Part]:
+    """Each text that stands apart, joined to the texts beside it."""
+    runs: list[list[str] | JsonObject] = []
+    for part in parts:
+        if not isinstance(part, str):
+            runs.append(part)
+        elif runs and isinstance(runs[-1], list) and Apart in (type(part), type(runs[-1][-1])):
+            runs[-1].append(part)
+        else:
+            runs.append([part])
+    return ["\n".join(run) if isinstance(run, list) else run for run in runs]
 
 
 def _text_part(text: str) -> JsonObject:

@@ -40,6 +40,12 @@ def usage_object(usage: Usage) -> JsonObject:
     return written
 
 
+def add_refusal_logprobs(choice: JsonObject) -> None:
+    """OpenAI's schema requires the field in chat's `logprobs`, and vLLM leaves it out."""
+    if isinstance(logprobs := choice.get("logprobs"), dict) and "content" in logprobs:
+        logprobs.setdefault("refusal", None)
+
+
 def reached_cap(request: Request, context: ReplyContext, usage: Usage) -> bool:
     """Whether every choice used its last token. After a tool call, vLLM's finish reason may not say."""
     cap = context.max_tokens or request.max_tokens

@@ -6,13 +6,13 @@ import logging
 import secrets
 import time
 from collections.abc import AsyncIterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from redis.asyncio import BlockingConnectionPool, Redis
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
-from redis.exceptions import RedisError
+from redis.exceptions import OutOfMemoryError, RedisError, ResponseError
 
 from warmroute.errors import SetupError
 
@@ -22,7 +22,12 @@ _PREFIX = "warmroute:v1:"
 _EPOCH_KEY = _PREFIX + "epoch"  # a random value; another one means that the data was lost
 _REPORTS_KEY = _PREFIX + "reports"
 _WORKERS_KEY = _PREFIX + "workers"
+_ADAPTERS_KEY = _PREFIX + "adapters"
 _RESPONSE_PREFIX = _PREFIX + "response:"
+_TURNS_PREFIX = _PREFIX.encode() + b"turns:"
+_BEHIND_KEY = _PREFIX + "behind"  # there while any replica holds a record that Redis refuses
+
+TOMBSTONE = b"deleted"
 
 _TIMEOUT_S = 2.0
 _MAX_CONNECTIONS = 32
@@ -30,21 +35,40 @@ _KEPT_REPORTS = 1024
 _READ_BLOCK_MS = 1000
 _ABANDONED_AFTER_MS = 600_000  # what no replica has touched for this long is dropped
 _REFILL_S = 2.0  # how long the replicas get to write back what Redis lost or missed
+_BEHIND_MS = 3000  # a refused write is tried again every second
 
 
 class RedisDownError(Exception):
     """Redis failed or was too slow. The message never holds the URL."""
 
 
+class TurnsToWrite(NamedTuple):
+    chain: bytes
+    values: Mapping[int, bytes]  # by serial
+    first_serial: int  # of the conversation: if Redis lacks it, it has lost the earlier turns
+    ttl_s: float
+
+
 class RedisLink:
     def __init__(self, url: str) -> None:
         self.up = False
         self.losses = 0
+        self.refuses_writes = False  # it answers, but is full or read-only
         self._pool = _connection_pool(url)
         self._redis: Any = Redis(connection_pool=self._pool)
-        self._epoch: bytes | None = None
+        self._life: bytes | None = None
         self._refilled_at = 0.0
+        self._behind_until = 0.0
         self._outage_logged = False
+
+    @property
+    def life(self) -> bytes:
+        """It changes when Redis is emptied, and when it restarts, which may bring older data back."""
+        return self._life or b""
+
+    @property
+    def is_refilling(self) -> bool:
+        return time.monotonic() < self._refilled_at
 
     async def close(self) -> None:
         with contextlib.suppress(RedisDownError):
@@ -52,18 +76,16 @@ class RedisLink:
                 await self._pool.disconnect()
 
     async def probe(self) -> None:
-        """Sets `up`, and adds to `losses` if Redis has been emptied since the last probe."""
-        commands = self._redis.pipeline(transaction=True)
-        commands.set(_EPOCH_KEY, secrets.token_hex(8), nx=True).get(_EPOCH_KEY)
-        for key in (_EPOCH_KEY, _REPORTS_KEY, _WORKERS_KEY):
+        """Sets `up`, and adds to `losses` if Redis has been emptied or restarted since the last probe."""
+        commands = self._redis.pipeline(transaction=False)
+        for key in (_EPOCH_KEY, _REPORTS_KEY, _WORKERS_KEY, _ADAPTERS_KEY):
             commands.pexpire(key, _ABANDONED_AFTER_MS)
         try:
-            async with _deadline():
-                epoch = (await commands.execute())[1]
+            _, life = await self._with_state(commands)
         except RedisDownError as error:
             self._note_outage(error)
         else:
-            self._note_answer(epoch)
+            self._note_answer(life)
 
     async def append_report(self, sender: str, report: bytes) -> None:
         async with _deadline():
@@ -90,50 +112,157 @@ class RedisLink:
             return dict(await self._redis.hgetall(_WORKERS_KEY))
 
     async def write_worker_changes(self, changes: Mapping[bytes, bytes], dropped: Sequence[bytes]) -> None:
-        commands = self._redis.pipeline(transaction=False)
-        if changes:
-            commands.hset(_WORKERS_KEY, mapping=changes).pexpire(_WORKERS_KEY, _ABANDONED_AFTER_MS)
-        if dropped:
-            commands.hdel(_WORKERS_KEY, *dropped)
+        await self._write_changes(_WORKERS_KEY, changes, dropped)
+
+    async def adapter_changes(self) -> dict[bytes, bytes]:
         async with _deadline():
-            await commands.execute()
+            return dict(await self._redis.hgetall(_ADAPTERS_KEY))
+
+    async def write_adapter_changes(self, changes: Mapping[bytes, bytes], dropped: Sequence[bytes]) -> None:
+        await self._write_changes(_ADAPTERS_KEY, changes, dropped)
 
     async def write_record(self, key: str, record: bytes, ttl_s: float) -> None:
         async with _deadline():
-            await self._redis.set(_record_name(key), record, px=max(int(ttl_s * 1000), 1))
+            await self._redis.set(_record_name(key), record, px=_milliseconds(ttl_s))
+
+    async def add_record(
+        self, key: str, record: bytes, ttl_s: float, turns: TurnsToWrite | None
+    ) -> tuple[bool, bool]:
+        """Replaces nothing. Returns whether it has a tombstone, and whether its conversation is whole."""
+        commands = self._redis.pipeline(transaction=True)
+        commands.set(_record_name(key), record, px=_milliseconds(ttl_s), nx=True)
+        commands.getrange(_record_name(key), 0, len(TOMBSTONE))
+        if turns:
+            name = _TURNS_PREFIX + turns.chain
+            commands.hexists(name, turns.first_serial)
+            if turns.values:
+                commands.hset(name, mapping=turns.values)
+            commands.pexpire(name, _milliseconds(turns.ttl_s))
+        results = await self._writing(commands)
+        return results[1] == TOMBSTONE, not turns or turns.first_serial in turns.values or bool(results[2])
 
     async def read_record(self, key: str) -> bytes | None:
         record: bytes | None = await self._on_record("GET", key)
         return record
 
+    async def read_turns(self, chain: bytes, serials: Sequence[bytes]) -> list[bytes | None]:
+        values: list[bytes | None] = await self._in_this_life("HMGET", _TURNS_PREFIX + chain, *serials)
+        return values
+
     async def delete_record(self, key: str) -> bool:
         return bool(await self._on_record("DEL", key))
 
-    async def _on_record(self, command: str, key: str) -> Any:
+    async def drop_records(self, keys: Sequence[str], turns: Sequence[tuple[bytes, int]]) -> None:
         commands = self._redis.pipeline(transaction=False)
+        if keys:
+            commands.delete(*map(_record_name, keys))
+        for chain, serial in turns:
+            commands.hdel(_TURNS_PREFIX + chain, serial)
         async with _deadline():
-            result, epoch = (
-                await commands.execute_command(command, _record_name(key)).get(_EPOCH_KEY).execute()
-            )
-        if not result and (epoch != self._epoch or time.monotonic() < self._refilled_at):
-            raise RedisDownError("it is being refilled")
+            await commands.execute()
+
+    async def bury_records(self, keys: Sequence[str], ttl_s: float) -> None:
+        commands = self._redis.pipeline(transaction=False)
+        for key in keys:
+            commands.set(_record_name(key), TOMBSTONE, px=_milliseconds(ttl_s))
+        await self._writing(commands)
+
+    async def buried_among(self, keys: Sequence[str]) -> list[str]:
+        commands = self._redis.pipeline(transaction=False)
+        for key in keys:
+            commands.getrange(_record_name(key), 0, len(TOMBSTONE))
+        async with _deadline():
+            return [
+                key for key, start in zip(keys, await commands.execute(), strict=True) if start == TOMBSTONE
+            ]
+
+    def doubt_absence(self) -> None:
+        """Raises if what Redis has just said that it lacks may still come."""
+        if self.is_refilling or self.refuses_writes:
+            raise RedisDownError("it is full, or being refilled")
+
+    async def _write_changes(
+        self, key: str, changes: Mapping[bytes, bytes], dropped: Sequence[bytes]
+    ) -> None:
+        commands = self._redis.pipeline(transaction=False)
+        if changes:
+            commands.hset(key, mapping=changes).pexpire(key, _ABANDONED_AFTER_MS)
+        if dropped:
+            commands.hdel(key, *dropped)
+        async with _deadline():
+            await commands.execute()
+
+    async def _on_record(self, command: str, key: str) -> Any:
+        if not (result := await self._in_this_life(command, _record_name(key))):
+            self.doubt_absence()
         return result
+
+    async def _in_this_life(self, *command: str | bytes) -> Any:
+        results, life = await self._with_state(
+            self._redis.pipeline(transaction=False).execute_command(*command)
+        )
+        if life != self._life:
+            raise RedisDownError("it has just been emptied or restarted")
+        return results[0]
+
+    async def _with_state(self, commands: Any) -> tuple[list[Any], bytes]:
+        """The commands' results, and the life of Redis. It also learns whether Redis takes writes."""
+        commands.set(_EPOCH_KEY, secrets.token_hex(8), nx=True).info("server").mget(_EPOCH_KEY, _BEHIND_KEY)
+        async with _deadline():
+            *results, written, server, state = await commands.execute(raise_on_error=False)
+        for result in (*results, state):
+            if isinstance(result, Exception):
+                raise RedisDownError(str(result))
+        epoch, behind = state
+        self._note_writes(str(written) if isinstance(written, Exception) else behind and behind.decode())
+        run_id = server.get("run_id", "") if isinstance(server, dict) else ""  # an ACL may forbid INFO
+        return results, b"%b/%b" % (epoch or b"", str(run_id)[:16].encode())
+
+    async def _writing(self, commands: Any) -> list[Any]:
+        async with _deadline():
+            try:
+                results: list[Any] = await commands.execute()
+            except ResponseError as error:
+                # The library's message quotes the command, and so a client's text.
+                cause = "it is out of memory" if isinstance(error, OutOfMemoryError) else type(error).__name__
+            else:
+                return results
+            self._note_writes(cause)
+            self._behind_until = time.monotonic() + _BEHIND_MS / 1000
+            await self._redis.set(
+                _BEHIND_KEY, cause, px=_BEHIND_MS
+            )  # a small write may fit where that did not
+        raise RedisDownError(cause)
+
+    def _note_writes(self, refusal: str | None) -> None:
+        if not refusal and time.monotonic() < self._behind_until:
+            return
+        if refusal and not self.refuses_writes:
+            _log.warning("Redis refuses writes, so new responses stay on their own replica: %s", refusal)
+        elif self.refuses_writes and not refusal:
+            _log.info("Redis takes writes again")
+            self._refilled_at = time.monotonic() + _REFILL_S
+        self.refuses_writes = bool(refusal)
 
     def _note_outage(self, error: RedisDownError) -> None:
         if not self._outage_logged:
             _log.warning("Redis is down, so this replica routes alone: %s", error)
         self.up, self._outage_logged = False, True
 
-    def _note_answer(self, epoch: bytes) -> None:
-        emptied = self._epoch not in (None, epoch)
+    def _note_answer(self, life: bytes) -> None:
+        emptied = self._life not in (None, life)
         if emptied:
             self.losses += 1
-            _log.warning("Redis has lost its data; the replicas are refilling it")
+            _log.warning("Redis was emptied or restarted; the replicas are refilling it")
         if self._outage_logged:
             _log.info("Redis is up")
         if emptied or self._outage_logged:
             self._refilled_at = time.monotonic() + _REFILL_S
-        self.up, self._outage_logged, self._epoch = True, False, epoch
+        self.up, self._outage_logged, self._life = True, False, life
+
+
+def _milliseconds(ttl_s: float) -> int:
+    return max(int(ttl_s * 1000), 1)
 
 
 def _record_name(key: str) -> bytes:

@@ -95,6 +95,9 @@ class Replica:
         self, model: str, action: WorkerAction, url: str, kv_events: str | None
     ) -> None:
         self.workers.record(model, action, url, kv_events)
+        await self.share_changes()
+
+    async def share_changes(self) -> None:
         if self.link.up:
             with contextlib.suppress(RedisDownError):  # the next check that succeeds writes it
                 await self.workers.sync()
@@ -149,7 +152,13 @@ class Replica:
         # After a failure or a silence, start at the end: what was missed is stale, and the ids of
         # another Redis server may be lower.
         after_id, self._last_read_id = self._last_read_id, None
-        entries = await self.link.reports_after(after_id or await self.link.last_report_id())
+        if after_id is None:
+            after_id = await self.link.last_report_id()
+            self.store.note_missed_reports()
+        asked_at = time.monotonic()
+        entries = await self.link.reports_after(after_id)
+        if time.monotonic() - asked_at > PEER_TTL_S:  # this process was stopped, and the stream is short
+            self.store.note_missed_reports()
         for self._last_read_id, sender, encoded in entries:
             if sender != self._name and (report := self._readable(encoded)):
                 self._take_in(sender, report, time.monotonic())

@@ -30,7 +30,8 @@ class Replication:
 
     @property
     def redis_up(self) -> bool | None:
-        return self._replica.link.up if self._replica else None
+        """Whether Redis answers and takes our writes."""
+        return self._replica.link.up and not self._replica.link.refuses_writes if self._replica else None
 
     @property
     def redis_losses(self) -> int:
@@ -75,6 +76,11 @@ class Replication:
         """Our load or a tenant's use has changed, and the other replicas should hear of it soon."""
         if self._replica:
             self._replica.report_due.set()
+
+    async def share_adapters(self) -> None:
+        """Our fleets' adapters have changed."""
+        if self._replica:
+            await self._replica.share_changes()
 
     async def change_worker(
         self, model: str, action: WorkerAction, url: str, kv_events: str | None = None

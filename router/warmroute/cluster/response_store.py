@@ -1,66 +1,156 @@
 """Stored responses in this process: per tenant, expiring, and bounded in bytes."""
 
+import itertools
 import time
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Protocol
+
+from warmroute.api.openai.responses_history import Turn
 
 _ENTRY_OVERHEAD_BYTES = 300
 
 
 class ResponseStore(Protocol):
-    """`put` never fails a reply. `get` and `delete` raise a retryable RequestError if they cannot know."""
+    """`put` never fails a reply. The others raise a retryable RequestError if they cannot know."""
 
-    async def put(self, tenant_name: str, response_id: str, record: bytes) -> None: ...
+    async def put(
+        self, tenant_name: str, response_id: str, record: bytes, turns: Sequence[Turn] = ()
+    ) -> None:
+        """`turns` is its whole conversation, oldest first. Those already stored take no more room."""
 
     async def get(self, tenant_name: str, response_id: str) -> bytes | None: ...
 
+    async def get_with_turns(self, tenant_name: str, response_id: str) -> tuple[bytes, list[Turn]] | None: ...
+
     async def delete(self, tenant_name: str, response_id: str) -> bool: ...
+
+
+class KeptTurn:
+    """A turn, kept for as long as its own response or a later turn needs it."""
+
+    __slots__ = ("holders", "parent", "root", "serial", "turn")
+
+    def __init__(self, turn: Turn, parent: "KeptTurn | None", serial: int) -> None:
+        self.turn = turn
+        self.parent = parent
+        self.serial = serial  # never used again on this shelf
+        self.root: int = parent.root if parent else serial
+        self.holders = 0
+
+    def lineage(self) -> Iterator["KeptTurn"]:
+        """This one and those before it, newest first."""
+        kept: KeptTurn | None = self
+        while kept:
+            yield kept
+            kept = kept.parent
+
+    def conversation(self) -> list[Turn]:
+        return [kept.turn for kept in self.lineage()][::-1]
 
 
 class StoredRecord(NamedTuple):
     record: bytes
     expires_at: float
+    last_turn: KeptTurn | None = None
+
+
+class _Share:
+    """All that one tenant holds."""
+
+    def __init__(self) -> None:
+        self.used_bytes = 0
+        self.keys: OrderedDict[str, None] = OrderedDict()
+        self.turns: dict[str, KeptTurn] = {}  # by response id
 
 
 def record_key(tenant_name: str, response_id: str) -> str:
     return f"{tenant_name}:{response_id}"  # no tenant's name has a colon
 
 
+def tenant_of(key: str) -> str:
+    return key[: max(key.find(":"), 0)]
+
+
 class RecordShelf:
-    """Records in the order they came. The oldest go first, when they expire or to make room."""
+    """Records go when they expire. To make room, the tenant that holds most loses its oldest."""
 
     def __init__(self, capacity_bytes: int, ttl_s: float) -> None:
         self.capacity_bytes = capacity_bytes
         self.ttl_s = ttl_s
         self.used_bytes = 0
+        self.on_turn_dropped: Callable[[str, KeptTurn], None] | None = None  # with its tenant's name
         self._entries: OrderedDict[str, StoredRecord] = OrderedDict()
+        self._shares: dict[str, _Share] = {}
+        self._serials = itertools.count(1)
 
     def keys(self) -> list[str]:
         return list(self._entries)
 
-    def add(self, key: str, record: bytes, now: float) -> list[str]:
+    def add(self, key: str, record: bytes, now: float, turns: Sequence[Turn] = ()) -> list[str]:
         """Returns the keys that had to go. A record bigger than the shelf goes alone."""
         self.discard(key)
-        if _size(record) > self.capacity_bytes:
+        if _size(record) + sum(_size(turn.items) for turn in turns) > self.capacity_bytes:
             return [key]
-        self._entries[key] = StoredRecord(record, now + self.ttl_s)
-        self.used_bytes += _size(record)
-        dropped: list[str] = []
-        while True:
-            oldest_key, oldest = next(iter(self._entries.items()))
-            if self.used_bytes <= self.capacity_bytes and oldest.expires_at > now:
-                return dropped
-            self.discard(oldest_key)
-            dropped.append(oldest_key)
+        share = self._shares.get(tenant_of(key)) or self._shares.setdefault(tenant_of(key), _Share())
+        self._entries[key] = StoredRecord(record, now + self.ttl_s, self._keep(share, turns))
+        share.keys[key] = None
+        self._charge(share, _size(record))
+        dropped = self.expire(now)
+        while self.used_bytes > self.capacity_bytes:
+            dropped.append(next(iter(max(self._shares.values(), key=lambda each: each.used_bytes).keys)))
+            self.discard(dropped[-1])
+        return dropped
+
+    def expire(self, now: float) -> list[str]:
+        expired = list(itertools.takewhile(lambda key: self._entries[key].expires_at <= now, self._entries))
+        for key in expired:
+            self.discard(key)
+        return expired
 
     def find(self, key: str, now: float) -> StoredRecord | None:
         entry = self._entries.get(key)
         return entry if entry and entry.expires_at > now else None
 
+    def turn(self, tenant_name: str, response_id: str) -> KeptTurn | None:
+        """It may have outlived its response."""
+        share = self._shares.get(tenant_name)
+        return share.turns.get(response_id) if share else None
+
     def discard(self, key: str) -> None:
-        if entry := self._entries.pop(key, None):
-            self.used_bytes -= _size(entry.record)
+        if (entry := self._entries.pop(key, None)) is None:
+            return
+        share = self._shares[tenant_name := tenant_of(key)]
+        del share.keys[key]
+        self._charge(share, -_size(entry.record))
+        for kept in entry.last_turn.lineage() if entry.last_turn else ():
+            kept.holders -= 1
+            if kept.holders:
+                break
+            del share.turns[kept.turn.response_id]
+            self._charge(share, -_size(kept.turn.items))
+            if self.on_turn_dropped:
+                self.on_turn_dropped(tenant_name, kept)
+        if not share.keys:
+            del self._shares[tenant_name]
+
+    def _keep(self, share: _Share, turns: Sequence[Turn]) -> KeptTurn | None:
+        known_count = len(turns)
+        while known_count and turns[known_count - 1].response_id not in share.turns:
+            known_count -= 1
+        last = share.turns[turns[known_count - 1].response_id] if known_count else None
+        for turn in turns[known_count:]:
+            if last:
+                last.holders += 1
+            last = share.turns[turn.response_id] = KeptTurn(turn, last, next(self._serials))
+            self._charge(share, _size(turn.items))
+        if last:
+            last.holders += 1
+        return last
+
+    def _charge(self, share: _Share, size_bytes: int) -> None:
+        share.used_bytes += size_bytes
+        self.used_bytes += size_bytes
 
 
 class LocalResponseStore:
@@ -68,12 +158,18 @@ class LocalResponseStore:
         self._shelf = shelf
         self._clock = clock
 
-    async def put(self, tenant_name: str, response_id: str, record: bytes) -> None:
-        self._shelf.add(record_key(tenant_name, response_id), record, self._clock())
+    async def put(
+        self, tenant_name: str, response_id: str, record: bytes, turns: Sequence[Turn] = ()
+    ) -> None:
+        self._shelf.add(record_key(tenant_name, response_id), record, self._clock(), turns)
 
     async def get(self, tenant_name: str, response_id: str) -> bytes | None:
         entry = self._shelf.find(record_key(tenant_name, response_id), self._clock())
         return entry.record if entry else None
+
+    async def get_with_turns(self, tenant_name: str, response_id: str) -> tuple[bytes, list[Turn]] | None:
+        entry = self._shelf.find(record_key(tenant_name, response_id), self._clock())
+        return (entry.record, entry.last_turn.conversation() if entry.last_turn else []) if entry else None
 
     async def delete(self, tenant_name: str, response_id: str) -> bool:
         found = await self.get(tenant_name, response_id) is not None

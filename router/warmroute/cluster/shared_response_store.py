@@ -1,19 +1,50 @@
 """Stored responses on Redis.
 
-Redis decides what exists. Each replica also keeps the records that it wrote: that bounds what Redis holds,
-lets a reply end while Redis is down, and refills a Redis that was emptied.
+Redis decides what exists. Each replica also keeps the records that it wrote, with their conversations: that
+bounds what Redis holds, lets a reply end while Redis is down, and refills a Redis that was emptied.
+A deletion leaves a tombstone under the record's key, which no write replaces and which is refilled too.
 """
 
 import asyncio
 import contextlib
+import secrets
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice, takewhile
+from typing import NamedTuple
+from urllib.parse import quote
 
-from warmroute.cluster.redis_link import RedisDownError, RedisLink
-from warmroute.cluster.response_store import RecordShelf, record_key
+from warmroute.api.openai.responses_history import Turn
+from warmroute.cluster.redis_link import TOMBSTONE, RedisDownError, RedisLink, TurnsToWrite
+from warmroute.cluster.response_store import KeptTurn, RecordShelf, StoredRecord, record_key, tenant_of
 from warmroute.errors import Fault, RequestError
 
 _PUT_WAIT_S = 0.5  # the longest that the end of a reply waits for Redis
+_TOMBSTONES_BYTES = 32 << 20  # about 110,000 deletions
+_KEYS_AT_ONCE = 256
+_NAMED_ANCESTORS = 32  # each turn names this many before it, so that one round trip reads them all
+_FORMAT = b"2"
+_NONE = b"-"
+
+
+class _Stored(NamedTuple):
+    """A record's value on Redis: the first three on a line after the format, and then the record."""
+
+    born: bytes  # the life of Redis in which it was made; none if it has been written again since
+    chain: bytes  # names the hash of its conversation's turns
+    last_serial: bytes
+    record: bytes
+
+    def encode(self) -> bytes:
+        return b"%b %b %b %b\n%b" % (_FORMAT, *self)
+
+    @classmethod
+    def decode(cls, value: bytes) -> "_Stored":
+        head, _, record = value.partition(b"\n")
+        fields = head[:1000].split(b" ")
+        if len(fields) != 4 or fields[0] != _FORMAT:  # a bare record, as the first release wrote it
+            return cls(_NONE, _NONE, _NONE, value)
+        return cls(fields[1], fields[2], fields[3], record)
 
 
 class SharedResponseStore:
@@ -21,63 +52,165 @@ class SharedResponseStore:
         self._shelf = shelf
         self._link = link
         self._on_delete = on_delete
-        self._unwritten: set[str] = set()
+        self._name = secrets.token_hex(8)  # each replica has its own turns on Redis, to drop as it sees fit
+        self._tombstones = RecordShelf(_TOMBSTONES_BYTES, shelf.ttl_s)
+        self._unwritten: dict[str, bool] = {}  # by key: whether Redis has had it before
+        self._written_turns: dict[int, int] = {}  # by serial: the link's losses when it was written
+        self._unburied: set[str] = set()
+        self._unchecked: set[str] = set()
         self._evicted: set[str] = set()
+        self._evicted_turns: set[tuple[bytes, int]] = set()
         self._refilled_losses = 0
+        shelf.on_turn_dropped = self._note_dropped_turn
 
-    async def put(self, tenant_name: str, response_id: str, record: bytes) -> None:
+    async def put(
+        self, tenant_name: str, response_id: str, record: bytes, turns: Sequence[Turn] = ()
+    ) -> None:
         key = record_key(tenant_name, response_id)
-        self._unwritten.add(key)
-        evicted = set(self._shelf.add(key, record, time.monotonic()))
-        self._evicted |= evicted - self._unwritten
-        self._unwritten -= evicted
+        self._unwritten[key] = False
+        self._note_evicted(self._shelf.add(key, record, time.monotonic(), turns))
         if self._link.up:
             with contextlib.suppress(RedisDownError, TimeoutError):
                 async with asyncio.timeout(_PUT_WAIT_S):
                     await self._write(key)
 
     async def get(self, tenant_name: str, response_id: str) -> bytes | None:
-        key = record_key(tenant_name, response_id)
         with self._needing_redis():
-            if key in self._unwritten:
-                await self._write(key)
-            return await self._link.read_record(key)
+            stored = await self._read(record_key(tenant_name, response_id))
+        return stored.record if stored else None
+
+    async def get_with_turns(self, tenant_name: str, response_id: str) -> tuple[bytes, list[Turn]] | None:
+        with self._needing_redis():
+            stored = await self._read(record_key(tenant_name, response_id))
+            turns = await self._read_turns(tenant_name, response_id, stored) if stored else None
+        return None if stored is None or turns is None else (stored.record, turns)
 
     async def delete(self, tenant_name: str, response_id: str) -> bool:
         key = record_key(tenant_name, response_id)
         with self._needing_redis():
-            if key in self._unwritten:
-                await self._write(key)
-            found = await self._link.delete_record(key)
-        if found:
-            self.forget([key])
-            self._on_delete(key)
-        return found
+            if self._unwritten.get(key, True) and await self._read(key) is None:
+                return False
+            await self._link.drop_records([key], [])  # a full Redis still does this much
+        self.forget([key])
+        self._on_delete(key)
+        self._unburied.add(key)
+        with contextlib.suppress(RedisDownError):
+            await self._link.bury_records([key], self._tombstones.ttl_s)
+            self._unburied.discard(key)
+        return True
 
     def forget(self, keys: Iterable[str]) -> None:
-        """Drops our copies of deleted records, so that no refill brings them back."""
+        """Drops our copies of deleted records, and remembers them, so that no refill brings them back."""
+        self._tombstones.ttl_s = max(self._tombstones.ttl_s, self._shelf.ttl_s)
         for key in keys:
             self._shelf.discard(key)
-            self._unwritten.discard(key)
+            self._unwritten.pop(key, None)
+            self._unburied.difference_update(self._tombstones.add(key, b"", time.monotonic()))
+
+    def note_missed_reports(self) -> None:
+        """Any of our records may have been deleted meanwhile."""
+        self._unchecked.update(self._shelf.keys())
 
     async def catch_up(self) -> None:
         """Makes Redis agree with the shelf. Raises RedisDownError, and goes on from there next time."""
+        self._note_evicted(self._shelf.expire(time.monotonic()))
+        self._unburied.difference_update(self._tombstones.expire(time.monotonic()))
         if self._refilled_losses != self._link.losses:
             self._refilled_losses = self._link.losses
-            self._unwritten.update(self._shelf.keys())
+            self._unburied.update(self._tombstones.keys())
+            self._unwritten = dict.fromkeys(self._shelf.keys(), True) | self._unwritten
+        while self._evicted or self._evicted_turns:  # first, since they make room in a full Redis
+            keys, turns = _some(self._evicted), list(islice(self._evicted_turns, _KEYS_AT_ONCE))
+            await self._link.drop_records(keys, turns)
+            self._evicted.difference_update(keys)
+            self._evicted_turns.difference_update(turns)
+        while keys := _some(self._unburied):
+            await self._link.bury_records(keys, self._tombstones.ttl_s)
+            self._unburied.difference_update(keys)
+        while keys := _some(self._unchecked):
+            self.forget(await self._link.buried_among(keys))
+            self._unchecked.difference_update(keys)
         for key in list(self._unwritten):
+            if key in self._unwritten:
+                self._unwritten[key] = self._unwritten.pop(key)  # one that Redis refuses holds up no other
+                await self._write(key)
+
+    async def _read(self, key: str) -> _Stored | None:
+        if key in self._unwritten:
             await self._write(key)
-        for key in list(self._evicted):
-            await self._link.delete_record(key)
-            self._evicted.discard(key)
+        if self._tombstones.find(key, time.monotonic()):
+            return None
+        value = await self._link.read_record(key)
+        if value == TOMBSTONE:
+            self.forget([key])
+        if value is None or value == TOMBSTONE:
+            return None
+        stored = _Stored.decode(value)
+        if stored.born != self._link.life and self._link.is_refilling:
+            raise RedisDownError("its tombstone may not have been written back yet")
+        return stored
+
+    async def _read_turns(self, tenant_name: str, response_id: str, stored: _Stored) -> list[Turn] | None:
+        """From the newest back, as far as the first that is on our own shelf."""
+        if own := self._shelf.turn(tenant_name, response_id):
+            return own.conversation()
+        newer: list[Turn] = []
+        serials = [] if stored.chain == _NONE else [stored.last_serial]
+        while serials:
+            for value in await self._link.read_turns(stored.chain, serials):
+                if value is None:
+                    self._link.doubt_absence()
+                    return None
+                head, _, items = value.partition(b"\n")
+                turn_id, *serials = head.split(b" ")
+                if own := self._shelf.turn(tenant_name, turn_id.decode()):
+                    return own.conversation() + newer[::-1]
+                newer.append(Turn(turn_id.decode(), items))
+        return newer[::-1]
 
     async def _write(self, key: str) -> None:
-        now = time.monotonic()
-        if entry := self._shelf.find(key, now):
-            await self._link.write_record(key, entry.record, entry.expires_at - now)
-            if self._shelf.find(key, now) is None:  # it was deleted or evicted meanwhile
-                self._evicted.add(key)
-        self._unwritten.discard(key)
+        now, losses = time.monotonic(), self._link.losses
+        if (entry := self._shelf.find(key, now)) is None:
+            self._unwritten.pop(key, None)
+            return
+        lineage = entry.last_turn.lineage() if entry.last_turn else iter(())
+        fresh = list(takewhile(lambda kept: self._written_turns.get(kept.serial) != losses, lineage))
+        value, turns = self._as_written(key, entry, fresh)
+        is_buried, is_whole = await self._link.add_record(key, value, entry.expires_at - now, turns)
+        for kept in fresh:
+            self._written_turns[kept.serial] = losses
+            if not kept.holders:
+                self._note_dropped_turn(tenant_of(key), kept)
+        if is_buried:
+            self.forget([key])
+        elif self._shelf.find(key, now) is None:  # it was deleted or evicted meanwhile
+            (self._unburied if self._tombstones.find(key, now) else self._evicted).add(key)
+        elif entry.last_turn and not is_whole:  # Redis has evicted the conversation, or was just emptied
+            self._written_turns.update((kept.serial, -1) for kept in entry.last_turn.lineage())
+            await self._write(key)
+        if losses == self._link.losses:
+            self._unwritten.pop(key, None)
+
+    def _as_written(
+        self, key: str, entry: StoredRecord, fresh: list[KeptTurn]
+    ) -> tuple[bytes, TurnsToWrite | None]:
+        born = _NONE if self._unwritten.get(key, True) else self._link.life
+        if (last := entry.last_turn) is None:
+            return _Stored(born, _NONE, _NONE, entry.record).encode(), None
+        chain = self._chain(tenant_of(key), last)
+        values = {kept.serial: _turn_value(kept) for kept in fresh}
+        value = _Stored(born, chain, b"%d" % last.serial, entry.record).encode()
+        return value, TurnsToWrite(chain, values, last.root, max(self._shelf.ttl_s, self._tombstones.ttl_s))
+
+    def _chain(self, tenant_name: str, kept: KeptTurn) -> bytes:
+        return f"{quote(tenant_name)}:{self._name}:{kept.root}".encode()
+
+    def _note_evicted(self, keys: list[str]) -> None:
+        self._evicted.update(key for key in keys if self._unwritten.pop(key, True))
+
+    def _note_dropped_turn(self, tenant_name: str, kept: KeptTurn) -> None:
+        if self._written_turns.pop(kept.serial, None) is not None:
+            self._evicted_turns.add((self._chain(tenant_name, kept), kept.serial))
 
     @contextlib.contextmanager
     def _needing_redis(self) -> Iterator[None]:
@@ -89,9 +222,18 @@ class SharedResponseStore:
             raise _unavailable() from None
 
 
+def _turn_value(kept: KeptTurn) -> bytes:
+    ancestors = [b"%d" % each.serial for each in islice(kept.lineage(), 1, _NAMED_ANCESTORS + 1)]
+    return b"%b\n%b" % (b" ".join([kept.turn.response_id.encode(), *ancestors]), kept.turn.items)
+
+
+def _some(keys: set[str]) -> list[str]:
+    return list(islice(keys, _KEYS_AT_ONCE))
+
+
 def _unavailable() -> RequestError:
     return RequestError(
-        "Stored responses are unavailable while Redis is down or being refilled. "
+        "Stored responses are unavailable while Redis is down, full or being refilled. "
         "Retry, or send the whole conversation without previous_response_id.",
         Fault.UNAVAILABLE,
         retry_after_s=2,

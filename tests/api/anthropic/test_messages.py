@@ -154,7 +154,7 @@ def test_documents_become_text_and_images_become_urls():
     ).request
     *texts, image = request.input.messages[0]["content"]
     note = "[A document was left out: this server cannot read it.]"
-    assert [part["text"] for part in texts] == ["Notes", "plain", "a,b", note]
+    assert [part["text"] for part in texts] == [f"Notes\nplain\na,b\n{note}"]
     assert image == {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
     assert request.repairs == ["unreadable_file", "unknown_block"]
 

@@ -139,10 +139,11 @@ def test_a_hosted_tool_beside_others_is_skipped():
     assert (request.input.tools, request.repairs) == ([READ], ["skipped_hosted_tool"])
 
 
-def test_allowed_tools_narrow_the_list():
+def test_allowed_tools_leave_the_list_whole():
     choice = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [WRITE]}}
     conversation = chat_request(tools=[READ, WRITE], tool_choice=choice).input
-    assert (conversation.tools, conversation.tool_choice) == ([WRITE], "required")
+    assert (conversation.tools, conversation.tool_choice) == ([READ, WRITE], "required")
+    assert conversation.allowed_tools == ["write"]
 
 
 def test_continuing_a_message_needs_no_second_flag():

@@ -133,7 +133,8 @@ def test_tools_may_come_as_an_item_and_be_narrowed():
     items = [{"type": "additional_tools", "role": "developer", "tools": [PATCH]}, *HI]
     choice = {"type": "allowed_tools", "mode": "required", "tools": [{"type": "custom", "name": "patch"}]}
     conversation = parsed(input=items, tools=[READ], tool_choice=choice).request.input
-    assert [tool["function"]["name"] for tool in conversation.tools] == ["patch"]
+    assert [tool["function"]["name"] for tool in conversation.tools] == ["read", "patch"]
+    assert conversation.allowed_tools == ["patch"]
     assert (conversation.tool_choice, conversation.messages) == ("required", HI)
 
 

@@ -7,8 +7,9 @@ from msgspec import Struct
 from warmroute.api.anthropic.tools import Tool, Toolbox
 from warmroute.api.sealed import restore_reasoning
 from warmroute.api.shapes import invalid, missing, read, within
-from warmroute.api.transcript import Part, Transcript, decode_document, image_part, json_text, left_out
+from warmroute.api.transcript import Apart, Part, Transcript, decode_document, image_part, json_text, left_out
 from warmroute.errors import RequestError
+from warmroute.pacing import pace
 from warmroute.request import JsonObject
 
 _CLAUDE_CODE_NOTES = ("<system-reminder>", "Tool loaded.")
@@ -71,6 +72,10 @@ def _are_notes_on_results(content: str | list[Block], parts: list[Part]) -> bool
     )
 
 
+def _apart(*parts: Part) -> list[Part]:
+    return [Apart(part) if isinstance(part, str) else part for part in parts]
+
+
 def _is_unreadable_turn(message: Message) -> bool:
     """With no parts, it is kept as an empty turn, or the reply before it would pass for a prefill."""
     blocks = message.content if isinstance(message.content, list) else []
@@ -88,6 +93,7 @@ class ContentReader:
         if parts := self._parts(system, "system"):
             self._transcript.add_message("system", parts)
         for index, message in enumerate(messages):
+            pace()
             try:
                 self._add_message(message)
             except RequestError as error:
@@ -133,6 +139,13 @@ class ContentReader:
                 self._transcript.add_reasoning(restore_reasoning(sealed, block.thinking or "", self._repairs))
             case "tool_result":
                 raise invalid("", "A `tool_result` block belongs in a user message.")
+            case "compaction":  # Anthropic's summary of the turns before it
+                self._transcript.add_text(read(block.content or "", str, "content"))
+            case "document" | "search_result":
+                texts = [part for part in self._block_parts(block) if isinstance(part, str)]
+                self._transcript.add_text("\n".join([*texts, ""]))
+            case _ if block.text:
+                self._transcript.add_text(block.text)
             case _:  # such as a hosted tool's call or result, from a turn that another server answered
                 self._repairs.append("unknown_block")
 
@@ -141,8 +154,11 @@ class ContentReader:
             raise missing("tool_use_id")
         parts = self._parts(block.content, "content")
         if block.is_error or block.status == "failed":  # chat has no such flag, so the text must say it
-            first = str(parts.pop(0)) if parts and isinstance(parts[0], str) else ""
-            parts.insert(0, first if "error" in first[:20].lower() else f"Error: {first}")
+            first = parts[0] if parts else None
+            if not isinstance(first, str):
+                parts.insert(0, "Error: ")
+            elif "error" not in first[:20].lower():
+                parts[0] = type(first)(f"Error: {first}")
         self._transcript.add_result(block.tool_use_id, parts)
 
     def _parts(self, content: Any, where: str) -> list[Part]:
@@ -166,18 +182,23 @@ class ContentReader:
                 return [self._image(read(block.source, _Source, "source"))]
             case "document":
                 heading = filter(None, (block.title, block.context))
-                return [*heading, *self._document(read(block.source, _Source, "source"))]
+                return _apart(*heading, *self._document(read(block.source, _Source, "source")))
             case "search_result":
                 heading = filter(None, (block.title, read(block.source, str, "source")))
-                return [*heading, *self._parts(block.content, "content")]
+                return _apart(*heading, *self._parts(block.content, "content"))
             case "tool_reference":
-                return [self._toolbox.load(read(block.tool_name, str, "tool_name"))]
+                return _apart(self._toolbox.load(read(block.tool_name, str, "tool_name")))
             case "tool_addition" | "tool_removal":
-                return self._tool_change(block.type == "tool_addition", read(block.tool, _ToolChange, "tool"))
+                change = read(block.tool, _ToolChange, "tool")
+                return _apart(*self._tool_change(block.type == "tool_addition", change))
             case "browser_state":
-                return [json_text({"tabs": block.tabs, "state_changes": block.state_changes or []})]
+                return _apart(json_text({"tabs": block.tabs, "state_changes": block.state_changes or []}))
             case "tool_use":
                 raise invalid("", "A `tool_use` block belongs in an assistant message.")
+            case "compaction":
+                return _apart(*self._parts(block.content, "content"))
+            case _ if block.text:
+                return [block.text]
         self._repairs.append("unknown_block")
         return []
 

@@ -13,6 +13,7 @@ from warmroute.api.blocks import BlockEncoder
 from warmroute.api.dialect import Call, Encoder, ReplyContext
 from warmroute.api.options import Envelope, forward_sampling
 from warmroute.api.shapes import Name, Positive, check_message_count, field_names, invalid, read
+from warmroute.api.tools import flat_reference
 from warmroute.request import Conversation, JsonObject, Request, WorkerRoute
 
 
@@ -49,7 +50,7 @@ _KNOWN = field_names(_Body) | {"metadata", "cache_control", "context_management"
 
 
 def parse(body: JsonObject) -> Call:
-    fields = read(body, _Body)
+    fields = _fields(body)
     if fields.max_tokens is None:
         raise invalid("max_tokens", "This field is required.")
     request = _request(body, fields)
@@ -58,11 +59,22 @@ def parse(body: JsonObject) -> Call:
 
 
 def parse_count(body: JsonObject) -> Request:
-    return _request(body, read(body, _Body))
+    return _request(body, _fields(body))
 
 
 def count_reply(input_tokens: int) -> bytes:
     return encode({"input_tokens": input_tokens})
+
+
+def _fields(body: JsonObject) -> _Body:
+    """Gateways pass on a `tool_choice` as OpenAI spells it."""
+    choice = body.get("tool_choice")
+    if isinstance(choice, str):
+        body = {**body, "tool_choice": {"type": "any" if choice == "required" else choice}}
+    elif isinstance(choice, dict) and choice.get("type") in ("function", "required"):
+        meant = "tool" if choice["type"] == "function" else "any"
+        body = {**body, "tool_choice": {**flat_reference(choice), "type": meant}}
+    return read(body, _Body)
 
 
 def _encoder(request: Request, hides_thinking: bool, context: ReplyContext) -> Encoder:

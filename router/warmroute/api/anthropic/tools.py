@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from warmroute.api.anthropic.client_tools import definition_of, is_run_by_client
 from warmroute.api.shapes import Name, missing
 from warmroute.api.tools import ToolChoice, function_tool, named_choice, settle_choice, skip_hosted
 from warmroute.api.transcript import tool_announcement
@@ -20,9 +21,14 @@ class Tool(Struct):
 
     @property
     def is_hosted(self) -> bool:
-        return self.input_schema is None and self.type not in (None, "custom")
+        is_builtin = self.input_schema is None and self.type not in (None, "custom")
+        return is_builtin and not is_run_by_client(self.type or "")
 
     def as_function(self, where: str) -> JsonObject:
+        if self.input_schema is None and self.type and is_run_by_client(self.type):
+            known = definition_of(self.type, where)
+            description = self.description or known.description
+            return function_tool(self.name or known.name, description, known.schema, self.strict)
         if self.name is None:
             raise missing("name", where=where)
         return function_tool(self.name, self.description, self.input_schema, self.strict)
@@ -52,7 +58,7 @@ class Toolbox:
                 continue
             function = tool.as_function(f"tools[{index}]")
             if tool.defer_loading and can_wait and tool.name != forced:
-                self._waiting[str(tool.name)] = function
+                self._waiting[function["function"]["name"]] = function
             else:
                 self.listed.append(function)
 
@@ -68,8 +74,9 @@ class Toolbox:
         if tool.is_hosted:
             self._repairs.append("skipped_hosted_tool")
             return []
-        self._waiting[str(tool.name)] = tool.as_function(where)
-        return [self.load(str(tool.name))]
+        function = tool.as_function(where)
+        self._waiting[function["function"]["name"]] = function
+        return [self.load(function["function"]["name"])]
 
     def choice(self) -> ToolChoice:
         given = self._choice

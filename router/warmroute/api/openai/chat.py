@@ -1,14 +1,25 @@
-"""POST /v1/chat/completions. Messages and tools are checked, and then kept exactly as sent."""
+"""POST /v1/chat/completions. Messages and tools are checked, and as a rule kept exactly as sent."""
 
 from typing import Any, Literal
 
 from msgspec import Struct
 
 from warmroute.api.dialect import Call
+from warmroute.api.json_size import check_call_arguments
+from warmroute.api.openai.chat_messages import THOUGHT_TYPES, plain_message
 from warmroute.api.openai.common import Generation, ResponseFormat, generation_call, is_unstreamable
 from warmroute.api.options import Envelope, Truncation, forward_all
 from warmroute.api.shapes import Name, Positive, check_message_count, field_names, invalid, missing, read
-from warmroute.api.tools import ToolChoice, named_choice, only_allowed, settle_choice, skip_hosted
+from warmroute.api.tools import (
+    ToolChoice,
+    flat_choice,
+    named_choice,
+    only_allowed,
+    settle_allowed,
+    settle_choice,
+    skip_hosted,
+)
+from warmroute.pacing import pace
 from warmroute.request import Conversation, JsonObject, Request, WorkerRoute
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -16,13 +27,14 @@ _PAYLOAD_FIELD = {
     **dict.fromkeys(("text", "input_text", "output_text"), "text"),
     **{kind: kind for kind in ("refusal", "image_url", "audio_url", "video_url")},
 }
+_REWRITTEN_TYPES = (*THOUGHT_TYPES, "file")
 
 
 class _Url(Struct):
     url: str | None = None
 
 
-class _Part(Struct):
+class _Part(Struct, gc=False):
     type: str | None = None
     text: str | None = None
     refusal: str | None = None
@@ -32,12 +44,12 @@ class _Part(Struct):
     video_url: str | _Url | None = None
 
 
-class _PastFunction(Struct):
+class _PastFunction(Struct, gc=False):
     name: str
     arguments: Any = None  # the renderer mends whatever is here
 
 
-class _PastCall(Struct):
+class _PastCall(Struct, gc=False):
     function: _PastFunction
     id: str | None = None
 
@@ -54,26 +66,30 @@ class _Tool(Struct):
     function: _Function | None = None
 
 
-class _Message(Struct):
+class _Message(Struct, gc=False):
     role: str
     content: str | list[str | _Part] | None = None
     name: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
+    refusal: str | None = None
     tool_calls: list[_PastCall] | None = None
     tool_call_id: str | None = None
     tools: list[_Tool] | None = None  # Kimi and DeepSeek declare tools in mid-conversation
 
 
-class _AllowedTools(Struct):
-    mode: Literal["auto", "required"]
-    tools: list[_Tool]
+class _Reference(Struct):
+    type: str
+    name: Name | None = None
 
 
-class _Choice(Struct):
-    type: str = "function"
-    function: _Function | None = None
-    allowed_tools: _AllowedTools | None = None
+class _Choice(_Reference):
+    mode: Literal["auto", "none", "required"] = "auto"
+    tools: list[_Reference] = []
+
+
+class _Chosen(Struct):
+    tool_choice: Literal["auto", "none", "required"] | _Choice | None
 
 
 class _Thinking(Struct):
@@ -84,7 +100,6 @@ class _Thinking(Struct):
 class _Prompt(Truncation, kw_only=True):
     messages: list[Any]
     tools: list[_Tool] | None = None
-    tool_choice: Literal["auto", "none", "required"] | _Choice | None = None
     response_format: ResponseFormat | None = None
     thinking: bool | _Thinking | None = None
     reasoning_effort: str | None = None
@@ -113,7 +128,7 @@ class _Options(Struct):
     functions: list[Any] | None = None
 
 
-_USED = field_names(Envelope, _Prompt, _Cap) | {"n", "stream_options"}
+_USED = field_names(Envelope, _Prompt, _Chosen, _Cap) | {"n", "stream_options"}
 _KNOWN = field_names(Generation, _Options) | {"metadata", "store", "prompt_cache_key", "service_tier"}
 
 
@@ -128,6 +143,9 @@ def parse(body: JsonObject) -> Call:
     conversation = read_conversation(body, repairs)
     # For either of these vLLM drops our ids without a word, so it has to be the one that renders.
     conversation.echo = bool(generation.echo or options.return_prompt_text)
+    unstreamable = is_unstreamable(generation, bool(envelope.stream))
+    if unstreamable and conversation.allowed_tools:
+        conversation.tools = only_allowed(conversation.tools or [], conversation.allowed_tools) or None
     request = Request(
         route=WorkerRoute.CHAT,
         model=envelope.model,
@@ -137,7 +155,7 @@ def parse(body: JsonObject) -> Call:
         choice_count=generation.n or 1,
         cache_salt=envelope.cache_salt,
         priority=envelope.priority,
-        unstreamable=is_unstreamable(generation, bool(envelope.stream)),
+        unstreamable=unstreamable,
         options=forward_all(body, _USED, _KNOWN, repairs),
         repairs=repairs,
     )
@@ -149,12 +167,15 @@ def read_conversation(body: JsonObject, repairs: list[str]) -> Conversation:
     prompt = read(body, _Prompt)
     check_message_count(len(prompt.messages), "messages")
     messages = read(body, _Messages).messages
-    _check_messages(messages)
+    to_rewrite = _check_messages(messages)
+    check_call_arguments(prompt.messages)
+    for index in to_rewrite:  # the list is a copy of the body's
+        prompt.messages[index] = plain_message(prompt.messages[index])
     if prompt.continue_final_message and prompt.add_generation_prompt:
         raise invalid("continue_final_message", "It cannot be true together with `add_generation_prompt`.")
     if prompt.response_format:
         prompt.response_format.check()
-    tools, tool_choice = _read_tools(body, prompt, messages, repairs)
+    tools, tool_choice, allowed_tools = _read_tools(body, prompt, messages, repairs)
     thinking, effort = prompt.thinking, prompt.reasoning_effort
     if isinstance(thinking, _Thinking):
         effort = effort or thinking.effort
@@ -174,18 +195,29 @@ def read_conversation(body: JsonObject, repairs: list[str]) -> Conversation:
         add_special_tokens=bool(prompt.add_special_tokens),
         truncate_prompt_tokens=prompt.truncate_prompt_tokens,
         truncation_side=prompt.truncation_side,
+        allowed_tools=allowed_tools,
     )
 
 
-def _check_messages(messages: list[_Message]) -> None:
+def _check_messages(messages: list[_Message]) -> set[int]:
+    """Returns the places of those that hold what templates do not know."""
+    to_rewrite = set()
     for index, message in enumerate(messages):
+        pace()
         if message.role not in _ROLES:
             cause = f"Unknown role {message.role!r:.80}; the roles are {', '.join(_ROLES)}."
             raise invalid(f"messages[{index}].role", cause)
         if type(message.content) is list:
             for position, part in enumerate(message.content):
-                if isinstance(part, _Part) and (field := _missing_field(part)):
+                if isinstance(part, str):
+                    continue
+                if field := _missing_field(part):
                     raise missing(field, where=f"messages[{index}].content[{position}]")
+                if part.type in _REWRITTEN_TYPES:
+                    to_rewrite.add(index)
+        if message.refusal:
+            to_rewrite.add(index)
+    return to_rewrite
 
 
 def _missing_field(part: _Part) -> str | None:
@@ -198,7 +230,7 @@ def _missing_field(part: _Part) -> str | None:
 
 def _read_tools(
     body: JsonObject, prompt: _Prompt, messages: list[_Message], repairs: list[str]
-) -> tuple[list[JsonObject], ToolChoice]:
+) -> tuple[list[JsonObject], ToolChoice, list[str] | None]:
     tools, hosted = [], []
     for index, tool in enumerate(prompt.tools or ()):
         if tool.type == "custom":
@@ -211,19 +243,16 @@ def _read_tools(
             tools.append(body["tools"][index])
     skip_hosted(hosted, len(tools), repairs)
 
-    given = prompt.tool_choice
-    choice: ToolChoice
-    if not isinstance(given, _Choice):
-        choice = given
-    elif given.allowed_tools:
-        tools, choice = only_allowed(tools, _names(given.allowed_tools.tools)), given.allowed_tools.mode
-    elif given.function is None and given.type == "function":
-        raise missing("function", where="tool_choice")
-    else:
-        choice = named_choice(given.function.name if given.function else given.type)
     usable = {tool["function"]["name"] for tool in tools}
     usable.update(*(_names(message.tools) for message in messages if message.tools))
-    return tools, settle_choice(choice, usable, hosted)
+    given = read({"tool_choice": flat_choice(body.get("tool_choice"))}, _Chosen).tool_choice
+    if not isinstance(given, _Choice):
+        return tools, settle_choice(given, usable, hosted), None
+    if given.type == "allowed_tools":
+        return tools, *settle_allowed(given.mode, [tool.name or tool.type for tool in given.tools], usable)
+    if given.name is None and given.type == "function":
+        raise missing("function", where="tool_choice")
+    return tools, settle_choice(named_choice(given.name or given.type), usable, hosted), None
 
 
 def _names(tools: list[_Tool]) -> set[str]:

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from warmroute.api.arguments import Arguments
 from warmroute.api.dialect import ReplyContext
-from warmroute.api.wire import reached_cap
+from warmroute.api.wire import add_refusal_logprobs, reached_cap
 from warmroute.reply import Chunk, Delta, ToolCallDelta, Usage
 from warmroute.request import JsonObject, Request
 
@@ -80,6 +80,7 @@ class ChunkMender:
         for choice, written in zip(chunk.choices, event.setdefault("choices", []), strict=True):
             index = written["index"] = choice.index + first_index
             sent = self._choices[index]
+            add_refusal_logprobs(written)
             if choice.delta and (choice.delta.role or choice.delta.tool_calls):
                 sent.note(choice.delta, written["delta"], is_last=bool(choice.finish_reason))
             if choice.finish_reason and sent.calls:

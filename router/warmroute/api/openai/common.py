@@ -5,6 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from warmroute.api.allowed_calls import guarded
 from warmroute.api.dialect import Call
 from warmroute.api.openai.aggregate import Fold
 from warmroute.api.openai.relay import Relay
@@ -59,6 +60,6 @@ def is_unstreamable(generation: Generation, stream: bool) -> bool:
 
 def generation_call(request: Request, generation: Generation) -> Call:
     if not request.stream:
-        return Call(request, partial(Fold, request))
+        return Call(request, guarded(request, partial(Fold, request)))
     include_usage = bool(generation.stream_options and generation.stream_options.include_usage)
-    return Call(request, partial(Relay, request, include_usage))
+    return Call(request, guarded(request, partial(Relay, request, include_usage)))

@@ -1,4 +1,4 @@
-"""POST /v1/embeddings. The worker answers whole, so `whole.merge` writes the reply."""
+"""POST /v1/embeddings. The worker answers whole, so `unstreamed.merge` writes the reply."""
 
 from functools import partial
 from typing import Literal

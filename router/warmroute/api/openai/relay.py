@@ -19,6 +19,7 @@ class Relay:
         self._context = context
         self._mender = ChunkMender(request, context)
         self._is_verbatim = False  # whether this worker's events have the reply's id and indexes
+        self._has_chat_logprobs = request.options.get("logprobs") is True
         self._rename: tuple[bytes, bytes] | None = None
 
     def start(self) -> bytes:
@@ -58,7 +59,7 @@ class Relay:
     def _rewritten(self, payload: bytes, chunk: Chunk, first_index: int) -> bytes:
         event = decode_reply(payload)
         if not self._mender.head:
-            self._is_verbatim = self._context.prompt_count == 1
+            self._is_verbatim = self._context.prompt_count == 1 and not self._has_chat_logprobs
             theirs, ours = event.get("model"), self._context.model
             if theirs != ours:
                 self._rename = b'"model":' + encode(theirs), b'"model":' + encode(ours)

@@ -1,24 +1,38 @@
-"""POST /v1/responses, and the records of stored responses."""
+"""POST /v1/responses, and the routes below it that take a body."""
 
-from collections.abc import Callable
-from typing import Any, Final, Literal
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Annotated, Any, Literal
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
+from warmroute.api.allowed_calls import guarded
 from warmroute.api.blocks import BlockEncoder
 from warmroute.api.dialect import Call, Encoder, ReplyContext
+from warmroute.api.openai.compaction import TRIGGER, Instruction, asking_for_summary
+from warmroute.api.openai.responses_echo import echo, with_defaults_of
+from warmroute.api.openai.responses_history import Record, Turn, decode_record, unreadable_record
 from warmroute.api.openai.responses_items import Item, ItemReader
-from warmroute.api.openai.responses_reply import ReasoningStyle, ResponseWriter
+from warmroute.api.openai.responses_logprobs import AnswerLogprobs
+from warmroute.api.openai.responses_reply import ReasoningStyle, ResponseWriter, SummaryWriter
 from warmroute.api.openai.responses_tools import Choice, ToolTable
 from warmroute.api.options import Envelope, forward_sampling
 from warmroute.api.sealed import new_id
-from warmroute.api.shapes import Positive, check_message_count, field_names, invalid, missing, read
+from warmroute.api.shapes import (
+    Name,
+    Natural,
+    Positive,
+    check_message_count,
+    field_names,
+    invalid,
+    missing,
+    read,
+)
+from warmroute.api.tools import flat_choice
 from warmroute.api.transcript import Transcript
-from warmroute.errors import Fault, RequestError
 from warmroute.request import Conversation, JsonObject, Request, WorkerRoute
 
-_RECORD_FORMAT: Final = 1
 _UNSUPPORTED = {
     "background": "Background responses are not supported: stream the response.",
     "conversation": "Conversation objects are not supported: use `previous_response_id`.",
@@ -47,8 +61,11 @@ class _Previous(Struct):
     previous_response_id: str | None = None
 
 
-class _Body(Envelope, kw_only=True):
+class _Input(Struct):
     input: str | list[Any] | None = None
+
+
+class _Body(Envelope, kw_only=True):
     instructions: str | None = None
     previous_response_id: str | None = None
     max_output_tokens: Positive | None = None
@@ -61,46 +78,148 @@ class _Body(Envelope, kw_only=True):
     store: bool | None = None
     metadata: JsonObject | None = None
     chat_template_kwargs: JsonObject | None = None
+    truncation: Literal["auto", "disabled"] | None = None
+    top_logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None
+    max_tool_calls: Natural | None = None  # it counts the calls of hosted tools, of which there are none
+    safety_identifier: str | None = None
+    prompt_cache_key: str | None = None
+
+    @property
+    def wants_logprobs(self) -> bool:
+        return bool(self.top_logprobs) or "message.output_text.logprobs" in (self.include or ())
+
+    @property
+    def style(self) -> ReasoningStyle:
+        return ReasoningStyle(
+            as_summary=self.reasoning is not None and self.reasoning.summary not in (None, "none"),
+            is_sealed=self.store is False or "reasoning.encrypted_content" in (self.include or ()),
+        )
 
 
-_KNOWN = field_names(_Body).union(
+_KNOWN = field_names(_Body, _Input).union(
     _UNSUPPORTED,
-    ("user", "safety_identifier", "service_tier", "stream_options", "truncation"),
-    ("prompt_cache_key", "prompt_cache_retention", "client_metadata"),
+    ("user", "service_tier", "stream_options", "prompt_cache_retention", "client_metadata"),
 )
 
 
-class _Record(Struct):
-    format: Literal[1]
-    items: list[JsonObject]  # the whole conversation, so that a record outlives those before it
-    response: msgspec.Raw
+class _Compact(Struct):
+    model: Name
+
+
+class _Answered(Struct):
+    """Of a response object, what shaped its prompt ahead of the input."""
+
+    instructions: Any = None
+    tools: Any = None
+    reasoning: Any = None
+
+
+class _Compacted(Struct):
+    id: str
+    created_at: int
+    output: msgspec.Raw
+    usage: msgspec.Raw
 
 
 class ResponseCall(Call):
     response_id: str
     store: bool
-    record: Callable[[], bytes]  # what to store, once the encoder has finished
+    record: Callable[[], bytes]  # with the whole conversation in it, once the encoder has finished
+    items: list[Any] = msgspec.field(default_factory=list)  # the request's own input
+    earlier: Sequence[Turn] = ()  # the turns that it continues, which its handler sets
+    writers: list[ResponseWriter] = msgspec.field(default_factory=list)  # the last has the reply
+    outlasting: list[JsonObject] | None = None  # if it compacts, the items that stay beside the summary
+
+    def response(self) -> bytes:
+        return self.writers[-1].whole()
+
+    def turns(self) -> list[Turn]:
+        """The conversation that a later response continues, once the encoder has finished."""
+        earlier, items = (self.earlier, self.items) if self.outlasting is None else ((), self.outlasting)
+        return [*earlier, Turn(self.response_id, msgspec.json.encode([*items, *self.writers[-1].output]))]
 
 
 def previous_response_id(body: JsonObject) -> str | None:
     return read(body, _Previous).previous_response_id or None
 
 
+def input_items(body: JsonObject) -> list[Any]:
+    given = read(body, _Input).input
+    return [{"role": "user", "content": given}] if isinstance(given, str) else given or []
+
+
 def parse(body: JsonObject, history: list[JsonObject]) -> ResponseCall:
-    """`history` is `history_of` the previous response's record, or empty."""
-    fields = read(body, _Body)
+    """`history` is the items of the conversation that it continues, or empty."""
+    call = parse_warm_up(body, history)
+    assert isinstance(call.request.input, Conversation)
+    check_message_count(len(call.request.input.messages), "input")
+    check_message_count(len(history) + len(call.items), "input")
+    return call
+
+
+def parse_warm_up(body: JsonObject, history: list[JsonObject]) -> ResponseCall:
+    """A request that generates nothing, and so may have no input."""
+    return _parse(body, history, seals_instructions=False)
+
+
+def parse_compact(body: JsonObject, history: list[JsonObject]) -> ResponseCall:
+    """Its client keeps nothing but the output, so the summary carries the input's instructions too."""
+    read(body, _Compact)
+    items = input_items(body)
+    check_message_count(len(history) + len(items), "input")
+    asked = {**body, "input": [*items, {"type": TRIGGER}], "stream": False, "store": False}
+    return _parse(asked, history, seals_instructions=True)
+
+
+def with_head_of(record: bytes, body: JsonObject) -> JsonObject:
+    """A compaction takes what it leaves out from the response that it follows, whose prompt is cached."""
+    answered = msgspec.json.decode(response_of(record), type=_Answered)
+    return msgspec.structs.asdict(answered) | {
+        name: value for name, value in body.items() if value is not None
+    }
+
+
+def history_of(record: bytes) -> list[JsonObject]:
+    """Of a record that holds its whole conversation."""
+    decoded = decode_record(record)
+    if decoded.format != 1:
+        raise unreadable_record()
+    return msgspec.json.decode(decoded.items, type=list[JsonObject])
+
+
+def response_of(record: bytes) -> bytes:
+    return bytes(decode_record(record).response)
+
+
+def deleted_reply(response_id: str) -> bytes:
+    return msgspec.json.encode({"id": response_id, "object": "response.deleted", "deleted": True})
+
+
+def compacted_reply(response: bytes) -> bytes:
+    fields = msgspec.structs.asdict(msgspec.json.decode(response, type=_Compacted))
+    return msgspec.json.encode({**fields, "object": "response.compaction"})
+
+
+def count_reply(input_tokens: int) -> bytes:
+    return msgspec.json.encode({"object": "response.input_tokens", "input_tokens": input_tokens})
+
+
+def _parse(body: JsonObject, history: list[JsonObject], seals_instructions: bool) -> ResponseCall:
+    fields, items = (
+        read({**body, "tool_choice": flat_choice(body.get("tool_choice"))}, _Body),
+        input_items(body),
+    )
     for name, cause in _UNSUPPORTED.items():
         if body.get(name):
             raise invalid(name, cause)
-    items = (
-        [{"role": "user", "content": fields.input}] if isinstance(fields.input, str) else fields.input or []
-    )
+    check_message_count(max(len(history) + len(items), 1), "input")
     repairs: list[str] = []
     table = ToolTable(repairs)
+    conversation, reader = _conversation(fields, history, items, table, repairs)
     request = Request(
         route=WorkerRoute.CHAT,
         model=fields.model,
-        input=_conversation(fields, history, items, table, repairs),
+        input=asking_for_summary(conversation) if reader.is_triggered else conversation,
         stream=bool(fields.stream),
         max_tokens=fields.max_output_tokens,
         cache_salt=fields.cache_salt,
@@ -110,54 +229,53 @@ def parse(body: JsonObject, history: list[JsonObject]) -> ResponseCall:
     )
     if fields.parallel_tool_calls is False:
         request.options["parallel_tool_calls"] = False
-    return _call(request, body, fields, table, [*history, *items])
-
-
-def history_of(record: bytes) -> list[JsonObject]:
-    return _decode(record).items
-
-
-def response_of(record: bytes) -> bytes:
-    return bytes(_decode(record).response)
-
-
-def deleted_reply(response_id: str) -> bytes:
-    return msgspec.json.encode({"id": response_id, "object": "response.deleted", "deleted": True})
-
-
-def _call(
-    request: Request, body: JsonObject, fields: _Body, table: ToolTable, items: list[Any]
-) -> ResponseCall:
-    shell = _shell(body, fields)
-    style = ReasoningStyle(
-        as_summary=fields.reasoning is not None and fields.reasoning.summary not in (None, "none"),
-        is_sealed=fields.store is False or "reasoning.encrypted_content" in (fields.include or ()),
+    if fields.wants_logprobs and not reader.is_triggered:
+        request.options.update(logprobs=True, top_logprobs=fields.top_logprobs or 0)
+    shell, writers = {"id": new_id("resp_"), "object": "response", **echo(body)}, list[ResponseWriter]()
+    sealed = (list(reader.instructions) if seals_instructions else []) if reader.is_triggered else None
+    return ResponseCall(
+        request,
+        guarded(request, partial(_encoder, request, shell, table, fields.style, sealed, writers)),
+        shell["id"],
+        shell["store"],
+        partial(_whole_record, history, items, writers),
+        items=items,
+        writers=writers,
+        outlasting=list(filter(_outlasts_compaction, [*history, *items])) if reader.is_triggered else None,
     )
-    writers: list[ResponseWriter] = []
-
-    def encoder(context: ReplyContext) -> Encoder:
-        writers.append(ResponseWriter(context, shell, table, style))
-        return BlockEncoder(request, context, writers[-1])
-
-    def record() -> bytes:
-        conversation = [*items, *writers[-1].output]
-        return msgspec.json.encode(_Record(_RECORD_FORMAT, conversation, msgspec.Raw(writers[-1].whole())))
-
-    return ResponseCall(request, encoder, shell["id"], shell["store"], record)
 
 
-def _decode(record: bytes) -> _Record:
-    try:
-        return msgspec.json.decode(record, type=_Record)
-    except msgspec.DecodeError:
-        message = "The stored response has a format that this version of the router cannot read."
-        raise RequestError(message, Fault.NOT_FOUND) from None
+def _encoder(
+    request: Request,
+    shell: JsonObject,
+    table: ToolTable,
+    style: ReasoningStyle,
+    sealed: list[Instruction] | None,
+    writers: list[ResponseWriter],
+    context: ReplyContext,
+) -> Encoder:
+    """`sealed` is None, unless the reply is a summary."""
+    writers.append(writer := ResponseWriter(context, with_defaults_of(request, shell), table, style))
+    if sealed is not None:
+        return BlockEncoder(request, context, SummaryWriter(writer, sealed))
+    if not request.options.get("logprobs"):
+        return BlockEncoder(request, context, writer)
+    writer.logprobs = []
+    return AnswerLogprobs(BlockEncoder(request, context, writer), writer.logprobs)
+
+
+def _whole_record(history: list[JsonObject], items: list[Any], writers: list[ResponseWriter]) -> bytes:
+    conversation = msgspec.json.encode([*history, *items, *writers[-1].output])
+    return msgspec.json.encode(Record(1, msgspec.Raw(conversation), msgspec.Raw(writers[-1].whole())))
+
+
+def _outlasts_compaction(item: JsonObject) -> bool:
+    return item.get("role") in ("system", "developer") or item.get("type") == "configuration_update"
 
 
 def _conversation(
     fields: _Body, history: list[JsonObject], items: list[Any], table: ToolTable, repairs: list[str]
-) -> Conversation:
-    check_message_count(len(history) + len(items), "input")
+) -> tuple[Conversation, ItemReader]:
     table.declare(fields.tools or [], "tools")
     transcript = Transcript()
     if fields.instructions:
@@ -165,18 +283,20 @@ def _conversation(
     reader = ItemReader(transcript, table, repairs)
     for some in (history, items):
         reader.add(read(some, list[Item], "input"))
-    messages = transcript.messages()
-    check_message_count(len(messages), "input")
     tools, choice = table.settle(fields.tool_choice)
-    return Conversation(
-        messages=messages,
+    text = read(reader.latest_text, _Text, "input.text") if reader.latest_text else fields.text
+    conversation = Conversation(
+        messages=transcript.messages(),
         tools=tools or None,
         deferred_tools=list(table.loaded.values()),
         tool_choice=choice,
-        response_format=_response_format(fields.text.format if fields.text else None),
-        reasoning_effort=fields.reasoning.effort if fields.reasoning else None,
+        response_format=_response_format(text.format if text else None),
+        reasoning_effort=reader.latest_effort or (fields.reasoning.effort if fields.reasoning else None),
         template_arguments=fields.chat_template_kwargs or {},
+        allowed_tools=table.allowed,
+        drops_old_turns=fields.truncation == "auto",
     )
+    return conversation, reader
 
 
 def _response_format(given: _Format | None) -> JsonObject | None:
@@ -189,27 +309,3 @@ def _response_format(given: _Format | None) -> JsonObject | None:
     fields: dict[str, Any] = msgspec.structs.asdict(given)
     schema = {name: value for name, value in fields.items() if name != "type" and value is not None}
     return {"type": "json_schema", "json_schema": schema}
-
-
-def _shell(body: JsonObject, fields: _Body) -> JsonObject:
-    """The part of the response object that repeats the request."""
-    repeated = (
-        "instructions",
-        "previous_response_id",
-        "max_output_tokens",
-        "temperature",
-        "top_p",
-        "reasoning",
-    )
-    return {
-        "id": new_id("resp_"),
-        "object": "response",
-        **{name: body.get(name) for name in repeated},
-        "tools": fields.tools or [],
-        "tool_choice": body.get("tool_choice") or "auto",
-        "parallel_tool_calls": fields.parallel_tool_calls is not False,
-        "text": body.get("text") or {"format": {"type": "text"}},
-        "metadata": fields.metadata or {},
-        "store": fields.store is not False,
-        "truncation": "disabled",
-    }

@@ -4,19 +4,24 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from warmroute.api.openai.compaction import TRIGGER, Instruction, restore_summary
+from warmroute.api.openai.responses_client_tools import CLIENT_TOOLS, shell_output_text
+from warmroute.api.openai.responses_history import UnresolvedItemError, owner_of
 from warmroute.api.openai.responses_tools import CUSTOM_INPUT, SEARCH, ToolTable
 from warmroute.api.sealed import restore_reasoning
 from warmroute.api.shapes import invalid, missing, read, within
 from warmroute.api.transcript import (
+    Apart,
     Part,
     Transcript,
-    decode_document,
+    decode_file,
     image_part,
     json_text,
     left_out,
     tool_announcement,
 )
 from warmroute.errors import RequestError
+from warmroute.pacing import pace
 from warmroute.request import JsonObject
 
 _PART_TYPES = (
@@ -57,6 +62,22 @@ class Item(Struct, gc=False):
     input: Any = ""
     output: Any = None
     tools: Any = None
+    action: Any = None
+    operation: Any = None
+    status: Any = None
+    reasoning: Any = None
+    text: Any = None
+    current_time: Any = None
+
+
+class _Effort(Struct):
+    effort: str | None = None
+
+
+class _ToolUpdate(Struct):
+    add: list[JsonObject] | None = None
+    remove: list[Any] | None = None
+    replace: list[Any] | None = None
 
 
 class ItemReader:
@@ -64,11 +85,23 @@ class ItemReader:
         self._transcript = transcript
         self._table = table
         self._repairs = repairs
+        self._call_ids: dict[
+            str, str
+        ] = {}  # by item id, which is how a local shell's result may name its call
+        self.instructions: dict[Instruction, None] = {}  # the system and developer messages, in order
+        self.latest_effort: str | None = None  # an item may change these two settings
+        self.latest_text: Any = None
+        self.is_triggered = False  # the last item asks for compaction
 
     def add(self, items: list[Item]) -> None:
         for index, item in enumerate(items):
+            pace()
+            if self.is_triggered:
+                raise invalid(f"input[{index}]", f"No item may follow a `{TRIGGER}`.")
             try:
                 self._add(item)
+            except UnresolvedItemError:
+                raise
             except RequestError as error:
                 raise within(f"input[{index}]", error) from None
 
@@ -90,9 +123,26 @@ class ItemReader:
             case "reasoning":
                 shown = item.content or item.summary or ""
                 text = shown if isinstance(shown, str) else "\n\n".join(part.text or "" for part in shown)
+                if not (shown or item.encrypted_content) and owner_of(item.id):
+                    raise _unresolved()
                 self._transcript.add_reasoning(restore_reasoning(item.encrypted_content, text, self._repairs))
             case "item_reference":
-                raise invalid("", "References are not supported: send the item, or `previous_response_id`.")
+                raise _unresolved() if isinstance(item.id, str) else missing("id")
+            case "shell_call" | "local_shell_call" | "apply_patch_call":
+                self._add_client_call(item, str(item.type).removesuffix("_call"))
+            case "shell_call_output" | "local_shell_call_output" | "apply_patch_call_output":
+                call_id = item.call_id or self._call_ids.get(str(item.id), str(item.id))
+                self._transcript.add_result(call_id, self._client_result(item))
+            case "computer_call" | "computer_call_output":
+                raise invalid("type", f"`{item.type}` is not supported: declare the tool as a function.")
+            case "compaction" | "compaction_summary":
+                self._add_summary(item)
+            case "compaction_trigger":
+                self.is_triggered = True
+            case "configuration_update":
+                self._update(item)
+            case "current_time_reminder":
+                self._transcript.add_message("system", [f"The time is now {item.current_time}."])
             case "additional_tools":
                 self._table.declare(read(item.tools, list[JsonObject], "tools"), "tools")
             case "tool_search_call" if item.call_id:
@@ -108,14 +158,52 @@ class ItemReader:
         if item.role is None or item.content is None:
             raise missing("role", "content")
         parts = self._parts(item.content, "content")
+        if item.role in ("system", "developer"):
+            texts = tuple(str(part) for part in parts if isinstance(part, str))
+            self.instructions[Instruction(item.role, texts)] = None
         if item.role != "assistant":
             self._transcript.add_message(item.role, parts)
             return
         for part in parts:
             if isinstance(part, str):
-                self._transcript.add_text(part)
+                self._transcript.add_text(f"{part}\n" if isinstance(part, Apart) else part)
             else:
                 self._repairs.append("unknown_block")
+
+    def _add_client_call(self, item: Item, tool_type: str) -> None:
+        tool, call_id = CLIENT_TOOLS[tool_type], item.call_id or item.id
+        if not isinstance(call_id, str):
+            raise missing("call_id")
+        self._call_ids[str(item.id)] = call_id
+        arguments = tool.arguments(getattr(item, tool.payload_field))
+        self._transcript.add_call(call_id, self._table.client_tool_name(tool_type), arguments)
+
+    def _client_result(self, item: Item) -> list[Part]:
+        if item.type == "shell_call_output" and isinstance(item.output, list):
+            return [shell_output_text(item.output)]
+        parts = self._output_parts(item.output)
+        if item.status == "failed":  # chat has no such flag, so the text must say it
+            return [Apart("Error: the call failed."), *filter(None, parts)]
+        return parts if any(parts) or item.type != "apply_patch_call_output" else ["Done."]
+
+    def _add_summary(self, item: Item) -> None:
+        summary = restore_summary(item.encrypted_content)
+        for instruction in summary.instructions:
+            if instruction not in self.instructions:
+                self.instructions[instruction] = None
+                self._transcript.add_message(instruction.role, [*instruction.texts])
+        self._transcript.add_message("user", [summary.as_message])
+
+    def _update(self, item: Item) -> None:
+        self.latest_effort = read(item.reasoning or {}, _Effort, "reasoning").effort or self.latest_effort
+        self.latest_text = item.text or self.latest_text
+        change = read(item.tools or {}, _ToolUpdate, "tools")
+        if change.remove or change.replace is not None:
+            raise invalid(
+                "tools", "Only `add` is supported: use `allowed_tools` in `tool_choice` to narrow them."
+            )
+        if added := self._table.load(change.add or [], "tools.add"):
+            self._transcript.add_message("system", ["\n".join(map(tool_announcement, added))])
 
     def _output_parts(self, output: Any) -> list[Part]:
         if isinstance(output, str):
@@ -144,10 +232,14 @@ class ItemReader:
         return parts
 
     def _file_parts(self, part: _Part) -> list[Part]:
-        header, _, data = (part.file_data or "").partition(";base64,")
-        text = decode_document(header.removeprefix("data:"), data)
-        heading = [part.filename] if part.filename else []
-        return [*heading, left_out("A file", self._repairs) if text is None else text]
+        text = decode_file(part.file_data or "", part.filename)
+        heading = [Apart(part.filename)] if part.filename else []
+        return [*heading, left_out("A file", self._repairs) if text is None else Apart(text)]
+
+
+def _unresolved() -> RequestError:
+    message = "Only a running router can look up a stored item, or a `previous_response_id`."
+    return UnresolvedItemError(message, param="input")
 
 
 def _are_parts(output: list[Any]) -> bool:

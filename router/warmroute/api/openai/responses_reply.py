@@ -1,18 +1,24 @@
 """The Responses API's reply: its events, and the response that they amount to."""
 
+import time
 from collections.abc import Iterator
 from itertools import count
 from typing import NamedTuple
 
 from msgspec.json import encode
+from msgspec.structs import replace
 
 from warmroute.api.arguments import parse_object
 from warmroute.api.blocks import Block, Ending, Kind
 from warmroute.api.dialect import ReplyContext
 from warmroute.api.errors import failed_response_error
+from warmroute.api.openai.compaction import Instruction, Summary, seal_summary
+from warmroute.api.openai.responses_client_tools import CLIENT_TOOLS
+from warmroute.api.openai.responses_history import output_item_id
+from warmroute.api.openai.responses_logprobs import Logprob
 from warmroute.api.openai.responses_tools import SEARCH, Origin, ToolTable, custom_input
-from warmroute.api.sealed import new_id, seal_reasoning
-from warmroute.errors import RequestError
+from warmroute.api.sealed import seal_reasoning
+from warmroute.errors import Fault, RequestError
 from warmroute.reply import Usage
 from warmroute.request import JsonObject
 
@@ -63,16 +69,20 @@ class ResponseWriter:
     def __init__(
         self, context: ReplyContext, shell: JsonObject, table: ToolTable, style: ReasoningStyle
     ) -> None:
+        self._began_s = time.monotonic()
         self._table = table
         self._style = style
         self._sequence: Iterator[int] = count()
         self._place: JsonObject = {}  # the fields by which events name the open item or its part
         self._delta = b""  # the open item's delta event, with places for the text and the sequence number
         self._item: JsonObject = {}
+        self._part_logprobs: list[Logprob] | None = None  # of the open text, if they were asked for
+        self.logprobs: list[Logprob] | None = None  # of text that is about to be written
         self.output: list[JsonObject] = []  # the finished items
         self._response: JsonObject = {
             **shell,
             "created_at": context.created_s,
+            "completed_at": None,
             "model": context.model,
             "status": "in_progress",
             "error": None,
@@ -85,6 +95,9 @@ class ResponseWriter:
         return self._event("response.created", response=self._response) + self.keep_alive()
 
     def open(self, block: Block) -> bytes:
+        self._delta, self._part_logprobs = b"", None
+        if block.kind is Kind.CALL and self._table.origin(block.name).type in CLIENT_TOOLS:
+            return b""  # its item cannot be written before its arguments are known
         self._item = self._new_item(block)
         self._place = {"item_id": self._item["id"], "output_index": len(self.output)}
         events = self._event("response.output_item.added", output_index=len(self.output), item=self._item)
@@ -92,6 +105,8 @@ class ResponseWriter:
             shape = self._shape(block)
             self._place[shape.index_field] = 0
             self._delta = _delta_template(shape.text_event, self._place | shape.event_fields)
+            if shape is _ANSWER and self.logprobs is not None:
+                self._part_logprobs = []
             part = {**shape.part_fields, "text": ""}
             return events + self._event(f"{shape.part_event}.added", **self._place, part=part)
         # A custom tool's text is known only once the JSON around it can be parsed.
@@ -100,15 +115,32 @@ class ResponseWriter:
         return events
 
     def extend(self, text: str) -> bytes:
+        if self._part_logprobs is not None and self.logprobs:
+            self._part_logprobs += self.logprobs
+            event = self._event(
+                "response.output_text.delta", **self._place, delta=text, logprobs=self.logprobs
+            )
+            self.logprobs.clear()
+            return event
         return self._delta % (encode(text), next(self._sequence)) if self._delta else b""
 
     def close(self, block: Block) -> bytes:
+        if block.kind is Kind.CALL and (tool_type := self._table.origin(block.name).type) in CLIENT_TOOLS:
+            return b"" if block.is_cut else self._add_client_call(block, tool_type)
         events = self._close_call(block) if block.kind is Kind.CALL else self._close_text(block)
         self._item["status"] = "incomplete" if block.is_cut else "completed"
         self.output.append(self._item)
         return events + self._event(
             "response.output_item.done", output_index=len(self.output) - 1, item=self._item
         )
+
+    def add_item(self, id_prefix: str, fields: JsonObject) -> bytes:
+        """An item that has no deltas."""
+        item, index = {"id": self._item_id(id_prefix), **fields}, len(self.output)
+        self.output.append(item)
+        begun = item | {"status": "in_progress"} if "status" in item else item
+        events = self._event("response.output_item.added", output_index=index, item=begun)
+        return events + self._event("response.output_item.done", output_index=index, item=item)
 
     def keep_alive(self) -> bytes:
         # Codex's idle timer counts events, not comment lines.
@@ -119,7 +151,16 @@ class ResponseWriter:
         if ending.is_cut or ending.is_filtered:
             reason = "max_output_tokens" if ending.is_cut else "content_filter"
             self._response.update(status="incomplete", incomplete_details={"reason": reason})
+        else:
+            self._response["completed_at"] = self._response["created_at"] + int(
+                time.monotonic() - self._began_s
+            )
         return self._event(f"response.{self._response['status']}", response=self._response)
+
+    def interrupt(self) -> bytes:
+        """The end of a reply that its client has stopped. The unfinished item is left out."""
+        self._response.update(status="incomplete", incomplete_details={"reason": "interrupted"})
+        return self._event("response.incomplete", response=self._response)
 
     def fail(self, error: RequestError) -> bytes:
         self._response.update(status="failed", error=failed_response_error(error))
@@ -127,6 +168,16 @@ class ResponseWriter:
 
     def whole(self) -> bytes:
         return encode(self._response)
+
+    def _item_id(self, prefix: str) -> str:
+        return output_item_id(prefix, self._response["id"], len(self.output))
+
+    def _add_client_call(self, block: Block, tool_type: str) -> bytes:
+        tool = CLIENT_TOOLS[tool_type]
+        fields: JsonObject = {"type": f"{tool_type}_call", "call_id": block.call_id, "status": "completed"}
+        if tool_type == "shell":
+            fields["environment"] = {"type": "local"}
+        return self.add_item(tool.id_prefix, fields | {tool.payload_field: tool.payload(block.text)})
 
     def _shape(self, block: Block) -> _TextShape:
         if block.kind is Kind.TEXT:
@@ -136,20 +187,24 @@ class ResponseWriter:
     def _new_item(self, block: Block) -> JsonObject:
         item: JsonObject
         if block.kind is Kind.TEXT:
-            item = {"id": new_id("msg_"), "type": "message", "role": "assistant", "content": []}
+            prefix, item = "msg_", {"type": "message", "role": "assistant", "content": []}
         elif block.kind is Kind.REASONING:
-            item = {"id": new_id("rs_"), "type": "reasoning", "summary": [], self._shape(block).field: []}
+            prefix, item = "rs_", {"type": "reasoning", "summary": [], self._shape(block).field: []}
         else:
-            item = {**_new_call(self._table.origin(block.name)), "call_id": block.call_id}
-        return {**item, "status": "in_progress"}
+            prefix, item = _new_call(self._table.origin(block.name))
+            item["call_id"] = block.call_id
+        return {"id": self._item_id(prefix), **item, "status": "in_progress"}
 
     def _close_text(self, block: Block) -> bytes:
         shape, text = self._shape(block), block.text
-        part = {**shape.part_fields, "text": text}
+        logprobs = {"logprobs": self._part_logprobs} if self._part_logprobs else {}
+        part = {**shape.part_fields, **logprobs, "text": text}
         self._item[shape.field] = [part]
         if block.kind is Kind.REASONING and self._style.is_sealed:
             self._item["encrypted_content"] = seal_reasoning(text)
-        events = self._event(f"{shape.text_event}.done", **self._place, **shape.event_fields, text=text)
+        events = self._event(
+            f"{shape.text_event}.done", **self._place, **shape.event_fields | logprobs, text=text
+        )
         return events + self._event(f"{shape.part_event}.done", **self._place, part=part)
 
     def _close_call(self, block: Block) -> bytes:
@@ -175,13 +230,45 @@ class ResponseWriter:
         return b"event: %b\ndata: %b\n\n" % (name.encode(), data)
 
 
-def _new_call(origin: Origin) -> JsonObject:
+class SummaryWriter:
+    """Writes the model's text as one compaction item, and nothing else of its reply."""
+
+    def __init__(self, writer: ResponseWriter, instructions: list[Instruction]) -> None:
+        self._writer = writer
+        self._instructions = instructions
+        self._texts: list[str] = []
+        self.start, self.keep_alive = writer.start, writer.keep_alive
+        self.fail, self.whole = writer.fail, writer.whole
+
+    def open(self, block: Block) -> bytes:
+        return b""
+
+    def extend(self, text: str) -> bytes:
+        return b""
+
+    def close(self, block: Block) -> bytes:
+        if block.kind is Kind.TEXT:
+            self._texts.append(block.text)
+        return b""
+
+    def end(self, ending: Ending) -> bytes:
+        if not (text := "".join(self._texts).strip()):
+            raise RequestError("The model wrote no summary of the conversation.", Fault.WORKER_FAILED)
+        if ending.is_cut or ending.is_filtered:  # a failure here would leave the client with a full context
+            text += "\n[The summary was cut off here.]"
+        sealed = seal_summary(Summary(text, self._instructions))
+        events = self._writer.add_item("cmp_", {"type": "compaction", "encrypted_content": sealed})
+        return events + self._writer.end(replace(ending, is_cut=False, is_filtered=False))
+
+
+def _new_call(origin: Origin) -> tuple[str, JsonObject]:
+    """The prefix of its id, and its fields."""
     if origin.type == SEARCH:
-        return {"id": new_id("ts_"), "type": "tool_search_call", "execution": "client", "arguments": {}}
+        return "ts_", {"type": "tool_search_call", "execution": "client", "arguments": {}}
     named = {"name": origin.name} | ({"namespace": origin.namespace} if origin.namespace else {})
     if origin.type == "custom":
-        return {"id": new_id("ctc_"), "type": "custom_tool_call", **named, "input": ""}
-    return {"id": new_id("fc_"), "type": "function_call", **named, "arguments": ""}
+        return "ctc_", {"type": "custom_tool_call", **named, "input": ""}
+    return "fc_", {"type": "function_call", **named, "arguments": ""}
 
 
 def _delta_template(stem: str, fields: JsonObject) -> bytes:

@@ -5,20 +5,24 @@ from typing import Literal, NamedTuple
 from msgspec import Struct
 
 from warmroute.api.arguments import parse_object
-from warmroute.api.shapes import Name, missing, read
+from warmroute.api.openai.responses_client_tools import CLIENT_TOOLS, description_of
+from warmroute.api.shapes import Name, invalid, missing, read
 from warmroute.api.tools import (
     ToolChoice,
     function_tool,
     named_choice,
-    only_allowed,
+    settle_allowed,
     settle_choice,
     skip_hosted,
 )
+from warmroute.pacing import pace
 from warmroute.request import JsonObject
 
 CUSTOM_INPUT = "input"  # a custom tool takes free text, which the model writes as this one argument
 
 SEARCH = "tool_search"  # the type, and for the model the name, of a tool that finds further tools
+
+_BY_TYPE = ""  # the namespace of the tools that a type alone names, which may clash with the client's own
 
 
 class _Format(Struct):
@@ -48,7 +52,7 @@ class _Reference(Struct):
 
 
 class Choice(_Reference):
-    mode: Literal["auto", "required"] = "auto"
+    mode: Literal["auto", "none", "required"] = "auto"
     tools: list[_Reference] = []
 
 
@@ -57,7 +61,7 @@ class Origin(NamedTuple):
 
     name: str
     namespace: str | None
-    type: str  # function, custom or tool_search
+    type: str  # function, custom, tool_search, or one of CLIENT_TOOLS
 
 
 class ToolTable:
@@ -70,6 +74,7 @@ class ToolTable:
         self._origins: dict[str, Origin] = {}
         self._listed: dict[str, JsonObject] = {}
         self.loaded: dict[str, JsonObject] = {}
+        self.allowed: list[str] | None = None  # set by `settle`, if the reply may call only these
 
     def declare(self, tools: list[JsonObject], where: str) -> None:
         """Adds tools to the head of the prompt."""
@@ -89,14 +94,16 @@ class ToolTable:
         if not isinstance(given, Choice):
             choice = given
         elif given.type == "allowed_tools":
-            usable &= set(map(self._referred, given.tools))
-            listed, choice = only_allowed(listed, usable), given.mode
+            choice, self.allowed = settle_allowed(given.mode, list(map(self._referred, given.tools)), usable)
         else:
             choice = named_choice(self._referred(given))
         return listed, settle_choice(choice, usable, self._hosted)
 
     def flat_name(self, name: str, namespace: str | None) -> str:
         return self._flat_names.get((namespace or None, name)) or _joined(name, namespace)
+
+    def client_tool_name(self, tool_type: str) -> str:
+        return self._flat_names.get((_BY_TYPE, tool_type), tool_type)
 
     def origin(self, flat_name: str) -> Origin:
         return self._origins.get(flat_name) or Origin(flat_name, None, "function")
@@ -107,16 +114,15 @@ class ToolTable:
             for index, given in enumerate(tools)
             for member in self._members(given, f"{where}[{index}]")
         ]
-        for namespace, tool in sorted(
-            found, key=lambda member: bool(member[0])
-        ):  # plain tools keep their names
+        for namespace, tool in sorted(found, key=lambda member: member[0] is not None):  # plain names first
             self._name(namespace, tool)
         named = {self._flat_names[namespace, tool.name]: tool for namespace, tool in found}
         return {flat_name: _function(flat_name, tool) for flat_name, tool in named.items()}
 
     def _members(self, given: JsonObject, where: str) -> list[tuple[str | None, _Tool]]:
         if given.get("type") != "namespace":
-            return [(None, tool)] if (tool := self._read(given, where)) else []
+            tool = self._read(given, where)
+            return [(_BY_TYPE if tool.type in CLIENT_TOOLS else None, tool)] if tool else []
         namespace = read(given, _Namespace, where)
         tools = (self._read(tool, f"{where}.tools[{index}]") for index, tool in enumerate(namespace.tools))
         members = list(filter(None, tools))
@@ -125,11 +131,16 @@ class ToolTable:
         return [(namespace.name, tool) for tool in members]
 
     def _read(self, given: JsonObject, where: str) -> _Tool | None:
+        pace()
         kind = read(given.get("type"), str, f"{where}.type")
         if kind == SEARCH and given.get("execution") == "client":
             return read({**given, "name": SEARCH}, _Tool, where)
         if kind in ("function", "custom"):
             return read(given, _Tool, where)
+        if kind in CLIENT_TOOLS and (description := description_of(given, where)):
+            return _Tool(kind, kind, description, CLIENT_TOOLS[kind].definition.schema)
+        if kind.startswith("computer"):
+            raise invalid(where, f"The tool {kind!r:.80} is not supported: declare it as a function.")
         self._hosted.append(kind)
         return None
 
@@ -145,6 +156,8 @@ class ToolTable:
     def _referred(self, reference: _Reference) -> str:
         if reference.name is None and reference.type in ("function", "custom"):
             raise missing("name", where="tool_choice")
+        if reference.type in CLIENT_TOOLS:
+            return self.client_tool_name(reference.type)
         return self.flat_name(reference.name or reference.type, reference.namespace)
 
 

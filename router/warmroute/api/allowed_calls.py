@@ -1,0 +1,53 @@
+"""Keeping a call that `tool_choice` forbids from the client.
+
+The prompt lists every tool, since a shorter list would void the cache. So the model can still call any.
+"""
+
+from collections.abc import Callable, Collection
+
+from warmroute.api.dialect import Encoder, ReplyContext
+from warmroute.errors import Fault, RequestError
+from warmroute.reply import Chunk, Usage
+from warmroute.request import Conversation, Request
+
+
+def guarded(
+    request: Request, encoder: Callable[[ReplyContext], Encoder]
+) -> Callable[[ReplyContext], Encoder]:
+    names = request.input.allowed_tools if isinstance(request.input, Conversation) else None
+    return encoder if names is None else lambda context: AllowedCalls(encoder(context), names)
+
+
+class AllowedCalls:
+    """Nothing passes from a forbidden call on, and the reply ends in an error."""
+
+    def __init__(self, encoder: Encoder, names: Collection[str]) -> None:
+        self._encoder = encoder
+        self._names = frozenset(names)
+        self._is_named: dict[tuple[int, int], bool] = {}  # by choice and call
+        self._held: list[tuple[bytes, Chunk, int]] = []  # while a call has no name to judge it by
+        self._forbidden: str | None = None
+        self.start, self.keep_alive = encoder.start, encoder.keep_alive
+        self.resumed, self.fail = encoder.resumed, encoder.fail
+
+    def feed(self, payload: bytes, chunk: Chunk, first_index: int = 0) -> bytes:
+        for choice in chunk.choices:
+            for call in (choice.delta and choice.delta.tool_calls) or ():
+                if not self._is_named.get((choice.index, call.index)):
+                    name = call.function and call.function.name
+                    self._is_named[choice.index, call.index] = bool(name)
+                    if name and name not in self._names:
+                        self._forbidden = name
+        if self._forbidden is not None:
+            return b""
+        self._held.append((payload, chunk, first_index))
+        if not all(self._is_named.values()):
+            return b""
+        ready, self._held = self._held, []
+        return b"".join([self._encoder.feed(*event) for event in ready])
+
+    def finish(self, usage: Usage) -> bytes:
+        if self._forbidden is not None or self._held:
+            message = "The model called a tool that `tool_choice` does not allow."
+            raise RequestError(message, Fault.WORKER_FAILED)
+        return self._encoder.finish(usage)

@@ -1,0 +1,61 @@
+"""Compaction: the model summarises a conversation, and an item carries the summary in its place."""
+
+from typing import Literal
+
+import msgspec
+
+from warmroute.api.json_size import check_values
+from warmroute.api.sealed import open_seal, seal
+from warmroute.api.shapes import invalid
+from warmroute.request import Conversation
+
+TRIGGER = "compaction_trigger"
+
+_PREFIX = "warmroute.summary.1."
+_ASK = (
+    "This conversation is about to be replaced by a summary, which you are to write now. Whoever goes on "
+    "will see nothing else. State what the user wants and every constraint that they set, what has been done "
+    "and decided, the exact names, paths, values and errors that still matter, and what remains to do. "
+    "Call no tool, and write only the summary."
+)
+_INTRODUCTION = "The conversation so far was replaced by this summary. Go on from where it ends."
+
+
+class Instruction(msgspec.Struct, frozen=True):
+    role: Literal["system", "developer"]
+    texts: tuple[str, ...]
+
+
+class Summary(msgspec.Struct, omit_defaults=True):
+    text: str
+    instructions: list[Instruction] = []  # for a client that does not send them again
+
+    @property
+    def as_message(self) -> str:
+        return f"{_INTRODUCTION}\n\n{self.text}"
+
+
+def asking_for_summary(conversation: Conversation) -> Conversation:
+    """The request comes last, and the tools stay, so that all before it is a cache hit."""
+    return msgspec.structs.replace(
+        conversation,
+        messages=[*conversation.messages, {"role": "user", "content": _ASK}],
+        tool_choice="none" if conversation.tools or conversation.deferred_tools else None,
+        allowed_tools=None,
+        response_format=None,
+    )
+
+
+def seal_summary(summary: Summary) -> str:
+    return seal(_PREFIX, msgspec.json.encode(summary))
+
+
+def restore_summary(sealed: str | None) -> Summary:
+    """It stands for all earlier history, so one that cannot be read is never skipped."""
+    data = open_seal(_PREFIX, sealed or "") or b""
+    check_values(data, "The compaction holds")
+    try:
+        return msgspec.json.decode(data, type=Summary)
+    except (ValueError, RecursionError):
+        cause = "This compaction is damaged, or another provider made it: send the history that it replaced."
+        raise invalid("encrypted_content", cause) from None

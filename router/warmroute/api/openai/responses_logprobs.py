@@ -1,0 +1,99 @@
+"""The logprobs of an answer's tokens. A worker sends them for all tokens, also of reasoning and the end."""
+
+from itertools import accumulate
+
+import msgspec
+from msgspec import Struct
+
+from warmroute.api.dialect import Encoder
+from warmroute.api.wire import unreadable_reply
+from warmroute.reply import Choice, Chunk
+
+_UNFINISHED = "\ufffd".encode()  # how a token that is part of a character may be written
+
+
+class Alternative(Struct):
+    token: str
+    logprob: float
+    bytes: list[int] | None = None
+
+    def __post_init__(self) -> None:
+        if self.bytes is None:
+            self.bytes = list(self.token.encode())
+
+
+class Logprob(Alternative):
+    top_logprobs: list[Alternative] = []
+
+
+class _Logprobs(Struct):
+    content: list[Logprob] | None = None
+
+
+class _Choice(Struct):
+    logprobs: _Logprobs | None = None
+
+
+class _Event(Struct):
+    choices: list[_Choice] = []
+
+
+_decode_event = msgspec.json.Decoder(_Event).decode
+
+
+class AnswerLogprobs:
+    """Finds each piece of the answer among the tokens so far, and adds those tokens to `ready`."""
+
+    def __init__(self, encoder: Encoder, ready: list[Logprob]) -> None:
+        self._encoder = encoder
+        self._ready = ready
+        self._pending: list[Logprob] = []
+        self._owed = b""  # the rest of a token in `ready`, which the worker holds back for a stop string
+        self.start, self.keep_alive = encoder.start, encoder.keep_alive
+        self.resumed, self.finish, self.fail = encoder.resumed, encoder.finish, encoder.fail
+
+    def feed(self, payload: bytes, chunk: Chunk, first_index: int = 0) -> bytes:
+        try:
+            event = _decode_event(payload)
+        except msgspec.DecodeError:
+            raise unreadable_reply() from None
+        for choice, written in zip(chunk.choices, event.choices, strict=True):
+            self._pending += (written.logprobs and written.logprobs.content) or ()
+            self._sort(choice)
+        return self._encoder.feed(payload, chunk, first_index)
+
+    def _sort(self, choice: Choice) -> None:
+        if not (delta := choice.delta):
+            return
+        has_reasoning = bool(delta.reasoning or delta.reasoning_content)
+        if delta.content:
+            self._take(delta.content.encode(), has_reasoning, ends_in_token=_ends_in_token(choice))
+        if delta.tool_calls or (has_reasoning and not delta.content):
+            self._pending, self._owed = [], b""
+
+    def _take(self, text: bytes, follows_reasoning: bool, ends_in_token: bool) -> None:
+        if self._owed.startswith(text):
+            self._owed = self._owed[len(text) :]
+            return
+        text, self._owed = text.removeprefix(self._owed), b""
+        pieces = [bytes(entry.bytes or ()) for entry in self._pending]
+        if _UNFINISHED not in text:
+            pieces = [piece.replace(_UNFINISHED, b"") for piece in pieces]
+        joined, starts = b"".join(pieces), list(accumulate(map(len, pieces), initial=0))
+        matches = [start for start in starts if joined.startswith(text, start)] or [joined.rfind(text)]
+        if (start := matches[-1 if follows_reasoning else 0]) < 0:  # the tokens are spelt otherwise
+            self._ready += self._pending[: len(self._pending) - ends_in_token]
+            self._pending = []
+            return
+        end = start + len(text)
+        count = sum(token_start < end for token_start in starts[:-1])
+        self._ready += [
+            entry
+            for index, entry in enumerate(self._pending[:count])
+            if starts[index] >= start or starts[index + 1] > start
+        ]
+        self._pending, self._owed = self._pending[count:], joined[end : starts[count]]
+
+
+def _ends_in_token(choice: Choice) -> bool:
+    return choice.finish_reason == "stop" and not isinstance(choice.stop_reason, str)

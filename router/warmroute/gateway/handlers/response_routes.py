@@ -1,0 +1,98 @@
+"""The routes of the Responses API, whose requests can refer to earlier responses."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from aiohttp import web
+
+from warmroute.api.openai import responses
+from warmroute.api.openai import responses_history as history
+from warmroute.api.openai.responses import ResponseCall
+from warmroute.api.openai.responses_history import Turn
+from warmroute.errors import Fault, RequestError
+from warmroute.gateway import pipeline, storing
+from warmroute.gateway.handlers.bodies import read_json, send_json
+from warmroute.gateway.handlers.counting import count_request
+from warmroute.gateway.http.context import RequestContext
+from warmroute.gateway.state import Gateway
+from warmroute.request import JsonObject
+
+Parse = Callable[[JsonObject, list[JsonObject]], ResponseCall]
+
+
+async def create_response(gateway: Gateway, visit: RequestContext) -> web.StreamResponse:
+    with pipeline.admitted(gateway, visit):
+        parse = await _read(gateway, visit, responses.parse)
+        result = await pipeline.run(gateway, visit, parse)
+    return await pipeline.send(gateway, visit, result)
+
+
+async def compact(gateway: Gateway, visit: RequestContext) -> web.StreamResponse:
+    with pipeline.admitted(gateway, visit):
+        parse = await _read(gateway, visit, responses.parse_compact, takes_head=True)
+        result = await pipeline.run(gateway, visit, parse)
+    return await send_json(gateway, visit, responses.compacted_reply(result.last_bytes))
+
+
+async def count_input_tokens(gateway: Gateway, visit: RequestContext) -> web.StreamResponse:
+    with pipeline.admitted(gateway, visit, counting=True):
+        parse = await _read(gateway, visit, responses.parse)
+        input_tokens = await count_request(gateway, visit, lambda: parse().request)
+    return await send_json(gateway, visit, responses.count_reply(input_tokens))
+
+
+async def get_response(gateway: Gateway, visit: RequestContext) -> web.StreamResponse:
+    response_id, _, action = visit.path_id.partition("/")
+    if action == "input_items":
+        record, turns = await storing.stored_conversation(gateway, visit, response_id)
+        page = partial(history.input_items_reply, record, turns, visit.http.query)
+        return await send_json(gateway, visit, await gateway.lanes.run(visit.body_bytes, page))
+    if action:
+        raise _no_such_route(visit)
+    if visit.http.query.get("stream", "false").lower() != "false":
+        raise RequestError("A stored response can only be fetched whole.", param="stream")
+    record = await storing.stored_record(gateway, visit, response_id)
+    response = await gateway.lanes.run_if_huge(len(record), partial(responses.response_of, record))
+    return await send_json(gateway, visit, response)
+
+
+async def delete_response(gateway: Gateway, visit: RequestContext) -> web.StreamResponse:
+    if "/" in visit.path_id:
+        raise _no_such_route(visit)
+    if not await gateway.replication.store.delete(visit.tenant.name, visit.path_id):
+        raise storing.no_such_response(visit.path_id, None)
+    return await send_json(gateway, visit, responses.deleted_reply(visit.path_id))
+
+
+async def cancel_response(gateway: Gateway, visit: RequestContext) -> web.StreamResponse:
+    if visit.path_id.partition("/")[2] != "cancel":
+        visit.reply_headers["allow"] = "GET, DELETE"
+        raise RequestError("This route takes GET or DELETE.", Fault.WRONG_METHOD)
+    raise RequestError(
+        "`cancel` is for background responses, which are not supported: close the connection to stop a reply."
+    )
+
+
+def parse_after(earlier: Sequence[Turn], parse: Parse, body: JsonObject) -> ResponseCall:
+    call = parse(body, history.items_of(earlier))
+    call.earlier = earlier
+    return call
+
+
+async def _read(
+    gateway: Gateway, visit: RequestContext, parse: Parse, *, takes_head: bool = False
+) -> Callable[[], ResponseCall]:
+    """Reads the body, and looks up all that it refers to."""
+    body, earlier = await read_json(gateway, visit), list[Turn]()
+    if previous_id := responses.previous_response_id(body):
+        record, earlier = await storing.stored_conversation(
+            gateway, visit, previous_id, "previous_response_id"
+        )
+        if takes_head:
+            gateway.intake.hold(visit, len(record))
+            body = await gateway.lanes.run_if_huge(len(record), partial(responses.with_head_of, record, body))
+    return partial(parse_after, earlier, parse, await storing.with_whole_items(gateway, visit, body))
+
+
+def _no_such_route(visit: RequestContext) -> RequestError:
+    return RequestError(f"There is no route {visit.http.path[:200]!a}.", Fault.NOT_FOUND)

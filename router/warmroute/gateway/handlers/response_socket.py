@@ -1,0 +1,237 @@
+"""Responses over a WebSocket: one at a time, on a connection that remembers its latest unstored one."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import msgspec
+from aiohttp import WSCloseCode, WSMsgType, web
+
+from warmroute.api.dialect import ReplyContext
+from warmroute.api.errors import CONNECTION_LIMIT_EVENT, socket_error_event
+from warmroute.api.openai import responses
+from warmroute.api.openai import responses_history as history
+from warmroute.api.openai.responses import ResponseCall
+from warmroute.api.openai.responses_history import Turn
+from warmroute.api.shapes import invalid, read
+from warmroute.errors import RequestError
+from warmroute.gateway import pipeline, storing
+from warmroute.gateway.handlers.bodies import decode_json
+from warmroute.gateway.handlers.response_routes import parse_after
+from warmroute.gateway.handlers.route import RunTurn
+from warmroute.gateway.http.context import RequestContext
+from warmroute.gateway.http.frames import FrameQueue, FrameStream
+from warmroute.gateway.state import Gateway
+from warmroute.reply import Usage
+from warmroute.request import JsonObject
+
+_LIFETIME_S = 3600.0  # as OpenAI's, whose clients reconnect
+_DRAIN_CHECK_S = 0.5
+_MAX_WAITING = 16
+_SMALL_BYTES = 256 << 10  # behind a bigger request that waits, nothing more is read
+_CONTROL_BYTES = 1024
+_SOCKET_FIELDS = ("type", "generate", "stream_id")
+
+
+class _Event(msgspec.Struct):
+    type: str
+    response_id: str | None = None
+    generate: bool | None = None
+    stream_id: str | None = None
+
+
+class _Turn:
+    """One `response.create`, as far as it has come."""
+
+    def __init__(self) -> None:
+        self.opening = b"{"  # of each event, which repeats the request's `stream_id`
+        self.previous_id: str | None = None
+        self.call: ResponseCall | None = None
+        self.stream: FrameStream | None = None
+        self.task: asyncio.Task[RequestError | None] | None = None
+        self.is_interrupted = False
+        self.has_succeeded = False
+
+    def interrupt(self, response_id: str | None) -> None:
+        """One that comes too late, or names another response, changes nothing."""
+        is_flowing = self.stream and self.stream.is_open and not self.stream.is_closed
+        is_named = self.call and response_id in (None, self.call.response_id)
+        if self.task and is_flowing and is_named and not self.is_interrupted:
+            self.is_interrupted = True
+            self.task.cancel()
+
+
+async def serve_socket(gateway: Gateway, visit: RequestContext, run_turn: RunTurn) -> web.StreamResponse:
+    settings = gateway.settings.server
+    socket = web.WebSocketResponse(max_msg_size=(settings.max_body_mib << 20) + 1, compress=False)
+    if not socket.can_prepare(visit.http):
+        raise RequestError("The WebSocket handshake lacks a header, or has a version other than 13.")
+    socket.headers.update(visit.reply_headers)
+    await socket.prepare(visit.http)
+    try:
+        await _Connection(gateway, visit, socket, run_turn).serve()
+    except ConnectionError:
+        if visit.http.transport:
+            visit.http.transport.abort()
+    await socket.close(code=WSCloseCode.GOING_AWAY)
+    return socket
+
+
+class _Connection:
+    def __init__(
+        self, gateway: Gateway, visit: RequestContext, socket: web.WebSocketResponse, run_turn: RunTurn
+    ) -> None:
+        self._gateway = gateway
+        self._visit = visit
+        self._socket = socket
+        self._run_turn = run_turn
+        self._out = FrameQueue(socket, gateway.settings.server.client_timeout_s)
+        self._waiting: asyncio.Queue[bytes] = asyncio.Queue(_MAX_WAITING)
+        self._turn = _Turn()
+        self._remembered: Sequence[Turn] = ()
+        self._remembered_bytes = 0
+
+    async def serve(self) -> None:
+        """Until the client leaves, which aborts its turn, or the connection's time is up."""
+        tasks = list(map(asyncio.create_task, (self._read(), self._answer(), self._out.send_for_ever())))
+        try:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            done.pop().result()
+        finally:
+            for task in tasks:
+                task.cancel()
+            self._remember(())
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _read(self) -> None:
+        async for message in self._socket:
+            if message.type is WSMsgType.ERROR:  # aiohttp has closed the socket, with the cause's code
+                return
+            raw: bytes = message.data.encode() if message.type is WSMsgType.TEXT else message.data
+            del message
+            if interruption := _interruption(raw):
+                self._turn.interrupt(interruption.response_id)
+                continue
+            await self._waiting.put(raw)
+            if len(raw) > _SMALL_BYTES:
+                await self._waiting.join()
+            del raw
+
+    async def _answer(self) -> None:
+        while not self._gateway.drain.has_begun and self._visit.elapsed_s() < _LIFETIME_S:
+            with contextlib.suppress(TimeoutError):
+                await self._answer_next()
+        self._out.add(CONNECTION_LIMIT_EVENT)
+        await self._out.flush()
+
+    async def _answer_next(self) -> None:
+        async with asyncio.timeout(_DRAIN_CHECK_S):
+            raw = await self._waiting.get()
+        self._waiting.task_done()
+        if self._gateway.drain.has_begun:
+            return
+        self._turn = turn = _Turn()
+        turn.task = asyncio.ensure_future(self._run_turn(partial(self._create, turn, raw)))
+        if error := await turn.task:
+            self._out.add(turn.opening + socket_error_event(error)[1:])
+            await self._out.flush()
+        if not turn.has_succeeded and self._is_remembered(turn.previous_id):
+            self._remember(())
+        self._turn = _Turn()
+
+    async def _create(self, turn: _Turn, raw: bytes, visit: RequestContext) -> None:
+        gateway = self._gateway
+        with pipeline.admitted(gateway, visit):
+            gateway.intake.hold(visit, len(raw))
+            body = await decode_json(gateway, visit, raw)
+            event = read(body, _Event)
+            if event.stream_id is not None:
+                turn.opening = b'{"stream_id":%b,' % msgspec.json.encode(event.stream_id[:256])
+            if event.type != "response.create":
+                raise invalid("type", f"Expected `response.create`, got {event.type!r:.80}.")
+            body = {name: value for name, value in body.items() if name not in _SOCKET_FIELDS} | {
+                "stream": True
+            }
+            turn.previous_id = responses.previous_response_id(body)
+            earlier = await self._earlier(visit, turn.previous_id)
+            body = await storing.with_whole_items(gateway, visit, body, self._remembered)
+            generates = event.generate is not False
+            parse = partial(_parse, turn, earlier, body, generates)
+            last_bytes = await (self._generate if generates else self._warm_up)(turn, visit, parse)
+        assert turn.call
+        assert turn.stream
+        visit.note_status(200)
+        if visit.record.outcome == "ok":
+            turn.has_succeeded = True
+            is_unstored = not turn.call.store  # the store has the others, and knows if one is deleted
+            self._remember(await gateway.lanes.run_if_huge(len(raw), turn.call.turns) if is_unstored else ())
+        await turn.stream.end(last_bytes)
+
+    async def _earlier(self, visit: RequestContext, previous_id: str | None) -> Sequence[Turn]:
+        if previous_id is None:
+            return ()
+        if self._is_remembered(previous_id):
+            self._gateway.intake.hold(visit, self._remembered_bytes)
+            return self._remembered
+        return (await storing.stored_conversation(self._gateway, visit, previous_id, "previous_response_id"))[
+            1
+        ]
+
+    async def _generate(self, turn: _Turn, visit: RequestContext, parse: Callable[[], ResponseCall]) -> bytes:
+        try:
+            return (await pipeline.run(self._gateway, visit, parse, partial(self._open, turn))).last_bytes
+        except asyncio.CancelledError:
+            if not (turn.is_interrupted and turn.task and turn.call) or turn.task.uncancel():
+                raise
+        last_bytes = turn.call.writers[-1].interrupt()
+        await storing.store_reply(self._gateway, visit, turn.call)
+        return last_bytes
+
+    async def _warm_up(self, turn: _Turn, visit: RequestContext, parse: Callable[[], ResponseCall]) -> bytes:
+        """It is not rendered: many templates refuse a conversation that has no user yet."""
+        call = await self._gateway.lanes.run(visit.work_bytes, parse)
+        model, adapter = self._gateway.catalog.choose(call.request, visit.tenant)
+        visit.note_model(model.name, adapter)
+        context = ReplyContext(
+            request_id=visit.reply_id,
+            model=call.request.model or model.name,
+            worker_model=model.name,
+            created_s=int(visit.record.started_unix_s),
+            prompt_tokens=0,
+        )
+        encoder = call.encoder(context)
+        stream = self._open(turn, encoder.start, encoder.keep_alive)
+        stream.open()
+        stream.close()
+        last_bytes = encoder.finish(Usage(0, 0))
+        await storing.store_reply(self._gateway, visit, call)
+        return last_bytes
+
+    def _open(self, turn: _Turn, start: Callable[[], bytes], keep_alive: Callable[[], bytes]) -> FrameStream:
+        turn.stream = FrameStream(self._out, self._gateway.settings.server, turn.opening, start, keep_alive)
+        return turn.stream
+
+    def _is_remembered(self, response_id: str | None) -> bool:
+        return bool(self._remembered) and self._remembered[-1].response_id == response_id
+
+    def _remember(self, turns: Sequence[Turn]) -> None:
+        size_bytes = history.size_bytes(turns)
+        if size_bytes != self._remembered_bytes:
+            self._gateway.intake.memory.add(self._visit.tenant.name, size_bytes - self._remembered_bytes)
+        self._remembered, self._remembered_bytes = turns, size_bytes
+
+
+def _parse(turn: _Turn, earlier: Sequence[Turn], body: JsonObject, generates: bool) -> ResponseCall:
+    if earlier:  # no history is resent here, so a result without a call is a mistake that the client can mend
+        history.check_results(body.get("input"), earlier)
+    turn.call = parse_after(earlier, responses.parse if generates else responses.parse_warm_up, body)
+    return turn.call
+
+
+def _interruption(raw: bytes) -> _Event | None:
+    if len(raw) <= _CONTROL_BYTES:
+        with contextlib.suppress(ValueError, RecursionError):
+            event = msgspec.json.decode(raw, type=_Event)
+            return event if event.type == "response.interrupt" else None
+    return None

@@ -1,0 +1,102 @@
+"""The way out through a WebSocket: events as frames, keep-alives, and an end to clients that stop reading."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+
+from aiohttp import WSMsgType, web
+
+from warmroute.settings import ServerSettings
+
+_MAX_UNSENT_BYTES = 32 << 20
+
+
+class FrameQueue:
+    """`add` never waits, so a worker's socket callback can call it."""
+
+    def __init__(self, socket: web.WebSocketResponse, patience_s: float) -> None:
+        self.socket = socket
+        self._patience_s = patience_s
+        self._frames: deque[bytes] = deque()
+        self._unsent_bytes = 0
+        self._is_overrun = False
+        self._has_frames = asyncio.Event()
+        self._is_empty = asyncio.Event()
+
+    def add(self, frame: bytes) -> None:
+        self._is_overrun |= self._unsent_bytes > _MAX_UNSENT_BYTES
+        if not self._is_overrun:
+            self._frames.append(frame)
+        self._unsent_bytes += len(frame)
+        self._has_frames.set()
+        self._is_empty.clear()
+
+    async def flush(self) -> None:
+        if self._unsent_bytes:
+            await self._is_empty.wait()
+
+    async def send_for_ever(self) -> None:
+        """Raises ConnectionError once the client has left, or is too far behind."""
+        while True:
+            await self._has_frames.wait()
+            while self._frames:
+                frame = self._frames.popleft()
+                try:
+                    async with asyncio.timeout(self._patience_s):
+                        await self.socket.send_frame(frame, WSMsgType.TEXT)
+                except TimeoutError:
+                    raise ConnectionResetError from None
+                self._unsent_bytes -= len(frame)
+            if self._is_overrun:
+                raise ConnectionResetError
+            self._has_frames.clear()
+            self._is_empty.set()
+
+
+class FrameStream:
+    """One reply's server-sent events, each as a frame."""
+
+    def __init__(
+        self,
+        queue: FrameQueue,
+        settings: ServerSettings,
+        opening: bytes,
+        start: Callable[[], bytes],
+        keep_alive: Callable[[], bytes],
+    ) -> None:
+        """`opening` starts each event's JSON object."""
+        self.is_open = False
+        self.is_closed = False
+        self._queue = queue
+        self._opening = opening
+        self._start = start
+        self._keep_alive = keep_alive
+        self._interval_s = settings.keep_alive_interval_s / 2
+        self._is_quiet = False
+        self._timer = asyncio.get_running_loop().call_later(self._interval_s, self._tick)
+
+    def open(self) -> None:
+        if not self.is_open:
+            self.is_open = True
+            self.write(self._start())
+
+    def write(self, data: bytes) -> None:
+        for event in data.split(b"\n\n")[:-1]:
+            self._queue.add(self._opening + event.partition(b"\ndata: {")[2])
+            self._is_quiet = False
+
+    async def end(self, data: bytes) -> web.StreamResponse:
+        self.write(data)
+        await self._queue.flush()
+        return self._queue.socket
+
+    def close(self) -> None:
+        self.is_closed = True
+        self._timer.cancel()
+
+    def _tick(self) -> None:
+        if self._is_quiet:
+            self.open()
+            self.write(self._keep_alive())
+        self._is_quiet = True
+        self._timer = asyncio.get_running_loop().call_later(self._interval_s, self._tick)
