@@ -2,7 +2,7 @@ import pytest
 
 from tests.support.models import TINY_TEMPLATE
 from tests.support.rendering import all_template_names, template_source, tiny_renderer
-from warmroute_workers.vllm.parsers import Parsers, caveats, choose_parsers, known_parsers, overridden
+from warmroute_workers.vllm.parsers import Parsers, choose_parsers, known_parsers, overridden
 
 EXPECTED = {
     ("deepseek_v3", "deepseek_r1"): "deepseek-r1 more/deepseek-r1-distill",
@@ -61,6 +61,8 @@ def test_real_templates():
         ("llama", "{% if add_generation_prompt %}<think>{% endif %}", (None, "deepseek_r1")),
         ("kimi_k3", "", ("kimi_k3", "kimi_k3")),
         ("kimi_linear", "", ("kimi_k3", "kimi_k3")),
+        ("kimi_linear", "<|tool_calls_section_begin|>", ("kimi_k2", None)),
+        ("llama", writing('<tool_call>{"arguments": {}, "name": "NAME"}'), ("hermes", None)),
         ("kimi_linear", TINY_TEMPLATE, ("hermes", "qwen3")),
         ("llama", writing("<tool_call>NAME<arg_key>k</arg_key>"), ("glm47", None)),
         ("llama", writing("<tool_call>NAME(arguments)</tool_call>"), (None, None)),
@@ -111,6 +113,5 @@ def test_no_parser_is_chosen_that_cannot_start_with_the_vocabulary(template, abs
 )
 def test_the_operator_hears_where_no_parser_is_known_to_fit(template, expected):
     renderer = tiny_renderer(model={"template": template}, fast_engines=False)
-    known = choose_parsers(renderer)
-    assert all(text in line for text, line in zip(expected, caveats(renderer, known, known), strict=True))
-    assert not list(caveats(renderer, known, Parsers("xlam", "qwen3")))
+    assert all(text in line for text, line in zip(expected, choose_parsers(renderer)[1], strict=True))
+    assert choose_parsers(renderer, "xlam", "qwen3") == (("xlam", "qwen3"), [])

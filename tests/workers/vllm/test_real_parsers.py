@@ -62,7 +62,7 @@ def runs(tmp_path_factory):
     write_harmony_ranks(folder)
     for name in all_template_names():
         renderer = families.stand_in(name, folder / name)
-        chosen = parsers.choose_parsers(renderer)
+        chosen, _ = parsers.choose_parsers(renderer)
         cases = families.cases(name, renderer, chosen)
         models[name] = {"folder": renderer.settings.model, "parsers": chosen, "cases": cases}
     (folder / "models.json").write_text(json.dumps(models))

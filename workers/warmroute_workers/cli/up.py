@@ -31,6 +31,7 @@ from warmroute_workers.vllm import connectors, gpus, launch
 from warmroute_workers.vllm.connectors import Moves
 from warmroute_workers.vllm.flags import VllmFlags
 from warmroute_workers.vllm.install import find_vllm, provide_nixl
+from warmroute_workers.vllm.parsers import choose_parsers
 
 _USUAL_WORKERS = 2
 
@@ -70,7 +71,7 @@ def _run(given: dict[str, Any], flags: VllmFlags) -> None:
     connectors.refuse_conflicts(moves, flags)
     [server.port] = claim_ports(server.host, [server.port])
     say(f"Reading {model.model}")
-    load_renderer(msgspec.structs.replace(model, fast_engines=False))
+    _check_model(model, engine, flags)
     environments = _worker_environments(engine, up, flags, moves)
     decoders = len(environments) - up.prefill_workers
     roles = [moves.role] * decoders + ["prefill"] * up.prefill_workers
@@ -102,6 +103,15 @@ def _run(given: dict[str, Any], flags: VllmFlags) -> None:
         say(_welcome(router_url, model.served_name, needs_key=needs_key, simulated=engine.engine == "sim"))
         with Traffic(router_url, model.served_name, key) if up.traffic else contextlib.nullcontext():
             fleet.watch()
+
+
+def _check_model(model: ModelSettings, engine: EngineSettings, flags: VllmFlags) -> None:
+    renderer = load_renderer(msgspec.structs.replace(model, fast_engines=False))
+    if engine.engine == "vllm":  # each worker says the same, but only in its log
+        tool_choice = flags.text("--tool-call-parser") or engine.tool_call_parser
+        reasoning_choice = flags.text("--reasoning-parser") or engine.reasoning_parser
+        for caveat in choose_parsers(renderer, tool_choice, reasoning_choice)[1]:
+            say(caveat)
 
 
 def _any_key(settings: Settings) -> str | None:

@@ -21,7 +21,7 @@ from warmroute_workers.vllm import connectors, launch
 from warmroute_workers.vllm.connectors import Moves
 from warmroute_workers.vllm.flags import VllmFlags
 from warmroute_workers.vllm.install import find_vllm, provide_nixl
-from warmroute_workers.vllm.parsers import Parsers, caveats, choose_parsers, overridden
+from warmroute_workers.vllm.parsers import Parsers, choose_parsers, overridden
 
 
 @click.command("worker")
@@ -116,8 +116,7 @@ def _run_vllm(
 def _read_model(render: RenderSettings, engine: EngineSettings) -> tuple[str | None, Parsers]:
     """The text of the operator's template, if there is one, and the parsers."""
     renderer = load_renderer(render)
-    known = choose_parsers(renderer)
-    parsers = overridden(known, engine.tool_call_parser, engine.reasoning_parser)
-    for caveat in caveats(renderer, known, parsers):
+    parsers, caveats = choose_parsers(renderer, engine.tool_call_parser, engine.reasoning_parser)
+    for caveat in caveats:
         _say(caveat)
     return renderer.server_template, parsers

@@ -6,11 +6,13 @@ write a call, and take the parser that reads that very text.
 """
 
 import re
+import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
-from warmroute.errors import RequestError, SetupError
-from warmroute.prompt.jinja.template import ChatTemplate
+from jinja2 import TemplateError
+
+from warmroute.prompt.jinja.sandbox import Sandbox
 from warmroute.prompt.renderer import Renderer
 
 
@@ -35,7 +37,7 @@ _WITHOUT_TEMPLATE = {
 
 _NAME = "wrsample9"  # also the call's id: Kimi writes only that, and Mistral wants nine letters or digits
 _QUESTION = "WARMROUTE_QUESTION"
-_JSON_CALL = r'\{\s*"name":\s*"NAME",\s*"arguments":'
+_JSON_CALL = r'\{\s*("name":\s*"NAME",\s*"arguments":|"arguments":.*"name":\s*"NAME")'
 _XML_CALL = r"<tool_call>\s*<function=NAME>\s*<parameter="
 _KEYED_CALL = r"<tool_call>NAME\s*<arg_key>"
 _KIMI_CALL = r"<\|tool_calls_section_begin\|>\s*<\|tool_call_begin\|>"
@@ -74,11 +76,18 @@ _BY_CALL: list[tuple[str, str, Parsers]] = [
     (r"\[NAME\(", "<|header_start|>", Parsers("llama4_pythonic")),
     (r"\[NAME\(", "<|start_header_id|>", Parsers("pythonic")),
 ]
-# For a template that writes no calls: patterns of what it tells the model, or of its own field for calls.
-_BY_SOURCE: list[tuple[str, Parsers]] = [
-    (r"<\|tool_call\|> followed by a JSON list", Parsers("granite")),
-    (r'<tool_call>(\s|\\n)*\{+\\?"name\\?":.{1,40}"arguments', Parsers("hermes")),
-    (r"<function_calls>", Parsers("olmo3")),
+# Likewise for the source of a template that writes no call for us. It may tell the model how to call, or have
+# marks that only one format has.
+_BY_SOURCE: list[tuple[str, str, Parsers]] = [
+    (r"<\|tool_call\|>", "<|start_of_role|>", Parsers("granite")),
+    (r'<tool_call>(\s|\\n)*\{+\\?"name\\?":.{1,40}"arguments', "", Parsers("hermes")),
+    (r"<function_calls>", "<functions>", Parsers("olmo3")),
+    (r"<\|tool_calls_section_begin\|>", "<think>", Parsers("kimi_k2", "kimi_k2")),
+    (r"<\|tool_calls_section_begin\|>", "", Parsers("kimi_k2")),
+    (r"<｜tool▁calls▁begin｜>", "```json", Parsers("deepseek_v3")),
+    (r"<minimax:tool_call>", "", Parsers("minimax_m2", "minimax_m2")),
+    (r"<seed:tool_call>", "", Parsers("seed_oss", "seed_oss")),
+    (r"\[TOOL_CALLS\]", "", Parsers("mistral")),
 ]
 # vLLM takes a forced tool_choice only if it has a parser, whose format its grammar then makes the model
 # write. This one passes all other text on.
@@ -125,18 +134,27 @@ def known_parsers(
     )
 
 
-def choose_parsers(renderer: Renderer) -> Parsers:
+def choose_parsers(
+    renderer: Renderer, tool_choice: str = "auto", reasoning_choice: str = "auto"
+) -> tuple[Parsers, list[str]]:
+    """The parsers for vLLM, and what the operator should know of them."""
     checkpoint = renderer.checkpoint
-    return known_parsers(
-        checkpoint.model_type,
-        _template_for_tools(renderer),
-        lambda text: checkpoint.vocabulary.token_id(text) is not None,
+    named = checkpoint.templates
+    template = (
+        renderer.server_template
+        or named.get("tool_use")
+        or named.get("default")
+        or checkpoint.processor_template
+        or ""
     )
+    known = known_parsers(
+        checkpoint.model_type, template, lambda text: checkpoint.vocabulary.token_id(text) is not None
+    )
+    chosen = overridden(known, tool_choice, reasoning_choice)
+    return chosen, list(_caveats(template, known, chosen))
 
 
-def caveats(renderer: Renderer, known: Parsers, chosen: Parsers) -> Iterator[str]:
-    """What the operator should know of the parsers that vLLM is about to get."""
-    template = _template_for_tools(renderer)
+def _caveats(template: str, known: Parsers, chosen: Parsers) -> Iterator[str]:
     if not chosen.tools:
         cause = "No tool-call parser" if known.tools else "No tool-call parser is known to fit this model"
         yield f"{cause}, so vLLM will refuse requests with tools. --tool-call-parser names one."
@@ -152,33 +170,27 @@ def caveats(renderer: Renderer, known: Parsers, chosen: Parsers) -> Iterator[str
         )
 
 
-def _template_for_tools(renderer: Renderer) -> str:
-    named, processor = renderer.checkpoint.templates, renderer.checkpoint.processor_template
-    return renderer.server_template or named.get("tool_use") or named.get("default") or processor or ""
-
-
 def _knows_no_calls(template: str) -> bool:
     """Whether this is plain ChatML, whose model has no format of calls that a parser could miss."""
     return "<|im_start|>" in template and not _MENTIONS_CALLS.search(template)
 
 
 def _by_template(template: str) -> Parsers:
-    calls = [text for text in _written_calls(template) if _NAME in text]
-    for pattern, mark, parsers in _BY_CALL:
-        if mark in template and any(re.search(pattern.replace("NAME", _NAME), call) for call in calls):
-            return parsers
-    if calls:
-        return Parsers()
     if _knows_no_calls(template):
         return Parsers(_FOR_FORCED_CALLS)
-    return next((parsers for pattern, parsers in _BY_SOURCE if re.search(pattern, template)), Parsers())
+    calls = "\n".join(text for text in _written_calls(template) if _NAME in text)
+    for pattern, mark, parsers in _BY_CALL if calls else _BY_SOURCE:
+        if mark in template and re.search(pattern.replace("NAME", _NAME), calls or template):
+            return parsers
+    return Parsers()
 
 
 def _written_calls(source: str) -> Iterator[str]:
     """What follows the user's turn when the assistant calls a tool, in each shape that the template takes."""
+    given = {"bos_token": "", "eos_token": "", "strftime_now": time.strftime, "add_generation_prompt": False}
     try:
-        template = ChatTemplate(source, None, {"bos_token": "", "eos_token": ""}, fast=False)
-    except SetupError:
+        template = Sandbox().from_string(source, given)
+    except TemplateError:
         return
     schema = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
     tool = {"name": _NAME, "description": "A sample.", "parameters": schema | {"required": ["key"]}}
@@ -193,10 +205,9 @@ def _written_calls(source: str) -> Iterator[str]:
                 {"role": "user", "content": _QUESTION},
                 {"role": "assistant", "content": content, "tool_calls": [call]},
             ]
-            variables = {"messages": messages, "tools": [{"type": "function", "function": tool}]}
             try:
-                text = template.reference_text(variables | {"add_generation_prompt": False})
-            except RequestError:
+                text = template.render(messages=messages, tools=[{"type": "function", "function": tool}])
+            except Exception:  # a template is a program, and can fail in any way on a shape it does not take
                 continue
             yield text.rpartition(_QUESTION)[2]
 
