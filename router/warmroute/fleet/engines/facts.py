@@ -33,6 +33,7 @@ class AddOn(msgspec.Struct, frozen=True):
     role: Role | None = None
     cpu_tier_bytes: Annotated[int, msgspec.Meta(ge=0, lt=1 << 60)] | None = None
     peer_pull: SideChannel | None = None
+    packed_ids: bool | None = None
     weights_id: str | None = None
 
 

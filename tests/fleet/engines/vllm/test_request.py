@@ -1,4 +1,5 @@
 import json
+import struct
 import time
 from array import array
 
@@ -9,6 +10,7 @@ from tests.support import engines
 from warmroute.fleet.engines.call import Ask, PrefillLeg, Pull
 from warmroute.fleet.engines.facts import AddOn, Parsers
 from warmroute.request import Conversation, Prompt, PromptMode, Request, WorkerRoute
+from warmroute_workers.vllm import addon
 
 HELD = {"do_remote_prefill": True, "remote_block_ids": [[4, 5]], "remote_host": "a", "of_a_later_release": 1}
 
@@ -59,6 +61,25 @@ def test_a_request_with_tools_gets_our_interval_only_where_the_parser_bears_it(p
     asked.prompt.worker_fields["tools"] = [{"type": "function"}]
     call = engine(parsers=parsers).write(asked)
     assert (body(call).get("stream_interval", 1), call.tokens_per_event) == (interval, interval)
+
+
+@pytest.mark.parametrize(
+    ("count", "route", "offered", "is_packed"),
+    [
+        (2000, WorkerRoute.CHAT, True, True),
+        (1999, WorkerRoute.CHAT, True, False),
+        (2000, WorkerRoute.COMPLETIONS, True, False),
+        (2000, WorkerRoute.CHAT, None, False),
+    ],
+)
+def test_long_prompts_are_packed_for_an_add_on_that_takes_them(count, route, offered, is_packed):
+    ids = tuple(range(count))
+    call = engines.engine("vLLM", add_on=AddOn("r", packed_ids=offered)).write(ask(ids, route))
+    sent, head = b"".join(call.body), struct.pack(f"<{count}I", *ids) if is_packed else b""
+    assert call.headers.get(addon.PACKED_IDS_HEADER) == (str(count) if is_packed else None)
+    fields = json.loads(sent.removeprefix(head))
+    told = fields.get("prompt") or fields["kv_transfer_params"]["prompt_token_ids"]
+    assert told == (addon.PACKED if is_packed else list(ids))
 
 
 def test_each_pull_has_an_id_of_its_own_beside_the_prompt():

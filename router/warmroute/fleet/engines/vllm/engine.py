@@ -3,6 +3,7 @@
 import contextlib
 import re
 import secrets
+import sys
 from collections.abc import Sequence
 
 import msgspec
@@ -16,7 +17,7 @@ from warmroute.fleet.engines.vllm.errors import blame
 from warmroute.fleet.engines.vllm.facts import read_add_on
 from warmroute.fleet.engines.vllm.metrics import read_report
 from warmroute.fleet.engines.vllm.one_token import OneTokenProbe, TrialReply, one_token_fields
-from warmroute.fleet.engines.vllm.request import read_hand_over, write_request
+from warmroute.fleet.engines.vllm.request import Abilities, read_hand_over, write_request
 from warmroute.reply import Chunk
 from warmroute.request import JsonObject, WorkerRoute
 from warmroute.routing.cache.events import decode_batch_lazily
@@ -64,18 +65,11 @@ class Vllm:
     decode_chunk = staticmethod(msgspec.json.Decoder(Chunk).decode)
 
     def __init__(self, facts: Facts | None) -> None:
-        self._takes_priority = bool(facts and facts.priority_sign)
-        self._takes_interval = facts is not None and _release(facts) >= _FIRST_WITH_STREAM_INTERVAL
-        self._tool_parser = facts.parsers.tool if facts and facts.parsers else None
+        self._abilities = _abilities(facts) if facts else Abilities()
         self._hand_over_lease_s = facts.add_on.hand_over_lease_s if facts and facts.add_on else None
 
     def write(self, ask: Ask) -> WorkerCall:
-        return write_request(
-            ask,
-            takes_priority=self._takes_priority,
-            takes_interval=self._takes_interval,
-            tool_parser=self._tool_parser,
-        )
+        return write_request(ask, self._abilities)
 
     def read_hand_over(self, ask: Ask, body: bytes) -> HandOver | None:
         return read_hand_over(ask, body, self._hand_over_lease_s) if self._hand_over_lease_s else None
@@ -143,9 +137,14 @@ class Vllm:
         return ids
 
 
-def _release(facts: Facts) -> tuple[int, int]:
+def _abilities(facts: Facts) -> Abilities:
     found = re.match(r"(\d{1,4})\.(\d{1,4})", facts.engine_version or "")
-    return (int(found[1]), int(found[2])) if found else (0, 0)
+    return Abilities(
+        takes_priority=bool(facts.priority_sign),
+        takes_interval=found is not None and (int(found[1]), int(found[2])) >= _FIRST_WITH_STREAM_INTERVAL,
+        takes_packed_ids=bool(facts.add_on and facts.add_on.packed_ids) and sys.byteorder == "little",
+        tool_parser=facts.parsers.tool if facts.parsers else None,
+    )
 
 
 async def _tokenize(prober: Prober, body: JsonObject) -> list[int]:

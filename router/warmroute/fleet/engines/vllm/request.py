@@ -17,29 +17,36 @@ INTERVAL_SAFE_TOOL_PARSERS = frozenset(
     {
         *("sim", "hermes", "qwen3_coder", "glm47", "kimi_k2", "gemma4", "mistral", "minimax_m2"),
         *("deepseek_v4", "deepseek_v41", "muse_glimmer", "granite", "granite4", "ling3", "poolside_v1"),
-        *("hy_v3", "lfm2", "olmo3", "llama3_json"),
+        *("hy_v3", "lfm2", "minimax_m3", "minicpm5", "openai", "llama3_json"),
     }
 )
+_PACKED_IDS_HEADER = "x-warmroute-packed-ids"
+_FEWEST_IDS_TO_PACK = 2000  # below this JSON costs the worker no more
 # The rest of a lease is left for the way to the decoder, which renews it once the request is queued.
 _USABLE_SHARE_OF_LEASE = 0.5
+
+
+class Abilities(msgspec.Struct, frozen=True, kw_only=True):
+    takes_priority: bool = False
+    takes_interval: bool = False
+    takes_packed_ids: bool = False
+    tool_parser: str | None = None
 
 
 class _PrefillReply(msgspec.Struct):
     kv_transfer_params: JsonObject | None = None
 
 
-def write_request(
-    ask: Ask, *, takes_priority: bool, takes_interval: bool, tool_parser: str | None
-) -> WorkerCall:
+def write_request(ask: Ask, abilities: Abilities) -> WorkerCall:
     headers = {"x-request-id": ask.request_id, VERSION_HEADER: ask.render_version, **ask.trace_headers}
     if ask.rank is not None:
         headers[RANK_HEADER] = str(ask.rank)
     route, fields = ask.request.route, _fields(ask)
-    if takes_priority and ask.priority != NORMAL_PRIORITY:
+    if abilities.takes_priority and ask.priority != NORMAL_PRIORITY:
         fields["priority"] = ask.priority - NORMAL_PRIORITY
     interval = 1
-    if takes_interval and ask.is_streamed:
-        is_safe = not fields.get("tools") or tool_parser in INTERVAL_SAFE_TOOL_PARSERS
+    if abilities.takes_interval and ask.is_streamed:
+        is_safe = not fields.get("tools") or abilities.tool_parser in INTERVAL_SAFE_TOOL_PARSERS
         interval = fields.get("stream_interval") or (ask.stream_interval if is_safe else None) or 1
         if interval != 1:
             fields["stream_interval"] = interval
@@ -53,7 +60,12 @@ def write_request(
         before, after = _ID_FIELDS[route], b"}"
         if move:
             fields["kv_transfer_params"] = move
-    body = [msgspec.json.encode(fields)[:-1], before, ask.prompt.ids_json, after]
+    opened, ids = msgspec.json.encode(fields)[:-1], ask.prompt.ids
+    if abilities.takes_packed_ids and route is WorkerRoute.CHAT and len(ids) >= _FEWEST_IDS_TO_PACK:
+        headers[_PACKED_IDS_HEADER] = str(len(ids))
+        body = [ids.tobytes(), opened, before, b'"packed"', after]
+    else:
+        body = [opened, before, ask.prompt.ids_json, after]
     return WorkerCall(route, headers, body, moves_kv=bool(move), tokens_per_event=interval)
 
 
