@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterable
 
 from warmroute.cluster.redis_link import RedisLink
+from warmroute.cluster.shared_adapters import sync_adapters
 from warmroute.cluster.worker_changes import WorkerAction, WorkerChange, WorkerChanges
 from warmroute.errors import Fault, RequestError
 from warmroute.fleet.client.address import parse_address
@@ -50,6 +51,7 @@ class SharedWorkers:
         self._apply(merge.learnt)
         if merge.missing or merge.dropped:
             await self._link.write_worker_changes(merge.missing, merge.dropped)
+        await sync_adapters(self._link, self._fleets)
 
     def _apply(self, learnt: Iterable[WorkerChange]) -> None:
         now = time.monotonic()

@@ -1,0 +1,91 @@
+"""/admin/adapters: the LoRA adapters that the router keeps loaded on a model's workers."""
+
+from typing import Annotated, TypeVar
+
+import msgspec
+from aiohttp import web
+
+from warmroute.errors import Fault, RequestError
+from warmroute.fleet.adapters import public_name
+from warmroute.gateway.handlers.routes import read_json, send_json
+from warmroute.gateway.http.context import RequestContext
+from warmroute.gateway.models.pool import Pool
+from warmroute.gateway.state import Gateway
+
+_T = TypeVar("_T")
+
+_Path = Annotated[str, msgspec.Meta(pattern=r"^[^\x00-\x1f]{1,4096}\Z")]
+
+
+class _Registration(msgspec.Struct, forbid_unknown_fields=True):
+    name: Annotated[str, msgspec.Meta(pattern=r"^\w[\w./+@-]{0,127}\Z")]
+    path: _Path
+    model: str | None = None
+
+
+class _Deletion(msgspec.Struct, forbid_unknown_fields=True):
+    name: str
+    path: str | None = None  # so that the registration's own body will do
+    model: str | None = None
+
+
+async def list_adapters(gateway: Gateway, visit: RequestContext) -> web.StreamResponse:
+    pools = gateway.catalog.pools.values()
+    rows = [row | {"model": pool.name} for pool in pools for row in pool.fleet.lora.describe()]
+    return await send_json(gateway, visit, rows)
+
+
+async def register_adapter(gateway: Gateway, visit: RequestContext) -> web.StreamResponse:
+    given = await _read(gateway, visit, _Registration)
+    pool = _pool(gateway, given.model, given.name)
+    if public_name(given.name) != given.name:
+        raise RequestError(
+            "The router gives such names to adapters on workers. Choose another.", param="name"
+        )
+    if given.name in _other_names(gateway, pool):
+        raise RequestError(
+            f"{given.name!r} already names a model, an alias or another's adapter.", param="name"
+        )
+    await pool.fleet.lora.register(given.name, given.path)
+    gateway.audit("adapter.add", given.name, {"model": pool.name, "path": given.path}, visit.http.remote)
+    await gateway.replication.share_adapters()
+    return await list_adapters(gateway, visit)
+
+
+async def delete_adapter(gateway: Gateway, visit: RequestContext) -> web.StreamResponse:
+    given = await _read(gateway, visit, _Deletion)
+    if not any(given.name in pool.fleet.adapters for pool in gateway.catalog.pools.values()):
+        raise RequestError(
+            f"No adapter is registered as {given.name[:200]!r}.", Fault.NOT_FOUND, param="name"
+        )
+    pool = _pool(gateway, given.model, given.name)
+    await pool.fleet.lora.delete(given.name)
+    gateway.audit("adapter.remove", given.name, {"model": pool.name}, visit.http.remote)
+    await gateway.replication.share_adapters()
+    return await list_adapters(gateway, visit)
+
+
+async def _read(gateway: Gateway, visit: RequestContext, shape: type[_T]) -> _T:
+    given = dict(visit.http.query) | (await read_json(gateway, visit) if visit.http.can_read_body else {})
+    try:
+        return msgspec.convert(given, shape)
+    except msgspec.ValidationError as error:
+        raise RequestError(str(error)) from None
+
+
+def _pool(gateway: Gateway, model: str | None, adapter: str) -> Pool:
+    pools = gateway.catalog.pools
+    names = [model] if model else list(pools)
+    if len(names) > 1:
+        names = [name for name, pool in pools.items() if adapter in pool.fleet.adapters]
+    if len(names) != 1 or names[0] not in pools:
+        raise RequestError(f"Name one of the models that have workers: {', '.join(pools)}.", param="model")
+    return pools[names[0]]
+
+
+def _other_names(gateway: Gateway, own: Pool) -> set[str]:
+    settings = gateway.settings
+    names = {name for each in settings.models for name in (each.served_name, *each.alias)}
+    names |= {name for each in settings.upstreams for name in (each.served_name, *each.alias)}
+    names |= {each.name for each in settings.aliases}
+    return names.union(*(pool.fleet.adapters for pool in gateway.catalog.pools.values() if pool is not own))
