@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from warmroute.gateway.handlers import accounts, admin
+from warmroute.gateway.handlers import accounts, adapters, admin
 from warmroute.gateway.handlers.route import Guard, Route
 
 OPERATOR_ROUTES = {
@@ -24,6 +24,10 @@ OPERATOR_ROUTES = {
     "/admin/usage": Route(Guard.ADMIN, {"GET": accounts.usage}),
     "/admin/audit": Route(Guard.ADMIN, {"GET": accounts.audit}),
     "/v1/usage": Route(Guard.CLIENT, {"GET": accounts.own_usage}),
+    "/admin/adapters": Route(
+        Guard.ADMIN,
+        {"GET": adapters.list_adapters, "POST": adapters.register_adapter, "DELETE": adapters.delete_adapter},
+    ),
     "/admin/reload": Route(Guard.ADMIN, {"POST": admin.reload}),
     "/admin/workers": Route(
         Guard.ADMIN,
