@@ -212,7 +212,7 @@ def test_a_joint_that_a_merge_would_cross_makes_the_word_be_encoded_whole():
 
 def test_text_that_cannot_be_cut_at_all_has_a_limit():
     with pytest.raises(RequestError, match="the limit is 8388608") as refusal:
-        encoder_for(build("gpt-2"), window_chars=4096).encode("!?" * (4 << 20) + "!")
+        encoder_for(build("gpt-2"), window_chars=4096).encode("é" * (8 << 20) + "é")
     assert refusal.value.fault is Fault.TOO_LARGE
 
 
@@ -261,3 +261,24 @@ def test_a_fast_engine_that_differs_in_service_is_dropped_with_its_cache(fault, 
     assert (encoder.engine, encoder.step_backs) == ("tokenizers", 1)
     assert [record.levelname for record in caplog.records] == ["ERROR"]
     assert "secret" not in caplog.text
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_pure_text_is_cut_and_long_runs_are_parted_without_changing_ids(shape):
+    rng, tokenizer = random.Random(shape), build(shape, ())
+    encoder = encoder_for(tokenizer, window_chars=1 << 20)
+    edges = ["", "a", "!", "!\n", "\n", " ", "\t", "/", " \n", "'s", "1", "\n/!"]
+    runs = ["".join(rng.choices(unit, k=17_000)) for unit in (" ", "\n", "\t", "!?<|", "ab1<|>'_\t｜")]
+    cases = [
+        rng.choice(edges) + run + rng.choice(edges) + rng.choice(edges) for run in runs for _ in range(2)
+    ]
+    assert_encodes_as(encoder, tokenizer, [*cases, awkward_text(rng, (), 60) * 150])
+
+
+@pytest.mark.parametrize("unit", [" ", "\n", "!?", "<|end|>"])
+def test_the_engine_never_gets_a_long_run_whole(unit, monkeypatch):
+    encoder = encoder_for(build("qwen35", CONTROLS), window_chars=4096)
+    lengths = count_fresh_chars(encoder, monkeypatch)
+    text = unit * (40_000 // len(unit))
+    encoder.encode(text, range(0, len(text), len(unit)) if unit in CONTROLS else ())
+    assert max(lengths) < 11_000

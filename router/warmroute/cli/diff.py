@@ -111,7 +111,7 @@ def _compare_prompts(renderer: Renderer, second: Conversation, a: Prompt, b: Pro
         longer, shorter = "BA" if shared == len(a.ids) else "AB"
         return [*lines, f"{longer} extends {shorter}, so all of {shorter} can come from the cache."]
     decode = renderer.checkpoint.vocabulary.decode
-    index = max(at for at, start in enumerate(renderer.message_starts(second, b)) if start <= shared)
+    index = max(at for at, start in enumerate(renderer.message_starts(second, b, None)) if start <= shared)
     return [
         *lines,
         f"The prompts part at token {shared}, in B's message {index} ({second.messages[index]['role']}):",

@@ -1,5 +1,6 @@
 """Tool declarations, and the calls in a conversation's history."""
 
+import gc
 import json
 import re
 from collections import deque
@@ -106,8 +107,9 @@ def _parse_leniently(arguments: str) -> JsonObject | None:
     return parsed if isinstance(parsed, dict) else None
 
 
-def _nests_deeper(value: Any, levels: int) -> bool:
-    if not isinstance(value, dict | list):
-        return False
-    children = value.values() if isinstance(value, dict) else value
-    return levels == 0 or any(_nests_deeper(child, levels - 1) for child in children)
+def _nests_deeper(value: JsonObject, levels: int) -> bool:
+    level: list[Any] = [value]
+    for _ in range(levels):
+        if not (level := gc.get_referents(*level)):  # the items of these lists and dicts, gathered in C
+            return False
+    return any(isinstance(item, dict | list) for item in level)

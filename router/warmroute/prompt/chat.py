@@ -5,6 +5,8 @@ from typing import Literal
 from msgspec import Struct
 
 from warmroute.errors import RequestError
+from warmroute.prompt.encoding.token_limit import TokenLimit
+from warmroute.prompt.kept_text import TextSlot
 from warmroute.request import JsonObject
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
@@ -64,6 +66,8 @@ class Chat(Struct, kw_only=True):
     continue_final_message: bool = False
     has_media: bool = False
     repairs: list[str] = []
+    limit: TokenLimit | None = None
+    slot: TextSlot | None = None
 
 
 class Repairs:

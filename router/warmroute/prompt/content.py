@@ -60,6 +60,11 @@ def text_of_part(part: Any) -> str | None:
     return text if isinstance(text, str) else ""
 
 
+def texts_of(message: JsonObject) -> list[str]:
+    body = message.get("content")
+    return [body] if isinstance(body, str) else [text_of_part(part) or "" for part in body or ()]
+
+
 def medium_of(part: JsonObject) -> str:
     found = _MEDIUM.search(part.get("type") or " ".join(part))
     return found[0] if found else "file"

@@ -7,11 +7,13 @@ on the way, and is encoded as text.
 
 import re
 import secrets
+from array import array
 from collections.abc import Callable, Container, Iterable
 from typing import Any
 
+from warmroute.pacing import pace
 from warmroute.prompt.checkpoint import Checkpoint
-from warmroute.prompt.encoding.splitter import any_of
+from warmroute.prompt.encoding.splitter import any_of, search_paced
 
 # The shapes that only markup has. A model knows <think> even under a template that never writes it.
 MARKUP = re.compile(r"<[|｜][^<>\s]+>|<[^<>\s]+[|｜]>|</?(?:\w+:)?(?:think|tool_call|tool_response)>")
@@ -48,14 +50,18 @@ class ControlStrings:
 
     def whole_offsets(self, marked_text: str) -> list[int]:
         """Where control strings without a mark start, counted in the unmarked text."""
-        offsets = []
+        return self.packed_offsets(marked_text).tolist()
+
+    def packed_offsets(self, marked_text: str) -> "array[int]":
+        """The same in a fifth of the memory."""
+        offsets = array("Q")
         start = mark_count = 0
-        found = self.pattern.search(marked_text)
+        found = search_paced(self.pattern, marked_text, 0)
         while found:
             mark_count += marked_text.count(self.mark, start, found.start())
             start = found.start()
             offsets.append(start - mark_count * len(self.mark))
-            found = self.pattern.search(marked_text, start + 1)
+            found = search_paced(self.pattern, marked_text, start + 1)
         return offsets
 
     def marked_offsets(self, marked_text: str) -> list[int]:
@@ -70,11 +76,11 @@ class ControlStrings:
     def broken(self, text: str, wedge: str, *, keep: Container[str] = (), unfinished: bool = False) -> str:
         """A wedge in each control string; with `unfinished`, also in one that more text could complete."""
         starts = []
-        found = self.pattern.search(text)
+        found = search_paced(self.pattern, text, 0)
         while found:
             if found[0] not in keep:
                 starts.append(found.start())
-            found = self.pattern.search(text, found.start() + 1)
+            found = search_paced(self.pattern, text, found.start() + 1)
         if unfinished:
             end = len(text.rstrip())
             starts += [
@@ -90,6 +96,7 @@ def map_strings(value: Any, change: Callable[[str], str]) -> Any:
     """A copy of a JSON value with every string changed, keys included."""
     if isinstance(value, str):
         return change(value)
+    pace()
     if isinstance(value, list):
         return [map_strings(item, change) for item in value]
     if isinstance(value, dict):

@@ -14,15 +14,23 @@ from itertools import pairwise
 import msgspec
 
 from warmroute.errors import Fault, RequestError, SetupError
+from warmroute.pacing import pace
 from warmroute.prompt.encoding.cache import Fragment, FragmentCache
 from warmroute.prompt.encoding.checked_engine import CheckedEngine
-from warmroute.prompt.encoding.cuts import safe_cuts
+from warmroute.prompt.encoding.cuts import cut_pure_text, safe_cuts
+from warmroute.prompt.encoding.ids import IdWriter, Stop, fragment_of
 from warmroute.prompt.encoding.long_words import PART_CHARS, encode_in_parts
-from warmroute.prompt.encoding.splitter import TokenSplitter
+from warmroute.prompt.encoding.splitter import TokenSplitter, search_paced
+from warmroute.prompt.encoding.token_limit import TokenLimit
 from warmroute.prompt.vocabulary import Vocabulary
 
 _WINDOW_CHARS = 4096
 _LONGEST_UNBROKEN_CHARS = 8 << 20  # which can take 2 GB to tokenize
+# No context holds more, and to keep it would only push other prompts out of the cache.
+_LONGEST_KEPT_CHARS = 8 << 20
+_LONGEST_KEPT_WINDOW_CHARS = 1 << 20
+_SLICE_ERROR_TOKENS = 32  # what cutting a word or a control string at each end of a slice can add
+_FRAGMENTS_AT_ONCE = 64
 
 
 Segment = str | int  # text that is encoded alone and holds no control token, or an id
@@ -74,32 +82,65 @@ class PromptEncoder:
     def cache_bytes_used(self) -> int:
         return self._cache.used_bytes
 
-    def encode(self, text: str, literal_at: Sequence[int] = ()) -> Encoded:
+    def encode(self, text: str, literal_at: Sequence[int] = (), limit: TokenLimit | None = None) -> Encoded:
         """The reference's ids, except that control strings at these sorted offsets stay ordinary text."""
-        step_backs = self.step_backs
+        step_backs, writer = self.step_backs, IdWriter(limit)
+        self._check_roughly(text, literal_at, limit)
         if not literal_at and not self._vocabulary.encodes_piecewise(text) and (whole := self._whole(text)):
-            return _join([whole])
-        fragments: list[Fragment] = []
+            writer.add_ids(whole)
+            return Encoded(writer.ids, writer.json())
+        is_kept = len(text) <= _LONGEST_KEPT_CHARS
         for start, end in pairwise([0, *self._vocabulary.forced_cuts(text), len(text)]):
-            fragments += self._fragments(text[start:end], _offsets_within(literal_at, start, end))
-        # After a step back, what the fast engine gave for the earlier windows is in doubt too.
-        return _join(fragments) if step_backs == self.step_backs else self.encode(text, literal_at)
+            self._write(writer, text[start:end], _offsets_within(literal_at, start, end), is_kept=is_kept)
+        if step_backs != self.step_backs:  # what the fast engine gave for the earlier windows is in doubt too
+            return self.encode(text, literal_at, limit)
+        return Encoded(writer.ids, writer.json())
 
-    def encode_segments(self, segments: Iterable[Segment | Markup]) -> Encoded:
+    def encode_rest(
+        self,
+        beginning: tuple[Encoded, Stop] | None,
+        text: str,
+        literal_at: Sequence[int],
+        limit: TokenLimit | None,
+    ) -> tuple[Encoded, list[Stop]] | None:
+        """As `encode`, for a prompt that is an earlier one up to a stop, and then `text`. With its new stops.
+
+        None if the tokenizer must see the text whole.
+        """
+        if self._vocabulary.forces_cuts or not self._vocabulary.encodes_piecewise(text):
+            return None
+        self._check_roughly(text, literal_at, limit)
+        writer, chars = IdWriter(limit), 0
+        if beginning:
+            earlier, stop = beginning
+            writer.add_beginning(earlier.ids, earlier.ids_json, stop)
+            chars = stop.chars
+        stops = self._write(writer, text, literal_at, chars, is_kept=len(text) <= _LONGEST_KEPT_CHARS)
+        return Encoded(writer.ids, writer.json()), stops
+
+    def count_roughly(self, text: str, literal_at: Sequence[int] = ()) -> int:
+        """No more than the tokens of this slice of a prompt, wherever it was cut out."""
+        return max(len(self._encode_window(text, literal_at, False)) - _SLICE_ERROR_TOKENS, 0)
+
+    def encode_segments(
+        self, segments: Iterable[Segment | Markup], limit: TokenLimit | None = None
+    ) -> Encoded:
         step_backs, cache, segments = self.step_backs, self._cache, list(segments)
-        fragments: list[Fragment] = []
+        writer, fragments = IdWriter(limit), list[Fragment]()
         for segment in segments:
             # Keys are tuples here, since a bare string is the key for text whose added tokens count.
-            keys: Iterable[Markup]
-            if isinstance(segment, tuple):
-                keys = (segment,)
-            elif isinstance(segment, int) or len(segment) <= self._window_chars:
-                keys = ((segment,),)
-            else:
-                keys = ((window,) for window in self._pure_windows(segment))
-            for key in keys:
-                fragments.append(cache.get(key) or _kept(cache, key, self._encode_markup(key)))
-        return _join(fragments) if step_backs == self.step_backs else self.encode_segments(segments)
+            if isinstance(segment, str) and len(segment) > self._window_chars:
+                writer.add(_joined(fragments))
+                self._write_pure(writer, segment, limit)
+                continue
+            key = segment if isinstance(segment, tuple) else (segment,)
+            fragments.append(cache.get(key) or _kept(cache, key, self._encode_markup(key)))
+            if len(fragments) == _FRAGMENTS_AT_ONCE:
+                writer.add(_joined(fragments))
+        writer.add(_joined(fragments))
+        if step_backs != self.step_backs:
+            return self.encode_segments(segments, limit)
+        return Encoded(writer.ids, writer.json())
 
     def encode_continuation(self, text: str) -> array[int]:
         """Pure text that goes on from earlier ids, and so gets no leading marker."""
@@ -114,24 +155,46 @@ class PromptEncoder:
             ids.extend((segment,) if isinstance(segment, int) else self.encode_continuation(segment))
         return ids
 
-    def _fragments(self, text: str, literal_at: Sequence[int]) -> Iterator[Fragment]:
+    def _write_pure(self, writer: IdWriter, text: str, limit: TokenLimit | None) -> None:
         cache = self._cache
-        for start, end in self._windows(text, literal_at):
-            window = text[start:end]
-            literals = _offsets_within(literal_at, start, end) if literal_at else ()
-            if end == len(text) and end - start < self._window_chars:
-                # The next turn will have a longer window here, so this one is not worth its memory.
-                yield _fragment(self._encode_window(window, literals, start == 0))
+        self._check_roughly(text, (), limit)
+        for window in self._pure_windows(text):
+            if len(window) > _LONGEST_KEPT_WINDOW_CHARS or len(text) > _LONGEST_KEPT_CHARS:
+                writer.add_ids(self._encode_text(window))
             else:
-                key = (window, literals, start == 0) if literals or start == 0 else window
-                yield cache.get(key) or _kept(cache, key, self._encode_window(window, literals, start == 0))
+                writer.add(cache.get((window,)) or _kept(cache, (window,), self._encode_text(window)))
+
+    def _write(
+        self, writer: IdWriter, text: str, literal_at: Sequence[int], chars_before: int = 0, *, is_kept: bool
+    ) -> list[Stop]:
+        """Gives the ends of all windows but the last."""
+        cache, stops = self._cache, []
+        for start, end in self._windows(text, literal_at):
+            window, opens = text[start:end], start + chars_before == 0
+            literals = _offsets_within(literal_at, start, end) if literal_at else ()
+            # The next turn will have a longer window at the end, so this one is not worth its memory.
+            is_growing = end == len(text) and end - start < self._window_chars
+            if is_growing or not is_kept or end - start > _LONGEST_KEPT_WINDOW_CHARS:
+                writer.add_ids(self._encode_window(window, literals, opens))
+            else:
+                key = (window, tuple(literals), opens) if literals or opens else window
+                writer.add(cache.get(key) or _kept(cache, key, self._encode_window(window, literals, opens)))
+            stops.append(writer.stop(chars_before + end))
+        return stops[:-1]
+
+    def _check_roughly(self, text: str, literal_at: Sequence[int], limit: TokenLimit | None) -> None:
+        if limit and limit.is_unlikely(len(text)):
+            token_count = 0
+            for start in range(0, len(text), PART_CHARS):
+                end = start + PART_CHARS
+                token_count += self.count_roughly(text[start:end], _offsets_within(literal_at, start, end))
+                limit.check(token_count)
 
     def _windows(self, text: str, literal_at: Sequence[int] = ()) -> Iterator[tuple[int, int]]:
-        literals = frozenset(literal_at)
         start = 0
-        while cut := self._cuts.search(text, start + self._window_chars):
-            while cut and cut.start() in literals:
-                cut = self._cuts.search(text, cut.end())
+        while cut := search_paced(self._cuts, text, start + self._window_chars):
+            while cut and _is_among(literal_at, cut.start()):
+                cut = search_paced(self._cuts, text, cut.end())
             if cut is None:
                 break
             yield start, cut.start()
@@ -148,6 +211,7 @@ class PromptEncoder:
     def _encode_window(self, window: str, literal_at: Sequence[int], opens_prompt: bool) -> array[int]:
         ids, marker = array("I"), self._vocabulary.leading_marker
         for place, part in enumerate(self._splitter.split(window, literal_at)):
+            pace()
             if isinstance(part, int):
                 ids.append(part)
             elif marker and (place or opens_prompt):
@@ -158,25 +222,24 @@ class PromptEncoder:
 
     def _encode_text(self, text: str) -> array[int]:
         if len(text) > PART_CHARS:
-            ids = encode_in_parts(text, self._vocabulary, self._encode_unbroken)
+            ids = array("I")
+            for piece in cut_pure_text(text, self._vocabulary.cut_rule, PART_CHARS):
+                ids += encode_in_parts(piece, self._vocabulary, self._encode_unbroken)
         else:
             ids = self._engine.encode(text)
         if not self._respellings:
             return ids
-        return array("I", [new for id_ in ids for new in self._respellings.get(id_, (id_,))])
+        return array("I", (new for id_ in ids for new in self._respellings.get(id_, (id_,))))
 
     def _encode_unbroken(self, text: str) -> array[int]:
+        pace()
         return self._engine.encode(_within_limit(text))
 
-    def _whole(self, text: str) -> Fragment | None:
+    def _whole(self, text: str) -> array[int] | None:
         """The reference's own ids, unless its normalizer has made a control token out of a look-alike."""
         ids = self._vocabulary.encode(_within_limit(text))
         spelled_count = sum(part in self._control_ids for part in self._splitter.split(text))
-        return (
-            _fragment(array("I", ids))
-            if sum(id_ in self._control_ids for id_ in ids) <= spelled_count
-            else None
-        )
+        return array("I", ids) if sum(id_ in self._control_ids for id_ in ids) <= spelled_count else None
 
     def _respell_reachable(self, control_strings: Iterable[str]) -> dict[int, list[int]]:
         """Other ids for each control token that the model itself would make out of text. Most have none."""
@@ -207,22 +270,24 @@ def _within_limit(text: str) -> str:
     return text
 
 
-def _offsets_within(offsets: Sequence[int], start: int, end: int) -> tuple[int, ...]:
-    return tuple(at - start for at in offsets[bisect_left(offsets, start) : bisect_left(offsets, end)])
+def _offsets_within(offsets: Sequence[int], start: int, end: int) -> Sequence[int]:
+    within = offsets[bisect_left(offsets, start) : bisect_left(offsets, end)]
+    return array("Q", map(start.__rsub__, within)) if start else within
 
 
-def _fragment(ids: array[int]) -> Fragment:
-    return ids.tobytes(), msgspec.json.encode(ids.tolist())[1:-1] + b"," if ids else b""
+def _is_among(offsets: Sequence[int], at: int) -> bool:
+    place = bisect_left(offsets, at)
+    return place < len(offsets) and offsets[place] == at
 
 
 def _kept(cache: FragmentCache, key: object, ids: array[int]) -> Fragment:
-    fragment = _fragment(ids)
+    fragment = fragment_of(ids)
     cache.put(key, fragment)
     return fragment
 
 
-def _join(fragments: list[Fragment]) -> Encoded:
-    numbers = [fragment[1] for fragment in fragments if fragment[1]]
-    if numbers:
-        numbers[-1] = numbers[-1][:-1]
-    return Encoded(array("I", b"".join([f[0] for f in fragments])), b"".join([b"[", *numbers, b"]"]))
+def _joined(fragments: list[Fragment]) -> Fragment:
+    """Empties the list."""
+    joined = b"".join([each[0] for each in fragments]), b"".join([each[1] for each in fragments])
+    fragments.clear()
+    return joined

@@ -107,6 +107,7 @@ class History:
         given: list[Any] = [body] if isinstance(body, str) else body or []
         parts: list[JsonObject] = []
         for part in given:
+            pace()
             text = content.text_of_part(part)
             if text is None:
                 medium = self._medium(part, index)

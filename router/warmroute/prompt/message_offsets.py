@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from array import array
 from collections.abc import Container, Iterator
 from itertools import islice
@@ -25,12 +26,20 @@ class MessageOffsets:
         self._control_ids = control_ids
         self._encoder = encoder
 
-    def message_starts(self, messages: list[JsonObject]) -> list[int]:
-        """A message that the prompt does not show starts where the next one does."""
+    def message_starts(self, messages: list[JsonObject], most_sought: int | None = None) -> list[int]:
+        """A message that the prompt does not show starts where the next one does.
+
+        So does one that is not sought: past the first half of `most_sought`, only evenly spaced ones are.
+        """
+        half = len(messages) if most_sought is None else most_sought // 2
+        step = math.ceil((len(messages) - half) / half) if len(messages) > half > 0 else 1
         end = len(self._ids)
         starts: list[int | None] = []
         cursor = missed_tokens = 0
-        for message in messages:
+        for index, message in enumerate(messages):
+            if index > half and (len(messages) - 1 - index) % step:
+                starts.append(None)
+                continue
             body = (
                 self._find(_first_text(message), cursor, end) if missed_tokens < _MAX_MISSED_TOKENS else None
             )

@@ -1,5 +1,6 @@
 """The one renderer: routing, counting, the command line and the workers all get their ids here."""
 
+from array import array
 from collections.abc import Sequence
 
 import msgspec
@@ -7,14 +8,26 @@ import xxhash
 from msgspec.structs import replace
 
 from warmroute.errors import RequestError
+from warmroute.pacing import pace
 from warmroute.prompt import canaries, places, worker_fields
 from warmroute.prompt.calls import standard_tool
 from warmroute.prompt.chat import Chat
 from warmroute.prompt.checkpoint import Checkpoint, load_checkpoint
-from warmroute.prompt.content import accepted_media, media_as_digests, simplest
+from warmroute.prompt.content import (
+    accepted_media,
+    media_as_digests,
+    simplest,
+    texts_of,
+    without_billing_header,
+)
 from warmroute.prompt.control import ControlStrings
 from warmroute.prompt.encoder import Encoded, Segment
+from warmroute.prompt.encoding.ids import IdWriter
+from warmroute.prompt.encoding.long_words import PART_CHARS
+from warmroute.prompt.encoding.token_limit import TokenLimit
 from warmroute.prompt.escaping import defuse
+from warmroute.prompt.kept_text import TextSlot
+from warmroute.prompt.memory import Memory, RememberedConversation, normalize_new
 from warmroute.prompt.message_offsets import MessageOffsets
 from warmroute.prompt.normalize import normalize
 from warmroute.prompt.renderers import kimi_k3
@@ -26,6 +39,7 @@ from warmroute.request import Conversation, JsonObject, PlainPrompts, Prompt, Pr
 from warmroute.settings import RenderSettings
 
 _SEAM_TOKENS = 8
+_MOST_SOUGHT_MESSAGES = 600  # some 20 ms, since a miss is explained on the event loop
 
 
 def load_renderer(settings: RenderSettings) -> "Renderer":
@@ -82,10 +96,53 @@ class Renderer:
 
     def render(self, conversation: Conversation, context_tokens: int | None = None) -> Prompt:
         """Raises RequestError. A prompt far past `context_tokens` is refused without being finished."""
-        form = self._selection.choose(conversation)
-        chat = self._normalize(conversation, form)
+        form, limit = self._selection.choose(conversation), _limit_for(conversation, context_tokens)
+        if not isinstance(conversation, RememberedConversation) or conversation.chat_template is not None:
+            self._check_texts(conversation.messages, limit)
+            return self._prompt(conversation, self._normalize(conversation, form), form, limit)
+        if conversation.check is None:
+            return self._render_new(conversation, form, limit)
+        plain, report = conversation.check
+        plain = replace(plain, truncate_prompt_tokens=conversation.truncate_prompt_tokens)
+        expected = self.render(plain, context_tokens)
+        # A template that reads the clock can differ from itself, which says nothing of the cache.
+        is_same = self._render_new(conversation, form, limit) == expected
+        report(is_same or self.render(plain, context_tokens) != expected)
+        return expected
+
+    def _render_new(
+        self, conversation: RememberedConversation, form: Format, limit: TokenLimit | None
+    ) -> Prompt:
+        last = conversation.memory if conversation.memory and conversation.memory.form is form else None
+        self._check_texts(conversation.messages[len(last.history.given) if last else 0 :], limit)
+        traits, kept = self._selection.as_configured(form.traits), last.history if last else None
+        chat, kept = normalize_new(conversation, kept, traits, self._media, strict=self.settings.strict)
+        chat.slot = slot = TextSlot(last.text if last else None)
+        prompt = self._prompt(conversation, chat, form, limit)
+        conversation.keep(Memory(form, kept, slot.text))
+        return prompt
+
+    def _check_texts(self, messages: list[JsonObject], limit: TokenLimit | None) -> None:
+        """Refuses before the template copies them. Only the texts that every format must show are counted."""
+        if limit is None:
+            return
+        texts = [text for each in messages if each.get("role") != "assistant" for text in texts_of(each)]
+        if limit.is_unlikely(sum(map(len, texts))):
+            guard, token_count = self._selection.guard, 0
+            for text in map(without_billing_header, texts):
+                for start in range(0, len(text), PART_CHARS):
+                    piece = text[start : start + PART_CHARS]
+                    token_count += self.encoder.count_roughly(
+                        piece, guard.packed_offsets(piece) if guard else ()
+                    )
+                    limit.check(token_count)
+
+    def _prompt(
+        self, conversation: Conversation, chat: Chat, form: Format, limit: TokenLimit | None
+    ) -> Prompt:
         defaults = self.settings.default_chat_template_kwargs
         has_ids = form.is_exact and not chat.has_media and not conversation.echo
+        chat.limit = limit if form.is_exact else None
         if has_ids:
             fields = worker_fields.fields_with_ids(chat, defaults, conversation.deferred_tools)
         else:
@@ -112,10 +169,11 @@ class Renderer:
     def render_plain(self, prompts: PlainPrompts, context_tokens: int | None = None) -> list[Prompt]:
         """The text is the whole prompt, so control strings in it are tokens. Raises RequestError."""
         as_given = replace(prompts, add_special_tokens=False)
-        rendered = []
+        rendered, limit = [], _limit_for(prompts, context_tokens)
         for prompt in prompts.prompts:
+            pace()
             if isinstance(prompt, str):
-                kept = self._fitted(self.encoder.encode(prompt), prompts, prompts.default_side)
+                kept = self._fitted(self.encoder.encode(prompt, (), limit), prompts, prompts.default_side)
             else:
                 self._check_ids(prompt)
                 kept = self._fitted(Encoded.of(prompt), as_given, prompts.default_side)
@@ -144,10 +202,12 @@ class Renderer:
             prompt, ids=prompt.ids + added.ids, ids_json=prompt.ids_json[:-1] + b"," + added.ids_json[1:]
         )
 
-    def message_starts(self, conversation: Conversation, prompt: Prompt) -> list[int]:
+    def message_starts(
+        self, conversation: Conversation, prompt: Prompt, most_sought: int | None = _MOST_SOUGHT_MESSAGES
+    ) -> list[int]:
         """The token at which each of the client's messages starts, to within its header."""
         return MessageOffsets(prompt.ids, self._control_ids, self.encoder).message_starts(
-            conversation.messages
+            conversation.messages, most_sought
         )
 
     def canaries(self) -> list[Conversation]:
@@ -196,7 +256,7 @@ class Renderer:
         if before or after:
             if limit is not None and not wishes.truncation_side:
                 whole = _cut(whole, max(limit - len(before) - len(after), 0), default_side)
-            whole = Encoded.of([*before, *whole.ids, *after])
+            whole = _encoded(array("I", before) + whole.ids + array("I", after))
         if limit is not None:
             whole = _cut(whole, limit, wishes.truncation_side or default_side)
         if not whole.ids:
@@ -245,7 +305,18 @@ def _cut(whole: Encoded, limit: int, side: str) -> Encoded:
     if len(whole.ids) <= limit:
         return whole
     start = 0 if side == "right" else len(whole.ids) - limit
-    return Encoded.of(whole.ids[start : start + limit].tolist())
+    return _encoded(whole.ids[start : start + limit])
+
+
+def _encoded(ids: "array[int]") -> Encoded:
+    writer = IdWriter()
+    writer.add_ids(ids)
+    return Encoded(writer.ids, writer.json())
+
+
+def _limit_for(wishes: Conversation | PlainPrompts, context_tokens: int | None) -> TokenLimit | None:
+    is_truncated = wishes.truncate_prompt_tokens is not None
+    return TokenLimit(context_tokens) if context_tokens and not is_truncated else None
 
 
 def _without_media(chat: Chat, form: Format) -> Chat:

@@ -38,6 +38,9 @@ class CutRule(msgspec.Struct, frozen=True):
     except_pairs: frozenset[str] = frozenset()
     # Classes of ASCII characters. A long run of one lies in one word, and a cut in it moves no word's end.
     word_classes: tuple[str, ...] = ()
+    # More of `after`. They are too common in added tokens to cut at before those have been found.
+    pure_after: str = ""
+    pure_except_pairs: frozenset[str] = frozenset()
 
 
 class LeadingMarker(msgspec.Struct, frozen=True):
@@ -69,6 +72,7 @@ class Vocabulary(abc.ABC):
     # What the maker's code knows of a bare rank file, for a folder whose configuration does not say.
     named_tokens: Mapping[str, str] = MappingProxyType({})  # bos_token and eos_token
     ending_tokens: tuple[str, ...] = ()  # all that end a reply
+    forces_cuts = False  # whether `forced_cuts` ever gives any
     cut_rule: CutRule | None  # None if no cut inside text is proved safe
 
     @abc.abstractmethod

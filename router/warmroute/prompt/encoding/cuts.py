@@ -1,9 +1,9 @@
 """Where a prompt can be cut so that its two sides, encoded apart, give the ids of the whole."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
-from warmroute.prompt.encoding.splitter import any_of
+from warmroute.prompt.encoding.splitter import any_of, search_paced
 from warmroute.prompt.vocabulary import AddedToken, CutRule, Vocabulary
 
 
@@ -12,6 +12,20 @@ def safe_cuts(vocabulary: Vocabulary) -> re.Pattern[str]:
     if vocabulary.cut_rule is None:
         return _before_added_tokens(vocabulary.added_tokens)
     return _within_text(vocabulary.cut_rule, vocabulary.added_tokens)
+
+
+def cut_pure_text(text: str, rule: CutRule | None, least_chars: int) -> Iterator[str]:
+    """Text that holds no added token has more safe cuts: in a control string that stays text, for one."""
+    start = 0
+    if rule and rule.pure_after:
+        pattern = re.compile(f"[{re.escape(rule.pure_after)}](?<=[{rule.before}].)", re.DOTALL)
+        at = least_chars
+        while found := search_paced(pattern, text, at):
+            at = found.end()
+            if text[at - 2 : at] not in rule.pure_except_pairs:
+                yield text[start : found.start()]
+                start, at = found.start(), found.start() + least_chars
+    yield text[start:]
 
 
 def _within_text(rule: CutRule, added_texts: Collection[str]) -> re.Pattern[str]:

@@ -1,10 +1,13 @@
 """Finds added tokens in text as `tokenizers` does, but can be told to leave some occurrences as text."""
 
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from array import array
+from bisect import bisect_right
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
 from os.path import commonprefix
 
+from warmroute.pacing import pace
 from warmroute.prompt.vocabulary import AddedToken
 
 # Unicode's White_Space. Python's own idea of it also has the separators U+001C to U+001F.
@@ -14,6 +17,9 @@ _WHITESPACE = (
 )
 _WHITESPACE_RUN = re.compile(f"[{_WHITESPACE}]+")
 
+_SEARCHED_CHARS = 1 << 18  # at once: the interpreter is held meanwhile
+_LONGEST_MATCH_CHARS = 4096
+
 _Part = int | tuple[int, int]  # a token's id, or the start and end of a stretch of text
 
 
@@ -21,6 +27,17 @@ def any_of(strings: Iterable[str]) -> re.Pattern[str]:
     """Matches the longest of the strings. It is shaped as a trie, so thousands cost about as much as one."""
     ordered = sorted(set(strings) - {""})
     return re.compile(_trie(ordered) if ordered else "(?!)")
+
+
+def search_paced(pattern: re.Pattern[str], text: str, at: int) -> re.Match[str] | None:
+    """`pattern.search(text, at)`, for a pattern whose matches are short."""
+    while True:
+        pace()
+        end = at + _SEARCHED_CHARS
+        found = pattern.search(text, at, end + _LONGEST_MATCH_CHARS)
+        if end >= len(text) or (found and found.start() < end):
+            return found
+        at = end
 
 
 def _trie(ordered: list[str]) -> str:
@@ -37,6 +54,7 @@ class TokenSplitter:
         self._tokens = tokens
         self._controls = any_of(control_strings)
         self._control_strings = control_strings
+        self._longest_chars = max(map(len, control_strings), default=0)
         groups = ([text for text, t in tokens.items() if t.normalized == late] for late in (False, True))
         # For each pass over the text: all of its tokens, and those that stay tokens even in content.
         self._passes = [
@@ -54,28 +72,18 @@ class TokenSplitter:
             pieces = self._plain.split(text)
             pieces[1::2] = [self._tokens[spelling].id for spelling in pieces[1::2]]
             return [piece for piece in pieces if piece != ""]
-        literal_ends = self._literal_ends(text, literal_at)
+        literals = literal_at if isinstance(literal_at, array) else sorted(literal_at)
         parts: list[_Part] = [(0, len(text))] if text else []
         for every, ordinary in self._passes:
             earlier, parts = parts, []
             for part in earlier:
                 if isinstance(part, int):
                     parts.append(part)
-                elif literal_ends:
-                    parts += self._around(
-                        self._matches(text, part, every, ordinary, literal_ends), text, *part
-                    )
+                elif literals:
+                    parts += self._around(self._matches(text, part, every, ordinary, literals), text, *part)
                 else:
                     parts += self._around(every.finditer(text, *part), text, *part)
         return [part if isinstance(part, int) else text[part[0] : part[1]] for part in parts]
-
-    def _literal_ends(self, text: str, literal_at: Iterable[int]) -> dict[int, int]:
-        """For each offset in a literal control string, where it ends: one that it holds is literal too."""
-        ends: dict[int, int] = {}
-        for offset in literal_at:
-            if match := self._controls.match(text, offset):
-                ends |= {at: max(match.end(), ends.get(at, 0)) for at in range(offset, match.end())}
-        return ends
 
     def _matches(
         self,
@@ -83,17 +91,25 @@ class TokenSplitter:
         span: tuple[int, int],
         every: re.Pattern[str],
         ordinary: re.Pattern[str],
-        literal_ends: Mapping[int, int],
+        literal_at: Sequence[int],
     ) -> Iterator[re.Match[str]]:
         at, end = span
         while found := every.search(text, at, end):
-            is_literal = found[0] in self._control_strings and found.end() <= literal_ends.get(
-                found.start(), 0
-            )
+            pace()
+            is_literal = found[0] in self._control_strings and self._is_literal(text, found, literal_at)
             match = ordinary.match(text, found.start(), end) if is_literal else found
             at = match.end() if match else found.start() + 1
             if match:
                 yield match
+
+    def _is_literal(self, text: str, found: re.Match[str], literal_at: Sequence[int]) -> bool:
+        """A control string that a literal one holds is literal too."""
+        place = bisect_right(literal_at, found.start()) - 1
+        while place >= 0 and literal_at[place] + self._longest_chars >= found.end():
+            if (holder := self._controls.match(text, literal_at[place])) and holder.end() >= found.end():
+                return True
+            place -= 1
+        return False
 
     def _around(self, matches: Iterable[re.Match[str]], text: str, at: int, end: int) -> list[_Part]:
         parts: list[_Part] = []

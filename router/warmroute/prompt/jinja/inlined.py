@@ -12,11 +12,12 @@ from typing import Any
 
 import msgspec
 from jinja2 import nodes
-from jinja2.compiler import CodeGenerator, Frame, optimizeconst
+from jinja2.compiler import Frame, optimizeconst
 from jinja2.runtime import Context, Macro, Undefined
 from jinja2.utils import Namespace
 
-from warmroute.prompt.jinja.loops import ListLoop, new_loop
+from warmroute.prompt.jinja.loops import ListLoop, new_loop, stop_when_done
+from warmroute.prompt.jinja.metering import MeteringGenerator
 from warmroute.prompt.jinja.sandbox import Sandbox, tojson
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
@@ -43,10 +44,14 @@ class _Namespace(Namespace):
         return f"<Namespace {self.__dict__!r}>"
 
 
-class _InliningGenerator(CodeGenerator):
+class _InliningGenerator(MeteringGenerator):
     def visit_Template(self, node: nodes.Template, frame: Frame | None = None) -> None:
         super().visit_Template(node, frame)
         self.writeline("LoopContext, ListLoop, PlainNamespace = environment.runtime")
+
+    def visit_For(self, node: nodes.For, frame: Frame) -> None:
+        stop_when_done(node)
+        super().visit_For(node, frame)
 
     @optimizeconst
     def visit_Getattr(self, node: nodes.Getattr, frame: Frame) -> None:

@@ -64,7 +64,7 @@ def _answer(job: str) -> Rendered | str:
         return str(error)[:1000].encode(errors="replace").decode()
     if len(rendered.text) > 4 * len(job) + _MAX_ADDED_CHARS:
         return "chat_template writes far more text than the request holds."
-    return rendered
+    return rendered._replace(literal_at=list(rendered.literal_at))
 
 
 if __name__ == "__main__":

@@ -1,8 +1,9 @@
-"""The `loop` variable of the fast engine. Jinja2's own runs several Python calls for each item."""
+"""The fast engine's loops. Jinja2's own `loop` variable runs several Python calls for each item."""
 
 from collections.abc import Iterator
 from typing import Any
 
+from jinja2 import nodes
 from jinja2.runtime import LoopContext
 
 
@@ -28,6 +29,25 @@ class ListLoop(LoopContext):
     @property
     def nextitem(self) -> Any:
         return self._undefined("there is no next item") if self.last else self._iterable[self.index0 + 1]
+
+
+def stop_when_done(loop: nodes.For) -> None:
+    """Gives a `break` to a search that sets a flag and then idles through the rest, as Gemma 4's do.
+
+    Once a turn has done nothing because of the flag, nothing can change the flag again.
+    """
+    if loop.recursive or loop.else_ or loop.test or not isinstance(loop.target, nodes.Name):
+        return
+    match loop.body:
+        case [nodes.If(test=nodes.Not(node=flag), elif_=[], else_=[]) as branch]:
+            idle = branch.else_
+        case [nodes.If(test=flag, body=[]) as branch]:
+            idle = branch.body
+        case _:
+            return
+    match flag:
+        case nodes.Getattr(node=nodes.Name(name=name)) if name not in ("loop", loop.target.name):
+            idle.append(nodes.Break(lineno=loop.lineno))
 
 
 def new_loop(iterable: Any, *arguments: Any) -> LoopContext:

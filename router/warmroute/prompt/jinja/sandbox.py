@@ -1,6 +1,7 @@
 """The reference engine: Jinja2's sandbox, set up as transformers sets it up."""
 
 import json
+from itertools import repeat
 from typing import Any, NoReturn
 
 from jinja2 import TemplateError, nodes
@@ -8,14 +9,19 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from warmroute.prompt.jinja.metering import METER, MeteringGenerator
+
 to_json = json.JSONEncoder(ensure_ascii=False).encode
 
 
 class Sandbox(ImmutableSandboxedEnvironment):
+    code_generator_class = MeteringGenerator
+
     def __init__(self) -> None:
         super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols])
         self.filters["tojson"] = tojson
         self.globals["raise_exception"] = _raise_exception
+        self.globals[METER] = repeat(None)  # for a rendering that brings none of its own
 
 
 class _Generation(Extension):

@@ -2,9 +2,8 @@
 
 import logging
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
-from itertools import count
 from typing import NamedTuple
 
 from jinja2 import Template, TemplateError, meta, nodes
@@ -13,18 +12,21 @@ from warmroute.errors import RequestError, SetupError
 from warmroute.prompt.control import ControlStrings, map_strings
 from warmroute.prompt.jinja.inlined import InliningSandbox
 from warmroute.prompt.jinja.marking import compile_marked
+from warmroute.prompt.jinja.metering import METER, TooManyStepsError, new_meter
 from warmroute.prompt.jinja.sandbox import Sandbox
 from warmroute.request import JsonObject
 
 _log = logging.getLogger(__name__)
 _SPOT_CHECK_INTERVAL = 256
+_MOST_CHECKED_MESSAGES = 2000  # the reference can take quadratic time where the fast engine does not
+_MOST_LISTED = 4096  # more offsets stay packed
 _THINK_TAGS = ("<think>", "</think>")
 _READS_THOUGHTS = re.compile(r"""['"]</think>['"]\s+(not\s+)?in\s""")
 
 
 class Rendered(NamedTuple):
     text: str
-    literal_at: list[int]  # where content spells a control string
+    literal_at: Sequence[int]  # where content spells a control string
 
 
 class ChatTemplate:
@@ -39,7 +41,7 @@ class ChatTemplate:
         self._controls = controls
         self._trusted = trusted
         self._marked_trusted = map_strings(trusted, controls.marked) if controls else trusted
-        self._render_count = count()
+        self._unchecked_count = 0
         try:
             tree = Sandbox().parse(source)
             self.variables = frozenset(meta.find_undeclared_variables(tree))
@@ -61,14 +63,32 @@ class ChatTemplate:
         return "jinja2-inlined" if self._is_fast and self._working else "jinja2"
 
     def render(self, variables: JsonObject) -> Rendered:
-        variables = self._dated(variables, None)
-        if next(self._render_count) % _SPOT_CHECK_INTERVAL == _SPOT_CHECK_INTERVAL - 1:
-            self._check(variables, is_harmless=False)
+        variables = self._spot_checked(variables)
         try:
             return self._render(variables)
+        except TooManyStepsError:
+            raise
         except RequestError:
             self._check(variables, is_harmless=False)
             return self._render(variables, hides_controls=True)
+
+    def marked_pieces(self, variables: JsonObject) -> list[str] | None:
+        """The output as it is written, before the marks are read. None where only `render` can answer."""
+        variables = self._spot_checked(variables)
+        if (working := self._working) is None:
+            return None
+        try:
+            return self._pieces(
+                working, self._marked_trusted | self._with_thoughts(variables, self._think_tags)
+            )
+        except TooManyStepsError:
+            raise
+        except RequestError:
+            return None
+
+    @property
+    def controls(self) -> ControlStrings | None:
+        return self._controls
 
     def literal(self, text: str) -> Rendered:
         """Content that joins a prompt without passing through the template."""
@@ -81,6 +101,15 @@ class ChatTemplate:
         """Steps back unless these samples, which spell no control string, render as the reference's do."""
         for variables in samples:
             self._check(self._dated(variables, None), is_harmless=True)
+
+    def _spot_checked(self, variables: JsonObject) -> JsonObject:
+        """A check that is interrupted stays due."""
+        variables = self._dated(variables, None)
+        self._unchecked_count += 1
+        if self._unchecked_count >= _SPOT_CHECK_INTERVAL:
+            self._check(variables, is_harmless=False)
+            self._unchecked_count = 0
+        return variables
 
     def _render(self, variables: JsonObject, *, hides_controls: bool = False) -> Rendered:
         """`hides_controls` is for a template that refuses content which spells a control string."""
@@ -95,7 +124,10 @@ class ChatTemplate:
                 text = self._run(working, self._marked_trusted | variables).replace(wedge, "")
             else:
                 text = self._run(working, self._marked_trusted | variables)
-            return Rendered(controls.unmarked(text), controls.whole_offsets(text))
+            literal_at = controls.packed_offsets(text)
+            return Rendered(
+                controls.unmarked(text), literal_at if len(literal_at) > _MOST_LISTED else literal_at.tolist()
+            )
         # The weaker way round: mark the content's control strings, which misses those that a template forms.
         marked = map_strings(variables, lambda text: controls.broken(text, controls.mark, unfinished=True))
         tags_back = [(new, old) for old, new in self._think_tags]
@@ -123,6 +155,8 @@ class ChatTemplate:
         return variables | {"messages": messages}
 
     def _check(self, variables: JsonObject, *, is_harmless: bool) -> None:
+        if len(variables.get("messages", ())) > _MOST_CHECKED_MESSAGES:
+            return
         try:
             expected = self.reference_text(variables)
         except RequestError:
@@ -167,10 +201,15 @@ class ChatTemplate:
         return variables | {"strftime_now": (now or datetime.now(UTC)).strftime}
 
     def _run(self, template: Template, variables: JsonObject) -> str:
+        return "".join(self._pieces(template, variables))
+
+    def _pieces(self, template: Template, variables: JsonObject) -> list[str]:
         try:
             # Template.render, without its slow merging of the globals.
-            context = template.new_context(template.environment.globals | variables, shared=True)
-            return "".join(template.root_render_func(context))
+            names = {**template.environment.globals, **variables, METER: new_meter()}
+            return list(template.root_render_func(template.new_context(names, shared=True)))
+        except TooManyStepsError:
+            raise
         except Exception as error:  # a template is a program, and can fail in any way on odd input
             reason = str(error) or type(error).__name__
             if self._controls:

@@ -15,6 +15,7 @@ import openai_harmony as harmony  # type: ignore[import-untyped]
 from openai_harmony import Message, Role
 
 from warmroute.errors import RequestError, SetupError
+from warmroute.pacing import Interrupted, pace
 from warmroute.prompt.chat import Chat, Traits
 from warmroute.prompt.encoder import Encoded, Markup, PromptEncoder, Segment
 from warmroute.prompt.jinja.sandbox import to_json
@@ -61,7 +62,7 @@ class HarmonyFormat(Format):
             raise RequestError(problem, param="continue_final_message")
         try:
             segments = self._segments(chat)
-        except (KeyboardInterrupt, SystemExit):
+        except (KeyboardInterrupt, SystemExit, Interrupted):
             raise
         except BaseException as error:  # a panic in the library's Rust code is no Exception
             raise RequestError(
@@ -73,7 +74,7 @@ class HarmonyFormat(Format):
             segments.pop()
         elif chat.add_generation_prompt:
             segments.append(self._opener)
-        return self._encoder.encode_segments(segments)
+        return self._encoder.encode_segments(segments, chat.limit)
 
     def _segments(self, chat: Chat) -> list[Segment | Markup]:
         has_instructions = chat.messages[0]["role"] == "system"
@@ -84,6 +85,7 @@ class HarmonyFormat(Format):
         segments: list[Segment | Markup] = [preamble(facts)]
         turns = _turns(chat.messages[has_instructions:], is_open=chat.continue_final_message)
         for header, text in _without_old_analysis(list(turns)):
+            pace()
             opening, closing_id = self._frame(header)
             segments += (opening, text, closing_id)
         return segments

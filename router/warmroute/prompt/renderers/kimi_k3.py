@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from warmroute.errors import RequestError, SetupError
+from warmroute.pacing import pace
 from warmroute.prompt.chat import Chat, Traits
 from warmroute.prompt.checkpoint import Checkpoint
 from warmroute.prompt.content import as_parts
@@ -107,7 +108,7 @@ class KimiK3Format(Format):
         self._defaults = defaults
 
     def encode(self, chat: Chat) -> Encoded:
-        return self._encoder.encode_segments(self._segments(chat))
+        return self._encoder.encode_segments(self._segments(chat), chat.limit)
 
     def _segments(self, chat: Chat) -> _Segments:
         options = thinking_options(self._defaults, chat.arguments)
@@ -194,6 +195,7 @@ class KimiK3Format(Format):
         return [self._tag(tag, **attributes), *body, (self._close, tag, self._sep)]
 
     def _tag(self, tag: str, **attributes: str) -> Markup:
+        pace()
         segments: Markup = (self._open, tag)
         for key, value in attributes.items():
             segments += (f" {key}", '="', value.replace("&", "&amp;").replace('"', "&quot;"), '"')

@@ -37,7 +37,7 @@ class RequestedFormat(Format):
         self._prepare = prepare
 
     def encode(self, chat: Chat) -> Encoded:
-        return self._encoder.encode(*render_chat(chat, self._render))
+        return self._encoder.encode(*render_chat(chat, self._render), chat.limit)
 
     def spells_control_string(self, chat: Chat) -> bool:
         return bool(render_chat(chat, self._render).literal_at)

@@ -1,6 +1,7 @@
 """Models with a Jinja chat template."""
 
 import re
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 
@@ -14,6 +15,7 @@ from warmroute.prompt.encoder import Encoded, PromptEncoder, Segment
 from warmroute.prompt.jinja.template import ChatTemplate, Rendered
 from warmroute.prompt.jinja.thinking import OPEN_THOUGHT, closing_of
 from warmroute.prompt.jinja.tracing import Harm, Trace
+from warmroute.prompt.kept_text import encode_pieces
 from warmroute.prompt.renderers.base import Format
 from warmroute.prompt.vocabulary import Vocabulary
 from warmroute.request import JsonObject
@@ -55,7 +57,15 @@ class TemplatedFormat(Format):
     def encode(self, chat: Chat) -> Encoded:
         if self._harms:
             self._refuse_harm(chat)
-        return self._encoder.encode(*self._render(chat))
+        if (slot := chat.slot) and not chat.continue_final_message:
+            pieces = self.template.marked_pieces(self._variables(chat))
+            controls = self.template.controls
+            slot.text = (
+                encode_pieces(pieces, slot.text, controls, self._encoder, chat.limit) if pieces else None
+            )
+            if slot.text:
+                return slot.text.encoded
+        return self._encoder.encode(*self._render(chat), chat.limit)
 
     def text(self, chat: Chat) -> str:
         return self._render(chat).text
@@ -121,7 +131,10 @@ class TemplatedFormat(Format):
         if continued.text.count(closing) > prompt.count(closing):
             return continued
         for content, markup in ((thought, gap + closing + 2 * gap), (text, "")):
-            literal_at += [len(prompt) + at for at in self.template.literal(content).literal_at]
+            literal_at = [
+                *literal_at,
+                *(len(prompt) + at for at in self.template.literal(content).literal_at),
+            ]
             prompt += content + markup
         return Rendered(prompt, literal_at)
 
@@ -190,7 +203,7 @@ def render_chat(chat: Chat, render: Callable[[Chat], Rendered]) -> Rendered:
         )
     if not rest.startswith(" "):  # the template trims content
         kept = kept.rstrip()
-    return Rendered(kept, [at for at in literal_at if at < len(kept)])
+    return Rendered(kept, literal_at[: bisect_left(literal_at, len(kept))])
 
 
 def _with_parts(message: JsonObject) -> JsonObject:

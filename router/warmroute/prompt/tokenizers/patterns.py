@@ -1,5 +1,6 @@
 """The split patterns of byte-level tokenizers, and where text can be cut under them."""
 
+import re
 from collections.abc import Sequence
 
 from warmroute.prompt.vocabulary import CutRule
@@ -49,7 +50,8 @@ FALCON_DIGITS = "[0-9][0-9][0-9]"
 # A word pattern always ends a piece there, merges stay within pieces, and NFC composes none of these marks.
 _WORD_ENDS = "0-9A-Za-zа-яぁ-ん\u4e00-\u9fa5가-힣"
 _MARKS = ' \n,."/，。'
-_RULERS = "-=_*#."
+SYMBOLS = '!"#$%&()*+,-./:;<=>?@[\\]^_`{|}~'  # those of ASCII, but for the apostrophe
+_RULERS = re.escape(SYMBOLS.replace("/", ""))  # some patterns also take slashes after a word's line ends
 # The word patterns, each with the runs in which it goes on as it would start: see CutRule.word_classes.
 _WORD_PATTERNS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys((GPT2, QWEN2, QWEN35, LLAMA3), ("A-Za-z", _RULERS)),
@@ -65,4 +67,5 @@ def cut_rule_for(patterns: Sequence[str]) -> CutRule | None:
     others = spelled - _OTHER_PATTERNS
     if len(others) != 1 or (word_classes := _WORD_PATTERNS.get(others.pop())) is None:
         return None
-    return CutRule(_WORD_ENDS, _MARKS, word_classes=() if FALCON_SYMBOLS in spelled else word_classes)
+    word_classes = () if FALCON_SYMBOLS in spelled else word_classes
+    return CutRule(_WORD_ENDS, _MARKS, word_classes=word_classes, pure_after=SYMBOLS + "\t\r｜▁")

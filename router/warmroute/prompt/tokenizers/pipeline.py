@@ -120,9 +120,11 @@ def _unmerged_pairs(vocab: Mapping[str, int]) -> CutRule | None:
     """A merge that joined two characters would make a token that holds both. Elsewhere a cut is safe."""
     if any(character not in vocab for character in _ALPHANUMERIC):
         return None
-    joined = re.findall(f"[{_ALPHANUMERIC}][{SPACE_MARK}\n]", "\0".join(vocab))
+    tokens = "\0".join(vocab)
+    joined = re.findall(f"[{_ALPHANUMERIC}][{SPACE_MARK}\n]", tokens)
     pairs = frozenset(pair.replace(SPACE_MARK, " ") for pair in joined)
-    return CutRule(_ALPHANUMERIC, " \n", pairs, word_classes=(_ALPHANUMERIC,))
+    with_symbols = frozenset(re.findall(f"[{_ALPHANUMERIC}][{re.escape(patterns.SYMBOLS)}]", tokens))
+    return CutRule(_ALPHANUMERIC, " \n", pairs, (_ALPHANUMERIC,), patterns.SYMBOLS, with_symbols)
 
 
 def _steps(step: JsonObject | None, list_key: str) -> list[JsonObject]:

@@ -122,6 +122,7 @@ class _TiktokenVocabulary(Vocabulary):
         self.ending_tokens = tuple(text for text in family.endings if text in added)
         named = zip(("bos_token", "eos_token"), (family.bos, *family.endings), strict=False)
         self.named_tokens = {name: text for name, text in named if text in added}
+        self.forces_cuts = family.cuts_long_text
         self.cut_rule = patterns.cut_rule_for([family.pattern])
         rules = [family.pattern, family.nfc, family.cuts_long_text, self.prefix_ids]
         self.fingerprint = digest(ranks_digest, rules, describe_added_tokens(added))

@@ -1,0 +1,60 @@
+"""A prompt's ids, gathered window by window, both packed and as JSON."""
+
+from __future__ import annotations
+
+import io
+from array import array
+from typing import NamedTuple
+
+import msgspec
+
+from warmroute.pacing import pace
+from warmroute.prompt.encoding.cache import Fragment
+from warmroute.prompt.encoding.token_limit import TokenLimit
+
+_STEP_TOKENS = 1 << 16  # as a list, ids take ten times the memory
+
+
+class Stop(NamedTuple):
+    """The end of a window, from which encoding can go on."""
+
+    chars: int
+    tokens: int
+    json_bytes: int
+
+
+class IdWriter:
+    def __init__(self, limit: TokenLimit | None = None) -> None:
+        self.ids = array("I")
+        self._json = io.BytesIO()
+        self._json.write(b"[")
+        self._limit = limit
+
+    def add_beginning(self, ids: array[int], ids_json: bytes, stop: Stop) -> None:
+        """Another prompt's ids up to one of its stops."""
+        self.ids = ids[: stop.tokens]
+        self._json.write(memoryview(ids_json)[1 : stop.json_bytes])
+
+    def add(self, fragment: Fragment) -> None:
+        pace()
+        self.ids.frombytes(fragment[0])
+        self._json.write(fragment[1])
+        if self._limit:
+            self._limit.check(len(self.ids))
+
+    def add_ids(self, ids: array[int]) -> None:
+        for start in range(0, len(ids), _STEP_TOKENS):
+            self.add(fragment_of(ids[start : start + _STEP_TOKENS]))
+
+    def stop(self, chars: int) -> Stop:
+        return Stop(chars, len(self.ids), self._json.tell())
+
+    def json(self) -> bytes:
+        """Ends the writing."""
+        self._json.seek(-1 if self.ids else 0, io.SEEK_END)  # over the last comma
+        self._json.write(b"]")
+        return self._json.getvalue()
+
+
+def fragment_of(ids: array[int]) -> Fragment:
+    return ids.tobytes(), msgspec.json.encode(ids.tolist())[1:-1] + b"," if ids else b""

@@ -1,0 +1,79 @@
+"""A template's last output for a conversation, so that the next is encoded only from where it differs.
+
+The template always runs on all messages, and its output is compared with the kept one. So nothing is assumed
+about how it treats earlier turns: where it rewrites them, the two simply part sooner.
+"""
+
+import operator
+from bisect import bisect_left, bisect_right
+from itertools import accumulate, compress, count
+from typing import NamedTuple
+
+from warmroute.prompt.control import ControlStrings
+from warmroute.prompt.encoder import Encoded, PromptEncoder
+from warmroute.prompt.encoding.ids import Stop
+from warmroute.prompt.encoding.token_limit import TokenLimit
+
+_STOP_BYTES = 200
+
+
+class KeptText(NamedTuple):
+    pieces: list[str]  # as the template wrote them, with marks
+    encoded: Encoded
+    stops: list[Stop]
+    marked_stops: list[int]  # where each stop lies in the joined pieces
+    step_backs: int  # the encoder's; after another, these ids are in doubt
+
+    @property
+    def size_bytes(self) -> int:
+        ids = self.encoded.ids
+        text_bytes = sum(map(str.__sizeof__, self.pieces)) + 8 * len(self.pieces)
+        return (
+            text_bytes + len(ids) * ids.itemsize + len(self.encoded.ids_json) + _STOP_BYTES * len(self.stops)
+        )
+
+
+class TextSlot:
+    """A format that can use the last text finds it here, and leaves the new one."""
+
+    def __init__(self, text: KeptText | None) -> None:
+        self.text = text
+
+
+def encode_pieces(
+    pieces: list[str],
+    earlier: KeptText | None,
+    controls: ControlStrings | None,
+    encoder: PromptEncoder,
+    limit: TokenLimit | None,
+) -> KeptText | None:
+    """None if this text can only be encoded whole."""
+    step_backs = encoder.step_backs
+    stops: list[Stop] = []
+    marked_stops: list[int] = []
+    starts = [0, *accumulate(map(len, pieces))]
+    if earlier and earlier.step_backs == step_backs:
+        differing = compress(count(), map(operator.ne, pieces, earlier.pieces))
+        same_chars = starts[next(differing, min(len(pieces), len(earlier.pieces)))]
+        # A cut depends on the text just after it too, so a stop holds only if the next window is the same.
+        kept_count = max(bisect_right(earlier.marked_stops, same_chars) - 1, 0)
+        stops, marked_stops = earlier.stops[:kept_count], earlier.marked_stops[:kept_count]
+    chars, marked_chars = (stops[-1].chars, marked_stops[-1]) if stops else (0, 0)
+    first = bisect_right(starts, marked_chars) - 1
+    marked = "".join(pieces[first:])[marked_chars - starts[first] :]
+
+    literal_at = controls.packed_offsets(marked) if controls else ()
+    runs = marked.split(controls.mark) if controls else [marked]
+    mark_places = list(accumulate(map(len, runs[:-1])))
+    text = "".join(runs)
+    del marked, runs
+    beginning = (earlier.encoded, stops[-1]) if earlier and stops else None
+    result = encoder.encode_rest(beginning, text, literal_at, limit)
+    if result is None or encoder.step_backs != step_backs:
+        return None
+    encoded, new_stops = result
+    mark_chars = len(controls.mark) if controls else 0
+    for stop in new_stops:
+        at = stop.chars - chars
+        marked_stops.append(marked_chars + at + mark_chars * bisect_left(mark_places, at))
+    return KeptText(pieces, encoded, stops + new_stops, marked_stops, step_backs)
