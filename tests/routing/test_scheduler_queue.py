@@ -163,8 +163,20 @@ def test_the_hit_rate_sags_and_does_not_collapse_when_conversations_outgrow_memo
         for policy in ("warmroute", "lmetric")
     ]
     assert rival.hit_rate < 0.5
-    assert ours.hit_rate > 0.8
+    assert ours.hit_rate > 0.75
+    assert ours.ttft_max_s < 50
     assert ours.e2e_mean_s < 0.7 * rival.e2e_mean_s
+
+
+def test_the_hold_grows_with_the_overload_up_to_the_longest_wait():
+    traffic = [Conversation(0.0, each.turns[:10]) for each in crowd(2.0)]
+    mild, heavy, capped = [
+        Watched(traffic, 1, cache_tokens=200_000, concurrency=concurrency, max_wait_s=max_wait_s)
+        .run()
+        .ttft_max_s
+        for concurrency, max_wait_s in ((6, 120.0), (16, 120.0), (6, 10.0))
+    ]
+    assert capped < 15 < mild < 50 < 80 < heavy < 135
 
 
 def test_three_replicas_keep_the_hit_rate_under_that_pressure():

@@ -1,5 +1,7 @@
 """When a job should go: now, or after waiting in the router where its turn and target can still change."""
 
+from math import exp
+
 from warmroute.routing.estimates.pauses import Pauses
 from warmroute.routing.lease import Cost, Demand
 from warmroute.routing.target import STEP_TOKENS, Target
@@ -7,13 +9,36 @@ from warmroute.routing.target import STEP_TOKENS, Target
 # A target gets its next prompt this long before it is expected to run dry.
 _LEAD_S = 0.1
 # Cold work is held back only if at least this share of what it would evict is wanted again soon.
-_LIVE_SHARE = 0.25
+_LIVE_SHARE = 0.1
 _SPARE_SHARE = 0.05
 # Memory is kept through a pause of up to this many times what a usual prompt takes to recompute.
 HORIZON_FACTOR = 10.0
 # A job waits for memory up to this many times as long as its victims would take to recompute.
 _PATIENCE = 3000.0
-_COLD_SHARE = 0.35
+_COLD_SHARE = 0.2
+_HOLD_S = 25.0
+_LEAST_HOLD_S = 34.0
+_HOLD_WINDOW_S = 60.0
+_NEW_FACTOR = 1.1
+
+
+class Hold:
+    """The longest that a job waits to spare others' memory. It follows the load.
+
+    Each job that is let in evicts about as much as it brings. A hold in proportion to the tokens that wait
+    lets them in at a steady rate, so that swapping conversations takes a bounded share of the fleet's time.
+    """
+
+    def __init__(self) -> None:
+        self._excess = 0.0
+
+    def note_queue(self, excess: float, elapsed_s: float) -> None:
+        """`excess` is the waiting prompts' tokens, over the fleet's GPU memory."""
+        self._excess += (excess - self._excess) * (1 - exp(-elapsed_s / _HOLD_WINDOW_S))
+
+    def longest_s(self, demand: Demand) -> float:
+        hold_s = _LEAST_HOLD_S + _HOLD_S * self._excess**3
+        return hold_s if demand.is_under_way else hold_s * _NEW_FACTOR
 
 
 def is_open(target: Target, now: float) -> bool:

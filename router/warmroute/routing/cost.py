@@ -102,7 +102,7 @@ class CostModel:
                 wait_s += target.room_wait_s(demand, lifetime_s, now)
             delay_s = computing_s * (_STALL_WEIGHT * batch + queue_weight)
             if work > least_work:
-                delay_s += _RECOMPUTE_WEIGHT * (work - least_work) * unit_s
+                delay_s += _RECOMPUTE_WEIGHT * (1 + batch) * (work - least_work) * unit_s
             evicted = target.evicted_tokens(prompt_tokens - start)
             wanted = (
                 target.memory.wanted_part(evicted, return_chance, now, None, turn_chance) if evicted else 0.0

@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from warmroute.routing.cache.index import Claim
-from warmroute.routing.estimates.lineage import PrefixPath
+from warmroute.routing.estimates.lineage import Cohort, PrefixPath
 from warmroute.routing.job import Charge, Job
 from warmroute.routing.target import Target
 
@@ -43,6 +43,17 @@ class Demand(Struct, eq=False):
     deferred: bool = False  # it waits for memory anywhere, not for its turn on `choice`
     reviewed_at: float = 0.0
     review_at: float = 0.0
+    awaited: list[tuple[Cohort, int]] = []  # the cached tokens on `choice` that it counts on
+
+    def stop_awaiting(self) -> None:
+        while self.awaited:
+            cohort, tokens = self.awaited.pop()
+            cohort.awaited_tokens -= tokens
+
+    @property
+    def is_under_way(self) -> bool:
+        """Whether the job is the next turn of a conversation, and does not just share a start with others."""
+        return not self.visit.has_many_siblings and 2 * self.visit.known_tokens > self.job.prefix.token_count
 
 
 class Plan(Struct, eq=False):

@@ -38,6 +38,7 @@ class LoadTracker:
         return Demand(job, now, visit, output_tokens)
 
     def abandon(self, demand: Demand, now: float) -> None:
+        demand.stop_awaiting()
         self.lineage.leave(demand.visit.tip, now)
 
     def open(

@@ -25,6 +25,7 @@ class WaitQueue:
         self.demands: dict[Job, Demand] = {}  # in order of arrival
         self.max_wait_s = max_wait_s
         self.front_length = 64
+        self.prompt_tokens = 0
         self._slots_scarce_until = -inf
         self._lanes: dict[_Lane, list[Demand]] = {}
         self._lane_of: dict[Demand, _Lane] = {}
@@ -38,6 +39,8 @@ class WaitQueue:
 
     def rank(self, demand: Demand, prefill_s: float) -> None:
         demand.rank = demand.arrived_at + min(_SIZE_WEIGHT * prefill_s, self.max_wait_s / 2)
+        if demand.deferred and not demand.is_under_way:
+            demand.rank += self.max_wait_s  # memory that frees up goes first to conversations under way
         if demand in self._lane_of:
             self._leave_lane(demand)
             self._join_lane(demand)
@@ -48,6 +51,7 @@ class WaitQueue:
             # A tenant starts level with the least served, so it can neither bank nor owe idle time.
             self._served_s[tenant] = min(self._served_s.values(), default=0.0)
         self._lengths[tenant] += 1
+        self.prompt_tokens += demand.job.prefix.token_count
         self.demands[demand.job] = demand
         self._join_lane(demand)
 
@@ -56,6 +60,7 @@ class WaitQueue:
         del self.demands[demand.job]
         self._leave_lane(demand)
         self._lengths[tenant] -= 1
+        self.prompt_tokens -= demand.job.prefix.token_count
         if not self._lengths[tenant]:
             del self._lengths[tenant], self._served_s[tenant]
 

@@ -16,6 +16,7 @@ from warmroute.routing.moves import Moves
 from warmroute.routing.peers import PeerReport, Peers
 from warmroute.routing.queue import WaitQueue
 from warmroute.routing.shortlist import shortlist
+from warmroute.routing.sizing import Sizing
 from warmroute.routing.target import Target
 from warmroute.routing.traits import Traits
 
@@ -58,6 +59,8 @@ class Scheduler:
         self._moves = Moves(self._ledger.transfers)
         self._is_shared = False  # by tenants or classes, so that the order of requests matters
         self._queue = WaitQueue(max_wait_s)
+        self._hold = admission.Hold()
+        self._sizing = Sizing(self._ledger.lineage, self._ledger.speeds)
         self._displaced: dict[Job, RequestError] = {}
         self._were_open: set[Target] = set()
         self._queued_s: dict[Target, float] = {}  # the prefill that waits for each target
@@ -199,6 +202,17 @@ class Scheduler:
     def report_load(self, target: Target, now: float, *, running: int, waiting: int, kv_usage: float) -> None:
         target.note_report(now, running, waiting, kv_usage)
 
+    def wanted_workers(self, now: float) -> int:
+        """How many workers like today's the traffic of all replicas needs, prefill workers aside."""
+        self._advance(now)
+        targets = [target for target in self._targets if target.traits.role != "prefill"]
+        return self._sizing.wanted_workers(targets, list(self._queue.demands.values()), now)
+
+    def loss_cost_s(self, worker: str, now: float) -> float:
+        """The seconds of computing that it would cost to lose this worker's cache."""
+        self._advance(now)
+        return sum(self._sizing.loss_cost_s(each, now) for each in self._targets if each.worker == worker)
+
     def export(self, now: float) -> PeerReport:
         """Our open requests, for the other replicas. Block keys go into one report only."""
         self._advance(now)
@@ -237,13 +251,17 @@ class Scheduler:
         self._now = now
         if now >= self._expire_at:
             ledger = self._ledger
-            ledger.transfers.fade(now - self._expire_at + _REFRESH_S)
+            elapsed_s = now - self._expire_at + _REFRESH_S
+            ledger.transfers.fade(elapsed_s)
+            gpu_tokens = sum([target.gpu_tokens for target in self._serving])
+            self._hold.note_queue(self._queue.prompt_tokens / max(gpu_tokens, 1), elapsed_s)
             self._expire_at = now + _REFRESH_S
             self._peers.expire(now)
             for pauses in ledger.lineage.pauses, ledger.lineage.turn_pauses:
                 pauses.set_horizon(admission.HORIZON_FACTOR * ledger.speeds.cold_prompt_s)
             for target in self._targets:
                 target.refresh(now)
+            self._sizing.note_load(self._serving, elapsed_s)
             self._resize_lineage()
 
     def _review_front(self, outcomes: list[Outcome], now: float) -> bool:
@@ -335,6 +353,9 @@ class Scheduler:
         ):
             return self._dispatch(demand, best, costs, now)
         demand.choice, demand.reviewed_at = best, now
+        if not demand.deferred:
+            # However long it has lain idle, its cache is not free for the taking.
+            demand.awaited = best.target.memory.await_path(demand.visit.tip)
         delay_s = patience_s - waited_s if demand.deferred else best.wait_s / 2
         demand.review_at = now + max(delay_s, 2 * POLL_INTERVAL_S)
         self._queue.rank(demand, best.prefill_s)
@@ -345,9 +366,9 @@ class Scheduler:
         if not ledger.open_count and (demand.choice is None or now - ledger.idle_since > _IDLE_S):
             return 0.0
         prefill_share = ledger.speeds.prefilling_targets(now) / self._model.target_count
-        return admission.patience_s(
-            demand, cost, ledger.lineage.pauses, prefill_share, now, ledger.lineage.turn_pauses
-        )
+        pauses, turn_pauses = ledger.lineage.pauses, ledger.lineage.turn_pauses
+        patience_s = admission.patience_s(demand, cost, pauses, prefill_share, now, turn_pauses)
+        return min(patience_s, self._hold.longest_s(demand))
 
     def _review(
         self, demand: Demand, ahead_s: dict[Target, float], now: float
@@ -356,6 +377,7 @@ class Scheduler:
         if not targets:
             self._drop(demand, now)
             return _unavailable()
+        demand.stop_awaiting()
         lease = self._consider(demand, self._costs(demand, targets, ahead_s, now), ahead_s, now)
         if lease is not None:
             self._queue.remove(demand)

@@ -200,7 +200,8 @@ class Target:
             self.slots.note_start(charge.place, sent_at, charge.expected_s, now)
         self._progress_at = now
         self._prefill_clock_s += elapsed_s
-        self._fleet.note_prefill(elapsed_s, now)
+        if self.traits.role != "prefill":
+            self._fleet.note_prefill(elapsed_s, now)
         self.end_prefill(charge)
         charge.first_token_at = now
         charge.prefill_clock_s = self._prefill_clock_s

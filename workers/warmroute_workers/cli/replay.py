@@ -20,7 +20,7 @@ from warmroute_workers.replay.rivals import RIVALS
 from warmroute_workers.replay.settings import ReplaySettings
 from warmroute_workers.replay.simulation import POLICIES, Setup, Simulation
 from warmroute_workers.replay.summary import Summary, as_table
-from warmroute_workers.replay.traces import read_trace
+from warmroute_workers.replay.traces import read_trace, trace_settings
 from warmroute_workers.replay.workload import Conversation, count_turns, reshape
 from warmroute_workers.sim.step_times import KV_TOKEN_BYTES, StepTimes
 
@@ -39,10 +39,10 @@ _CHART_PANELS = {
 def command(trace: str, **flags: Any) -> None:
     """Replay a trace on a simulated fleet, or against a live endpoint.
 
-    TRACE is a Mooncake or WEKA trace, or a generated workload: agents, shared-prefix, hot-prefix,
-    no-sharing or fan-out.
+    TRACE is a file from --capture, a Mooncake or WEKA trace, or a generated workload: agents,
+    shared-prefix, hot-prefix, no-sharing or fan-out.
     """
-    settings = load_section(ReplaySettings, flags)
+    settings = load_settings(trace, flags)
     policies, setup = _policies(settings), build_setup(settings)
     conversations = load_traffic(trace, settings)
     if settings.url:
@@ -54,6 +54,18 @@ def command(trace: str, **flags: Any) -> None:
         _write_chart(Path(settings.chart), conversations, setup, results)
     if any(summary.failures for summary in results.values()):
         sys.exit(1)
+
+
+def load_settings(trace: str, flags: dict[str, Any]) -> ReplaySettings:
+    """A capture's own fleet takes the place of the defaults."""
+    settings, defaults = load_section(ReplaySettings, flags), ReplaySettings()
+    captured = trace_settings(Path(trace), settings.served_model_name) if Path(trace).exists() else {}
+    unset = {
+        name: value
+        for name, value in captured.items()
+        if flags.get(name) is None and getattr(settings, name) == getattr(defaults, name)
+    }
+    return msgspec.structs.replace(settings, **unset)
 
 
 def _policies(settings: ReplaySettings) -> list[str]:
@@ -108,7 +120,7 @@ def build_setup(settings: ReplaySettings) -> Setup:
 
 def load_traffic(trace: str, settings: ReplaySettings) -> list[Conversation]:
     if Path(trace).exists():
-        conversations = read_trace(Path(trace), settings.seed, fan_out=True)
+        conversations = read_trace(Path(trace), settings.seed, fan_out=True, model=settings.served_model_name)
     elif trace in GENERATORS:
         conversations = GENERATORS[trace](settings.requests or _GENERATED_REQUESTS, settings.seed)
     else:

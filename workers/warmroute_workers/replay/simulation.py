@@ -13,7 +13,7 @@ from warmroute_workers.replay.rivals import RIVALS, FleetFacts
 from warmroute_workers.replay.routers import Flight, RivalRouter, Router, SchedulerRouter
 from warmroute_workers.replay.summary import Summary, Timing, TokenGaps, summarize, summarize_window
 from warmroute_workers.replay.virtual import Clock, VirtualWorker
-from warmroute_workers.replay.workload import Conversation, TracePrefix, Turn, first_starts
+from warmroute_workers.replay.workload import Conversation, TracePrefix, Turn, block_keys, first_starts
 from warmroute_workers.sim.block_pool import CacheEvent
 from warmroute_workers.sim.engine import Engine, EngineRequest, Step
 from warmroute_workers.sim.step_times import StepTimes
@@ -115,8 +115,11 @@ class Simulation:
     def send(self, flight: Flight, worker: int) -> None:
         turn, block_tokens = flight.client.turn, self._setup.block_tokens
         hashes = flight.prefix.keys(block_tokens).tolist()
-        # Traces do not say whether a reply comes back in the next prompt, so its blocks only take room.
-        reply_blocks = (turn.prompt_tokens + turn.output_tokens) // block_tokens - len(hashes)
+        # Unless the trace says that a reply comes back in the next prompt, its blocks only take room.
+        full_blocks = (turn.prompt_tokens + turn.output_tokens) // block_tokens
+        if turn.echoed:
+            hashes += block_keys(turn.echoed, block_tokens)[len(hashes) : full_blocks]
+        reply_blocks = full_blocks - len(hashes)
         hashes += range(self._reply_key, self._reply_key + reply_blocks)
         self._reply_key += reply_blocks
         self._pulls += flight.pull_from is not None

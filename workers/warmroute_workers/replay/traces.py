@@ -1,4 +1,4 @@
-"""Reads Mooncake and WEKA traces."""
+"""Reads Mooncake and WEKA traces, and our own captures."""
 
 import codecs
 import gzip
@@ -15,6 +15,8 @@ from msgspec import Meta, Struct, field
 from msgspec.structs import replace
 
 from warmroute.errors import SetupError
+from warmroute.gateway.models.capture import CAPTURE_OPENING
+from warmroute_workers.replay.captures import captured_settings, read_capture
 from warmroute_workers.replay.workload import Conversation, Piece, Streams, Turn
 
 _MOONCAKE_BLOCK_TOKENS = 512
@@ -63,7 +65,9 @@ class _WekaConversation(Struct):
     system_tokens: _Count = 0
 
 
-def read_trace(path: Path, seed: int = 0, *, fan_out: bool = False) -> list[Conversation]:
+def read_trace(
+    path: Path, seed: int = 0, *, fan_out: bool = False, model: str | None = None
+) -> list[Conversation]:
     """A JSON Lines file, plain, .gz or .xz; or a folder of WEKA's .json files.
 
     With `fan_out`, subagents that ran at the same time do so again. Without it they take turns.
@@ -71,7 +75,9 @@ def read_trace(path: Path, seed: int = 0, *, fan_out: bool = False) -> list[Conv
     streams, random = Streams(), Random(seed)
     conversations: list[Conversation] = []
     is_weka, start_s = None, 0.0
-    for place, document in _documents(path):
+    if is_capture := _is_capture(path):
+        conversations = read_capture(_documents(path), model)
+    for place, document in () if is_capture else _documents(path):
         try:
             if is_weka is None:
                 is_weka = "requests" in msgspec.json.decode(document, type=dict[str, msgspec.Raw])
@@ -89,6 +95,15 @@ def read_trace(path: Path, seed: int = 0, *, fan_out: bool = False) -> list[Conv
     if not conversations:
         raise SetupError(f"{path} holds no requests.")
     return [Conversation(each.start_s - conversations[0].start_s, each.turns) for each in conversations]
+
+
+def trace_settings(path: Path, model: str | None = None) -> dict[str, float]:
+    """What a trace says of the fleet that served it. Only a capture does."""
+    return captured_settings(_documents(path), model) if _is_capture(path) else {}
+
+
+def _is_capture(path: Path) -> bool:
+    return next((document.startswith(CAPTURE_OPENING) for _, document in _documents(path)), False)
 
 
 def _documents(path: Path) -> Iterator[tuple[str, bytes]]:

@@ -21,14 +21,20 @@ class Turn(Struct, frozen=True):
     finish_reason: str | None = None  # "tool_calls" or "stop", where the trace tells
     # These run side by side, each from its `start_s` after the reply. The next turn waits for them all.
     subagents: tuple["Conversation", ...] = ()
+    # The prompt with as much of the reply as the next prompt repeats, where the trace tells.
+    echoed: tuple[Piece, ...] = ()
 
     @property
     def prompt_tokens(self) -> int:
         return self.pieces[-1][0]
 
     def shrunk(self, factor: float) -> "Turn":
-        pieces = tuple((max(round(end / factor), 1), stream) for end, stream in self.pieces)
-        return replace(self, pieces=pieces, output_tokens=max(round(self.output_tokens / factor), 1))
+        pieces, echoed = (
+            tuple((max(round(end / factor), 1), stream) for end, stream in each)
+            for each in (self.pieces, self.echoed)
+        )
+        output_tokens = max(round(self.output_tokens / factor), 1)
+        return replace(self, pieces=pieces, echoed=echoed, output_tokens=output_tokens)
 
 
 class Conversation(Struct, frozen=True):

@@ -22,6 +22,7 @@ class Cohort(Struct, eq=False, gc=False):
     freed_at: float
     tokens: int = 0
     turn_ended: bool = False  # their replies called no tool, so a person is next
+    awaited_tokens: int = 0  # the part that queued requests count on
 
 
 class Copy(Struct, eq=False):

@@ -94,11 +94,23 @@ class Memory:
             evictable = cohort.tokens - own_tokens.get(cohort, 0) if own_tokens else cohort.tokens
             if evictable > 0:
                 share = (turn_chance if turn_chance and cohort.turn_ended else chance)(now - cohort.freed_at)
+                if cohort.awaited_tokens:
+                    share += (1 - share) * min(cohort.awaited_tokens / evictable, 1.0)
                 if evictable >= tokens:
                     return wanted + tokens * share
                 wanted += evictable * share
                 tokens -= evictable
         return wanted
+
+    def await_path(self, span: Span) -> list[tuple[Cohort, int]]:
+        """Marks the idle tokens on the path to `span` as surely wanted. The caller takes the marks off."""
+        marks = []
+        while span.parent is not None:
+            if (copy := span.copies.get(self)) and copy.cohort and not copy.holders:
+                copy.cohort.awaited_tokens += copy.tokens
+                marks.append((copy.cohort, copy.tokens))
+            span = span.parent
+        return marks
 
     def limit_idle(self, tokens: int) -> None:
         """For a cache that has lost blocks in some other way, such as a reset."""

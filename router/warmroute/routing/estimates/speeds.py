@@ -82,7 +82,7 @@ class FleetSpeeds:
         self.prefill = FleetSpeed(2e-5)
         self.decode = FleetSpeed(6.5e-3)
         self.output_tokens = 256.0
-        self._prompt_tokens = 0.0
+        self.prompt_tokens = 0.0
         self._replies = 0
         self._prefill_s = 0.0
         self._prefill_at = 0.0
@@ -90,7 +90,7 @@ class FleetSpeeds:
     @property
     def cold_prompt_s(self) -> float:
         """What a prompt of the mean length takes with nothing cached."""
-        return prefill_work(0, int(self._prompt_tokens)) * self.prefill.unit_s
+        return prefill_work(0, int(self.prompt_tokens)) * self.prefill.unit_s
 
     def prefilling_targets(self, now: float) -> float:
         """How many targets were computing prompts, on average over the last minute or so."""
@@ -103,5 +103,5 @@ class FleetSpeeds:
     def observe_reply(self, prompt_tokens: int, output_tokens: int) -> None:
         self._replies += 1
         window = min(self._replies, 200)
-        self._prompt_tokens += (prompt_tokens - self._prompt_tokens) / window
+        self.prompt_tokens += (prompt_tokens - self.prompt_tokens) / window
         self.output_tokens += (output_tokens - self.output_tokens) / window
