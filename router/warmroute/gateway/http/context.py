@@ -99,7 +99,7 @@ class RequestContext:
         record.worker = worker
         if record.cached_tokens is None:
             record.predicted_cached_tokens = predicted_tokens
-        record.costs = [Candidate.of(cost) for cost in lease.costs]
+        record.costs = [Candidate.of(cost, lease) for cost in lease.costs]
         record.tier_tokens = _tier_tokens(lease) if predicted_tokens else {}
         self.reply_headers.pop(_SOURCE_HEADER, None)
         if self.placed_s is None:

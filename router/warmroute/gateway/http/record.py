@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from warmroute.request import JsonObject
 from warmroute.routing.misses import Miss
-from warmroute.routing.scheduler import Cost
+from warmroute.routing.scheduler import Cost, Lease
 
 _KEPT_RECORDS = 2048
 _STEP_S = 2.0
@@ -40,13 +40,17 @@ class Candidate(Struct, gc=False):
     crowding_s: float
     source: str | None = None  # the worker whose KV would be moved here
     transfer_s: float = 0.0  # the part of `prefill_s` that copies KV
+    is_split: bool = False  # `source` would compute the prompt, where otherwise it has it already
+    is_chosen: bool = False
 
     @classmethod
-    def of(cls, cost: Cost) -> "Candidate":
+    def of(cls, cost: Cost, lease: Lease | None = None) -> "Candidate":
+        is_split, has_split = cost.first_leg is not None, bool(lease and lease.plan and lease.plan.prefill)
+        is_chosen = lease is not None and cost.target is lease.target and is_split == has_split
         return cls(
             cost.target.worker, cost.target.rank, cost.cached_tokens, cost.total_s, cost.wait_s,
             cost.prefill_s, cost.delay_s, cost.decode_s, cost.eviction_s, cost.crowding_s,
-            cost.source.worker if cost.source else None, cost.transfer_s,
+            cost.source.worker if cost.source else None, cost.transfer_s, is_split, is_chosen,
         )  # fmt: skip
 
 
