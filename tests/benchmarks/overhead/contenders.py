@@ -19,8 +19,11 @@ _ROWS = {"qwen3": 151_936, "smollm2": 49_152}
 STEP_S = 0.0066  # of the simulated worker, with a few short streams
 
 OURS = "warmroute"
+WITH_ACCOUNTS = "with accounts"
+EVENT_PER_TOKEN = "event per token"
+OTHER_TREE = "other checkout"
 TOKENIZING = ("smg gRPC", "vllm-router gRPC")
-NAMES = (OURS, *TOKENIZING, "smg characters", "aiohttp proxy")
+NAMES = (OURS, OTHER_TREE, WITH_ACCOUNTS, *TOKENIZING, "smg characters", "aiohttp proxy")
 
 
 class Contender(Server):
@@ -61,13 +64,26 @@ class Arena(contextlib.ExitStack):
         self._amend("config.json", max_position_embeddings=CONTEXT_TOKENS, vocab_size=_ROWS[model_name])
         self._amend("tokenizer_config.json", model_max_length=CONTEXT_TOKENS)
 
-    def ours(self, workers):
-        """With nothing but a model and its workers, as a user would start it."""
+    def ours(self, workers, *flags, name=OURS, tree=None):
+        """With nothing but a model and its workers, as a user would start it, unless `flags` add to that."""
         port = free_port()
-        flags = [f"--model={self.folder}", f"--served-model-name={MODEL}", f"--port={port}"]
-        return Contender(
-            OURS, port, self.cluster.run("serve", *flags, *(f"--worker={w.url}" for w in workers))
-        )
+        flags = [f"--model={self.folder}", f"--served-model-name={MODEL}", f"--port={port}", *flags]
+        flags += [f"--worker={worker.url}" for worker in workers]
+        environment = {"PYTHONPATH": f"{tree}/router:{tree}/workers"} if tree else {}
+        return Contender(name, port, self.cluster.run("serve", *flags, environment=environment))
+
+    def with_accounts(self, workers):
+        """With a key from the database, its quotas and budget, a price, CORS and a capture."""
+        folder, admin = self.cluster.folder, {"x-api-key": "root"}
+        flags = [f"--database={folder}/accounts.db", f"--capture={folder}/capture.jsonl", "--admin-key=root"]
+        flags += ['--price={"input": 1, "output": 4}', "--cors-origin=https://example.com"]
+        router = self.ours(workers, *flags, name=WITH_ACCOUNTS)
+        limits = {"requests_per_minute": 10**6, "tokens_per_minute": 10**10, "budget": 10**9}
+        wait_until(lambda: router.request("PUT", "/admin/tenants/team", limits, admin).status == 200)
+        router.headers["x-api-key"] = router.post(
+            "/admin/keys", {"tenant": "team", "name": "bench"}, admin
+        ).json()["key"]
+        return router
 
     def peers(self, http_workers, step_s):
         smg, vllm_router = installed("smg"), installed("vllm-router")

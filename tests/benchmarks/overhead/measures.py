@@ -27,7 +27,7 @@ def session():
 
 
 async def post(client, contender, path, body):
-    async with client.post(contender.url + path, data=body) as response:
+    async with client.post(contender.url + path, data=body, headers=contender.headers) as response:
         content = await response.read()
     assert response.status == 200, f"{contender.name} answered {response.status}: {content[:300]}"
     return response.headers, content
@@ -45,20 +45,36 @@ async def request_cpu_ms(client, contender, batch):
     cpu_ms = (contender.cpu_s() - before_s) * 1e3 / len(batch.measured)
     if contender.name == OURS:
         assert headers["x-warmroute-prompt-mode"] == "ids"
-    return cpu_ms, json.loads(content)["usage"].get("prompt_tokens")
+    usage = json.loads(content)["usage"]
+    return cpu_ms, usage.get("prompt_tokens") or sum(
+        n or 0 for name, n in usage.items() if name.endswith("input_tokens")
+    )
 
 
-async def chunk_cpu_us(client, contender, path, long_wave, short_wave):
-    """What simultaneous long streams cost beyond short ones, for each further event."""
+async def streamed_turn_cpu_ms(client, contender, path, waves, reply_tokens):
+    """The CPU time of a whole turn, and its events. The bodies of a wave go at once."""
+    before_s, replies = contender.cpu_s(), []
+    for wave in waves:
+        replies += await asyncio.gather(*(post(client, contender, path, body) for body in wave))
+    await asyncio.sleep(_SETTLE_S)
+    cpu_ms = (contender.cpu_s() - before_s) * 1e3 / len(replies)
+    _require_whole(contender, replies, reply_tokens)
+    return cpu_ms, sum(content.count(b"data: ") for _, content in replies) / len(replies)
+
+
+def _require_whole(contender, replies, reply_tokens):
+    words = min(content.count(b"word") for _, content in replies)
+    assert words >= 0.98 * reply_tokens - 1, f"{contender.name} sent {words} of {reply_tokens} tokens"
+
+
+async def token_cpu_us(client, contender, path, waves_by_tokens):
+    """What simultaneous long streams cost beyond short ones, for each further token."""
     spent = []
-    for wave in (short_wave, long_wave):
-        before_s = contender.cpu_s()
-        replies = await asyncio.gather(*(post(client, contender, path, body) for body in wave))
-        await asyncio.sleep(_SETTLE_S)
-        spent.append((contender.cpu_s() - before_s, sum(content.count(b"data: ") for _, content in replies)))
-    (short_s, short_events), (long_s, long_events) = spent
-    assert long_events > 10 * len(long_wave), f"{contender.name} sent only {long_events} events"
-    return (long_s - short_s) * 1e6 / (long_events - short_events)
+    for tokens, wave in sorted(waves_by_tokens.items()):
+        cpu_ms, _ = await streamed_turn_cpu_ms(client, contender, path, [wave], tokens)
+        spent.append((cpu_ms, tokens))
+    (short_ms, short_tokens), (long_ms, long_tokens) = spent
+    return (long_ms - short_ms) * 1e3 / (long_tokens - short_tokens)
 
 
 async def token_gaps_ms(client, contender, stream_bodies, cold_bodies):
@@ -97,7 +113,7 @@ def _flood(url, bodies, start_at):
             await asyncio.sleep(start_at - time.monotonic())
             began = time.monotonic()
             await asyncio.gather(
-                *(post(client, SimpleNamespace(name=OURS, url=url), CHAT, b) for b in bodies)
+                *(post(client, SimpleNamespace(name=OURS, url=url, headers={}), CHAT, b) for b in bodies)
             )
             return began, time.monotonic()
 

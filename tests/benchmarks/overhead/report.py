@@ -6,22 +6,27 @@ import re
 from pathlib import Path
 from statistics import median
 
-from tests.benchmarks.overhead.contenders import NAMES, OURS, TOKENIZING
+from tests.benchmarks.overhead.contenders import EVENT_PER_TOKEN, NAMES, OURS, TOKENIZING
 from tests.benchmarks.overhead.workloads import CHAT, MESSAGES, RESPONSES
 
 MODELS = {"qwen3": "Qwen3", "smollm2": "SmolLM2"}
 
-# Title, our row, the peers' row, and each model's target. Every dialect is held against the peers' chat.
+# Title, row, which of ours, and the peers' row. Every dialect is held against the peers' chat.
 _COMPARISONS = (
-    ("32k turn, chat (ms)", "turn", "turn", dict.fromkeys(MODELS, 0.5)),
-    ("32k turn, Messages (ms)", "messages turn", "turn", dict.fromkeys(MODELS, 0.5)),
-    ("cold 27k prompt (ms)", "cold", "cold", {"qwen3": 0.4}),
-    ("31k message, new last line (ms)", "last line", "last line", dict.fromkeys(MODELS, 0.2)),
-    ("short chat (ms)", "short", "short", dict.fromkeys(MODELS, 1.0)),
-    ("streamed chunk, chat (µs)", CHAT, CHAT, dict.fromkeys(MODELS, 1.0)),
-    ("streamed chunk, Messages (µs)", MESSAGES, CHAT, dict.fromkeys(MODELS, 1.3)),
-    ("streamed chunk, Responses (µs)", RESPONSES, CHAT, dict.fromkeys(MODELS, 1.3)),
-    ("idle memory (MB)", "memory", "memory", {"smollm2": 1.0}),
+    ("140k agent turn with 400 streamed tokens (ms)", "whole turn", OURS, "whole turn"),
+    ("The same with an event for each token (ms)", "whole turn", EVENT_PER_TOKEN, "whole turn"),
+    ("140k agent turn, prompt only (ms)", "agent", OURS, "agent"),
+    ("320k turn (ms)", "long turn", OURS, "long turn"),
+    ("32k turn (ms)", "turn", OURS, "turn"),
+    ("Cold 27k prompt (ms)", "cold", OURS, "cold"),
+    ("31k message, new last line (ms)", "last line", OURS, "last line"),
+    ("Short chat (ms)", "short", OURS, "short"),
+    *(
+        (f"Streamed token, {dialect}{manner} (µs)", path, name, CHAT)
+        for name, manner in ((OURS, ""), (EVENT_PER_TOKEN, ", an event for each"))
+        for dialect, path in (("chat", CHAT), ("Messages", MESSAGES), ("Responses", RESPONSES))
+    ),
+    ("Idle memory (MB)", "memory", OURS, "memory"),
 )
 
 
@@ -31,46 +36,41 @@ def machine():
     return f"{cores} cores of {name[1] if name else platform.machine()}, Python {platform.python_version()}"
 
 
-def beside_peers(figures_by_model):
-    rows = [["Work", "Model", *NAMES, "Ratio", "Target"], ["---"] * 2 + ["---:"] * (len(NAMES) + 1) + ["---"]]
-    for title, our_row, their_row, targets in _COMPARISONS:
-        for model, figures in figures_by_model.items():
-            if our_row not in figures:
-                continue
-            ours, theirs = figures[our_row][OURS], figures[their_row]
-            ratio = _ratio(ours, theirs[min(TOKENIZING, key=lambda name: median(theirs[name]))])
-            cells = [_number(median(figures[our_row][n])) if n in figures[our_row] else "" for n in NAMES]
-            rows.append([title, MODELS[model], *cells, f"{ratio:.2f}", _verdict(ratio, targets.get(model))])
+def beside_peers(figures):
+    """One model's table."""
+    names = [name for name in NAMES if any(name in row for row in figures.values())]
+    ratios = [f"Over {name.split()[0]}" for name in TOKENIZING]
+    rows = [["Work", *ratios, *names], ["---"] + ["---:"] * (len(ratios) + len(names))]
+    for title, our_row, which, their_row in _COMPARISONS:
+        if our_row in figures:
+            shown = figures[our_row] | {OURS: figures[our_row][which]}
+            cells = [f"{_ratio(shown[OURS], figures[their_row][name]):.2f}" for name in TOKENIZING]
+            rows.append([title, *cells, *(_number(median(shown[n])) if n in shown else "" for n in names)])
     return _lines(rows)
 
 
-def by_itself(figures_by_model):
-    rows = [["What", "Measured", "Target"], ["---"] * 3]
-    for model, figures in figures_by_model.items():
-        for title, over, under, target in (
-            ("A turn at 320k tokens against one at 32k", "long turn", "turn", 10),
-            (
-                "p99 gap between tokens under twenty cold 200k prompts, against none",
-                "busy gap",
-                "quiet gap",
-                2,
-            ),
-        ):
-            if over in figures:
-                high, low = figures[over][OURS], figures[under][OURS]
-                ratio = _ratio(high, low)
-                measured = f"{_number(median(high))} ms against {_number(median(low))}: {ratio:.1f} times"
-                rows.append([f"{title}, {MODELS[model]}", measured, _verdict(ratio, target)])
+def by_itself(figures):
+    rows = [["What", "Measured"], ["---"] * 2]
+    if "events" in figures:
+        events = {name: f"{median(counts):.0f}" for name, counts in figures["events"].items()}
+        rows.append(
+            [
+                "Events in an agent's reply of 400 tokens",
+                f"{events[OURS]}; {events[EVENT_PER_TOKEN]} without the interval",
+            ]
+        )
+    if "busy gap" in figures:
+        busy, quiet = figures["busy gap"][OURS], figures["quiet gap"][OURS]
+        measured = (
+            f"{_number(median(busy))} ms against {_number(median(quiet))}: {_ratio(busy, quiet):.1f} times"
+        )
+        rows.append(["p99 gap between tokens under twenty cold 200k prompts, against none", measured])
     return _lines(rows)
 
 
 def _ratio(numerators, denominators):
     """Taken within each round, since the machine's speed drifts between rounds."""
     return median(over / under for over, under in zip(numerators, denominators, strict=True))
-
-
-def _verdict(ratio, target):
-    return "" if target is None else f"at most {target:g}: {'met' if ratio <= target else '**missed**'}"
 
 
 def _number(value):

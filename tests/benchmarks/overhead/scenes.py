@@ -7,9 +7,12 @@ from collections import defaultdict
 from functools import partial
 
 from tests.benchmarks.overhead import measures
-from tests.benchmarks.overhead.contenders import OURS, STEP_S, TOKENIZING, Arena
-from tests.benchmarks.overhead.workloads import CHAT, MESSAGES, RESPONSES, Workloads, body
+from tests.benchmarks.overhead.contenders import EVENT_PER_TOKEN, OTHER_TREE, OURS, STEP_S, TOKENIZING, Arena
+from tests.benchmarks.overhead.workloads import CHAT, MESSAGES, RESPONSES, AgentSession, Workloads, body
 from tests.support.cluster import Reply
+from warmroute_workers.sim.step_times import StepTimes
+
+_REPLY_TOKENS = 400
 
 
 def _figures():
@@ -32,58 +35,112 @@ def _require_defaults_at_work(router):
     assert "fastokens" not in router.process.output(), "the fast tokenizer was not in use"
 
 
-async def requests(model_name, round_count):
+def _others_of_ours(arena, add_workers, other_tree):
+    return [arena.ours(add_workers(), name=OTHER_TREE, tree=other_tree)] if other_tree else []
+
+
+async def requests(model_name, round_count, other_tree=None):
     """Sequential requests, before workers that answer at once."""
     figures = _figures()
     with Arena(model_name) as arena:
-        # Ours has workers to itself, so that each of its prompts is new to them and brings its KV events.
-        ours = arena.ours(arena.cluster.add_workers(2))
-        contenders = _await_all([ours, *arena.peers(arena.cluster.add_workers(2), 0)])
-        for contender in contenders:
+        # Each of ours has workers to itself, so that its prompts are new to them and bring their KV events.
+        add_workers = partial(arena.cluster.add_workers, 2)
+        ours = [arena.ours(add_workers()), *_others_of_ours(arena, add_workers, other_tree)]
+        ours.append(arena.with_accounts(add_workers()))
+        peers = arena.peers(add_workers(), 0)
+        tokenizing = [*ours, *(peer for peer in peers if peer.name in TOKENIZING)]
+        for contender in _await_all([*ours, *peers]):
             figures["memory"][contender.name].append(contender.memory_mb())
         workloads = Workloads(arena.folder)
         rows = {
-            "short": (workloads.short_chats, contenders),
-            "turn": (partial(workloads.turns, CHAT, 32_000), contenders),
-            "messages turn": (partial(workloads.turns, MESSAGES, 32_000), [ours]),
-            "cold": (workloads.cold_prompts, contenders),
-            "last line": (workloads.new_last_lines, contenders),
-            "long turn": (partial(workloads.turns, CHAT, 320_000, 6), [ours]),
+            "agent": (workloads.agent_turns, tokenizing),
+            "long turn": (partial(workloads.turns, CHAT, 320_000, 6), tokenizing),
+            "turn": (partial(workloads.turns, CHAT, 32_000), ours + peers),
+            "cold": (workloads.cold_prompts, ours + peers),
+            "last line": (workloads.new_last_lines, ours + peers),
+            "short": (workloads.short_chats, ours + peers),
         }
+        if model_name != "qwen3":  # SmolLM2's template shows no tools
+            del rows["agent"]
         async with measures.session() as client:
             for round_number in range(round_count + 1):  # the first only warms everything up
                 print(f"{model_name}: requests, round {round_number} of {round_count}", file=sys.stderr)
                 for row, (make_batch, entrants) in rows.items():
-                    batch, lengths = make_batch(), set()
+                    batch, lengths = make_batch(), []
                     for contender in _in_turn(entrants, round_number):
-                        cpu_ms, prompt_tokens = await measures.request_cpu_ms(client, contender, batch)
+                        own = batch[MESSAGES if contender in ours else CHAT] if row == "agent" else batch
+                        cpu_ms, prompt_tokens = await measures.request_cpu_ms(client, contender, own)
                         figures[row][contender.name] += [cpu_ms] if round_number else []
-                        lengths |= {prompt_tokens} if contender.name in (OURS, *TOKENIZING) else set()
-                    assert len(lengths) == 1, f"the routers made different prompts for {row}: {lengths}"
-        _require_defaults_at_work(ours)
+                        lengths += [prompt_tokens] if contender in tokenizing else []
+                    # The peers space the JSON of tools and calls in their own ways.
+                    most = min(lengths) * (1.02 if row == "agent" else 1)
+                    assert max(lengths) <= most, f"the routers made different prompts for {row}: {lengths}"
+        _require_defaults_at_work(ours[0])
     return figures
 
 
-async def chunks(model_name, round_count):
+def _streaming_contenders(arena, worker_count, time_scale, reply_tokens, other_tree):
+    """Ours with and without its interval, each before workers of its own, and the peers."""
+
+    def add_workers():
+        workers = [arena.cluster.add_worker_process(time_scale=time_scale) for _ in range(worker_count)]
+        for worker in workers:
+            worker.script(Reply(text=" word" * (reply_tokens + 50), repeat=True))  # as the gRPC stand-ins
+        return workers
+
+    workers = add_workers()
+    ours = [arena.ours(workers), arena.ours(add_workers(), "--stream-interval-ms=0", name=EVENT_PER_TOKEN)]
+    ours += _others_of_ours(arena, add_workers, other_tree)
+    return _await_all(ours), _await_all(arena.peers(workers, STEP_S))
+
+
+async def agent_turns(model_name, round_count, other_tree=None):
+    """Three agents at once, each with 140k tokens of prompt and 400 of reply, at one pace for all routers."""
+    figures = _figures()
+    with Arena(model_name) as arena:
+        time_scale = STEP_S / StepTimes().duration_s(1, 140_000, 0)
+        ours, peers = _streaming_contenders(arena, 3, time_scale, _REPLY_TOKENS, other_tree)
+        contenders = [*ours, *(peer for peer in peers if peer.name in TOKENIZING)]
+        text = Workloads(arena.folder).text
+        sessions = [AgentSession(text) for _ in range(3)]
+        async with measures.session() as client:
+            for round_number in range(round_count + 1):  # the first is cold
+                print(f"{model_name}: agents, round {round_number} of {round_count}", file=sys.stderr)
+                waves = {MESSAGES: [], CHAT: []}
+                for _ in range(2):
+                    for session in sessions:
+                        session.step()
+                    for path, sent in waves.items():
+                        sent.append(
+                            [each.body(path, stream=True, max_tokens=_REPLY_TOKENS) for each in sessions]
+                        )
+                for contender in _in_turn(contenders, round_number):
+                    path = MESSAGES if contender in ours else CHAT
+                    measured = await measures.streamed_turn_cpu_ms(
+                        client, contender, path, waves[path], _REPLY_TOKENS
+                    )
+                    for row, figure in zip(("whole turn", "events"), measured, strict=True):
+                        figures[row][contender.name] += [figure] if round_number else []
+        _require_defaults_at_work(ours[0])
+    return figures
+
+
+async def tokens(model_name, round_count, other_tree=None):
     """32 streams at once, from workers that keep an engine's pace."""
     figures = _figures()
     with Arena(model_name) as arena:
-        workers = [arena.cluster.add_worker_process(time_scale=1) for _ in range(2)]
-        ours = arena.ours(workers)
-        contenders = _await_all([ours, *arena.peers(workers, STEP_S)])
+        ours, peers = _streaming_contenders(arena, 2, 1, 256, other_tree)
         workloads = Workloads(arena.folder)
-        entries = [(CHAT, each) for each in contenders] + [(MESSAGES, ours), (RESPONSES, ours)]
-        for worker in workers:
-            worker.script(Reply(text=" word" * 300, repeat=True))  # what the gRPC stand-ins say
+        entries = [(CHAT, each) for each in ours + peers]
+        entries += [(path, each) for path in (MESSAGES, RESPONSES) for each in ours]
         async with measures.session() as client:
-            for round_number in range(round_count):
-                print(f"{model_name}: streams, round {round_number + 1} of {round_count}", file=sys.stderr)
+            for round_number in range(round_count + 1):  # in the first, ours learns its workers' pace
+                print(f"{model_name}: streams, round {round_number} of {round_count}", file=sys.stderr)
                 for path, contender in _in_turn(entries, round_number):
-                    waves = workloads.streams(path, 256), workloads.streams(path, 2)
-                    figures[path][contender.name].append(
-                        await measures.chunk_cpu_us(client, contender, path, *waves)
-                    )
-        _require_defaults_at_work(ours)
+                    waves = {count: workloads.streams(path, count) for count in (2, 256)}
+                    cpu_us = await measures.token_cpu_us(client, contender, path, waves)
+                    figures[path][contender.name] += [cpu_us] if round_number else []
+        _require_defaults_at_work(ours[0])
     return figures
 
 

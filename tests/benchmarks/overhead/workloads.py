@@ -1,6 +1,7 @@
 """Requests made of real text: the source of Python's standard library."""
 
 import functools
+import json
 import random
 import sysconfig
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import NamedTuple
 import msgspec
 
 from tests.benchmarks.overhead.contenders import MODEL
+from warmroute.api.sealed import seal_reasoning
 from warmroute.prompt.checkpoint import load_checkpoint
 from warmroute.prompt.encoder import PromptEncoder
 from warmroute.settings import RenderSettings
@@ -48,6 +50,72 @@ def _source():
     return "".join(path.read_text("utf-8", "replace") for path in paths)
 
 
+class AgentSession:
+    """A coding agent's conversation, as Claude Code sends it over Messages, and the same as chat."""
+
+    def __init__(self, text, token_count=140_000, step_count=120):
+        self._text = text
+        self._system = text(3000)
+        field = {"type": "string", "description": "What it is for."}
+        schema = {"type": "object", "properties": dict.fromkeys(("path", "pattern", "command"), field)}
+        self._tools = [
+            {"name": f"tool_{n}", "description": text(300), "input_schema": schema} for n in range(20)
+        ]
+        self._steps = []
+        for _ in range(step_count):
+            self.step((token_count - 11_000) // step_count - 60)
+
+    def step(self, result_tokens=360):
+        """A thought, a call and its result: some 500 tokens. A user's turn comes every 25 steps."""
+        number, text = len(self._steps), self._text
+        asked = text(60) if number % 25 == 0 else None
+        self._steps.append(
+            (asked, text(80), f"call_{number}", {"path": f"src/{number}.py"}, text(result_tokens))
+        )
+
+    def body(self, path, **fields):
+        return self._as_messages(fields) if path == MESSAGES else self._as_chat(fields)
+
+    def _as_messages(self, fields):
+        messages = []
+        for asked, thought, call_id, arguments, result in self._steps:
+            if asked:
+                messages += [_message("assistant", "Done.")] * bool(messages) + [_message("user", asked)]
+            thinking = {"type": "thinking", "thinking": thought, "signature": seal_reasoning(thought)}
+            call = {"type": "tool_use", "id": call_id, "name": "tool_0", "input": arguments}
+            answer = {"type": "tool_result", "tool_use_id": call_id, "content": result}
+            messages += [_message("assistant", [thinking, call]), _message("user", [answer])]
+        answer["cache_control"] = {"type": "ephemeral"}  # it moves on with each turn
+        return body(
+            MESSAGES,
+            messages,
+            system=self._system,
+            tools=self._tools,
+            thinking={"type": "adaptive"},
+            **fields,
+        )
+
+    def _as_chat(self, fields):
+        messages = [_message("system", self._system)]
+        for asked, thought, call_id, arguments, result in self._steps:
+            if asked:
+                messages += [_message("assistant", "Done.")] * (len(messages) > 1) + [_message("user", asked)]
+            call = {
+                "id": call_id,
+                "type": "function",
+                "function": {"name": "tool_0", "arguments": json.dumps(arguments)},
+            }
+            messages.append(_message("assistant", "") | {"reasoning_content": thought, "tool_calls": [call]})
+            messages.append(_message("tool", result) | {"tool_call_id": call_id})
+        functions = [
+            {"name": t["name"], "description": t["description"], "parameters": t["input_schema"]}
+            for t in self._tools
+        ]
+        return body(
+            CHAT, messages, tools=[{"type": "function", "function": each} for each in functions], **fields
+        )
+
+
 class Workloads:
     """Each call gives new text. Once the source is used up it is read again, cut into other messages."""
 
@@ -82,6 +150,15 @@ class Workloads:
             body(path, messages[:end]) for end in range(len(messages) - 2 * count, len(messages) + 1, 2)
         ]
         return Batch(path, bodies[:1], bodies[1:])
+
+    def agent_turns(self, count=25):
+        """The same turns over Messages and as chat. A user's turn falls among them."""
+        session, bodies = AgentSession(self.text, 140_000 - count * 250), {MESSAGES: [], CHAT: []}
+        for _ in range(count + 1):
+            session.step()
+            for path, sent in bodies.items():
+                sent.append(session.body(path))
+        return {path: Batch(path, sent[:1], sent[1:]) for path, sent in bodies.items()}
 
     def cold_prompts(self, count=4):
         return Batch(CHAT, [], [body(CHAT, self.conversation(27_000)) for _ in range(count)])
