@@ -131,6 +131,7 @@ def test_a_failed_prefill_is_invisible(cluster, plain, fault):
     split.first_split()
     split.prefiller.faults(**fault)
     asked = question("chat", long_text(), stream=True, max_tokens=20)
+    asked[1]["messages"].insert(0, {"role": "system", "content": "Be brief."})  # which only our ids hold
     answer = split.router.post(*asked)
     assert hear("chat", answer.body) == hear("chat", plain.post(*asked).body)
     assert answer.headers[SOURCE] is None and record_of(split.router, answer)["failed_moves"] == 1
