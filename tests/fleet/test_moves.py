@@ -133,3 +133,11 @@ async def test_kv_never_moves_between_other_weights_or_releases(bench):
     workers = [await reaches(fleet.workers[stock.url], "ready") for stock in stocks]
     first, *others = [worker.targets[0].traits.kv_format for worker in workers]
     assert [other == first for other in others] == [True, False, False]
+
+
+async def test_a_cache_and_a_tier_that_are_told_in_tokens_reach_the_index(bench):
+    page = 'vllm:cache_config_info{block_size="16",kv_cache_size_tokens="1600"} 1\n'
+    page += 'vllm:kv_offload_config_info{cpu_num_chunks="50",cpu_blocks_per_chunk="4"} 1\n'
+    worker = await bench.judged(await bench.stock(overrides={"/metrics": page}), "ready")
+    row = worker.describe()
+    assert (row["capacity_blocks"], row["ranks"][0]["cpu_tier_capacity_tokens"]) == (100, 3200)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import time
 from collections.abc import Callable
 
 from warmroute.errors import Fault, RequestError, SetupError
@@ -38,7 +39,9 @@ class Fleet:
         self._scheduler = scheduler
         self._on_change = on_change
         self._verifier = Verifier(renderer)
-        self._roster = Roster(settings, self._follow_roster)
+        self._roster = Roster(
+            settings, self._follow_roster, lambda url: scheduler.loss_cost_s(url, time.monotonic())
+        )
         self._monitors: dict[str, Monitor] = {}  # by base URL
         self._drained: set[str] = set()
         self._warnings: list[str] = []

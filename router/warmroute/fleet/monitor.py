@@ -271,6 +271,7 @@ class Monitor:
                 cache.block_tokens,
                 cache.capacity_blocks,
                 bool(source),
+                facts.cpu_tier_blocks,
                 capacity_tokens=facts.capacity_tokens,
                 reserved_blocks=facts.reserved_blocks,
             )

@@ -73,6 +73,7 @@ class Facts(msgspec.Struct, frozen=True, kw_only=True):
     max_sequences: int | None = None  # that each rank runs at once
     priority_sign: int = 0  # 1 if a lower number goes first, -1 if a higher one, 0 if it serves by arrival
     capacity_tokens: int | None = None  # of each rank, where it is told in tokens
+    cpu_tier_blocks: int = 0  # of each rank, where it is told; otherwise the index learns it
     reserved_blocks: int = 1
     kv_format: str = ""  # KV can move only between workers that have the same
 

@@ -15,7 +15,7 @@ from warmroute.fleet.engines.facts import (
 from warmroute.fleet.engines.facts import ServedModel as ServedModel
 from warmroute.fleet.engines.metrics_page import read_metrics, read_start_time
 from warmroute.fleet.engines.model_list import read_model
-from warmroute.fleet.engines.vllm.metrics import read_cache_config, read_loads
+from warmroute.fleet.engines.vllm.metrics import read_cache_config, read_loads, read_tier_config
 from warmroute.settings import RenderSettings
 
 
@@ -42,7 +42,7 @@ async def read_facts(prober: Prober, settings: RenderSettings, given_events: Eve
     ranks = sorted({*read_loads(page), *listed}) or [0]
     if given_events:
         listed = {rank: given_events.seen_from(prober.address, rank - ranks[0]) for rank in ranks}
-    config = read_cache_config(page)
+    config, tier = read_cache_config(page), read_tier_config(page)
     # vLLM itself would take KV from a peer with other weights under the same name.
     weights = (add_on and add_on.weights_id) or model.root
     return Facts(
@@ -58,6 +58,7 @@ async def read_facts(prober: Prober, settings: RenderSettings, given_events: Eve
         max_sequences=add_on.max_sequences if add_on else None,
         priority_sign=1 if add_on and add_on.priority_policy else 0,
         capacity_tokens=_count(config, "kv_cache_size_tokens") or None,
+        cpu_tier_blocks=_count(tier, "cpu_num_chunks") * _count(tier, "cpu_blocks_per_chunk"),
         kv_format=f"{weights} {version} {config.get('cache_dtype')} {config.get('prefix_caching_hash_algo')}",
     )
 

@@ -27,5 +27,10 @@ def read_loads(page: bytes) -> dict[int, RankLoad]:
     return loads
 
 
+def read_tier_config(page: bytes) -> dict[str, str]:
+    """Empty before 0.35."""
+    return read_labels(next((labels for labels, _ in samples(page, b"vllm:kv_offload_config_info")), b""))
+
+
 def read_cache_config(page: bytes) -> dict[str, str]:
     return read_labels(next((labels for labels, _ in samples(page, b"vllm:cache_config_info")), b""))
