@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from tests.support.fleets import Bench, reaches, rounds, until
-from warmroute.fleet.engines.call import HandOver, Pull
+from warmroute.fleet.engines.call import Pull
 from warmroute.routing.scheduler import Target, Traits
 
 
@@ -112,18 +112,6 @@ async def test_a_prefill_worker_is_verified_like_any_other(bench, told, reason):
     fleet = await bench.fleet(prefill_worker=[stock.url])
     worker = await reaches(fleet.workers[stock.url], "mismatch")
     assert reason in worker.reason and not any(target.available for target in worker.targets)
-
-
-async def test_a_hand_over_is_discarded_once_by_a_request_that_no_model_can_run(bench):
-    stock = await with_add_on(bench, role="decode")
-    worker = await bench.judged(stock, "ready")
-    hand_over = HandOver(fields={"remote_block_ids": [1]}, ids=[], salt=None, adapter=None, usable_until=0)
-    worker.discard(hand_over)
-    worker.discard(hand_over)
-    await until(lambda: stock.count("/v1/completions"))
-    await rounds(stock, 2)
-    (body,) = [body for path, _, body in stock.seen if path == "/v1/completions"]
-    assert body["kv_transfer_params"] == hand_over.fields and body["model"] != stock.name
 
 
 async def test_kv_never_moves_between_other_weights_or_releases(bench):

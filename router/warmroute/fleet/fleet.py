@@ -214,7 +214,7 @@ class Fleet:
         serving = [
             (facts, workers[url].verdict)
             for url, facts in verified.items()
-            if workers[url].state is WorkerState.READY
+            if workers[url].state is WorkerState.READY and workers[url].serves_replies
         ]
         warnings = mixed_settings(serving)
         for warning in warnings:

@@ -73,7 +73,7 @@ class Monitor:
             task.cancel()
         await self._drop_ranks()
         await asyncio.gather(*self._tasks, return_exceptions=True)
-        await self.worker.close()
+        await self._prober.aclose()
 
     async def _probe_forever(self) -> None:
         while True:

@@ -1,7 +1,6 @@
 """One worker as the router sees it. The gateway reports on it, and its monitor passes judgement."""
 
 import asyncio
-import contextlib
 import enum
 import logging
 from collections.abc import Callable
@@ -11,7 +10,7 @@ from msgspec.structs import replace
 
 from warmroute.fleet.client.address import Address, host_for_peers
 from warmroute.fleet.client.probe import ProbeError, Prober, one_line
-from warmroute.fleet.engines.call import HandOver, Pull
+from warmroute.fleet.engines.call import Pull
 from warmroute.fleet.engines.detect import usual_engine
 from warmroute.fleet.engines.facts import Facts, Role
 from warmroute.fleet.engines.model_list import read_adapter_names
@@ -71,7 +70,6 @@ class Worker:
         self._health_reason = "not probed yet"
         self._proven_failures = 0
         self._on_change = on_change
-        self._errands: set[asyncio.Task[None]] = set()
 
     @property
     def state(self) -> WorkerState:
@@ -147,18 +145,6 @@ class Worker:
             return None
         return Pull(channel.host, channel.port + source.number)
 
-    def discard(self, hand_over: HandOver) -> None:
-        """This worker will not be sent the hand-over after all, so the prefill worker may free its KV."""
-        if not hand_over.is_claimed:
-            hand_over.is_claimed = True
-            errand = asyncio.create_task(self._discard(hand_over))
-            self._errands.add(errand)
-            errand.add_done_callback(self._errands.discard)
-
-    async def _discard(self, hand_over: HandOver) -> None:
-        with contextlib.suppress(ProbeError):  # its lease then runs out
-            await self.engine.discard(self.prober, hand_over)
-
     async def set_adapter(self, name: str, path: str | None) -> None:
         """Loads a LoRA adapter, or without a path unloads it. Raises ProbeError."""
         objection = await self.engine.set_adapter(self.prober, name, path)
@@ -172,12 +158,6 @@ class Worker:
             paths = frozenset(each for each in model.adapter_paths if each[0] != name)
             paths |= {(name, path)} if path else set()
             self.learn(replace(self.facts, model=replace(model, adapters=names, adapter_paths=paths)))
-
-    async def close(self) -> None:
-        for errand in self._errands:
-            errand.cancel()
-        await asyncio.gather(*self._errands, return_exceptions=True)
-        await self.prober.aclose()
 
     @property
     def warnings(self) -> list[str]:

@@ -51,9 +51,6 @@ class Engine(Protocol):
     def read_hand_over(self, ask: Ask, body: bytes) -> HandOver | None:
         """From the whole reply to a prefill leg. None if it holds none."""
 
-    async def discard(self, prober: Prober, hand_over: HandOver) -> None:
-        """Has the prefill worker free KV that this worker will not read after all."""
-
     def stateful_option(self, options: JsonObject) -> str | None:
         """The name of an option with which a broken stream cannot go on from its text."""
 

@@ -108,9 +108,6 @@ class Sglang:
     def read_hand_over(self, ask: Ask, body: bytes) -> HandOver | None:
         return None
 
-    async def discard(self, prober: Prober, hand_over: HandOver) -> None:
-        """It takes no hand-over, so the prefill worker's lease just runs out."""
-
     def stateful_option(self, options: JsonObject) -> str | None:
         return next((name for name in _STATEFUL_OPTIONS if options.get(name)), None)
 

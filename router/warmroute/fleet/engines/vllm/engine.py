@@ -2,7 +2,6 @@
 
 import contextlib
 import re
-import secrets
 import sys
 from collections.abc import Sequence
 
@@ -73,15 +72,6 @@ class Vllm:
 
     def read_hand_over(self, ask: Ask, body: bytes) -> HandOver | None:
         return read_hand_over(ask, body, self._hand_over_lease_s) if self._hand_over_lease_s else None
-
-    async def discard(self, prober: Prober, hand_over: HandOver) -> None:
-        # vLLM has no route for it, but tells the prefill worker of each request that it refuses.
-        body = {
-            "model": f"none-{secrets.token_hex(8)}",
-            "prompt": [0],
-            "kv_transfer_params": hand_over.fields,
-        }
-        await prober.ask(WorkerRoute.COMPLETIONS, body)
 
     def stateful_option(self, options: JsonObject) -> str | None:
         return next((name for name in _STATEFUL_OPTIONS if options.get(name)), None)
