@@ -1,0 +1,38 @@
+"""The fewest workers that meet a goal for the time to the first token."""
+
+from collections.abc import Callable
+
+from msgspec import Struct
+
+from warmroute_workers.replay.summary import Summary
+
+# If doubling the workers gains less than this, the wait is for the prompts themselves.
+_LEAST_GAIN = 0.02
+
+
+class Search(Struct):
+    workers: int | None  # None if no number meets the goal
+    runs: dict[int, Summary]  # by the number of workers
+
+
+def fewest_workers(
+    run: Callable[[int], Summary], goal_s: float, *, guess: int, most: int, longest_wait_s: float
+) -> Search:
+    """Both the answer and one worker fewer are run. `longest_wait_s` caps the router's queue."""
+    runs: dict[int, Summary] = {}
+
+    def meets(workers: int) -> bool:
+        runs[workers] = run(workers)
+        return runs[workers].ttft_p95_s <= goal_s
+
+    too_few, enough = 0, min(guess, most)
+    while not meets(enough):
+        p95_s = runs[enough].ttft_p95_s
+        is_flat = too_few and p95_s > (1 - _LEAST_GAIN) * runs[too_few].ttft_p95_s
+        if enough == most or (is_flat and p95_s < longest_wait_s / 2):
+            return Search(None, dict(sorted(runs.items())))
+        too_few, enough = enough, min(2 * enough, most)
+    while enough - too_few > 1:
+        middle = (too_few + enough + 1) // 2  # a fleet in overload is slow to simulate
+        too_few, enough = (too_few, middle) if meets(middle) else (middle, enough)
+    return Search(enough, dict(sorted(runs.items())))
