@@ -4,9 +4,9 @@ import base64
 import gzip
 import itertools
 import json
+import operator
 import random
 import time
-from os.path import commonprefix
 
 import pytest
 
@@ -42,6 +42,10 @@ def turns_of(path, **options):
     return sorted(turns, key=lambda turn: turn.output_tokens)
 
 
+def common_start(one, other):
+    return list(itertools.takewhile(bool, map(operator.eq, one, other)))
+
+
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "traffic.jsonl"
@@ -61,8 +65,8 @@ def test_prompts_share_exactly_the_blocks_that_they_shared_live(path, seed, monk
     assert [turn.prompt_tokens for turn in turns] == list(map(len, prompts))
     keys = [block_keys(turn.pieces, BLOCK).tolist() for turn in turns]
     for one, other in itertools.combinations(range(len(prompts)), 2):
-        live = len(commonprefix([prompts[one], prompts[other]])) // BLOCK
-        assert len(commonprefix([keys[one], keys[other]])) == live
+        live = len(common_start(prompts[one], prompts[other])) // BLOCK
+        assert len(common_start(keys[one], keys[other])) == live
 
 
 def test_turns_form_conversations_and_a_reply_that_was_hit_comes_back(path):
