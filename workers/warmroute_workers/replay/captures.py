@@ -139,38 +139,42 @@ def _check(line: Start | FleetLine | RequestLine) -> None:
 def _place(
     line: RequestLine, requests: dict[str, _Request], runs: dict[int, _Run], streams: Streams
 ) -> _Request:
-    """Follows the hashes through the runs so far, since another process may have written the same ones."""
     depth, path = _shared_path(line, requests)
     data = binascii.a2b_base64(line.hashes, strict_mode=True)
-    new = array("Q", [int.from_bytes(data[at : at + HASH_BYTES]) for at in range(0, len(data), HASH_BYTES)])
-    if depth + len(new) != line.prompt_tokens // line.block_tokens:
+    listed = array(
+        "Q", [int.from_bytes(data[at : at + HASH_BYTES]) for at in range(0, len(data), HASH_BYTES)]
+    )
+    if depth + len(listed) != line.prompt_tokens // line.block_tokens:
         raise ValueError(f"Its hashes do not fit its {line.prompt_tokens} tokens")
-    done = 0
-    while done < len(new):
-        run = path[-1][1] if path else None
-        rest = run.hashes[depth - run.start :] if run else None
-        if run and rest and rest[0] == new[done]:
-            path.pop()
-        elif (run := runs.get(new[done])) and run.start == depth:
-            rest = run.hashes
-        else:
-            break
-        count = shared_blocks(rest, new, done)
-        depth, done = depth + count, done + count
-        path.append((depth, run))
-    request = _Request(line, path)
+    new = listed[_follow(path, listed, runs) :]
+    request, depth = _Request(line, path), path[-1][0] if path else 0
     if path:
         _link(request, path[-1][1].latest, depth)
-    if done < len(new):
+    if new:
         if path and (run := path[-1][1]).start + len(run.hashes) == depth:
             path.pop()
         else:
-            run = runs[new[done]] = _Run(depth, array("Q"), streams.fresh())
-        run.hashes.extend(new[done:])
-        path.append((run.start + len(run.hashes), run))
-    if path and (done < len(new) or request.previous):
+            run = runs[new[0]] = _Run(depth, array("Q"), streams.fresh())
+        run.hashes.extend(new)
+        path.append((depth + len(new), run))
+    if new or request.previous:
         path[-1][1].latest = request
     return request
+
+
+def _follow(path: list[tuple[int, _Run]], hashes: "array[int]", runs: dict[int, _Run]) -> int:
+    """Extends the path by the hashes that another process has written before, and counts them."""
+    done = 0
+    while done < len(hashes):
+        depth, run = path[-1] if path else (0, None)
+        if run and run.hashes[depth - run.start : depth - run.start + 1] == hashes[done : done + 1]:
+            path.pop()
+        elif not (run := runs.get(hashes[done])) or run.start != depth:
+            break
+        count = shared_blocks(run.hashes[depth - run.start :], hashes, done)
+        path.append((depth + count, run))
+        done += count
+    return done
 
 
 def _shared_path(line: RequestLine, requests: dict[str, _Request]) -> tuple[int, list[tuple[int, _Run]]]:

@@ -34,11 +34,12 @@ class WorkerTimer:
         self._model, self._context_tokens = "", _LONGEST_TOKENS
 
     async def read_facts(self) -> None:
+        models, metrics = await self._get("/v1/models"), await self._get("/metrics")
         try:
-            model = msgspec.json.decode(await self._get("/v1/models"))["data"][0]
+            model = msgspec.json.decode(models)["data"][0]
             self._model = model["id"]
             self._context_tokens = int(model.get("max_model_len") or _LONGEST_TOKENS)
-            families = list(text_string_to_metric_families(await self._get("/metrics")))
+            families = list(text_string_to_metric_families(metrics))
         except (ValueError, LookupError, TypeError, AttributeError):
             raise SetupError(f"{self._url} does not answer as a model server does.") from None
         for name, labels, value, *_ in (sample for family in families for sample in family.samples):
