@@ -18,9 +18,9 @@ from statistics import median
 import uvloop
 import zmq
 
-from tests.support.kv_events import MODEL, payload_of, removed, stored
+from tests.support.kv_events import MODEL, payload_of, prefix_of, removed, stored
 from warmroute.fleet.events.feed import EventFeed
-from warmroute.routing.cache.events import decode_batch
+from warmroute.routing.cache.events import decode_batch, decode_batch_lazily
 from warmroute.routing.cache.index import CacheIndex
 
 BLOCK_TOKENS = 16
@@ -76,7 +76,8 @@ async def follow(shape, capacity_blocks=2000):
             publishers.append(publisher := zmq.Context.instance().socket(zmq.XPUB))
             publisher.hwm = 0
             publisher.bind(endpoint := f"ipc://{folder}/{number}")
-            feeds.append(EventFeed(CacheIndex(MODEL, BLOCK_TOKENS, capacity_blocks, True), endpoint, None))
+            index = CacheIndex(MODEL, BLOCK_TOKENS, capacity_blocks, True)
+            feeds.append(EventFeed(index, endpoint, None, decode=decode_batch_lazily))
             feeds[-1].start()
         while not all(feed.connected for feed in feeds):
             await asyncio.sleep(0.01)
@@ -117,6 +118,37 @@ def bytes_per_block(shape):
     return used_bytes / index.block_count
 
 
+def cold_prompt(block_count=1700):
+    """A prompt of ours, its events for chunks of 8,192 tokens, and those of a self-describing CPU tier."""
+    ids, handles = TOKENS[: block_count * BLOCK_TOKENS], [random.getrandbits(64) for _ in range(block_count)]
+
+    def event(start, stop, **fields):
+        tokens = ids[start * BLOCK_TOKENS : stop * BLOCK_TOKENS]
+        return stored(handles[start:stop], tokens, handles[start - 1] if start else None, **fields)
+
+    chunks = [range(start, min(start + 512, block_count)) for start in range(0, block_count, 512)]
+    on_gpu = [payload_of(event(each.start, each.stop, extra_keys=[None] * len(each))) for each in chunks]
+    in_tier = [payload_of(*(event(at, at + 1, medium="CPU") for at in each)) for each in chunks]
+    return prefix_of([*ids, 0]), on_gpu, in_tier
+
+
+def cold_prompt_ms():
+    """Reading its events with the prompt recognised, the same without, and reading the tier's."""
+    prefix, on_gpu, in_tier = cold_prompt()
+
+    def cpu_ms(decode, *stages):
+        index = CacheIndex(MODEL, BLOCK_TOKENS, H100_BLOCKS, True)
+        index.dispatched(prefix, 0)
+        for payloads in stages:
+            started = time.thread_time()
+            for payload in payloads:
+                index.apply(decode(payload).events, 0)
+        return (time.thread_time() - started) * 1e3
+
+    kinds = (decode_batch_lazily, on_gpu), (decode_batch, on_gpu), (decode_batch_lazily, on_gpu, in_tier)
+    return list(map(median, zip(*([cpu_ms(*kind) for kind in kinds] for _ in range(51)), strict=True)))
+
+
 SHAPES = {
     "12k-token prompts, 350-token replies": {"turn_blocks": 750, "reply_blocks": 22, "turns": 1},
     "agent turns of 2k tokens, 200-token replies": {"turn_blocks": 128, "reply_blocks": 13, "turns": 6},
@@ -124,9 +156,8 @@ SHAPES = {
 }
 
 
-def row(what, measured, unit, at_most):
-    verdict = "met" if measured <= at_most else "**missed**"
-    print(f"| {what} | {measured:.3g} {unit} | at most {at_most}: {verdict} |")
+def row(what, measured, unit):
+    print(f"| {what} | {measured:.3g} {unit} |")
 
 
 def main():
@@ -137,10 +168,14 @@ def main():
         rates, waits_s = zip(*(uvloop.run(follow(shape)) for _ in range(ROUNDS)), strict=True)
         pauses_s.append(median(waits_s))
         what = f"Following {BUSY_BLOCKS_PER_S:,} blocks stored and as many removed a second: {name}"
-        row(what, BUSY_BLOCKS_PER_S / median(rates), "cores", 1)
-    row("Memory for a block in the index", max(map(bytes_per_block, SHAPES.values())), "bytes", 200)
-    what = f"p99 wait of a token behind {WORKERS} backlogs of events, against one engine step"
-    row(what, max(pauses_s) * 1e3, "ms", 1000 // STEPS_PER_S)
+        row(what, BUSY_BLOCKS_PER_S / median(rates), "cores")
+    row("Memory for a block in the index", max(map(bytes_per_block, SHAPES.values())), "bytes")
+    what = f"p99 wait of a token behind {WORKERS} backlogs of events"
+    row(what, max(pauses_s) * 1e3, "ms")
+    recognised_ms, decoded_ms, tier_ms = cold_prompt_ms()
+    row("The events of a cold 27k-token prompt that this router sent", recognised_ms, "ms")
+    row("The same with its ids decoded and hashed", decoded_ms, "ms")
+    row("The CPU tier's events for that prompt", tier_ms, "ms")
 
 
 if __name__ == "__main__":

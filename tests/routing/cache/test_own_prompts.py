@@ -1,4 +1,4 @@
-"""Events of our own prompts are recognised without decoding, and look-alikes never are."""
+"""Events of our own prompts are recognised without decoding, and look-alikes are not."""
 
 import random
 

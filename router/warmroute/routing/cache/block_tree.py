@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import itertools
 from array import array
-from collections import OrderedDict, defaultdict
+from collections import Counter, OrderedDict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from warmroute.routing.cache.keys import block_key
@@ -97,21 +97,21 @@ class BlockTree:
         run = self._by_handle.get(handle)
         return run.keys[run.offset_of(handle)] if run else None
 
-    def locate(self, handles: Iterable[Handle]) -> dict[Handle, tuple[Run, int]]:
-        """The run and offset of each known handle. A run is searched from its end, where new blocks are."""
-        wanted: defaultdict[Run, set[Handle]] = defaultdict(set)
-        for handle in handles:
-            if run := self._by_handle.get(handle):
-                wanted[run].add(handle)
-        places = {}
-        for run, missing in wanted.items():
-            offset = len(run.handles)
-            while missing:
-                offset -= 1
-                if (found := run.handles[offset]) is not None and found in missing:
-                    missing.remove(found)
-                    places[found] = run, offset
-        return places
+    def keys_of(self, handles: Iterable[Handle]) -> dict[Handle | None, int]:
+        """The key of each known handle, and of some others. Quick for many blocks near a run's end."""
+        wanted = set(handles)
+        keys: dict[Handle | None, int] = {}
+        for run, count in Counter(map(self._by_handle.get, wanted)).items():
+            length = count
+            while run and len(wanted.intersection(run.handles[-length:])) < count:
+                length *= 2
+            if run:
+                keys.update(zip(run.handles[-length:], run.keys[-length:], strict=True))
+        return keys
+
+    def place_of(self, handle: Handle) -> tuple[Run, int] | None:
+        run = self._by_handle.get(handle)
+        return (run, run.offset_of(handle)) if run else None
 
     def blocks_outliving(self, keys: Sequence[int], depth: int) -> int:
         """How many blocks would be evicted after `keys[depth]`, which must be present."""

@@ -110,13 +110,13 @@ class CacheIndex:
 
     @property
     def cpu_tier_capacity_tokens(self) -> int:
-        """0 without a tier. One that has not yet evicted is taken to have room for the device's blocks."""
+        """0 without a tier. One that has not yet evicted is taken to be half full."""
         offloaded = self._reader.offloaded
         if self._told_tier_tokens:
             return self._told_tier_tokens
         if not offloaded.has_heard:
             return self._tier_history.capacity_blocks * self.block_tokens
-        blocks = offloaded.cpu_capacity_blocks or offloaded.block_count(CPU) + self.usable_blocks
+        blocks = offloaded.cpu_capacity_blocks or max(2 * offloaded.block_count(CPU), 1)
         return blocks * self.block_tokens
 
     @property
@@ -281,7 +281,9 @@ class CacheIndex:
             if surprise and not offloaded.count_from(keys[:surprise], surprise - 1):
                 history.remember(keys[:surprise], now)
             is_sized = self._told_tier_tokens > 0
-            history.leave_room(capacity - offloaded.block_count(CPU) if is_sized else capacity)
+            history.leave_room(
+                capacity - offloaded.block_count(CPU) if is_sized else capacity + self.usable_blocks
+            )
             return
         if offloaded.has_heard:
             history.leave_room(capacity)

@@ -73,8 +73,8 @@ class TokenPrefix:
             keys = self._keys[block_tokens] = self._cache._chain(self.root, self._ids, block_tokens)
         return keys
 
-    def ids_between(self, start: int, stop: int) -> list[int]:
-        return self._ids[start:stop].tolist()
+    def ids_between(self, start: int, stop: int) -> array[int]:
+        return self._ids[start:stop]
 
     def tokens_from(self, position: int) -> bytes:
         """The ids from there on, packed."""

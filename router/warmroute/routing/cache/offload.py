@@ -17,6 +17,14 @@ class _Tier:
         self.keys: OrderedDict[Handle, int | None] = OrderedDict()  # None until the device names the block
         self.handles: dict[int, Handle] = {}
 
+    def add(self, keys: dict[Handle, int | None]) -> None:
+        if self.keys.keys().isdisjoint(keys):
+            self.keys.update(keys)
+            self.handles.update({key: handle for handle, key in keys.items() if key is not None})
+        else:
+            for handle, key in keys.items():
+                self.name(handle, key)
+
     def name(self, handle: Handle, key: int | None) -> None:
         if (former := self.keys.get(handle)) is not None and self.handles.get(former) == handle:
             del self.handles[former]
@@ -66,8 +74,7 @@ class OffloadedBlocks:
     def store(self, medium: str, blocks: Iterable[tuple[Handle, int | None]]) -> None:
         tier = self._tier(medium)
         self.has_heard = True
-        for handle, key in blocks:
-            tier.name(handle, key)
+        tier.add(dict(blocks))
         if tier is self._cpu:
             self._most_cpu_blocks = max(self._most_cpu_blocks, len(tier.keys))
         while len(tier.keys) > self._max_blocks:
@@ -103,9 +110,9 @@ class OffloadedBlocks:
         """One kind of reset empties the CPU tier and the other keeps it. Only later events tell which."""
         self._before_reset = set(self._cpu.keys)
 
-    def settle_reset(self, stored: Handle) -> None:
+    def settle_reset(self, stored: Iterable[Handle]) -> None:
         """The CPU tier announces no chunk that it holds, so one from before a reset shows it was emptied."""
-        if stored in self._before_reset:
+        if self._before_reset and not self._before_reset.isdisjoint(stored):
             gone, self._before_reset = self._before_reset, set()
             for handle in gone:
                 self._cpu.drop(handle)

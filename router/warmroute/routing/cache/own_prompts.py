@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from array import array
 from collections import deque
 from collections.abc import Hashable, Iterator
@@ -12,6 +13,11 @@ from warmroute.routing.cache.keys import TokenPrefix
 
 _ENDED_PROMPTS_KEPT = 4
 _MOST_COMPARISONS = 2  # of whole events; beyond that, decoding is cheaper
+_LIST_16 = 0xDC  # msgpack's header for a list of up to 65,535 items
+# msgpack writes an id as a marker and its low bytes, big-endian. Without the markers and the zeros, a list
+# equals our packed ids, and no Python int is made. Ids that differ only in such bytes pass as equal,
+# which could cost a prediction but never changes what a worker runs.
+_FILLER = b"\x00\xcc\xcd\xce"
 
 
 class _Prompt(msgspec.Struct, gc=False):
@@ -38,16 +44,14 @@ class OwnPrompts:
     def keys_of(
         self, encoded: bytes, parent_key: int, block_count: int, block_tokens: int
     ) -> array[int] | None:
-        """The keys of the blocks after `parent_key`, if a prompt's ids there encode to just these bytes."""
-        comparisons = 0
+        """The keys of the blocks after `parent_key`, if a prompt has the ids of this msgpack list there."""
+        theirs, comparisons = None, 0
         for prompt, start in self._followers(parent_key, block_count, block_tokens):
             prefix, stop = prompt.prefix, start + block_count
-            last_ids = prefix.ids_between(stop * block_tokens - 8, stop * block_tokens)
-            if not encoded.endswith(msgspec.msgpack.encode(last_ids)[1:]):  # less the header of a short list
+            theirs = theirs or encoded[3 if encoded[0] == _LIST_16 else 5 :].translate(None, _FILLER)
+            if not theirs.endswith(_gist(prefix.ids_between((stop - 1) * block_tokens, stop * block_tokens))):
                 continue
-            if encoded == msgspec.msgpack.encode(
-                prefix.ids_between(start * block_tokens, stop * block_tokens)
-            ):
+            if theirs == _gist(prefix.ids_between(start * block_tokens, stop * block_tokens)):
                 prompt.next_block = stop
                 return prefix.keys(block_tokens)[start:stop]
             if (comparisons := comparisons + 1) == _MOST_COMPARISONS:
@@ -68,3 +72,9 @@ class OwnPrompts:
                 ):
                     yield prompt, start
                     break
+
+
+def _gist(ids: array[int]) -> bytes:
+    if sys.byteorder == "little":
+        ids.byteswap()
+    return ids.tobytes().translate(None, _FILLER)
