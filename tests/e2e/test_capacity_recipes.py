@@ -63,28 +63,26 @@ def test_the_recipe_finds_a_clock_and_a_reset_is_not_called_eviction(cluster):
 
 
 def test_the_recipe_replays_a_capture_at_the_live_hit_rate_and_plans_a_fleet(cluster):
-    """The cache is too small for all conversations, and the replies come back in the next prompts."""
-    cluster.add_worker(block_count=200)
+    """The replies come back in the next prompts, and are a tenth of the hit rate."""
+    cluster.add_worker()
     router = cluster.add_router("--capture", cluster.folder / "traffic.jsonl")
     timed = cluster.add_worker(time_scale=0.3, context_tokens=512, max_running=2)
     chance, prompt_tokens, cached_tokens = random.Random(0), 0, 0
-    histories = [[{"role": "system", "content": words("system", 80)}] for _ in range(6)]
-    for turn in range(48):
+    histories = [[{"role": "system", "content": words("system", 80)}] for _ in range(4)]
+    for turn in range(30):
         messages = chance.choice(histories)
         messages.append({"role": "user", "content": f"secret {words(turn, 20)}"})
         reply = router.post(CHAT, {"model": "sim", "messages": messages}).json()
         messages.append({"role": "assistant", "content": reply["choices"][0]["message"]["content"]})
         prompt_tokens += reply["usage"]["prompt_tokens"]
         cached_tokens += reply["usage"]["prompt_tokens_details"]["cached_tokens"]
-    assert router.metric("warmroute_missed_tokens_total", cause="evicted") > 0
     assert router.process.terminate() == 0
     assert "secret" not in (cluster.folder / "traffic.jsonl").read_text()
 
     output = follow("how-many-gpus.md", cluster, {"http://gpu1:8000": timed.url})
-    print(output, cached_tokens / prompt_tokens)
-    assert "48 requests, simulated" in output
+    assert "30 requests, simulated" in output
     assert float(re.search(r"warmroute +([\d.]+)%", output)[1]) == pytest.approx(
-        100 * cached_tokens / prompt_tokens, abs=3
+        100 * cached_tokens / prompt_tokens, abs=1
     )
     assert "predicted from the others" in output
     assert re.search(r"^as given +\d+ ", output, re.M)

@@ -2,6 +2,7 @@
 
 import itertools
 import uuid
+from array import array
 
 import msgspec
 import pytest
@@ -306,3 +307,12 @@ def test_an_interval_sends_the_first_token_and_the_end_at_once(worker):
     events = worker.post(COMPLETIONS, body | {"stream": True, "stream_interval": 4}).events()
     assert [len(event["choices"][0]["token_ids"]) for event in events] == [1, 4, 2]
     assert worker.post(COMPLETIONS, body | {"stream_interval": 0}).status == 400
+
+
+def test_chat_takes_packed_ids_only_with_their_header(worker):
+    body = {"messages": HELLO, "max_tokens": 1, "return_token_ids": True}
+    text = msgspec.json.encode(body | {"kv_transfer_params": {"prompt_token_ids": "packed"}})
+    packed, header = array("I", ids(5)).tobytes() + text, {"x-warmroute-packed-ids": "5"}
+    assert worker.get("/warmroute/info").json()["packed_ids"]
+    assert worker.post(CHAT, packed, header).json()["prompt_token_ids"] == ids(5)
+    assert [worker.post(CHAT, each).status for each in (packed, text)] == [400, 400]

@@ -1,11 +1,13 @@
 """A request's body as vLLM reads it, and vLLM's errors."""
 
+from array import array
 from typing import Annotated, Any, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
 
 from warmroute.request import JsonObject
+from warmroute_workers.vllm.addon import PACKED
 
 TokenId = Annotated[int, Meta(ge=0, lt=2**32)]
 Prompts = str | list[TokenId | str | list[TokenId]]
@@ -103,6 +105,19 @@ def decode(raw: bytes, shape: type[_Shape]) -> _Shape:
         return msgspec.json.decode(raw, type=shape, strict=False)
     except (ValueError, msgspec.DecodeError, RecursionError) as error:
         raise VllmError(f"1 validation error: {error}") from None
+
+
+def with_ids_unpacked(raw: bytes, count: int) -> bytes:
+    """The JSON of a body that has `count` ids ahead of it, as the add-on takes them."""
+    ids = array("I")
+    fields = decode(raw[count * ids.itemsize :], dict[str, msgspec.Raw])
+    ids.frombytes(raw[: count * ids.itemsize])
+    transfer = decode(bytes(fields.get("kv_transfer_params", b"null")), object)
+    if ids and isinstance(transfer, dict) and transfer.get("prompt_token_ids") == PACKED:
+        return msgspec.json.encode(
+            {**fields, "kv_transfer_params": transfer | {"prompt_token_ids": ids.tolist()}}
+        )
+    return msgspec.json.encode(fields)
 
 
 def member(value: Any, *keys: str) -> Any:

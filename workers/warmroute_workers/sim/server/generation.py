@@ -10,7 +10,7 @@ from msgspec import Struct, field
 
 from warmroute.prompt.renderer import Renderer
 from warmroute_workers.sim.server.adapters import Adapters
-from warmroute_workers.sim.server.body import Body, VllmError, decode
+from warmroute_workers.sim.server.body import Body, VllmError, decode, with_ids_unpacked
 from warmroute_workers.sim.server.connector import Connector
 from warmroute_workers.sim.server.delivery import Delivery, event_response, json_response
 from warmroute_workers.sim.server.options import SimOptions
@@ -20,6 +20,7 @@ from warmroute_workers.sim.server.rank import Rank
 from warmroute_workers.sim.server.script import Control
 from warmroute_workers.sim.server.wire import DONE, Wire, event
 from warmroute_workers.sim.server.writer import Kind, Token
+from warmroute_workers.vllm.addon import PACKED_IDS_HEADER
 
 _EMBEDDING_DIMENSIONS = 64
 
@@ -97,6 +98,9 @@ class Generation(Struct, kw_only=True):
 
     async def _accept(self, request: web.Request) -> Body:
         raw = await request.read()
+        count = request.headers.get(PACKED_IDS_HEADER, "")
+        if count.isdecimal() and self.options.addon and self.options.packed_ids:
+            raw = with_ids_unpacked(raw, int(count[:20]))
         self.control.record(request.path, request.headers, raw)
         if status := self.control.faults.status:
             raise VllmError("This failure is simulated.", status)

@@ -37,6 +37,8 @@ class SimOptions(Struct, kw_only=True, forbid_unknown_fields=True):
     hand_over_lease_s: float = 30.0
     peer_timeout_s: float = 10.0  # not scaled by `time_scale`
     recomputes_failed_loads: bool = True  # as `warmroute worker` sets vLLM up; by default it answers 500
+    packed_ids: bool = True
+    weights_id: str | None = "0" * 16  # the simulation has no weights, so all its workers have the same
 
 
 _NUMBERS = {

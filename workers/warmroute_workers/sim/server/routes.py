@@ -77,7 +77,8 @@ class Routes:
             "hand_over_lease_s": options.hand_over_lease_s if options.role else None,
             "cpu_tier_bytes": options.cpu_tier_bytes,
             "peer_pull": {"host": None, "port": connector.port} if connector and options.peer_pull else None,
-            "packed_ids": False,
+            "packed_ids": options.packed_ids,
+            "weights_id": options.weights_id,
         }
 
     @web.middleware
