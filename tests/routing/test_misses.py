@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.support.kv_events import CLEARED, MODEL, prefix_of, tell
+from tests.support.kv_events import CLEARED, MODEL, prefix_of, stored, tell
 from tests.support.models import tiny_model
 from warmroute.prompt.renderer import load_renderer
 from warmroute.request import Conversation
@@ -208,14 +208,19 @@ class Fleet:
         return sighting.explain(lease, 61, 0, list).tokens
 
 
-@pytest.mark.parametrize(
-    ("tier_blocks", "others", "cause"), [(0, 2, "evicted"), (40, 3, "tier_evicted"), (400, 3, "move_failed")]
-)
+@pytest.mark.parametrize(("tier_blocks", "others", "cause"), [(0, 2, "evicted"), (40, 3, "tier_evicted")])
 def test_a_miss_names_the_tier_that_failed(tier_blocks, others, cause):
     fleet = Fleet(tier_blocks)
     for token in range(1 + others):
         assert fleet.miss(token) == {"new": 61}
     assert fleet.miss(0) == {cause: 60, "new": 1}
+
+
+def test_a_prefix_that_the_disk_did_not_deliver_is_a_failed_move():
+    fleet = Fleet()
+    on_disk = [stored([at + 1], [0] * 4, at or None, medium="STORAGE") for at in range(15)]
+    tell(fleet.target.index, *on_disk)
+    assert fleet.miss(0) == {"move_failed": 60, "new": 1}
 
 
 @pytest.mark.parametrize("mishap", ["reset", "reset announced late", "restart", "drain", "removal"])

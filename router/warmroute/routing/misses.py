@@ -40,7 +40,7 @@ class Cause(enum.StrEnum):
     CHANGED = "changed"  # the client, or the template, changed earlier content
     TIER_EVICTED = "tier_evicted"  # from the CPU tier too
     LOST = "lost"  # the worker that had it was reset, restarted or drained, or is down
-    MOVE_FAILED = "move_failed"  # it was to come from a tier or from another worker, and did not
+    MOVE_FAILED = "move_failed"  # it was to come from disk or from another worker, and did not
 
 
 class Miss(Struct):
@@ -86,7 +86,7 @@ class Sighting(Struct):
     former_home: _Home | None = None  # of the earlier prompt that it has most in common with
     home: _Home | None = None
     own_trail: _Trail | None = None
-    moving_tokens: int = 0  # the hit that a load, a pull or a hand-over was to give
+    moving_tokens: int = 0  # the hit that a read from disk, a pull or a hand-over was to give
 
     @property
     def may_have_changed(self) -> bool:
@@ -98,7 +98,7 @@ class Sighting(Struct):
         self.home = _Home(weakref.ref(lease.target), lease.target.index.reset_count)
         if self.own_trail:
             self.own_trail.home = self.home
-        if lease.plan or lease.claim.hit.tokens > lease.claim.hit.gpu_tokens:
+        if lease.plan or lease.claim.hit.disk_tokens:  # a load from the CPU tier fails only by eviction
             self.moving_tokens = lease.predicted_cached_tokens
 
     def explain(
