@@ -18,7 +18,7 @@ from tests.support.shared import REPOSITORY
 from warmroute import config, settings
 from warmroute_workers.__main__ import main
 
-PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
+PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/**/*.md"))]
 
 
 def examples(page, language):
@@ -58,7 +58,9 @@ def test_links_and_named_tests_exist(page):
 
 def test_the_readme_leads_to_every_page():
     readme, *others = PAGES
-    assert [page.name for page in others if f"(docs/{page.name})" not in readme.read_text()] == []
+    assert [
+        page.name for page in others if f"({page.relative_to(REPOSITORY)})" not in readme.read_text()
+    ] == []
 
 
 @pages_with("sh")
@@ -94,7 +96,7 @@ def test_toml_examples_load(page, tmp_path):
 
 
 def test_the_page_on_configuration_has_every_setting():
-    sections = ("Model", "Tenant", "Server", "Engine", "Worker", "Up")
+    sections = ("Model", "Upstream", "Alias", "Tenant", "Server", "Engine", "Worker", "Up")
     names = {name for each in sections for name in getattr(settings, f"{each}Settings").__struct_fields__}
     rows = re.findall(r"^\| `(\w+)` \|", (REPOSITORY / "docs/configuration.md").read_text(), re.MULTILINE)
     assert set(rows) == names
