@@ -16,6 +16,8 @@ _COMMAND_MODULES = {
     "render": "warmroute.cli.render",
     "diff": "warmroute.cli.diff",
     "replay": "warmroute_workers.cli.replay",
+    "calibrate": "warmroute_workers.cli.calibrate",
+    "plan": "warmroute_workers.cli.plan",
     "tenants": "warmroute.cli.tenants",
     "keys": "warmroute.cli.keys",
     "usage": "warmroute.cli.usage",
