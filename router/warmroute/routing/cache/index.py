@@ -139,27 +139,11 @@ class CacheIndex:
 
     def cached_tokens(self, prefix: Prefix) -> int:
         """What the worker will find on its device if the prompt is sent now."""
-        blocks = self._hit(prefix, self._match(prefix))
-        if self._hit_blocks < self._promised_blocks:
-            blocks = round(blocks * self._hit_blocks / self._promised_blocks)
-        return blocks * self.block_tokens
+        return self._gpu_tokens(prefix, self._match(prefix))
 
     def hit(self, prefix: Prefix) -> Hit:
         """What the worker will report as cached if the prompt is sent now."""
-        gpu_tokens, offloaded, size = self.cached_tokens(prefix), self._reader.offloaded, self.block_tokens
-        if not offloaded.has_heard and not self._tier_history.capacity_blocks:
-            return Hit(gpu_tokens)
-        # Unlike a hit on the device, a load can cover the last token.
-        keys, start = prefix.keys(size), gpu_tokens // size
-        end = cpu_end = self._cpu_reach(keys, start)
-        if self._hears_tiers:
-            end = offloaded.reach(keys, cpu_end, with_storage=True)
-        if end - start < offloaded.chunk_blocks:
-            return Hit(gpu_tokens)
-        if self._hit_blocks < self._promised_blocks:  # a hybrid model, whose matches are upper bounds
-            end = max(round(end * self._hit_blocks / self._promised_blocks), start)
-            cpu_end = min(cpu_end, end)
-        return Hit(gpu_tokens, (cpu_end - start) * size, (end - cpu_end) * size)
+        return self._with_tiers(prefix, self._gpu_tokens(prefix, self._match(prefix)))
 
     def pullable_tokens(self, prefix: Prefix, start_tokens: int = 0) -> int:
         """How far a peer that has the prompt up to `start_tokens` gets by pulling from this CPU tier."""
@@ -179,10 +163,12 @@ class CacheIndex:
     def dispatched(self, prefix: Prefix, now: float, *, moved: bool = False) -> Claim:
         """Count a prompt as cached from now on. The claim must be settled once."""
         announced_before = self._last.announced_once_in(self._reader.announced_total, now)
-        claim = Claim(prefix, self._match(prefix), announced_before, self.hit(prefix), moved)
+        matched = self._match(prefix)
+        hit = self._with_tiers(prefix, self._gpu_tokens(prefix, matched))
+        claim = Claim(prefix, matched, announced_before, hit, moved)
         self._assume(claim, now)
         if self.has_events and isinstance(prefix, TokenPrefix) and prefix.exact:
-            self._reader.expect(claim, prefix, self._hit(prefix, claim.matched_blocks))
+            self._reader.expect(claim, prefix, self._hit(prefix, matched))
         self._changed()
         return claim
 
@@ -259,6 +245,28 @@ class CacheIndex:
     @property
     def _hears_tiers(self) -> bool:
         return self._reader.offloaded.has_heard and not self._silence.has_lasted
+
+    def _gpu_tokens(self, prefix: Prefix, matched_blocks: int) -> int:
+        blocks = self._hit(prefix, matched_blocks)
+        if self._hit_blocks < self._promised_blocks:
+            blocks = round(blocks * self._hit_blocks / self._promised_blocks)
+        return blocks * self.block_tokens
+
+    def _with_tiers(self, prefix: Prefix, gpu_tokens: int) -> Hit:
+        offloaded, size = self._reader.offloaded, self.block_tokens
+        if not offloaded.has_heard and not self._tier_history.capacity_blocks:
+            return Hit(gpu_tokens)
+        # Unlike a hit on the device, a load can cover the last token.
+        keys, start = prefix.keys(size), gpu_tokens // size
+        end = cpu_end = self._cpu_reach(keys, start)
+        if self._hears_tiers:
+            end = offloaded.reach(keys, cpu_end, with_storage=True)
+        if end - start < offloaded.chunk_blocks:
+            return Hit(gpu_tokens)
+        if self._hit_blocks < self._promised_blocks:  # a hybrid model, whose matches are upper bounds
+            end = max(round(end * self._hit_blocks / self._promised_blocks), start)
+            cpu_end = min(cpu_end, end)
+        return Hit(gpu_tokens, (cpu_end - start) * size, (end - cpu_end) * size)
 
     def _cpu_reach(self, keys: Sequence[int], depth: int) -> int:
         depth = max(depth, self._tier_history.match(keys))
