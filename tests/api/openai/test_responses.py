@@ -280,3 +280,25 @@ def test_a_tools_own_json_is_kept_though_it_has_a_type():
     output = [{"type": "file", "path": "a.py"}]
     item = {"type": "function_call_output", "call_id": "c1", "output": output}
     assert json.loads(parsed(input=[item]).request.input.messages[-1]["content"]) == output
+
+
+def test_an_update_changes_settings_and_tools_but_not_the_prompts_head():
+    def after(*updates):
+        items = [*HI, *({"type": "configuration_update", **update} for update in updates)]
+        return parsed(
+            input=items, tools=[READ, namespace("files")], reasoning={"effort": "low"}
+        ).request.input
+
+    files = {"type": "namespace", "name": "files"}
+    changed = after(
+        {"reasoning": {"effort": "high"}, "tools": {"remove": [files], "add": [{"definition": PATCH}]}}
+    )
+    assert (changed.tools, changed.reasoning_effort) == (after().tools, "high")
+    assert changed.allowed_tools == ["patch", "read"]
+    assert all(text in changed.messages[-1]["content"] for text in ("files__read was removed", "start: X"))
+    assert after({"tools": {"replace": [{"reference": files}]}}).allowed_tools == ["files__read"]
+    assert after({"tools": {"replace": []}}).tool_choice == "none"
+    assert (
+        after({"tools": {"remove": [files]}}, {"tools": {"add": [{"reference": files}]}}).allowed_tools
+        is None
+    )

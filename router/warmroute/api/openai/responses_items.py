@@ -74,12 +74,6 @@ class _Effort(Struct):
     effort: str | None = None
 
 
-class _ToolUpdate(Struct):
-    add: list[JsonObject] | None = None
-    remove: list[Any] | None = None
-    replace: list[Any] | None = None
-
-
 class ItemReader:
     def __init__(self, transcript: Transcript, table: ToolTable, repairs: list[str]) -> None:
         self._transcript = transcript
@@ -197,13 +191,8 @@ class ItemReader:
     def _update(self, item: Item) -> None:
         self.latest_effort = read(item.reasoning or {}, _Effort, "reasoning").effort or self.latest_effort
         self.latest_text = item.text or self.latest_text
-        change = read(item.tools or {}, _ToolUpdate, "tools")
-        if change.remove or change.replace is not None:
-            raise invalid(
-                "tools", "Only `add` is supported: use `allowed_tools` in `tool_choice` to narrow them."
-            )
-        if added := self._table.load(change.add or [], "tools.add"):
-            self._transcript.add_message("system", ["\n".join(map(tool_announcement, added))])
+        if notes := self._table.update(item.tools or {}):
+            self._transcript.add_message("system", ["\n".join(notes)])
 
     def _output_parts(self, output: Any) -> list[Part]:
         if isinstance(output, str):

@@ -1,5 +1,6 @@
 """The tools of the Responses API, as plain functions for the model, and back."""
 
+from collections import defaultdict
 from typing import Literal, NamedTuple
 
 from msgspec import Struct
@@ -15,6 +16,7 @@ from warmroute.api.tools import (
     settle_choice,
     skip_hosted,
 )
+from warmroute.api.transcript import tool_announcement
 from warmroute.pacing import pace
 from warmroute.request import JsonObject
 
@@ -22,6 +24,7 @@ CUSTOM_INPUT = "input"  # a custom tool takes free text, which the model writes 
 
 SEARCH = "tool_search"  # the type, and for the model the name, of a tool that finds further tools
 
+_MAX_REFERRED = 100_000
 _BY_TYPE = ""  # the namespace of the tools that a type alone names, which may clash with the client's own
 
 
@@ -56,6 +59,17 @@ class Choice(_Reference):
     tools: list[_Reference] = []
 
 
+class _Entry(Struct):
+    definition: JsonObject | None = None
+    reference: _Reference | None = None
+
+
+class _Update(Struct):
+    add: list[_Entry] | None = None
+    remove: list[_Reference] | None = None
+    replace: list[_Entry] | None = None
+
+
 class Origin(NamedTuple):
     """A tool as the client knows it."""
 
@@ -73,6 +87,9 @@ class ToolTable:
         self._flat_names: dict[tuple[str | None, str], str] = {}
         self._origins: dict[str, Origin] = {}
         self._listed: dict[str, JsonObject] = {}
+        self._callable: dict[str, None] = {}  # all but those that an update has removed
+        self._members_of: defaultdict[str | None, list[str]] = defaultdict(list)  # by namespace
+        self._referred_count = 0
         self.loaded: dict[str, JsonObject] = {}
         self.allowed: list[str] | None = None  # set by `settle`, if the reply may call only these
 
@@ -86,15 +103,34 @@ class ToolTable:
         self.loaded.update((name, tool) for name, tool in functions.items() if name not in self._listed)
         return list(functions.values())
 
+    def update(self, given: object) -> list[str]:
+        """Changes the tools from here on, but not the prompt's head. Returns what to tell the model."""
+        change, notes = read(given, _Update, "tools"), []
+        if change.replace is not None:
+            notes.append("No earlier tool can be called any more, unless it is named again here.")
+            self._callable = {}
+        for name in self._all_referred(change.remove or []):
+            self._callable.pop(name, None)
+            notes.append(f"The tool {name} was removed.")
+        entries = [*(change.replace or ()), *(change.add or ())]
+        for name in self._all_referred([entry.reference for entry in entries if entry.reference]):
+            self._callable[name] = None
+            notes.append(f"The tool {name} can now be called.")
+        defined = self.load([entry.definition for entry in entries if entry.definition], "tools")
+        return [*notes, *map(tool_announcement, defined)]
+
     def settle(self, given: str | Choice | None) -> tuple[list[JsonObject], ToolChoice]:
         """The functions at the head, and the choice. Called once, after all tools are known."""
         skip_hosted(self._hosted, len(self._origins), self._repairs)
-        listed, usable = list(self._listed.values()), set(self._origins)
+        listed, usable = list(self._listed.values()), set(self._callable)
         choice: ToolChoice
         if not isinstance(given, Choice):
             choice = given
+            if len(usable) < len(self._origins):
+                choice, self.allowed = settle_allowed(given or "auto", usable, self._origins)
         elif given.type == "allowed_tools":
-            choice, self.allowed = settle_allowed(given.mode, list(map(self._referred, given.tools)), usable)
+            named = usable.intersection(self._all_referred(given.tools))
+            choice, self.allowed = settle_allowed(given.mode, named, self._origins)
         else:
             choice = named_choice(self._referred(given))
         return listed, settle_choice(choice, usable, self._hosted)
@@ -117,6 +153,7 @@ class ToolTable:
         for namespace, tool in sorted(found, key=lambda member: member[0] is not None):  # plain names first
             self._name(namespace, tool)
         named = {self._flat_names[namespace, tool.name]: tool for namespace, tool in found}
+        self._callable.update(dict.fromkeys(named))
         return {flat_name: _function(flat_name, tool) for flat_name, tool in named.items()}
 
     def _members(self, given: JsonObject, where: str) -> list[tuple[str | None, _Tool]]:
@@ -152,6 +189,18 @@ class ToolTable:
             flat_name += f"_{len(self._origins)}"
         self._flat_names[namespace, tool.name] = flat_name
         self._origins[flat_name] = Origin(tool.name, namespace, tool.type)
+        self._members_of[namespace].append(flat_name)
+
+    def _all_referred(self, references: list[_Reference]) -> list[str]:
+        """The known tools among them. A namespace stands for all of its own, so a few bytes can name many."""
+        names: list[str] = []
+        for reference in references:
+            is_group = reference.type == "namespace"
+            names += self._members_of[reference.name] if is_group else [self._referred(reference)]
+            if self._referred_count + len(names) > _MAX_REFERRED:
+                raise invalid("tools", f"The request refers to tools more than {_MAX_REFERRED} times.")
+        self._referred_count += len(names)
+        return [name for name in names if name in self._origins]
 
     def _referred(self, reference: _Reference) -> str:
         if reference.name is None and reference.type in ("function", "custom"):
