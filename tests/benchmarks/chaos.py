@@ -2,14 +2,16 @@
 
     python -m tests.benchmarks.chaos [--rounds 60] [--streams 1000] [--seed 1]
 
-Four simulated workers, two replicas and a real Redis. Each round breaks one worker, the KV events of
-another, and the second replica or Redis, all at once. The first replica lives throughout, to show its memory.
+Four simulated workers that pull KV from each other, a prefill worker, two replicas and a real Redis. Each
+round breaks one worker, the KV events of another, and the second replica or Redis, all at once, while a rude
+client does its worst. The first replica lives throughout, to show its memory. The second splits all prefills.
 The seed fixes the faults and each client's requests; their timing is the machine's.
 """
 
 import argparse
 import asyncio
 import contextlib
+import io
 import itertools
 import json
 import random
@@ -24,6 +26,7 @@ import aiohttp
 import psutil
 import uvloop
 
+from tests.benchmarks.rude_clients import open_crowd, worst_bodies
 from tests.support.cluster import Cluster, wait_until
 from tests.support.dialects import DIALECTS, Heard, hear, question
 from tests.support.models import tiny_model
@@ -46,6 +49,8 @@ class Tally:
     outcomes: Counter = field(default_factory=Counter)
     errors: Counter = field(default_factory=Counter)  # the explicit ones, by their last sentence
     faults: Counter = field(default_factory=Counter)
+    moves: Counter = field(default_factory=Counter)  # of KV, by the replies' headers
+    rudeness: Counter = field(default_factory=Counter)
     examples: list = field(default_factory=list)  # of what went wrong
     open_at_start: int = 0
     rss_mb: list = field(default_factory=list)  # after each round
@@ -57,12 +62,21 @@ class Tally:
 class Site:
     def __init__(self, cluster, redis):
         self.cluster, self.redis = cluster, redis
-        self.workers = [cluster.add_worker_process(*WORKER_FLAGS, time_scale=TIME_SCALE) for _ in range(4)]
-        self.replicas = [self._start_replica(), self._start_replica()]
+        self.workers = [
+            cluster.add_worker_process("--role=decode", "--peer-pull", *WORKER_FLAGS, time_scale=TIME_SCALE)
+            for _ in range(4)
+        ]
+        self.workers.append(cluster.add_worker_process("--role=prefill", *WORKER_FLAGS, time_scale=2))
+        self.replicas = [self._start_replica("auto"), self._start_replica()]
         self.all_replicas = list(self.replicas)
 
-    def _start_replica(self):
-        return self.cluster.add_router(*ROUTER_FLAGS, f"--redis={self.redis.url}", wait=False)
+    def _start_replica(self, split="always"):
+        flags = [
+            f"--redis={self.redis.url}",
+            f"--prefill-worker={self.workers[-1].url}",
+            f"--prefill-split={split}",
+        ]
+        return self.cluster.add_router(*ROUTER_FLAGS, *flags, workers=self.workers[:-1], wait=False)
 
     def wait_until_ready(self):
         for replica in self.replicas:
@@ -79,7 +93,11 @@ class Site:
         }
 
     def event_faults(self, worker):
+        def change(action):
+            return lambda: self.replicas[0].post(f"/admin/workers/{action}", {"url": worker.url})
+
         return {
+            "worker drained": (change("drain"), change("undrain")),
             "events dropped": (lambda: worker.faults(drop_events=True), worker.faults),
             "events garbled": (lambda: worker.faults(garble_events=True), worker.faults),
         }
@@ -105,6 +123,7 @@ class Site:
 
     def leftovers(self):
         counters = Counter(worker_requests=sum(worker.open_requests() for worker in self.workers))
+        counters["requests_on_wrong_kv"] = sum(worker.wrong_kv_requests() for worker in self.workers)
         for replica in self.replicas:
             for name in ("warmroute_queue_length", "warmroute_open_body_bytes"):
                 counters[name] += abs(replica.metric(name))
@@ -162,6 +181,8 @@ class Client:
                     return f"hung up {stage}"
                 async with self._session.post(replica.url + path, json=body) as response:
                     reply = await response.read()
+                if source := response.headers.get("x-warmroute-kv-source"):
+                    self._tally.moves["split" if source == self._site.workers[-1].url else "pull"] += 1
         except TimeoutError:
             return "hung"
         except (aiohttp.ClientError, OSError) as error:
@@ -198,6 +219,29 @@ async def _hang_up(port, path, body, stage, wait_s):
             await asyncio.sleep(wait_s)
         for _ in range({"at the first byte": 1, "in mid-stream": 6}.get(stage, 0)):
             await reader.read(1 << 16)
+
+
+async def _be_rude(site, session, tally, stop):
+    """Smaller versions of the worst bodies, and crowds that say nothing or leave all at once."""
+    steady = site.replicas[0]
+    for make in itertools.cycle(worst_bodies(scale=0.02).values()):
+        body = make()
+        crowd = await open_crowd(steady.port, 30, 100)
+        crowd += [(await asyncio.open_connection("127.0.0.1", steady.port))[1] for _ in range(30)]
+        with contextlib.suppress(TimeoutError):  # it leaves if it must wait
+            async with (
+                asyncio.timeout(2),
+                session.post(
+                    steady.url + body.path, data=io.BytesIO(body.content), headers=body.headers
+                ) as response,
+            ):
+                tally.rudeness[f"bodies answered with {response.status}"] += 1
+        await asyncio.sleep(1)
+        for writer in crowd:
+            writer.close()
+        tally.rudeness["crowds that hung up"] += 1
+        if stop.is_set():
+            return
 
 
 def _last_sentence(reply):
@@ -237,6 +281,7 @@ async def _drive(site, tally, rounds, streams, seed):
         async with asyncio.TaskGroup() as group:
             for client in clients:
                 group.create_task(client.run(stop))
+            group.create_task(_be_rude(site, session, tally, stop))
             await asyncio.sleep(3)
             tally.open_at_start = await asyncio.to_thread(_open_requests, site)
             await _break_things(site, tally, rounds, random.Random(seed))
@@ -264,10 +309,10 @@ def run_chaos(rounds, streams, seed):
         with contextlib.suppress(AssertionError):
             wait_until(lambda: not site.leftovers(), 30)
         tally.leftovers = site.leftovers()
-        for name in ("retries", "continuations"):
+        for name in ("retries", "continuations", "failed_kv_moves"):
             tally.recoveries[name] = int(site.replicas[0].metric(f"warmroute_{name}_total"))
         logs = [line for replica in site.all_replicas for line in replica.process.output().splitlines()]
-        tally.tracebacks = [line for line in logs if "Traceback" in line][:5]
+        tally.tracebacks = [line for line in logs if "Traceback" in line or '"exception"' in line][:5]
     return tally
 
 
@@ -283,6 +328,8 @@ def main():
         "faults": tally.faults,
         "outcomes": dict.fromkeys(WRONG, 0) | tally.outcomes,
         "explicit errors": tally.errors,
+        "KV moves": tally.moves,
+        "the rude client": tally.rudeness,
         "by the first replica": tally.recoveries,
         "counters left above zero": tally.leftovers,
     }

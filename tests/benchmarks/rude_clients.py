@@ -85,8 +85,8 @@ def worst_bodies(scale=1.0):
 
 async def open_crowd(port, count, words, headers=""):
     """Streams, each on a connection of its own. Closing the writers hangs them up."""
-    writers = []
-    for number in range(count):
+
+    async def send(number):
         fields = _said(f"{number} " + "word " * words) | {
             "stream": True,
             "max_tokens": 200,
@@ -96,5 +96,6 @@ async def open_crowd(port, count, words, headers=""):
         head = f"POST {CHAT} HTTP/1.1\r\nHost: 127.0.0.1\r\n{headers}Content-Length: {len(content)}\r\n\r\n"
         _, writer = await asyncio.open_connection("127.0.0.1", port)
         writer.write(head.encode() + content)
-        writers.append(writer)
-    return writers
+        return writer
+
+    return await asyncio.gather(*map(send, range(count)))

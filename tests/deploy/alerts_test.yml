@@ -99,6 +99,14 @@ tests:
       - { series: 'warmroute_missed_tokens_total{model="bad",cause="evicted"}', values: 0+30x30 }
       - { series: 'warmroute_missed_tokens_total{model="good",cause="evicted"}', values: 0+10x30 }
       - { series: 'warmroute_missed_tokens_total{model="good",cause="new"}', values: 0+90x30 }
+      - { series: 'warmroute_kv_moves_total{model="bad",kind="pull"}', values: 0+10x30 }
+      - { series: 'warmroute_kv_moves_total{model="good",kind="pull"}', values: 0+10x30 }
+      - { series: 'warmroute_failed_kv_moves_total{model="bad"}', values: 0+3x30 }
+      - { series: 'warmroute_failed_kv_moves_total{model="good"}', values: 0+1x30 }
+      - { series: 'warmroute_database_up{instance="bad"}', values: 1 0x30 }
+      - { series: 'warmroute_database_up{instance="good"}', values: 1x30 }
+      - { series: 'warmroute_usage_dropped_requests_total{instance="bad"}', values: 0+1x30 }
+      - { series: 'warmroute_usage_dropped_requests_total{instance="good"}', values: 0x30 }
       - { series: 'warmroute_engine_step_backs_total{model="bad"}', values: 0 1x30 }
       - { series: 'warmroute_engine_step_backs_total{model="good"}', values: 0x30 }
     alert_rule_test:
@@ -127,3 +135,18 @@ tests:
         exp_alerts:
           - exp_labels: { severity: warning, model: bad }
             exp_annotations: { summary: "A fast engine differed from the reference on bad, and is no longer used." }
+      - alertname: WarmrouteKvMovesFailing
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: { severity: warning, model: bad }
+            exp_annotations: { summary: "Over 20% of KV moves for bad fail, so their prompts are computed again." }
+      - alertname: WarmrouteDatabaseDown
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: bad }
+            exp_annotations: { summary: "Router bad has no database, so usage waits and revocations do not reach it." }
+      - alertname: WarmrouteUsageLost
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: { severity: critical, instance: bad }
+            exp_annotations: { summary: "Router bad has dropped usage that it could not write." }

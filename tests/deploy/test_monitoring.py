@@ -58,7 +58,9 @@ def watched(tmp_path_factory):
     folder = tmp_path_factory.mktemp("watched")
     with RedisServer() as redis, Cluster(tiny_model(folder / "model")) as cluster:
         cluster.add_workers(2)
-        router, port = cluster.add_router("--redis", redis.url, "--processes=2"), free_port()
+        flags = ["--redis", redis.url, "--processes=2", f"--database={folder}/accounts.db", "--api-key=key"]
+        router, port = cluster.add_router(*flags, admin_key="root"), free_port()
+        router.headers["x-api-key"] = "key"
         job = {"job_name": "warmroute", "static_configs": [{"targets": [f"127.0.0.1:{router.port}"]}]}
         (folder / "config.yml").write_text(
             json.dumps({"global": {"scrape_interval": "500ms"}, "scrape_configs": [job]})

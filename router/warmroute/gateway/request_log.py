@@ -62,6 +62,8 @@ class RequestLog:
 def _logged_fields(record: Record) -> dict[str, object]:
     fields = asdict(record)
     del fields["started_unix_s"], fields["costs"]
+    if record.charged_prompt_tokens == record.prompt_tokens:
+        del fields["charged_prompt_tokens"]
     fields["failures"] = [f"{failure.worker} {failure.reason}" for failure in record.failures]
     fields["fallbacks"] = [f"{fallback.model}: {fallback.reason}" for fallback in record.fallbacks]
     return {

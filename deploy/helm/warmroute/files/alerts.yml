@@ -71,6 +71,19 @@ groups:
         annotations:
           summary: Router {{ $labels.instance }} refused a reload. Its log names the key.
 
+      - alert: WarmrouteDatabaseDown
+        expr: min by (instance) (warmroute_database_up) == 0
+        for: 2m
+        labels: { severity: warning }
+        annotations:
+          summary: Router {{ $labels.instance }} has no database, so usage waits and revocations do not reach it.
+
+      - alert: WarmrouteUsageLost
+        expr: sum by (instance) (increase(warmroute_usage_dropped_requests_total[15m])) > 0
+        labels: { severity: critical }
+        annotations:
+          summary: Router {{ $labels.instance }} has dropped usage that it could not write.
+
   - name: warmroute-cache
     rules:
       - alert: WarmrouteNoKvEvents
@@ -101,12 +114,21 @@ groups:
 
       - alert: WarmrouteCacheThrashing
         expr: >-
-          sum by (model) (rate(warmroute_missed_tokens_total{cause="evicted"}[10m]))
+          sum by (model) (rate(warmroute_missed_tokens_total{cause=~"evicted|tier_evicted"}[10m]))
           / sum by (model) (rate(warmroute_prompt_tokens_total[10m])) > 0.2
         for: 15m
         labels: { severity: warning }
         annotations:
           summary: Over 20% of prompt tokens for {{ $labels.model }} were evicted before their next turn.
+
+      - alert: WarmrouteKvMovesFailing
+        expr: >-
+          sum by (model) (rate(warmroute_failed_kv_moves_total[10m]))
+          / sum by (model) (rate(warmroute_kv_moves_total[10m])) > 0.2
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: Over 20% of KV moves for {{ $labels.model }} fail, so their prompts are computed again.
 
       - alert: WarmrouteFastEngineDropped
         expr: max by (model) (warmroute_engine_step_backs_total) > 0

@@ -42,8 +42,8 @@ def check_workers(settings: ModelSettings) -> dict[str, Entry]:
     for urls, prefill_only in ((settings.worker, False), (settings.prefill_worker, True)):
         for address in map(parse_address, urls):
             _check_service(address)
-            entry = entries.setdefault(address.base_url, Entry(address, prefill_only=prefill_only))
-            if entry.prefill_only != prefill_only:
+            first = entries.setdefault(address.base_url, Entry(address, prefill_only=prefill_only))
+            if first.prefill_only != prefill_only:
                 raise SetupError(f"prefill_worker: {address.url} is also given as a worker")
     for given in settings.kv_events:
         url, separator, endpoints = given.rpartition("=")

@@ -25,6 +25,12 @@ _RANK_READINGS: dict[str, tuple[str, Callable[[Rank], float | None]]] = {
     ),
     "index_blocks": ("Blocks that the index holds.", lambda rank: rank.target.index.block_count),
     "capacity_blocks": ("Blocks that fit.", lambda rank: rank.target.index.capacity_blocks),
+    "cpu_tier_tokens": ("Tokens in its host memory.", lambda rank: rank.target.index.cpu_tier_tokens),
+    "cpu_tier_capacity_tokens": (
+        "Tokens that fit there.",
+        lambda rank: rank.target.index.cpu_tier_capacity_tokens,
+    ),
+    "disk_tier_tokens": ("Tokens on its disk.", lambda rank: rank.target.index.disk_tier_tokens),
     "events_connected": ("1 if KV events can arrive.", lambda rank: bool(rank.feed and rank.feed.connected)),
     "event_lag_seconds": (
         "Age of the last batch on arrival.",

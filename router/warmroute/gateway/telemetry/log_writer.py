@@ -16,6 +16,7 @@ class LogWriter(logging.Handler):
     def __init__(self, descriptor: int) -> None:
         super().__init__()
         self._descriptor = descriptor
+        self._writer: threading.Thread | None
         self._begin()
         os.register_at_fork(after_in_child=self._begin)
 
@@ -43,7 +44,7 @@ class LogWriter(logging.Handler):
         self.dropped_count = self._reported_count = 0
         self._lines: deque[bytes] = deque()
         self._has_lines = threading.Event()
-        self._writer: threading.Thread | None = None
+        self._writer = None
 
     def _line(self, record: logging.LogRecord) -> bytes:
         return f"{self.format(record)}\n".encode(errors="backslashreplace")

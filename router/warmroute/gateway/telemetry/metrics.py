@@ -36,6 +36,12 @@ class Metrics:
             "mispredicted_tokens", "How far predictions were over or under.", "model", "direction"
         )
         self._missed = self._counter("missed_tokens", "Uncached prompt tokens, by cause.", "model", "cause")
+        self._tier_tokens = self._counter(
+            "predicted_tier_tokens", "Cached tokens foreseen, by where they were.", "model", "tier"
+        )
+        self._moves = self._counter("kv_moves", "Requests that got KV from another worker.", "model", "kind")
+        self._failed_moves = self._counter("failed_kv_moves", "Moves that gave way to computing.", "model")
+        self._fallbacks = self._counter("fallbacks", "Requests that it passed to another model.", "model")
         self._reloads = self._counter("reloads", "Reloads of the configuration.", "result")
         self._duration = self._histogram("request_duration", "From arrival to the end.", _LATENCY_BUCKETS_S)
         self._first_token = self._histogram("time_to_first_token", "Queue included.", _LATENCY_BUCKETS_S)
@@ -50,11 +56,13 @@ class Metrics:
 
     def add_model(self, model: str) -> None:
         """Start the rare series at zero, since `increase` misses a counter's first value."""
-        self._retries.labels(model)
-        self._continuations.labels(model)
+        for counter in (self._retries, self._continuations, self._failed_moves, self._fallbacks):
+            counter.labels(model)
         for counter, values in (
             (self._failures, [kind.value for kind in FailureKind]),
             (self._mispredicted, ("over", "under")),
+            (self._tier_tokens, ("gpu", "cpu", "disk", "peer")),
+            (self._moves, ("pull", "split")),
             (self._modes, ("ids", "worker")),
             (self._missed, [cause.value for cause in Cause]),
         ):
@@ -67,6 +75,8 @@ class Metrics:
     def observe(self, record: Record) -> None:
         count, model = self._count, record.model or ""
         count(self._requests, model, record.route, record.status, record.outcome).inc()
+        for fallback in record.fallbacks:
+            count(self._fallbacks, fallback.model).inc()
         if record.prompt_mode is None:
             return
         count(self._modes, model, record.prompt_mode).inc()
@@ -74,6 +84,10 @@ class Metrics:
             count(self._repairs, model, kind).inc(item_count)
         if record.failures:
             self._observe_failures(record, model)
+        if record.kv_move:
+            count(self._moves, model, record.kv_move).inc()
+        if record.failed_moves:
+            count(self._failed_moves, model).inc(record.failed_moves)
         if record.worker is not None:
             self._observe_tokens(record, model)
         for histogram, seconds in (
@@ -96,13 +110,17 @@ class Metrics:
     def _observe_tokens(self, record: Record, model: str) -> None:
         count = self._count
         count(self._output_tokens, model, record.tenant).inc(record.completion_tokens)
+        unfinished = count(self._unfinished_tokens, model, record.tenant)  # at zero, until it is needed
         if record.outcome != "ok":
-            count(self._unfinished_tokens, model, record.tenant).inc(record.charged_prompt_tokens)
+            unfinished.inc(record.charged_prompt_tokens)
             return  # no usage came, so counting the prompt would count it as a miss
         count(self._prompt_tokens, model, record.tenant).inc(record.prompt_tokens)
         count(self._cached_tokens, model, record.tenant).inc(record.cached_tokens or 0)
-        predicted = record.predicted_cached_tokens or 0
+        if (predicted := record.predicted_cached_tokens) is None:  # an upstream's cache is not known
+            return
         count(self._predicted, model).inc(predicted)
+        for tier, tokens in record.tier_tokens.items():
+            count(self._tier_tokens, model, tier).inc(tokens)
         if record.cached_tokens is not None and (error := predicted - record.cached_tokens):
             count(self._mispredicted, model, "over" if error > 0 else "under").inc(abs(error))
         for cause, tokens in record.missed_tokens.items():
