@@ -1,5 +1,6 @@
 """The metrics that are read off the router's state when Prometheus asks."""
 
+import time
 from collections.abc import Callable, Iterator
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -45,6 +46,10 @@ _RANK_READINGS: dict[str, tuple[str, Callable[[Rank], float | None]]] = {
 }
 _POOL_READINGS: dict[str, tuple[str, Callable[[Pool], float]]] = {
     "queue_length": ("Requests that wait in the router.", lambda pool: pool.scheduler.queue_length),
+    "wanted_workers": (
+        "Workers that the live conversations need.",
+        lambda pool: pool.scheduler.wanted_workers(time.monotonic()),
+    ),
     "prompt_cache_bytes": ("Memory in reusable ids.", lambda pool: pool.renderer.encoder.cache_bytes_used),
     "engine_step_backs_total": ("Fast engines dropped for differing.", lambda pool: pool.renderer.step_backs),
 }
