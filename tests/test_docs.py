@@ -81,7 +81,7 @@ def test_console_examples_use_real_flags_and_targets(page):
     for target in re.findall(r"^\$ make ([\w-]+)", text, re.MULTILINE):
         assert f"\n{target}:" in (REPOSITORY / "Makefile").read_text()
     for line in re.findall(r"^\$ warmroute (.*)", text, re.MULTILINE):
-        name, *arguments = shlex.split(line, comments=True)
+        name, *arguments = shlex.split(re.split(r" [|>] ", line)[0], comments=True)
         main.get_command(click.Context(main), name).make_context(name, arguments)
 
 

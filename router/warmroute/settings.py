@@ -191,7 +191,8 @@ class EngineSettings(Struct, kw_only=True, forbid_unknown_fields=True):
         float, Meta(ge=0), _doc("For sim: 1 is an 8B model on an H100, 2 half as fast, 0 instant.")
     ] = 1.0
     cpu_tier_gib: Annotated[
-        Annotated[float, Meta(gt=0)] | None, _doc("Host memory for KV that leaves the GPU, for each worker.")
+        Annotated[float, Meta(gt=0, le=1e6)] | None,
+        _doc("Host memory for KV that leaves the GPU, for each worker."),
     ] = None
     peer_pull: Annotated[bool, _doc("Serve KV to other workers, and pull theirs.")] = False
 

@@ -82,7 +82,14 @@ def site(tmp_path_factory):
         missing("llama-server is not installed (conda-forge's llama.cpp has it)")
     write_gguf(model := tmp_path_factory.mktemp("gguf") / "model.gguf")
     flags = ["-m", model, "--host", "127.0.0.1", "-t", "1", "-c", "512", "-np", "1", "--api-key", "theirs"]
-    with running(lambda port: [command, *flags, "--port", port], 2) as servers, Cluster("") as cluster:
+    with (
+        running(
+            lambda port: [command, *flags, "--port", port],
+            2,
+            {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"},
+        ) as servers,
+        Cluster("") as cluster,
+    ):
         (file := cluster.folder / "warmroute.toml").write_text(
             f'[[models]]\nserved_model_name = "sim"\nupstream_api_key = "theirs"\n'
             f"upstream = {[f'{server.url}/v1' for server in servers]}\n"

@@ -3,6 +3,7 @@
 import itertools
 import json
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -21,6 +22,7 @@ probe_interval_s = 0.1
 model = "{model}"
 served_model_name = "sim"
 worker = ["{worker}"]
+max_queue_length = 1
 fallback = ["nowhere", "hosted"]
 
 [[models]]
@@ -67,7 +69,7 @@ models = ["sim", "unmanned"]
 class Site:
     def __init__(self, cluster, hosted, other):
         self.hosted, self.other = hosted, other
-        self.worker = cluster.add_worker(context_tokens=2048)
+        self.worker = cluster.add_worker(context_tokens=2048, max_running=2)
         self.file, self._nonces = cluster.folder / "warmroute.toml", itertools.count()
         self._fields = {
             "model": cluster.settings.model,
@@ -221,6 +223,7 @@ def test_a_field_that_it_does_not_know_is_given_up_once(site):
         ((307, {"location": "/elsewhere"}, ""), 503, "status 307"),
         (stream(chunk({"content": "Hel"})), 502, "before the reply was finished"),
         (stream(chunk({"content": "Hel"}), {"error": {"message": "Oops"}}), 502, "status 500"),
+        (stream(chunk({}, "stop", usage=USAGE)), 502, "sent none of them"),
         (stream("{garbage"), 502, "not a chunk"),
     ],
 )
@@ -304,6 +307,15 @@ def test_a_prompt_that_is_too_long_falls_back_and_all_say_who_answered(site, dia
 def test_a_model_that_cannot_answer_falls_back(site, fault):
     site.worker.faults(**fault)
     assert wait_until(lambda: site.ask("sim", stream=True).headers[MODEL] == "hosted")
+
+
+def test_a_full_queue_falls_back(site):
+    site.worker.faults(hang=True)
+    with ThreadPoolExecutor(6) as clients:  # the worker runs two, and one may wait
+        answers = [clients.submit(site.ask, "sim", text=f"Task {n}") for n in range(6)]
+        wait_until(lambda: site.hosted.requests)
+        site.worker.faults()
+    assert {answer.result().headers[MODEL] for answer in answers} == {"sim", "hosted"}
 
 
 def test_prompts_go_only_where_they_may(site):

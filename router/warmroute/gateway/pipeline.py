@@ -28,7 +28,7 @@ from warmroute.request import PromptMode, Request
 from warmroute.tenants.billing import Bill
 
 _Call = TypeVar("_Call", bound=Call)
-Order = PreparedRequest | ForwardedRequest
+Prepared = PreparedRequest | ForwardedRequest
 
 
 class Result(msgspec.Struct, Generic[_Call]):
@@ -121,7 +121,7 @@ async def _run_on_one_model(
         delivery.close()
 
 
-def _prepare(visit: RequestContext, parse: Callable[[], _Call], models: ModelChain) -> tuple[_Call, Order]:
+def _prepare(visit: RequestContext, parse: Callable[[], _Call], models: ModelChain) -> tuple[_Call, Prepared]:
     """It awaits nothing, so that a big request can run in a thread."""
     call = parse()
     order = prepare(visit, models.current(call.request), call.request, must_fit=True)
@@ -131,7 +131,7 @@ def _prepare(visit: RequestContext, parse: Callable[[], _Call], models: ModelCha
     return call, order
 
 
-def prepare(visit: RequestContext, choice: Choice, request: Request, *, must_fit: bool) -> Order:
+def prepare(visit: RequestContext, choice: Choice, request: Request, *, must_fit: bool) -> Prepared:
     started_s, (model, adapter) = visit.now_s(), choice
     request.repairs += visit.body_repairs
     visit.note_model(model.name, adapter)
@@ -154,7 +154,7 @@ def render(gateway: Gateway, visit: RequestContext, request: Request) -> Prepare
 
 
 async def generate(
-    gateway: Gateway, visit: RequestContext, order: Order, delivery: Delivery | None
+    gateway: Gateway, visit: RequestContext, order: Prepared, delivery: Delivery | None
 ) -> tuple[Usage, list[bytes]]:
     """Run every prompt, within the tenant's quota. Without a delivery the workers' bodies come back."""
     runs: list[Generation | Forwarding] = [
@@ -199,7 +199,7 @@ def _first_error(visit: RequestContext, models: ModelChain, last: RequestError) 
     return first
 
 
-def _reply_context(visit: RequestContext, order: Order, *, is_fallback: bool) -> ReplyContext:
+def _reply_context(visit: RequestContext, order: Prepared, *, is_fallback: bool) -> ReplyContext:
     if isinstance(order, PreparedRequest):
         worker_model = order.adapter or order.pool.name
         max_tokens, context_limited = order.token_cap(order.prompts[0])

@@ -8,7 +8,7 @@ from warmroute.errors import ContextOverflowError, Fault, RequestError
 from warmroute.gateway.http.context import RequestContext
 from warmroute.gateway.inference.prepared import PreparedRequest
 from warmroute.gateway.models.upstream_pool import UpstreamPool
-from warmroute.gateway.pipeline import Order, generate, prepare
+from warmroute.gateway.pipeline import Prepared, generate, prepare
 from warmroute.gateway.state import Gateway
 from warmroute.request import JsonObject, PromptMode, Request
 
@@ -16,7 +16,7 @@ from warmroute.request import JsonObject, PromptMode, Request
 async def count_request(gateway: Gateway, visit: RequestContext, parse: Callable[[], Request]) -> int:
     """An upstream model is asked for one token, since only its usage tells."""
 
-    def prepare_any() -> Order:
+    def prepare_any() -> Prepared:
         request = parse()
         choice = gateway.catalog.choose(request, visit.tenant)
         if isinstance(choice.model, UpstreamPool):

@@ -10,6 +10,7 @@ from warmroute.fleet.upstream import Upstream
 from warmroute.gateway.http.context import RequestContext
 from warmroute.gateway.inference.delivery import Delivery
 from warmroute.gateway.inference.stream_buffer import StreamBuffer
+from warmroute.gateway.inference.swallowed import was_swallowed
 from warmroute.gateway.models.affinity import conversation_key
 from warmroute.gateway.models.upstream_pool import UpstreamPool
 from warmroute.reply import Usage, WorkerUsage
@@ -103,6 +104,9 @@ class Forwarding:
 
     def _conclude(self, usage: WorkerUsage | None) -> Usage:
         if self._buffer:
+            if usage and self._is_empty_by_mistake(self._buffer, usage):
+                message = f"The upstream counts {usage.completion_tokens} tokens, and sent none of them."
+                raise RequestError(message, Fault.WORKER_FAILED)
             self._buffer.flush()
         for kind in (*self._sent.repairs, *([] if usage else ["estimated_usage"])):
             self._visit.note_repair(kind)
@@ -119,6 +123,12 @@ class Forwarding:
             reasoning_tokens=details.reasoning_tokens if details else None,
             system_fingerprint=usage.system_fingerprint,
         )
+
+    def _is_empty_by_mistake(self, buffer: StreamBuffer, usage: WorkerUsage) -> bool:
+        """A hosted model may think unseen until it is cut, and names no stop string that it met."""
+        if not buffer.unseen or buffer.finish_reason != "stop" or self._request.options.get("stop"):
+            return False
+        return was_swallowed(self._request, buffer.unseen, usage)
 
     def _why_no_endpoint(self) -> RequestError:
         pool, kinds = self._order.pool, {error.kind for error in self._failures.values()}

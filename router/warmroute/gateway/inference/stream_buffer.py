@@ -10,7 +10,7 @@ from warmroute.gateway.inference.swallowed import says_something
 from warmroute.request import Request
 
 
-class _Order(Protocol):
+class _Prepared(Protocol):
     request: Request
 
     @property
@@ -21,7 +21,7 @@ class StreamBuffer:
     """It keeps back what the client need not see yet, since until it has, a failure costs it nothing."""
 
     def __init__(
-        self, delivery: Delivery, order: _Order, position: int, tool_names: Collection[str] = ()
+        self, delivery: Delivery, order: _Prepared, position: int, tool_names: Collection[str] = ()
     ) -> None:
         request = order.request
         self.tool_names = tool_names

@@ -1,0 +1,42 @@
+"""An upstream's event stream, through to the encoders of each dialect."""
+
+import contextlib
+
+from tests.support.upstream import HELLO, USAGE, chunk, stream
+from warmroute.api.anthropic import messages
+from warmroute.api.dialect import ReplyContext
+from warmroute.api.openai import chat
+from warmroute.errors import RequestError
+from warmroute.fleet.client.failures import WorkerError
+from warmroute.fleet.engines.openai import StreamReader
+from warmroute.reply import Usage
+
+WORDS = [b'"index":', b'"delta":', b'"tool_calls":', b'"usage":', b'"error":', b'"finish_reason":"stop"']
+_ASKED = {"model": "m", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 9}
+_CONTEXT = ReplyContext(request_id="r", model="m", worker_model="theirs", created_s=1, prompt_tokens=1)
+
+
+def seeds():
+    calls = [
+        {"id": "c1", "function": {"name": "read", "arguments": '{"n"'}},
+        {"function": {"arguments": ": 1}"}},
+    ]
+    called = stream(
+        *(chunk({"tool_calls": [call]}) for call in calls), chunk({}, "tool_calls"), {"usage": USAGE}
+    )
+    failed = stream(
+        chunk({"reasoning_content": "Hm"}), {"error": {"code": 400, "n_ctx": 5, "n_prompt_tokens": 9}}
+    )
+    return [body.encode() for _, _, body in (HELLO, called, failed)]
+
+
+def check(data):
+    for parse in (chat.parse, messages.parse):
+        for is_streamed in (False, True):
+            reader, encoder = StreamReader(1), parse(_ASKED | {"stream": is_streamed}).encoder(_CONTEXT)
+            encoder.start()
+            with contextlib.suppress(WorkerError, RequestError):
+                for event in filter(None, map(reader.read, data.split(b"\n"))):
+                    encoder.feed(*event)
+                if not reader.unfinished:
+                    encoder.finish(Usage(1, 2))
