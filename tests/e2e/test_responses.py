@@ -1,6 +1,8 @@
 """Responses beyond one turn over HTTP, and rerank, through a router on a simulated worker."""
 
+import contextlib
 import json
+import struct
 
 import openai
 import pytest
@@ -37,7 +39,11 @@ def cluster(tmp_path_factory):
 @pytest.fixture(scope="module")
 def router(cluster):
     (cluster.folder / "tenants.toml").write_text(TENANTS)
-    flags = (f"--config={cluster.folder / 'tenants.toml'}", "--keep-alive-interval-s=0.2")
+    flags = (
+        f"--config={cluster.folder / 'tenants.toml'}",
+        "--keep-alive-interval-s=0.2",
+        "--max-pending-mib=16",
+    )
     router = cluster.add_router(*flags, admin_key="admin")
     router.headers["Authorization"] = "Bearer unused"
     return router
@@ -265,13 +271,24 @@ def test_a_socket_outlives_its_errors_and_forgets_what_failed(router, worker):
             assert (event["status"], event["error"]["code"]) == (400, "invalid_request")
         assert turn(socket, input="hello", model="other")["status"] == 404
         assert turn(socket, input=" the" * 3000)["error"]["code"] == "context_length_exceeded"
-        first = turn(socket, input="hello", metadata={"big": "x" * (5 << 20)})
+        first = turn(socket, input="hello", user="x" * (5 << 20))
         orphan = {"type": "function_call_output", "call_id": "nowhere", "output": "22"}
         assert "nowhere" in turn(socket, previous_response_id=first["id"], input=[orphan])["error"]["message"]
         forgotten = turn(socket, previous_response_id=first["id"], input="more")
         assert (forgotten["status"], forgotten["error"]["code"]) == (400, "previous_response_not_found")
     with pytest.raises(InvalidStatus, match="401"):
         open_socket(router, "wrong")
+
+
+def test_a_frame_counts_against_the_routers_memory_while_it_arrives(router):
+    with open_socket(router) as socket:
+        with contextlib.suppress(OSError):
+            for fragment in range(20):
+                socket.socket.sendall(
+                    struct.pack("!BBQI", fragment == 0, 0xFF, 1 << 20, 0) + b" " * (1 << 20)
+                )
+        assert events_until(socket)[0]["error"]["code"] == "overloaded"
+    wait_until(lambda: router.metric("warmroute_open_body_bytes") == 0)
 
 
 def test_requests_on_a_socket_wait_their_turn(router, worker):

@@ -15,18 +15,19 @@ from warmroute.api.openai import responses_history as history
 from warmroute.api.openai.responses import ResponseCall
 from warmroute.api.openai.responses_history import Turn
 from warmroute.api.shapes import invalid, read
-from warmroute.errors import RequestError
+from warmroute.errors import Fault, RequestError
 from warmroute.gateway import pipeline, storing
 from warmroute.gateway.handlers.bodies import decode_json
 from warmroute.gateway.handlers.response_routes import parse_after
 from warmroute.gateway.handlers.route import RunTurn
 from warmroute.gateway.http.context import RequestContext
-from warmroute.gateway.http.frames import FrameQueue, FrameStream
+from warmroute.gateway.http.frames import ArrivalMeter, FrameQueue, FrameStream
 from warmroute.gateway.state import Gateway
 from warmroute.reply import Usage
 from warmroute.request import JsonObject
 
 _LIFETIME_S = 3600.0  # as OpenAI's, whose clients reconnect
+_CLOSE_WAIT_S = 1.0
 _DRAIN_CHECK_S = 0.5
 _MAX_WAITING = 16
 _SMALL_BYTES = 256 << 10  # behind a bigger request that waits, nothing more is read
@@ -64,7 +65,9 @@ class _Turn:
 
 async def serve_socket(gateway: Gateway, visit: RequestContext, run_turn: RunTurn) -> web.StreamResponse:
     settings = gateway.settings.server
-    socket = web.WebSocketResponse(max_msg_size=(settings.max_body_mib << 20) + 1, compress=False)
+    socket = web.WebSocketResponse(
+        timeout=_CLOSE_WAIT_S, max_msg_size=(settings.max_body_mib << 20) + 1, compress=False
+    )
     if not socket.can_prepare(visit.http):
         raise RequestError("The WebSocket handshake lacks a header, or has a version other than 13.")
     socket.headers.update(visit.reply_headers)
@@ -91,18 +94,46 @@ class _Connection:
         self._turn = _Turn()
         self._remembered: Sequence[Turn] = ()
         self._remembered_bytes = 0
+        self._arriving_bytes = 0  # of a frame that is not whole yet
+        self._held_bytes = 0  # those, the waiting requests and the remembered turns
+        self._is_overloaded = asyncio.Event()
+        self._is_serving = True
 
     async def serve(self) -> None:
         """Until the client leaves, which aborts its turn, or the connection's time is up."""
-        tasks = list(map(asyncio.create_task, (self._read(), self._answer(), self._out.send_for_ever())))
+        if transport := self._visit.http.transport:
+            transport.set_protocol(ArrivalMeter(self._visit.http.protocol, self._admit))
+        jobs = (self._read(), self._answer(), self._out.send_for_ever(), self._tell_of_overload())
+        tasks = list(map(asyncio.create_task, jobs))
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             done.pop().result()
         finally:
             for task in tasks:
                 task.cancel()
-            self._remember(())
+            self._hold(-self._held_bytes)
+            self._is_serving = False
             await asyncio.gather(*tasks, return_exceptions=True)
+
+    def _admit(self, size_bytes: int) -> bool:
+        """Once bytes have been dropped, no later ones make sense."""
+        if self._is_overloaded.is_set() or (not self._is_serving and size_bytes > _CONTROL_BYTES):
+            return False
+        self._arriving_bytes += size_bytes
+        self._hold(size_bytes)
+        intake = self._gateway.intake
+        # A small request gets as far as its turn, whose refusal leaves the connection open.
+        if self._arriving_bytes > _SMALL_BYTES and intake.memory.is_exceeded(
+            self._visit.tenant.name, intake.settings.max_pending_mib << 20
+        ):
+            self._is_overloaded.set()
+        return True
+
+    async def _tell_of_overload(self) -> None:
+        await self._is_overloaded.wait()
+        message = "The router holds its limit of open requests, and closes this connection."
+        self._out.add(socket_error_event(RequestError(message, Fault.OVERLOADED)))
+        await self._out.flush()
 
     async def _read(self) -> None:
         async for message in self._socket:
@@ -110,9 +141,12 @@ class _Connection:
                 return
             raw: bytes = message.data.encode() if message.type is WSMsgType.TEXT else message.data
             del message
+            self._hold(-self._arriving_bytes)
+            self._arriving_bytes = 0
             if interruption := _interruption(raw):
                 self._turn.interrupt(interruption.response_id)
                 continue
+            self._hold(len(raw))
             await self._waiting.put(raw)
             if len(raw) > _SMALL_BYTES:
                 await self._waiting.join()
@@ -129,6 +163,7 @@ class _Connection:
         async with asyncio.timeout(_DRAIN_CHECK_S):
             raw = await self._waiting.get()
         self._waiting.task_done()
+        self._hold(-len(raw))  # its turn counts it from here on
         if self._gateway.drain.has_begun:
             return
         self._turn = turn = _Turn()
@@ -172,7 +207,7 @@ class _Connection:
         if previous_id is None:
             return ()
         if self._is_remembered(previous_id):
-            self._gateway.intake.hold(visit, self._remembered_bytes)
+            self._gateway.intake.hold(visit, self._remembered_bytes)  # for the parsed copy
             return self._remembered
         return (await storing.stored_conversation(self._gateway, visit, previous_id, "previous_response_id"))[
             1
@@ -217,9 +252,14 @@ class _Connection:
 
     def _remember(self, turns: Sequence[Turn]) -> None:
         size_bytes = history.size_bytes(turns)
-        if size_bytes != self._remembered_bytes:
-            self._gateway.intake.memory.add(self._visit.tenant.name, size_bytes - self._remembered_bytes)
+        self._hold(size_bytes - self._remembered_bytes)
         self._remembered, self._remembered_bytes = turns, size_bytes
+
+    def _hold(self, size_bytes: int) -> None:
+        """Counts against `max_pending_mib`. A negative size gives back."""
+        if self._is_serving:
+            self._held_bytes += size_bytes
+            self._gateway.intake.memory.add(self._visit.tenant.name, size_bytes)
 
 
 def _parse(turn: _Turn, earlier: Sequence[Turn], body: JsonObject, generates: bool) -> ResponseCall:

@@ -1,4 +1,4 @@
-"""The way out through a WebSocket: events as frames, keep-alives, and an end to clients that stop reading."""
+"""A WebSocket's frames: counted on their way in, and queued, with keep-alives, on their way out."""
 
 import asyncio
 from collections import deque
@@ -9,6 +9,30 @@ from aiohttp import WSMsgType, web
 from warmroute.settings import ServerSettings
 
 _MAX_UNSENT_BYTES = 32 << 20
+
+
+class ArrivalMeter(asyncio.Protocol):
+    """Tells of bytes as they come, since aiohttp holds a whole frame before anyone hears of it."""
+
+    def __init__(self, inner: asyncio.Protocol, admit: Callable[[int], bool]) -> None:
+        self._inner = inner
+        self._admit = admit
+
+    def data_received(self, data: bytes) -> None:
+        if self._admit(len(data)):
+            self._inner.data_received(data)
+
+    def eof_received(self) -> bool | None:
+        return self._inner.eof_received()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._inner.connection_lost(exc)
+
+    def pause_writing(self) -> None:
+        self._inner.pause_writing()
+
+    def resume_writing(self) -> None:
+        self._inner.resume_writing()
 
 
 class FrameQueue:
