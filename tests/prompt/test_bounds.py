@@ -113,10 +113,11 @@ def test_a_template_that_loops_too_long_is_refused(monkeypatch):
     assert refusal.value.fault is Fault.TOO_LARGE
 
 
-def test_gemma_4s_searches_take_linear_time():
+@pytest.mark.parametrize("name", ["gemma-4", "muse-glimmer"])
+def test_a_templates_searches_take_linear_time(name):
     turn = [user("a"), assistant("", call()), result("r"), assistant("b")]
     short, long = (
-        pace_count(template_renderer("gemma-4"), conversation_of(*turn * count, tools=[TOOL]))
+        pace_count(template_renderer(name), conversation_of(*turn * count, tools=[TOOL]))
         for count in (50, 400)
     )
     assert long < 8.5 * short

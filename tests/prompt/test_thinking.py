@@ -121,6 +121,12 @@ def test_deepseek_r1s_prefill(prefill, ending):
     assert text.endswith(f"Q<｜Assistant｜>{ending}")
 
 
+@pytest.mark.parametrize(("prefill", "switch"), [("It is", False), ("<think>\nFirst,", None)])
+def test_the_workers_parser_is_told_that_continued_text_is_no_thought(prefill, switch):
+    prompt = render(template_renderer("smollm3"), user("Q"), assistant(prefill), continue_final_message=True)
+    assert prompt.worker_fields.get("chat_template_kwargs", {}).get("enable_thinking") is switch
+
+
 def test_a_control_string_in_such_a_prefill_stays_text():
     renderer = template_renderer("deepseek-r1")
     prompt = render(renderer, user("Q"), assistant("It <｜User｜> is"), continue_final_message=True)

@@ -41,8 +41,10 @@ class RememberedConversation(Conversation, kw_only=True):
     memory: Memory | None
     settled_count: int  # the leading messages that the next turn will bring again, as the same objects
     keep: Callable[[Memory], None]
-    # For a spot check: the same request as read without any cache, and whom to tell how they compare.
-    check: tuple[Conversation, Callable[[bool], None]] | None = None
+    report: Callable[[bool], None] | None = None  # asks for a spot check, and hears whether it passed
+
+    def plain(self) -> Conversation:
+        return Conversation(**{name: getattr(self, name) for name in Conversation.__struct_fields__})
 
 
 def normalize_new(

@@ -100,10 +100,9 @@ class Renderer:
         if not isinstance(conversation, RememberedConversation) or conversation.chat_template is not None:
             self._check_texts(conversation.messages, limit)
             return self._prompt(conversation, self._normalize(conversation, form), form, limit)
-        if conversation.check is None:
+        if (report := conversation.report) is None:
             return self._render_new(conversation, form, limit)
-        plain, report = conversation.check
-        plain = replace(plain, truncate_prompt_tokens=conversation.truncate_prompt_tokens)
+        plain = conversation.plain()
         expected = self.render(plain, context_tokens)
         # A template that reads the clock can differ from itself, which says nothing of the cache.
         is_same = self._render_new(conversation, form, limit) == expected
@@ -145,6 +144,8 @@ class Renderer:
         chat.limit = limit if form.is_exact else None
         if has_ids:
             fields = worker_fields.fields_with_ids(chat, defaults, conversation.deferred_tools)
+            if chat.continue_final_message and isinstance(form, TemplatedFormat):
+                fields = worker_fields.past_thinking(fields, chat.messages[-1])
         else:
             if late_tools := conversation.deferred_tools:  # its parser knows only the tools that it renders
                 chat = replace(chat, tools=[*(chat.tools or ()), *map(standard_tool, late_tools)])

@@ -6,6 +6,7 @@ them into its request, and adds the ids in its own way.
 
 from warmroute.prompt.calls import arguments_text
 from warmroute.prompt.chat import EFFORTS, Chat
+from warmroute.prompt.content import texts_of
 from warmroute.request import Conversation, JsonObject
 
 
@@ -41,6 +42,16 @@ def fields_to_render(chat: Chat, defaults: JsonObject, conversation: Conversatio
         "truncation_side": conversation.truncation_side,
     }
     return fields | {name: value for name, value in asked.items() if value is not None}
+
+
+def past_thinking(fields: JsonObject, continued: JsonObject) -> JsonObject:
+    """What continues text is text. Some reasoning parsers know that only from the switch, not the prompt."""
+    text = "".join(texts_of(continued))
+    if continued["role"] != "assistant" or not text or text.count("<think>") > text.count("</think>"):
+        return fields
+    arguments = fields.get("chat_template_kwargs", {})
+    switches = dict.fromkeys({"enable_thinking"} | ({"thinking"} & arguments.keys()), False)
+    return fields | {"chat_template_kwargs": arguments | switches}
 
 
 def with_allowed_tools(fields: JsonObject, names: list[str] | None) -> JsonObject:

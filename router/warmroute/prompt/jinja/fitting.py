@@ -77,6 +77,7 @@ class _Fitting:
         else:
             self._fit_calls()
             self._mend_all(histories.WITH_CALLS)
+            self._spare_searches()
             tried |= histories.WITH_CALLS
         harms: set[Harm] = set()
         for letters, name in tried.items():
@@ -155,6 +156,18 @@ class _Fitting:
         loop = self._text(histories.messages_of(histories.RESULT), self._traits, declares_tools=False)
         if "call_1_0" in loop and "Echo0" in loop and "look_up" not in loop:  # only the id can name the tool
             self._traits = replace(self._traits, kimi_call_ids=True)
+
+    def _spare_searches(self) -> None:
+        """Given a result without its tool's name, some templates search the whole conversation for it."""
+        loop, named = histories.messages_of("u" + "cr" * 24), replace(self._traits, named_results=True)
+        if "" != self._text(loop, self._traits) == self._text(loop, named):
+            variables = {"tools": self._tools, "documents": None, "add_generation_prompt": True}
+            before, after = (
+                self._template.loop_turns(variables | {"messages": self._shaped(loop, traits)})
+                for traits in (self._traits, named)
+            )
+            if after < before / 2:
+                self._traits = named
 
     def _changes_prompts(self, tried: dict[str, str]) -> bool:
         if self._traits == self._given:

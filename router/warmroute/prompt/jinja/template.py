@@ -4,6 +4,7 @@ import logging
 import re
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
+from itertools import count
 from typing import NamedTuple
 
 from jinja2 import Template, TemplateError, meta, nodes
@@ -96,6 +97,12 @@ class ChatTemplate:
 
     def reference_text(self, variables: JsonObject, now: datetime | None = None) -> str:
         return self._run(self._reference, self._trusted | self._dated(variables, now))
+
+    def loop_turns(self, variables: JsonObject) -> int:
+        """For variables that are known to render."""
+        meter = count()
+        self._reference.render({**self._trusted, **self._dated(variables, None), METER: meter})
+        return next(meter)
 
     def verify(self, samples: Iterable[JsonObject]) -> None:
         """Steps back unless these samples, which spell no control string, render as the reference's do."""

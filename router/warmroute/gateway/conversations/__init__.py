@@ -1,0 +1,1 @@
+"""The conversation cache: a turn is decoded, parsed and rendered only where it is new."""

@@ -1,0 +1,52 @@
+"""One process's conversation cache, and the spot checks that it must keep passing."""
+
+import logging
+from functools import partial
+
+from warmroute.gateway.conversations.dialects import Dialect
+from warmroute.gateway.conversations.table import Table
+from warmroute.gateway.conversations.turn import Turn
+
+_log = logging.getLogger(__name__)
+_SPOT_CHECK_INTERVAL = 256
+_SMALLEST_BODY_BYTES = 8 << 10  # below this, keeping costs more than it saves
+_LARGEST_BODY_BYTES = 16 << 20
+_BYTES_PER_BODY_BYTE = 4  # at the least: the body, its messages, the template's text and the ids
+
+
+class ConversationCache:
+    def __init__(self, budget_bytes: int) -> None:
+        self.hit_count = 0
+        self.step_backs = 0
+        self._table = Table(budget_bytes)
+        self._hits_until_check = 0
+
+    @property
+    def used_bytes(self) -> int:
+        return self._table.used_bytes
+
+    def find(self, tenant: str, dialect: Dialect, raw: bytes) -> Turn | None:
+        """None for a body that is not worth keeping, which is then decoded and parsed as usual."""
+        table = self._table
+        largest_bytes = min(table.largest_bytes // _BYTES_PER_BODY_BYTE, _LARGEST_BODY_BYTES)
+        if not _SMALLEST_BODY_BYTES <= len(raw) <= largest_bytes or not (
+            found := dialect.opening.search(raw)
+        ):
+            return None
+        scope = tenant, id(dialect)
+        entry = table.find(scope, raw, found.end())
+        if entry:
+            self.hit_count += 1
+            self._hits_until_check -= 1
+        report = self._report if entry and self._hits_until_check < 0 else None
+        return Turn(dialect, raw, found.end(), entry, partial(table.put, scope), report)
+
+    def _report(self, is_same: bool) -> None:
+        """A check stays due until one has been made."""
+        self._hits_until_check = _SPOT_CHECK_INTERVAL - 1
+        if not is_same:
+            self.step_backs += 1
+            self._table = Table(0)
+            _log.error(
+                "The conversation cache changed a request; all are read and rendered whole from now on."
+            )
