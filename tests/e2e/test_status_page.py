@@ -381,3 +381,23 @@ def test_it_shows_upstream_endpoints_and_fallbacks(page, cluster, tmp_path):
     expect(page.locator("#badges")).to_contain_text("of 2 upstream endpoints ready")
     decision(page, "moved").click()
     expect(decision(page, "moved")).to_contain_text(re.compile("fell back to spare.*gone could not answer"))
+
+
+def test_it_tells_tiers_and_prefill_workers_apart(page, tmp_path):
+    with Cluster(tiny_model(tmp_path)) as cluster:
+        prefill = cluster.add_worker(role="prefill")
+        decode = cluster.add_worker(role="decode", cpu_tier_bytes=2**24)
+        router = cluster.add_router(
+            "--prefill-worker", prefill.url, "--prefill-split=always", workers=[decode]
+        )
+        router.wait_for([prefill])
+        answer = chat(router, "split", [{"role": "user", "content": "Read this. " * 100}])
+        assert answer.headers["x-warmroute-kv-source"] == prefill.url
+        page.goto(router.url)
+        expect(page.locator("#workers .address .badge")).to_have_text(["decode", "prefill"])
+        expect(page.locator("#workers .fill").first).to_contain_text(re.compile("GPU .*Host "))
+        expect(page.locator("#causes")).to_contain_text("1 prompt went to a prefill worker")
+        decision(page, "split").click()
+        expect(page.locator(".why .badge")).to_have_text("split")
+        expect(page.locator("tr.chosen")).to_contain_text(f"prefilled on 127.0.0.1:{prefill.port}")
+        expect(page.locator(".explanation dl")).to_contain_text(f"Prefilled on127.0.0.1:{prefill.port}")

@@ -210,6 +210,7 @@ def _describe_model(pool: Pool) -> JsonObject:
         "engines": pool.renderer.engines,
         "context_tokens": pool.context_tokens,
         "queue_length": pool.scheduler.queue_length,
+        "wanted_workers": pool.scheduler.wanted_workers(time.monotonic()),
         "workers": _rows(pool),
     }
 

@@ -66,7 +66,7 @@ const failure = (record) =>
 function explanation(record, choice) {
   const missed = CAUSES.filter(([cause]) => record.missed_tokens[cause]).map(([cause, name]) =>
     `${count(record.missed_tokens[cause])} ${name.toLowerCase()}${cause === "changed" && record.diverged_at_message != null ? ` at messages[${record.diverged_at_message}]` : ""}`);
-  const tiers = TIERS.filter(([tier]) => record.tier_tokens?.[tier]);
+  const tiers = TIERS.filter(([tier]) => record.tier_tokens[tier]);
   const facts = [
     ["Request", record.id],
     ["Field at fault", record.param],

@@ -22,7 +22,7 @@ const ALWAYS_LISTED = new Set(["cached", "new", "changed", "busy", "evicted"]);
 
 /** [class, tokens] pairs, for one request or for a window of them. */
 export function tokenSegments(sums) {
-  const moved = TIERS.slice(1).map(([tier]) => [tier, sums.tier_tokens?.[tier] ?? 0]);
+  const moved = TIERS.slice(1).map(([tier]) => [tier, sums.tier_tokens[tier] ?? 0]);
   return [
     ["cached", Math.max(moved.reduce((rest, [, tokens]) => rest - tokens, sums.cached_tokens), 0)],
     ...moved,
@@ -74,7 +74,7 @@ function causeTable(sums) {
   return element("table", element("tbody", rows));
 }
 
-function moves({ pull = 0, split = 0 } = {}) {
+function moves({ pull = 0, split = 0 }) {
   const told = [
     pull && `${plural(pull, "request")} pulled KV from a peer.`,
     split && `${plural(split, "prompt")} went to a prefill worker.`,

@@ -19,6 +19,7 @@ export function showWorkers({ models, upstreams, fallbacks, window: sums }) {
         element("b", model.name),
         element("span.quiet", `render version ${model.render_version}`),
         fallback(model),
+        shortage(model),
         element(model.queue_length ? "span.queue.warn" : "span.queue.quiet", `${count(model.queue_length)} in the router's queue`)),
       model.workers.length ? table("Worker", model.workers, sums.workers) : element("p.empty", "This model has no workers."))),
     upstreams.map((model) => element("div.model",
@@ -29,6 +30,11 @@ export function showWorkers({ models, upstreams, fallbacks, window: sums }) {
       ["Waiting", "those in its own queue"],
       ["Served and hit rate", "of the requests that it ended in the time that the figures cover"],
     ]));
+}
+
+function shortage({ workers, wanted_workers: wanted }) {
+  const serving = workers.filter((worker) => worker.state === "ready" && !isPrefill(worker));
+  return wanted > Math.max(serving.length, 1) && element("span.warn", `its load needs ${plural(wanted, "worker")}`);
 }
 
 function table(noun, workers, sumsByWorker) {
