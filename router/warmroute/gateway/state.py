@@ -12,6 +12,7 @@ import msgspec
 from warmroute.cluster.replication import Replication
 from warmroute.errors import SetupError
 from warmroute.fleet.discovery.roster import check_workers
+from warmroute.gateway.conversations.cache import ConversationCache
 from warmroute.gateway.http.body_reader import BodyReader
 from warmroute.gateway.http.context import RequestContext
 from warmroute.gateway.http.drain import Drain
@@ -69,6 +70,7 @@ class Gateway:
         self.capture = Capture(settings.server.capture) if settings.server.capture else None
         self.intake = BodyReader(settings.server)
         self.lanes = RenderThreads()
+        self.conversations = ConversationCache(settings.server.conversation_cache_mib << 20)
         self.drain = Drain()
         self.recent = RecentRecords()
         self.metrics = Metrics()
@@ -154,6 +156,10 @@ class Gateway:
                 self.metrics.count_reload(ok=False)
                 _log.error("reload refused, the running configuration stays: %s", refusal)
                 raise refusal from None
+            is_resized = settings.server.conversation_cache_mib != self.intake.settings.conversation_cache_mib
+            if is_resized or self.catalog.pools.keys() - {model.served_name for model in settings.models}:
+                # Its entries would keep a removed model's renderer in memory.
+                self.conversations = ConversationCache(settings.server.conversation_cache_mib << 20)
             self.intake.settings = settings.server
             self.replication.reconfigure(settings.server)
             logging.getLogger("warmroute").setLevel(settings.server.log_level.upper())
