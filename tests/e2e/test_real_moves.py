@@ -1,4 +1,4 @@
-"""KV that real vLLM has moved gives the answer of KV that it computed.
+"""KV that a worker has moved gives the answer of KV that it computed: on real vLLM, and in its simulation.
 
 Text alone would not show it, since a model often writes the same words from wrong KV.
 """
@@ -9,19 +9,38 @@ import secrets
 import psutil
 import pytest
 
-from tests.support.real import BLOCK_TOKENS, REAL_MODEL, TIER_GIB, empty_caches, moving_pair
+from tests.support.cluster import Cluster, wait_until
+from tests.support.models import tiny_model
+from tests.support.real import BLOCK_TOKENS, CACHE_TOKENS, REAL_MODEL, TIER_GIB, empty_caches, moving_pair
 
-pytestmark = pytest.mark.vllm
-
-PROMPT = random.Random(0).choices(range(300, 20000), k=200)
+PROMPT = random.Random(0).choices(range(300, 550), k=200)
 WHOLE_BLOCKS = len(PROMPT) // BLOCK_TOKENS * BLOCK_TOKENS
+SOURCE, WORKER = "x-warmroute-kv-source", "x-warmroute-worker"
+PREDICTED = "x-warmroute-predicted-cached-tokens"
 BY_SOURCE = "vllm:prompt_tokens_cached_by_source_total"
 
 
+@pytest.fixture(scope="module", params=["sim", pytest.param("vllm", marks=pytest.mark.vllm)])
+def cluster(request, tmp_path_factory):
+    model = REAL_MODEL if request.param == "vllm" else tiny_model(tmp_path_factory.mktemp("model"))
+    with Cluster(model, served_model_name=REAL_MODEL) as cluster:
+        yield cluster
+
+
 @pytest.fixture(scope="module")
-def pair():
-    with moving_pair() as workers:
-        yield workers
+def pair(cluster):
+    if cluster.settings.model == REAL_MODEL:
+        with moving_pair() as workers:
+            assert listening_addresses(workers) <= {"127.0.0.1"}
+            yield workers
+        return
+    options = {
+        "block_tokens": BLOCK_TOKENS,
+        "block_count": CACHE_TOKENS // BLOCK_TOKENS + 1,
+        "max_running": 4,
+    }
+    options |= {"cpu_tier_bytes": int(TIER_GIB * 2**30), "peer_pull": True}
+    yield [cluster.add_worker(role=role, **options) for role in ("both", "decode")]
 
 
 @pytest.fixture(scope="module")
@@ -34,6 +53,17 @@ def plain(pair):
 @pytest.fixture
 def salt():
     return secrets.token_hex()
+
+
+def listening_addresses(workers):
+    parents = [psutil.Process(worker.process.pid) for worker in workers if hasattr(worker, "process")]
+    sockets = [
+        each
+        for parent in parents
+        for child in parent.children(recursive=True)
+        for each in child.net_connections()
+    ]
+    return {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN}
 
 
 def complete(server, salt, prompt=PROMPT, **fields):
@@ -59,14 +89,7 @@ def test_the_add_on_tells_what_each_worker_can_do(pair):
     for info in infos:
         assert (info["cpu_tier_bytes"], info["hand_over_lease_s"]) == (TIER_GIB * 2**30, 30)
         assert (info["max_sequences"], info["priority_policy"]) == (4, True)
-
-
-def test_nothing_listens_beyond_loopback(pair):
-    if not hasattr(pair[0], "process"):
-        pytest.skip("these workers were started elsewhere")
-    family = [each for worker in pair for each in psutil.Process(worker.process.pid).children(recursive=True)]
-    sockets = [each for member in family for each in member.net_connections()]
-    assert {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
+        assert info["simulated"] or info["weights_id"] == infos[0]["weights_id"] is not None
 
 
 def test_a_tier_hit(pair, plain, salt):
@@ -84,7 +107,11 @@ def test_a_pull_which_crosses_no_salt(pair, plain, salt):
     complete(source, salt)
     channel = source.get("/warmroute/info").json()["peer_pull"]
     for asked_salt, expected in ((salt + "other", 0), (salt, WHOLE_BLOCKS)):
-        hint = {"kv_request_id": asked_salt, "remote_host": channel["host"], "remote_port": channel["port"]}
+        hint = {
+            "kv_request_id": asked_salt,
+            "remote_host": channel["host"] or "127.0.0.1",
+            "remote_port": channel["port"],
+        }
         answer = complete(worker, asked_salt, kv_transfer_params={"remote_kv_source": hint})
         assert cached_tokens(answer) == expected
         assert_same(answer, plain)
@@ -96,3 +123,69 @@ def test_a_hand_over(pair, plain, salt):
     before = decoder.metric("vllm:nixl_bytes_transferred_sum")
     assert_same(complete(decoder, salt, kv_transfer_params=first.json()["kv_transfer_params"]), plain)
     assert decoder.metric("vllm:nixl_bytes_transferred_sum") > before
+
+
+@pytest.fixture
+def start_router(cluster):
+    routers = []
+
+    def start(*flags, workers):
+        routers.append(cluster.add_router(*flags, workers=workers))
+        return routers[-1]
+
+    yield start
+    for router in routers:
+        router.kill()
+
+
+def test_the_router_predicts_a_tier_hit(start_router, pair, plain, salt):
+    worker = pair[1]
+    router = start_router(workers=[worker])
+    complete(router, salt)
+    for _ in range(2):  # together they fill the cache, and not the tier
+        complete(router, secrets.token_hex(), PROMPT * 5 + PROMPT[:10], max_tokens=1)
+    before = worker.metric(BY_SOURCE, source="host")
+    answer = complete(router, salt)
+    assert int(answer.headers[PREDICTED]) == cached_tokens(answer) == WHOLE_BLOCKS
+    assert worker.metric(BY_SOURCE, source="host") > before
+    assert_same(answer, plain)
+
+
+def test_a_drained_worker_hands_its_conversation_over(start_router, pair, plain, salt):
+    router = start_router(workers=pair)
+    home = complete(router, salt).headers[WORKER]
+    assert router.post("/admin/workers/drain", {"url": home}).status == 200
+    before = sum(worker.metric(BY_SOURCE, source="p2p") for worker in pair)
+    answer = complete(router, salt)
+    assert answer.headers[SOURCE] == home != answer.headers[WORKER]
+    assert int(answer.headers[PREDICTED]) == cached_tokens(answer) == WHOLE_BLOCKS
+    assert sum(worker.metric(BY_SOURCE, source="p2p") for worker in pair) - before == WHOLE_BLOCKS
+    assert_same(answer, plain)
+
+
+def test_the_router_splits_a_request_and_computes_it_once_the_prefiller_is_gone(start_router, pair, plain):
+    """Last, since it ends a worker."""
+    prefiller, decoder = pair
+    router = start_router(f"--prefill-worker={prefiller.url}", "--prefill-split=always", workers=[decoder])
+    router.wait_for(pair)
+    before = decoder.metric("vllm:nixl_bytes_transferred_sum")
+    # A source is not named until a round of probes has found it well.
+    answer = wait_until(lambda: (tried := complete(router, secrets.token_hex())).headers[SOURCE] and tried)
+    assert (answer.headers[SOURCE], answer.headers[WORKER]) == (prefiller.url, decoder.url)
+    assert decoder.metric("vllm:nixl_bytes_transferred_sum") > before
+    assert_same(answer, plain)
+
+    chat = {"model": REAL_MODEL, "messages": [{"role": "user", "content": "Count: " + "one, two, " * 30}]}
+    chat |= {"max_tokens": 6, "temperature": 0, "logprobs": True}
+    split, whole = (
+        server.post("/v1/chat/completions", chat | {"cache_salt": secrets.token_hex()})
+        for server in (router, decoder)
+    )
+    assert split.headers[SOURCE] == prefiller.url
+    ours, theirs = (each.json()["choices"][0]["logprobs"]["content"] for each in (split, whole))
+    assert [each["logprob"] for each in ours] == pytest.approx([each["logprob"] for each in theirs], abs=1e-4)
+    wait_until(lambda: prefiller.metric("vllm:kv_cache_usage_perc") == 0, 20)  # sooner than the lease ends
+
+    if hasattr(prefiller, "process"):  # not one that was started elsewhere
+        (prefiller.process.terminate if prefiller.process else prefiller.kill)()
+        assert_same(complete(router, secrets.token_hex()), plain)
