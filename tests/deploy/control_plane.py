@@ -100,6 +100,23 @@ class ControlPlane:
     def get(self, namespace, *arguments):
         return json.loads(self.run("kubectl", "-n", namespace, "get", *arguments, "-o", "json"))
 
+    def declare_types(self, api_version, *kinds):
+        """Stand-ins for an operator's own types, which accept any fields."""
+        group, version = api_version.split("/")
+        schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
+        versions = [{"name": version, "served": True, "storage": True, "schema": schema}]
+        for kind in kinds:
+            names = {"kind": kind, "plural": f"{kind.lower()}s"}
+            definition = {
+                "apiVersion": "apiextensions.k8s.io/v1",
+                "kind": "CustomResourceDefinition",
+                "metadata": {"name": f"{names['plural']}.{group}"},
+                "spec": {"group": group, "scope": "Namespaced", "names": names, "versions": versions},
+            }
+            (path := self.folder / "type.json").write_text(json.dumps(definition))
+            self.run("kubectl", "apply", "-f", path)
+            self.run("kubectl", "wait", "--for=condition=established", "-f", path)
+
     def report_pod(self, namespace, name, ip, *, is_ready=True):
         """What its kubelet would say."""
         ready = {"type": "Ready", "status": str(is_ready)}

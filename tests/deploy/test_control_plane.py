@@ -97,7 +97,9 @@ def test_a_router_follows_the_pods_and_scaling_down_takes_the_cheapest(plane, tm
         # But for the costs, the pod that has been ready longest would be the last to go.
         oldest = {"type": "Ready", "status": "True", "lastTransitionTime": "2001-01-01T00:00:00Z"}
         plane.patch("llm", names[0], {"status": {"conditions": [oldest]}}, "--subresource=status")
-        plane.run("kubectl", "-n", "llm", "scale", "deployment/warmroute-worker", "--replicas=2")
+        plane.run(
+            "helm", "upgrade", "warmroute", CHART, "-n", "llm", "--reuse-values", "--set=workers.replicas=2"
+        )
         wait_for("draining", "ready", "ready")
         assert f"{names[0]} is terminating" in router.workers()[urls[0]]["reason"]
         plane.patch("llm", names[0], {"metadata": {"finalizers": None}})
@@ -105,8 +107,15 @@ def test_a_router_follows_the_pods_and_scaling_down_takes_the_cheapest(plane, tm
         assert router.process.terminate() == 0
         assert '"error"' not in router.process.output()
 
-    for upgrade in upgrades:
+    plane.declare_types("monitoring.coreos.com/v1", "ServiceMonitor", "PrometheusRule")
+    plane.declare_types("keda.sh/v1alpha1", "ScaledObject")
+    for upgrade in upgrades + recipe_commands("autoscale"):
         plane.run(*upgrade)
+    scaled = plane.get("llm", "scaledobject", "warmroute-worker")["spec"]["scaleTargetRef"]["name"]
+    assert plane.get("llm", "deployment", scaled)["spec"]["replicas"] == 2
+    plane.run("kubectl", "-n", "llm", "scale", "deployment", scaled, "--replicas=5")  # as KEDA would
+    plane.run(*upgrades[0])
+    assert plane.get("llm", "deployment", scaled)["spec"]["replicas"] == 5
     assert plane.get("llm", "secret", "warmroute")["data"] == keys
 
 
@@ -148,10 +157,3 @@ async def test_inside_a_pod_with_no_leave_to_patch_it_says_so_once_and_goes_on(
         await roster.close()
     [warning] = caplog.messages
     assert "deletion costs" in warning and "forbidden" in warning
-
-
-def test_the_recipe_for_autoscaling_renders_a_scaler(plane):
-    """The control plane has neither KEDA's types nor the Prometheus operator's."""
-    [(_, _, *arguments)] = recipe_commands("autoscale")
-    arguments.remove("--reuse-values")
-    assert "kind: ScaledObject" in plane.run("helm", "template", *arguments, "--set=model=any")

@@ -21,6 +21,11 @@ spec:
   replicas: {{ $.Values.prefillWorkers.replicas }}
   {{- else if not $.Values.autoscaling.enabled }}
   replicas: {{ $workers.replicas }}
+  {{- else }}
+  {{- /* The number is the scaler's. If it were only left out, Kubernetes would set it to 1. */}}
+  {{- with lookup "apps/v1" "Deployment" $.Release.Namespace $name }}
+  replicas: {{ .spec.replicas }}
+  {{- end }}
   {{- end }}
   selector:
     matchLabels: { app.kubernetes.io/name: {{ $name }} }
