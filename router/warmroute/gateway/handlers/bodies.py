@@ -1,33 +1,58 @@
 """JSON in and out of a client's request."""
 
+from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple, TypeVar
 
 import msgspec
 from aiohttp import web
 
 from warmroute.api.body import decode_counting
+from warmroute.api.dialect import Call
+from warmroute.gateway.conversations.dialects import Dialect
+from warmroute.gateway.conversations.turn import Turn
 from warmroute.gateway.http.context import RequestContext
-from warmroute.gateway.http.render_threads import opening_of
 from warmroute.gateway.http.streaming import send_whole
 from warmroute.gateway.state import Gateway
 from warmroute.request import JsonObject
 
+_Call = TypeVar("_Call", bound=Call)
+
+
+class Body(NamedTuple):
+    """With a `turn`, one stand-in may take the place of the messages that the conversation cache has."""
+
+    fields: JsonObject
+    turn: Turn | None = None
+
+    def parse(self, parse: Callable[[JsonObject], _Call]) -> _Call:
+        return self.turn.parse(parse, self.fields) if self.turn else parse(self.fields)
+
+    def whole(self) -> JsonObject:
+        return self.turn.whole(self.fields) if self.turn else self.fields
+
 
 async def read_json(gateway: Gateway, visit: RequestContext) -> JsonObject:
-    return await decode_json(gateway, visit, await gateway.intake.read(visit))
+    return (await read_body(gateway, visit, None)).fields
 
 
-async def decode_json(gateway: Gateway, visit: RequestContext, raw: bytes) -> JsonObject:
-    body, visit.body_repairs, value_count = await gateway.lanes.run_if_huge(
-        len(raw), partial(decode_counting, raw)
-    )
+async def read_body(gateway: Gateway, visit: RequestContext, dialect: Dialect | None) -> Body:
+    return await decode(gateway, visit, dialect, await gateway.intake.read(visit))
+
+
+async def decode(gateway: Gateway, visit: RequestContext, dialect: Dialect | None, raw: bytes) -> Body:
+    """With a dialect, it decodes only what the conversation cache lacks."""
+    turn = gateway.conversations.find(visit.tenant.name, dialect, raw) if dialect else None
+    work_bytes, work = (turn.work_bytes, turn.decode) if turn else (len(raw), partial(decode_counting, raw))
+    fields, repairs, value_count = await gateway.lanes.run_if_huge(work_bytes, work)
     gateway.intake.hold_values(visit, value_count)
-    visit.opening = opening_of(raw)
+    visit.body_repairs = visit.body_repairs or repairs
+    visit.known_bytes = min(len(raw) - turn.work_bytes, visit.body_bytes) if turn else 0
     pools = gateway.catalog.pools.values()
-    visit.may_be_slow = bool(body.get("chat_template")) or any(
+    visit.may_be_slow = bool(fields.get("chat_template")) or any(
         pool.renderer.runs_model_code for pool in pools
     )
-    return body
+    return Body(fields, turn)
 
 
 async def send_json(gateway: Gateway, visit: RequestContext, value: object) -> web.StreamResponse:

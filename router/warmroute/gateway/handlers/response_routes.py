@@ -1,6 +1,6 @@
 """The routes of the Responses API, whose requests can refer to earlier responses."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 
 from aiohttp import web
@@ -11,19 +11,22 @@ from warmroute.api.openai.responses import ResponseCall
 from warmroute.api.openai.responses_history import Turn
 from warmroute.errors import Fault, RequestError
 from warmroute.gateway import pipeline, storing
-from warmroute.gateway.handlers.bodies import read_json, send_json
+from warmroute.gateway.conversations import dialects
+from warmroute.gateway.handlers.bodies import read_body, read_json, send_json
+from warmroute.gateway.handlers.continuing import Parse, parse_after, parser_of
 from warmroute.gateway.handlers.counting import count_request
 from warmroute.gateway.http.context import RequestContext
 from warmroute.gateway.state import Gateway
-from warmroute.request import JsonObject
-
-Parse = Callable[[JsonObject, list[JsonObject]], ResponseCall]
 
 
 async def create_response(gateway: Gateway, visit: RequestContext) -> web.StreamResponse:
     with pipeline.admitted(gateway, visit):
-        parse = await _read(gateway, visit, responses.parse)
-        result = await pipeline.run(gateway, visit, parse)
+        body, earlier = await read_body(gateway, visit, dialects.RESPONSES), list[Turn]()
+        if previous_id := responses.previous_response_id(body.fields):
+            _, earlier = await storing.stored_conversation(
+                gateway, visit, previous_id, "previous_response_id"
+            )
+        result = await pipeline.run(gateway, visit, await parser_of(gateway, visit, body, earlier))
     return await pipeline.send(gateway, visit, result)
 
 
@@ -73,16 +76,10 @@ async def cancel_response(gateway: Gateway, visit: RequestContext) -> web.Stream
     )
 
 
-def parse_after(earlier: Sequence[Turn], parse: Parse, body: JsonObject) -> ResponseCall:
-    call = parse(body, history.items_of(earlier))
-    call.earlier = earlier
-    return call
-
-
 async def _read(
     gateway: Gateway, visit: RequestContext, parse: Parse, *, takes_head: bool = False
 ) -> Callable[[], ResponseCall]:
-    """Reads the body, and looks up all that it refers to."""
+    """Reads the whole body, and looks up all that it refers to."""
     body, earlier = await read_json(gateway, visit), list[Turn]()
     if previous_id := responses.previous_response_id(body):
         record, earlier = await storing.stored_conversation(

@@ -17,14 +17,14 @@ from warmroute.api.openai.responses_history import Turn
 from warmroute.api.shapes import invalid, read
 from warmroute.errors import Fault, RequestError
 from warmroute.gateway import pipeline, storing
-from warmroute.gateway.handlers.bodies import decode_json
-from warmroute.gateway.handlers.response_routes import parse_after
+from warmroute.gateway.conversations import dialects
+from warmroute.gateway.handlers.bodies import Body, decode
+from warmroute.gateway.handlers.continuing import parse_after, parser_of
 from warmroute.gateway.handlers.route import RunTurn
 from warmroute.gateway.http.context import RequestContext
 from warmroute.gateway.http.frames import ArrivalMeter, FrameQueue, FrameStream
 from warmroute.gateway.state import Gateway
 from warmroute.reply import Usage
-from warmroute.request import JsonObject
 
 _LIFETIME_S = 3600.0  # as OpenAI's, whose clients reconnect
 _CLOSE_WAIT_S = 1.0
@@ -53,6 +53,10 @@ class _Turn:
         self.task: asyncio.Task[RequestError | None] | None = None
         self.is_interrupted = False
         self.has_succeeded = False
+
+    def parse(self, parse: Callable[[], ResponseCall]) -> ResponseCall:
+        self.call = parse()
+        return self.call
 
     def interrupt(self, response_id: str | None) -> None:
         """One that comes too late, or names another response, changes nothing."""
@@ -179,21 +183,19 @@ class _Connection:
         gateway = self._gateway
         with pipeline.admitted(gateway, visit):
             gateway.intake.hold(visit, len(raw))
-            body = await decode_json(gateway, visit, raw)
-            event = read(body, _Event)
+            body = await decode(gateway, visit, dialects.RESPONSES, raw)
+            event = read(body.fields, _Event)
             if event.stream_id is not None:
                 turn.opening = b'{"stream_id":%b,' % msgspec.json.encode(event.stream_id[:256])
             if event.type != "response.create":
                 raise invalid("type", f"Expected `response.create`, got {event.type!r:.80}.")
-            body = {name: value for name, value in body.items() if name not in _SOCKET_FIELDS} | {
-                "stream": True
-            }
-            turn.previous_id = responses.previous_response_id(body)
+            fields = {name: value for name, value in body.fields.items() if name not in _SOCKET_FIELDS}
+            body = Body(fields | {"stream": True}, body.turn)
+            turn.previous_id = responses.previous_response_id(fields)
             earlier = await self._earlier(visit, turn.previous_id)
-            body = await storing.with_whole_items(gateway, visit, body, self._remembered)
-            generates = event.generate is not False
-            parse = partial(_parse, turn, earlier, body, generates)
-            last_bytes = await (self._generate if generates else self._warm_up)(turn, visit, parse)
+            last_bytes = await (self._warm_up if event.generate is False else self._generate)(
+                turn, visit, body, earlier
+            )
         assert turn.call
         assert turn.stream
         visit.note_status(200)
@@ -213,9 +215,17 @@ class _Connection:
             1
         ]
 
-    async def _generate(self, turn: _Turn, visit: RequestContext, parse: Callable[[], ResponseCall]) -> bytes:
+    async def _generate(
+        self, turn: _Turn, visit: RequestContext, body: Body, earlier: Sequence[Turn]
+    ) -> bytes:
+        gateway = self._gateway
+        if earlier:
+            await gateway.lanes.run_if_huge(
+                visit.body_bytes - history.size_bytes(earlier), partial(_check_results, body, earlier)
+            )
+        parse = partial(turn.parse, await parser_of(gateway, visit, body, earlier, self._remembered))
         try:
-            return (await pipeline.run(self._gateway, visit, parse, partial(self._open, turn))).last_bytes
+            return (await pipeline.run(gateway, visit, parse, partial(self._open, turn))).last_bytes
         except asyncio.CancelledError:
             if not (turn.is_interrupted and turn.task and turn.call) or turn.task.uncancel():
                 raise
@@ -223,9 +233,15 @@ class _Connection:
         await storing.store_reply(self._gateway, visit, turn.call)
         return last_bytes
 
-    async def _warm_up(self, turn: _Turn, visit: RequestContext, parse: Callable[[], ResponseCall]) -> bytes:
+    async def _warm_up(
+        self, turn: _Turn, visit: RequestContext, body: Body, earlier: Sequence[Turn]
+    ) -> bytes:
         """It is not rendered: many templates refuse a conversation that has no user yet."""
-        call = await self._gateway.lanes.run(visit.work_bytes, parse)
+        lanes = self._gateway.lanes
+        fields = await lanes.run_if_huge(visit.body_bytes, body.whole)
+        fields = await storing.with_whole_items(self._gateway, visit, fields, self._remembered)
+        parse = partial(parse_after, earlier, responses.parse_warm_up, fields)
+        turn.call = call = await lanes.run(visit.body_bytes, parse)
         model, adapter = self._gateway.catalog.choose(call.request, visit.tenant)
         visit.note_model(model.name, adapter)
         context = ReplyContext(
@@ -262,11 +278,9 @@ class _Connection:
             self._gateway.intake.memory.add(self._visit.tenant.name, size_bytes)
 
 
-def _parse(turn: _Turn, earlier: Sequence[Turn], body: JsonObject, generates: bool) -> ResponseCall:
-    if earlier:  # no history is resent here, so a result without a call is a mistake that the client can mend
-        history.check_results(body.get("input"), earlier)
-    turn.call = parse_after(earlier, responses.parse if generates else responses.parse_warm_up, body)
-    return turn.call
+def _check_results(body: Body, earlier: Sequence[Turn]) -> None:
+    """No history is resent here, so a result without a call is a mistake that the client can mend."""
+    history.check_results(body.whole().get("input"), earlier)
 
 
 def _interruption(raw: bytes) -> _Event | None:

@@ -10,6 +10,7 @@ from warmroute.api.dialect import Call
 from warmroute.api.models import model_entry, model_list
 from warmroute.api.openai import chat, completions, embeddings, scoring, tokenize
 from warmroute.gateway import pipeline
+from warmroute.gateway.conversations import dialects
 from warmroute.gateway.handlers import bodies, response_routes
 from warmroute.gateway.handlers.counting import count_request, executed_ids
 from warmroute.gateway.http.context import RequestContext
@@ -25,7 +26,7 @@ delete_response = response_routes.delete_response
 
 
 async def chat_completions(gateway: Gateway, visit: RequestContext) -> web.StreamResponse:
-    return await _answer(gateway, visit, chat.parse)
+    return await _answer(gateway, visit, chat.parse, dialects.CHAT)
 
 
 async def text_completions(gateway: Gateway, visit: RequestContext) -> web.StreamResponse:
@@ -45,7 +46,7 @@ async def score(gateway: Gateway, visit: RequestContext) -> web.StreamResponse:
 
 
 async def create_message(gateway: Gateway, visit: RequestContext) -> web.StreamResponse:
-    return await _answer(gateway, visit, messages.parse)
+    return await _answer(gateway, visit, messages.parse, dialects.MESSAGES)
 
 
 async def count_message_tokens(gateway: Gateway, visit: RequestContext) -> web.StreamResponse:
@@ -82,10 +83,14 @@ async def detokenize_ids(gateway: Gateway, visit: RequestContext) -> web.StreamR
 
 
 async def _answer(
-    gateway: Gateway, visit: RequestContext, parse: Callable[[JsonObject], Call]
+    gateway: Gateway,
+    visit: RequestContext,
+    parse: Callable[[JsonObject], Call],
+    dialect: dialects.Dialect | None = None,
 ) -> web.StreamResponse:
     with pipeline.admitted(gateway, visit):
-        result = await pipeline.run(gateway, visit, partial(parse, await read_json(gateway, visit)))
+        body = await bodies.read_body(gateway, visit, dialect)
+        result = await pipeline.run(gateway, visit, partial(body.parse, parse))
     return await pipeline.send(gateway, visit, result)
 
 

@@ -1,0 +1,68 @@
+"""A Responses request that leaves its history to the router, through the conversation cache.
+
+The cache knows a conversation by the bytes of its body. So the body that the client would have sent, had it
+resent everything, is put together from the stored turns' bytes, and only its new end is read and rendered.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import msgspec
+
+from warmroute.api.openai import responses
+from warmroute.api.openai import responses_history as history
+from warmroute.api.openai.responses import ResponseCall
+from warmroute.api.openai.responses_history import Turn
+from warmroute.errors import RequestError
+from warmroute.gateway import storing
+from warmroute.gateway.conversations import dialects
+from warmroute.gateway.handlers.bodies import Body, decode
+from warmroute.gateway.http.context import RequestContext
+from warmroute.gateway.state import Gateway
+from warmroute.request import JsonObject
+
+Parse = Callable[[JsonObject, list[JsonObject]], ResponseCall]
+
+_VARYING_FIELDS = ("input", "previous_response_id")
+
+
+async def parser_of(
+    gateway: Gateway,
+    visit: RequestContext,
+    body: Body,
+    earlier: Sequence[Turn],
+    unstored: Sequence[Turn] = (),
+) -> Callable[[], ResponseCall]:
+    """`body` continues `earlier`, and may name items that are stored or among the `unstored` turns."""
+    fields = await storing.with_whole_items(gateway, visit, body.fields, unstored)
+    if not earlier and fields is body.fields:
+        return partial(body.parse, partial(parse_after, (), responses.parse))
+    fields = await gateway.lanes.run_if_huge(visit.body_bytes, Body(fields, body.turn).whole)
+    raw = await gateway.lanes.run_if_huge(
+        visit.body_bytes - history.size_bytes(earlier), partial(_resent, earlier, fields)
+    )
+    return partial(_parse_resent, await decode(gateway, visit, dialects.RESPONSES, raw), earlier, fields)
+
+
+def parse_after(earlier: Sequence[Turn], parse: Parse, fields: JsonObject) -> ResponseCall:
+    call = parse(fields, history.items_of(earlier))
+    call.earlier = earlier
+    return call
+
+
+def _resent(earlier: Sequence[Turn], fields: JsonObject) -> bytes:
+    items = history.joined_items(
+        [*(turn.items for turn in earlier), msgspec.json.encode(responses.input_items(fields))]
+    )
+    others = {name: value for name, value in fields.items() if name not in _VARYING_FIELDS}
+    return msgspec.json.encode({"input": msgspec.Raw(items), **others})
+
+
+def _parse_resent(resent: Body, earlier: Sequence[Turn], fields: JsonObject) -> ResponseCall:
+    repeated = {"previous_response_id": fields.get("previous_response_id")}
+    try:
+        call = resent.parse(lambda whole: responses.parse(whole | repeated, []))
+    except RequestError:
+        return parse_after(earlier, responses.parse, fields)  # whose error counts items as the client does
+    call.earlier, call.items = earlier, responses.input_items(fields)
+    return call
