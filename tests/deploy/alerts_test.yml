@@ -103,6 +103,8 @@ tests:
       - { series: 'warmroute_kv_moves_total{model="good",kind="pull"}', values: 0+10x30 }
       - { series: 'warmroute_failed_kv_moves_total{model="bad"}', values: 0+3x30 }
       - { series: 'warmroute_failed_kv_moves_total{model="good"}', values: 0+1x30 }
+      - { series: 'warmroute_conversation_cache_step_backs_total{instance="bad"}', values: 0 1x30 }
+      - { series: 'warmroute_conversation_cache_step_backs_total{instance="good"}', values: 0x30 }
       - { series: 'warmroute_database_up{instance="bad"}', values: 1 0x30 }
       - { series: 'warmroute_database_up{instance="good"}', values: 1x30 }
       - { series: 'warmroute_usage_dropped_requests_total{instance="bad"}', values: 0+1x30 }
@@ -150,3 +152,8 @@ tests:
         exp_alerts:
           - exp_labels: { severity: critical, instance: bad }
             exp_annotations: { summary: "Router bad has dropped usage that it could not write." }
+      - alertname: WarmrouteConversationCacheWrong
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: bad }
+            exp_annotations: { summary: The conversation cache of router bad differed from a plain rendering. }

@@ -66,7 +66,7 @@ async def _run(
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGHUP])  # one may have waited for the model
         await _await_first_probes(gateway, stop)
         connections = Connections(lambda: gateway.settings.server.max_connections)
-        gateway.metrics.registry.register(ServerCollector(connections))
+        gateway.metrics.registry.register(ServerCollector(connections, lambda: gateway.conversations))
         connections.listen(sockets, Dispatcher(gateway, journal, connections), tls)
         stack.push_async_callback(connections.close)
         await stop.wait()

@@ -135,3 +135,9 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: A fast engine differed from the reference on {{ $labels.model }}, and is no longer used.
+
+      - alert: WarmrouteConversationCacheWrong
+        expr: max by (instance) (warmroute_conversation_cache_step_backs_total) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: The conversation cache of router {{ $labels.instance }} differed from a plain rendering.

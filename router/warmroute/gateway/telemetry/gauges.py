@@ -9,6 +9,7 @@ from prometheus_client.registry import Collector
 from warmroute.cluster.replication import Replication
 from warmroute.fleet.rank import Rank
 from warmroute.fleet.worker import WorkerState
+from warmroute.gateway.conversations.cache import ConversationCache
 from warmroute.gateway.http.body_reader import BodyReader
 from warmroute.gateway.http.connections import Connections
 from warmroute.gateway.models.catalog import Catalog
@@ -80,16 +81,20 @@ class StateCollector(Collector):
 
 
 class ServerCollector(Collector):
-    def __init__(self, connections: Connections) -> None:
+    def __init__(self, connections: Connections, conversations: Callable[[], ConversationCache]) -> None:
         self._connections = connections
+        self._conversations = conversations  # a reload may replace the cache
 
     def collect(self) -> Iterator[Metric]:
-        connections = self._connections
+        connections, conversations = self._connections, self._conversations()
         for name, text, value in (
             ("connections", "Open connections of clients.", connections.count),
             ("connection_limit", "How many may have a request open.", connections.limit),
             ("connections_evicted_total", "Idle ones closed to make room.", connections.closed_for_room),
             ("log_lines_dropped_total", "Lines that nobody read in time.", dropped_line_count()),
+            ("conversation_cache_bytes", "Memory in kept conversations.", conversations.used_bytes),
+            ("conversation_cache_hits_total", "Requests that extended one.", conversations.hit_count),
+            ("conversation_cache_step_backs_total", "Failed spot checks.", conversations.step_backs),
         ):
             family = _family(name, text)
             family.add_metric([], value)
