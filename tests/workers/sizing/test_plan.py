@@ -45,10 +45,11 @@ def test_the_fit_finds_the_times_behind_an_engine(times):
     assert found.request_s == pytest.approx(0.004, rel=0.05)
 
 
-def test_a_timing_that_does_not_fit_shows_in_full():
+def test_a_timing_that_does_not_fit_shows_in_full_and_hardly_moves_the_fit():
     timings = timings_of(SLOW)
     timings[5] = Prefill(timings[5].tokens, 2 * timings[5].seconds)
     assert held_out_errors(timings, 8192)[5] == pytest.approx(-0.5, abs=0.01)
+    assert fit(timings, 8192).times.token_s == pytest.approx(SLOW.token_s, rel=0.03)
 
 
 def test_twins_share_the_system_prompt_and_nothing_else():

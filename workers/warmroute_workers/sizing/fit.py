@@ -1,7 +1,7 @@
 """Step times that explain timings of a real worker, and how well they do."""
 
 from collections.abc import Sequence
-from math import sqrt
+from operator import mul
 
 from msgspec import Struct
 
@@ -9,7 +9,9 @@ from warmroute_workers.sim.step_times import StepTimes
 
 FITTED = ("step_s", "early_token_s", "token_s", "context_token_s", "token_pair_s")
 _LEAST_STEP_S = 1e-6
-_SWEEPS = 3000
+_SWEEPS = 500
+_ROUNDS = 6
+_NOISE = 0.02  # relative errors beyond this count in proportion, not squared
 
 
 class Prefill(Struct, frozen=True):
@@ -41,11 +43,15 @@ class Fit(Struct, frozen=True):
 
 
 def fit(timings: Sequence[Timing], max_step_tokens: int) -> Fit:
-    """Least squares of the relative errors, with no time below zero."""
+    """Makes the relative errors small, with no time below zero. One disturbed timing has little say."""
     units = [StepTimes(**{other: float(other == name) for other in FITTED}) for name in FITTED]
     columns = [[_engine_s(each, unit, max_step_tokens) / each.seconds for each in timings] for unit in units]
     columns.append([isinstance(each, Prefill) / each.seconds for each in timings])
-    *values, request_s = _non_negative_least_squares(columns)
+    values, errors = [0.0] * len(columns), [1.0] * len(timings)
+    for _ in range(_ROUNDS):
+        values = _improved(values, columns, [1 / max(abs(error), _NOISE) for error in errors])
+        errors = [_dot(row, values) - 1 for row in zip(*columns, strict=True)]
+    request_s = values.pop()
     values[0] = max(values[0], _LEAST_STEP_S)
     rounded = {name: float(f"{value:.4g}") for name, value in zip(FITTED, values, strict=True)}
     return Fit(StepTimes(**rounded), request_s, max_step_tokens)
@@ -69,17 +75,16 @@ def _engine_s(timing: Timing, times: StepTimes, max_step_tokens: int) -> float:
     return sum(times.duration_s(count, 0, count * (start + count / 2)) for start, count in chunks)
 
 
-def _non_negative_least_squares(columns: list[list[float]]) -> list[float]:
-    """Weights that bring each row's sum near 1, by coordinate descent."""
-    norms = [sqrt(_dot(column, column)) or 1.0 for column in columns]
-    scaled = [[value / norm for value in column] for column, norm in zip(columns, norms, strict=True)]
-    products = [[_dot(one, other) for other in scaled] for one in scaled]
-    targets, weights = list(map(sum, scaled)), [0.0] * len(columns)
+def _improved(values: list[float], columns: list[list[float]], weights: list[float]) -> list[float]:
+    """Weighted least squares that brings each row's sum near 1, by coordinate descent from `values`."""
+    weighted = [list(map(mul, column, weights)) for column in columns]
+    products = [[_dot(one, other) for other in columns] for one in weighted]
+    targets, values = list(map(sum, weighted)), list(values)
     for _ in range(_SWEEPS):
         for at, row in enumerate(products):
-            weights[at] = max(weights[at] + targets[at] - _dot(row, weights), 0.0)
-    return [weight / norm for weight, norm in zip(weights, norms, strict=True)]
+            values[at] = max(values[at] + (targets[at] - _dot(row, values)) / (row[at] or 1.0), 0.0)
+    return values
 
 
 def _dot(one: Sequence[float], other: Sequence[float]) -> float:
-    return sum(map(float.__mul__, one, other))
+    return float(sum(map(mul, one, other)))

@@ -14,6 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from warmroute.errors import SetupError
 from warmroute_workers.sizing.fit import Decode, Prefill, Timing
 
+_ONE_RANK = {"X-data-parallel-rank": "0"}  # or a batch would be spread over several engines
 _IDS = range(100, 256)  # every vocabulary has these
 _SHORTEST_TOKENS = 32
 _LONGEST_TOKENS = 65_536
@@ -23,7 +24,7 @@ _BATCHES = (1, 2, 4, 16, 64)
 _DECODED_TOKENS = 40
 _LEAST_STEPS = 8
 _UNSTATED_CACHE_TOKENS = 32_768
-_FILLING_S = 20.0  # the most that a batch's prompts may take to compute
+_FILLING_S = 6.0  # the most that a batch's prompts may take to compute
 
 
 class WorkerTimer:
@@ -98,7 +99,9 @@ class WorkerTimer:
         body |= {"temperature": 0, "ignore_eos": True, "stream": True}
         body["stream_options"] = {"include_usage": True, "continuous_usage_stats": True}
         arrivals = []
-        async with self._session.post(f"{self._url}/v1/completions", json=body) as response:
+        async with self._session.post(
+            f"{self._url}/v1/completions", json=body, headers=_ONE_RANK
+        ) as response:
             await _check(response)
             async for line in response.content:
                 if line.startswith(b"data: {"):
