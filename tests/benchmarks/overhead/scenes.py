@@ -68,7 +68,9 @@ async def requests(model_name, round_count, other_tree=None):
                 for row, (make_batch, entrants) in rows.items():
                     batch, lengths = make_batch(), []
                     for contender in _in_turn(entrants, round_number):
-                        own = batch[MESSAGES if contender in ours else CHAT] if row == "agent" else batch
+                        own = (
+                            batch[OURS if contender in ours else contender.name] if row == "agent" else batch
+                        )
                         cpu_ms, prompt_tokens = await measures.request_cpu_ms(client, contender, own)
                         figures[row][contender.name] += [cpu_ms] if round_number else []
                         lengths += [prompt_tokens] if contender in tokenizing else []
@@ -106,18 +108,16 @@ async def agent_turns(model_name, round_count, other_tree=None):
         async with measures.session() as client:
             for round_number in range(round_count + 1):  # the first is cold
                 print(f"{model_name}: agents, round {round_number} of {round_count}", file=sys.stderr)
-                waves = {MESSAGES: [], CHAT: []}
+                turns = []
                 for _ in range(2):
                     for session in sessions:
                         session.step()
-                    for path, sent in waves.items():
-                        sent.append(
-                            [each.body(path, stream=True, max_tokens=_REPLY_TOKENS) for each in sessions]
-                        )
+                    turns.append([each.bodies(stream=True, max_tokens=_REPLY_TOKENS) for each in sessions])
                 for contender in _in_turn(contenders, round_number):
-                    path = MESSAGES if contender in ours else CHAT
+                    path, name = (MESSAGES, OURS) if contender in ours else (CHAT, contender.name)
+                    waves = [[bodies[name] for bodies in turn] for turn in turns]
                     measured = await measures.streamed_turn_cpu_ms(
-                        client, contender, path, waves[path], _REPLY_TOKENS
+                        client, contender, path, waves, _REPLY_TOKENS
                     )
                     for row, figure in zip(("whole turn", "events"), measured, strict=True):
                         figures[row][contender.name] += [figure] if round_number else []

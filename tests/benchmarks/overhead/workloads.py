@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from tests.benchmarks.overhead.contenders import MODEL
+from tests.benchmarks.overhead.contenders import MODEL, OURS, TOKENIZING
 from warmroute.api.sealed import seal_reasoning
 from warmroute.prompt.checkpoint import load_checkpoint
 from warmroute.prompt.encoder import PromptEncoder
@@ -73,8 +73,14 @@ class AgentSession:
             (asked, text(80), f"call_{number}", {"path": f"src/{number}.py"}, text(result_tokens))
         )
 
-    def body(self, path, **fields):
-        return self._as_messages(fields) if path == MESSAGES else self._as_chat(fields)
+    def bodies(self, **fields):
+        """By the name of the router that takes it. vllm-router takes tools only if none may be called."""
+        smg, vllm_router = TOKENIZING
+        return {
+            OURS: self._as_messages(fields),
+            smg: self._as_chat(fields),
+            vllm_router: self._as_chat(fields | {"tool_choice": "none"}),
+        }
 
     def _as_messages(self, fields):
         messages = []
@@ -152,13 +158,17 @@ class Workloads:
         return Batch(path, bodies[:1], bodies[1:])
 
     def agent_turns(self, count=25):
-        """The same turns over Messages and as chat. A user's turn falls among them."""
-        session, bodies = AgentSession(self.text, 140_000 - count * 250), {MESSAGES: [], CHAT: []}
+        """The same turns for each router. A user's turn falls among them."""
+        session, turns = AgentSession(self.text, 140_000 - count * 250), []
         for _ in range(count + 1):
             session.step()
-            for path, sent in bodies.items():
-                sent.append(session.body(path))
-        return {path: Batch(path, sent[:1], sent[1:]) for path, sent in bodies.items()}
+            turns.append(session.bodies())
+        return {
+            name: Batch(
+                MESSAGES if name == OURS else CHAT, [turns[0][name]], [turn[name] for turn in turns[1:]]
+            )
+            for name in turns[0]
+        }
 
     def cold_prompts(self, count=4):
         return Batch(CHAT, [], [body(CHAT, self.conversation(27_000)) for _ in range(count)])
