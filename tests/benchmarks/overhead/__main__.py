@@ -24,8 +24,9 @@ _TABLES = re.compile(r"(?<=<!-- measured -->\n).*(?=\n<!-- end of measured -->)"
 @click.option("--rounds", type=click.IntRange(1, 99), default=5, show_default=True)
 @click.option("--write", is_flag=True, help="Put the tables into docs/benchmarks.md.")
 @click.option("--beside", type=click.Path(exists=True, resolve_path=True), help="Run another checkout too.")
-def main(parts, models, rounds, write, beside):
-    if write and (parts or models or beside):
+@click.option("--row", "rows", multiple=True, help="Of the requests, only these, such as agent or short.")
+def main(parts, models, rounds, write, beside, rows):
+    if write and (parts or models or beside or rows):
         raise click.UsageError("--write needs the whole run, and no other")
     if not (SHARED / "render/vocab").exists():
         raise click.ClickException(
@@ -38,7 +39,7 @@ def main(parts, models, rounds, write, beside):
         figures["qwen3"] |= uvloop.run(scenes.agent_turns("qwen3", min(rounds, 5), beside))
     if "requests" in parts:
         for model in figures:
-            figures[model] |= uvloop.run(scenes.requests(model, rounds, beside))
+            figures[model] |= uvloop.run(scenes.requests(model, rounds, beside, rows))
     if "tokens" in parts:
         figures[first] |= uvloop.run(scenes.tokens(first, min(rounds, 3), beside))
     if "stalls" in parts:

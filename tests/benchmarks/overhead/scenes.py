@@ -39,7 +39,7 @@ def _others_of_ours(arena, add_workers, other_tree):
     return [arena.ours(add_workers(), name=OTHER_TREE, tree=other_tree)] if other_tree else []
 
 
-async def requests(model_name, round_count, other_tree=None):
+async def requests(model_name, round_count, other_tree=None, only_rows=()):
     """Sequential requests, before workers that answer at once."""
     figures = _figures()
     with Arena(model_name) as arena:
@@ -62,21 +62,21 @@ async def requests(model_name, round_count, other_tree=None):
         }
         if model_name != "qwen3":  # SmolLM2's template shows no tools
             del rows["agent"]
+        rows = {name: row for name, row in rows.items() if name in (only_rows or rows)}
         async with measures.session() as client:
             for round_number in range(round_count + 1):  # the first only warms everything up
                 print(f"{model_name}: requests, round {round_number} of {round_count}", file=sys.stderr)
                 for row, (make_batch, entrants) in rows.items():
-                    batch, lengths = make_batch(), []
+                    batch, lengths = make_batch(), set()
                     for contender in _in_turn(entrants, round_number):
                         own = (
                             batch[OURS if contender in ours else contender.name] if row == "agent" else batch
                         )
                         cpu_ms, prompt_tokens = await measures.request_cpu_ms(client, contender, own)
                         figures[row][contender.name] += [cpu_ms] if round_number else []
-                        lengths += [prompt_tokens] if contender in tokenizing else []
-                    # The peers space the JSON of tools and calls in their own ways.
-                    most = min(lengths) * (1.02 if row == "agent" else 1)
-                    assert max(lengths) <= most, f"the routers made different prompts for {row}: {lengths}"
+                        lacks_tools = row == "agent" and contender.name == TOKENIZING[1]
+                        lengths |= {prompt_tokens} if contender in tokenizing and not lacks_tools else set()
+                    assert len(lengths) == 1, f"the routers made different prompts for {row}: {lengths}"
         _require_defaults_at_work(ours[0])
     return figures
 

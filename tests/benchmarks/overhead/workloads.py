@@ -74,7 +74,7 @@ class AgentSession:
         )
 
     def bodies(self, **fields):
-        """By the name of the router that takes it. vllm-router takes tools only if none may be called."""
+        """By the name of the router that takes it. vllm-router refuses tools unless it may leave them out."""
         smg, vllm_router = TOKENIZING
         return {
             OURS: self._as_messages(fields),
