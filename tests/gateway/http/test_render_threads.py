@@ -5,12 +5,10 @@ import time
 import pytest
 
 from warmroute.errors import RequestError
-from warmroute.gateway.http import render_threads as lanes_module
-from warmroute.gateway.http.render_threads import UNBOUNDED_BYTES, RenderThreads, opening_of
+from warmroute.gateway.http.render_threads import UNBOUNDED_BYTES, RenderThreads
 from warmroute.gateway.http.work import current_tenant
 from warmroute.pacing import Interrupted, pace
 
-TURN = bytes(range(256)) * 400
 BIG = 200_000
 
 
@@ -19,18 +17,6 @@ def lanes():
     lanes = RenderThreads()
     yield lanes
     lanes.close()
-
-
-@pytest.fixture
-def place_of(lanes, monkeypatch):
-    """Where a body is worked on, if the work takes `cpu_s`."""
-
-    async def run(body, cpu_s=0.0, size_bytes=None):
-        monkeypatch.setattr(lanes_module, "_timed", lambda work: (work(), cpu_s))
-        thread = await lanes.run(size_bytes or len(body), threading.current_thread, opening_of(body))
-        return "loop" if thread is threading.current_thread() else "thread"
-
-    return run
 
 
 class Endless:
@@ -68,16 +54,9 @@ async def cancel(tasks):
     await asyncio.wait(tasks)
 
 
-async def test_only_a_small_body_or_a_small_step_from_a_quick_turn_stays_on_the_loop(place_of):
-    assert await place_of(b"small") == "loop"
-    assert await place_of(TURN, cpu_s=0.05) == "thread"
-    assert await place_of(TURN + b"a" * 2000) == "thread"
-    assert await place_of(TURN + b"a" * 4000) == "loop"
-    assert await place_of(b"another" + TURN) == "thread"
-    assert await place_of(TURN + b"a" * 20_000) == "thread"
-    assert await place_of(TURN + b"a" * 21_000, cpu_s=0.05) == "loop"
-    assert await place_of(TURN + b"a" * 22_000) == "thread"
-    assert await place_of(TURN + b"a" * 22_000, size_bytes=UNBOUNDED_BYTES) == "thread"
+async def test_only_small_work_stays_on_the_loop(lanes):
+    threads = [await lanes.run(size, threading.current_thread) for size in (100, BIG, UNBOUNDED_BYTES)]
+    assert [thread is threading.current_thread() for thread in threads] == [True, False, False]
 
 
 async def test_small_work_that_proves_slow_leaves_the_loop(lanes):

@@ -15,9 +15,7 @@ _Result = TypeVar("_Result")
 
 _INLINE_BYTES = 8 << 10  # about what a hop to a thread costs
 UNBOUNDED_BYTES = HUGE_BYTES + 1  # the size to give for work that may be slow at any size
-_QUICK_S = 0.004
 _LONGEST_ON_LOOP_S = 0.01
-_MAX_OPENINGS = 4096
 
 
 def opening_of(body: bytes) -> int | None:
@@ -35,22 +33,12 @@ class RenderThreads:
     def __init__(self) -> None:
         self._loop = LoopShare()
         self._threads = ThreadShare()
-        self._quick_sizes: dict[int, int] = {}  # by opening: the size of its last body, if that was quick
 
     async def run(self, size_bytes: int, work: Callable[[], _Result], opening: int | None = None) -> _Result:
-        """A turn that adds little to one that was quick needs no thread, since nearly all of it is cached."""
-        if size_bytes <= _INLINE_BYTES:
-            return await self._try_on_loop(size_bytes, work)
-        if opening is None or size_bytes > HUGE_BYTES:
-            return await self._threads.run(size_bytes, work)
-        is_small_step = abs(size_bytes - self._quick_sizes.pop(opening, 0)) <= _INLINE_BYTES
-        run = self._try_on_loop if is_small_step else self._threads.run
-        result, cpu_s = await run(size_bytes, partial(_timed, work))
-        if cpu_s <= _QUICK_S:
-            self._quick_sizes[opening] = size_bytes
-            if len(self._quick_sizes) > _MAX_OPENINGS:
-                del self._quick_sizes[next(iter(self._quick_sizes))]
-        return result
+        """`size_bytes` is what is new in the request. `opening` is unused, and stays for old callers."""
+        return await (self._threads.run if size_bytes > _INLINE_BYTES else self._try_on_loop)(
+            size_bytes, work
+        )
 
     async def run_if_huge(self, size_bytes: int, work: Callable[[], _Result]) -> _Result:
         """For work that takes under a millisecond at the usual sizes."""
@@ -79,8 +67,3 @@ def _unless_slow(work: Callable[[], _Result]) -> _Result:
         return work()
     finally:
         set_pacer(None)
-
-
-def _timed(work: Callable[[], _Result]) -> tuple[_Result, float]:
-    before_s = time.thread_time()
-    return work(), time.thread_time() - before_s
