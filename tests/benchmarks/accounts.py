@@ -1,10 +1,13 @@
-"""What does a big database cost a request, and a report? python -m tests.benchmarks.accounts [DAYS]
+"""What does a big database cost a request, and a report? python -m tests.benchmarks.accounts sqlite
 
-10,000 keys of 200 tenants with budgets, each key used on every day of a year. Real routers on SQLite and on
-PostgreSQL take turns with one that has the same keys in its TOML file, before one instant simulated worker.
+10,000 keys of 200 tenants with budgets, each key used on every day of a year. A real router on that
+database takes turns with one that has the same keys in its TOML file, before one instant simulated worker.
 """
 
+import argparse
 import asyncio
+import contextlib
+import signal
 import statistics
 import sys
 import tempfile
@@ -25,7 +28,8 @@ from warmroute.storage.rows import SUMS, KeyRow
 from warmroute.storage.schema import api_keys, key_usage, tenant_usage, tenants
 from warmroute.tenants.access import key_digest
 
-KEYS, TENANTS, CLIENTS, ROUNDS, REQUESTS = 10_000, 200, 8, 7, 1500
+KEYS, TENANTS, CLIENTS, ROUNDS, REQUESTS = 10_000, 200, 8, 5, 800
+TOKENS = 54_321
 BODY = {"model": "sim", "messages": [{"role": "user", "content": "Read this. " * 100}], "max_tokens": 16}
 REPORTS = ("tenant", "day", "tenant,model,day", "key", "tenant,key,model,day")
 TODAY = datetime.now(UTC).date()
@@ -46,16 +50,20 @@ def fill(location, day_count):
             for n in range(KEYS)
         ]
         connection.execute(api_keys.insert(), [key._asdict() | {"revision": 0} for key in keys])
+        [index] = key_usage.indexes
+        index.drop(connection)  # building it at the end is several times quicker
         for age in range(day_count, 0, -1):
-            day, model = literal(str(TODAY - timedelta(days=age))), literal("sim")
-            by_key = select(day, api_keys.c.tenant, api_keys.c.id, model, *(literal(54_321) for _ in SUMS))
+            group = literal(str(TODAY - timedelta(days=age))), api_keys.c.tenant
+            by_key = select(*group, api_keys.c.id, literal("sim"), *(literal(TOKENS) for _ in SUMS))
+            by_key = by_key.order_by(api_keys.c.tenant, api_keys.c.id)
+            by_tenant = select(*group, literal("sim"), *(func.count() * TOKENS for _ in SUMS))
+            connection.execute(insert(key_usage).from_select(key_usage.columns, by_key))
             connection.execute(
-                insert(key_usage).from_select(["day", "tenant", "key_id", "model", *SUMS], by_key)
+                insert(tenant_usage).from_select(tenant_usage.columns, by_tenant.group_by(group[1]))
             )
-        groups = [key_usage.c[name] for name in ("day", "tenant", "model")]
-        by_tenant = select(*groups, *(func.sum(key_usage.c[name]) for name in SUMS)).group_by(*groups)
-        connection.execute(insert(tenant_usage).from_select(["day", "tenant", "model", *SUMS], by_tenant))
-        connection.execute(text("ANALYZE"))
+        index.create(connection)
+        if connection.dialect.name == "postgresql":  # as its autovacuum would have
+            connection.execute(text("ANALYZE"))
     return database
 
 
@@ -91,7 +99,7 @@ def time_reports(name, router):
     month = f"from={TODAY - timedelta(days=31)}&to={TODAY - timedelta(days=1)}"
     for groups in REPORTS:
         times_s = []
-        for _ in range(3):
+        while len(times_s) < 3 and sum(times_s) < 10:
             started_s = time.monotonic()
             answer = admin(router, "GET", f"usage?group_by={groups}&{month}")
             times_s.append(time.monotonic() - started_s)
@@ -139,42 +147,51 @@ def revoke_and_kill(name, router, other):
     print(f"{name}: kill -9 lost the last {ends_s[-1] - min(lost, default=ends_s[-1]):.2f} s", flush=True)
 
 
-def main(day_count):
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        PostgresServer() as postgres,
-        Cluster(tiny_model(Path(folder, "model"))) as cluster,
-    ):
-        locations = {"SQLite": f"{folder}/accounts.db", "PostgreSQL": postgres.new_database()}
-        databases = {name: fill(location, day_count) for name, location in locations.items()}
+def main(name, day_count):
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        is_sqlite = name == "sqlite"
+        location = (
+            str(folder / "accounts.db") if is_sqlite else stack.enter_context(PostgresServer()).new_database()
+        )
+        database = fill(location, day_count)
         tables = [
             f'[[tenants]]\nname = "t{t}"\nkeys = {[f"k{n}" for n in range(t, KEYS, TENANTS)]}'
             for t in range(TENANTS)
         ]
-        (file := Path(folder, "warmroute.toml")).write_text("\n".join(tables))
+        (folder / "warmroute.toml").write_text("\n".join(tables))
+        cluster = stack.enter_context(Cluster(tiny_model(folder / "model")))
         cluster.add_worker_process()
 
         def start(*flags):
             price = '{"input": 0.3, "cached": 0.03, "output": 1.2}'
             return cluster.add_router(*flags, "--price", price, "--log-level=warning", admin_key="root")
 
-        routers = {"TOML file": start("--config", file)}
-        routers |= {name: start("--database", location) for name, location in locations.items()}
-        rounds = [{name: cpu_ms(router) for name, router in routers.items()} for _ in range(ROUNDS + 1)][1:]
-        for name, router in routers.items():
-            times_ms = sorted(each[name] for each in rounds)
-            ratio = statistics.median(each[name] / each["TOML file"] for each in rounds)
+        routers = {
+            "TOML file": start("--config", folder / "warmroute.toml"),
+            name: start("--database", location),
+        }
+        rounds = [{kind: cpu_ms(router) for kind, router in routers.items()} for _ in range(ROUNDS + 1)][1:]
+        for kind, router in routers.items():
+            times_ms = sorted(each[kind] for each in rounds)
+            ratio = statistics.median(each[kind] / each["TOML file"] for each in rounds)
             memory_mb = psutil.Process(router.process.pid).memory_info().rss / 1e6
             print(
-                f"{name}: {statistics.median(times_ms):.3f} ms of CPU a request ({times_ms[0]:.3f} to "
+                f"{kind}: {statistics.median(times_ms):.3f} ms of CPU a request ({times_ms[0]:.3f} to "
                 f"{times_ms[-1]:.3f}), {ratio:.2f} times the file's; {memory_mb:.0f} MB",
                 flush=True,
             )
-        count_transactions(databases["PostgreSQL"], routers["PostgreSQL"])
-        for name, location in locations.items():
-            time_reports(name, routers[name])
-            revoke_and_kill(name, routers[name], start("--database", location))
+        if not is_sqlite:
+            count_transactions(database, routers[name])
+        time_reports(name, routers[name])
+        revoke_and_kill(name, routers[name], start("--database", location))
+        print(f"The machine's load average was {psutil.getloadavg()[0]:.1f}.")
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if len(sys.argv) > 1 else 365)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("database", choices=["sqlite", "postgresql"])
+    parser.add_argument("--days", type=int, default=365)
+    arguments = parser.parse_args()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the servers and gigabytes of files go
+    main(arguments.database, arguments.days)
