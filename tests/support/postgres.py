@@ -37,7 +37,7 @@ class PostgresServer:
         if self._user:
             shutil.chown(self._folder, self._user)
         flags = ["--username=warmroute", "--pwfile=password", "--auth=password", "--no-sync", "--no-locale"]
-        assert self._run("initdb", "--encoding=UTF8", *flags, "data").wait() == 0, self._log()
+        assert self._run("initdb", *flags, "data").wait() == 0, self._log()
         self.start()
         return self
 

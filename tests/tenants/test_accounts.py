@@ -196,7 +196,7 @@ async def test_bad_changes_are_refused_and_leave_nothing(replica, tmp_path):
 
 async def test_the_ledger_sums_and_prices_what_was_served(replica, location):
     one, other = await replica(location), await replica(location)
-    key = await one.key()
+    key = await one.key(name="Zoë’s laptop")
     await other.accounts.read()
     missed = {"new": 10, "changed": 20, "evicted": 6, "busy": 4}
     one.serve(key["key"], 100, cached_tokens=60, completion_tokens=5, missed_tokens=missed)
@@ -212,7 +212,7 @@ async def test_the_ledger_sums_and_prices_what_was_served(replica, location):
     } | {f"missed_{cause}_tokens": tokens for cause, tokens in missed.items()}  # fmt: skip
     today = time.strftime("%Y-%m-%d", time.gmtime())
     detailed = await one.usage(group_by="tenant,key,model,day", to=today, **{"from": today})
-    assert detailed[1] == red | {"key": "laptop", "key_id": key["id"], "model": "m", "day": today}
+    assert detailed[1] == red | {"key": "Zoë’s laptop", "key_id": key["id"], "model": "m", "day": today}
     assert (filed["cost"], detailed[0]["key"]) == (2, "from the settings")
     assert await one.usage(to="2020-01-01") == await one.usage(tenant="' OR ''='") == []
     assert json.loads(await one.reports.usage({"tenant": "filed"}, one.holder(key["key"]))) == [red]

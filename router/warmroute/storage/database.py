@@ -24,6 +24,7 @@ _MIGRATION_LOCK = 0x7761726D  # any number that other programs on the server are
 # Without these, a server that has vanished holds a thread for a quarter of an hour.
 _POSTGRES_DEFAULTS = {
     "application_name": "warmroute",
+    "client_encoding": "utf8",  # or a server made in the C locale would give bytes for text
     "connect_timeout": "5",
     "keepalives_idle": "5",
     "keepalives_interval": "2",

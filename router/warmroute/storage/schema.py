@@ -94,5 +94,5 @@ def upsert(
 
 def next_revision(connection: Connection) -> int:
     """Begin each write with it. Its lock makes writers take turns, so revisions are committed in order."""
-    raised = head.update().values(revision=head.c.revision + 1).returning(head.c.revision)
-    return int(connection.execute(raised).scalar_one())
+    connection.execute(head.update().values(revision=head.c.revision + 1))  # RHEL 9's SQLite has no RETURNING
+    return int(connection.execute(head.select()).scalar_one())
