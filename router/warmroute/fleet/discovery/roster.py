@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import msgspec
 from msgspec.structs import replace
 
-from warmroute.errors import SetupError
+from warmroute.errors import RequestError, SetupError
 from warmroute.fleet.client.address import Address, EventSource, parse_address, parse_event_source
 from warmroute.fleet.discovery.pods import Place
 from warmroute.settings import ModelSettings
@@ -80,7 +80,10 @@ class Roster:
         self._removed.clear()
 
     def add(self, entry: Entry) -> None:
-        _check_service(entry.address)
+        try:
+            _check_service(entry.address)
+        except SetupError as error:
+            raise RequestError(str(error), param="url") from None
         key = entry.address.base_url
         self._removed.discard(key)
         known = self._configured.get(key) or self._added.get(key)
