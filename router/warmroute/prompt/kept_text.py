@@ -9,12 +9,15 @@ from bisect import bisect_left, bisect_right
 from itertools import accumulate, compress, count
 from typing import NamedTuple
 
-from warmroute.prompt.control import ControlStrings
 from warmroute.prompt.encoder import Encoded, PromptEncoder
 from warmroute.prompt.encoding.ids import Stop
 from warmroute.prompt.encoding.token_limit import TokenLimit
+from warmroute.prompt.jinja.inlined import JsonTexts, SpelledValues
+from warmroute.prompt.jinja.template import ChatTemplate
+from warmroute.request import JsonObject
 
 _STOP_BYTES = 200
+_SPELLED_BYTES = 100
 
 
 class KeptText(NamedTuple):
@@ -23,11 +26,14 @@ class KeptText(NamedTuple):
     stops: list[Stop]
     marked_stops: list[int]  # where each stop lies in the joined pieces
     step_backs: int  # the encoder's; after another, these ids are in doubt
+    spelled: SpelledValues
 
     @property
     def size_bytes(self) -> int:
         ids = self.encoded.ids
         text_bytes = sum(map(str.__sizeof__, self.pieces)) + 8 * len(self.pieces)
+        # Twice, since a value may be held by nothing else: the request's tools, for one.
+        text_bytes += 2 * sum(len(text) + _SPELLED_BYTES for _, text in self.spelled.values())
         return (
             text_bytes + len(ids) * ids.itemsize + len(self.encoded.ids_json) + _STOP_BYTES * len(self.stops)
         )
@@ -40,14 +46,17 @@ class TextSlot:
         self.text = text
 
 
-def encode_pieces(
-    pieces: list[str],
+def render_after(
+    template: ChatTemplate,
+    variables: JsonObject,
     earlier: KeptText | None,
-    controls: ControlStrings | None,
     encoder: PromptEncoder,
     limit: TokenLimit | None,
 ) -> KeptText | None:
-    """None if this text can only be encoded whole."""
+    """None if this text can only be rendered and encoded whole."""
+    json_texts, controls = JsonTexts(earlier.spelled if earlier else {}, {}), template.controls
+    if not (pieces := template.marked_pieces(variables, json_texts)):
+        return None
     step_backs = encoder.step_backs
     stops: list[Stop] = []
     marked_stops: list[int] = []
@@ -76,4 +85,4 @@ def encode_pieces(
     for stop in new_stops:
         at = stop.chars - chars
         marked_stops.append(marked_chars + at + mark_chars * bisect_left(mark_places, at))
-    return KeptText(pieces, encoded, stops + new_stops, marked_stops, step_backs)
+    return KeptText(pieces, encoded, stops + new_stops, marked_stops, step_backs, json_texts.current)

@@ -67,13 +67,11 @@ def test_changing_conversations_give_what_the_plain_path_gives(dialect, monkeypa
     renderers["kimi-k3"] = tiny_renderer(model=TINY_K3)
     renderers["no guard"] = tiny_renderer(control_tokens_in_content="tokens")
     rng, cache, resumed = random.Random(f"{dialect}{seed}"), unchecked_cache(), []
-    add_beginning = kept_text.PromptEncoder.encode_rest
+    encode_rest = kept_text.PromptEncoder.encode_rest
     monkeypatch.setattr(
         kept_text.PromptEncoder,
         "encode_rest",
-        lambda self, beginning, *rest: (
-            resumed.append(bool(beginning)) or add_beginning(self, beginning, *rest)
-        ),
+        lambda self, beginning, *rest: resumed.append(bool(beginning)) or encode_rest(self, beginning, *rest),
     )
     for name, renderer in renderers.items():
         monkeypatch.setattr(renderer.encoder, "_window_chars", 48)

@@ -9,10 +9,10 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from warmroute.request import JsonObject
+from msgspec import Raw, Struct
+from msgspec.json import Decoder
 
-# The other fields of a body that bear on how its items are read.
-BEARING_FIELDS = ("tools", "tool_choice", "previous_response_id")
+from warmroute.request import JsonObject
 
 _RESULT_BLOCKS = ("text", "image")
 _PLAIN_BLOCKS = (*_RESULT_BLOCKS, "thinking", "redacted_thinking", "tool_use", "tool_result")
@@ -21,9 +21,27 @@ _RESULT_ITEMS = tuple(f"{kind}_output" for kind in _OUTPUT_ITEMS[1:])
 _TOOL_ITEMS = ("additional_tools", "tool_search_call", "tool_search_output", "configuration_update")
 
 
+class Sent(Struct, rename={"items": "messages"}):
+    """A body's items as bytes, and its other fields that bear on how they are read."""
+
+    items: list[Raw]
+    tools: Raw = Raw()
+    tool_choice: Raw = Raw()
+    previous_response_id: Raw = Raw()
+
+    @property
+    def bearing(self) -> list[bytes]:
+        return [bytes(self.tools), bytes(self.tool_choice), bytes(self.previous_response_id)]
+
+
+class _SentInput(Sent, rename={"items": "input"}):
+    items: list[Raw]
+
+
 class Dialect(NamedTuple):
     field: str
     opening: re.Pattern[bytes]  # of the list, in a body's bytes
+    split: Callable[[bytes], Sent]  # raises ValueError
     is_plain: Callable[[JsonObject], bool]
     is_output: Callable[[JsonObject], bool]  # part of an assistant's turn
     looks_back: Callable[[JsonObject], bool]  # it may be read differently for a plain item before it
@@ -62,11 +80,21 @@ def _is_output_item(item: JsonObject) -> bool:
     return _is_reply(item) if kind in (None, "message") else kind in (*_OUTPUT_ITEMS, "tool_search_call")
 
 
-CHAT = Dialect("messages", _opening("messages"), lambda item: "tools" not in item, _is_reply, lambda _: False)
-MESSAGES = Dialect("messages", _opening("messages"), _is_plain_message, _is_reply, lambda _: False)
+CHAT = Dialect(
+    "messages",
+    _opening("messages"),
+    Decoder(Sent).decode,
+    lambda item: "tools" not in item,
+    _is_reply,
+    lambda _: False,
+)
+MESSAGES = Dialect(
+    "messages", _opening("messages"), Decoder(Sent).decode, _is_plain_message, _is_reply, lambda _: False
+)
 RESPONSES = Dialect(
     "input",
     _opening("input"),
+    Decoder(_SentInput).decode,
     _is_plain_item,
     _is_output_item,
     lambda item: not _is_plain_item(item) and item.get("type") not in _TOOL_ITEMS,

@@ -23,7 +23,7 @@ class Entry(msgspec.Struct, eq=False, kw_only=True):
     """A conversation up to its cut: the start of the last assistant turn, which clients no longer change."""
 
     raw: memoryview  # the items before the cut as they were sent, each with the comma after it
-    bearing: list[bytes]  # the body's BEARING_FIELDS as they were sent
+    bearing: list[bytes]  # see Sent
     messages: list[JsonObject]  # what the dialect made of those items
     replayed: list[JsonObject]  # the items among them that are not plain
     repairs: Counter[str]  # that the plain ones needed

@@ -26,9 +26,8 @@ from warmroute.api.body import decode_counting
 from warmroute.api.dialect import Call
 from warmroute.api.openai.responses import ResponseCall
 from warmroute.errors import RequestError
-from warmroute.gateway.conversations.dialects import BEARING_FIELDS, Dialect
+from warmroute.gateway.conversations.dialects import Dialect, Sent
 from warmroute.gateway.conversations.table import Entry
-from warmroute.pacing import pace
 from warmroute.prompt.memory import Memory, RememberedConversation, deep_size_bytes
 from warmroute.request import Conversation, JsonObject, Request
 
@@ -36,14 +35,11 @@ _Call = TypeVar("_Call", bound=Call)
 
 _DIVIDER = {"role": "user", "content": secrets.token_hex(16)}
 _DIVIDER_BYTES = msgspec.json.encode(_DIVIDER) + b","
-_SEPARATOR = re.compile(rb"[ \t\r\n,]*")
+_NO_SEPARATOR = re.compile(rb"[^ \t\r\n,]")
 _MOST_VALUES = 150_000  # so that no limit on a body's values or messages can be passed a turn at a time
 _MARKED_ITEMS = 6  # how far from the end a client may put a cache marker that it will move
 # New bytes are weighed as a cold body's quarter, and kept ones by the template's run over them.
 _NEW_BYTES_PER_WORK_BYTE, _KEPT_BYTES_PER_WORK_BYTE = 4, 256
-
-_decode_fields = msgspec.json.Decoder(dict[str, Raw]).decode
-_decode_items = msgspec.json.Decoder(list[Raw]).decode
 
 
 class Turn:
@@ -66,7 +62,7 @@ class Turn:
         self._put = put
         self._report = report
         self._new_bytes = len(raw) - (len(entry.raw) if entry else 0)
-        self._fields: dict[str, Raw] | None = None  # as sent, but for the kept items
+        self._sent: Sent | None = None  # on a hit, with only the new items
         self._items: list[Any] | None = None  # the new ones; None if they cannot be kept
         self._value_count = 0
 
@@ -81,7 +77,7 @@ class Turn:
         """As `decode_counting`, except that one divider may stand for the list's first items."""
         decoded = self._decode_new(self._entry) if self._entry else None
         if decoded is None:
-            self._entry = self._fields = None
+            self._entry = None
             decoded = decode_counting(self._raw)
         body, repairs, self._value_count = decoded
         items = body.get(self._dialect.field)
@@ -108,7 +104,7 @@ class Turn:
         """The decoded body with its kept items back in place."""
         if self._entry is None:
             return body
-        kept = msgspec.json.decode(b"[%b]" % _without_comma(self._entry.raw))
+        kept = msgspec.json.decode(b"".join((b"[", _without_comma(self._entry.raw), b"]")))
         return body | {self._dialect.field: kept + body[self._dialect.field][1:]}
 
     def _decode_new(self, entry: Entry) -> tuple[JsonObject, list[str], int] | None:
@@ -116,7 +112,7 @@ class Turn:
         shortened = b"".join((raw[: self._start], _DIVIDER_BYTES, raw[self._start + len(entry.raw) :]))
         try:
             body, _, value_count = decoded = decode_counting(shortened)
-            self._fields = _decode_fields(shortened)
+            sent = self._dialect.split(shortened)
         except (RequestError, ValueError):
             return None
         items = body.get(field)
@@ -124,11 +120,12 @@ class Turn:
             isinstance(items, list)
             and items[:1] == [_DIVIDER]  # so the bytes were cut from the real list, and not from a namesake
             and all(isinstance(item, dict) and not self._dialect.looks_back(item) for item in items)
-            and _bearing(self._fields) == entry.bearing
+            and sent.bearing == entry.bearing
             and entry.value_count + value_count <= _MOST_VALUES
         ):
             return None
-        self._new_bytes = len(self._fields[field])
+        self._sent = replace(sent, items=sent.items[1:])
+        self._new_bytes = sum(map(len, sent.items))
         return decoded
 
     def _spliced(self, parse: Callable[[JsonObject], _Call], body: JsonObject) -> _Call | None:
@@ -138,8 +135,11 @@ class Turn:
         cut = self._cut(items)
         if entry is None and cut == 0:
             return None
-        starts = self._starts()
-        if len(starts) != len(items):
+        try:
+            sent = self._sent or dialect.split(self._raw)
+        except ValueError:  # a byte order mark
+            return None
+        if (cut_offset := self._offset(sent.items[:cut])) is None:
             return None
         settled, last = items[:cut], items[cut:]
         replayed = entry.replayed if entry else []
@@ -163,11 +163,10 @@ class Turn:
         if isinstance(call, ResponseCall):
             # They are only ever written out again, so the kept ones can stay bytes.
             call.items[:] = [Raw(_without_comma(entry.raw)), *items] if entry else items
-        assert self._fields is not None
-        bearing = entry.bearing if entry else _bearing(self._fields)
+        bearing = entry.bearing if entry else sent.bearing
         replayed = replayed + others
         next_entry = Entry(
-            raw=memoryview(self._raw)[self._start : starts[cut]],
+            raw=memoryview(self._raw)[self._start : cut_offset],
             bearing=bearing,
             messages=kept_messages,
             replayed=replayed,
@@ -176,7 +175,7 @@ class Turn:
             size_bytes=len(self._raw) + sum(map(len, bearing)) + deep_size_bytes(replayed),
         )
         request.input = RememberedConversation(
-            **asdict(conversation) | {"messages": read[:first] + kept_messages + read[third + 1 :]},
+            **asdict(replace(conversation, messages=read[:first] + kept_messages + read[third + 1 :])),
             memory=entry.memory if entry else None,
             settled_count=first + len(kept_messages),
             keep=partial(_keep, self._put, next_entry, entry),
@@ -198,33 +197,26 @@ class Turn:
                 return at
         return 0
 
-    def _starts(self) -> list[int]:
-        """Where each new item starts in the body. Empty if the list is not where it seemed to be."""
-        raw, entry = self._raw, self._entry
-        try:
-            self._fields = self._fields or _decode_fields(raw)
-            listed = self._fields[self._dialect.field]
-            items = _decode_items(listed)
-        except ValueError:
-            return []
-        if entry is None and not raw.startswith(listed, self._start - 1):
-            return []
-        starts, end = [], self._start + (len(entry.raw) if entry else 0)
-        for item in items[1:] if entry else items:
-            pace()
-            starts.append(_SEPARATOR.match(raw, end).end())  # type: ignore[union-attr]
-            end = starts[-1] + len(item)
-        return starts
+    def _offset(self, items: list[Raw]) -> int | None:
+        """Where the item after these new ones starts in the body. None if they are not where they seemed."""
+        at = self._start + (len(self._entry.raw) if self._entry else 0)
+        for item in items:
+            at = _after_separator(self._raw, at)
+            if not self._raw.startswith(item, at):
+                return None
+            at += len(item)
+        return _after_separator(self._raw, at)
+
+
+def _after_separator(raw: bytes, at: int) -> int:
+    found = _NO_SEPARATOR.search(raw, at)
+    return found.start() if found else at
 
 
 def _keep(
     put: Callable[[Entry, Entry | None], None], entry: Entry, replaced: Entry | None, memory: Memory
 ) -> None:
     put(replace(entry, memory=memory), replaced)
-
-
-def _bearing(fields: dict[str, Raw]) -> list[bytes]:
-    return [bytes(fields.get(name, b"")) for name in BEARING_FIELDS]
 
 
 def _are_same(items: list[Any], given: Any, *, skipped: bool) -> bool:

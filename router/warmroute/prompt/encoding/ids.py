@@ -27,13 +27,13 @@ class IdWriter:
     def __init__(self, limit: TokenLimit | None = None) -> None:
         self.ids = array("I")
         self._json = io.BytesIO()
-        self._json.write(b"[")
+        self._json_head: bytes | memoryview = b"["
         self._limit = limit
 
     def add_beginning(self, ids: array[int], ids_json: bytes, stop: Stop) -> None:
         """Another prompt's ids up to one of its stops."""
         self.ids = ids[: stop.tokens]
-        self._json.write(memoryview(ids_json)[1 : stop.json_bytes])
+        self._json_head = memoryview(ids_json)[: stop.json_bytes]
 
     def add(self, fragment: Fragment) -> None:
         pace()
@@ -47,13 +47,13 @@ class IdWriter:
             self.add(fragment_of(ids[start : start + _STEP_TOKENS]))
 
     def stop(self, chars: int) -> Stop:
-        return Stop(chars, len(self.ids), self._json.tell())
+        return Stop(chars, len(self.ids), len(self._json_head) + self._json.tell())
 
     def json(self) -> bytes:
-        """Ends the writing."""
-        self._json.seek(-1 if self.ids else 0, io.SEEK_END)  # over the last comma
-        self._json.write(b"]")
-        return self._json.getvalue()
+        head, rest = self._json_head, self._json.getbuffer()
+        if not rest:
+            return b"".join((head[:-1], b"]")) if self.ids else b"[]"
+        return b"".join((head, rest[:-1], b"]"))  # without the last comma
 
 
 def fragment_of(ids: array[int]) -> Fragment:

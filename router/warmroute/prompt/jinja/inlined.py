@@ -8,10 +8,10 @@ values, filters and errors stay Python's and Jinja2's own.
 import gc
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
-from jinja2 import nodes
+from jinja2 import nodes, pass_context
 from jinja2.compiler import Frame, optimizeconst
 from jinja2.runtime import Context, Macro, Undefined
 from jinja2.utils import Namespace
@@ -20,6 +20,11 @@ from warmroute.prompt.jinja.loops import ListLoop, new_loop, stop_when_done
 from warmroute.prompt.jinja.metering import MeteringGenerator
 from warmroute.prompt.jinja.sandbox import Sandbox, tojson
 
+SpelledValues = dict[
+    int, tuple[Any, str]
+]  # by id, which no other object can get while the value is held here
+
+JSON_TEXTS = "json texts"  # a variable that no template can name
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _PLAIN_TYPES = frozenset({dict, list, str, int, bool, type(None)})
 _LOOP_FIELDS = frozenset({"index", "index0", "first", "last", "length", "previtem", "nextitem"})
@@ -132,11 +137,32 @@ class InliningSandbox(Sandbox):
         return partial(self.call, context, self.getattr(obj, name))
 
 
-def _tojson(value: Any, *args: Any, **options: Any) -> str:
+class JsonTexts(NamedTuple):
+    """What `tojson` gave in a conversation's last rendering, and gives in this one.
+
+    Past calls' arguments come again as the same objects, which neither we nor a template ever change.
+    """
+
+    earlier: SpelledValues
+    current: SpelledValues
+
+
+@pass_context
+def _tojson(context: Context, value: Any, *args: Any, **options: Any) -> str:
+    if args or (options and options != {"ensure_ascii": False}):
+        return tojson(value, *args, **options)
+    texts: JsonTexts | None = context.parent.get(JSON_TEXTS)
+    if texts is None:
+        return _spelled(value)
+    texts.current[id(value)] = known = texts.earlier.get(id(value)) or (value, _spelled(value))
+    return known[1]
+
+
+def _spelled(value: Any) -> str:
     """msgspec spells all that JSON holds as Python does, except floats."""
-    if not args and (not options or options == {"ensure_ascii": False}) and _is_plain(value):
+    if _is_plain(value):
         return msgspec.json.format(msgspec.json.encode(value), indent=0).decode()
-    return tojson(value, *args, **options)
+    return tojson(value)
 
 
 def _is_plain(value: Any) -> bool:

@@ -11,7 +11,7 @@ from jinja2 import Template, TemplateError, meta, nodes
 
 from warmroute.errors import RequestError, SetupError
 from warmroute.prompt.control import ControlStrings, map_strings
-from warmroute.prompt.jinja.inlined import InliningSandbox
+from warmroute.prompt.jinja.inlined import JSON_TEXTS, InliningSandbox, JsonTexts
 from warmroute.prompt.jinja.marking import compile_marked
 from warmroute.prompt.jinja.metering import METER, TooManyStepsError, new_meter
 from warmroute.prompt.jinja.sandbox import Sandbox
@@ -73,9 +73,9 @@ class ChatTemplate:
             self._check(variables, is_harmless=False)
             return self._render(variables, hides_controls=True)
 
-    def marked_pieces(self, variables: JsonObject) -> list[str] | None:
+    def marked_pieces(self, variables: JsonObject, json_texts: JsonTexts) -> list[str] | None:
         """The output as it is written, before the marks are read. None where only `render` can answer."""
-        variables = self._spot_checked(variables)
+        variables = self._spot_checked(variables) | {JSON_TEXTS: json_texts}
         if (working := self._working) is None:
             return None
         try:

@@ -15,7 +15,7 @@ from warmroute.prompt.encoder import Encoded, PromptEncoder, Segment
 from warmroute.prompt.jinja.template import ChatTemplate, Rendered
 from warmroute.prompt.jinja.thinking import OPEN_THOUGHT, closing_of
 from warmroute.prompt.jinja.tracing import Harm, Trace
-from warmroute.prompt.kept_text import encode_pieces
+from warmroute.prompt.kept_text import render_after
 from warmroute.prompt.renderers.base import Format
 from warmroute.prompt.vocabulary import Vocabulary
 from warmroute.request import JsonObject
@@ -58,10 +58,8 @@ class TemplatedFormat(Format):
         if self._harms:
             self._refuse_harm(chat)
         if (slot := chat.slot) and not chat.continue_final_message:
-            pieces = self.template.marked_pieces(self._variables(chat))
-            controls = self.template.controls
-            slot.text = (
-                encode_pieces(pieces, slot.text, controls, self._encoder, chat.limit) if pieces else None
+            slot.text = render_after(
+                self.template, self._variables(chat), slot.text, self._encoder, chat.limit
             )
             if slot.text:
                 return slot.text.encoded
