@@ -253,6 +253,34 @@ def test_a_socket_continues_as_http_does_and_stores_nothing(router, worker, clie
     wait_until(lambda: router.metric("warmroute_open_body_bytes") == 0)
 
 
+@pytest.mark.parametrize("way", ["socket", "chain", "references"])
+def test_a_turn_without_its_history_takes_it_from_the_conversation_cache(router, worker, client, way):
+    worker.script(Reply(reasoning="think", tool_calls=[ToolCall("read")], repeat=True))
+    new = [{"type": "message", "role": "user", "content": way, "ignored": " " * 9000}]  # worth keeping
+    history, named, previous_id = [], [], None
+    before = router.metric("warmroute_conversation_cache_hits_total")
+    with open_socket(router) as socket:
+        for number in range(5):
+            body = {"input": new, "previous_response_id": previous_id, "tools": [READ]}
+            if way == "references":
+                body = {"input": named + new, "tools": [READ]}
+            reply = turn(socket, **body) if way == "socket" else router.post("/v1/responses", body).json()
+            assert reply["previous_response_id"] == body.get("previous_response_id")
+            history += new
+            counted = router.post("/v1/responses/input_tokens", {"input": history, "tools": [READ]}).json()
+            assert counted["input_tokens"] == reply["usage"]["input_tokens"]
+            history += reply["output"]
+            named += new + [{"type": "item_reference", "id": item["id"]} for item in reply["output"]]
+            result = {"call_id": reply["output"][-1]["call_id"], "output": f"<{number}>"}
+            new, previous_id = [{"type": "function_call_output", **result}], reply["id"]
+    assert router.metric("warmroute_conversation_cache_hits_total") >= before + 3
+    if way == "chain":
+        assert len(list(client.input_items.list(previous_id))) == len(history) - 2
+        bad = router.post("/v1/responses", {"input": [{"role": "user"}], "previous_response_id": previous_id})
+        assert bad.json()["error"]["param"] == "input[0]"
+    assert "changed a request" not in router.process.output()
+
+
 def test_the_sdk_speaks_to_the_socket_and_continues_a_stored_response(router, worker, client):
     worker.script("yes", "all")
     stored = client.create(model="sim", input="weather?")
