@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.api.streams import HI, refusal
 from warmroute.api import body, json_size
 from warmroute.api.anthropic import messages
 from warmroute.api.body import decode_body
@@ -77,3 +78,14 @@ def test_the_size_of_the_pieces_changes_nothing(texts, piece_bytes):
         assert decode_body(raw)[0] == {"x": mended}
         patch.setattr(json_size, "_VALUES", values._replace(ceiling=len(texts) + 1))
         too_large(decode_body, raw)
+
+
+def test_fields_tools_and_parts_have_limits():
+    assert "limit is 1000" in refusal(decode_body, json.dumps(dict.fromkeys(range(1001))).encode())
+    tools = [{"type": "function", "name": "f", "function": {"name": "f"}}] * 10_001
+    long_turn = [{"role": "user", "content": [{"type": "text", "text": "a"}] * 50_001}]
+    for parse in (chat.parse, messages.parse_count, lambda given: responses.parse(given, [])):
+        assert "10000" in refusal(parse, {"messages": HI, "input": HI, "tools": tools})
+        assert "50000" in refusal(parse, {"messages": long_turn, "input": long_turn})
+    grouped = [{"type": "namespace", "name": "n", "tools": tools}]
+    assert "10000" in refusal(responses.parse, {"input": HI, "tools": grouped}, [])

@@ -1,7 +1,7 @@
 """Limits on how many values JSON may hold, checked before any is built.
 
-A parsed `{}` takes thirty times the room of its text, and the parser holds the interpreter until it has built
-the last one. So the limits grow with the text, to bound memory, and have a ceiling, to bound that time.
+A parsed `{}` takes thirty times the room of its text, so the limits grow with the text. They also have a
+ceiling, since collecting and freeing the values holds the interpreter.
 """
 
 from collections.abc import Iterable, Iterator
@@ -34,12 +34,12 @@ class _Limit(NamedTuple):
 
 
 _CONTAINERS = _Limit("objects and arrays", base=150_000, bytes_each=32, ceiling=600_000)
-_VALUES = _Limit("values and keys", base=1_100_000, bytes_each=16, ceiling=2_000_000)
+_VALUES = _Limit("values and keys", base=1_100_000, bytes_each=20, ceiling=2_000_000)
 
 
-def check_values(text: bytes, subject: str = "The request body holds") -> None:
-    if len(text) > _UNCHECKED_BYTES:
-        _check([text], len(text), 1, subject)
+def check_values(text: bytes, subject: str = "The request body holds") -> int:
+    """Returns about how many values and keys it has, or 0 for a text too short to need counting."""
+    return _check([text], len(text), 1, subject) if len(text) > _UNCHECKED_BYTES else 0
 
 
 def check_call_arguments(messages: list[JsonObject]) -> None:
@@ -67,7 +67,7 @@ def without_escaped_backslashes(text: bytes) -> Iterator[bytes]:
         yield piece
 
 
-def _check(texts: Iterable[bytes], size_bytes: int, divisor: int, subject: str) -> None:
+def _check(texts: Iterable[bytes], size_bytes: int, divisor: int, subject: str) -> int:
     containers = separators = 0
     for text in texts:
         in_string = False
@@ -80,3 +80,4 @@ def _check(texts: Iterable[bytes], size_bytes: int, divisor: int, subject: str) 
             separators += len(marks) - opened
             _CONTAINERS.check(containers, size_bytes, divisor, subject)
             _VALUES.check(containers + separators, size_bytes, divisor, subject)
+    return containers + separators

@@ -1,13 +1,17 @@
 """Checking a body's fields against their declared types, with errors that name the field."""
 
+from collections.abc import Iterable, Iterator
 from typing import Annotated, TypeVar
 
 import msgspec
 from msgspec import Meta
 
 from warmroute.errors import RequestError
+from warmroute.pacing import pace
 
 MAX_MESSAGES = 100_000
+MAX_PARTS = 50_000  # in one message: parts, and calls
+MAX_TOOLS = 10_000
 MAX_CHOICES = 128
 MAX_PROMPTS = 2048
 MAX_INTEGER = 2**63 - 1  # vLLM passes numbers to its engine as msgpack
@@ -17,6 +21,8 @@ Positive = Annotated[int, Meta(gt=0, le=MAX_INTEGER)]
 Natural = Annotated[int, Meta(ge=0, le=MAX_INTEGER)]
 TokenId = Annotated[int, Meta(ge=0, lt=2**32)]
 ChoiceCount = Annotated[int, Meta(gt=0, le=MAX_CHOICES)]
+FEW_PARTS = Meta(max_length=MAX_PARTS)
+FEW_TOOLS = Meta(max_length=MAX_TOOLS)
 
 _Shape = TypeVar("_Shape")
 _LONGEST_CAUSE = 300  # an error may quote a value, which can be megabytes long
@@ -32,6 +38,17 @@ def read(value: object, shape: type[_Shape], where: str = "") -> _Shape:
             cause, path = str(error), ""
         path = path.partition("$")[2].rstrip("`")
         raise invalid((where + path).lstrip("."), cause[:_LONGEST_CAUSE]) from None
+
+
+def read_each(values: Iterable[object], shape: type[_Shape], where: str) -> Iterator[_Shape]:
+    """One at a time, so that a long list neither holds the interpreter nor is in memory twice."""
+    for index, value in enumerate(values):
+        pace()
+        try:
+            item = msgspec.convert(value, shape)
+        except msgspec.ValidationError:
+            item = read(value, shape, f"{where}[{index}]")  # raises, with the whole path
+        yield item
 
 
 def invalid(where: str, cause: str) -> RequestError:

@@ -1,15 +1,15 @@
 """Anthropic's messages and content blocks, as chat messages."""
 
-from typing import Any, Literal
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal
 
 from msgspec import Struct
 
 from warmroute.api.anthropic.tools import Tool, Toolbox
 from warmroute.api.sealed import restore_reasoning
-from warmroute.api.shapes import invalid, missing, read, within
+from warmroute.api.shapes import FEW_PARTS, invalid, missing, read, read_each, within
 from warmroute.api.transcript import Apart, Part, Transcript, decode_document, image_part, json_text, left_out
 from warmroute.errors import RequestError
-from warmroute.pacing import pace
 from warmroute.request import JsonObject
 
 _CLAUDE_CODE_NOTES = ("<system-reminder>", "Tool loaded.")
@@ -45,7 +45,7 @@ class _Effort(Struct):
 
 class Message(Struct, gc=False):
     role: Literal["user", "assistant", "system"]
-    content: str | list[Block] | None = None
+    content: str | Annotated[list[Block], FEW_PARTS] | None = None
     output_config: _Effort | None = None
 
 
@@ -89,11 +89,10 @@ class ContentReader:
         self._transcript = Transcript()
         self.latest_effort: str | None = None  # a system message may change the effort
 
-    def read(self, system: Any, messages: list[Message]) -> list[JsonObject]:
+    def read(self, system: Any, messages: Iterable[Message]) -> list[JsonObject]:
         if parts := self._parts(system, "system"):
             self._transcript.add_message("system", parts)
         for index, message in enumerate(messages):
-            pace()
             try:
                 self._add_message(message)
             except RequestError as error:
@@ -165,7 +164,7 @@ class ContentReader:
         if content is None or isinstance(content, str):
             return [content] if content else []
         parts: list[Part] = []
-        for position, block in enumerate(read(content, list[Block], where)):
+        for position, block in enumerate(read_each(read(content, list[Any], where), Block, where)):
             try:
                 parts += self._block_parts(block)
             except RequestError as error:

@@ -1,7 +1,7 @@
 """POST /v1/messages and /v1/messages/count_tokens."""
 
 from functools import partial
-from typing import Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Struct
 from msgspec.json import encode
@@ -12,7 +12,16 @@ from warmroute.api.anthropic.tools import Choice, Tool, Toolbox
 from warmroute.api.blocks import BlockEncoder
 from warmroute.api.dialect import Call, Encoder, ReplyContext
 from warmroute.api.options import Envelope, forward_sampling
-from warmroute.api.shapes import Name, Positive, check_message_count, field_names, invalid, read
+from warmroute.api.shapes import (
+    FEW_TOOLS,
+    Name,
+    Positive,
+    check_message_count,
+    field_names,
+    invalid,
+    read,
+    read_each,
+)
 from warmroute.api.tools import flat_reference
 from warmroute.request import Conversation, JsonObject, Request, WorkerRoute
 
@@ -34,10 +43,10 @@ class _OutputConfig(Struct):
 
 
 class _Body(Envelope, kw_only=True):
-    messages: list[Message]
+    messages: list[Any]
     max_tokens: Positive | None = None
-    system: str | list[JsonObject] | None = None
-    tools: list[Tool] | None = None
+    system: str | list[Any] | None = None
+    tools: Annotated[list[Tool], FEW_TOOLS] | None = None
     tool_choice: Choice | None = None
     thinking: _Thinking | None = None
     output_config: _OutputConfig | None = None
@@ -105,7 +114,7 @@ def _conversation(fields: _Body, repairs: list[str]) -> Conversation:
     check_message_count(len(fields.messages), "messages")
     toolbox = Toolbox(fields.tools or [], fields.tool_choice, repairs)
     reader = ContentReader(toolbox, repairs)
-    messages = reader.read(fields.system, fields.messages)
+    messages = reader.read(fields.system, read_each(fields.messages, Message, "messages"))
     continues = _take_prefill(messages)
     check_message_count(len(messages), "messages")
     output = fields.output_config or _OutputConfig()

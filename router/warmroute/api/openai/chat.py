@@ -1,6 +1,6 @@
 """POST /v1/chat/completions. Messages and tools are checked, and as a rule kept exactly as sent."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Struct
 
@@ -9,7 +9,18 @@ from warmroute.api.json_size import check_call_arguments
 from warmroute.api.openai.chat_messages import THOUGHT_TYPES, plain_message
 from warmroute.api.openai.common import Generation, ResponseFormat, generation_call, is_unstreamable
 from warmroute.api.options import Envelope, Truncation, forward_all
-from warmroute.api.shapes import Name, Positive, check_message_count, field_names, invalid, missing, read
+from warmroute.api.shapes import (
+    FEW_PARTS,
+    FEW_TOOLS,
+    Name,
+    Positive,
+    check_message_count,
+    field_names,
+    invalid,
+    missing,
+    read,
+    read_each,
+)
 from warmroute.api.tools import (
     ToolChoice,
     flat_choice,
@@ -19,7 +30,6 @@ from warmroute.api.tools import (
     settle_choice,
     skip_hosted,
 )
-from warmroute.pacing import pace
 from warmroute.request import Conversation, JsonObject, Request, WorkerRoute
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -68,14 +78,16 @@ class _Tool(Struct):
 
 class _Message(Struct, gc=False):
     role: str
-    content: str | list[str | _Part] | None = None
+    content: str | Annotated[list[str | _Part], FEW_PARTS] | None = None
     name: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
     refusal: str | None = None
-    tool_calls: list[_PastCall] | None = None
+    tool_calls: Annotated[list[_PastCall], FEW_PARTS] | None = None
     tool_call_id: str | None = None
-    tools: list[_Tool] | None = None  # Kimi and DeepSeek declare tools in mid-conversation
+    tools: Annotated[list[_Tool], FEW_TOOLS] | None = (
+        None  # Kimi and DeepSeek declare them in mid-conversation
+    )
 
 
 class _Reference(Struct):
@@ -99,7 +111,7 @@ class _Thinking(Struct):
 
 class _Prompt(Truncation, kw_only=True):
     messages: list[Any]
-    tools: list[_Tool] | None = None
+    tools: Annotated[list[_Tool], FEW_TOOLS] | None = None
     response_format: ResponseFormat | None = None
     thinking: bool | _Thinking | None = None
     reasoning_effort: str | None = None
@@ -108,10 +120,6 @@ class _Prompt(Truncation, kw_only=True):
     chat_template_kwargs: JsonObject | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
-
-
-class _Messages(Struct):
-    messages: list[_Message]
 
 
 class _Cap(Struct):
@@ -166,8 +174,7 @@ def read_conversation(body: JsonObject, repairs: list[str]) -> Conversation:
     """All in a chat body that decides its prompt."""
     prompt = read(body, _Prompt)
     check_message_count(len(prompt.messages), "messages")
-    messages = read(body, _Messages).messages
-    to_rewrite = _check_messages(messages)
+    to_rewrite, declared = _check_messages(prompt.messages)
     check_call_arguments(prompt.messages)
     for index in to_rewrite:  # the list is a copy of the body's
         prompt.messages[index] = plain_message(prompt.messages[index])
@@ -175,7 +182,7 @@ def read_conversation(body: JsonObject, repairs: list[str]) -> Conversation:
         raise invalid("continue_final_message", "It cannot be true together with `add_generation_prompt`.")
     if prompt.response_format:
         prompt.response_format.check()
-    tools, tool_choice, allowed_tools = _read_tools(body, prompt, messages, repairs)
+    tools, tool_choice, allowed_tools = _read_tools(body, prompt, declared, repairs)
     thinking, effort = prompt.thinking, prompt.reasoning_effort
     if isinstance(thinking, _Thinking):
         effort = effort or thinking.effort
@@ -199,11 +206,10 @@ def read_conversation(body: JsonObject, repairs: list[str]) -> Conversation:
     )
 
 
-def _check_messages(messages: list[_Message]) -> set[int]:
-    """Returns the places of those that hold what templates do not know."""
-    to_rewrite = set()
-    for index, message in enumerate(messages):
-        pace()
+def _check_messages(messages: list[Any]) -> tuple[set[int], set[str]]:
+    """Returns the places of those that hold what templates do not know, and the tools that they declare."""
+    to_rewrite, declared = set(), set()
+    for index, message in enumerate(read_each(messages, _Message, "messages")):
         if message.role not in _ROLES:
             cause = f"Unknown role {message.role!r:.80}; the roles are {', '.join(_ROLES)}."
             raise invalid(f"messages[{index}].role", cause)
@@ -217,7 +223,9 @@ def _check_messages(messages: list[_Message]) -> set[int]:
                     to_rewrite.add(index)
         if message.refusal:
             to_rewrite.add(index)
-    return to_rewrite
+        if message.tools:
+            declared.update(_names(message.tools))
+    return to_rewrite, declared
 
 
 def _missing_field(part: _Part) -> str | None:
@@ -229,7 +237,7 @@ def _missing_field(part: _Part) -> str | None:
 
 
 def _read_tools(
-    body: JsonObject, prompt: _Prompt, messages: list[_Message], repairs: list[str]
+    body: JsonObject, prompt: _Prompt, declared: set[str], repairs: list[str]
 ) -> tuple[list[JsonObject], ToolChoice, list[str] | None]:
     tools, hosted = [], []
     for index, tool in enumerate(prompt.tools or ()):
@@ -243,8 +251,7 @@ def _read_tools(
             tools.append(body["tools"][index])
     skip_hosted(hosted, len(tools), repairs)
 
-    usable = {tool["function"]["name"] for tool in tools}
-    usable.update(*(_names(message.tools) for message in messages if message.tools))
+    usable = {tool["function"]["name"] for tool in tools} | declared
     given = read({"tool_choice": flat_choice(body.get("tool_choice"))}, _Chosen).tool_choice
     if not isinstance(given, _Choice):
         return tools, settle_choice(given, usable, hosted), None

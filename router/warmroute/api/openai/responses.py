@@ -20,6 +20,7 @@ from warmroute.api.openai.responses_tools import Choice, ToolTable
 from warmroute.api.options import Envelope, forward_sampling
 from warmroute.api.sealed import new_id
 from warmroute.api.shapes import (
+    FEW_TOOLS,
     Name,
     Natural,
     Positive,
@@ -28,6 +29,7 @@ from warmroute.api.shapes import (
     invalid,
     missing,
     read,
+    read_each,
 )
 from warmroute.api.tools import flat_choice
 from warmroute.api.transcript import Transcript
@@ -69,7 +71,7 @@ class _Body(Envelope, kw_only=True):
     instructions: str | None = None
     previous_response_id: str | None = None
     max_output_tokens: Positive | None = None
-    tools: list[JsonObject] | None = None
+    tools: Annotated[list[JsonObject], FEW_TOOLS] | None = None
     tool_choice: Literal["auto", "none", "required"] | Choice | None = None
     parallel_tool_calls: bool | None = None
     reasoning: _Reasoning | None = None
@@ -282,7 +284,7 @@ def _conversation(
         transcript.add_message("system", [fields.instructions])
     reader = ItemReader(transcript, table, repairs)
     for some in (history, items):
-        reader.add(read(some, list[Item], "input"))
+        reader.add(read_each(some, Item, "input"))
     tools, choice = table.settle(fields.tool_choice)
     text = read(reader.latest_text, _Text, "input.text") if reader.latest_text else fields.text
     conversation = Conversation(

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 import msgspec
 from msgspec import Meta, Raw, Struct
 
-from warmroute.api.json_size import check_values
+from warmroute.api.body import decode_checked
 from warmroute.api.shapes import invalid, read
 from warmroute.errors import Fault, RequestError
 from warmroute.pacing import pace
@@ -78,8 +78,11 @@ def size_bytes(turns: Sequence[Turn]) -> int:
 
 def items_of(turns: Sequence[Turn]) -> list[JsonObject]:
     joined = joined_items([turn.items for turn in turns])
-    check_values(joined, "The stored conversation holds")
-    return msgspec.json.decode(joined, type=list[JsonObject])
+    try:
+        items: list[JsonObject] = decode_checked(joined, "The stored conversation holds")[0]
+    except RecursionError:
+        raise invalid("previous_response_id", "The stored conversation is nested too deeply.") from None
+    return items
 
 
 def output_of(record: bytes) -> list[JsonObject]:

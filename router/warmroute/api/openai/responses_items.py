@@ -1,6 +1,7 @@
 """The input items of the Responses API, as chat messages."""
 
-from typing import Any, Literal
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal
 
 from msgspec import Struct
 
@@ -9,7 +10,7 @@ from warmroute.api.openai.responses_client_tools import CLIENT_TOOLS, shell_outp
 from warmroute.api.openai.responses_history import UnresolvedItemError, owner_of
 from warmroute.api.openai.responses_tools import CUSTOM_INPUT, SEARCH, ToolTable
 from warmroute.api.sealed import restore_reasoning
-from warmroute.api.shapes import invalid, missing, read, within
+from warmroute.api.shapes import FEW_PARTS, invalid, missing, read, read_each, within
 from warmroute.api.transcript import (
     Apart,
     Part,
@@ -21,7 +22,6 @@ from warmroute.api.transcript import (
     tool_announcement,
 )
 from warmroute.errors import RequestError
-from warmroute.pacing import pace
 from warmroute.request import JsonObject
 
 _PART_TYPES = (
@@ -52,8 +52,8 @@ class Item(Struct, gc=False):
     type: str | None = None
     id: Any = None
     role: Literal["user", "assistant", "system", "developer"] | None = None
-    content: str | list[_Part] | None = None
-    summary: str | list[_Part] | None = None
+    content: str | Annotated[list[_Part], FEW_PARTS] | None = None
+    summary: str | Annotated[list[_Part], FEW_PARTS] | None = None
     encrypted_content: str | None = None
     call_id: str | None = None
     name: str | None = None
@@ -87,9 +87,8 @@ class ItemReader:
         self.latest_text: Any = None
         self.is_triggered = False  # the last item asks for compaction
 
-    def add(self, items: list[Item]) -> None:
+    def add(self, items: Iterable[Item]) -> None:
         for index, item in enumerate(items):
-            pace()
             if self.is_triggered:
                 raise invalid(f"input[{index}]", f"No item may follow a `{TRIGGER}`.")
             try:
@@ -198,10 +197,10 @@ class ItemReader:
         if isinstance(output, str):
             return [output]
         if isinstance(output, list) and _are_parts(output):
-            return self._parts(read(output, list[_Part], "output"), "output")
+            return self._parts(read_each(output, _Part, "output"), "output")
         return [] if output is None else [json_text(output)]
 
-    def _parts(self, content: str | list[_Part], where: str) -> list[Part]:
+    def _parts(self, content: str | Iterable[_Part], where: str) -> list[Part]:
         if isinstance(content, str):
             return [content]
         parts: list[Part] = []

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from warmroute.api.arguments import parse_object
 from warmroute.api.openai.responses_client_tools import CLIENT_TOOLS, description_of
-from warmroute.api.shapes import Name, invalid, missing, read
+from warmroute.api.shapes import MAX_TOOLS, Name, invalid, missing, read
 from warmroute.api.tools import (
     ToolChoice,
     function_tool,
@@ -89,7 +89,7 @@ class ToolTable:
         self._listed: dict[str, JsonObject] = {}
         self._callable: dict[str, None] = {}  # all but those that an update has removed
         self._members_of: defaultdict[str | None, list[str]] = defaultdict(list)  # by namespace
-        self._referred_count = 0
+        self._read_count = self._referred_count = 0
         self.loaded: dict[str, JsonObject] = {}
         self.allowed: list[str] | None = None  # set by `settle`, if the reply may call only these
 
@@ -169,6 +169,9 @@ class ToolTable:
 
     def _read(self, given: JsonObject, where: str) -> _Tool | None:
         pace()
+        self._read_count += 1
+        if self._read_count > MAX_TOOLS:
+            raise invalid(where, f"The request defines more than {MAX_TOOLS} tools.")
         kind = read(given.get("type"), str, f"{where}.type")
         if kind == SEARCH and given.get("execution") == "client":
             return read({**given, "name": SEARCH}, _Tool, where)
