@@ -17,6 +17,7 @@ from click.testing import CliRunner
 from tests.support.cluster import Cluster, free_port, wait_until
 from tests.support.models import tiny_model
 from tests.support.postgres import PASSWORD, PostgresServer
+from tests.support.redis import RedisServer
 from tests.support.shared import REPOSITORY
 from warmroute_workers.__main__ import main
 
@@ -210,6 +211,17 @@ def test_replicas_share_keys_and_usage_through_an_outage_and_a_kill(cluster):
         assert [row["requests"] for row in admin(last, "GET", "usage")] == [4]
         assert PASSWORD not in one.process.output() + other.process.output()
         last.kill()
+
+
+def test_processes_on_one_sqlite_file_answer_as_one_router(cluster, tmp_path):
+    with RedisServer() as redis:
+        flags = ["--database", tmp_path / "accounts.db", "--processes=2", "--redis", redis.url]
+        router = cluster.add_router(*flags, admin_key="root", environment={"TMPDIR": str(cluster.folder)})
+        wait_until(lambda: router.process.output().count("listening on") == 2)
+        for served in range(1, 13):
+            assert router.post("/v1/chat/completions", CHAT, new_key(router, "busy")["headers"]).status == 200
+            assert [row["requests"] for row in admin(router, "GET", "usage")] == [served]
+        assert router.process.terminate() == 0
 
 
 def test_without_the_flag_no_database_library_is_imported(cluster):

@@ -182,6 +182,7 @@ async def test_bad_changes_are_refused_and_leave_nothing(replica, tmp_path):
     registry = (await replica(str(tmp_path / "db"))).registry
     tenants = [("a b", {}), ("a\n", {}), ("..", {}), ("a", {"name": "b"}), ("a", {"budgets": 1})]
     tenants += [("a", {"budget": -1}), ("a", {"budget_period": "week"}), ("a", {"keys": ["a b"]})]
+    tenants += [("a", {"requests_per_minute": 10**400})]
     keys = [{"name": "x" * 201}, {"name": "a\0"}, {"tenant": "nobody"}, {"tenant": 1}, {"expires": 1}]
     keys += [{"expires_at": when} for when in ("soon", 1.9e12, -1, True, "0001-01-01T00:00+23:00")]
     changes = [partial(registry.put_tenant, *change) for change in tenants]

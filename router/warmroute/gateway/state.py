@@ -107,6 +107,8 @@ class Gateway:
     async def start(self, renderers: dict[str, Renderer]) -> None:
         if self.accounts:
             await self.accounts.start()
+            if self.settings.server.admin_key is None:
+                _log.warning("without --admin-key, no key can be created or revoked through this router")
         await self._follow_models(self.settings, renderers)
         await self.replication.start()
 
@@ -189,8 +191,6 @@ class Gateway:
         self.registry = registry.Registry(self.accounts, self.access)
         self.reports = reports.Reports(self.accounts)
         self.metrics.registry.register(LedgerCollector(self.accounts))
-        if self.settings.server.admin_key is None:
-            _log.warning("without --admin-key, no key can be created or revoked through this router")
 
     def _follow_keys(self, settings: Settings) -> None:
         self.access.reconfigure(settings)  # first, since it may refuse

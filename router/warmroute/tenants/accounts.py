@@ -38,7 +38,8 @@ class Accounts:
         self._reader, self._writer = self.database.lane(), self.database.lane()
         self._quotas = quotas
         self._revision: int | None = None  # None: migrate, and read everything
-        self._read_due = asyncio.Event()
+        self._due = {"read": asyncio.Event(), "written": asyncio.Event()}
+        self._done_up_to = dict.fromkeys(self._due, 0.0)  # when each step's last success began
         self._problems: dict[str, str] = {}
         self._tasks: list[asyncio.Task[None]] = []
         self.reconfigure(settings)
@@ -60,8 +61,8 @@ class Accounts:
                 raise SetupError(f"the database cannot be used: {error}") from None
             self._note("read", str(error))
         self._tasks = [
-            asyncio.create_task(self._repeat("read", self.read, self._read_due)),
-            asyncio.create_task(self._repeat("written", self.write, asyncio.Event())),
+            asyncio.create_task(self._repeat("read", self.read)),
+            asyncio.create_task(self._repeat("written", self.write)),
         ]
 
     async def close(self) -> None:
@@ -82,8 +83,12 @@ class Accounts:
         self.ledger.reconfigure(settings)
         self._follow_tenants()
 
-    def read_soon(self) -> None:
-        self._read_due.set()
+    def hurry(self, step: str, since_s: float) -> bool:
+        """Whether the database is about to be "read" or "written" for the first time since then."""
+        is_behind = self._done_up_to[step] < since_s and step not in self._problems
+        if is_behind:
+            self._due[step].set()
+        return is_behind
 
     async def read(self) -> None:
         try:
@@ -117,18 +122,21 @@ class Accounts:
         self._quotas.reconfigure(msgspec.structs.replace(self._settings, tenants=tenants))
         self.budgets.reconfigure(tenants)
 
-    async def _repeat(self, name: str, step: _Step, due: asyncio.Event) -> None:
+    async def _repeat(self, name: str, step: _Step) -> None:
+        due = self._due[name]
         while True:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_INTERVAL_S):
                     await due.wait()
             due.clear()
+            began_s = time.monotonic()
             alarm = asyncio.get_running_loop().call_later(_PATIENCE_S, self._note, name, "it does not answer")
             try:
                 await step()
             except Exception as error:  # whatever it is, revocations must go on arriving
                 self._note(name, str(error) or repr(error))
             else:
+                self._done_up_to[name] = began_s
                 if self._problems.pop(name, None):
                     _log.info("the database can be %s again", name)
             finally:

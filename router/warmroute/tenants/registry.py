@@ -28,6 +28,7 @@ _CHANGE_TIMEOUT_S = 5.0
 _READ_TIMEOUT_S = 2.0
 _READ_ONLY = ("source", "spent", "resets_at")  # so that what GET gave can be edited and sent back
 _LONGEST_NAME = 200
+_HIGHEST_LIMIT = 10**15
 _MOST_IMPORTED_KEYS = 1000
 _LATEST_UNIX_S = 32_503_680_000  # the year 3000; more is milliseconds by mistake
 _TENANT_NAME = re.compile(r"(?!\.\.?$)[A-Za-z0-9_.-]{1,64}")  # no URL can hold the two names left out
@@ -63,6 +64,11 @@ class Registry:
         if body.get("name", name) != name:
             raise RequestError("The name in the body is not the one in the path.", param="name")
         tenant = _convert({"name": name, "keys": []} | body, TenantSettings)
+        for limit in ("requests_per_minute", "tokens_per_minute", "max_concurrency"):
+            if (getattr(tenant, limit) or 0) > _HIGHEST_LIMIT:
+                raise RequestError(
+                    f"{limit} can be at most {_HIGHEST_LIMIT:,}. null means no limit.", param=limit
+                )
         keys = self._imported_keys(tenant) if "keys" in body else None
         tenant.keys = []
         row = TenantRow(name, msgspec.json.encode(tenant).decode())

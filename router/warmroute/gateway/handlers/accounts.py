@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
+import time
 from typing import TYPE_CHECKING, TypeVar
 
 import msgspec
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
 _Part = TypeVar("_Part")
 
 _MOST_AUDIT_ENTRIES = 1000
+_SIBLING_PATIENCE_S = 1.0
 _LAST_AUDIT_ID = 2**31 - 1
 
 
@@ -86,6 +89,7 @@ async def own_usage(gateway: Gateway, visit: RequestContext) -> web.StreamRespon
 async def _report(gateway: Gateway, visit: RequestContext, holder: Tenant | None) -> web.StreamResponse:
     query = visit.http.query
     parameters = {name: ",".join(query.getall(name)) for name in query}
+    await _await_siblings(gateway, "written")
     body = await _given(gateway.reports).usage(parameters, holder)
     if parameters.get("format") != "csv":
         return await send_json(gateway, visit, body)
@@ -95,8 +99,17 @@ async def _report(gateway: Gateway, visit: RequestContext, holder: Tenant | None
 
 async def _changed(gateway: Gateway, visit: RequestContext, answer: object) -> web.StreamResponse:
     """The caller's next request may reach another process behind this port."""
-    await gateway.siblings.ask("accounts")
+    await _await_siblings(gateway, "read")
     return await send_json(gateway, visit, answer)
+
+
+async def _await_siblings(gateway: Gateway, step: str) -> None:
+    """So that the processes behind one port answer as one router."""
+    asked = f"{step} {time.monotonic()}"
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(_SIBLING_PATIENCE_S):
+            while gateway.siblings.count > 1 and await gateway.siblings.ask("accounts", asked):
+                await asyncio.sleep(0.01)
 
 
 def _given(part: _Part | None) -> _Part:

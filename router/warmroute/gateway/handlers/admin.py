@@ -162,10 +162,9 @@ def sibling_answers(gateway: Gateway) -> dict[str, Callable[[str], bytes]]:
             gateway.reload_soon()
         return b""
 
-    def follow_accounts(_: str) -> bytes:
-        if gateway.accounts:
-            gateway.accounts.read_soon()
-        return b""
+    def follow_accounts(asked: str) -> bytes:
+        step, since_s = asked.split()
+        return b"behind" if gateway.accounts and gateway.accounts.hurry(step, float(since_s)) else b""
 
     return {
         "accounts": follow_accounts,
