@@ -24,6 +24,8 @@ _RECOMPUTE_WEIGHT = 1.0
 # Estimates are too rough to give up a conversation's cache for a smaller gain than this.
 _MOVE_S = 0.1
 _CROWDING_WEIGHT = 0.1
+# A conversation that is pulled leaves a copy behind, so each second of the pull counts this much more.
+_PULL_WEIGHT = 4.0
 # A pull that would save less than this is not worth the risk that its source fails.
 _LEAST_PULL_GAIN_S = 0.005
 # A conversation leaves an idle target only if that is this many times dearer than another.
@@ -110,6 +112,7 @@ class CostModel:
             eviction_s = _EVICTION_WEIGHT * token_s * wanted
             at_home = has_home and own_tokens == best_cached
             if move_s and not at_home:
+                delay_s += _PULL_WEIGHT * pull_s
                 delay_s += move_s * (best_cached - max(own_tokens, common_tokens)) / prompt_tokens
             crowding_s = 0.0 if at_home else crowding_unit_s * self._crowding(target)
             total_s = wait_s + prefill_s + delay_s + decode_s + eviction_s + crowding_s

@@ -65,7 +65,8 @@ class Moves:
             for target, tokens in reaches.items()
             if tokens > least and target.traits.peer_pull and _may_serve(target, job, now)
         ]
-        sources.sort(key=lambda target: (-reaches[target], target.lent))
+        # One that is still receiving or computing prompts may have this one in name only.
+        sources.sort(key=lambda each: (-reaches[each], bool(each.incoming), each.prefill_work, each.lent))
         if start_tokens is None:
             return Lender(sources[0], 0, reaches[sources[0]]) if sources else None
         offers = [
