@@ -1,6 +1,8 @@
 """The points of the scheduling benchmark: what traffic, on what fleet, at what load."""
 
 import functools
+from collections import Counter
+from math import inf
 from pathlib import Path
 from random import Random
 from statistics import fmean
@@ -10,7 +12,7 @@ from msgspec.structs import replace
 from warmroute_workers.replay import generated
 from warmroute_workers.replay.simulation import Setup, Simulation
 from warmroute_workers.replay.traces import read_trace
-from warmroute_workers.replay.workload import Conversation, Turn, reshape
+from warmroute_workers.replay.workload import Conversation, reshape
 from warmroute_workers.sim.step_times import StepTimes
 
 WORKLOADS = ("mooncake", "weka", "shared-prefix", "hot-prefix", "no-sharing")
@@ -18,6 +20,7 @@ FLEETS = (4, 8, 32)
 # For each seed, factors on the times of prefill and of decode.
 TIME_FACTORS = ((1.0, 1.0), (1.3, 0.7), (0.7, 1.3))
 TRACE_FILES = {"mooncake": "mooncake_conversation.jsonl.xz", "weka": "weka_claude_code.jsonl.xz"}
+WINDOW_S = (200.0, 1200.0)
 _WEKA_TURNS = 30
 _SATURATING_RIVALS = ("lmetric", "llmd_blend")
 
@@ -41,44 +44,64 @@ def step_times(seed):
 
 
 @functools.cache
-def _second_half(path: Path):
-    """The first half of each trace was used for tuning."""
-    conversations = read_trace(path)
-    return conversations[len(conversations) // 2 :]
+def _halves(path: Path):
+    """The first half of each trace is for tuning, and the second for results."""
+    conversations = read_trace(path, fan_out=True)
+    return conversations[: len(conversations) // 2], conversations[len(conversations) // 2 :]
 
 
 @functools.lru_cache(3)
-def traffic(traces: Path, workload, workers, seed, max_pause_s=20.0):
+def traffic(traces: Path, workload, workers, seed, *, half=1):
     requests = max(1000, 125 * workers)
     if workload == "mooncake":
         count = max(requests, 3000)
-        window = _second_half(traces / TRACE_FILES[workload])[1000 * seed :][:count]
+        window = _halves(traces / TRACE_FILES[workload])[half][1000 * seed :][:count]
         conversations = [Conversation(each.start_s - window[0].start_s, each.turns) for each in window]
-    elif workload == "weka":
-        return _weka(_second_half(traces / TRACE_FILES[workload]), workers, seed, max_pause_s)
     elif workload == "shared-prefix":
         conversations = generated.shared_prefix(requests, seed, groups=20 * workers)
     else:
         conversations = generated.GENERATORS[workload](requests, seed)
-    return reshape(conversations, context_tokens=131_072, max_pause_s=max_pause_s)[0]
+    return reshape(conversations, context_tokens=131_072, max_pause_s=20.0)[0]
 
 
-def _weka(conversations, workers, seed, max_pause_s):
-    """A large fleet needs more conversations than there are, so some come again as strangers."""
-    fitting = reshape(conversations, context_tokens=131_072, max_pause_s=max_pause_s)[0]
+@functools.lru_cache(3)
+def weka(traces: Path, count, seed, max_pause_s=20.0, context_tokens=131_072, half=1):
+    """So many conversations. If that is more than there are, some come again as strangers."""
+    conversations = _halves(traces / TRACE_FILES["weka"])[half]
+    fitting = reshape(conversations, context_tokens=context_tokens, max_pause_s=max_pause_s)[0]
     Random(seed).shuffle(fitting)
-    preamble = fitting[0].turns[0].pieces[0][1]
+    [(preamble, _)] = Counter(each.turns[0].pieces[0][1] for each in fitting).most_common(1)
     chosen = []
-    for number in range(max(120, 20 * workers)):
+    for number in range(count):
         lap, position = divmod(number, len(fitting))
-        turns = [_renamed(turn, lap << 24, preamble) for turn in fitting[position].turns[:_WEKA_TURNS]]
-        chosen.append(Conversation(0.0, turns))
+        # Subagents count among the turns.
+        first = reshape(
+            [fitting[position]], context_tokens=context_tokens, max_pause_s=inf, max_requests=_WEKA_TURNS
+        )
+        chosen.append(Conversation(0.0, _renamed(first[0][0].turns, lap << 24, preamble)))
     return chosen
 
 
-def _renamed(turn, offset, kept):
-    pieces = tuple((end, stream if stream == kept else stream + offset) for end, stream in turn.pieces)
-    return Turn(pieces, turn.output_tokens, turn.pause_s)
+def _renamed(turns, offset, kept):
+    return [
+        replace(
+            turn,
+            pieces=tuple((end, stream if stream == kept else stream + offset) for end, stream in turn.pieces),
+            subagents=tuple(
+                replace(each, turns=_renamed(each.turns, offset, kept)) for each in turn.subagents
+            ),
+        )
+        for turn in turns
+    ]
+
+
+def steady_weka(traces: Path, setup, load, *, max_pause_s=20.0, context_tokens=131_072, half=1):
+    """Traffic and a set-up in which an ended conversation is replaced until the window is over."""
+    count = 150 * len(setup.workers)
+    conversations = weka(traces, count, setup.seed, max_pause_s, context_tokens, half)
+    return conversations, replace(
+        setup, concurrency=weka_concurrency(conversations, setup, load), window_s=WINDOW_S
+    )
 
 
 def base_setup(workers, seed):
