@@ -21,13 +21,13 @@ from warmroute_workers.replay.simulation import Simulation
 from warmroute_workers.replay.workload import Conversation
 
 DAY_S, START_UP_S, PERIOD_S, STABLE_S = 4 * 3600, 180, 15, 300
-PEAK_STARTS_PER_S, TROUGH_SHARE, MOST_WORKERS = 0.06, 0.15, 24
+PEAK_STARTS_PER_S, TROUGH_SHARE, MOST_WORKERS = 0.06, 0.15, 12
 # What one worker should carry, by each signal.
 SIGNALS = {
     "wanted workers": (1,),
-    "waiting requests": (0.1, 0.5),
-    "open requests": (1, 1.5, 2),
-    "KV usage": (0.2, 0.3, 0.4),
+    "waiting requests": (0.5,),
+    "open requests": (2, 3),
+    "KV usage": (0.3, 0.4),
 }
 
 
@@ -47,6 +47,7 @@ class Scaled(Simulation):
         self.signal, self.share = signal, share
         self.starting = deque()  # when each will be ready
         self.readings, self.wishes = deque(maxlen=60 // PERIOD_S), deque(maxlen=STABLE_S // PERIOD_S)
+        self.leaving = []
         self.gpu_s = 0.0
         self.clock.at(0.0, self.scale)
 
@@ -58,7 +59,7 @@ class Scaled(Simulation):
             number = len(self.engines) - 1
             self.router.add_worker(number, self._setup.traits(number, self.engines[number]))
         self.deliver_events()
-        serving = [target for target in scheduler.targets if target.available]
+        serving = list(scheduler.targets)
         self.wishes.append(min(max(self.wish(), 1), MOST_WORKERS))
         change = max(self.wishes) - len(serving) - len(self.starting)
         self.starting += [now + START_UP_S] * change
@@ -74,11 +75,10 @@ class Scaled(Simulation):
                 else serving[-1]
             )
             serving.remove(leaver)
-            scheduler.set_available(leaver, False)
-        for target in scheduler.targets:
-            if not target.available and not target.inflight and target.index.block_count:
-                target.index.clear()
-        paid = sum(target.available or target.inflight > 0 for target in scheduler.targets)
+            self.router.remove_worker(int(leaver.worker))
+            self.leaving.append(leaver)
+        self.leaving = [target for target in self.leaving if target.inflight]
+        paid = len(serving) + len(self.leaving)
         self.gpu_s += PERIOD_S * (paid + len(self.starting))
         if now + PERIOD_S < DAY_S:
             self.clock.at(now + PERIOD_S, self.scale)

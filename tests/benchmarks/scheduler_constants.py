@@ -37,10 +37,7 @@ POINTS = {
 # Each is tried where it acts most.
 CONSTANTS = {
     "cost._STALL_WEIGHT": ("chat", "shared"),
-    "cost._QUEUE_WEIGHT": ("chat", "shared"),
     "cost._DECODE_WEIGHT": ("chat", "shared", "agents"),
-    "cost._EVICTION_WEIGHT": ("agents", "paused"),
-    "cost._RECOMPUTE_WEIGHT": ("chat", "shared", "agents"),
     "cost._CROWDING_WEIGHT": ("shared", "agents"),
     "cost._PULL_WEIGHT": ("pulls",),
     "moves._SPLIT_STALL_WEIGHT": ("split",),

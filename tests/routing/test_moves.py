@@ -192,7 +192,6 @@ def test_both_legs_are_released_wherever_a_split_ends(steps):
     desk.scheduler.release(lease, desk.now, ran=False)
     for target in desk.targets:
         assert_at_rest(target)
-        assert not target.incoming
 
 
 def test_after_a_failed_first_leg_others_compute_their_own_prompts_for_a_while():

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from tests.support.scheduling import Desk, Watched, prompt
 from warmroute.errors import RequestError
-from warmroute.routing.scheduler import Job, Lease
+from warmroute.routing.scheduler import Job, Lease, Traits
 from warmroute_workers.replay import generated
 from warmroute_workers.replay.workload import TracePrefix, reshape
 
@@ -22,6 +22,7 @@ _ACTION = st.one_of(
     _SUBMIT,
     st.tuples(st.sampled_from(["first_token", "release", "withdraw", "toggle", "replace", "load"]), _PICK),
     st.tuples(st.sampled_from(["first_token", "release", "wait", "hear"]), _PICK),
+    st.tuples(st.sampled_from(["describe", "describe", "prefilled", "drop_move"]), _PICK),
 )
 
 
@@ -30,6 +31,8 @@ def assert_at_rest(target):
     tokens = target.context_tokens, target.prefill_backlog_tokens, target.memory.held_tokens
     assert (*counts, *tokens, target.prefill_work) == (0,) * 8
     assert target.memory.idle_tokens >= 0
+    assert not (target.incoming or target.lent or target.overflow)
+    assert not any(cohort.awaited_tokens for cohort in target.memory._cohorts)
 
 
 class Run:
@@ -43,7 +46,12 @@ class Run:
 
     def submit(self, start, branch, tokens, priority, pick):
         prefix = prompt((1000, start), (1000 + tokens, 10 * start + branch))
-        job = Job(prefix, priority=priority, tenant=str(pick % 2), choice_count=1 + pick % 3)
+        job = Job(
+            prefix, priority=priority, tenant=str(pick % 2), choice_count=1 + pick // 24, streams=pick % 5 > 0
+        )
+        keys = prefix.keys(64)
+        if pick % 3 == 0 and (index := self._target(pick).index).block_tokens == 64:
+            index.store_in_tier(keys, keys)
         with contextlib.suppress(RequestError):
             if lease := self.scheduler.submit(job, self.desk.now):
                 self.leases.append(lease)
@@ -64,6 +72,21 @@ class Run:
             job = list(self.waiting)[pick % len(self.waiting)]
             del self.waiting[job]
             self.scheduler.withdraw(job)
+
+    def describe(self, pick):
+        for number, target in enumerate(self.scheduler.targets, pick):
+            role = ("decode", "prefill", "both")[number % 3]
+            self.scheduler.set_traits(
+                target, Traits(max_sequences=pick % 4 or None, role=role, peer_pull=True)
+            )
+
+    def prefilled(self, pick):
+        if self.leases:
+            self.scheduler.prefilled(self.leases[pick % len(self.leases)], self.desk.now)
+
+    def drop_move(self, pick):
+        if self.leases:
+            self.scheduler.drop_move(self.leases[pick % len(self.leases)], self.desk.now, pick % 2 == 0)
 
     def toggle(self, pick):
         target = self._target(pick)

@@ -102,6 +102,28 @@ def test_a_better_class_takes_the_first_slot_on_any_worker():
         assert [job.owner for job, _ in desk.scheduler.poll(desk.now)] == ["urgent"]
 
 
+def test_a_better_class_does_not_wait_here_behind_a_flood_sent_at_its_longest_wait():
+    worker = Stock(2, tells=True)
+    worker.scheduler.max_wait_s = 1.0
+    for _ in range(20):
+        worker.submit(500, priority=LOW)
+    worker.run(60)
+    urgent = worker.submit(1, priority=HIGH)
+    worker.run(41)
+    assert len(worker.waiting) == 19
+    assert worker.waiting[-1].job is urgent
+
+
+def test_a_replica_gets_a_place_in_line_beside_the_flood_of_another():
+    flooded, other = Stock(2, tells=True), Stock(2, tells=True)
+    flooded.scheduler.export(0.0)
+    for _ in range(20):
+        flooded.submit(500)
+    other.scheduler.absorb("flooded", flooded.scheduler.export(0.0), 0.0)
+    jobs = [other.submit(10, priority=priority) for priority in (NORMAL, NORMAL, HIGH)]
+    assert [lease.job for lease in other.waiting] == [jobs[0], jobs[2]]
+
+
 @pytest.mark.parametrize("streams", [True, False])
 def test_a_prefill_that_no_event_will_end_is_over_when_it_should_be(streams):
     desk = Desk(1)

@@ -6,27 +6,36 @@ from warmroute.routing.estimates.pauses import Pauses
 from warmroute.routing.lease import Cost, Demand
 from warmroute.routing.target import STEP_TOKENS, Target
 
-# A target gets its next prompt this long before it is expected to run dry.
+# docs/routing.md lists what replay shows at half and at double these values.
+
+# A target gets its next prompt this long before it is expected to run dry. Less idles the worker, and more
+# fixes the order earlier.
 _LEAD_S = 0.1
-# Cold work is held back only if at least this share of what it would evict is wanted again soon.
+# A job is held to spare others only if more than this share of its prompt is uncached. Less holds turns that
+# are nearly warm, and more lets each evict the next.
+_COLD_SHARE = 0.3
+# And only if this share of what it would evict is wanted again soon, while prompts take this share of the
+# fleet's time. Both keep a fleet with room to spare from holding anything, at the price of some evictions.
 _LIVE_SHARE = 0.1
-_SPARE_SHARE = 0.05
-# Memory is kept through a pause of up to this many times what a usual prompt takes to recompute.
+_SPARE_SHARE = 0.1
+# Memory is kept through a pause of up to this many times what a usual prompt takes to recompute. More
+# makes others wait for those who are slow to come back.
 HORIZON_FACTOR = 10.0
-# A job waits for memory up to this many times as long as its victims would take to recompute.
+# Seconds of hold for each second of prefill, past both shares above. More reaches the limit at less harm.
 _PATIENCE = 3000.0
-_COLD_SHARE = 0.2
-_HOLD_S = 25.0
+# That limit: so long, plus `_HOLD_S` times the cube of the overload. More trades the tail for the mean.
 _LEAST_HOLD_S = 34.0
+_HOLD_S = 25.0
 _HOLD_WINDOW_S = 60.0
+# A new conversation has nobody waiting in the middle of a task, so it is held this many times as long.
 _NEW_FACTOR = 1.1
 
 
 class Hold:
     """The longest that a job waits to spare others' memory. It follows the load.
 
-    Each job that is let in evicts about as much as it brings. A hold in proportion to the tokens that wait
-    lets them in at a steady rate, so that swapping conversations takes a bounded share of the fleet's time.
+    Each job that is let in evicts about as much as it brings. The more tokens wait, the longer each
+    must, or swapping conversations would take all of the fleet's time.
     """
 
     def __init__(self) -> None:
@@ -63,6 +72,22 @@ def can_go(demand: Demand, cost: Cost, now: float) -> bool:
     return has_room(demand, cost.first_leg.target, now) and (
         not cost.target.sequences or _fits(demand, cost.target, now)
     )
+
+
+def may_wait_there(demand: Demand, cost: Cost, now: float) -> bool:
+    """Whether the job should join the worker's own queue, since others would take each place that frees.
+
+    Those are jobs of a worse class that were sent at their longest wait, or another replica's, which hears
+    of its own requests' ends before we do.
+    """
+    job, target = demand.job, cost.target
+    if not (target.overflow or target.peer_inflight) or cost.first_leg is not None:
+        return False
+    if any(priority <= job.priority for priority in target.overflow):
+        return False
+    if target.incoming and target.awaited_s(job, now) is not None:
+        return False
+    return bool(target.overflow) or not target.has_slot(job, now)
 
 
 def _fits(demand: Demand, target: Target, now: float) -> bool:

@@ -1,6 +1,6 @@
 """Where a job should go: the seconds that it would cost, itself and others, on each target.
 
-The weights were tuned by trace replay; docs/routing.md explains the terms.
+docs/routing.md explains the terms, and lists what replay shows at half and at double each weight.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,22 +14,23 @@ from warmroute.routing.lease import Cost, Demand
 from warmroute.routing.moves import Lender, can_pull
 from warmroute.routing.target import Target
 
-# A second of prefill costs each running request, and each queued one per target, this much.
+# Seconds charged for each running request that a second of prefill stalls. It is far below 1, since the
+# prefill stalls some worker wherever it runs. More avoids busy workers, at the price of cache hits.
 _STALL_WEIGHT = 0.05
-_QUEUE_WEIGHT = 0.5
+# The share of a reply's expected time that counts. More evens out batches, at the price of first tokens.
 _DECODE_WEIGHT = 0.15
-_EVICTION_WEIGHT = 1.0
-# Computing again what another target holds also doubles its memory, so it counts this much more.
-_RECOMPUTE_WEIGHT = 1.0
-# Estimates are too rough to give up a conversation's cache for a smaller gain than this.
-_MOVE_S = 0.1
+# The share of a new conversation's prefill charged for a full target, or for each recent newcomer there.
+# More spreads conversations evenly, at the price of copies of their shared starts.
 _CROWDING_WEIGHT = 0.1
-# A conversation that is pulled leaves a copy behind, so each second of the pull counts this much more.
+# A conversation that is pulled leaves a copy behind, so each second of the pull counts this many more.
+# Less shortens the tail of first tokens, at the price of memory.
 _PULL_WEIGHT = 4.0
+# The rest are margins against rough estimates, and were not tuned. A conversation gives up its cache for no
+# smaller gain than this, and leaves an idle target only if that is this many times dearer than another.
+_MOVE_S = 0.1
+_IDLE_HOME_FACTOR = 4.0
 # A pull that would save less than this is not worth the risk that its source fails.
 _LEAST_PULL_GAIN_S = 0.005
-# A conversation leaves an idle target only if that is this many times dearer than another.
-_IDLE_HOME_FACTOR = 4.0
 
 
 class CostModel:
@@ -51,7 +52,7 @@ class CostModel:
         now: float,
         find_lender: Callable[[Sequence[Target], Sequence[Hit]], Lender | None] | None = None,
     ) -> list[Cost]:
-        """On each target, the cheapest way to the prompt's KV but for a split."""
+        """On each target, the cheapest plan of one leg. `queue_length` has no effect."""
         job = demand.job
         prefix = job.prefix
         prompt_tokens = prefix.token_count
@@ -66,7 +67,6 @@ class CostModel:
         fleet_unit_s = self._speeds.prefill.unit_s
         crowding_unit_s = _CROWDING_WEIGHT * least_work * fleet_unit_s
         token_s = prefill_work(0, prompt_tokens) / max(prompt_tokens, 1) * fleet_unit_s
-        queue_weight = _QUEUE_WEIGHT * queue_length / self.target_count
         output_tokens = demand.output_tokens
         return_chance = self._lineage.pauses.return_chance
         turn_chance = self._lineage.turn_pauses.return_chance
@@ -102,14 +102,15 @@ class CostModel:
                 if target.incoming:
                     wait_s = max(wait_s, target.awaited_s(job, now) or 0.0)
                 wait_s += target.room_wait_s(demand, lifetime_s, now)
-            delay_s = computing_s * (_STALL_WEIGHT * batch + queue_weight)
+            delay_s = computing_s * _STALL_WEIGHT * batch
             if work > least_work:
-                delay_s += _RECOMPUTE_WEIGHT * (1 + batch) * (work - least_work) * unit_s
+                # Other prefill stalls some worker wherever it runs, but this need not have run at all.
+                delay_s += (1 + batch) * (work - least_work) * unit_s
             evicted = target.evicted_tokens(prompt_tokens - start)
             wanted = (
                 target.memory.wanted_part(evicted, return_chance, now, None, turn_chance) if evicted else 0.0
             )
-            eviction_s = _EVICTION_WEIGHT * token_s * wanted
+            eviction_s = token_s * wanted
             at_home = has_home and own_tokens == best_cached
             if move_s and not at_home:
                 delay_s += _PULL_WEIGHT * pull_s

@@ -59,3 +59,4 @@ class Charge(Struct, eq=False):
     timed: bool = True  # the time to its first token shows the worker's speed
     expected_s: float = 0.0  # from its dispatch to its first token
     place: int = 0  # the target's sequences once it was sent
+    overflow_class: int | None = None  # its priority, if it was sent to a target that had no room

@@ -77,3 +77,8 @@ class Lease(Struct, eq=False):
     charge: Charge
     released: bool = False
     plan: Plan | None = None  # None if its own target does everything
+
+    @property
+    def open_first_leg(self) -> "Lease | None":
+        first_leg = self.plan.prefill if self.plan else None
+        return None if first_leg is None or first_leg.released else first_leg

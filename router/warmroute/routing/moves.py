@@ -14,8 +14,12 @@ from warmroute.routing.target import Target
 
 # A shorter prompt shares an engine step with the running streams, and hardly stalls them.
 _LEAST_SPLIT_TOKENS = 1024
-# The share of a second of local prefill that each running stream is spared by a split.
-_SPLIT_STALL_WEIGHT = 0.5
+# Seconds charged for each running stream that a second of local prefill stalls. More evens the gaps between
+# tokens, at the price of a queue at the prefill workers.
+_SPLIT_STALL_WEIGHT = 0.2
+# The same for the streams yet to come, if the prompt is cold. It must outweigh the copy, or an idle fleet
+# would leave its prefill workers unused.
+_COLD_STALL_WEIGHT = 0.5
 _LENDERS_ASKED = 3
 _total_s = attrgetter("total_s")
 
@@ -143,8 +147,10 @@ class Moves:
 def _stall_s(local: Cost, new_tokens: int) -> float:
     """What computing the prompt beside running streams costs them. A cold one counts those to come, too."""
     target = local.target
-    streams = target.sequences + target.foreign_requests + (new_tokens > local.cached_tokens)
-    return _SPLIT_STALL_WEIGHT * streams * (local.prefill_s - local.transfer_s)
+    weight = _SPLIT_STALL_WEIGHT * (target.sequences + target.foreign_requests)
+    if new_tokens > local.cached_tokens:
+        weight += _COLD_STALL_WEIGHT
+    return weight * (local.prefill_s - local.transfer_s)
 
 
 def _may_serve(source: Target, job: Job, now: float) -> bool:

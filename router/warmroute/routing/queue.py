@@ -8,9 +8,10 @@ from operator import attrgetter
 
 from warmroute.routing.job import Job
 from warmroute.routing.lease import Demand
+from warmroute.routing.target import Target
 
 # A job that takes a second longer to prefill ranks as if it had come this much later. So short and cached
-# prompts go first, and a long one is passed only for a while.
+# prompts go first, and a long one is passed only for a while. More favours the mean over the tail.
 _SIZE_WEIGHT = 20.0
 _rank = attrgetter("rank")
 
@@ -128,3 +129,14 @@ class WaitQueue:
         self._lanes[lane].remove(demand)
         if not self._lanes[lane]:
             del self._lanes[lane]
+
+
+def count_ahead(demand: Demand, ahead_s: dict[Target, float]) -> None:
+    """Adds the time for which a waiting job will take its target's prefill, and a slot if those are short."""
+    assert demand.choice is not None
+    leg = demand.choice.first_leg or demand.choice
+    target, seconds = leg.target, leg.prefill_s
+    slots = target.slots
+    if (slots.told or slots.probed) and target.sequences >= slots.size:
+        seconds += demand.output_tokens * target.decode.unit_s / slots.size
+    ahead_s[target] = ahead_s.get(target, 0.0) + seconds

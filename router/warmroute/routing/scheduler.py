@@ -1,7 +1,6 @@
 """Decides where each request goes, and when. Pure: time is an argument, so replay runs this very code."""
 
 from collections.abc import Sequence
-from functools import partial
 from operator import attrgetter
 from random import Random
 
@@ -14,7 +13,8 @@ from warmroute.routing.lease import Cost, Demand, Lease, Plan
 from warmroute.routing.load import LoadTracker
 from warmroute.routing.moves import Moves
 from warmroute.routing.peers import PeerReport, Peers
-from warmroute.routing.queue import WaitQueue
+from warmroute.routing.plan import Planner
+from warmroute.routing.queue import WaitQueue, count_ahead
 from warmroute.routing.shortlist import shortlist
 from warmroute.routing.sizing import Sizing
 from warmroute.routing.target import Target
@@ -57,6 +57,7 @@ class Scheduler:
             self._ledger.lineage, self._ledger.speeds, Random(seed), self._ledger.transfers
         )
         self._moves = Moves(self._ledger.transfers)
+        self._planner = Planner(self._model, self._moves)
         self._is_shared = False  # by tenants or classes, so that the order of requests matters
         self._queue = WaitQueue(max_wait_s)
         self._hold = admission.Hold()
@@ -133,7 +134,7 @@ class Scheduler:
             return self._take_turns(demand, targets, now)
         if not self._queue.demands:
             self._queued_s = {}
-        costs = self._costs(demand, targets, self._queued_s, now)
+        costs = self._planner.costs(demand, targets, self._queued_s, now)
         lease = self._consider(demand, costs, self._ahead_of(demand, costs, now), now)
         if lease is None:
             self._enqueue(demand, now)
@@ -169,16 +170,15 @@ class Scheduler:
 
     def prefilled(self, lease: Lease, now: float, cached_tokens: int | None = None) -> None:
         """The first leg of the lease's split has answered, and the second is sent now."""
-        if (first_leg := _open_first_leg(lease)) is not None:
+        if (first_leg := lease.open_first_leg) is not None:
             self._ledger.first_token(first_leg, now)
-            self._close(first_leg, now, ran=True, cached_tokens=cached_tokens)
+            self._end_first_leg(lease, now, ran=True, cached_tokens=cached_tokens)
             self._ledger.start_second_leg(lease, now)
 
     def drop_move(self, lease: Lease, now: float, failed: bool = False) -> None:
         """The target computes the prompt after all. If the move `failed`, its source is shunned."""
         if lease.plan is not None and not lease.released:
-            if (first_leg := _open_first_leg(lease)) is not None:
-                self._close(first_leg, now, ran=False)
+            self._end_first_leg(lease, now, ran=False)
             self._ledger.drop_move(lease, now, failed=failed)
 
     def release(
@@ -192,11 +192,16 @@ class Scheduler:
         finish_reason: str | None = None,
     ) -> None:
         """`ran` says whether the worker computed the prompt. A first leg that is still open ends too."""
-        if lease.plan is not None and (first_leg := _open_first_leg(lease)) is not None:
-            self._close(first_leg, now, ran=False)
+        if lease.plan is not None:
+            self._end_first_leg(lease, now, ran=False)
         if self._queue.demands and lease.target.sequences >= lease.target.slots.limit(now):
             self._queue.note_scarce_slot(now)
-        self._close(lease, now, ran, output_tokens, cached_tokens, turn_ended=finish_reason == "stop")
+        ended = finish_reason == "stop"
+        self._ledger.close(
+            lease, now, ran=ran, output_tokens=output_tokens, cached_tokens=cached_tokens, turn_ended=ended
+        )
+        lease.target.inflight -= 1
+        self._peers.note_closed(lease, ran=ran)
         self._queue.note_running(lease.job.tenant, -lease.job.choice_count)
 
     def report_load(self, target: Target, now: float, *, running: int, waiting: int, kv_usage: float) -> None:
@@ -282,8 +287,13 @@ class Scheduler:
                 due = now - demand.reviewed_at >= _DEFERRED_REVIEW_S * deferred
             elif not due:
                 target = choice.computer
-                its_turn = target in open_targets and target not in ahead_s
-                due = reviews > 0 or (its_turn and admission.can_go(demand, choice, now))
+                due = reviews > 0 or (
+                    target not in ahead_s
+                    and (
+                        (target in open_targets and admission.can_go(demand, choice, now))
+                        or admission.may_wait_there(demand, choice, now)
+                    )
+                )
             if due and (outcome := self._review(demand, ahead_s, now)):
                 outcomes.append((demand.job, outcome))
                 open_targets = {target for target in open_targets if admission.is_open(target, now)}
@@ -291,7 +301,7 @@ class Scheduler:
                     return True  # its tenant has had a turn, which changes the order
             elif not demand.deferred:
                 reviews -= 1
-                _count_ahead(demand, ahead_s)
+                count_ahead(demand, ahead_s)
         self._were_open, self._queued_s = open_targets, ahead_s
         return has_more and bool(open_targets) and len(outcomes) > decided
 
@@ -310,48 +320,33 @@ class Scheduler:
         costs = self._model.costs(demand, candidates, 0, now)
         return self._dispatch(demand, costs[0], costs, now)
 
-    def _costs(
-        self, demand: Demand, targets: list[Target], queued_s: dict[Target, float], now: float
-    ) -> list[Cost]:
-        return self._price(demand, shortlist(demand, targets, queued_s), None, now)
-
-    def _price(
-        self, demand: Demand, targets: Sequence[Target], pull_start_tokens: int | None, now: float
-    ) -> list[Cost]:
-        may_pull = self._moves.has_lenders and _may_move(demand.job)
-        find_lender = partial(self._moves.lender, demand.job, now, pull_start_tokens) if may_pull else None
-        return self._model.costs(demand, targets, len(self._queue.demands), now, find_lender)
-
     def _ahead_of(self, demand: Demand, costs: list[Cost], now: float) -> dict[Target, float]:
         ahead_s: dict[Target, float] = {}
         if self._queued_s:
             self._queue.rank(demand, min(costs, key=_total_s).prefill_s)
             for earlier in self._queue.ahead_of(demand, now):
                 if not earlier.deferred:
-                    _count_ahead(earlier, ahead_s)
+                    count_ahead(earlier, ahead_s)
         return ahead_s
 
     def _consider(
         self, demand: Demand, costs: list[Cost], ahead_s: dict[Target, float], now: float
     ) -> Lease | None:
         """Dispatches the job to its cheapest target, or notes what it waits for."""
-        best = _cheapest(costs, ahead_s)
-        if best.source is not None:
-            own_tokens = best.target.index.hit(demand.job.prefix).tokens
-            costs = self._price(demand, [cost.target for cost in costs], own_tokens, now)
-            best = _cheapest(costs, ahead_s)
+        best = self._planner.one_leg(demand, costs, ahead_s, now)
         waited_s = now - demand.arrived_at
         is_overdue = waited_s + POLL_INTERVAL_S >= self._queue.max_wait_s
         patience_s = self._patience_s(demand, best, now) if best.eviction_s and not is_overdue else 0.0
         demand.deferred = waited_s < patience_s
-        if self._moves.has_prefillers and self.prefill_split != "never" and _may_move(demand.job):
-            always = self.prefill_split == "always"
-            if split := self._moves.split(demand, best, costs, ahead_s, always, now):
-                costs, best = [*costs, split], split
-        if is_overdue or (
-            not demand.deferred and best.computer not in ahead_s and admission.can_go(demand, best, now)
-        ):
+        if split := self._planner.two_legs(demand, best, costs, ahead_s, self.prefill_split, now):
+            costs, best = [*costs, split], split
+        is_first = not demand.deferred and best.computer not in ahead_s
+        if is_first and admission.can_go(demand, best, now):
             return self._dispatch(demand, best, costs, now)
+        if is_overdue or (is_first and admission.may_wait_there(demand, best, now)):
+            lease = self._dispatch(demand, best, costs, now)
+            lease.target.note_overflow(lease.charge, demand.job.priority)
+            return lease
         demand.choice, demand.reviewed_at = best, now
         if not demand.deferred:
             # However long it has lain idle, its cache is not free for the taking.
@@ -378,7 +373,7 @@ class Scheduler:
             self._drop(demand, now)
             return _unavailable()
         demand.stop_awaiting()
-        lease = self._consider(demand, self._costs(demand, targets, ahead_s, now), ahead_s, now)
+        lease = self._consider(demand, self._planner.costs(demand, targets, ahead_s, now), ahead_s, now)
         if lease is not None:
             self._queue.remove(demand)
         return lease
@@ -388,7 +383,7 @@ class Scheduler:
             lease = self._ledger.open(demand, cost.target, cost.cached_tokens, now, cost.source)
         else:
             lease = self._ledger.open_split(demand, cost, now)
-            first_leg = _open_first_leg(lease)
+            first_leg = lease.open_first_leg
             assert first_leg is not None
             first_leg.target.inflight += 1
             self._peers.note_opened(first_leg)
@@ -401,25 +396,13 @@ class Scheduler:
         self._queue.note_running(demand.job.tenant, demand.job.choice_count)
         return lease
 
-    def _close(
-        self,
-        lease: Lease,
-        now: float,
-        ran: bool,
-        output_tokens: int = 0,
-        cached_tokens: int | None = None,
-        turn_ended: bool = False,
+    def _end_first_leg(
+        self, lease: Lease, now: float, *, ran: bool, cached_tokens: int | None = None
     ) -> None:
-        self._ledger.close(
-            lease,
-            now,
-            ran=ran,
-            output_tokens=output_tokens,
-            cached_tokens=cached_tokens,
-            turn_ended=turn_ended,
-        )
-        lease.target.inflight -= 1
-        self._peers.note_closed(lease, ran=ran)
+        if (first_leg := lease.open_first_leg) is not None:
+            self._ledger.close(first_leg, now, ran=ran, output_tokens=0, cached_tokens=cached_tokens)
+            first_leg.target.inflight -= 1
+            self._peers.note_closed(first_leg, ran=ran)
 
     def _enqueue(self, demand: Demand, now: float) -> None:
         if len(self._queue.demands) >= self.max_queue_length and not demand.job.is_retry:
@@ -431,7 +414,7 @@ class Scheduler:
             self._drop(displaced, now)
         self._queue.add(demand)
         if not demand.deferred:
-            _count_ahead(demand, self._queued_s)
+            count_ahead(demand, self._queued_s)
 
     def _drop(self, demand: Demand, now: float) -> None:
         self._queue.remove(demand)
@@ -444,33 +427,6 @@ class Scheduler:
             Fault.OVERLOADED,
             retry_after_s=min(max(longest_wait_s, 1.0), 60.0),
         )
-
-
-def _may_move(job: Job) -> bool:
-    """A hand-over serves one sequence, once, with the very ids that we know."""
-    return job.may_move and job.choice_count == 1 and job.prefix.exact and not job.is_retry
-
-
-def _open_first_leg(lease: Lease) -> Lease | None:
-    first_leg = lease.plan.prefill if lease.plan else None
-    return None if first_leg is None or first_leg.released else first_leg
-
-
-def _cheapest(costs: list[Cost], ahead_s: dict[Target, float]) -> Cost:
-    for cost in costs if ahead_s else ():
-        cost.wait_s += ahead_s.get(cost.target, 0.0)
-        cost.total_s += ahead_s.get(cost.target, 0.0)
-    return min(costs, key=_total_s)
-
-
-def _count_ahead(demand: Demand, ahead_s: dict[Target, float]) -> None:
-    """Adds the time for which a waiting job will take its target's prefill, and a slot if those are short."""
-    assert demand.choice is not None
-    leg = demand.choice.first_leg or demand.choice
-    target, seconds = leg.target, leg.prefill_s
-    if target.sequences >= (slots := target.slots).size and (slots.told or slots.probed):
-        seconds += demand.output_tokens * target.decode.unit_s / slots.size
-    ahead_s[target] = ahead_s.get(target, 0.0) + seconds
 
 
 def _unavailable() -> RequestError:

@@ -55,6 +55,7 @@ class Target:
         self.prefill_work = 0.0
         self.incoming: list[Charge] = []  # whose KV is on its way from another worker
         self.transfers_end_at = -inf
+        self.overflow: dict[int, int] = {}  # by priority, our unstarted requests for which it had no room
         # The worker says that requests wait in its own queue.
         self.backed_up = False
         # A fading count of the new conversations placed here, as of the fleet's `placed_at`-th.
@@ -173,7 +174,15 @@ class Target:
         self.prefill_backlog_tokens += charge.new_tokens
         self.prefill_work += charge.work
 
+    def note_overflow(self, charge: Charge, priority: int) -> None:
+        charge.overflow_class = priority
+        self.overflow[priority] = self.overflow.get(priority, 0) + 1
+
     def end_prefill(self, charge: Charge) -> None:
+        if (priority := charge.overflow_class) is not None:
+            charge.overflow_class = None
+            if left := self.overflow.pop(priority) - 1:
+                self.overflow[priority] = left
         if self.incoming and charge in self.incoming:
             self.incoming.remove(charge)
         if charge in self._prefills:

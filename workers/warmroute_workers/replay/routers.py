@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from warmroute.errors import RequestError
 from warmroute.routing.cache.index import CacheIndex
-from warmroute.routing.scheduler import POLL_INTERVAL_S, Job, Lease, Scheduler, Traits
+from warmroute.routing.scheduler import POLL_INTERVAL_S, Job, Lease, Scheduler, Target, Traits
 from warmroute_workers.replay.rivals import Rival
 from warmroute_workers.replay.virtual import Clock
 from warmroute_workers.replay.workload import TracePrefix
@@ -95,16 +95,23 @@ class SchedulerRouter:
         self._random = Random(seed)
         self._tick_is_due = self._scrape_is_due = False
         self._reports_due: set[Scheduler] = set()
+        self._targets: dict[int, list[Target]] = {}  # by worker, one for each replica
         for number in range(len(fleet.engines)):
             self.add_worker(number, traits[number] if traits else Traits())
 
     def add_worker(self, number: int, traits: Traits) -> None:
-        """Workers are added in the order of their numbers."""
+        self._targets[number] = []
         engine = self._fleet.engines[number]
         blocks, tier_blocks = engine.pool.usable_blocks + 1, engine.tier.capacity_blocks if engine.tier else 0
         for scheduler in self.schedulers:
             index = CacheIndex("replay", engine.block_tokens, blocks, True, tier_blocks)
-            scheduler.set_traits(scheduler.add_target(str(number), None, index), traits)
+            self._targets[number].append(target := scheduler.add_target(str(number), None, index))
+            scheduler.set_traits(target, traits)
+
+    def remove_worker(self, number: int) -> None:
+        """It finishes the requests that it has."""
+        for scheduler, target in zip(self.schedulers, self._targets.pop(number), strict=True):
+            scheduler.remove_target(target)
 
     def submit(self, flight: Flight) -> None:
         scheduler = self._random.choice(self.schedulers)
@@ -143,8 +150,8 @@ class SchedulerRouter:
             self._poll(scheduler)
 
     def note_events(self, worker: int, events: list[CacheEvent]) -> None:
-        for scheduler in self.schedulers:
-            index = scheduler.targets[worker].index
+        for target in self._targets.get(worker, ()):
+            index = target.index
             for event in events:
                 if isinstance(event, Stored):
                     parent = event.request.block_hashes[event.first_block - 1] if event.first_block else None
@@ -186,7 +193,8 @@ class SchedulerRouter:
 
     def _scrape(self, _: None) -> None:
         for scheduler in self.schedulers:
-            for target, engine in zip(scheduler.targets, self._fleet.engines, strict=True):
+            for target in scheduler.targets:
+                engine = self._fleet.engines[int(target.worker)]
                 running, waiting = len(engine.running), len(engine.waiting) + engine.loading_count
                 scheduler.report_load(
                     target, self._clock.now, running=running, waiting=waiting, kv_usage=engine.kv_usage
