@@ -14,10 +14,12 @@ from tests.support.rendering import (
     all_template_names,
     assistant,
     call,
+    harmony_renderer,
     parts,
     render,
     render_text,
     result,
+    shared_renderer,
     shows_results,
     system,
     template_renderer,
@@ -90,6 +92,17 @@ def test_on_every_template(dialect, cases=20):
                 dialect,
                 name == "hermes-3-tool-use" or rng.random() < 0.5,
             )
+
+
+def test_on_the_formats_in_code():
+    """Mistral's library moves all instructions to the last user turn, as its models were trained."""
+    rng = random.Random(0)
+    for _ in range(60):
+        history = random_history(rng)
+        check("kimi-k3", shared_renderer("kimi"), history, "chat", True)
+        check("harmony", harmony_renderer(), history, "chat", True)
+        turns = [message for message in history if message[0] not in ("system", "developer")]
+        check("mistral", shared_renderer("tekken"), [*turns, ("user", ["T999X"])], "chat", True)
 
 
 def test_only_templates_without_results_have_gaps():

@@ -9,6 +9,7 @@ from tests.support.models import TINY_TEMPLATE, tiny_model
 from tests.support.rendering import (
     IMAGE,
     TOOL,
+    all_template_names,
     assistant,
     call,
     harmony_renderer,
@@ -22,6 +23,7 @@ from tests.support.rendering import (
     tiny_renderer,
     user,
 )
+from tests.support.shared import REPOSITORY
 
 HISTORY = [
     system(parts("x-anthropic-billing-header: 1", "Be brief.")),
@@ -44,6 +46,7 @@ GOLDEN = {
     ("qwen3.8", 1): "7f8c558ccb0e4e24",
     ("kimi", 1): "18e47bf549dd961e",
     ("tekken", 1): "9e677dbe88d00ac2",
+    ("tekken", 2): "9e677dbe88d00ac2",  # only a call without its result renders differently
     ("gpt-oss", 1): "0df9887a4a3f739f",
 }
 RENDERERS = {
@@ -67,6 +70,17 @@ def test_ids_change_only_with_the_revision(name, monkeypatch):
     ]
     digest = hashlib.sha256(b"".join(prompt.ids_json for prompt in prompts)).hexdigest()[:16]
     assert digest == GOLDEN.get((name, int(renderer.render_version.split("-")[0])))
+
+
+def test_only_templates_whose_prompts_have_changed_have_a_new_revision():
+    """The manual lists them for operators, who must restart those models' workers."""
+    [listed] = re.findall(
+        r"^\| Jinja templates \| ([^|]*) \|", (REPOSITORY / "docs/models.md").read_text(), re.M
+    )
+    raised = {
+        name for name in all_template_names() if template_renderer(name).render_version.startswith("2-")
+    }
+    assert {name.removeprefix("more/") for name in raised} == set(re.findall("`(.+?)`", listed))
 
 
 def test_a_release_does_not_change_the_version_by_accident():

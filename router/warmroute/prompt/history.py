@@ -191,7 +191,7 @@ class History:
             return
         if (
             (traits.user_first and not self._has_user)
-            or (traits.separates_calls and last["role"] == "assistant")
+            or (traits.separates_calls and last["role"] == "assistant" and (has_calls or not follows_reply))
             or (traits.alternates_past_calls and not has_calls and not self._reply_is_due)
         ):
             self._add_turn({"role": "user", "content": traits.filler})
@@ -199,6 +199,8 @@ class History:
 
     def _answer_open_calls(self, next_role: str) -> None:
         if self._unanswered_count <= 0 or next_role not in self._traits.results_before:
+            return
+        if self.messages[-1]["role"] not in ("assistant", "tool"):  # too late: a result cannot stand here
             return
         unanswered = [call for call in self._last_calls if call["id"] not in self._answered_ids]
         for call in unanswered[-self._unanswered_count :]:

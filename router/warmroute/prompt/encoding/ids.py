@@ -27,13 +27,15 @@ class IdWriter:
     def __init__(self, limit: TokenLimit | None = None) -> None:
         self.ids = array("I")
         self._json = io.BytesIO()
-        self._json_head: bytes | memoryview = b"["
+        self._json.write(b"[")
+        self._json_head = memoryview(b"")  # of an earlier prompt, which is copied only once, at the end
         self._limit = limit
 
     def add_beginning(self, ids: array[int], ids_json: bytes, stop: Stop) -> None:
         """Another prompt's ids up to one of its stops."""
         self.ids = ids[: stop.tokens]
         self._json_head = memoryview(ids_json)[: stop.json_bytes]
+        self._json = io.BytesIO()
 
     def add(self, fragment: Fragment) -> None:
         pace()
@@ -50,10 +52,15 @@ class IdWriter:
         return Stop(chars, len(self.ids), len(self._json_head) + self._json.tell())
 
     def json(self) -> bytes:
-        head, rest = self._json_head, self._json.getbuffer()
-        if not rest:
-            return b"".join((head[:-1], b"]")) if self.ids else b"[]"
-        return b"".join((head, rest[:-1], b"]"))  # without the last comma
+        """Ends the writing."""
+        if not self.ids:
+            return b"[]"
+        if not self._json.tell():
+            return b"".join((self._json_head[:-1], b"]"))
+        self._json.seek(-1, io.SEEK_END)  # over the last comma
+        self._json.write(b"]")
+        rest = self._json.getvalue()  # without a copy
+        return b"".join((self._json_head, rest)) if self._json_head else rest
 
 
 def fragment_of(ids: array[int]) -> Fragment:

@@ -54,6 +54,7 @@ WITH_CALLS = {
     "sucrdau": "a developer message after a result",
     "sucsr": "a system message between a call and its result",
     "ucrAu": "a reply in parts after a result",
+    "upsrr": "a system message between parallel calls and their results",
     "uprsr": "a system message between two results",
     "ucuau": "a call without a result",
     "uprucr": "parallel calls with one result",

@@ -24,11 +24,14 @@ _TRAITS = {
         arguments="string",
         short_call_ids=True,
         efforts=("none", "high"),
+        user_first=True,
+        results_before=frozenset({"user", "assistant"}),
     ),
     "deepseek": Traits(efforts=("none", "low", "high", "max"), thinking_switches=_BOTH_SWITCHES),
     "inkling": Traits(),
 }
-_REVISIONS = {"harmony": 1, "mistral": 1, "deepseek": 1, "inkling": 1}
+_REVISIONS = {"harmony": 1, "mistral": 2, "deepseek": 1, "inkling": 1}
+_FIRST_MISTRAL_WITH_TEXT_BESIDE_CALLS = 7
 _FIRST_MISTRAL_WITH_EFFORT = 15
 _MISTRAL_FILES = ("tekken.json", *(f"tokenizer.model.v{version}" for version in ("7m1", 7, 3, 2, 1)))
 
@@ -62,10 +65,8 @@ def load_format(family: str, checkpoint: Checkpoint, encoder: PromptEncoder, def
     form = form or OutlineFormat(_TRAITS[family], encoder)
     # The same with or without the library, which a worker may have where the router has not.
     form.name, form.revision = family, _REVISIONS[family]
-    if family == "mistral" and _mistral_version(checkpoint) >= _FIRST_MISTRAL_WITH_EFFORT:
-        # It thinks only at "high", which the nearest level to "minimal" is not.
-        form.traits = replace(form.traits, effort_words={"minimal": "high"}, effort_when_on="high")
-        form.revision = 2
+    if family == "mistral":
+        form.traits = _mistral_traits(_mistral_version(checkpoint))
     return form
 
 
@@ -83,9 +84,20 @@ def _library_format(
     return None
 
 
+def _mistral_traits(version: int) -> Traits:
+    # The library merges a reply into the calls after it, and then refuses the text beside them.
+    traits = replace(_TRAITS["mistral"], separates_calls=version < _FIRST_MISTRAL_WITH_TEXT_BESIDE_CALLS)
+    if version < _FIRST_MISTRAL_WITH_EFFORT:
+        return traits
+    # It thinks only at "high", which is not the nearest level to "minimal".
+    return replace(traits, effort_words={"minimal": "high"}, effort_when_on="high")
+
+
 def _mistral_version(checkpoint: Checkpoint) -> int:
+    """Without the library, which may not be installed."""
     file = _mistral_file(checkpoint)
-    found = re.search(rb'"version":\s*"v(\d+)"', file.read_bytes()) if file else None
+    text = b"" if file is None else file.read_bytes() if file.suffix == ".json" else file.name.encode()
+    found = re.search(rb'(?:"version":\s*"|tokenizer\.model\.)v(\d+)', text)
     return int(found[1]) if found else 0
 
 
