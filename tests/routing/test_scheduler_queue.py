@@ -179,6 +179,50 @@ def test_the_hold_grows_with_the_overload_up_to_the_longest_wait():
     assert capped < 15 < mild < 50 < 80 < heavy < 135
 
 
+def paused_desk(last_reason):
+    """A full worker whose conversations come back 2 s after a tool call, and never after an ended turn."""
+    desk = Desk(1, cache_tokens=200_000)
+
+    def ask(stream, turn, reason):
+        lease = desk.submit(prompt((45_000 + 100 * turn, stream)), priority=HIGH)
+        desk.now += lease.charge.work * 2e-5
+        desk.scheduler.first_token(lease, desk.now)
+        desk.scheduler.release(lease, desk.now, ran=True, output_tokens=10, finish_reason=reason)
+
+    for first in range(1, 41, 4):
+        for turn in range(4):
+            desk.now += 2
+            for stream in range(first, first + 4):
+                ask(stream, turn, "tool_calls" if turn < 3 else "stop" if first < 37 else last_reason)
+    desk.scheduler.first_token(desk.submit(prompt(10)), desk.now)
+    return desk
+
+
+@pytest.mark.parametrize(("last_reason", "is_held"), [("tool_calls", True), ("stop", False)])
+def test_a_stop_reason_says_whether_a_conversation_is_worth_sparing(last_reason, is_held):
+    assert (paused_desk(last_reason).submit(prompt(100_000)) is None) == is_held
+
+
+def test_a_new_conversation_is_held_longer_than_an_evicted_one_that_came_after_it():
+    desk = paused_desk("tool_calls")
+    assert desk.submit(prompt(50_000), owner="new") is None
+    assert desk.submit(prompt((46_000, 33)), owner="under way") is None
+    assert [job.owner for job, _ in desk.wait(40)] == ["under way", "new"]
+
+
+def test_the_cache_of_a_queued_request_is_spared_however_long_it_has_lain():
+    desk = Desk(1, cache_tokens=200_000)
+    desk.ask(prompt((80_000, 1)))
+    desk.now += 1000
+    desk.submit(prompt(100_000))
+    [target], never = desk.targets, lambda _: 0.0
+    job = Job(prompt((80_100, 1)))
+    assert desk.scheduler.submit(job, desk.now) is None
+    assert target.memory.wanted_part(50_000, never, desk.now) == 50_000
+    desk.scheduler.withdraw(job)
+    assert target.memory.wanted_part(50_000, never, desk.now) == 0
+
+
 def test_three_replicas_keep_the_hit_rate_under_that_pressure():
     one, three = [
         Watched(crowd(4.0), 2, cache_tokens=200_000, concurrency=12, replicas=count).run() for count in (1, 3)

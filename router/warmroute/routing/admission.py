@@ -52,7 +52,7 @@ class Hold:
 
 def is_open(target: Target, now: float) -> bool:
     """Whether the target would start on another prompt about at once."""
-    if target.sequences >= target.slots.limit(now):
+    if target.sequences >= target.slots.sure and target.sequences >= target.slots.limit(now):
         return False
     if not target.prefilling:
         return True

@@ -58,7 +58,7 @@ class CostModel:
         prompt_tokens = prefix.token_count
         hits = [target.index.hit(prefix) for target in targets]
         lender = find_lender(targets, hits) if find_lender else None
-        reaches = [hit.tokens for hit in hits]
+        reaches = [hit.gpu_tokens + hit.cpu_tokens + hit.disk_tokens for hit in hits]
         best_cached = max(reaches)
         common_tokens, free_tokens = self._common_tokens(demand)
         has_home = best_cached > common_tokens

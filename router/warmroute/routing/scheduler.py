@@ -107,7 +107,6 @@ class Scheduler:
     def set_traits(self, target: Target, traits: Traits) -> None:
         if target.traits != traits or not target.described:
             target.traits, target.described = traits, True
-            target.slots.told = traits.max_sequences or None
             self._fleet_changed()
 
     def set_draining(self, target: Target, draining: bool) -> None:
@@ -237,7 +236,8 @@ class Scheduler:
         self._queue.front_length = 32 + 8 * len(self._serving)
         self._moves.survey(self._targets)
         for target in self._targets:
-            target.slots.probed = self._is_shared and target.described and target.slots.told is None
+            told = target.traits.max_sequences or None
+            target.slots.describe(told, probed=self._is_shared and target.described and told is None)
         self._resize_lineage()
         for demand in self._queue.demands.values():
             demand.review_at = float("-inf")

@@ -109,14 +109,14 @@ class Target:
         wait_s = 0.0
         if shortfall := self.shortfall_tokens(demand):
             wait_s = lifetime_s * (1 + 8 * shortfall / self.gpu_tokens)
-        if not self.has_slot(demand.job, now):
+        if self.sequences >= self.slots.sure and not self.has_slot(demand.job, now):
             # Replies may be far longer than usual, so the longer it has waited, the less it expects.
             wait_s += lifetime_s / self.slots.size + now - demand.arrived_at
         return wait_s
 
     def has_slot(self, job: Job, now: float) -> bool:
         slots = self.slots
-        if slots.told is None and not slots.probed:
+        if self.sequences < slots.sure:
             return True
         limit = slots.limit(now)
         if slots.probed and job.streams:

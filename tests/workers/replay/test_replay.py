@@ -63,6 +63,33 @@ def test_speed_raises_latency_and_workers_lower_it():
     assert fast["e2e_mean_s"] > 1.5 * max(base["e2e_mean_s"], wide["e2e_mean_s"])
 
 
+def test_a_cpu_tier_keeps_what_the_gpu_cannot_for_every_policy():
+    flags = "agents", "--requests=150", "--workers=1", "--cache-tokens=100000", "--policy=warmroute,llmd_gate"
+    plain, tiered = results(*flags), results(*flags, "--cpu-tier-tokens=1000000")
+    for policy in plain:
+        assert tiered[policy]["hit_rate"] > max(plain[policy]["hit_rate"], 0.9)
+        assert tiered[policy]["ttft_p99_s"] <= tiered[policy]["ttft_max_s"] < plain[policy]["ttft_max_s"]
+
+
+def test_pulls_halve_the_wait_of_subagents_unless_the_network_is_slow():
+    flags = "fan-out", "--requests=170", "--cpu-tier-tokens=934000"
+    without, fast, slow = [
+        results(*flags, *more)["warmroute"] for more in ([], ["--peer-gbps=20"], ["--peer-gbps=0.5"])
+    ]
+    assert fast["ttft_p90_s"] < without["ttft_p90_s"] / 2
+    assert without["pulls"] == 0 < slow["pulls"] < fast["pulls"] / 2
+
+
+def test_auto_splits_some_prompts_and_is_as_fast_as_the_better_of_always_and_never():
+    flags = "no-sharing", "--requests=200", "--workers=3", "--prefill-workers=1"
+    auto, always, never = [
+        results(*flags, f"--prefill-split={mode}")["warmroute"] for mode in ("auto", "always", "never")
+    ]
+    assert never["splits"] == 0 < auto["splits"] < always["splits"] == 200
+    assert auto["e2e_mean_s"] < min(always["e2e_mean_s"], never["e2e_mean_s"])
+    assert always["token_gap_p99_s"] < never["token_gap_p99_s"] / 5
+
+
 def test_step_times_set_the_speed_of_the_workers(trace):
     figures = results(trace, "--step-times", '{"step_s": 1}')["warmroute"]
     assert figures["e2e_mean_s"] == pytest.approx(5, rel=0.01)
@@ -92,6 +119,8 @@ def test_the_chart_has_a_line_for_each_policy_and_figure(tmp_path):
         ([*SMALL, "--policy=best"], "no policy 'best'"),
         ([*SMALL, "--workers=0"], "workers"),
         ([*SMALL, "--speed=0"], "speed"),
+        ([*SMALL, "--peer-gbps=0"], "peer.gbps"),
+        ([*SMALL, "--cpu-tier-tokens=5"], "at least one block"),
         ([*SMALL, "--context-tokens=10"], "Every request is longer"),
         ([*SMALL, '--step-times={"step": 1}'], "Its keys are step_s"),
         ([*SMALL, "--url=http://127.0.0.1:1", "--policy=all"], "does its own routing"),

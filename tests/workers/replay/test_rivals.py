@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from warmroute_workers.replay.rivals import RIVALS, FleetFacts, Placement
-from warmroute_workers.sim.block_pool import Removed, Stored
+from warmroute_workers.sim.block_pool import Removed, Stored, TierRemoved, TierStored
 
 
 def rival(name, workers=2, *, gauges=(), capacity_blocks=1000):
@@ -87,6 +87,12 @@ def test_the_blend_weighs_prefix_queue_and_memory_as_3_2_2(waiting, kv_usage, wo
     rule = rival("llmd_blend", gauges=gauges)
     rule.note_events(0, [Stored(None, 0, keys(0, 10))])
     assert serve(rule, keys(0, 10)) == worker
+
+
+def test_dynamo_credits_a_block_in_the_cpu_tier_with_three_quarters():
+    rule = rival("dynamo", 1)
+    rule.note_events(0, [TierStored(None, 0, keys(0, 10)), TierRemoved(keys(0, 10)[8:])])
+    assert place(rule, keys(0, 10)).new_tokens == 40
 
 
 def test_the_blend_takes_turns_at_cold_prompts():

@@ -73,6 +73,25 @@ def test_weka_is_also_read_as_published_with_subagents(tmp_path):
         assert [(each.prompt_tokens, each.pause_s) for each in conversation.turns] == [(200, 0), (70, 4)]
 
 
+def test_subagents_that_ran_at_once_do_so_again_and_their_parent_waits(tmp_path):
+    def subagent(start_s, block):
+        requests = [{"t": 0, "in": 70, "out": 1000, "hash_ids": [block]}]
+        return {"type": "subagent", "t": start_s, "duration_ms": 5000, "requests": requests}
+
+    parent = {"t": 0, "in": 200, "out": 5, "hash_ids": [1, 2, 3], "stop": "tool_use", "think_time": 0}
+    entries = [parent, subagent(1, 7), subagent(3, 8), subagent(20, 9), parent | {"stop": "end_turn"}]
+    (path := tmp_path / "one.jsonl").write_text(json.dumps({"requests": entries}))
+    assert len(read_trace(path)[0].turns) == 5
+
+    [conversation] = traffic = read_trace(path, fan_out=True)
+    assert [each.finish_reason for each in conversation.turns] == ["tool_calls", None, "stop"]
+    simulation = Watched(traffic)
+    assert simulation.run().requests == count_turns(traffic) == 5
+    _, first_s, second_s, third_s, _ = [time_s for time_s, _, _ in simulation.sent]
+    assert second_s - first_s == pytest.approx(2)
+    assert third_s - second_s > 6  # a reply of 1,000 tokens
+
+
 @pytest.mark.parametrize(
     ("good", "bad"),
     [

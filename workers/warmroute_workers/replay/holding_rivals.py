@@ -122,13 +122,16 @@ class ThunderAgent(_HoldingRival):
         self._paused: dict[_Session, None] = {}
         self._tick_is_due = False
 
+    def submit(self, flight: Flight) -> None:
+        super().submit(flight)
+        self._tick_later()
+
     def _hold(self, session: _Session) -> None:
         roomiest = max(self._workers, key=self._room_tokens)
         if not self._paused and self._fits(session, roomiest):
             self._admit(session, roomiest)
         else:
             self._paused[session] = None
-        self._tick_later()
 
     def _answered(self, session: _Session, request: EngineRequest) -> None:
         assert session.worker is not None

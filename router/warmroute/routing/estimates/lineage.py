@@ -131,7 +131,8 @@ class Lineage:
         if not span.users:
             self._idle.pop(span, None)
             tokens = len(span.keys) * self.block_tokens
-            self._pauses_of(span).note_return(now - span.idle_since, tokens, resumed=len(span.children) <= 2)
+            pauses = self.turn_pauses if span.turn_ended else self.pauses
+            pauses.note_return(now - span.idle_since, tokens, resumed=len(span.children) <= 2)
         span.users += 1
         span.visits = span.visits * self._fade ** (self._visit_count - span.counted_at) + 1
         span.counted_at = self._visit_count

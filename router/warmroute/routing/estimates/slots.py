@@ -17,9 +17,14 @@ class Slots:
     def __init__(self) -> None:
         self.told: int | None = None
         self.probed = False  # it does not tell, and serves more than one tenant or class
+        self.sure: float = inf  # below so many sequences there is surely a slot
         self._proven = 0
         self._full_until = -inf
         self._freed_at = -inf
+
+    def describe(self, told: int | None, probed: bool) -> None:
+        self.told, self.probed = told, probed
+        self.sure = told or (0 if probed else inf)
 
     def limit(self, now: float) -> float:
         return self.told or (self._proven if now < self._full_until else inf)
