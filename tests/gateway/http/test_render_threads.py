@@ -61,8 +61,9 @@ async def test_only_small_work_stays_on_the_loop(lanes):
 
 async def test_small_work_that_proves_slow_leaves_the_loop(lanes):
     def slow():
-        time.sleep(0.02)
-        pace()
+        end_s = time.thread_time() + 0.02
+        while time.thread_time() < end_s:
+            pace()
         return threading.current_thread()
 
     assert await lanes.run(100, slow) is not threading.current_thread()

@@ -56,10 +56,11 @@ class RenderThreads:
 
 
 def _unless_slow(work: Callable[[], _Result]) -> _Result:
-    end_s = time.monotonic() + _LONGEST_ON_LOOP_S
+    end_s, end_cpu_s = time.monotonic() + _LONGEST_ON_LOOP_S, time.thread_time() + _LONGEST_ON_LOOP_S
 
     def check() -> None:
-        if time.monotonic() > end_s:
+        # Processor time decides, since a busy host stretches quick work. The other clock is cheaper to read.
+        if time.monotonic() > end_s and time.thread_time() > end_cpu_s:
             raise Interrupted
 
     set_pacer(check)
