@@ -58,6 +58,15 @@ def short_call_id(call_id: str) -> str:
     return call_id if _SHORT_ID.fullmatch(call_id) else xxhash.xxh3_64_hexdigest(call_id.encode())[:9]
 
 
+def call_stub(call: JsonObject) -> JsonObject:
+    """All that a worker needs of a past call if it does not render."""
+    return {
+        "id": call["id"],
+        "type": "function",
+        "function": {"name": call["function"]["name"], "arguments": "{}"},
+    }
+
+
 def kimi_call_id(call_id: str, name: str, number: int) -> str:
     """Kimi writes a call's tool nowhere but in its id."""
     stem, _, digits = call_id.rpartition(":")

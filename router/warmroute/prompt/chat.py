@@ -68,6 +68,7 @@ class Chat(Struct, kw_only=True):
     repairs: list[str] = []
     limit: TokenLimit | None = None
     slot: TextSlot | None = None
+    call_stubs: list[JsonObject] | None = None  # of the messages' calls, if they are at hand
 
 
 class Repairs:

@@ -24,11 +24,11 @@ class History:
     def __init__(self, traits: Traits, media: frozenset[str], repairs: Repairs) -> None:
         self.messages: list[JsonObject] = []
         self.has_media = False
+        self.call_stubs: list[JsonObject] = []
         self._traits = traits
         self._media = media
         self._repairs = repairs
         self._calls: dict[str | None, JsonObject] = {}  # by the client's id
-        self._call_count = 0
         self._last_calls: list[JsonObject] = []  # those of the last assistant message
         self._answered_ids: set[str] = set()  # of these
         self._unanswered_count = 0
@@ -228,10 +228,10 @@ class History:
         if traits.short_call_ids:
             call_id = calls.short_call_id(call_id)
         elif traits.kimi_call_ids:
-            call_id = calls.kimi_call_id(call_id, name, self._call_count)
+            call_id = calls.kimi_call_id(call_id, name, len(self.call_stubs))
         call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
         self._calls[given.get("id")] = call
-        self._call_count += 1
+        self.call_stubs.append(calls.call_stub(call))
         return call
 
     def _add_result(self, message: JsonObject, given: JsonObject, index: int) -> None:

@@ -17,7 +17,7 @@ from warmroute.prompt.jinja.template import ChatTemplate
 from warmroute.request import JsonObject
 
 _STOP_BYTES = 200
-_SPELLED_BYTES = 100
+_SPELLED_BYTES = 150
 
 
 class KeptText(NamedTuple):
@@ -32,8 +32,8 @@ class KeptText(NamedTuple):
     def size_bytes(self) -> int:
         ids = self.encoded.ids
         text_bytes = sum(map(str.__sizeof__, self.pieces)) + 8 * len(self.pieces)
-        # Twice, since a value may be held by nothing else: the request's tools, for one.
-        text_bytes += 2 * sum(len(text) + _SPELLED_BYTES for _, text in self.spelled.values())
+        texts = map(operator.itemgetter(1), self.spelled.values())
+        text_bytes += sum(map(str.__sizeof__, texts)) + _SPELLED_BYTES * len(self.spelled)
         return (
             text_bytes + len(ids) * ids.itemsize + len(self.encoded.ids_json) + _STOP_BYTES * len(self.stops)
         )

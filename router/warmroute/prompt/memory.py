@@ -6,6 +6,8 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import msgspec
+
 from warmroute.prompt.chat import Chat, Repairs, Traits
 from warmroute.prompt.content import text_of_part, without_billing_header
 from warmroute.prompt.history import History
@@ -15,6 +17,7 @@ from warmroute.prompt.renderers.base import Format
 from warmroute.request import Conversation, JsonObject
 
 _MESSAGE_BYTES = 64  # its places in lists and tables
+_TOOL_BYTES_PER_BYTE = 6  # schemas are many small objects
 
 
 class KeptHistory(NamedTuple):
@@ -23,16 +26,26 @@ class KeptHistory(NamedTuple):
     size_bytes: int
 
 
+class KeptTools(NamedTuple):
+    spelled: bytes
+    tools: list[JsonObject] | None
+
+
 class Memory(NamedTuple):
     """Never changed, so that forks of a conversation, and threads, can share it."""
 
     form: Format
     history: KeptHistory
+    tools: KeptTools
     text: KeptText | None
 
     @property
     def size_bytes(self) -> int:
-        return self.history.size_bytes + (self.text.size_bytes if self.text else 0)
+        return (
+            self.history.size_bytes
+            + _TOOL_BYTES_PER_BYTE * len(self.tools.spelled)
+            + (self.text.size_bytes if self.text else 0)
+        )
 
 
 class RememberedConversation(Conversation, kw_only=True):
@@ -64,11 +77,18 @@ def normalize_new(
     history, start = kept.history.fork(repairs), len(kept.given)
     history.take(messages, start, settled_count)
     new = [*messages[start:settled_count], *history.messages[len(kept.history.messages) :]]
+    new += history.call_stubs[len(kept.history.call_stubs) :]
     size_bytes = kept.size_bytes + deep_size_bytes(new) + _MESSAGE_BYTES * len(new)
     kept = KeptHistory(messages[:settled_count], history.fork(Repairs(strict)), size_bytes)
     history.take(messages, settled_count, len(messages))
     history.finish()
     return chat_of(conversation, traits, history, repairs), kept
+
+
+def same_tools(tools: list[JsonObject] | None, kept: KeptTools | None) -> KeptTools:
+    """Last turn's objects if they spell the same, since the template's JSON for those is kept."""
+    spelled = msgspec.json.encode(tools)
+    return kept if kept and kept.spelled == spelled else KeptTools(spelled, tools)
 
 
 def deep_size_bytes(values: list[Any]) -> int:

@@ -41,6 +41,7 @@ def chat_of(conversation: Conversation, traits: Traits, history: History, repair
         continue_final_message=continues,
         has_media=history.has_media,
         repairs=repairs.kinds,
+        call_stubs=history.call_stubs,
     )
 
 

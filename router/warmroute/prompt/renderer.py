@@ -27,7 +27,7 @@ from warmroute.prompt.encoding.long_words import PART_CHARS
 from warmroute.prompt.encoding.token_limit import TokenLimit
 from warmroute.prompt.escaping import defuse
 from warmroute.prompt.kept_text import TextSlot
-from warmroute.prompt.memory import Memory, RememberedConversation, normalize_new
+from warmroute.prompt.memory import Memory, RememberedConversation, normalize_new, same_tools
 from warmroute.prompt.message_offsets import MessageOffsets
 from warmroute.prompt.normalize import normalize
 from warmroute.prompt.renderers import kimi_k3
@@ -116,9 +116,11 @@ class Renderer:
         self._check_texts(conversation.messages[len(last.history.given) if last else 0 :], limit)
         traits, kept = self._selection.as_configured(form.traits), last.history if last else None
         chat, kept = normalize_new(conversation, kept, traits, self._media, strict=self.settings.strict)
+        tools = same_tools(chat.tools, last.tools if last else None)
+        chat.tools = tools.tools
         chat.slot = slot = TextSlot(last.text if last else None)
         prompt = self._prompt(conversation, chat, form, limit)
-        conversation.keep(Memory(form, kept, slot.text))
+        conversation.keep(Memory(form, kept, tools, slot.text))
         return prompt
 
     def _check_texts(self, messages: list[JsonObject], limit: TokenLimit | None) -> None:

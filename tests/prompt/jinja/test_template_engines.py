@@ -1,5 +1,7 @@
 """The fast engine and the marks step back, loudly, when they would change a prompt."""
 
+from itertools import count
+
 import pytest
 
 from tests.support.rendering import (
@@ -15,6 +17,9 @@ from tests.support.rendering import (
 from warmroute.errors import RequestError
 from warmroute.prompt.control import ControlStrings
 from warmroute.prompt.jinja import inlined
+from warmroute.prompt.jinja.inlined import InliningSandbox
+from warmroute.prompt.jinja.metering import METER
+from warmroute.prompt.jinja.sandbox import Sandbox
 from warmroute.prompt.jinja.template import ChatTemplate
 
 CONTROLS = ControlStrings(["<|a|>", "<|user|>", "[e~[", "§"])
@@ -111,3 +116,26 @@ def test_fast_engines_can_be_switched_off():
     slow = tiny_renderer(fast_engines=False)
     assert slow.engines["template"] == "jinja2"
     assert render_text(slow, user("a")) == render_text(tiny_renderer(), user("a"))
+
+
+@pytest.mark.parametrize(
+    ("body", "turn_count"),
+    [
+        ("{% if not ns.done %}{{ n }}{% set ns.done = n == 2 %}{% endif %}", 4),
+        ("{% if ns.done %}{% elif n == 2 %}{% set ns.done = true %}{% else %}{{ n }}{% endif %}", 4),
+        ("{% set m = n * 2 %}{% if not ns.done and m > 2 %}{{ m }}{% set ns.done = true %}{% endif %}", 4),
+        ("{% if not ns.done or n == 7 %}{{ n }}{% set ns.done = true %}{% endif %}", 9),
+        ("{% if not ns.done %}{% set ns.done = true %}{% else %}{{ n }}{% endif %}", 9),
+        ("{% set ns.done = n is odd %}{% if not ns.done %}{{ n }}{% endif %}", 9),
+        ("{% set ns = {'done': n is odd} %}{% if not ns.done %}{{ n }}{% endif %}", 9),
+        ("{% if not loop.first %}{{ n }}{% endif %}", 9),
+        ("{% if n.real %}{{ n }}{% endif %}", 9),
+    ],
+)
+def test_the_fast_engine_leaves_only_a_loop_that_has_nothing_left_to_do(body, turn_count):
+    source = f"{{% set ns = namespace(done=false) %}}{{% for n in range(9) %}}{body}{{% endfor %}}"
+    meter = count()
+    assert (
+        InliningSandbox().from_string(source).render({METER: meter}) == Sandbox().from_string(source).render()
+    )
+    assert next(meter) == turn_count

@@ -27,7 +27,13 @@ SpelledValues = dict[
 JSON_TEXTS = "json texts"  # a variable that no template can name
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _PLAIN_TYPES = frozenset({dict, list, str, int, bool, type(None)})
-_LOOP_FIELDS = frozenset({"index", "index0", "first", "last", "length", "previtem", "nextitem"})
+_LOOP_FIELDS = {
+    **{name: f"it.{name}" for name in ("index0", "previtem", "nextitem")},
+    "index": "it.index0 + 1",
+    "first": "it.index0 == 0",
+    "last": "it.index0 + 1 == len(it._iterable)",
+    "length": "len(it._iterable)",
+}
 _HARMLESS_METHODS = {
     **dict.fromkeys(("startswith", "endswith", "split", "strip", "lstrip", "rstrip", "replace"), "str"),
     **dict.fromkeys(("get", "items", "keys", "values"), "dict"),
@@ -63,7 +69,7 @@ class _InliningGenerator(MeteringGenerator):
         name = node.attr
         usual = f"environment.getattr(it, {name!r})"
         if name in _LOOP_FIELDS and isinstance(node.node, nodes.Name) and node.node.name == "loop":
-            self._branch(node.node, frame, f"it.{name}", "ListLoop", usual)
+            self._branch(node.node, frame, _LOOP_FIELDS[name], "ListLoop", usual)
         elif name in _DICT_ATTRIBUTES:
             super().visit_Getattr(node, frame)
         else:

@@ -36,18 +36,30 @@ def stop_when_done(loop: nodes.For) -> None:
 
     Once a turn has done nothing because of the flag, nothing can change the flag again.
     """
-    if loop.recursive or loop.else_ or loop.test or not isinstance(loop.target, nodes.Name):
+    if loop.recursive or loop.else_ or loop.test or not (loop.body and isinstance(loop.target, nodes.Name)):
         return
-    match loop.body:
-        case [nodes.If(test=nodes.Not(node=flag), elif_=[], else_=[]) as branch]:
-            idle = branch.else_
-        case [nodes.If(test=flag, body=[]) as branch]:
-            idle = branch.body
+    *settings, branch = loop.body
+    changing_names = {"loop", loop.target.name}
+    for setting in settings:  # a variable that is set in a loop lasts for one turn
+        is_local = isinstance(setting, nodes.Assign) and isinstance(setting.target, nodes.Name)
+        if not is_local or setting.find(nodes.Call):
+            return
+        changing_names.update(name.name for name in setting.find_all(nodes.Name) if name.ctx == "store")
+    match branch:
+        case nodes.If(test=idle, body=[]):
+            pass
+        case nodes.If(test=busy, elif_=[], else_=[]):
+            while isinstance(busy, nodes.And):
+                busy = busy.left
+            idle = nodes.Not(busy, lineno=loop.lineno)
         case _:
             return
+    flag = idle
+    while isinstance(flag, nodes.Not):
+        flag = flag.node
     match flag:
-        case nodes.Getattr(node=nodes.Name(name=name)) if name not in ("loop", loop.target.name):
-            idle.append(nodes.Break(lineno=loop.lineno))
+        case nodes.Getattr(node=nodes.Name(name=name)) if name not in changing_names:
+            loop.body.insert(0, nodes.If(idle, [nodes.Break(lineno=loop.lineno)], [], [], lineno=loop.lineno))
 
 
 def new_loop(iterable: Any, *arguments: Any) -> LoopContext:
