@@ -28,7 +28,7 @@ from warmroute.reply import Usage
 
 _LIFETIME_S = 3600.0  # as OpenAI's, whose clients reconnect
 _CLOSE_WAIT_S = 1.0
-_DRAIN_CHECK_S = 0.5
+_DRAIN_CHECK_S = 5.0  # how soon an idle client hears of a drain; one that sends a request hears at once
 _MAX_WAITING = 16
 _SMALL_BYTES = 256 << 10  # behind a bigger request that waits, nothing more is read
 _CONTROL_BYTES = 1024
@@ -211,9 +211,10 @@ class _Connection:
         if self._is_remembered(previous_id):
             self._gateway.intake.hold(visit, self._remembered_bytes)  # for the parsed copy
             return self._remembered
-        return (await storing.stored_conversation(self._gateway, visit, previous_id, "previous_response_id"))[
-            1
-        ]
+        _, turns = await storing.stored_conversation(
+            self._gateway, visit, previous_id, "previous_response_id"
+        )
+        return turns
 
     async def _generate(
         self, turn: _Turn, visit: RequestContext, body: Body, earlier: Sequence[Turn]
