@@ -1,0 +1,34 @@
+"""A real vLLM that only reranks: it passes verification, and its scores reach the client unchanged."""
+
+import pytest
+
+from tests.e2e.test_real_stock import QUIET
+from tests.support.cluster import Cluster
+from tests.support.real import running, vllm_command
+
+pytestmark = pytest.mark.vllm
+
+MODEL = "cross-encoder/ms-marco-MiniLM-L6-v2"
+QUERY, DOCUMENTS = "What do bees make?", ["Trains run on rails.", "Bees make honey."]
+
+
+def test_rerank_and_score():
+    command = [vllm_command(), "serve", MODEL, "--host=127.0.0.1", "--dtype=float32", "--enforce-eager"]
+    command += ["--gpu-memory-utilization=0.2", "--kv-cache-memory-bytes=128M"]
+    with (
+        running(lambda port: [*command, f"--port={port}"], 1, QUIET) as (worker,),
+        Cluster(MODEL, served_model_name=None) as cluster,
+    ):
+        router = cluster.add_router(workers=[worker])
+        for path, body, key, field in (
+            ("/v1/rerank", {"query": QUERY, "documents": DOCUMENTS}, "results", "relevance_score"),
+            ("/score", {"text_1": QUERY, "text_2": DOCUMENTS}, "data", "score"),
+        ):
+            ours, its_own = (
+                server.post(path, {"model": MODEL, **body}).json() for server in (router, worker)
+            )
+            scores, its_scores = ({row["index"]: row[field] for row in each[key]} for each in (ours, its_own))
+            assert scores == pytest.approx(its_scores, abs=1e-4) and scores[1] > scores[0]
+            assert ours["usage"]["prompt_tokens"] == its_own["usage"]["prompt_tokens"]
+        refused = router.post("/v1/completions", {"model": MODEL, "prompt": QUERY})
+        assert refused.status == 400 and b"does not serve this route" in refused.body
