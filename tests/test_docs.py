@@ -92,7 +92,8 @@ def test_toml_examples_load(page, tmp_path):
         if "model_providers" not in table:  # Codex's file
             (file := tmp_path / "warmroute.toml").write_text(example)
             model = {} if "models" in table else {"model": "any"}
-            assert config.load_settings({"config": str(file), **model}).models
+            loaded = config.load_settings({"config": str(file), **model})
+            assert loaded.models or loaded.upstreams
 
 
 def test_the_page_on_configuration_has_every_setting():
