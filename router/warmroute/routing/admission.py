@@ -25,7 +25,7 @@ HORIZON_FACTOR = 10.0
 _PATIENCE = 3000.0
 # That limit: so long, plus `_HOLD_S` times the cube of the overload. More trades the tail for the mean.
 _LEAST_HOLD_S = 34.0
-_HOLD_S = 25.0
+_HOLD_S = 32.0
 _HOLD_WINDOW_S = 60.0
 # A new conversation has nobody waiting in the middle of a task, so it is held this many times as long.
 _NEW_FACTOR = 1.1

@@ -363,7 +363,8 @@ class Scheduler:
         prefill_share = ledger.speeds.prefilling_targets(now) / self._model.target_count
         pauses, turn_pauses = ledger.lineage.pauses, ledger.lineage.turn_pauses
         patience_s = admission.patience_s(demand, cost, pauses, prefill_share, now, turn_pauses)
-        return min(patience_s, self._hold.longest_s(demand))
+        # The hold ends in time for the job to have had its turn by the longest wait.
+        return min(patience_s, self._hold.longest_s(demand), self._queue.max_wait_s - cost.wait_s)
 
     def _review(
         self, demand: Demand, ahead_s: dict[Target, float], now: float

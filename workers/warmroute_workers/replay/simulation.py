@@ -101,7 +101,9 @@ class Simulation:
 
     def run(self, on_answer: Callable[[], None] | None = None) -> Summary:
         self._on_answer = on_answer
-        for start_s in first_starts(self._unstarted, self._setup.speed, self._setup.concurrency):
+        setup = self._setup
+        longest_ramp_s = setup.window_s[0] / 2 if setup.window_s else inf
+        for start_s in first_starts(self._unstarted, setup.speed, setup.concurrency, longest_ramp_s):
             self.clock.at(start_s, self._start_conversation)
         self.clock.run()
         self.deliver_events()

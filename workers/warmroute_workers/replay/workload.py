@@ -91,12 +91,15 @@ def count_turns(conversations: Iterable[Conversation]) -> int:
     return sum(1 + count_turns(turn.subagents) for each in conversations for turn in each.turns)
 
 
-def first_starts(conversations: Sequence[Conversation], speed: float, concurrency: int | None) -> list[float]:
+def first_starts(
+    conversations: Sequence[Conversation], speed: float, concurrency: int | None, longest_ramp_s: float = inf
+) -> list[float]:
     """When the conversations start that do not wait for another to end."""
     if concurrency is None:
         return [conversation.start_s / speed for conversation in conversations]
     # Spread over the longest pause, so that the first turns do not all come at once.
     ramp_s = max((turn.pause_s for each in conversations for turn in each.turns[1:]), default=0.0)
+    ramp_s = min(ramp_s, longest_ramp_s)
     return [ramp_s * number / concurrency for number in range(min(concurrency, len(conversations)))]
 
 
