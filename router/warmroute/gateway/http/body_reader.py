@@ -12,6 +12,7 @@ from warmroute.gateway.http.decompression import Decompressor
 from warmroute.settings import ServerSettings
 
 _SLOWEST_BYTES_PER_S = 64 << 10  # what a sender earns in time beyond client_timeout_s
+_SLOW_TO_JOIN_BYTES = 4 << 20
 _BYTES_PER_VALUE = 64  # an empty dict, or a short string
 
 
@@ -51,6 +52,8 @@ class BodyReader:
             raise RequestError("The request body is cut short.") from None
         if decompressor:
             decompressor.finish()
+        if visit.body_bytes > _SLOW_TO_JOIN_BYTES:
+            return await asyncio.to_thread(b"".join, pieces)  # which lets go of the interpreter
         return b"".join(pieces)
 
     def release(self, visit: RequestContext) -> None:
