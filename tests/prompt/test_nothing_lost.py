@@ -183,6 +183,7 @@ def test_an_image_is_known_by_its_data_and_never_by_a_clients_name_for_it(seeing
         for image in (IMAGE, IMAGE | {"uuid": "pic-1"}, other | {"uuid": "pic-1"})
     )
     assert named == plain
+    assert len(plain.ids) > 128  # routing sees only whole blocks
     assert forged.ids != named.ids
     later = render(seeing, user(parts("What?", IMAGE | {"uuid": "pic-2"})), assistant("A cat."), user("Why?"))
     assert later.ids[: len(plain.ids)] == plain.ids

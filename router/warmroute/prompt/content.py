@@ -20,6 +20,7 @@ _TEXT_KEYS = {
     "thinking": "thinking",
     "tool_reference": "name",
 }
+_DIGEST_REPEATS = 16  # about the tokens of a small image, so that it fills blocks that routing can find
 _MEDIUM = re.compile("image|video|audio")
 _SEEING = re.compile("vision|visual|image|video|^img_|^vit_")
 _HEARING = re.compile("audio|speech|whisper|sound")
@@ -113,6 +114,8 @@ def media_as_digests(parts: list[JsonObject]) -> list[JsonObject]:
     return [
         part
         if part["type"] == "text"
-        else text_part(f"({xxhash.xxh3_64_hexdigest(msgspec.json.encode(part, order='sorted'))})")
+        else text_part(
+            f"({xxhash.xxh3_64_hexdigest(msgspec.json.encode(part, order='sorted'))})" * _DIGEST_REPEATS
+        )
         for part in parts
     ]
