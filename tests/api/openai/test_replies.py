@@ -25,6 +25,7 @@ from tests.api.streams import (
 )
 from warmroute.api import models
 from warmroute.api.openai import chat, completions, unstreamed
+from warmroute.api.openai.tokenize import tokenize_reply
 from warmroute.errors import Fault, RequestError
 from warmroute.reply import Usage
 
@@ -199,3 +200,11 @@ def test_a_model_entry_suits_both_sdks():
     assert Model.model_validate_json(entry, strict=True).created == 86400
     info = ModelInfo.model_validate_json(entry, strict=True)
     assert (info.created_at.isoformat(), info.max_input_tokens) == ("1970-01-02T00:00:00+00:00", 4096)
+
+
+@pytest.mark.parametrize("count", [0, 1, 50_000, 100_001])
+def test_a_long_list_of_tokens_is_written_whole(count):
+    ids = range(count)
+    for texts in (None, list(map(str, ids))):
+        reply = json.loads(tokenize_reply(ids, 9, texts))
+        assert reply == {"count": count, "max_model_len": 9, "tokens": list(ids), "token_strs": texts}

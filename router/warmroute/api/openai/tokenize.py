@@ -1,6 +1,7 @@
 """POST /tokenize and /detokenize, in vLLM's shapes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 
 from msgspec import Struct
 from msgspec.json import encode
@@ -8,7 +9,10 @@ from msgspec.json import encode
 from warmroute.api.openai.chat import read_conversation
 from warmroute.api.openai.raw_prompts import read_prompts
 from warmroute.api.shapes import TokenId, invalid, read
+from warmroute.pacing import pace
 from warmroute.request import JsonObject, Request, WorkerRoute
+
+_VALUES_AT_ONCE = 50_000
 
 
 class _Tokenize(Struct):
@@ -42,11 +46,22 @@ def parse_detokenize(body: JsonObject) -> Detokenize:
     return read(body, Detokenize)
 
 
-def tokenize_reply(ids: Sequence[int], context_tokens: int | None, token_strs: list[str] | None) -> bytes:
-    return encode(
-        {"count": len(ids), "max_model_len": context_tokens, "tokens": list(ids), "token_strs": token_strs}
-    )
+def tokenize_reply(ids: Sequence[int], context_tokens: int | None, token_strs: Iterable[str] | None) -> bytes:
+    head = encode({"count": len(ids), "max_model_len": context_tokens})[:-1]
+    texts = [b"null"] if token_strs is None else _array(token_strs)
+    return b"".join([head, b',"tokens":', *_array(ids), b',"token_strs":', *texts, b"}"])
 
 
 def detokenize_reply(text: str) -> bytes:
     return encode({"prompt": text})
+
+
+def _array(values: Iterable[object]) -> Iterator[bytes]:
+    """As JSON, in pieces: a list of millions of ids would take forty bytes for each."""
+    remaining, separator = iter(values), b""
+    yield b"["
+    while some := list(islice(remaining, _VALUES_AT_ONCE)):
+        pace()
+        yield separator + encode(some)[1:-1]
+        separator = b","
+    yield b"]"

@@ -100,7 +100,7 @@ async def _rendered(gateway: Gateway, visit: RequestContext, parse: Callable[[],
 
 def _tokenized(order: PreparedRequest, ids: Sequence[int], wants_texts: bool) -> bytes:
     vocabulary = order.pool.renderer.checkpoint.vocabulary
-    texts = [vocabulary.token_text(token_id) for token_id in ids] if wants_texts else None
+    texts = map(vocabulary.token_text, ids) if wants_texts else None
     return tokenize.tokenize_reply(ids, order.pool.context_tokens, texts)
 
 
