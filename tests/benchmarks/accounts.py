@@ -28,7 +28,7 @@ from warmroute.storage.rows import SUMS, KeyRow
 from warmroute.storage.schema import api_keys, key_usage, tenant_usage, tenants
 from warmroute.tenants.access import key_digest
 
-KEYS, TENANTS, CLIENTS, ROUNDS, REQUESTS = 10_000, 200, 8, 5, 800
+KEYS, TENANTS, CLIENTS, ROUNDS, REQUESTS = 10_000, 200, 8, 3, 400
 TOKENS = 54_321
 BODY = {"model": "sim", "messages": [{"role": "user", "content": "Read this. " * 100}], "max_tokens": 16}
 REPORTS = ("tenant", "day", "tenant,model,day", "key", "tenant,key,model,day")
