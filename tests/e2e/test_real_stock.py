@@ -56,13 +56,14 @@ def test_killing_it_in_mid_stream_leaves_one_coherent_answer(real_cluster, real_
     """Last, since it ends the worker."""
     spare = real_workers[0]
     unbroken = spare.post(CHAT, STORY).json()
+    # With several tokens to an event, the dying worker also holds some that the client never gets.
     router = real_cluster.add_router(workers=[stock, spare])
     assert router.post("/admin/workers/drain", {"url": spare.url}).status == 200
-    body = STORY | {"stream": True, "stream_options": {"include_usage": True}}
+    body = STORY | {"stream": True, "stream_interval": 4, "stream_options": {"include_usage": True}}
     with router.open("POST", CHAT, body) as response:
         assert response.headers["x-warmroute-worker"] == stock.url
         assert router.post("/admin/workers/undrain", {"url": spare.url}).status == 200
-        lines = [response.readline() for _ in range(20)]
+        lines = [response.readline() for _ in range(10)]
         stock.process.kill()
         lines += response.readlines()
     *chunks, last = [json.loads(line[6:]) for line in lines if line.startswith(b"data: {")]
