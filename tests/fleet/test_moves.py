@@ -129,3 +129,38 @@ async def test_a_cache_and_a_tier_that_are_told_in_tokens_reach_the_index(bench)
     worker = await bench.judged(await bench.stock(overrides={"/metrics": page}), "ready")
     row = worker.describe()
     assert (row["capacity_blocks"], row["ranks"][0]["cpu_tier_capacity_tokens"]) == (100, 3200)
+
+
+async def test_kv_never_moves_between_workers_with_other_weights_under_one_adapter_name(bench):
+    stocks = [await with_add_on(bench, role=role) for role in ("prefill", "decode", "decode")]
+
+    def hold(stock, path):
+        base = bench.renderer.settings.served_name
+        stock.overrides["/v1/models"] = {"data": [{"id": base}, {"id": "blue", "parent": base, "root": path}]}
+
+    for stock, path in zip(stocks, ("/v1", "/v1", "/v2"), strict=True):
+        hold(stock, path)
+    fleet = await bench.fleet(*stocks)
+    workers = [await reaches(fleet.workers[stock.url], "ready") for stock in stocks]
+    first, *others = [worker.targets[0].traits.kv_format for worker in workers]
+    assert [other == first for other in others] == [True, False]
+    assert any("adapter 'blue' from different paths" in warning for warning in workers[0].warnings)
+
+    hold(stocks[2], "/v1")
+    await until(lambda: len({worker.targets[0].traits.kv_format for worker in workers}) == 1)
+    assert not any("different paths" in warning for warning in workers[0].warnings)
+
+
+@pytest.mark.parametrize(
+    ("told", "cause"), [({}, "--role decode"), ({"role": "decode", "weights_id": "new"}, "differ in weights")]
+)
+async def test_a_prefill_worker_that_no_worker_can_take_over_from_is_reported(bench, told, cause):
+    prefiller, other = await with_add_on(bench, role="prefill"), await with_add_on(bench, **told)
+    fleet = await bench.fleet(other, prefill_worker=[prefiller.url])
+    worker, _ = [await reaches(fleet.workers[stock.url], "ready") for stock in (prefiller, other)]
+    assert any("gets no prompts" in warning and cause in warning for warning in worker.warnings)
+
+    decoder = await with_add_on(bench, role="decode")
+    fleet.add(decoder.url)
+    await reaches(fleet.workers[decoder.url], "ready")
+    assert not any("gets no prompts" in warning for warning in worker.warnings)

@@ -9,10 +9,16 @@ from collections.abc import Callable
 from warmroute.errors import Fault, RequestError, SetupError
 from warmroute.fleet.adapters import Adapters
 from warmroute.fleet.client.address import Address, parse_address, parse_event_source
+from warmroute.fleet.client.probe import one_line
 from warmroute.fleet.discovery.roster import Entry, Roster
 from warmroute.fleet.engines.detect import usual_engine
 from warmroute.fleet.monitor import Monitor
-from warmroute.fleet.verify.uniformity import mixed_settings, other_models
+from warmroute.fleet.verify.uniformity import (
+    disputed_adapters,
+    mixed_settings,
+    other_models,
+    why_no_hand_over,
+)
 from warmroute.fleet.verify.verification import Verifier
 from warmroute.fleet.worker import Worker, WorkerState
 from warmroute.prompt.renderer import Renderer
@@ -201,7 +207,7 @@ class Fleet:
     def _compare_workers(self) -> None:
         workers = self.workers
         verified = {url: each.facts for url, each in workers.items() if each.facts and not each.verdict.fault}
-        objections = other_models(verified)
+        objections, disputed = other_models(verified), disputed_adapters(verified.values())
         for url in verified:
             if workers[url].prefill_only and workers[url].role != "prefill":
                 objections[url] = (
@@ -210,19 +216,31 @@ class Fleet:
         for url, worker in workers.items():
             if url in objections and objections[url] != worker.objection:
                 _log.warning("worker %s gets no traffic: %s", url, objections[url])
-            worker.objection = objections.get(url)
+            worker.objection, worker.disputed_adapters = objections.get(url), disputed
         serving = [
             (facts, workers[url].verdict)
             for url, facts in verified.items()
             if workers[url].state is WorkerState.READY and workers[url].serves_replies
         ]
-        warnings = mixed_settings(serving)
+        warnings = mixed_settings(serving) + self._obstacles_to_moves(disputed)
         for warning in warnings:
             if warning not in self._warnings:
                 _log.warning("%s: %s", self._settings.served_name, warning)
         self._warnings = warnings
         for worker in self.workers.values():
             worker.fleet_warnings = warnings if worker.state is WorkerState.READY else []
+
+    def _obstacles_to_moves(self, disputed: frozenset[str]) -> list[str]:
+        ready = [each for each in self.workers.values() if each.state is WorkerState.READY]
+        serving = [each.traits for each in ready if each.serves_replies]
+        warnings = [
+            one_line(f"the workers load adapter {name!r} from different paths; KV moves only if they agree")
+            for name in sorted(disputed)
+        ]
+        for worker in ready if serving else ():
+            if not worker.serves_replies and (cause := why_no_hand_over(worker.traits, serving)):
+                warnings.append(f"prefill worker {worker.url} gets no prompts: {cause}")
+        return warnings
 
 
 def _parse(url: str) -> Address:

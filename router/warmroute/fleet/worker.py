@@ -67,6 +67,9 @@ class Worker:
         self.drained_because: str | None = None
         self.objection: str | None = None  # from comparing it with the other workers
         self.fleet_warnings: list[str] = []
+        self.disputed_adapters: frozenset[str] = (
+            frozenset()
+        )  # names that stand for several paths in the fleet
         self._health_reason = "not probed yet"
         self._proven_failures = 0
         self._on_change = on_change
@@ -106,11 +109,13 @@ class Worker:
             return Traits()
         # A worker that we reach on loopback is out of reach for peers elsewhere.
         reach = " on loopback" if is_loopback(self.address.host) else ""
+        # A hand-over is not checked, so it would carry one adapter's KV to another of the same name.
+        adapters = sorted(each for each in facts.model.adapter_paths if each[0] in self.disputed_adapters)
         return Traits(
             max_sequences=facts.max_sequences,
             role=self.role,
             peer_pull=channel is not None,
-            kv_format=facts.kv_format + reach,
+            kv_format=facts.kv_format + reach + "".join(map(repr, adapters)),
         )
 
     @property

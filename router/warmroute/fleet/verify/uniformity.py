@@ -1,10 +1,12 @@
 """What shows only when one model's workers are compared with each other."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
 
 from warmroute.fleet.client.probe import one_line
 from warmroute.fleet.engines.facts import Facts
 from warmroute.fleet.verify.verification import Verdict
+from warmroute.routing.scheduler import Traits
 
 
 def mixed_settings(workers: list[tuple[Facts, Verdict]]) -> list[str]:
@@ -40,3 +42,22 @@ def other_models(workers: Mapping[str, Facts]) -> dict[str, str]:
         for url, facts in workers.items()
         if roots and facts.model.root not in roots
     }
+
+
+def disputed_adapters(workers: Iterable[Facts]) -> frozenset[str]:
+    """The names under which workers have loaded different paths, and so perhaps different weights."""
+    loaded = {each for facts in workers for each in facts.model.adapter_paths}
+    return frozenset(name for name, count in Counter(name for name, _ in loaded).items() if count > 1)
+
+
+def why_no_hand_over(prefiller: Traits, serving: Iterable[Traits]) -> str | None:
+    """Why none of the workers that serve replies can take a prompt over from a prefill worker."""
+    formats = {each.kv_format for each in serving if each.role}
+    if not formats:
+        return "no other worker can take its KV; start them with --role decode"
+    if prefiller.kv_format not in formats:
+        return (
+            "it and the other workers differ in weights, adapters, vLLM release or KV settings, "
+            "or only one side is reached on loopback"
+        )
+    return None
