@@ -158,6 +158,26 @@ def test_a_template_that_shows_one_call_gets_a_turn_for_each(name):
     assert re.findall(r"file\d|one|two", text)[-4:] == ["file1", "one", "file2", "two"]
 
 
+@pytest.mark.parametrize("name", ["gpt-oss", "llama-3.3"])
+def test_there_each_result_follows_its_own_call(name):
+    def shown(*turns):
+        return re.findall(r"file\d|res\d", render_text(template_renderer(name), user("a"), *turns))
+
+    one, two = (call(f"c{number}", f'{{"path": "file{number}"}}') for number in (1, 2))
+    results = [result("res1"), result("res2", "c2")]
+    assert shown(assistant("", one), assistant("", two), *results) == ["file1", "res1", "file2", "res2"]
+    assert shown(assistant("", one, two), results[1]) == ["file1", "file2", "res2"]
+    assert shown(assistant("", one), assistant("", two), results[1]) == ["file1", "file2", "res2"]
+
+
+@pytest.mark.parametrize("name", ["gemma-4", "mistral-medium-3.5", "minimax-m2", "gpt-oss"])
+@pytest.mark.parametrize("between", [user, assistant])
+def test_a_result_that_comes_after_another_turn_is_shown(name, between):
+    history = [user("T1X"), assistant("", call()), between("T2X"), result("T3X")]
+    text = render_text(template_renderer(name), *history, tools=[TOOL])
+    assert re.findall(r"T\dX", text) == ["T1X", "T2X", "T3X"]
+
+
 def test_kimi_gets_its_own_form_of_call_id():
     name = "kimi-k2.5"
 

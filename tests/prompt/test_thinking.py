@@ -24,6 +24,10 @@ OWN = {
     "unnamed is off": "{{ 'hard<think>' if reasoning_effort == 'high' else 'off<think></think>' }}",
     "another name": "{{ {'high': 'hard', 'low': 'brief'}.get(thinking_level, 'plain') }}",
     "another switch": "{{ 'off' if enable_reasoning is false else 'plain' }}",
+    "inverted switch": "{{ 'off' if disable_thinking else 'plain' }}",
+    "a budget": "{{ 'off' if thinking_budget == 0 else 'plain' }}",
+    "a mode": "{{ 'plain' if thinking_mode == 'thinking' else 'off' }}",
+    "high is the rest": "{{ reasoning_effort if reasoning_effort in ('low', 'medium') else 'Think high.' }}",
 }
 
 
@@ -50,6 +54,10 @@ def steps(renderer, words):
         ("unnamed is off", "off hard hard hard hard hard hard off hard"),
         ("another name", "brief brief brief hard hard hard hard brief plain"),
         ("another switch", "off plain plain plain plain plain plain off plain"),
+        ("inverted switch", "off plain plain plain plain plain plain off plain"),
+        ("a budget", "off plain plain plain plain plain plain off plain"),
+        ("a mode", "off plain plain plain plain plain plain off plain"),
+        ("high is the rest", "low low low medium high high high low high"),
     ],
 )
 def test_on_templates_of_our_own(name, expected):

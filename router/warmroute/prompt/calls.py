@@ -78,18 +78,39 @@ def one_call_a_turn(messages: list[JsonObject]) -> list[JsonObject]:
     """Parallel calls as turns of their own, each followed by its result."""
     turns: list[JsonObject] = []
     later_calls: deque[JsonObject] = deque()  # each waits for the result of the one before it
+    later_ids: set[str | None] = set()
     for message in _results_in_call_order(messages):
-        if message["role"] != "tool":
+        if message["role"] == "tool":
+            if later_calls and turns[-1]["role"] == "tool":
+                turns.append(later_calls.popleft())
+            # Such templates take a result for that of the call before it, so pass the calls that have none.
+            call_id = message.get("tool_call_id")
+            while later_calls and call_id in later_ids and turns[-1]["tool_calls"][0]["id"] != call_id:
+                turns.append(later_calls.popleft())
+            later_ids.discard(call_id)
+        elif "tool_calls" in message and not message["content"] and turns and "tool_calls" in turns[-1]:
+            # Some clients send parallel calls as a message each.
+            later_calls.extend(_split_calls(message))
+            later_ids.update(call["id"] for call in message["tool_calls"])
+            continue
+        else:
             turns += later_calls
             later_calls.clear()
-        elif later_calls and turns[-1]["role"] == "tool":
-            turns.append(later_calls.popleft())
+            later_ids.clear()
         if len(message.get("tool_calls", ())) > 1:
-            first, *others = message["tool_calls"]
-            message = message | {"tool_calls": [first]}
-            later_calls.extend({"role": "assistant", "content": "", "tool_calls": [call]} for call in others)
+            later_ids.update(call["id"] for call in message["tool_calls"][1:])
+            message, *others = _split_calls(message)
+            later_calls.extend(others)
         turns.append(message)
     return [*turns, *later_calls]
+
+
+def _split_calls(message: JsonObject) -> list[JsonObject]:
+    first, *others = message["tool_calls"]
+    return [
+        message | {"tool_calls": [first]},
+        *({"role": "assistant", "content": "", "tool_calls": [call]} for call in others),
+    ]
 
 
 def _results_in_call_order(messages: list[JsonObject]) -> Iterator[JsonObject]:
@@ -99,7 +120,8 @@ def _results_in_call_order(messages: list[JsonObject]) -> Iterator[JsonObject]:
         if are_results:
             run.sort(key=lambda result: places.get(result.get("tool_call_id"), len(places)))
         else:
-            places = {call["id"]: place for place, call in enumerate(run[-1].get("tool_calls", ()))}
+            made = (call for message in run for call in message.get("tool_calls", ()))
+            places = {call["id"]: place for place, call in enumerate(made)}
         yield from run
 
 

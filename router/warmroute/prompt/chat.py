@@ -54,6 +54,8 @@ class Traits(Struct, frozen=True, kw_only=True):
     off_by_effort: bool = False  # no switch turns thinking off
     effort_when_on: str | None = None  # for a format that does not think unless it is given an effort
     prefill_skips_thought: bool = False  # a reply opens with a thought, and a continued one does not end it
+    no_result_after: frozenset[str] = frozenset()  # roles that a late result cannot follow, unless with calls
+    when_thinking: dict[bool, JsonObject] = {}  # the arguments for on and off, where no plain switch works
 
 
 class Chat(Struct, kw_only=True):

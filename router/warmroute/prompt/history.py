@@ -16,6 +16,7 @@ from warmroute.request import JsonObject
 
 _INSTRUCTING_ROLES = ("system", "developer")
 _NO_RESULT = "[This call has no result]"
+_EARLIER_RESULT = "[Result of an earlier tool call]"
 
 
 class History:
@@ -241,7 +242,7 @@ class History:
             self._repairs.note(
                 "orphaned_result", index, "is the result of a call that is not in the conversation"
             )
-            self._fold(content.joined(["[Result of an earlier tool call]", message["content"]]))
+            self._fold(content.joined([_EARLIER_RESULT, message["content"]]))
             return
         traits = self._traits
         if not traits.shows_results:
@@ -250,6 +251,9 @@ class History:
                 f"in messages[{index}].",
                 param=f"messages[{index}]",
             )
+        if (last := self.messages[-1])["role"] in traits.no_result_after and "tool_calls" not in last:
+            self._fold(content.joined([_EARLIER_RESULT, message["content"]]))
+            return
         call = self._last_calls[-self._unanswered_count] if goes_by_position else self._calls[call_id]
         self._unanswered_count -= 1
         self._answered_ids.add(call["id"])

@@ -68,6 +68,7 @@ def _template_arguments(conversation: Conversation, traits: Traits) -> JsonObjec
             (arguments[name] for name in ("enable_thinking", "thinking") if name in arguments), thinking
         )
         arguments = dict.fromkeys(traits.thinking_switches, thinking) | arguments
+        arguments = traits.when_thinking.get(bool(thinking), {}) | arguments
         if traits.has_thinking_mode:
             arguments.setdefault("thinking_mode", "enabled" if thinking else "disabled")
     if conversation.thinking is False and (traits.efforts != EFFORTS or traits.off_by_effort):

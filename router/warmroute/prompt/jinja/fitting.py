@@ -131,6 +131,8 @@ class _Fitting:
         for role in ("user", "assistant"):
             yield {"results_before": traits.results_before | {role}}
         yield {"system_in_user": True}
+        for role in ("user", "assistant"):
+            yield {"no_result_after": traits.no_result_after | {role}}
 
     def _shows_text_beside_calls(self) -> bool:
         question, call, result = histories.messages_of(histories.RESULT)

@@ -1,6 +1,7 @@
 """Finds how a template is told to think, and how hard, by what it renders for each word and switch."""
 
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from msgspec.structs import replace
@@ -17,6 +18,10 @@ _CLOSED_THOUGHT = re.compile(r"[<\[]/[^/<>\[\]]*think[^<>\[\]]*[>\]]\s*\Z", re.I
 _OTHER_SWITCH = re.compile("(enable_|use_)?(think|thinking|reasoning)(_enabled)?")
 _OTHER_EFFORT = re.compile("(reasoning|thinking|think)_(effort|strength|level)|effort")
 _OFF_WORDS = ("no_think", "nothink", "no_thinking", "non_thinking", "off", "disabled", "disable", "no")
+_INVERTED_SWITCH = re.compile("(disable|no|skip)_(think|thinking|reasoning)")
+_BUDGET = re.compile("(think|thinking|reasoning)_budget")
+_MODE = re.compile("(think|thinking|reasoning)_mode")
+_MODE_WORDS = (("thinking", "chat"), ("think", "no_think"), ("on", "off"), ("enabled", "disabled"))
 _STRANGE_WORD = "whatever"
 _QUESTION = {"role": "user", "content": "Alpha"}
 
@@ -47,6 +52,24 @@ class _Probe:
             if "" != self._text({name: True}) != self._text({name: False}) != ""
         ]
         self.traits = replace(self.traits, thinking_switches=(*self.traits.thinking_switches, *found))
+        if self._text({}) != self._text({}, thinking=False):
+            return
+        for on, off in self._other_switches():
+            if "" != self._text(on) != self._text(off) != "":
+                self.traits = replace(self.traits, when_thinking={True: on, False: off})
+                return
+
+    def _other_switches(self) -> Iterator[tuple[JsonObject, JsonObject]]:
+        """Arguments that may turn thinking on, each with those that would turn it off."""
+        for name in sorted(self._template.variables):
+            if _INVERTED_SWITCH.fullmatch(name):
+                yield {name: False}, {name: True}
+            elif _BUDGET.fullmatch(name):
+                yield {}, {name: 0}
+            elif _MODE.fullmatch(name):
+                for on, off in _MODE_WORDS:
+                    if self._quotes(on) or self._quotes(off):
+                        yield {name: on}, {name: off}
 
     def find_efforts(self) -> None:
         variable = self._effort_variable()
@@ -104,6 +127,13 @@ class _Probe:
         named = [
             level for level in self.traits.efforts if level != "none" or off_word or texts[level] != unnamed
         ]
+        # A last `else` names its level only in the text that it writes.
+        written = _words_in(unnamed).difference(*map(_words_in, set(texts.values()) - {unnamed}))
+        named = [
+            level
+            for level in EFFORTS
+            if level in named or (level != "none" and level in written and texts[level] == unnamed)
+        ]
         thinking = [level for level in named if level != "none" and texts[level] != off_text]
         # The step that all unnamed words share is the plain one, where the named ones leave room for it.
         ranks = [EFFORTS.index(level) - EFFORTS.index("medium") for level in thinking]
@@ -124,11 +154,16 @@ class _Probe:
         switches: dict[str, Any] = dict.fromkeys(self.traits.thinking_switches, thinking)
         if self.traits.has_thinking_mode:
             switches["thinking_mode"] = "enabled" if thinking else "disabled"
+        switches |= self.traits.when_thinking.get(thinking, {})
         messages = places.with_parts([_QUESTION, *(more or ())], self.traits)
         return "".join(
             probe_text(self._template, messages, **{"tools": tools} | switches | arguments)
             for tools in ([SAMPLE_TOOL], None)
         )
+
+
+def _words_in(text: str) -> set[str]:
+    return set(re.findall("[a-z]+", text.lower()))
 
 
 def _thinks(text: str) -> int:
