@@ -73,6 +73,7 @@ class Request(msgspec.Struct, kw_only=True):
     unstreamable: bool = False  # vLLM answers it only whole: prompt_logprobs, beam search, embeddings
     options: JsonObject = {}  # sampling and unknown fields, passed on as they are
     repairs: list[str] = []  # the kind of each item that the dialect mended or skipped
+    has_default_cap: bool = False  # max_tokens is the dialect's, not the client's
 
 
 class PromptMode(enum.StrEnum):

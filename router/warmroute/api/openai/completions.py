@@ -48,5 +48,6 @@ def parse(body: JsonObject) -> Call:
         unstreamable=is_unstreamable(generation, bool(envelope.stream)),
         options=forwarded,
         repairs=repairs,
+        has_default_cap=options.max_tokens is None,
     )
     return generation_call(request, generation)
