@@ -272,10 +272,11 @@ def test_pure_text_is_cut_and_long_runs_are_parted_without_changing_ids(shape):
     cases = [
         rng.choice(edges) + run + rng.choice(edges) + rng.choice(edges) for run in runs for _ in range(2)
     ]
+    cases += ["".join(rng.choices(unit, k=8300)) for unit in ("123", "123aFs'")]
     assert_encodes_as(encoder, tokenizer, [*cases, awkward_text(rng, (), 60) * 150])
 
 
-@pytest.mark.parametrize("unit", [" ", "\n", "!?", "<|end|>"])
+@pytest.mark.parametrize("unit", [" ", "\n", "!?", "<|end|>", "7", "c0ffee"])
 def test_the_engine_never_gets_a_long_run_whole(unit, monkeypatch):
     encoder = encoder_for(build("qwen35", CONTROLS), window_chars=4096)
     lengths = count_fresh_chars(encoder, monkeypatch)

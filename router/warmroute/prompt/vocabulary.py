@@ -41,6 +41,7 @@ class CutRule(msgspec.Struct, frozen=True):
     # More of `after`. They are too common in added tokens to cut at before those have been found.
     pure_after: str = ""
     pure_except_pairs: frozenset[str] = frozenset()
+    groups_digits: bool = True  # so there is no cut between two of them
 
 
 class LeadingMarker(msgspec.Struct, frozen=True):

@@ -18,7 +18,8 @@ def cut_pure_text(text: str, rule: CutRule | None, least_chars: int) -> Iterator
     """Text that holds no added token has more safe cuts: in a control string that stays text, for one."""
     start = 0
     if rule and rule.pure_after:
-        pattern = re.compile(f"[{re.escape(rule.pure_after)}](?<=[{rule.before}].)", re.DOTALL)
+        not_in_number = "(?<![0-9][0-9])" if rule.groups_digits else ""
+        pattern = re.compile(f"[{re.escape(rule.pure_after)}](?<=[{rule.before}].){not_in_number}", re.DOTALL)
         at = least_chars
         while found := search_paced(pattern, text, at):
             at = found.end()

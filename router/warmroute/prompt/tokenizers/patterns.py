@@ -68,4 +68,10 @@ def cut_rule_for(patterns: Sequence[str]) -> CutRule | None:
     if len(others) != 1 or (word_classes := _WORD_PATTERNS.get(others.pop())) is None:
         return None
     word_classes = () if FALCON_SYMBOLS in spelled else word_classes
-    return CutRule(_WORD_ENDS, _MARKS, word_classes=word_classes, pure_after=SYMBOLS + "\t\r｜▁")
+    return CutRule(
+        _WORD_ENDS,
+        _MARKS,
+        word_classes=word_classes,
+        pure_after=SYMBOLS + "\t\r｜▁0123456789",  # no word goes on from a letter to a digit
+        groups_digits=spelled.isdisjoint((DIGIT, QWEN2, QWEN35, TEKKEN)),
+    )
