@@ -18,14 +18,22 @@ from tests.support.cluster import Cluster
 from tests.support.dialects import DIALECTS, question
 from tests.support.models import tiny_model
 
-ROUNDS, CLIENTS, REQUESTS_EACH = 8, 16, 750
-ROUTER_FLAGS = ("--prompt-cache-mib=2", "--response-store-mib=2", "--log-level=warning")
+ROUNDS, CLIENTS, REQUESTS_EACH = 6, 16, 750
+ROUTER_FLAGS = (
+    "--prompt-cache-mib=2",
+    "--response-store-mib=2",
+    "--conversation-cache-mib=2",
+    "--log-level=warning",
+)
 
 
 async def client(session, url, draw):
     for _ in range(REQUESTS_EACH):
         text = f"{draw.randrange(20)} " + "read the file again " * 25 + draw.randbytes(1000).hex()
         path, body = question(draw.choice(DIALECTS), text, stream=True, max_tokens=2)
+        if "messages" in body and draw.random() < 0.2:  # long enough for the conversation cache
+            opening = {"role": "user", "content": f"{draw.randrange(200)} " + "read the file again " * 400}
+            body["messages"][:0] = [opening, {"role": "assistant", "content": "Done."}]
         async with session.post(url + path, json=body, raise_for_status=True) as response:
             if draw.random() > 0.15:  # the others hang up
                 await response.read()
@@ -46,7 +54,7 @@ async def drive(router):
 def main():
     with tempfile.TemporaryDirectory() as folder, Cluster(tiny_model(folder)) as cluster:
         for _ in range(2):
-            cluster.add_worker_process("--", "--num-gpu-blocks-override=8192", "--max-model-len=4096")
+            cluster.add_worker_process("--", "--num-gpu-blocks-override=8192", "--max-model-len=8192")
         uvloop.run(drive(cluster.add_router(*ROUTER_FLAGS)))
 
 

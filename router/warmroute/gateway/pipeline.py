@@ -103,9 +103,7 @@ async def _run_on_one_model(
     models: ModelChain,
     open_stream: OpenStream | None,
 ) -> Result[_Call]:
-    call, order = await gateway.lanes.run(
-        visit.work_bytes, partial(_prepare, visit, parse, models), visit.opening
-    )
+    call, order = await gateway.lanes.run(visit.work_bytes, partial(_prepare, visit, parse, models))
     context = _reply_context(visit, order, is_fallback=bool(models.failures))
     if order.request.unstreamable:
         usage, bodies = await generate(gateway, visit, order, None)

@@ -79,7 +79,11 @@ class Arena(contextlib.ExitStack):
         flags += ['--price={"input": 1, "output": 4}', "--cors-origin=https://example.com"]
         router = self.ours(workers, *flags, name=WITH_ACCOUNTS)
         limits = {"requests_per_minute": 10**6, "tokens_per_minute": 10**10, "budget": 10**9}
-        wait_until(lambda: router.request("PUT", "/admin/tenants/team", limits, admin).status == 200)
+        wait_until(
+            lambda: router.request("PUT", "/admin/tenants/team", limits, admin).status == 200,
+            180,
+            router.process.output,
+        )
         router.headers["x-api-key"] = router.post(
             "/admin/keys", {"tenant": "team", "name": "bench"}, admin
         ).json()["key"]

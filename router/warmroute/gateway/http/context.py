@@ -41,7 +41,7 @@ class RequestContext:
         self.known_bytes = 0  # of the body, which an earlier turn has parsed and rendered
         self.body_repairs: list[str] = []
         self.may_be_slow = False  # at any size: a client's template, or a model's own code
-        self.opening: int | None = None  # names the start of a big body
+        self.opening: int | None = None  # unused, and kept for old callers
         self.placed_s: float | None = None  # after arrival
         # A client may use one request id twice, so replies and workers get one of our own.
         self.reply_id = os.urandom(12).hex()
