@@ -234,6 +234,15 @@ def test_its_failures_are_loud(site, reply, status, told):
     assert b"upstream-secret" not in answer.body and "Hi" not in site.record(answer)["reason"]
 
 
+def test_a_whole_reply_in_place_of_a_stream_and_impossible_usage_are_mended(site):
+    choice = {"index": 0, "message": {"role": "assistant", "content": "Hello"}, "finish_reason": "stop"}
+    whole = {"id": "up-1", "choices": [choice], "usage": {"prompt_tokens": -5}}
+    site.hosted.replies = [(200, {"content-type": "application/json"}, json.dumps(whole))]
+    answer = site.ask("hosted", "messages", stream=True)
+    assert hear("messages", answer.body).text == "Hello"
+    assert site.record(answer)["repairs"] == {"estimated_usage": 1}
+
+
 def test_its_rate_limit_is_respected(site):
     site.hosted.replies = [refusal(429, "Slow down", {"retry-after": "40"})]
     answers = [site.ask("hosted") for _ in range(3)]

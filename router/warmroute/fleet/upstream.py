@@ -15,7 +15,7 @@ from warmroute.fleet.client.failures import FailureKind, WorkerError
 from warmroute.fleet.engines.openai import StreamReader, blame, path_of
 from warmroute.fleet.exchange import Events
 from warmroute.reply import WorkerUsage
-from warmroute.request import JsonObject, Request
+from warmroute.request import JsonObject, Request, WorkerRoute
 
 _TIMEOUT = aiohttp.ClientTimeout(sock_connect=5, sock_read=600)  # a hosted model may think in silence
 _MAX_REPLY_BYTES = 512 << 20
@@ -77,7 +77,7 @@ class Upstream:
         body: bytes,
         on_events: Callable[[Events], None] | None,
     ) -> tuple[WorkerUsage | None, bytes]:
-        """The usage, if it tells any, and without `on_events` the whole reply."""
+        """The usage, if it tells any, and the reply if it came whole."""
         self.inflight += 1
         try:
             outcome = await self._post(session, request, body, on_events)
@@ -108,7 +108,10 @@ class Upstream:
         try:
             # A redirect could take the prompt and the key to a host that the operator never named.
             async with session.post(url, data=body, headers=self._headers, allow_redirects=False) as response:
-                if response.status == 200 and on_events:
+                is_whole_chat = (
+                    request.route is WorkerRoute.CHAT and response.content_type == "application/json"
+                )
+                if response.status == 200 and on_events and not is_whole_chat:
                     return await _read_stream(response, request.choice_count, on_events), b""
                 return await self._read_whole(response)
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:

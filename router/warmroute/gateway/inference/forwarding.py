@@ -10,7 +10,7 @@ from warmroute.fleet.upstream import Upstream
 from warmroute.gateway.http.context import RequestContext
 from warmroute.gateway.inference.delivery import Delivery
 from warmroute.gateway.inference.stream_buffer import StreamBuffer
-from warmroute.gateway.inference.swallowed import was_swallowed
+from warmroute.gateway.inference.swallowed import as_events, was_swallowed
 from warmroute.gateway.models.affinity import conversation_key
 from warmroute.gateway.models.upstream_pool import UpstreamPool
 from warmroute.reply import Usage, WorkerUsage
@@ -18,6 +18,7 @@ from warmroute.request import Request
 from warmroute.tenants.access import Tenant
 
 _BYTES_PER_TOKEN = 4
+_MOST_TOKENS = 1 << 32  # a larger count is no usage, and must not reach the ledger
 _MAX_BROKEN_ENDPOINTS = 2  # a request that two fail on may be what breaks them
 
 
@@ -103,7 +104,12 @@ class Forwarding:
             raise self._failed("It is not tried on more, in case it is what breaks them.")
 
     def _conclude(self, usage: WorkerUsage | None) -> Usage:
+        counts = (usage.prompt_tokens, usage.completion_tokens, usage.cached_tokens) if usage else ()
+        if not all(0 <= (count or 0) < _MOST_TOKENS for count in counts):
+            usage = None
         if self._buffer:
+            if self.body:  # it has ignored `stream`
+                self._on_events(as_events(self.body, continues_text=False))
             if usage and self._is_empty_by_mistake(self._buffer, usage):
                 message = f"The upstream counts {usage.completion_tokens} tokens, and sent none of them."
                 raise RequestError(message, Fault.WORKER_FAILED)

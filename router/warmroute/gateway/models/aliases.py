@@ -8,6 +8,9 @@ from warmroute.errors import SetupError
 from warmroute.request import Conversation, JsonObject, Request
 from warmroute.settings import AliasSettings
 
+# Ways of saying one thing, so a client that uses any of them is spared the defaults of all.
+_THINKING_ARGUMENTS = frozenset({"enable_thinking", "thinking", "thinking_mode", "reasoning_effort"})
+
 
 class _Defaults(Sampling, kw_only=True, forbid_unknown_fields=True):
     """Chat's names, which then hold in every dialect."""
@@ -34,11 +37,16 @@ class WeightedAlias:
             return
         defaults, asked = self._defaults, request.input
         request.options = self._sampling | request.options
-        request.max_tokens = defaults.max_tokens if request.max_tokens is None else request.max_tokens
+        if defaults.max_tokens and (request.max_tokens is None or request.has_default_cap):
+            request.max_tokens = defaults.max_tokens
         if isinstance(asked, Conversation):
-            has_chosen = asked.thinking is not None or asked.reasoning_effort is not None
+            effort, arguments = defaults.reasoning_effort, defaults.chat_template_kwargs
+            is_switched = not _THINKING_ARGUMENTS.isdisjoint(asked.template_arguments)
+            if is_switched or asked.thinking is not None or asked.reasoning_effort is not None:
+                effort = asked.reasoning_effort
+                arguments = {
+                    name: value for name, value in arguments.items() if name not in _THINKING_ARGUMENTS
+                }
             request.input = msgspec.structs.replace(
-                asked,
-                reasoning_effort=asked.reasoning_effort if has_chosen else defaults.reasoning_effort,
-                template_arguments=defaults.chat_template_kwargs | asked.template_arguments,
+                asked, reasoning_effort=effort, template_arguments=arguments | asked.template_arguments
             )
