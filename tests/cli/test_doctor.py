@@ -55,6 +55,14 @@ def test_a_mismatch_shows_the_first_differing_token_and_its_likely_cause(cluster
         assert text in line
 
 
+def test_a_prefill_worker_that_hands_no_kv_over(cluster):
+    worker = cluster.add_worker()
+    cluster.workers.remove(worker)
+    cluster.add_worker()
+    status, output = doctor(cluster, f"--prefill-worker={worker.url}")
+    assert status == 1 and output.count("start it with --role prefill") == 1
+
+
 def test_a_worker_that_ignores_ids(cluster):
     cluster.add_worker().faults(ignore_ids=True)
     status, output = doctor(cluster)
@@ -110,3 +118,11 @@ def test_model_picks_a_table_of_the_file(tmp_path, names):
     assert [line for line in result.output.splitlines() if line.startswith("Model")] == [
         f"Model {tmp_path / 'm'}"
     ]
+
+
+def test_an_upstream_that_would_stop_the_router(tmp_path):
+    (tmp_path / "fleet.toml").write_text(
+        '[[models]]\nserved_model_name = "m"\nupstream = ["ftp://127.0.0.1"]\n'
+    )
+    result = CliRunner().invoke(command, [f"--config={tmp_path / 'fleet.toml'}"])
+    assert result.exit_code != 0 and "upstream: each value must be a URL" in str(result.exception)

@@ -18,6 +18,7 @@ from warmroute.fleet.engines.facts import Facts
 from warmroute.fleet.verify.cache_check import check_cache
 from warmroute.fleet.verify.uniformity import mixed_settings, other_models
 from warmroute.fleet.verify.verification import GREETING, Finding, Level, Verdict, Verifier
+from warmroute.gateway.models.catalog import check_catalog
 from warmroute.prompt.renderer import Renderer, load_renderer
 from warmroute.request import PromptMode
 from warmroute.settings import ModelSettings
@@ -57,7 +58,9 @@ def _chosen_models(flags: dict[str, Any]) -> list[ModelSettings]:
     """--model picks a [[models]] table, as it does for `render` and `worker`."""
     if flags.get("model") or os.environ.get(variable_name("model")):
         return [load_section(ModelSettings, flags)]
-    return load_settings(flags).models
+    settings = load_settings(flags)
+    check_catalog(settings)
+    return settings.models
 
 
 def _counted(count: int, noun: str) -> str:
@@ -117,6 +120,9 @@ async def _examine_worker(entry: Entry, settings: ModelSettings, verifier: Verif
             raise ProbeError(health.describe())
         facts = await read_facts(prober, settings, entry.events)
         report.findings += _introduce(facts)
+        if entry.prefill_only and not (facts.add_on and facts.add_on.role in ("prefill", "both")):
+            text = "it is listed as a prefill worker but hands no KV over; start it with --role prefill"
+            report.findings.append(Finding(Level.FAULT, text))
         verdict = await verifier.verify(prober, facts, timeout_s=timeout_s, thorough=True)
         report.findings += verdict.findings
         if verdict.trial and not verdict.fault:
