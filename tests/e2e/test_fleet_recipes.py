@@ -62,6 +62,7 @@ def test_existing_servers(tmp_path):
 
 
 @pytest.mark.vllm
+@pytest.mark.slow
 def test_existing_servers_with_the_recipes_own_vllm_command(real_cluster, tmp_path):
     # Its sockets go into files here, so that they listen on no network.
     *_, command = steps("existing-vllm.md", {MODEL: REAL_MODEL, "tcp://*:": f"ipc://{tmp_path}/"})

@@ -10,7 +10,7 @@ import pytest
 from tests.support.cluster import WARMROUTE
 from tests.support.real import BLOCK_TOKENS, REAL_MODEL, running, vllm_command
 
-pytestmark = pytest.mark.vllm
+pytestmark = [pytest.mark.vllm, pytest.mark.slow]
 
 LAYERS, WIDTH, RANK = 30, 576, 8
 PROMPT = random.Random(0).choices(range(300, 20000), k=100)

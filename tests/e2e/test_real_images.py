@@ -9,7 +9,7 @@ import pytest
 from tests.support.cluster import WARMROUTE, Cluster
 from tests.support.real import BLOCK_TOKENS, SMALL_CACHE, running, vllm_command
 
-pytestmark = pytest.mark.vllm
+pytestmark = [pytest.mark.vllm, pytest.mark.slow]
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 CHAT = "/v1/chat/completions"

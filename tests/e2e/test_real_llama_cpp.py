@@ -16,7 +16,7 @@ from tests.support.dialects import DIALECTS, hear, question
 from tests.support.real import REAL_MODEL, running
 from tests.support.shared import missing
 
-pytestmark = pytest.mark.vllm
+pytestmark = [pytest.mark.vllm, pytest.mark.slow]
 
 ASKED = "Name three rivers of Europe."
 

@@ -6,7 +6,7 @@ from tests.e2e.test_real_stock import QUIET
 from tests.support.cluster import Cluster
 from tests.support.real import running, vllm_command
 
-pytestmark = pytest.mark.vllm
+pytestmark = [pytest.mark.vllm, pytest.mark.slow]
 
 MODEL = "cross-encoder/ms-marco-MiniLM-L6-v2"
 QUERY, DOCUMENTS = "What do bees make?", ["Trains run on rails.", "Bees make honey."]

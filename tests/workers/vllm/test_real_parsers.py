@@ -19,7 +19,7 @@ from warmroute.fleet.engines.vllm.request import INTERVAL_SAFE_TOOL_PARSERS
 from warmroute.prompt.tokenizers.ranks import SPELLED_BYTES
 from warmroute_workers.vllm import install, parsers
 
-pytestmark = pytest.mark.vllm
+pytestmark = [pytest.mark.vllm, pytest.mark.slow]
 
 VERSIONS = pytest.mark.parametrize("version", [install.CPU_VERSION, install.GPU_VERSION])
 HARMONY_RANKS = 199_998
