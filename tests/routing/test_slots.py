@@ -114,6 +114,17 @@ def test_a_better_class_does_not_wait_here_behind_a_flood_sent_at_its_longest_wa
     assert worker.waiting[-1].job is urgent
 
 
+@pytest.mark.parametrize(("choice_count", "joins"), [(8, False), (9, True), (64, True)])
+def test_the_best_class_does_not_wait_here_behind_choices_that_wait_in_the_worker(choice_count, joins):
+    worker = Stock(8, tells=True)
+    for _ in range(3):
+        worker.submit(500, priority=LOW, choice_count=choice_count)
+    worker.run(10)
+    urgent = worker.submit(1, priority=HIGH)
+    assert [lease.job for lease in worker.waiting] == [urgent] * joins
+    assert worker.scheduler.queue_length == 3 - joins
+
+
 def test_a_replica_gets_a_place_in_line_beside_the_flood_of_another():
     flooded, other = Stock(2, tells=True), Stock(2, tells=True)
     flooded.scheduler.export(0.0)

@@ -1,6 +1,6 @@
 """When a job should go: now, or after waiting in the router where its turn and target can still change."""
 
-from math import exp
+from math import exp, inf
 
 from warmroute.routing.estimates.pauses import Pauses
 from warmroute.routing.lease import Cost, Demand
@@ -78,10 +78,12 @@ def may_wait_there(demand: Demand, cost: Cost, now: float) -> bool:
     """Whether the job should join the worker's own queue, since others would take each place that frees.
 
     Those are jobs of a worse class that were sent at their longest wait, or another replica's, which hears
-    of its own requests' ends before we do.
+    of its own requests' ends before we do, or the choices of a request that has more of them than it found
+    slots. We keep no class for those choices, so only the best class counts on passing them.
     """
     job, target = demand.job, cost.target
-    if not (target.overflow or target.peer_inflight) or cost.first_leg is not None:
+    passes_choices = not job.priority and target.sequences > (target.slots.told or inf)
+    if not (target.overflow or target.peer_inflight or passes_choices) or cost.first_leg is not None:
         return False
     if any(priority <= job.priority for priority in target.overflow):
         return False
