@@ -47,6 +47,17 @@ def test_allowed_tools_with_the_mode_none():
         )
 
 
+@pytest.mark.parametrize("listed", [{"mode": "none", "tools": [NAMED]}, {"tools": [{"type": "web_search"}]}])
+def test_a_list_that_allows_nothing_lets_no_call_through(listed):
+    fields = {"tool_choice": {"type": "allowed_tools", **listed}, "stream": True}
+    for parsed in (
+        chat.parse({"messages": HI, "tools": [NAMED], **fields}),
+        responses.parse({"input": HI, "tools": [{"type": "function", "name": "read"}], **fields}, []),
+    ):
+        with pytest.raises(RequestError, match="does not allow"):
+            play(parsed, [call(0, "read", None), arguments(0, "{}"), end("tool_calls")])
+
+
 def test_a_call_is_held_back_until_it_has_a_name():
     choice = {"type": "allowed_tools", "tools": [NAMED]}
     parsed = chat.parse({"messages": HI, "tools": [NAMED], "tool_choice": choice, "stream": True})

@@ -204,6 +204,15 @@ def test_compaction_asks_last_and_its_item_stands_for_the_history(router, worker
         client.create(model="sim", input=[{"type": "compaction", "encrypted_content": "gAAAA"}])
 
 
+def test_a_trigger_keeps_the_instructions_that_an_earlier_compaction_holds(router, worker, client):
+    worker.script("first summary", "second summary")
+    first = client.compact(model="sim", input=[{"role": "developer", "content": "the rules"}, user("hello")])
+    second = client.create(model="sim", input=[*first.output, user("more"), {"type": "compaction_trigger"}])
+    client.create(model="sim", previous_response_id=second.id, input="again", max_output_tokens=2)
+    prompt = prompt_of(router, worker)
+    assert [prompt.count(text) for text in ("the rules", "first summary", "second summary")] == [1, 0, 1]
+
+
 def test_a_trigger_gets_one_compaction_which_replaces_the_chain(router, worker):
     worker.script("yes", Reply(reasoning="think again", text="launch on Tuesday"))
     with open_socket(router) as socket:

@@ -78,10 +78,10 @@ def settle_allowed(
     """The choice, and the names that the reply may call."""
     allowed = sorted(name for name in set(names) if name in usable)
     if allowed:
-        return mode, None if mode == "none" else allowed
+        return mode, [] if mode == "none" else allowed
     if mode == "required":
         raise invalid("tool_choice", "A tool call is required, but it allows none of the usable `tools`.")
-    return "none" if usable else None, None
+    return ("none", []) if usable else (None, None)
 
 
 def skip_hosted(hosted: Collection[str], usable_count: int, repairs: list[str]) -> None:

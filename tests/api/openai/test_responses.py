@@ -302,3 +302,9 @@ def test_an_update_changes_settings_and_tools_but_not_the_prompts_head():
         after({"tools": {"remove": [files]}}, {"tools": {"add": [{"reference": files}]}}).allowed_tools
         is None
     )
+
+
+@pytest.mark.parametrize("inner", [{"type": "namespace"}, namespace("inner")])
+def test_a_namespace_within_a_namespace_is_refused(inner):
+    with pytest.raises(RequestError, match="cannot hold another namespace"):
+        parsed(tools=[READ, {"type": "namespace", "name": "outer", "tools": [inner]}])

@@ -234,7 +234,8 @@ def _parse(body: JsonObject, history: list[JsonObject], seals_instructions: bool
     if fields.wants_logprobs and not reader.is_triggered:
         request.options.update(logprobs=True, top_logprobs=fields.top_logprobs or 0)
     shell, writers = {"id": new_id("resp_"), "object": "response", **echo(body)}, list[ResponseWriter]()
-    sealed = (list(reader.instructions) if seals_instructions else []) if reader.is_triggered else None
+    carried = list(reader.instructions) if seals_instructions else reader.restored
+    sealed = carried if reader.is_triggered else None
     return ResponseCall(
         request,
         guarded(request, partial(_encoder, request, shell, table, fields.style, sealed, writers)),

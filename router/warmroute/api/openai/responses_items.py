@@ -83,6 +83,7 @@ class ItemReader:
             str, str
         ] = {}  # by item id, which is how a local shell's result may name its call
         self.instructions: dict[Instruction, None] = {}  # the system and developer messages, in order
+        self.restored: list[Instruction] = []  # those of them that only a compaction item holds
         self.latest_effort: str | None = None  # an item may change these two settings
         self.latest_text: Any = None
         self.is_triggered = False  # the last item asks for compaction
@@ -184,6 +185,7 @@ class ItemReader:
         for instruction in summary.instructions:
             if instruction not in self.instructions:
                 self.instructions[instruction] = None
+                self.restored.append(instruction)
                 self._transcript.add_message(instruction.role, [*instruction.texts])
         self._transcript.add_message("user", [summary.as_message])
 

@@ -179,6 +179,8 @@ class ToolTable:
             return read(given, _Tool, where)
         if kind in CLIENT_TOOLS and (description := description_of(given, where)):
             return _Tool(kind, kind, description, CLIENT_TOOLS[kind].definition.schema)
+        if kind == "namespace":
+            raise invalid(where, "A namespace cannot hold another namespace.")
         if kind.startswith("computer"):
             raise invalid(where, f"The tool {kind!r:.80} is not supported: declare it as a function.")
         self._hosted.append(kind)
