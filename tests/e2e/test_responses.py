@@ -166,6 +166,17 @@ def test_a_forbidden_call_never_reaches_the_client(router, worker, path, stream)
     assert router.workers()[worker.url]["state"] == "ready"
 
 
+def test_a_reply_that_cannot_stream_is_checked_for_forbidden_calls(router, worker):
+    worker.script(Reply(tool_calls=[ToolCall("erase")]), Reply(tool_calls=[ToolCall("read")]))
+    body = {
+        "messages": [user("hello")],
+        "echo": True,
+        "tools": [{"function": {"name": name}} for name in ("read", "erase")],
+        "tool_choice": {"type": "allowed_tools", "tools": [READ]},
+    }
+    assert [router.post("/v1/chat/completions", body).status for _ in range(2)] == [502, 200]
+
+
 def test_truncation_drops_whole_turns_in_few_steps(router, worker, client):
     history, starts = [{"role": "developer", "content": "the rules"}, user("the task")], []
     for number in range(40):

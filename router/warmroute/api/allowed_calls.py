@@ -3,12 +3,19 @@
 The prompt lists every tool, since a shorter list would void the cache. So the model can still call any.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
+
+import msgspec
 
 from warmroute.api.dialect import Encoder, ReplyContext
+from warmroute.api.wire import decode_reply, unreadable_reply
 from warmroute.errors import Fault, RequestError
-from warmroute.reply import Chunk, Usage
+from warmroute.reply import Chunk, Delta, Usage
 from warmroute.request import Conversation, Request
+
+
+class _WholeChoice(msgspec.Struct):
+    message: Delta
 
 
 def guarded(
@@ -16,6 +23,20 @@ def guarded(
 ) -> Callable[[ReplyContext], Encoder]:
     names = request.input.allowed_tools if isinstance(request.input, Conversation) else None
     return encoder if names is None else lambda context: AllowedCalls(encoder(context), names)
+
+
+def check_whole(request: Request, bodies: Sequence[bytes]) -> None:
+    """For the replies that a worker cannot stream."""
+    if not isinstance(request.input, Conversation) or (names := request.input.allowed_tools) is None:
+        return
+    for body in bodies:
+        try:
+            choices = msgspec.convert(decode_reply(body).get("choices"), list[_WholeChoice])
+        except msgspec.ValidationError:
+            raise unreadable_reply() from None
+        calls = [call for choice in choices for call in choice.message.tool_calls or ()]
+        if not all(call.function and call.function.name in names for call in calls):
+            raise _forbidden_call()
 
 
 class AllowedCalls:
@@ -48,6 +69,9 @@ class AllowedCalls:
 
     def finish(self, usage: Usage) -> bytes:
         if self._forbidden is not None or self._held:
-            message = "The model called a tool that `tool_choice` does not allow."
-            raise RequestError(message, Fault.WORKER_FAILED)
+            raise _forbidden_call()
         return self._encoder.finish(usage)
+
+
+def _forbidden_call() -> RequestError:
+    return RequestError("The model called a tool that `tool_choice` does not allow.", Fault.WORKER_FAILED)

@@ -9,6 +9,7 @@ from typing import Generic, TypeVar
 import msgspec
 from aiohttp import web
 
+from warmroute.api.allowed_calls import check_whole
 from warmroute.api.dialect import Call, ReplyContext
 from warmroute.api.openai import unstreamed
 from warmroute.errors import RequestError
@@ -107,6 +108,7 @@ async def _run_on_one_model(
     context = _reply_context(visit, order, is_fallback=bool(models.failures))
     if order.request.unstreamable:
         usage, bodies = await generate(gateway, visit, order, None)
+        await gateway.lanes.run_if_huge(sum(map(len, bodies)), partial(check_whole, order.request, bodies))
         merge = partial(unstreamed.merge, bodies, context, usage)
         return Result(call, await gateway.lanes.run(sum(map(len, bodies)), merge))
     delivery = Delivery(visit, call, context, gateway.settings.server, open_stream)

@@ -173,6 +173,8 @@ def _client_error(error: JsonObject) -> RequestError:
 def _conversation_fields(asked: Conversation) -> JsonObject:
     declared = [tool for message in asked.messages for tool in message.get("tools") or ()]
     tools = [*(asked.tools or ()), *declared, *asked.deferred_tools]
+    if asked.allowed_tools and asked.tool_choice == "required":  # or it could be forced to a forbidden call
+        tools = [tool for tool in tools if tool.get("function", {}).get("name") in asked.allowed_tools]
     fields = {
         "messages": [_message(message) for message in asked.messages],
         "tools": tools or None,
