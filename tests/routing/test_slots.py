@@ -115,12 +115,13 @@ def test_a_better_class_does_not_wait_here_behind_a_flood_sent_at_its_longest_wa
 
 
 @pytest.mark.parametrize(("choice_count", "joins"), [(8, False), (9, True), (64, True)])
-def test_the_best_class_does_not_wait_here_behind_choices_that_wait_in_the_worker(choice_count, joins):
+@pytest.mark.parametrize("priority", [HIGH, NORMAL])
+def test_a_better_class_passes_choices_that_wait_in_the_worker(priority, choice_count, joins):
     worker = Stock(8, tells=True)
     for _ in range(3):
         worker.submit(500, priority=LOW, choice_count=choice_count)
     worker.run(10)
-    urgent = worker.submit(1, priority=HIGH)
+    urgent = worker.submit(1, priority=priority)
     assert [lease.job for lease in worker.waiting] == [urgent] * joins
     assert worker.scheduler.queue_length == 3 - joins
 

@@ -88,7 +88,7 @@ def skip_hosted(hosted: Collection[str], usable_count: int, repairs: list[str]) 
     """Counts the hosted tools. Alone they are refused, or the model would invent their results."""
     if hosted and not usable_count:
         name = next(iter(hosted))
-        raise invalid("tools", f"The only tool, {name!r:.80}, is a hosted tool: {_NOT_HOSTED}.")
+        raise invalid("tools", f"The only tool, {name[:80]!r:.80}, is a hosted tool: {_NOT_HOSTED}.")
     repairs.extend("skipped_hosted_tool" for _ in hosted)
 
 
@@ -99,8 +99,10 @@ def settle_choice(choice: ToolChoice, usable: Collection[str], hosted: Collectio
         if name in usable:
             return choice
         if name in hosted:
-            raise invalid("tool_choice", f"The hosted tool {name!r:.80} cannot be forced: {_NOT_HOSTED}.")
-        raise invalid("tool_choice", f"There is no tool named {name!r:.80} in `tools`.")
+            raise invalid(
+                "tool_choice", f"The hosted tool {name[:80]!r:.80} cannot be forced: {_NOT_HOSTED}."
+            )
+        raise invalid("tool_choice", f"There is no tool named {name[:80]!r:.80} in `tools`.")
     if choice == "required" and not usable:
         raise invalid("tool_choice", "A tool call is required, but `tools` is empty.")
     if choice in (None, "auto"):

@@ -79,10 +79,11 @@ def may_wait_there(demand: Demand, cost: Cost, now: float) -> bool:
 
     Those are jobs of a worse class that were sent at their longest wait, or another replica's, which hears
     of its own requests' ends before we do, or the choices of a request that has more of them than it found
-    slots. We keep no class for those choices, so only the best class counts on passing them.
+    slots.
     """
     job, target = demand.job, cost.target
-    passes_choices = not job.priority and target.sequences > (target.slots.told or inf)
+    slots = target.slots
+    passes_choices = job.priority < slots.last_priority and target.sequences > (slots.told or inf)
     if not (target.overflow or target.peer_inflight or passes_choices) or cost.first_leg is not None:
         return False
     if any(priority <= job.priority for priority in target.overflow):

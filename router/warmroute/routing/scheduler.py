@@ -391,6 +391,8 @@ class Scheduler:
         lease.costs = costs
         lease.best_cached_tokens = max([each.cached_tokens for each in costs])
         cost.target.inflight += 1
+        if demand.job.choice_count > 1:
+            cost.target.slots.last_priority = demand.job.priority
         self._model.note_placement(cost)
         self._peers.note_opened(lease)
         self._queue.note_served(demand.job.tenant, cost.prefill_s)

@@ -59,7 +59,7 @@ def is_run_by_client(tool_type: str) -> bool:
 
 def definition_of(tool_type: str, where: str) -> Definition:
     if tool_type.startswith(_UNDEFINED):
-        cause = f"The tool {tool_type!r:.80} is not supported: declare it with an `input_schema` of your own."
+        cause = f"The tool {tool_type[:80]!r:.80} is not supported: declare it with its `input_schema`."
         raise invalid(where, cause)
     return _BY_FAMILY.get(_family(tool_type)) or _editor(tool_type)
 

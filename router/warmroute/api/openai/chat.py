@@ -211,7 +211,7 @@ def _check_messages(messages: list[Any]) -> tuple[set[int], set[str]]:
     to_rewrite, declared = set(), set()
     for index, message in enumerate(read_each(messages, _Message, "messages")):
         if message.role not in _ROLES:
-            cause = f"Unknown role {message.role!r:.80}; the roles are {', '.join(_ROLES)}."
+            cause = f"Unknown role {message.role[:80]!r:.80}; the roles are {', '.join(_ROLES)}."
             raise invalid(f"messages[{index}].role", cause)
         if type(message.content) is list:
             for position, part in enumerate(message.content):

@@ -182,7 +182,7 @@ class ToolTable:
         if kind == "namespace":
             raise invalid(where, "A namespace cannot hold another namespace.")
         if kind.startswith("computer"):
-            raise invalid(where, f"The tool {kind!r:.80} is not supported: declare it as a function.")
+            raise invalid(where, f"The tool {kind[:80]!r:.80} is not supported: declare it as a function.")
         self._hosted.append(kind)
         return None
 

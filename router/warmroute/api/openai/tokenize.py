@@ -1,6 +1,7 @@
 """POST /tokenize and /detokenize, in vLLM's shapes."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 
 from msgspec import Struct
@@ -9,10 +10,12 @@ from msgspec.json import encode
 from warmroute.api.openai.chat import read_conversation
 from warmroute.api.openai.raw_prompts import read_prompts
 from warmroute.api.shapes import TokenId, invalid, read
+from warmroute.errors import Fault, RequestError
 from warmroute.pacing import pace
 from warmroute.request import JsonObject, Request, WorkerRoute
 
 _VALUES_AT_ONCE = 50_000
+_LONGEST_DECODED_CHARS = 8 << 20  # one call decodes it all, and an id may stand for 128 characters
 
 
 class _Tokenize(Struct):
@@ -50,6 +53,12 @@ def tokenize_reply(ids: Sequence[int], context_tokens: int | None, token_strs: I
     head = encode({"count": len(ids), "max_model_len": context_tokens})[:-1]
     texts = [b"null"] if token_strs is None else _array(token_strs)
     return b"".join([head, b',"tokens":', *_array(ids), b',"token_strs":', *texts, b"}"])
+
+
+def check_decoded_length(ids: Sequence[int], token_text: Callable[[int], str]) -> None:
+    if sum(len(token_text(id_)) * count for id_, count in Counter(ids).items()) > _LONGEST_DECODED_CHARS:
+        message = f"These tokens spell more than the limit of {_LONGEST_DECODED_CHARS} characters."
+        raise RequestError(message, Fault.TOO_LARGE, param="tokens")
 
 
 def detokenize_reply(text: str) -> bytes:

@@ -188,7 +188,7 @@ class _Connection:
             if event.stream_id is not None:
                 turn.opening = b'{"stream_id":%b,' % msgspec.json.encode(event.stream_id[:256])
             if event.type != "response.create":
-                raise invalid("type", f"Expected `response.create`, got {event.type!r:.80}.")
+                raise invalid("type", f"Expected `response.create`, got {event.type[:80]!r:.80}.")
             fields = {name: value for name, value in body.fields.items() if name not in _SOCKET_FIELDS}
             body = Body(fields | {"stream": True}, body.turn)
             turn.previous_id = responses.previous_response_id(fields)

@@ -109,6 +109,7 @@ def _detokenized(gateway: Gateway, visit: RequestContext, body: JsonObject) -> b
     renderer = gateway.catalog.find(asked.model, visit.tenant)[0].renderer
     if asked.tokens:
         renderer.render_plain(PlainPrompts(prompts=[asked.tokens]))  # refuses ids outside the vocabulary
+    tokenize.check_decoded_length(asked.tokens, renderer.checkpoint.vocabulary.token_text)
     return tokenize.detokenize_reply(renderer.checkpoint.vocabulary.decode(asked.tokens))
 
 

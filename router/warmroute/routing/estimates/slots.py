@@ -18,6 +18,7 @@ class Slots:
         self.told: int | None = None
         self.probed = False  # it does not tell, and serves more than one tenant or class
         self.sure: float = inf  # below so many sequences there is surely a slot
+        self.last_priority = 0  # of the last request with several choices, which may wait for slots
         self._proven = 0
         self._full_until = -inf
         self._freed_at = -inf
