@@ -6,8 +6,10 @@ import io
 import json
 import sqlite3
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import combinations, product
 from subprocess import run
 from sys import executable
 
@@ -217,6 +219,32 @@ async def test_the_ledger_sums_and_prices_what_was_served(replica, location):
     assert (filed["cost"], detailed[0]["key"]) == (2, "from the settings")
     assert await one.usage(to="2020-01-01") == await one.usage(tenant="' OR ''='") == []
     assert json.loads(await one.reports.usage({"tenant": "filed"}, one.holder(key["key"]))) == [red]
+
+
+async def test_every_grouping_agrees_with_plain_sums_across_months_and_batches(replica, location):
+    one = await replica(location)
+    assert await one.usage(group_by="key") == []
+    days = ("2029-11-30", "2029-12-01", "2029-12-31", "2030-01-01", "2030-01-02", "2030-03-01")
+    groups = [UsageGroup(*each) for each in product(days, "ab", map(str, range(9)), "mn")]
+    for _ in range(2):  # more rows than one statement writes, and than one piece of a report holds
+        for tokens, group in enumerate(groups):
+            one.accounts.ledger.add(group, tokens, 0, 0, {})
+        await one.accounts.write()
+    choices = [
+        names for count in range(1, 5) for names in combinations(("tenant", "key_id", "model", "day"), count)
+    ]
+    for names, bounds in product(choices, ({}, {"from": "2029-12-31", "to": "2030-01-01"}, {"key_id": "3"})):
+        totals, costs = Counter(), Counter()
+        for tokens, group in enumerate(groups):
+            is_in_period = bounds.get("from", "") <= group.day <= bounds.get("to", "9")
+            if is_in_period and group.key_id == bounds.get("key_id", group.key_id):
+                cells = tuple(getattr(group, name) for name in names)
+                totals[cells] += 2 * tokens
+                costs[cells] += 4 * tokens * (group.model == "m")  # the other has no price
+        rows = await one.usage(group_by=",".join(names).replace("key_id", "key"), **bounds)
+        found = [(tuple(row[name] for name in names), row["prompt_tokens"], row["cost"]) for row in rows]
+        assert found == [(cells, totals[cells], costs[cells]) for cells in sorted(totals)]
+    assert await one.usage(group_by="key", to="2020-01-01") == []
 
 
 async def test_csv_cells_stay_text(replica, tmp_path):

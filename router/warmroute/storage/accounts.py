@@ -3,37 +3,44 @@
 from typing import Any
 
 import msgspec
-from sqlalchemy import ColumnElement, Connection, Table, select
+from sqlalchemy import ColumnElement, Connection, Executable, Table, bindparam, select
 
 from warmroute.errors import Fault, RequestError
 from warmroute.storage.rows import AuditEntry, Changes, KeyRow, SpendingRow, TenantRow
-from warmroute.storage.schema import api_keys, audit, head, next_revision, spending, tenants, upsert
+from warmroute.storage.schema import READ_REVISION, api_keys, audit, next_revision, spending, tenants, upsert
+
+
+def _changed(table: Table, names: tuple[str, ...]) -> Executable:
+    query = select(*(table.c[name] for name in names)).where(table.c.revision > bindparam("after"))
+    return query.where(spending.c.period >= bindparam("month")) if table is spending else query
+
+
+# Built once, since that costs more than running them, which each process does twice a second.
+_CHANGED_TENANTS = _changed(tenants, TenantRow._fields)
+_CHANGED_KEYS = _changed(api_keys, KeyRow._fields)
+_CHANGED_SPENDING = _changed(spending, SpendingRow._fields)
 
 
 def read_changes(connection: Connection, known_revision: int | None, month: str) -> Changes:
     """All since `known_revision`. A row that is newer than the result's revision comes again next time."""
-    revision = connection.execute(select(head.c.revision)).scalar_one()
+    revision = connection.execute(READ_REVISION).scalar_one()
     if revision == known_revision:
         return Changes(revision, is_whole=False)
     after = -1 if known_revision is None or revision < known_revision else known_revision  # a backup is back
-
-    def changed(table: Table, kind: Any, *conditions: ColumnElement[bool]) -> list[Any]:
-        query = select(*(table.c[name] for name in kind._fields)).where(table.c.revision > after, *conditions)
-        return [kind(*row) for row in connection.execute(query)]
-
+    bounds = {"after": after, "month": month}
     return Changes(
         revision,
         is_whole=after < 0,
-        tenants=changed(tenants, TenantRow),
-        keys=changed(api_keys, KeyRow),
-        spending=changed(spending, SpendingRow, spending.c.period >= month),
+        tenants=[TenantRow(*row) for row in connection.execute(_CHANGED_TENANTS, bounds).all()],
+        keys=[KeyRow(*row) for row in connection.execute(_CHANGED_KEYS, bounds).all()],
+        spending=[SpendingRow(*row) for row in connection.execute(_CHANGED_SPENDING, bounds).all()],
     )
 
 
 def put_tenant(connection: Connection, row: TenantRow, keys: list[KeyRow] | None, entry: AuditEntry) -> None:
     """`keys` replace those that earlier calls imported. None leaves them."""
     revision = next_revision(connection)
-    upsert(connection, tenants, [row._asdict() | {"revision": revision}])
+    upsert(connection, tenants, [(*row, revision)])
     if keys is not None:
         for key in keys:
             _import_key(connection, key, revision)

@@ -1,5 +1,8 @@
 """The tables as they are today. A test holds the migrations to them."""
 
+from collections.abc import Sequence
+from functools import cache
+from itertools import chain
 from typing import Any
 
 from sqlalchemy import (
@@ -8,18 +11,17 @@ from sqlalchemy import (
     Column,
     Connection,
     Double,
-    Index,
     Integer,
     LargeBinary,
     MetaData,
     Table,
     Text,
 )
-from sqlalchemy.dialects import postgresql, sqlite
 
 from warmroute.storage.rows import COSTS, SUMS
 
 METADATA = MetaData()
+_MOST_PARAMETERS = 999  # of a statement, in SQLite before 3.32
 
 
 def _sums() -> list[Column[Any]]:
@@ -60,12 +62,13 @@ audit = Table(
     Column("details", Text, nullable=False),
     Column("address", Text),
 )
+# A key's days of one month lie side by side, so a report sums them as it reads, and sorts only the sums.
 key_usage = Table(
     "key_usage",
     METADATA,
-    *_primary("day", "tenant", "key_id", "model"),
+    *_primary("month", "key_id", "tenant", "model", "day"),
     *_sums(),
-    Index("ix_key_usage_key_id", "key_id", "day"),
+    sqlite_with_rowid=False,
 )
 # The same sums without the keys, which most reports do not ask for.
 tenant_usage = Table("tenant_usage", METADATA, *_primary("day", "tenant", "model"), *_sums())
@@ -74,25 +77,40 @@ spending = Table(
 )
 writers = Table("writers", METADATA, *_primary("id"), Column("last_batch", BigInteger, nullable=False))
 
+_RAISE_REVISION = head.update().values(revision=head.c.revision + 1)  # RHEL 9's SQLite has no RETURNING
+READ_REVISION = head.select()
+
 
 def upsert(
-    connection: Connection, table: Table, rows: list[dict[str, Any]], add: tuple[str, ...] = ()
+    connection: Connection, table: Table, rows: Sequence[Sequence[Any]], add: tuple[str, ...] = ()
 ) -> None:
-    """Inserts rows. In one that exists, the columns of `add` grow and the others are replaced."""
-    if not rows:
-        return
-    insert = (sqlite.insert if connection.dialect.name == "sqlite" else postgresql.insert)(table)
-    changed = {
-        column.name: column + insert.excluded[column.name]
-        if column.name in add
-        else insert.excluded[column.name]
-        for column in table.columns
-        if not column.primary_key
-    }
-    connection.execute(insert.on_conflict_do_update(index_elements=table.primary_key, set_=changed), rows)
+    """Inserts rows, given in the columns' order. In one that exists, `add` grows and the rest is replaced."""
+    # Many rows to a statement, since the driver hands over the interpreter's lock for each statement.
+    start, one_row, end = _upsert_text(table, add, "?" if connection.dialect.name == "sqlite" else "%s")
+    step = _MOST_PARAMETERS // len(table.columns)
+    for first in range(0, len(rows), step):
+        some = rows[first : first + step]
+        statement = f"{start} {', '.join([one_row] * len(some))} {end}"
+        connection.exec_driver_sql(statement, tuple(chain.from_iterable(some)))
+
+
+@cache
+def _upsert_text(table: Table, add: tuple[str, ...], placeholder: str) -> tuple[str, str, str]:
+    """Both databases take this form. SQLAlchemy needs milliseconds to build it, for each batch."""
+    names, primary = table.columns.keys(), [column.name for column in table.primary_key]
+    changes = [
+        f"{name} = {table.name}.{name} + excluded.{name}" if name in add else f"{name} = excluded.{name}"
+        for name in names
+        if name not in primary
+    ]
+    return (
+        f"INSERT INTO {table.name} ({', '.join(names)}) VALUES",
+        f"({', '.join([placeholder] * len(names))})",
+        f"ON CONFLICT ({', '.join(primary)}) DO UPDATE SET {', '.join(changes)}",
+    )
 
 
 def next_revision(connection: Connection) -> int:
     """Begin each write with it. Its lock makes writers take turns, so revisions are committed in order."""
-    connection.execute(head.update().values(revision=head.c.revision + 1))  # RHEL 9's SQLite has no RETURNING
-    return int(connection.execute(head.select()).scalar_one())
+    connection.execute(_RAISE_REVISION)
+    return int(connection.execute(READ_REVISION).scalar_one())

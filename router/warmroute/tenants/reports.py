@@ -7,6 +7,7 @@ import io
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import date
+from functools import cache, partial
 from typing import Any
 
 import msgspec
@@ -22,6 +23,7 @@ _GROUPS = {"tenant": "tenant", "key": "key_id", "model": "model", "day": "day"}
 _FILTERS = ("tenant", "key_id", "model")
 _PARAMETERS = ("group_by", "from", "to", "format", *_FILTERS)
 _MOST_ROWS = 400_000  # a month of 10,000 keys by day
+_PIECE_ROWS = 200  # one long call would hold the interpreter, and with it the event loop
 _WRITE_TIMEOUT_S = 2.0
 _REPORT_TIMEOUT_S = 30.0
 # Where a spreadsheet would start a formula. In some countries it splits cells at semicolons.
@@ -59,19 +61,21 @@ class Reports:
             name for group in query.groups for name in (("key", group) if group == "key_id" else (group,))
         ]
         return await asyncio.to_thread(
-            _as_csv if is_csv else _as_json, [*names, *SUMS], self._cells(query, rows)
+            _as_csv if is_csv else _as_json, [*names, *SUMS], self._pieces(query, rows)
         )
 
-    def _cells(self, query: UsageQuery, rows: Iterable[Sequence[Any]]) -> Iterator[list[Any]]:
+    def _pieces(self, query: UsageQuery, rows: Sequence[Sequence[Any]]) -> Iterator[list[Iterable[Any]]]:
+        """The columns of a few rows at a time, which costs far less than a list for each row."""
         first_cost = len(query.groups) + len(COUNTS)
-        costs = slice(first_cost, first_cost + len(COSTS))
-        key_at = query.groups.index("key_id") if "key_id" in query.groups else None
-        for row in rows:
-            cells = list(row)
-            cells[costs] = [round(cost, 12) for cost in cells[costs]]
-            if key_at is not None:
-                cells.insert(key_at, self._key_name(cells[key_at]))
-            yield cells
+        key_name = cache(self._key_name)
+        for first in range(0, len(rows), _PIECE_ROWS):
+            columns: list[Iterable[Any]] = list(zip(*rows[first : first + _PIECE_ROWS], strict=True))
+            for at in range(first_cost, first_cost + len(COSTS)):
+                columns[at] = [round(cost, 12) for cost in columns[at]]
+            if "key_id" in query.groups:
+                at = query.groups.index("key_id")
+                columns.insert(at, map(key_name, columns[at]))
+            yield columns
 
     def _key_name(self, key_id: str) -> str:
         if key := self._accounts.keyring.keys.get(key_id):
@@ -111,15 +115,27 @@ def _day(parameters: Mapping[str, str], name: str) -> str | None:
         raise RequestError(f"{name} must be a date such as 2030-01-31.", param=name) from None
 
 
-def _as_json(names: list[str], rows: Iterable[list[Any]]) -> bytes:
-    # Row by row, since one long call would hold the interpreter, and with it the event loop.
-    return b"[%b]" % b",".join(msgspec.json.encode(dict(zip(names, row, strict=True))) for row in rows)
+def _as_json(names: list[str], pieces: Iterable[list[Iterable[Any]]]) -> bytes:
+    row, body = _row_type(tuple(names)), io.BytesIO()
+    body.write(b"[")
+    for number, columns in enumerate(pieces):
+        body.write(b"," if number else b"")
+        body.write(msgspec.json.encode(list(map(row, *columns)))[1:-1])
+    body.write(b"]")
+    return body.getvalue()
 
 
-def _as_csv(names: list[str], rows: Iterable[list[Any]]) -> bytes:
+@cache
+def _row_type(names: tuple[str, ...]) -> type[msgspec.Struct]:
+    return msgspec.defstruct("UsageRow", names, gc=False)
+
+
+def _as_csv(names: list[str], pieces: Iterable[list[Iterable[Any]]]) -> bytes:
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow(names)
-    for row in rows:
-        writer.writerow([_FORMULA.sub("'", cell) if isinstance(cell, str) else cell for cell in row])
+    as_text, group_count = cache(partial(_FORMULA.sub, "'")), len(names) - len(SUMS)
+    for columns in pieces:
+        groups = [map(as_text, column) for column in columns[:group_count]]
+        writer.writerows(zip(*groups, *columns[group_count:], strict=True))
     return text.getvalue().encode()

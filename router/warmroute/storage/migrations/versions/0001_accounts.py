@@ -34,8 +34,9 @@ def upgrade() -> None:
         Column("details", Text, nullable=False),
         Column("address", Text),
     )
-    op.create_table("key_usage", *_primary("day", "tenant", "key_id", "model"), *_sums())
-    op.create_index("ix_key_usage_key_id", "key_usage", ["key_id", "day"])
+    op.create_table(
+        "key_usage", *_primary("month", "key_id", "tenant", "model", "day"), *_sums(), sqlite_with_rowid=False
+    )
     op.create_table("tenant_usage", *_primary("day", "tenant", "model"), *_sums())
     op.create_table(
         "spending", *_primary("tenant", "period"), Column("cost", Double, nullable=False), _revised()
