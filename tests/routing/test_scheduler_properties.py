@@ -3,7 +3,7 @@
 import contextlib
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from tests.support.scheduling import Desk, Watched, prompt
@@ -121,6 +121,7 @@ class Run:
         return self.scheduler.targets[pick % len(self.scheduler.targets)]
 
 
+@example([("describe", 0), ("submit", 1, 1, 24, 0, 1), ("first_token", 0), ("prefilled", 0)], 2)
 @given(st.lists(_ACTION, min_size=20, max_size=60), st.sampled_from([1, 2, 10]))
 def test_nothing_waits_past_its_bound_and_the_ledger_returns_to_zero(actions, workers):
     run = Run(workers)

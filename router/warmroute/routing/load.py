@@ -76,8 +76,9 @@ class LoadTracker:
         return lease
 
     def start_second_leg(self, lease: Lease, now: float) -> None:
-        lease.charge.dispatched_at = now
-        lease.target.begin_prefill(lease.charge)
+        if lease.charge.first_token_at is None:
+            lease.charge.dispatched_at = now
+            lease.target.begin_prefill(lease.charge)
 
     def drop_move(self, lease: Lease, now: float, *, failed: bool) -> None:
         """Charges the lease's own target with all that was to come from elsewhere."""
