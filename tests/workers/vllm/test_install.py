@@ -38,6 +38,6 @@ def test_a_clean_install_serves_without_torch_or_transformers(tmp_path, kind):
     with up(tmp_path, model, "--engine=sim", command=[environment / "bin/warmroute"]) as router:
         assert follow_the_curl_line(router).json()["choices"][0]["message"]["content"]
         assert router.get("/status").headers["content-type"].startswith("text/html")
-        for file in (REPOSITORY / "router/warmroute/gateway/status").iterdir():
+        for file in (REPOSITORY / "router/warmroute/gateway/handlers/status").iterdir():
             assert router.get(f"/status/{file.name}").body == file.read_bytes()
         assert router.process.terminate() == 0
