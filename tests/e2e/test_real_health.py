@@ -8,7 +8,7 @@ import pytest
 from tests.support.cluster import WARMROUTE
 from tests.support.real import REAL_MODEL
 
-pytestmark = pytest.mark.vllm
+pytestmark = [pytest.mark.vllm, pytest.mark.slow]
 
 
 def test_the_doctor_finds_no_fault_and_sees_the_events(real_workers):

@@ -20,7 +20,9 @@ PREDICTED = "x-warmroute-predicted-cached-tokens"
 BY_SOURCE = "vllm:prompt_tokens_cached_by_source_total"
 
 
-@pytest.fixture(scope="module", params=["sim", pytest.param("vllm", marks=pytest.mark.vllm)])
+@pytest.fixture(
+    scope="module", params=["sim", pytest.param("vllm", marks=[pytest.mark.vllm, pytest.mark.slow])]
+)
 def cluster(request, tmp_path_factory):
     model = REAL_MODEL if request.param == "vllm" else tiny_model(tmp_path_factory.mktemp("model"))
     with Cluster(model, served_model_name=REAL_MODEL) as cluster:

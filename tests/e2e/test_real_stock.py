@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.real import REAL_MODEL, SMALL_CACHE, running, vllm_command
 
-pytestmark = pytest.mark.vllm
+pytestmark = [pytest.mark.vllm, pytest.mark.slow]
 
 CHAT = "/v1/chat/completions"
 STORY = {

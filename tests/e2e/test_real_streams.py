@@ -12,7 +12,7 @@ from tests.support.cluster import wait_until
 from tests.support.real import REAL_MODEL
 from warmroute_workers.vllm.addon import PACKED, PACKED_IDS_HEADER
 
-pytestmark = pytest.mark.vllm
+pytestmark = [pytest.mark.vllm, pytest.mark.slow]
 
 CHAT = "/v1/chat/completions"
 STORY = {

@@ -8,7 +8,7 @@ import pytest
 from tests.support.real import BLOCK_TOKENS, REAL_MODEL
 from tests.support.sdks import AGENTS
 
-pytestmark = [pytest.mark.vllm, pytest.mark.timeout(1500)]
+pytestmark = [pytest.mark.vllm, pytest.mark.slow, pytest.mark.timeout(1500)]
 
 QUESTION = "I fly to France tomorrow and do not know what to pack. What is the weather in Paris right now?"
 # The small model would otherwise spend its tokens on white space, which the grammar allows.
