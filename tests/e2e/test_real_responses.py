@@ -5,7 +5,7 @@ import pytest
 from tests.support.real import BLOCK_TOKENS, REAL_MODEL
 from tests.support.sdks import WEATHER, openai_client
 
-pytestmark = [pytest.mark.vllm, pytest.mark.timeout(1500)]
+pytestmark = [pytest.mark.vllm, pytest.mark.slow, pytest.mark.timeout(1500)]
 
 
 @pytest.fixture(scope="module")
