@@ -40,6 +40,7 @@ def pair(cluster):
         "block_tokens": BLOCK_TOKENS,
         "block_count": CACHE_TOKENS // BLOCK_TOKENS + 1,
         "max_running": 4,
+        "time_scale": 10,  # as slow as a CPU, on which even a short prompt is worth pulling
     }
     options |= {"cpu_tier_bytes": int(TIER_GIB * 2**30), "peer_pull": True}
     yield [cluster.add_worker(role=role, **options) for role in ("both", "decode")]
@@ -156,6 +157,7 @@ def test_the_router_predicts_a_tier_hit(start_router, pair, plain, salt):
 def test_a_drained_worker_hands_its_conversation_over(start_router, pair, plain, salt):
     router = start_router(workers=pair)
     home = complete(router, salt).headers[WORKER]
+    wait_until(lambda: router.workers()[home]["ranks"][0]["offloaded_blocks"])
     assert router.post("/admin/workers/drain", {"url": home}).status == 200
     before = sum(worker.metric(BY_SOURCE, source="p2p") for worker in pair)
     answer = complete(router, salt)
