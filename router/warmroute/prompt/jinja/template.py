@@ -8,9 +8,11 @@ from itertools import count
 from typing import NamedTuple
 
 from jinja2 import Template, TemplateError, meta, nodes
+from jinja2.runtime import Context
 
 from warmroute.errors import RequestError, SetupError
 from warmroute.prompt.control import ControlStrings, map_strings
+from warmroute.prompt.jinja import inline_thoughts
 from warmroute.prompt.jinja.inlined import JSON_TEXTS, InliningSandbox, JsonTexts
 from warmroute.prompt.jinja.marking import compile_marked
 from warmroute.prompt.jinja.metering import METER, TooManyStepsError, new_meter
@@ -21,7 +23,8 @@ _log = logging.getLogger(__name__)
 _SPOT_CHECK_INTERVAL = 256
 _MOST_CHECKED_MESSAGES = 2000  # the reference can take quadratic time where the fast engine does not
 _MOST_LISTED = 4096  # more offsets stay packed
-_THINK_TAGS = ("<think>", "</think>")
+_THINK_TAGS = (inline_thoughts.OPENING, inline_thoughts.CLOSING)
+_TAGGED = "tagged messages"  # a variable that no template can name
 _READS_THOUGHTS = re.compile(r"""['"]</think>['"]\s+(not\s+)?in\s""")
 
 
@@ -107,11 +110,11 @@ class ChatTemplate:
     def verify(self, samples: Iterable[JsonObject]) -> None:
         """Steps back unless these samples, which spell no control string, render as the reference's do."""
         for variables in samples:
-            self._check(self._dated(variables, None), is_harmless=True)
+            self._check(self._with_mentions_hidden(self._dated(variables, None)), is_harmless=True)
 
     def _spot_checked(self, variables: JsonObject) -> JsonObject:
         """A check that is interrupted stays due."""
-        variables = self._dated(variables, None)
+        variables = self._with_mentions_hidden(self._dated(variables, None))
         self._unchecked_count += 1
         if self._unchecked_count >= _SPOT_CHECK_INTERVAL:
             self._check(variables, is_harmless=False)
@@ -143,19 +146,24 @@ class ChatTemplate:
         offsets = controls.marked_offsets(text)
         return Rendered(clean, [at for at in offsets if controls.pattern.match(clean, at)])
 
+    def _with_mentions_hidden(self, variables: JsonObject) -> JsonObject:
+        if not (self._think_tags and (tagged := inline_thoughts.with_closing_tag(variables["messages"]))):
+            return variables
+        messages = list(variables["messages"])
+        for at in tagged:
+            content = inline_thoughts.with_mentions_hidden(messages[at]["content"])
+            messages[at] = messages[at] | {"content": content}
+        return variables | {"messages": messages, _TAGGED: tagged}
+
     @staticmethod
     def _with_thoughts(variables: JsonObject, swaps: list[tuple[str, str]]) -> JsonObject:
         """Respells the tags of reasoning that a client has left in the text of an assistant message."""
-        if not swaps:
+        if _TAGGED not in variables:
             return variables
         (opening, new_opening), (closing, new_closing) = swaps
         messages = list(variables["messages"])
-        for at, message in enumerate(messages):
-            if (
-                message["role"] == "assistant"
-                and "reasoning" not in message
-                and closing in message["content"]
-            ):
+        for at in variables[_TAGGED]:
+            if "reasoning" not in (message := messages[at]) and closing in message["content"]:
                 thought, _, answer = message["content"].partition(closing)
                 thought = thought.replace(opening, new_opening, 1)
                 messages[at] = message | {"content": thought + new_closing + answer}
@@ -214,7 +222,11 @@ class ChatTemplate:
         try:
             # Template.render, without its slow merging of the globals.
             names = {**template.environment.globals, **variables, METER: new_meter()}
-            return list(template.root_render_func(template.new_context(names, shared=True)))
+            context = Context(template.environment, names, template.name, template.blocks)
+            pieces = template.root_render_func(context)
+            if _TAGGED in variables:
+                return [piece.replace(inline_thoughts.WEDGE, "") for piece in pieces]
+            return list(pieces)
         except TooManyStepsError:
             raise
         except Exception as error:  # a template is a program, and can fail in any way on odd input
