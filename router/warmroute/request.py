@@ -84,10 +84,13 @@ class PromptMode(enum.StrEnum):
 class Prompt(msgspec.Struct, kw_only=True):
     mode: PromptMode
     ids: array[int]  # type code "I"
-    ids_json: bytes  # the same as a JSON array; empty in worker mode
+    ids_json: bytes  # the same as a JSON array; empty in worker mode, or if no worker was expected to need it
     unbilled_tokens: int = 0  # the tail of the prompt that usage leaves out
     worker_fields: JsonObject = {}  # messages, tools and template arguments for the worker's body
     repairs: list[str] = []
+
+    def spelled_ids(self) -> bytes:
+        return self.ids_json or msgspec.json.encode(self.ids.tolist())
 
     def billed_tokens(self, executed_tokens: int | None = None) -> int:
         """The prompt tokens in usage and in counting. Worker mode passes the worker's own count."""

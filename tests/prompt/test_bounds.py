@@ -89,7 +89,7 @@ def test_control_strings_take_memory_in_proportion(tiny):
     assert peak_bytes < 4 * (4 * len(prompt.ids) + len(prompt.ids_json)) + (2 << 20)
 
 
-@pytest.mark.parametrize("stop_at", [1, 150, 600])
+@pytest.mark.parametrize("stop_at", [1, 150, 480])
 def test_a_rendering_that_is_stopped_leaves_the_renderer_sound(stop_at):
     renderer = tiny_renderer(model={"template": QUADRATIC})
     conversation, calls = conversation_of(*[user("word " * 200)] * 100), iter(range(stop_at))

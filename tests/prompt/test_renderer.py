@@ -179,7 +179,10 @@ def test_a_requests_template_needs_permission_and_keeps_the_guard(tiny, trusting
 @pytest.mark.parametrize(
     ("source", "cause"),
     [
-        ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "needs more than"),
+        (
+            "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
+            "(needs|take) more than",
+        ),
         ("{{ messages[0].content * 10**11 }}", "MemoryError"),
         ("{{ messages[0].content * 10**7 }}", "far more text"),
         ("{{ messages.__class__.__mro__ }}", "unsafe"),

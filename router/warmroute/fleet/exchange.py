@@ -1,7 +1,7 @@
 """One request to one worker."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from warmroute.fleet.client.connection import Connection, ConnectionPool
 from warmroute.fleet.client.failures import FailureKind, WorkerError, blame_connecting
@@ -31,7 +31,9 @@ class Exchange(ReplyReader):
         self._connection: Connection | None = None
         self._connecting: asyncio.Task[Connection] | None = None
 
-    async def run(self, path: str, headers: dict[str, str], body: list[bytes]) -> WorkerUsage:
+    async def run(
+        self, path: str, headers: dict[str, str], body: Sequence[bytes | memoryview]
+    ) -> WorkerUsage:
         if self._worker.authorization:
             headers = headers | {"authorization": self._worker.authorization}
         self._worker.exchanges.add(self)
@@ -42,7 +44,7 @@ class Exchange(ReplyReader):
             self._watchdog.cancel()
             self._worker.exchanges.discard(self)
 
-    async def _send(self, head: bytes, body: list[bytes]) -> WorkerUsage:
+    async def _send(self, head: bytes, body: Sequence[bytes | memoryview]) -> WorkerUsage:
         connection = self._pool.take_idle() or await self._connect()
         while True:
             self._connection = connection

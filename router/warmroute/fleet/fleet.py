@@ -37,6 +37,7 @@ class Fleet:
     ) -> None:
         self.workers: dict[str, Worker] = {}
         self.ready = False
+        self.takes_packed_ids = False  # every ready worker does
         self.engine = usual_engine()  # a ready worker's, for questions that come before one is chosen
         self.context_tokens: int | None = None
         self.lora = Adapters(self.workers, settings.max_queue_wait_s)
@@ -187,6 +188,7 @@ class Fleet:
         for worker in self.workers.values():
             self._tell_scheduler(worker)
         self.ready = bool(ready)
+        self.takes_packed_ids = self.ready and all(worker.engine.takes_packed_ids for worker in ready)
         if ready:
             self.engine = ready[0].engine
         models = {worker.url: worker.facts.model for worker in ready if worker.facts}

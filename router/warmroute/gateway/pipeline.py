@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
+from operator import attrgetter
 from typing import Generic, TypeVar
 
 import msgspec
@@ -30,6 +31,7 @@ from warmroute.tenants.billing import Bill
 
 _Call = TypeVar("_Call", bound=Call)
 Prepared = PreparedRequest | ForwardedRequest
+_charged_tokens, _output_tokens = attrgetter("charged_prompt_tokens"), attrgetter("output_tokens")
 
 
 class Result(msgspec.Struct, Generic[_Call]):
@@ -59,12 +61,17 @@ async def send(gateway: Gateway, visit: RequestContext, result: Result[_Call]) -
     return await send_whole(visit, result.last_bytes, gateway.settings.server.client_timeout_s)
 
 
-@contextlib.contextmanager
-def admitted(gateway: Gateway, visit: RequestContext, *, counting: bool = False) -> Iterator[Bill]:
+def admitted(
+    gateway: Gateway, visit: RequestContext, *, counting: bool = False
+) -> contextlib.AbstractContextManager[Bill]:
     """Admits the request, and settles its bill however it ends. Enter it before the body is read."""
     if visit.bill is not None:  # the handler has done so
-        yield visit.bill
-        return
+        return contextlib.nullcontext(visit.bill)
+    return _billed(gateway, visit, counting)
+
+
+@contextlib.contextmanager
+def _billed(gateway: Gateway, visit: RequestContext, counting: bool) -> Iterator[Bill]:
     visit.bill = bill = gateway.admit(visit, counting=counting)
     try:
         yield bill
@@ -169,8 +176,7 @@ async def generate(
             work = runs[0].run() if len(runs) == 1 else run_together([each.run for each in runs])
             usage = await gateway.drain.within(work)
         finally:
-            prompt_tokens = sum(each.charged_prompt_tokens for each in runs)
-            visit.note_work(prompt_tokens, sum(each.output_tokens for each in runs))
+            visit.note_work(sum(map(_charged_tokens, runs)), sum(map(_output_tokens, runs)))
         visit.note_usage(usage)
     return usage, [each.body for each in runs]
 

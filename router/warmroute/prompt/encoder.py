@@ -31,6 +31,7 @@ _LONGEST_KEPT_CHARS = 8 << 20
 _LONGEST_KEPT_WINDOW_CHARS = 1 << 20
 _SLICE_ERROR_TOKENS = 32  # what cutting a word or a control string at each end of a slice can add
 _FRAGMENTS_AT_ONCE = 64
+_PARTS_PER_PACE = 16
 
 
 Segment = str | int  # text that is encoded alone and holds no control token, or an id
@@ -102,6 +103,8 @@ class PromptEncoder:
         text: str,
         literal_at: Sequence[int],
         limit: TokenLimit | None,
+        *,
+        writes_json: bool = True,
     ) -> tuple[Encoded, list[Stop]] | None:
         """As `encode`, for a prompt that is an earlier one up to a stop, and then `text`. With its new stops.
 
@@ -110,7 +113,7 @@ class PromptEncoder:
         if self._vocabulary.forces_cuts or not self._vocabulary.encodes_piecewise(text):
             return None
         self._check_roughly(text, literal_at, limit)
-        writer, chars = IdWriter(limit), 0
+        writer, chars = IdWriter(limit, writes_json=writes_json), 0
         if beginning:
             earlier, stop = beginning
             writer.add_beginning(earlier.ids, earlier.ids_json, stop)
@@ -178,7 +181,10 @@ class PromptEncoder:
                 writer.add_ids(self._encode_window(window, literals, opens))
             else:
                 key = (window, tuple(literals), opens) if literals or opens else window
-                writer.add(cache.get(key) or _kept(cache, key, self._encode_window(window, literals, opens)))
+                if (fragment := cache.get(key)) is None:
+                    fragment = fragment_of(self._encode_window(window, literals, opens), writer.writes_json)
+                    cache.put(key, fragment)
+                writer.add(fragment)
             stops.append(writer.stop(chars_before + end))
         return stops[:-1]
 
@@ -211,7 +217,8 @@ class PromptEncoder:
     def _encode_window(self, window: str, literal_at: Sequence[int], opens_prompt: bool) -> array[int]:
         ids, marker = array("I"), self._vocabulary.leading_marker
         for place, part in enumerate(self._splitter.split(window, literal_at)):
-            pace()
+            if place % _PARTS_PER_PACE == 0:
+                pace()
             if isinstance(part, int):
                 ids.append(part)
             elif marker and (place or opens_prompt):

@@ -42,18 +42,20 @@ class KeptText(NamedTuple):
 class TextSlot:
     """A format that can use the last text finds it here, and leaves the new one."""
 
-    def __init__(self, text: KeptText | None) -> None:
-        self.text = text
+    def __init__(self, text: KeptText | None, *, writes_json: bool = True) -> None:
+        self.text = None if text and writes_json and not text.encoded.ids_json else text
+        self.writes_json = writes_json
 
 
 def render_after(
     template: ChatTemplate,
     variables: JsonObject,
-    earlier: KeptText | None,
+    slot: TextSlot,
     encoder: PromptEncoder,
     limit: TokenLimit | None,
 ) -> KeptText | None:
     """None if this text can only be rendered and encoded whole."""
+    earlier = slot.text
     json_texts, controls = JsonTexts(earlier.spelled if earlier else {}, {}), template.controls
     if not (pieces := template.marked_pieces(variables, json_texts)):
         return None
@@ -77,7 +79,7 @@ def render_after(
     text = "".join(runs)
     del marked, runs
     beginning = (earlier.encoded, stops[-1]) if earlier and stops else None
-    result = encoder.encode_rest(beginning, text, literal_at, limit)
+    result = encoder.encode_rest(beginning, text, literal_at, limit, writes_json=slot.writes_json)
     if result is None or encoder.step_backs != step_backs:
         return None
     encoded, new_stops = result

@@ -105,7 +105,8 @@ class Renderer:
         plain = conversation.plain()
         expected = self.render(plain, context_tokens)
         # A template that reads the clock can differ from itself, which says nothing of the cache.
-        is_same = self._render_new(conversation, form, limit) == expected
+        new = self._render_new(conversation, form, limit)
+        is_same = replace(new, ids_json=new.ids_json or expected.ids_json) == expected
         report(is_same or self.render(plain, context_tokens) != expected)
         return expected
 
@@ -118,7 +119,7 @@ class Renderer:
         chat, kept = normalize_new(conversation, kept, traits, self._media, strict=self.settings.strict)
         tools = same_tools(chat.tools, last.tools if last else None)
         chat.tools = tools.tools
-        chat.slot = slot = TextSlot(last.text if last else None)
+        chat.slot = slot = TextSlot(last.text if last else None, writes_json=conversation.needs_ids_json)
         prompt = self._prompt(conversation, chat, form, limit)
         conversation.keep(Memory(form, kept, tools, slot.text))
         return prompt
@@ -202,7 +203,7 @@ class Renderer:
             return None
         added = Encoded.of(ids)
         return replace(
-            prompt, ids=prompt.ids + added.ids, ids_json=prompt.ids_json[:-1] + b"," + added.ids_json[1:]
+            prompt, ids=prompt.ids + added.ids, ids_json=prompt.spelled_ids()[:-1] + b"," + added.ids_json[1:]
         )
 
     def message_starts(

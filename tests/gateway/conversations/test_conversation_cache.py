@@ -71,7 +71,9 @@ def test_changing_conversations_give_what_the_plain_path_gives(dialect, monkeypa
     monkeypatch.setattr(
         kept_text.PromptEncoder,
         "encode_rest",
-        lambda self, beginning, *rest: resumed.append(bool(beginning)) or encode_rest(self, beginning, *rest),
+        lambda self, start, *rest, **named: (
+            resumed.append(bool(start)) or encode_rest(self, start, *rest, **named)
+        ),
     )
     for name, renderer in renderers.items():
         monkeypatch.setattr(renderer.encoder, "_window_chars", 48)
@@ -105,6 +107,22 @@ def test_a_turn_decodes_and_encodes_only_what_is_new(dialect, monkeypatch):
     assert turn.work_bytes < 4096
     prompt, *_ = outcome(cache, renderer, dialect, raw)
     assert sum(lengths) < 3 * 4096 < len(prompt.ids) / 2
+
+
+def test_ids_are_spelled_rightly_as_workers_that_need_json_come_and_go(monkeypatch):
+    renderer, cache, session, rng = tiny_renderer(), unchecked_cache(), grown("chat", 20), random.Random(0)
+    monkeypatch.setattr(renderer.encoder, "_window_chars", 48)
+    plain, unspelled_count = tiny_renderer(), 0
+    for _ in range(40):
+        session.grow()
+        conversation = call_of(cache, "chat", session.raw()).request.input
+        conversation.needs_ids_json = rng.random() < 0.5
+        prompt = renderer.render(conversation)
+        assert prompt.spelled_ids() == plain.render(conversation.plain()).ids_json
+        assert prompt.ids_json or not conversation.needs_ids_json
+        unspelled_count += not prompt.ids_json
+        assert renderer.render(conversation.plain()).ids_json == prompt.spelled_ids()
+    assert unspelled_count > 10
 
 
 def test_a_tenant_never_meets_anothers_conversation(tiny):

@@ -6,6 +6,7 @@ each chunk, which alone costs more than the Rust routers spend on one.
 
 import asyncio
 import ssl
+from collections.abc import Sequence
 from typing import Protocol, cast
 
 import httptools
@@ -37,7 +38,7 @@ class Connection(asyncio.Protocol):
         self.on_body = self._pieces.append  # the parser's callback, with no Python frame
         self._parser = httptools.HttpResponseParser(self)
 
-    def send(self, head: bytes, body: list[bytes], receiver: Receiver) -> None:
+    def send(self, head: bytes, body: Sequence[bytes | memoryview], receiver: Receiver) -> None:
         self._receiver, self._status, self._is_complete = receiver, 0, False
         if self._transport.is_closing():
             self._end()

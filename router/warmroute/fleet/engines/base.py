@@ -35,6 +35,7 @@ class Engine(Protocol):
 
     health_path: str
     advice: Advice
+    takes_packed_ids: bool  # and so needs no JSON for a long chat prompt
 
     # Clients' requests
 

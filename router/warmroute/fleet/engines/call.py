@@ -11,6 +11,8 @@ from warmroute.request import JsonObject, Prompt, Request
 
 NORMAL_PRIORITY = 1
 
+Body = list[bytes | memoryview]  # in pieces, so that the ids are never copied
+
 
 class Pull(msgspec.Struct, frozen=True):
     """Fetch what a peer holds of the prompt, from its side channel. Only `Worker.pull_source` makes one."""
@@ -76,6 +78,6 @@ class Ask(msgspec.Struct, kw_only=True):
 class WorkerCall(msgspec.Struct):
     path: str
     headers: dict[str, str]
-    body: list[bytes]  # in pieces, so that the ids are never copied
+    body: Body
     moves_kv: bool = False  # False if the move that was asked for could not be made safely
     tokens_per_event: int = 1

@@ -237,4 +237,4 @@ class EventFeed:
         self._working_since = time.monotonic()
 
     def _end_work(self) -> None:
-        self._share.left_s -= time.monotonic() - self._working_since
+        self._share.charge(self._working_since)

@@ -21,6 +21,7 @@ class _Inbox:
     def __init__(self, socket: zmq.Socket[bytes], on_signal: Callable[[], None]) -> None:
         self.socket = socket
         self._on_signal = on_signal
+        self._is_readable = False
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(socket.fileno(), self._signalled)
 
@@ -28,7 +29,8 @@ class _Inbox:
         """The next message. Only after None is it safe to wait, since ZMQ signals changes, not states."""
         if not self._has_message():
             return None
-        frame = self.socket.recv(copy=False)
+        self._is_readable = False
+        frame = self.socket.recv(zmq.NOBLOCK, copy=False)
         frames = [frame.bytes]
         while frame.more:  # recv_multipart asks the socket instead, which costs more than the rest
             frame = self.socket.recv(copy=False)
@@ -40,9 +42,11 @@ class _Inbox:
         self.socket.close(linger=0)
 
     def _has_message(self) -> bool:
-        return bool(cast(int, self.socket.get(zmq.EVENTS)) & _READABLE)
+        self._is_readable = self._is_readable or bool(cast(int, self.socket.get(zmq.EVENTS)) & _READABLE)
+        return self._is_readable
 
     def _signalled(self) -> None:
+        self._is_readable = False
         if self._has_message():  # asking also clears the signal, which would otherwise spin the loop
             self._on_signal()
 

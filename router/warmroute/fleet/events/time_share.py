@@ -14,6 +14,14 @@ class TimeShare:
     def __init__(self) -> None:
         self.left_s = _SHORTEST_TURN_S
         self._queue = asyncio.Lock()
+        self._worked_until_s = 0.0
+
+    def charge(self, since_s: float) -> None:
+        """For work that ends now. After a pause as long as a turn, the others have had theirs."""
+        if since_s - self._worked_until_s > _SHORTEST_TURN_S:
+            self.left_s = max(self.left_s, _SHORTEST_TURN_S)
+        self._worked_until_s = time.monotonic()
+        self.left_s -= self._worked_until_s - since_s
 
     async def next_turn(self) -> None:
         """Call it when nothing is left. A turn lasts as long as the loop worked, or it would starve."""

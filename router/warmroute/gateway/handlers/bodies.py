@@ -18,6 +18,8 @@ from warmroute.request import JsonObject
 
 _Call = TypeVar("_Call", bound=Call)
 
+_TINY_BYTES = 4096  # decoded sooner than it could be given a turn
+
 
 class Body(NamedTuple):
     """With a `turn`, one stand-in may take the place of the messages that the conversation cache has."""
@@ -44,7 +46,8 @@ async def decode(gateway: Gateway, visit: RequestContext, dialect: Dialect | Non
     """With a dialect, it decodes only what the conversation cache lacks."""
     turn = gateway.conversations.find(visit.tenant.name, dialect, raw) if dialect else None
     work_bytes, work = (turn.work_bytes, turn.decode) if turn else (len(raw), partial(decode_counting, raw))
-    fields, repairs, value_count = await gateway.lanes.run_if_huge(work_bytes, work)
+    is_tiny = len(raw) <= _TINY_BYTES
+    fields, repairs, value_count = work() if is_tiny else await gateway.lanes.run_if_huge(work_bytes, work)
     gateway.intake.hold_values(visit, value_count)
     visit.body_repairs = visit.body_repairs or repairs
     visit.known_bytes = min(len(raw) - turn.work_bytes, visit.body_bytes) if turn else 0

@@ -5,6 +5,7 @@ import os
 import re
 import time
 from collections import Counter
+from functools import lru_cache
 from urllib.parse import quote
 
 from aiohttp import web
@@ -64,7 +65,7 @@ class RequestContext:
 
     def note_model(self, model: str, adapter: str | None) -> None:
         self.record.model = model
-        self.reply_headers["x-warmroute-model"] = quote(adapter or model, safe="/:@+")
+        self.reply_headers["x-warmroute-model"] = _as_header(adapter or model)
 
     def note_prompt(self, mode: PromptMode, prompt_tokens: int, repairs: list[str]) -> None:
         record = self.record
@@ -158,6 +159,11 @@ class RequestContext:
         self.record.outcome, self.record.reason = error.fault.value, error.reason
         self.record.param = error.param and error.param[:_LONGEST_PARAM]
         return error
+
+
+@lru_cache(maxsize=1024)
+def _as_header(name: str) -> str:
+    return quote(name, safe="/:@+")
 
 
 def _tier_tokens(lease: Lease) -> dict[str, int]:

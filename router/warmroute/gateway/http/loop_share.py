@@ -18,7 +18,6 @@ class LoopShare:
 
     def __init__(self) -> None:
         self._spent_s = 0.0
-        self._next_pass: asyncio.Handle | None = None
         self._waiting: dict[str, list[Work]] = {}  # a heap for each tenant
         self._served_s: dict[str, float] = {}  # of the tenants that wait
 
@@ -26,13 +25,17 @@ class LoopShare:
         if self._spent_s >= _BUDGET_S or self._waiting:
             result: _Result = await self._enqueue(Work(size_bytes, call)).outcome()
             return result
-        if self._next_pass is None:
-            self._next_pass = asyncio.get_running_loop().call_soon(self._begin_pass)
         started_s = time.monotonic()
         try:
             return call()
         finally:
+            # It adds up over passes: finding each one's end would cost a request a turn of the loop.
             self._spent_s += time.monotonic() - started_s
+            self._await_next_pass()
+
+    def _await_next_pass(self) -> None:
+        if self._spent_s >= _BUDGET_S:
+            asyncio.get_running_loop().call_soon(self._begin_pass)
 
     def _enqueue(self, work: Work) -> Work:
         if work.tenant not in self._waiting:
@@ -44,7 +47,7 @@ class LoopShare:
         self._spent_s = 0.0
         while self._waiting and self._spent_s < _BUDGET_S:
             self._do_next()
-        self._next_pass = asyncio.get_running_loop().call_soon(self._begin_pass) if self._spent_s else None
+        self._await_next_pass()
 
     def _do_next(self) -> None:
         tenant = min(self._served_s, key=self._served_s.__getitem__)

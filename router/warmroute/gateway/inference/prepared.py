@@ -10,6 +10,7 @@ from warmroute.fleet.engines.call import Ask
 from warmroute.gateway.models.catalog import Catalog
 from warmroute.gateway.models.pool import Pool
 from warmroute.prompt.chat import refuse_repairs
+from warmroute.prompt.memory import RememberedConversation
 from warmroute.request import Conversation, JsonObject, PlainPrompts, Prompt, PromptMode, Request
 from warmroute.routing.cache.keys import TokenPrefix
 from warmroute.routing.scheduler import Job
@@ -31,7 +32,7 @@ class PreparedRequest(msgspec.Struct, kw_only=True):
 
     @property
     def billed_tokens(self) -> int:
-        return sum(prompt.billed_tokens() for prompt in self.prompts)
+        return sum(map(Prompt.billed_tokens, self.prompts))
 
     @property
     def reads_cache(self) -> bool:
@@ -109,7 +110,8 @@ class PreparedRequest(msgspec.Struct, kw_only=True):
         )
 
     def worker_body(self, prompt: Prompt, model_name: str, generated_tokens: int) -> list[bytes]:
-        return self.pool.fleet.engine.write(self.ask(prompt, model_name, generated_tokens)).body
+        call = self.pool.fleet.engine.write(self.ask(prompt, model_name, generated_tokens))
+        return [bytes(piece) for piece in call.body]
 
 
 def prepare_request(request: Request, tenant: Tenant, catalog: Catalog) -> PreparedRequest:
@@ -141,6 +143,8 @@ def _render(pool: Pool, request: Request, context_tokens: int | None) -> list[Pr
         return [Prompt(mode=PromptMode.WORKER, ids=renderer.render_plain(asked)[0].ids, ids_json=b"")]
     if isinstance(asked, PlainPrompts):
         return renderer.render_plain(asked, context_tokens)
+    if isinstance(asked, RememberedConversation):
+        asked.needs_ids_json = not pool.fleet.takes_packed_ids
     render = partial(renderer.render, context_tokens=context_tokens)
     if asked.drops_old_turns and context_tokens:
         request.input, prompt = fit_turns(asked, context_tokens, request.max_tokens, render)

@@ -4,7 +4,7 @@ import sys
 import threading
 from collections.abc import Hashable
 
-# Ids as the bytes of an array("I"), and as JSON numbers that are each followed by a comma.
+# Ids as the bytes of an array("I"), and if wanted as JSON numbers that are each followed by a comma.
 Fragment = tuple[bytes, bytes]
 
 _ENTRY_OVERHEAD_BYTES = 320  # the objects' headers, and the dictionary's slot

@@ -24,8 +24,9 @@ class Stop(NamedTuple):
 
 
 class IdWriter:
-    def __init__(self, limit: TokenLimit | None = None) -> None:
+    def __init__(self, limit: TokenLimit | None = None, *, writes_json: bool = True) -> None:
         self.ids = array("I")
+        self.writes_json = writes_json
         self._json = io.BytesIO()
         self._json.write(b"[")
         self._json_head = memoryview(b"")  # of an earlier prompt, which is copied only once, at the end
@@ -34,25 +35,29 @@ class IdWriter:
     def add_beginning(self, ids: array[int], ids_json: bytes, stop: Stop) -> None:
         """Another prompt's ids up to one of its stops."""
         self.ids = ids[: stop.tokens]
-        self._json_head = memoryview(ids_json)[: stop.json_bytes]
-        self._json = io.BytesIO()
+        if self.writes_json:
+            self._json_head = memoryview(ids_json)[: stop.json_bytes]
+            self._json = io.BytesIO()
 
     def add(self, fragment: Fragment) -> None:
         pace()
         self.ids.frombytes(fragment[0])
-        self._json.write(fragment[1])
+        if self.writes_json:
+            self._json.write(fragment[1] or fragment_of(array("I", fragment[0]))[1])
         if self._limit:
             self._limit.check(len(self.ids))
 
     def add_ids(self, ids: array[int]) -> None:
         for start in range(0, len(ids), _STEP_TOKENS):
-            self.add(fragment_of(ids[start : start + _STEP_TOKENS]))
+            self.add(fragment_of(ids[start : start + _STEP_TOKENS], self.writes_json))
 
     def stop(self, chars: int) -> Stop:
         return Stop(chars, len(self.ids), len(self._json_head) + self._json.tell())
 
     def json(self) -> bytes:
         """Ends the writing."""
+        if not self.writes_json:
+            return b""
         if not self.ids:
             return b"[]"
         if not self._json.tell():
@@ -63,5 +68,5 @@ class IdWriter:
         return b"".join((self._json_head, rest)) if self._json_head else rest
 
 
-def fragment_of(ids: array[int]) -> Fragment:
-    return ids.tobytes(), msgspec.json.encode(ids.tolist())[1:-1] + b"," if ids else b""
+def fragment_of(ids: array[int], with_json: bool = True) -> Fragment:
+    return ids.tobytes(), msgspec.json.encode(ids.tolist())[1:-1] + b"," if ids and with_json else b""

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import msgspec
 from jinja2 import nodes, pass_context
 from jinja2.compiler import Frame, optimizeconst
+from jinja2.idtracking import VAR_LOAD_RESOLVE
 from jinja2.runtime import Context, Macro, Undefined
 from jinja2.utils import Namespace
 
@@ -59,6 +60,19 @@ class _InliningGenerator(MeteringGenerator):
     def visit_Template(self, node: nodes.Template, frame: Frame | None = None) -> None:
         super().visit_Template(node, frame)
         self.writeline("LoopContext, ListLoop, PlainNamespace = environment.runtime")
+
+    def enter_frame(self, frame: Frame) -> None:
+        """Each turn of a loop looks up the variables that it may set, and nearly never finds them."""
+        loads = frame.symbols.loads
+        sought = {target: name for target, (action, name) in loads.items() if action == VAR_LOAD_RESOLVE}
+        if self.get_context_ref() != "context":
+            sought = {}
+        frame.symbols.loads = {target: load for target, load in loads.items() if target not in sought}
+        for target, name in sought.items():
+            is_known = f"{name!r} in context.vars or {name!r} in context.parent"
+            self.writeline(f"{target} = resolve({name!r}) if {is_known} else missing")
+        super().enter_frame(frame)
+        frame.symbols.loads = loads
 
     def visit_For(self, node: nodes.For, frame: Frame) -> None:
         stop_when_done(node)

@@ -12,6 +12,9 @@ class ListLoop(LoopContext):
 
     _iterable: list[Any]
 
+    def __init__(self, iterable: list[Any], undefined: Any, recurse: Any = None, depth0: int = 0) -> None:
+        self._iterable, self._undefined, self._recurse, self.depth0 = iterable, undefined, recurse, depth0
+
     def __iter__(self) -> Iterator[tuple[Any, LoopContext]]:  # type: ignore[override]
         for self.index0, item in enumerate(self._iterable):  # noqa: B020
             yield item, self

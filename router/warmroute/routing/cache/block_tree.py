@@ -32,6 +32,8 @@ _DROP_SPARE_COPY = bytes([_ABSENT, 1, *range(1, _MAX_COPIES), ASSUMED, ALIAS])
 _FILL = {state: bytes([state, *range(1, 256)]) for state in (ASSUMED, ALIAS)}
 # A store shows that its ancestors were used. Noting that for every decoded block would be waste.
 _REFRESH_INTERVAL_S = 1.0
+_NEAR_END_BLOCKS = 64
+_FEWEST_IN_BULK = 16
 
 
 class Run:
@@ -64,8 +66,14 @@ class Run:
         return low
 
     def offset_of(self, handle: Handle) -> int:
+        """Events name blocks near the end, so the search starts there."""
         handles = self.handles
-        return len(handles) - 1 if handles[-1] == handle else handles.index(handle)
+        if handles[-1] == handle:
+            return len(handles) - 1
+        stop, length = len(handles), _NEAR_END_BLOCKS
+        while stop > length and handle not in handles[stop - length : stop]:
+            stop, length = stop - length, 2 * length
+        return handles.index(handle, max(stop - length, 0), stop)
 
 
 class BlockTree:
@@ -200,7 +208,8 @@ class BlockTree:
         by_handle = self._by_handle
         if (self.assumed or self.aliases) and not by_handle.keys().isdisjoint(handles):
             self._expire_unannounced()
-        for handle in handles:
+        bulk_count = self._evict_ends(handles) if len(handles) >= _FEWEST_IN_BULK else 0
+        for handle in handles[bulk_count:]:
             run = by_handle.get(handle)
             if run is None:
                 continue
@@ -245,6 +254,20 @@ class BlockTree:
         """Drop the run that starts with `key`, if there is one."""
         if run := self._runs.get(key):
             self._cut(run, 0)
+
+    def _evict_ends(self, handles: Sequence[Handle]) -> int:
+        """Evicts the first handles for as long as they go backwards through runs, and returns their count."""
+        done = 0
+        while done < len(handles) and (run := self._by_handle.get(handles[done])):
+            count = min(len(run.handles), len(handles) - done)
+            if (
+                run.states.count(1, -count) < count
+                or run.handles[: -count - 1 : -1] != handles[done : done + count]
+            ):
+                break
+            self._cut(run, len(run.keys) - count)
+            done += count
+        return done
 
     def _path(self, keys: Sequence[int]) -> Iterator[tuple[Run, int, int]]:
         """The runs along a prompt, each with its depth and the number of its blocks that are on the way."""

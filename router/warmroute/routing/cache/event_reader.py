@@ -63,7 +63,12 @@ class EventReader:
         removed: list[Handle] = []
         offloaded: list[BlockStored] = []
         for event in events:
-            if isinstance(event, BlockStored) and event.medium not in _ON_DEVICE:
+            # Removals are most events, and an `isinstance` that fails is slow.
+            if (
+                type(event) is not BlockRemoved
+                and isinstance(event, BlockStored)
+                and event.medium not in _ON_DEVICE
+            ):
                 if event.block_hashes and (event.group_idx or 0) == (self._group or 0):
                     offloaded.append(event)
                 continue

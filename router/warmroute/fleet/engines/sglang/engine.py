@@ -80,6 +80,7 @@ class _OneToken(SmallestRequest, frozen=True):
 
 class Sglang:
     health_path = "/ready"  # its /health generates a token, and takes a second at least
+    takes_packed_ids = False
     advice = Advice(
         no_add_on=None,
         ids_ignored="it ignores the ids in input_ids. Likely cause: an old SGLang, or a proxy",

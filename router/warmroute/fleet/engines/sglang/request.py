@@ -62,7 +62,7 @@ def write_request(ask: Ask, facts: Facts) -> WorkerCall:
     if prompt.mode is PromptMode.WORKER:
         return WorkerCall(request.route, headers, [encoded])
     return WorkerCall(
-        request.route, headers, [encoded[:-1], _ID_FIELDS[request.route], prompt.ids_json, b"}"]
+        request.route, headers, [encoded[:-1], _ID_FIELDS[request.route], prompt.spelled_ids(), b"}"]
     )
 
 

@@ -65,6 +65,7 @@ class Vllm:
 
     def __init__(self, facts: Facts | None) -> None:
         self._abilities = _abilities(facts) if facts else Abilities()
+        self.takes_packed_ids = self._abilities.takes_packed_ids
         self._hand_over_lease_s = facts.add_on.hand_over_lease_s if facts and facts.add_on else None
 
     def write(self, ask: Ask) -> WorkerCall:

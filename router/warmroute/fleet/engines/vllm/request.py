@@ -5,7 +5,7 @@ import time
 
 import msgspec
 
-from warmroute.fleet.engines.call import NORMAL_PRIORITY, Ask, HandOver, PrefillLeg, Pull, WorkerCall
+from warmroute.fleet.engines.call import NORMAL_PRIORITY, Ask, Body, HandOver, PrefillLeg, Pull, WorkerCall
 from warmroute.request import JsonObject, PromptMode, WorkerRoute
 
 VERSION_HEADER = "x-warmroute-render-version"
@@ -63,9 +63,9 @@ def write_request(ask: Ask, abilities: Abilities) -> WorkerCall:
     opened, ids = msgspec.json.encode(fields)[:-1], ask.prompt.ids
     if abilities.takes_packed_ids and route is WorkerRoute.CHAT and len(ids) >= _FEWEST_IDS_TO_PACK:
         headers[_PACKED_IDS_HEADER] = str(len(ids))
-        body = [ids.tobytes(), opened, before, b'"packed"', after]
+        body: Body = [memoryview(ids).cast("B"), opened, before, b'"packed"', after]
     else:
-        body = [opened, before, ask.prompt.ids_json, after]
+        body = [opened, before, ask.prompt.spelled_ids(), after]
     return WorkerCall(route, headers, body, moves_kv=bool(move), tokens_per_event=interval)
 
 
