@@ -63,6 +63,9 @@ def worst_bodies(scale=1.0):
         "digits, counted": lambda: _body(COUNT, _said("1 " * many(10_000_000))),
         "digits, tokenized": lambda: _body("/tokenize", {"prompt": "1 " * many(5_000_000)}),
         "words and one emoji": lambda: _body(CHAT, _said("word " * many(12_000_000) + "🙂")),
+        "four texts, each with an emoji": lambda: _body(
+            CHAT, {"messages": _said("word " * many(3_200_000) + "🙂")["messages"] * 4}
+        ),
         "words and half an emoji": lambda: _body(
             CHAT, _said("word " * many(12_000_000) + "HALF"), change=(b"HALF", rb"\ud83d")
         ),

@@ -8,6 +8,7 @@ import msgspec
 
 from warmroute.api.json_pieces import count_values, decode_in_pieces
 from warmroute.api.json_size import PIECE_BYTES, check_values, without_escaped_backslashes
+from warmroute.api.json_strings import LONG_BYTES, put_back, take_long_strings
 from warmroute.errors import RequestError
 from warmroute.pacing import pace
 from warmroute.request import JsonObject
@@ -49,7 +50,12 @@ def decode_counting(raw: bytes) -> tuple[JsonObject, list[str], int]:
 
 def decode_checked(text: bytes, subject: str = "The request body holds") -> tuple[Any, int]:
     """Any JSON, and how many values it has. Raises ValueError, or RecursionError if it is too deep."""
-    if check_values(text, subject) > _VALUES_AT_ONCE:
+    has_many_values = check_values(text, subject) > _VALUES_AT_ONCE
+    if len(text) > LONG_BYTES:
+        text, strings = take_long_strings(text)
+        value, value_count = decode_in_pieces(text, MAX_DEPTH)
+        return put_back(value, strings) if strings else value, value_count
+    if has_many_values:
         return decode_in_pieces(text, MAX_DEPTH)
     value = msgspec.json.decode(text)
     return value, count_values(value, MAX_DEPTH)

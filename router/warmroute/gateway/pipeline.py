@@ -146,7 +146,8 @@ def prepare(visit: RequestContext, choice: Choice, request: Request, *, must_fit
         forwarded = prepare_forwarding(model, request, visit.tenant)
         visit.note_prompt(PromptMode.WORKER, forwarded.billed_tokens, request.repairs)
         return forwarded
-    order = prepare_for(model, adapter, request, visit.tenant, must_fit=must_fit)
+    # Ids that need not fit are only counted, and go to no worker.
+    order = prepare_for(model, adapter, request, visit.tenant, must_fit=must_fit, writes_json=must_fit)
     visit.note_prompt(order.prompts[0].mode, order.billed_tokens, request.repairs + order.prompts[0].repairs)
     visit.note_rendering(model.renderer.render_version, visit.now_s() - started_s)
     return order

@@ -69,6 +69,7 @@ class Chat(Struct, kw_only=True):
     has_media: bool = False
     repairs: list[str] = []
     limit: TokenLimit | None = None
+    writes_json: bool = True
     slot: TextSlot | None = None
     call_stubs: list[JsonObject] | None = None  # of the messages' calls, if they are at hand
 

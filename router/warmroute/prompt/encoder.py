@@ -83,9 +83,16 @@ class PromptEncoder:
     def cache_bytes_used(self) -> int:
         return self._cache.used_bytes
 
-    def encode(self, text: str, literal_at: Sequence[int] = (), limit: TokenLimit | None = None) -> Encoded:
+    def encode(
+        self,
+        text: str,
+        literal_at: Sequence[int] = (),
+        limit: TokenLimit | None = None,
+        *,
+        writes_json: bool = True,
+    ) -> Encoded:
         """The reference's ids, except that control strings at these sorted offsets stay ordinary text."""
-        step_backs, writer = self.step_backs, IdWriter(limit)
+        step_backs, writer = self.step_backs, IdWriter(limit, writes_json=writes_json)
         self._check_roughly(text, literal_at, limit)
         if not literal_at and not self._vocabulary.encodes_piecewise(text) and (whole := self._whole(text)):
             writer.add_ids(whole)
@@ -94,7 +101,7 @@ class PromptEncoder:
         for start, end in pairwise([0, *self._vocabulary.forced_cuts(text), len(text)]):
             self._write(writer, text[start:end], _offsets_within(literal_at, start, end), is_kept=is_kept)
         if step_backs != self.step_backs:  # what the fast engine gave for the earlier windows is in doubt too
-            return self.encode(text, literal_at, limit)
+            return self.encode(text, literal_at, limit, writes_json=writes_json)
         return Encoded(writer.ids, writer.json())
 
     def encode_rest(

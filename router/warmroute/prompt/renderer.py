@@ -94,12 +94,16 @@ class Renderer:
         """What the template cannot carry, whatever form a conversation is given."""
         return list(self._selection.gaps)
 
-    def render(self, conversation: Conversation, context_tokens: int | None = None) -> Prompt:
+    def render(
+        self, conversation: Conversation, context_tokens: int | None = None, *, writes_json: bool = True
+    ) -> Prompt:
         """Raises RequestError. A prompt far past `context_tokens` is refused without being finished."""
         form, limit = self._selection.choose(conversation), _limit_for(conversation, context_tokens)
         if not isinstance(conversation, RememberedConversation) or conversation.chat_template is not None:
             self._check_texts(conversation.messages, limit)
-            return self._prompt(conversation, self._normalize(conversation, form), form, limit)
+            chat = self._normalize(conversation, form)
+            chat.writes_json = writes_json
+            return self._prompt(conversation, chat, form, limit)
         if (report := conversation.report) is None:
             return self._render_new(conversation, form, limit)
         plain = conversation.plain()
@@ -170,14 +174,17 @@ class Renderer:
             repairs=chat.repairs,
         )
 
-    def render_plain(self, prompts: PlainPrompts, context_tokens: int | None = None) -> list[Prompt]:
+    def render_plain(
+        self, prompts: PlainPrompts, context_tokens: int | None = None, *, writes_json: bool = True
+    ) -> list[Prompt]:
         """The text is the whole prompt, so control strings in it are tokens. Raises RequestError."""
         as_given = replace(prompts, add_special_tokens=False)
         rendered, limit = [], _limit_for(prompts, context_tokens)
         for prompt in prompts.prompts:
             pace()
             if isinstance(prompt, str):
-                kept = self._fitted(self.encoder.encode(prompt, (), limit), prompts, prompts.default_side)
+                whole = self.encoder.encode(prompt, (), limit, writes_json=writes_json)
+                kept = self._fitted(whole, prompts, prompts.default_side)
             else:
                 self._check_ids(prompt)
                 kept = self._fitted(Encoded.of(prompt), as_given, prompts.default_side)

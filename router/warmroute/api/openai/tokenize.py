@@ -1,8 +1,9 @@
 """POST /tokenize and /detokenize, in vLLM's shapes."""
 
+import io
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import islice
+from itertools import chain, islice
 
 from msgspec import Struct
 from msgspec.json import encode
@@ -52,7 +53,9 @@ def parse_detokenize(body: JsonObject) -> Detokenize:
 def tokenize_reply(ids: Sequence[int], context_tokens: int | None, token_strs: Iterable[str] | None) -> bytes:
     head = encode({"count": len(ids), "max_model_len": context_tokens})[:-1]
     texts = [b"null"] if token_strs is None else _array(token_strs)
-    return b"".join([head, b',"tokens":', *_array(ids), b',"token_strs":', *texts, b"}"])
+    reply = io.BytesIO()  # a join would hold the pieces and the whole at once
+    reply.writelines(chain([head, b',"tokens":'], _array(ids), [b',"token_strs":'], texts, [b"}"]))
+    return reply.getvalue()
 
 
 def check_decoded_length(ids: Sequence[int], token_text: Callable[[int], str]) -> None:

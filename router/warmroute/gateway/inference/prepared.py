@@ -120,7 +120,13 @@ def prepare_request(request: Request, tenant: Tenant, catalog: Catalog) -> Prepa
 
 
 def prepare_for(
-    pool: Pool, adapter: str | None, request: Request, tenant: Tenant, *, must_fit: bool
+    pool: Pool,
+    adapter: str | None,
+    request: Request,
+    tenant: Tenant,
+    *,
+    must_fit: bool,
+    writes_json: bool = True,
 ) -> PreparedRequest:
     """It awaits nothing, so that a big request can run in a thread. With `must_fit` it may stop early."""
     if pool.settings.strict:
@@ -128,7 +134,7 @@ def prepare_for(
     _check_option_ids(request.options, pool.renderer.checkpoint.vocabulary.size)
     if request.input.truncate_prompt_tokens == -1 and pool.context_tokens:  # the workers' may be the shorter
         request.input.truncate_prompt_tokens = pool.context_tokens - _least_reply_tokens(request)
-    prompts = _render(pool, request, pool.context_tokens if must_fit else None)
+    prompts = _render(pool, request, pool.context_tokens if must_fit else None, writes_json)
     salt = tenant.salt(request.cache_salt)
     adapter = adapter and pool.fleet.lora.loaded_name(adapter)
     return PreparedRequest(
@@ -136,16 +142,16 @@ def prepare_for(
     )
 
 
-def _render(pool: Pool, request: Request, context_tokens: int | None) -> list[Prompt]:
+def _render(pool: Pool, request: Request, context_tokens: int | None, writes_json: bool) -> list[Prompt]:
     asked, renderer = request.input, pool.renderer
     if request.route.scores_pairs:  # many pairs, each a prompt of its own: our ids only weigh the work
         assert isinstance(asked, PlainPrompts)
         return [Prompt(mode=PromptMode.WORKER, ids=renderer.render_plain(asked)[0].ids, ids_json=b"")]
     if isinstance(asked, PlainPrompts):
-        return renderer.render_plain(asked, context_tokens)
+        return renderer.render_plain(asked, context_tokens, writes_json=writes_json)
     if isinstance(asked, RememberedConversation):
         asked.needs_ids_json = not pool.fleet.takes_packed_ids
-    render = partial(renderer.render, context_tokens=context_tokens)
+    render = partial(renderer.render, context_tokens=context_tokens, writes_json=writes_json)
     if asked.drops_old_turns and context_tokens:
         request.input, prompt = fit_turns(asked, context_tokens, request.max_tokens, render)
         return [prompt]

@@ -61,7 +61,7 @@ class TemplatedFormat(Format):
             slot.text = render_after(self.template, self._variables(chat), slot, self._encoder, chat.limit)
             if slot.text:
                 return slot.text.encoded
-        return self._encoder.encode(*self._render(chat), chat.limit)
+        return self._encoder.encode(*self._render(chat), chat.limit, writes_json=chat.writes_json)
 
     def text(self, chat: Chat) -> str:
         return self._render(chat).text
