@@ -18,7 +18,7 @@ from tests.support.cluster import Cluster
 from tests.support.dialects import DIALECTS, question
 from tests.support.models import tiny_model
 
-ROUNDS, CLIENTS, REQUESTS_EACH = 6, 16, 750
+ROUNDS, CLIENTS, REQUESTS_EACH = 10, 16, 1250
 ROUTER_FLAGS = (
     "--prompt-cache-mib=2",
     "--response-store-mib=2",
