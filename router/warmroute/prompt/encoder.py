@@ -189,8 +189,8 @@ class PromptEncoder:
             else:
                 key = (window, tuple(literals), opens) if literals or opens else window
                 if (fragment := cache.get(key)) is None:
-                    fragment = fragment_of(self._encode_window(window, literals, opens), writer.writes_json)
-                    cache.put(key, fragment)
+                    ids = self._encode_window(window, literals, opens)
+                    fragment = _kept(cache, key, ids, writer.writes_json)
                 writer.add(fragment)
             stops.append(writer.stop(chars_before + end))
         return stops[:-1]
@@ -294,8 +294,8 @@ def _is_among(offsets: Sequence[int], at: int) -> bool:
     return place < len(offsets) and offsets[place] == at
 
 
-def _kept(cache: FragmentCache, key: object, ids: array[int]) -> Fragment:
-    fragment = fragment_of(ids)
+def _kept(cache: FragmentCache, key: object, ids: array[int], with_json: bool = True) -> Fragment:
+    fragment = fragment_of(ids, with_json)
     cache.put(key, fragment)
     return fragment
 

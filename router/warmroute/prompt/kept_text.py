@@ -42,20 +42,21 @@ class KeptText(NamedTuple):
 class TextSlot:
     """A format that can use the last text finds it here, and leaves the new one."""
 
-    def __init__(self, text: KeptText | None, *, writes_json: bool = True) -> None:
-        self.text = None if text and writes_json and not text.encoded.ids_json else text
-        self.writes_json = writes_json
+    def __init__(self, text: KeptText | None) -> None:
+        self.text = text
 
 
 def render_after(
     template: ChatTemplate,
     variables: JsonObject,
-    slot: TextSlot,
+    earlier: KeptText | None,
     encoder: PromptEncoder,
     limit: TokenLimit | None,
+    writes_json: bool,
 ) -> KeptText | None:
     """None if this text can only be rendered and encoded whole."""
-    earlier = slot.text
+    if earlier and writes_json and not earlier.encoded.ids_json:  # it has no JSON to go on from
+        earlier = None
     json_texts, controls = JsonTexts(earlier.spelled if earlier else {}, {}), template.controls
     if not (pieces := template.marked_pieces(variables, json_texts)):
         return None
@@ -79,7 +80,7 @@ def render_after(
     text = "".join(runs)
     del marked, runs
     beginning = (earlier.encoded, stops[-1]) if earlier and stops else None
-    result = encoder.encode_rest(beginning, text, literal_at, limit, writes_json=slot.writes_json)
+    result = encoder.encode_rest(beginning, text, literal_at, limit, writes_json=writes_json)
     if result is None or encoder.step_backs != step_backs:
         return None
     encoded, new_stops = result

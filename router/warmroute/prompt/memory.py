@@ -55,7 +55,6 @@ class RememberedConversation(Conversation, kw_only=True):
     settled_count: int  # the leading messages that the next turn will bring again, as the same objects
     keep: Callable[[Memory], None]
     report: Callable[[bool], None] | None = None  # asks for a spot check, and hears whether it passed
-    needs_ids_json: bool = True  # not if all workers take packed ids
 
     def plain(self) -> Conversation:
         return Conversation(**{name: getattr(self, name) for name in Conversation.__struct_fields__})

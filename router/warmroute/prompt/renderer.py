@@ -105,25 +105,25 @@ class Renderer:
             chat.writes_json = writes_json
             return self._prompt(conversation, chat, form, limit)
         if (report := conversation.report) is None:
-            return self._render_new(conversation, form, limit)
+            return self._render_new(conversation, form, limit, writes_json)
         plain = conversation.plain()
         expected = self.render(plain, context_tokens)
         # A template that reads the clock can differ from itself, which says nothing of the cache.
-        new = self._render_new(conversation, form, limit)
+        new = self._render_new(conversation, form, limit, writes_json)
         is_same = replace(new, ids_json=new.ids_json or expected.ids_json) == expected
         report(is_same or self.render(plain, context_tokens) != expected)
         return expected
 
     def _render_new(
-        self, conversation: RememberedConversation, form: Format, limit: TokenLimit | None
+        self, conversation: RememberedConversation, form: Format, limit: TokenLimit | None, writes_json: bool
     ) -> Prompt:
         last = conversation.memory if conversation.memory and conversation.memory.form is form else None
         self._check_texts(conversation.messages[len(last.history.given) if last else 0 :], limit)
         traits, kept = self._selection.as_configured(form.traits), last.history if last else None
         chat, kept = normalize_new(conversation, kept, traits, self._media, strict=self.settings.strict)
         tools = same_tools(chat.tools, last.tools if last else None)
-        chat.tools = tools.tools
-        chat.slot = slot = TextSlot(last.text if last else None, writes_json=conversation.needs_ids_json)
+        chat.tools, chat.writes_json = tools.tools, writes_json
+        chat.slot = slot = TextSlot(last.text if last else None)
         prompt = self._prompt(conversation, chat, form, limit)
         conversation.keep(Memory(form, kept, tools, slot.text))
         return prompt

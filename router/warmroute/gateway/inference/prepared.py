@@ -149,8 +149,8 @@ def _render(pool: Pool, request: Request, context_tokens: int | None, writes_jso
         return [Prompt(mode=PromptMode.WORKER, ids=renderer.render_plain(asked)[0].ids, ids_json=b"")]
     if isinstance(asked, PlainPrompts):
         return renderer.render_plain(asked, context_tokens, writes_json=writes_json)
-    if isinstance(asked, RememberedConversation):
-        asked.needs_ids_json = not pool.fleet.takes_packed_ids
+    if isinstance(asked, RememberedConversation):  # counted or not, its next turn starts from these ids
+        writes_json = not pool.fleet.takes_packed_ids
     render = partial(renderer.render, context_tokens=context_tokens, writes_json=writes_json)
     if asked.drops_old_turns and context_tokens:
         request.input, prompt = fit_turns(asked, context_tokens, request.max_tokens, render)

@@ -58,7 +58,9 @@ class TemplatedFormat(Format):
         if self._harms:
             self._refuse_harm(chat)
         if (slot := chat.slot) and not chat.continue_final_message:
-            slot.text = render_after(self.template, self._variables(chat), slot, self._encoder, chat.limit)
+            slot.text = render_after(
+                self.template, self._variables(chat), slot.text, self._encoder, chat.limit, chat.writes_json
+            )
             if slot.text:
                 return slot.text.encoded
         return self._encoder.encode(*self._render(chat), chat.limit, writes_json=chat.writes_json)
