@@ -179,7 +179,11 @@ def test_a_requests_template_needs_permission_and_keeps_the_guard(tiny, trusting
 @pytest.mark.parametrize(
     ("source", "cause"),
     [
-        (
+        (  # too few turns for the meter, so only the limit on CPU time can stop it
+            "{% for a in range(99999) %}{{ (messages[0].content * 10**7).upper()[a] }}{% endfor %}",
+            "needs more than",
+        ),
+        (  # either limit may come first
             "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
             "(needs|take) more than",
         ),
