@@ -22,12 +22,15 @@ from warmroute.routing.traits import Traits
 
 __all__ = ["POLL_INTERVAL_S", "Cost", "Job", "Lease", "Plan", "Scheduler", "Target", "Traits"]
 
+# The longest that a queued job waits for a change that no event tells of. Less costs CPU while jobs wait.
 POLL_INTERVAL_S = 0.05
 # How many jobs at the head of the queue are looked at again when a target opens.
 _REVIEW_DEPTH = 4
 # A fleet that has run nothing for this long holds no job back.
 _IDLE_S = 1.0
+# The first held job looks for memory this often. Less ends a needless hold sooner, and costs CPU.
 _DEFERRED_REVIEW_S = 0.5
+# How old the fleet's estimates may be. Less spends more of a request's CPU on a pass over all targets.
 _REFRESH_S = 0.25
 _NORMAL = 1
 _total_s = attrgetter("total_s")
