@@ -152,8 +152,10 @@ async def test_a_full_redis_shows_on_every_replica_and_heals(redis, replicas, ca
     await maker.store.put("red", "old", b"record")
     with redis.client() as client:
         client.config_set("maxmemory", client.info("memory")["used_memory"] + room_bytes)
-        for number in range(15):
+        for number in range(14):
             await maker.store.put("red", str(number), b"record", [Turn(str(number), b"secret" * 17_000)])
+        # Redis frees its clients' buffers on a timer, which can make room for one more of that size.
+        await maker.store.put("red", "14", b"record", [Turn("14", b"secret" * 400_000)])
         assert [await replica.status("14") for replica in (maker, other)] == [503, 503]
         assert (maker.link.refuses_writes, other.link.refuses_writes) == (True, True)
         assert ("refuses writes" in caplog.text, "secret" in caplog.text) == (True, False)
@@ -167,6 +169,18 @@ async def test_a_full_redis_shows_on_every_replica_and_heals(redis, replicas, ca
         time.sleep(0.2)
         await maker.beat()
     assert (maker.link.refuses_writes, await other.status("13")) == (False, 404)
+
+
+async def test_a_response_refused_in_a_moment_without_room_is_not_called_unknown(redis, replicas, monkeypatch):
+    monkeypatch.setattr(redis_link, "_BEHIND_MS", 600_000)
+    maker, other, _ = replicas
+    with redis.client() as client:
+        client.config_set("maxmemory", 1)
+        await maker.store.put("red", "new", b"record")
+        client.config_set("maxmemory", 0)
+    assert await other.status("new") == 503
+    await maker.beat()
+    assert await other.status("new") == 200
 
 
 async def test_a_bare_record_of_the_first_release_opens(redis, replicas):

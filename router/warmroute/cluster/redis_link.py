@@ -29,13 +29,17 @@ _BEHIND_KEY = _PREFIX + "behind"  # there while any replica holds a record that 
 
 TOMBSTONE = b"deleted"
 
+# A refused write can fill Redis for a moment with its own input, so a plain SET after it is refused too.
+# Redis lets a script run to its end if its first write takes no memory.
+_SET_EVEN_IF_FULL = "redis.call('DEL', KEYS[1]) redis.call('SET', KEYS[1], ARGV[1], 'PX', ARGV[2])"
+
 _TIMEOUT_S = 2.0
 _MAX_CONNECTIONS = 32
 _KEPT_REPORTS = 1024
 _READ_BLOCK_MS = 1000
 _ABANDONED_AFTER_MS = 600_000  # what no replica has touched for this long is dropped
 _REFILL_S = 2.0  # how long the replicas get to write back what Redis lost or missed
-_BEHIND_MS = 3000  # a refused write is tried again every second
+_BEHIND_MS = 3000  # outlasts several retries of a refused write
 
 
 class RedisDownError(Exception):
@@ -229,9 +233,7 @@ class RedisLink:
                 return results
             self._note_writes(cause)
             self._behind_until = time.monotonic() + _BEHIND_MS / 1000
-            await self._redis.set(
-                _BEHIND_KEY, cause, px=_BEHIND_MS
-            )  # a small write may fit where that did not
+            await self._redis.eval(_SET_EVEN_IF_FULL, 1, _BEHIND_KEY, cause, _BEHIND_MS)
         raise RedisDownError(cause)
 
     def _note_writes(self, refusal: str | None) -> None:
