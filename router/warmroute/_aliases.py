@@ -126,6 +126,7 @@ _NAMES = {
     "gateway.process.ipc": {"Siblings": "gateway.process.ipc:ProcessGroup"},
     "gateway.request_log": {"Journal": "gateway.request_log:RequestLog"},
     "prompt.message_offsets": {"Landmarks": "prompt.message_offsets:MessageOffsets"},
+    "routing.cache.events": {"decode_batch": "fleet.engines.vllm.events:decode_batch"},
     "routing.estimates.lineage": {"Visit": "routing.estimates.lineage:PrefixPath"},
     "routing.job": {
         "Cost": "routing.lease:Cost",

@@ -19,8 +19,8 @@ import uvloop
 import zmq
 
 from tests.support.kv_events import MODEL, payload_of, prefix_of, removed, stored
+from warmroute.fleet.engines.vllm.events import decode_batch, decode_batch_lazily
 from warmroute.fleet.events.feed import EventFeed
-from warmroute.routing.cache.events import decode_batch, decode_batch_lazily
 from warmroute.routing.cache.index import CacheIndex
 
 BLOCK_TOKENS = 16

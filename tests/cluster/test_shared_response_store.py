@@ -171,7 +171,7 @@ async def test_a_full_redis_shows_on_every_replica_and_heals(redis, replicas, ca
     assert (maker.link.refuses_writes, await other.status("13")) == (False, 404)
 
 
-async def test_a_response_refused_in_a_moment_without_room_is_not_called_unknown(redis, replicas, monkeypatch):
+async def test_a_response_refused_by_a_briefly_full_redis_is_not_unknown(redis, replicas, monkeypatch):
     monkeypatch.setattr(redis_link, "_BEHIND_MS", 600_000)
     maker, other, _ = replicas
     with redis.client() as client:

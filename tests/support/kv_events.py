@@ -8,7 +8,7 @@ from array import array
 import msgspec
 
 from tests.support.shared import REPOSITORY
-from warmroute.routing.cache.events import decode_batch_lazily
+from warmroute.fleet.engines.vllm.events import decode_batch_lazily
 from warmroute.routing.cache.index import CacheIndex
 from warmroute.routing.cache.keys import KeyCache, root_key
 from warmroute_workers.sim.block_pool import Cleared, Removed, TierRemoved, TierStored

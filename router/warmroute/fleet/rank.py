@@ -2,7 +2,6 @@
 
 from warmroute.fleet.client.address import EventSource
 from warmroute.fleet.engines.base import Engine
-from warmroute.fleet.engines.detect import usual_engine
 from warmroute.fleet.engines.facts import RankLoad
 from warmroute.fleet.events.feed import EventFeed
 from warmroute.routing.scheduler import Target
@@ -23,7 +22,7 @@ class Rank:
         self.load: RankLoad | None = None
         self.feed: EventFeed | None = None
         if source:
-            decode = (engine or usual_engine()).decode_events
+            decode = engine.decode_events if engine else None
             self.feed = EventFeed(target.index, source.endpoint, source.replay_endpoint, source.topic, decode)
             self.feed.start()
 

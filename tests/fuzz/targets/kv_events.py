@@ -6,7 +6,7 @@ import msgspec
 
 from tests.support.kv_events import MODEL, capture, payload_of, prefix_of, stored
 from tests.support.shared import REPOSITORY
-from warmroute.routing.cache.events import decode_batch, decode_batch_lazily
+from warmroute.fleet.engines.vllm.events import decode_batch, decode_batch_lazily
 from warmroute.routing.cache.index import CacheIndex
 
 WORDS = [

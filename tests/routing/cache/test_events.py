@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.kv_events import CLEARED, MODEL, capture, payload_of, prefix_of, removed, stored, tell
-from warmroute.routing.cache.events import decode_batch
+from warmroute.fleet.engines.vllm.events import decode_batch
 from warmroute.routing.cache.index import CacheIndex
 
 TOKENS = list(range(1, 13))

@@ -5,8 +5,8 @@ import random
 import pytest
 
 from tests.support.kv_events import MODEL, payload_of, prefix_of, stored
+from warmroute.fleet.engines.vllm.events import decode_batch_lazily
 from warmroute.routing.cache.event_reader import EventReader
-from warmroute.routing.cache.events import decode_batch_lazily
 
 BLOCK = 16
 IDS = random.Random(0).choices([5, 200, 300, 70_000, 150_000], k=6400)

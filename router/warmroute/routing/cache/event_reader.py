@@ -1,4 +1,4 @@
-"""Turns vLLM's events into blocks under our own keys."""
+"""Turns KV events into blocks under our own keys."""
 
 from __future__ import annotations
 

@@ -1,6 +1,5 @@
-"""vLLM's KV events, decoded from either encoding: maps (0.24 on) or arrays (before)."""
+"""The KV events that an index reads. Each engine decodes its own into these."""
 
-import contextlib
 from typing import Annotated, Any
 
 import msgspec
@@ -9,10 +8,8 @@ from warmroute.routing.cache.block_tree import Handle
 
 _TokenId = Annotated[int, msgspec.Meta(ge=0, le=2**32 - 1)]
 
-_LAZY_FROM_BYTES = 2048  # a smaller batch holds too few ids to gain by it
 
-
-# The order of the fields is that of the array encoding.
+# vLLM's events decode straight into these, to save a copy, so the fields keep its names and order.
 class BlockStored(msgspec.Struct, tag=True, gc=False):
     block_hashes: list[Handle]
     parent_block_hash: Handle | None = None
@@ -52,45 +49,9 @@ class Batch(msgspec.Struct, array_like=True, gc=False):
     events: list[Event]
 
 
-class _LazyBatch(msgspec.Struct, array_like=True, gc=False):
-    timestamp: float
-    events: list[LazyBlockStored | BlockRemoved | AllBlocksCleared]
-
-
-class _LooseBatch(msgspec.Struct, array_like=True):
-    timestamp: float
-    events: list[list[Any] | dict[str, Any]]
-
-
-_FIELDS = {kind.__name__: kind.__struct_fields__ for kind in (BlockStored, BlockRemoved, AllBlocksCleared)}
-_decode_maps = msgspec.msgpack.Decoder(Batch).decode
-_decode_loosely = msgspec.msgpack.Decoder(_LooseBatch).decode
-_decode_lazily = msgspec.msgpack.Decoder(_LazyBatch).decode
 _decode_ids = msgspec.msgpack.Decoder(list[_TokenId] | None).decode
 # msgspec lets out more than its own errors, for a list as a map's key or a date beyond the calendar.
-_GARBLED = (msgspec.DecodeError, ValueError, TypeError, OverflowError, RecursionError)
-
-
-def decode_batch(payload: bytes) -> Batch | None:
-    """None if the payload is garbled. Events of unknown types and unknown fields are left out."""
-    try:
-        try:
-            return _decode_maps(payload)
-        except msgspec.ValidationError:
-            loose = _decode_loosely(payload)
-            known = [fields for event in loose.events if (fields := _known_fields(event))]
-            return Batch(loose.timestamp, msgspec.convert(known, list[Event], builtin_types=(bytes,)))
-    except _GARBLED:
-        return None
-
-
-def decode_batch_lazily(payload: bytes) -> Batch | None:
-    """As `decode_batch`, for events that go to an index: read their ids only through `token_ids_of`."""
-    if len(payload) >= _LAZY_FROM_BYTES:
-        with contextlib.suppress(*_GARBLED):
-            batch = _decode_lazily(payload)
-            return Batch(batch.timestamp, [*batch.events])
-    return decode_batch(payload)
+GARBLED = (msgspec.DecodeError, ValueError, TypeError, OverflowError, RecursionError)
 
 
 def token_ids_of(event: BlockStored) -> list[int]:
@@ -99,7 +60,7 @@ def token_ids_of(event: BlockStored) -> list[int]:
         return event.token_ids or []
     try:
         return _decode_ids(event.token_ids) or []
-    except _GARBLED:
+    except GARBLED:
         return []
 
 
@@ -110,11 +71,3 @@ def token_count_of(event: BlockStored) -> int:
     if 0x90 <= head[0] <= 0x9F:
         return head[0] - 0x90
     return int.from_bytes(head[1 : {0xDC: 3, 0xDD: 5}.get(head[0], 1)])
-
-
-def _known_fields(event: list[Any] | dict[str, Any]) -> dict[str, Any] | None:
-    if isinstance(event, dict):
-        return event if event.get("type") in _FIELDS else None
-    if event and event[0] in _FIELDS:
-        return dict(zip(("type", *_FIELDS[event[0]]), event, strict=False))
-    return None

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import msgspec
 
-from warmroute.routing.cache.events import AllBlocksCleared, Batch, BlockRemoved, BlockStored, Event
+from warmroute.routing.cache.events import GARBLED, AllBlocksCleared, Batch, BlockRemoved, BlockStored, Event
 
 _TokenId = Annotated[int, msgspec.Meta(ge=0, le=2**32 - 1)]
 _MEDIA = {None: "GPU", "GPU": "GPU", "CPU_PINNED": "CPU"}  # all others are storage
@@ -32,7 +32,7 @@ _decode = msgspec.msgpack.Decoder(_Batch).decode
 def decode_events(payload: bytes) -> Batch | None:
     try:
         batch = _decode(payload)
-    except (msgspec.DecodeError, ValueError, TypeError, OverflowError, RecursionError):
+    except GARBLED:
         return None
     return Batch(batch.timestamp, [ours for event in batch.events if (ours := _convert(event)) is not None])
 

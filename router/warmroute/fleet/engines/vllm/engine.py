@@ -13,13 +13,13 @@ from warmroute.fleet.engines.call import Ask, HandOver, WorkerCall
 from warmroute.fleet.engines.facts import AddOn, Facts, Report
 from warmroute.fleet.engines.metrics_page import read_metrics
 from warmroute.fleet.engines.vllm.errors import blame
+from warmroute.fleet.engines.vllm.events import decode_batch_lazily
 from warmroute.fleet.engines.vllm.facts import read_add_on
 from warmroute.fleet.engines.vllm.metrics import read_report
 from warmroute.fleet.engines.vllm.one_token import OneTokenProbe, TrialReply, one_token_fields
 from warmroute.fleet.engines.vllm.request import Abilities, read_hand_over, write_request
 from warmroute.reply import Chunk
 from warmroute.request import JsonObject, WorkerRoute
-from warmroute.routing.cache.events import decode_batch_lazily
 
 _FIRST_WITH_STREAM_INTERVAL = (0, 32)
 
