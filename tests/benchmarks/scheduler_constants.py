@@ -16,9 +16,10 @@ from tests.benchmarks.simulated_runs import Runs, parser, print_row, print_table
 from warmroute_workers.replay.simulation import Simulation
 
 
-def at_speed(workload, speed, traces, seed):
-    conversations = points.traffic(traces, workload, 4, seed, half=0)[:1500]
-    return Simulation(conversations, replace(points.base_setup(4, seed), speed=speed), "warmroute").run()
+def at_speed(workload, speed, traces, seed, workers=4):
+    conversations = points.traffic(traces, workload, workers, seed, half=0)[: 375 * workers]
+    setup = replace(points.base_setup(workers, seed), speed=speed)
+    return Simulation(conversations, setup, "warmroute").run()
 
 
 def agents(case, traces, seed):
@@ -28,6 +29,7 @@ def agents(case, traces, seed):
 POINTS = {
     "chat": partial(at_speed, "mooncake", 1.1),
     "shared": partial(at_speed, "shared-prefix", 1.6),
+    "large": partial(at_speed, "mooncake", 8.8, workers=32),
     "agents": partial(agents, Case(0.8)),
     "overload": partial(agents, Case(1.5)),
     "paused": partial(agents, Case(2.2, max_pause_s=300.0)),
@@ -41,6 +43,7 @@ CONSTANTS = {
     "cost._CROWDING_WEIGHT": ("shared", "agents"),
     "cost._PULL_WEIGHT": ("pulls",),
     "moves._SPLIT_STALL_WEIGHT": ("split",),
+    "moves._COLD_STALL_WEIGHT": ("split",),
     "queue._SIZE_WEIGHT": ("chat",),
     "admission._LEAD_S": ("chat",),
     "admission._COLD_SHARE": ("overload",),
@@ -49,6 +52,14 @@ CONSTANTS = {
     "admission._PATIENCE": ("paused", "agents"),
     "admission.HORIZON_FACTOR": ("paused",),
     "admission._LEAST_HOLD_S": ("overload",),
+    "admission._HOLD_S": ("overload",),
+    "admission._HOLD_WINDOW_S": ("overload",),
+    "scheduler._REVIEW_DEPTH": ("chat",),
+    "scheduler._DEFERRED_REVIEW_S": ("overload",),
+    "scheduler._REFRESH_S": ("chat",),
+    "shortlist._WARM": ("large",),
+    "shortlist._QUIET": ("large",),
+    "shortlist._ROOMY": ("large",),
 }
 
 
@@ -64,7 +75,7 @@ def main():
             simulate, cells = partial(POINTS[name], runs.traces), []
             base = kv_memory.means(runs, f"constants_warmroute_{name}", simulate)
             for factor in 0.5, 2:
-                with mock.patch.object(module, attribute, value * factor):
+                with mock.patch.object(module, attribute, type(value)(value * factor)):
                     run = kv_memory.means(runs, f"constants_warmroute_{name}_{constant}_{factor}", simulate)
                 cells.append(
                     ", ".join(f"{run[key] / base[key] - 1:+.0%}" for key in ("e2e_mean_s", "ttft_p99_s"))

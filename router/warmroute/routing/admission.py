@@ -26,6 +26,7 @@ _PATIENCE = 3000.0
 # That limit: so long, plus `_HOLD_S` times the cube of the overload. More trades the tail for the mean.
 _LEAST_HOLD_S = 34.0
 _HOLD_S = 32.0
+# The overload is averaged over this long. Less lets one burst lengthen holds, and more is slow to end them.
 _HOLD_WINDOW_S = 60.0
 # A new conversation has nobody waiting in the middle of a task, so it is held this many times as long.
 _NEW_FACTOR = 1.1

@@ -20,6 +20,7 @@ _SPLIT_STALL_WEIGHT = 0.2
 # The same for the streams yet to come, if the prompt is cold. It must outweigh the copy, or an idle fleet
 # would leave its prefill workers unused.
 _COLD_STALL_WEIGHT = 0.5
+# So many holders of a prefix are compared as the source of a pull. Each costs a walk of its index.
 _LENDERS_ASKED = 3
 _total_s = attrgetter("total_s")
 

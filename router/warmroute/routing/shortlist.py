@@ -6,6 +6,8 @@ from operator import attrgetter
 from warmroute.routing.lease import Demand
 from warmroute.routing.target import Target
 
+# How many of each kind are costed. More finds the best target more surely, and costs CPU for each request.
+# A fleet smaller than the three together gains nothing by a shortlist.
 _SMALL_FLEET = 8
 _WARM = 3
 _QUIET = 4

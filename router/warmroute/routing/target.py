@@ -11,6 +11,7 @@ from warmroute.routing.estimates.speeds import DECODE_DOUBLING_TOKENS, FleetSpee
 from warmroute.routing.job import Charge, Job
 from warmroute.routing.traits import Traits
 
+# A worker's report of its load counts for this long. Less forgets others' traffic when a scrape is late.
 _REPORT_TTL_S = 5.0
 # An engine computes fewer prompt tokens than this in one step, so there is no order to choose among them.
 STEP_TOKENS = 4096

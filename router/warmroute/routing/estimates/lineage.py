@@ -11,8 +11,8 @@ from msgspec import Struct
 
 from warmroute.routing.estimates.pauses import Pauses
 
-_MAX_IDLE_SPANS = 16_384
-_REFIT_SAMPLE = 256
+_MAX_IDLE_SPANS = 16_384  # more knows a conversation again after a longer pause, and costs memory
+_REFIT_SAMPLE = 256  # more fits the pauses better, and costs CPU
 _NEVER = 1 << 62
 
 

@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 from warmroute.routing.estimates.lineage import Cohort, Copy, Span
 
+# Cached tokens are aged in about this many groups. More tells their age better, and costs CPU.
 _COHORTS = 32
 
 

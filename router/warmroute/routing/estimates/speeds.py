@@ -13,6 +13,7 @@ DECODE_DOUBLING_TOKENS = 150_000
 # What a request costs before its first token, whatever its length.
 _REQUEST_OVERHEAD_TOKENS = 300
 
+# What a timing still weighs after the next. Less follows a change of speed sooner, and follows noise too.
 _DECAY = 0.97
 # Timings within this factor of the fleet's, or within the slack, are noise.
 _TOLERANCE = 1.25
