@@ -6,14 +6,14 @@ import msgspec
 
 from warmroute.routing.cache.block_tree import Handle
 
-_TokenId = Annotated[int, msgspec.Meta(ge=0, le=2**32 - 1)]
+TokenId = Annotated[int, msgspec.Meta(ge=0, le=2**32 - 1)]
 
 
 # vLLM's events decode straight into these, to save a copy, so the fields keep its names and order.
 class BlockStored(msgspec.Struct, tag=True, gc=False):
     block_hashes: list[Handle]
     parent_block_hash: Handle | None = None
-    token_ids: list[_TokenId] | None = None
+    token_ids: list[TokenId] | None = None
     block_size: int | None = None
     lora_id: int | None = None
     medium: str | None = None
@@ -49,7 +49,7 @@ class Batch(msgspec.Struct, array_like=True, gc=False):
     events: list[Event]
 
 
-_decode_ids = msgspec.msgpack.Decoder(list[_TokenId] | None).decode
+_decode_ids = msgspec.msgpack.Decoder(list[TokenId] | None).decode
 # msgspec lets out more than its own errors, for a list as a map's key or a date beyond the calendar.
 GARBLED = (msgspec.DecodeError, ValueError, TypeError, OverflowError, RecursionError)
 

@@ -1,12 +1,17 @@
 """SGLang's KV events, turned into the router's. They differ in the salt's place and the tiers' names."""
 
-from typing import Annotated
-
 import msgspec
 
-from warmroute.routing.cache.events import GARBLED, AllBlocksCleared, Batch, BlockRemoved, BlockStored, Event
+from warmroute.routing.cache.events import (
+    GARBLED,
+    AllBlocksCleared,
+    Batch,
+    BlockRemoved,
+    BlockStored,
+    Event,
+    TokenId,
+)
 
-_TokenId = Annotated[int, msgspec.Meta(ge=0, le=2**32 - 1)]
 _MEDIA = {None: "GPU", "GPU": "GPU", "CPU_PINNED": "CPU"}  # all others are storage
 
 
@@ -14,7 +19,7 @@ class _Event(msgspec.Struct, gc=False):
     type: str
     block_hashes: list[int] = []
     parent_block_hash: int | None = None
-    token_ids: list[_TokenId] | None = None
+    token_ids: list[TokenId] | None = None
     block_size: int | None = None
     medium: str | None = None
     cache_salt: str | None = None
