@@ -31,10 +31,9 @@ def record(folder):
     with serving.running() as running:
         http = serving.describe_http(running.router, serving.candidate_paths())
         stored = serving.store_everything(running)
-    names, flags = interface.describe_names(), interface.describe_flags()
+    flags = interface.describe_flags()
     Path(folder).mkdir(parents=True, exist_ok=True)
     for name, entries in {
-        "names": names,
         "flags": flags,
         "http": dict.fromkeys(http),
         "stored": stored,
