@@ -9,7 +9,7 @@ from tests.support.redis import RedisServer
 from warmroute.api.openai.responses_history import Turn
 from warmroute.cluster import redis_link
 from warmroute.cluster.redis_link import RedisDownError, RedisLink
-from warmroute.cluster.response_store import RecordShelf
+from warmroute.cluster.response_store import ResponseCache
 from warmroute.cluster.shared_response_store import SharedResponseStore
 from warmroute.errors import RequestError
 
@@ -18,8 +18,8 @@ class Replica:
     """It hears no reports, like one that was stopped while they were sent."""
 
     def __init__(self, url, capacity_bytes=10**8):
-        self.link, self.shelf = RedisLink(url), RecordShelf(capacity_bytes, 600)
-        self.store = SharedResponseStore(self.shelf, self.link, lambda key: None)
+        self.link, self.cache = RedisLink(url), ResponseCache(capacity_bytes, 600)
+        self.store = SharedResponseStore(self.cache, self.link, lambda key: None)
 
     async def beat(self):
         await self.link.probe()
@@ -135,7 +135,7 @@ async def test_a_replica_that_missed_reports_finds_the_tombstones(redis, replica
     await maker.beat()
     await other.beat()
     end_refill(replicas)
-    assert (maker.shelf.used_bytes, await other.status("gone")) == (0, 404)
+    assert (maker.cache.used_bytes, await other.status("gone")) == (0, 404)
 
 
 async def test_a_new_response_is_served_during_a_refill(redis, replicas):

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from tests.support.fleets import Bench, reaches, rounds, until
-from warmroute.fleet.engines.call import Pull
+from warmroute.fleet.engines.worker_request import Pull
 from warmroute.routing.scheduler import Target, Traits
 
 

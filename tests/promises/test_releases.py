@@ -86,7 +86,7 @@ def test_a_released_replica_is_heard(release, running):
 
 
 def test_a_released_add_on_is_understood_and_its_fields_are_kept(release, running):
-    from warmroute.fleet.engines.vllm.facts import AddOn
+    from warmroute.fleet.engines.vllm.info import AddOn
 
     info = release["stored"]["info"]
     add_on = msgspec.convert(info, AddOn)

@@ -3,11 +3,11 @@
 from types import SimpleNamespace
 
 from warmroute.fleet.engines.detect import engine_for
-from warmroute.fleet.engines.facts import CacheShape, Facts, ServedModel
+from warmroute.fleet.engines.info import CacheShape, ServedModel, WorkerInfo
 
 
 def engine(name, *, vocabulary_size=100, config=(), **told):
-    facts = {
+    info = {
         "model": ServedModel("m", "m", True, None, frozenset()),
         "add_on": None,
         "vllm_version": None,
@@ -17,7 +17,7 @@ def engine(name, *, vocabulary_size=100, config=(), **told):
         "ranks": {0: None},
     }
     checkpoint = SimpleNamespace(vocabulary=SimpleNamespace(size=vocabulary_size), config=dict(config))
-    return engine_for(Facts(**facts | told, engine=name), checkpoint)
+    return engine_for(WorkerInfo(**info | told, engine=name), checkpoint)
 
 
 def engines():

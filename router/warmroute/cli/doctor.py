@@ -13,8 +13,8 @@ from warmroute.config import load_section, load_settings, variable_name
 from warmroute.errors import RequestError, SetupError
 from warmroute.fleet.client.probe import ProbeError, Prober, one_line
 from warmroute.fleet.discovery.roster import Entry, Roster
-from warmroute.fleet.engines.detect import read_facts
-from warmroute.fleet.engines.facts import Facts
+from warmroute.fleet.engines.detect import read_info
+from warmroute.fleet.engines.info import WorkerInfo
 from warmroute.fleet.verify.cache_check import check_cache
 from warmroute.fleet.verify.uniformity import mixed_settings, other_models
 from warmroute.fleet.verify.verification import GREETING, Finding, Level, Verdict, Verifier
@@ -29,7 +29,7 @@ _COLOURS = {Level.OK: "green", Level.WARNING: "yellow", Level.FAULT: "red"}
 class _Report(msgspec.Struct):
     subject: str
     findings: list[Finding] = []
-    verified: tuple[Facts, Verdict] | None = None
+    verified: tuple[WorkerInfo, Verdict] | None = None
 
 
 @click.command("doctor")
@@ -118,18 +118,18 @@ async def _examine_worker(entry: Entry, settings: ModelSettings, verifier: Verif
         health = await prober.ask("/health")
         if health.status != 200 and not health.is_refusal:
             raise ProbeError(health.describe())
-        facts = await read_facts(prober, settings, entry.events)
-        report.findings += _introduce(facts)
-        if entry.prefill_only and not (facts.add_on and facts.add_on.role in ("prefill", "both")):
+        info = await read_info(prober, settings, entry.events)
+        report.findings += _introduce(info)
+        if entry.prefill_only and not (info.add_on and info.add_on.role in ("prefill", "both")):
             text = "it is listed as a prefill worker but hands no KV over; start it with --role prefill"
             report.findings.append(Finding(Level.FAULT, text))
-        verdict = await verifier.verify(prober, facts, timeout_s=timeout_s, thorough=True)
+        verdict = await verifier.verify(prober, info, timeout_s=timeout_s, thorough=True)
         report.findings += verdict.findings
         if verdict.trial and not verdict.fault:
-            report.verified = (facts, verdict)
-            for rank in facts.ranks:
+            report.verified = (info, verdict)
+            for rank in info.ranks:
                 report.findings += await check_cache(
-                    prober, facts, verdict.trial, rank, timeout_s, verifier.engine_for(facts)
+                    prober, info, verdict.trial, rank, timeout_s, verifier.engine_for(info)
                 )
     except ProbeError as error:
         report.findings.append(Finding(Level.FAULT, str(error)))
@@ -138,27 +138,27 @@ async def _examine_worker(entry: Entry, settings: ModelSettings, verifier: Verif
     return report
 
 
-def _introduce(facts: Facts) -> list[Finding]:
-    engine = f"{facts.engine} {facts.engine_version or 'of an unknown version'}"
-    if facts.add_on and facts.add_on.simulated:
+def _introduce(info: WorkerInfo) -> list[Finding]:
+    engine = f"{info.engine} {info.engine_version or 'of an unknown version'}"
+    if info.add_on and info.add_on.simulated:
         engine = "a simulated engine"
-    context = f"a context of {facts.model.context_tokens or 'unknown'} tokens"
-    lines = [f"{engine} serves {facts.model.name} with {context}"]
-    if facts.cache.is_reported:
-        each = f" on each of {len(facts.ranks)} ranks" if len(facts.ranks) > 1 else ""
+    context = f"a context of {info.model.context_tokens or 'unknown'} tokens"
+    lines = [f"{engine} serves {info.model.name} with {context}"]
+    if info.cache.is_reported:
+        each = f" on each of {len(info.ranks)} ranks" if len(info.ranks) > 1 else ""
         lines.append(
-            f"it caches {facts.cache.capacity_blocks} blocks of {facts.cache.block_tokens} tokens{each}"
+            f"it caches {info.cache.capacity_blocks} blocks of {info.cache.block_tokens} tokens{each}"
         )
-    if facts.parsers and facts.parsers.tool:
-        lines.append(f"its tool parser is {facts.parsers.tool}")
-    if facts.parsers and facts.parsers.reasoning:
-        lines.append(f"its reasoning parser is {facts.parsers.reasoning}")
+    if info.parsers and info.parsers.tool:
+        lines.append(f"its tool parser is {info.parsers.tool}")
+    if info.parsers and info.parsers.reasoning:
+        lines.append(f"its reasoning parser is {info.parsers.reasoning}")
     return [Finding(Level.OK, one_line(line)) for line in lines]
 
 
 def _compare(reports: list[_Report]) -> list[_Report]:
     verified = {report.subject: report.verified for report in reports if report.verified}
-    objections = other_models({subject: facts for subject, (facts, _) in verified.items()})
+    objections = other_models({subject: info for subject, (info, _) in verified.items()})
     findings = [Finding(Level.FAULT, f"{subject}: {text}") for subject, text in objections.items()]
     findings += [Finding(Level.WARNING, text) for text in mixed_settings(list(verified.values()))]
     return [_Report("Fleet", findings)] if findings else []

@@ -60,15 +60,15 @@ class RedisLink:
         self.refuses_writes = False  # it answers, but is full or read-only
         self._pool = _connection_pool(url)
         self._redis: Any = Redis(connection_pool=self._pool)
-        self._life: bytes | None = None
+        self._epoch: bytes | None = None
         self._refilled_at = 0.0
         self._behind_until = 0.0
         self._outage_logged = False
 
     @property
-    def life(self) -> bytes:
+    def epoch(self) -> bytes:
         """It changes when Redis is emptied, and when it restarts, which may bring older data back."""
-        return self._life or b""
+        return self._epoch or b""
 
     @property
     def is_refilling(self) -> bool:
@@ -85,11 +85,11 @@ class RedisLink:
         for key in (_EPOCH_KEY, _REPORTS_KEY, _WORKERS_KEY, _ADAPTERS_KEY):
             commands.pexpire(key, _ABANDONED_AFTER_MS)
         try:
-            _, life = await self._with_state(commands)
+            _, epoch = await self._with_state(commands)
         except RedisDownError as error:
             self._note_outage(error)
         else:
-            self._note_answer(life)
+            self._note_answer(epoch)
 
     async def append_report(self, sender: str, report: bytes) -> None:
         async with _deadline():
@@ -150,7 +150,7 @@ class RedisLink:
         return record
 
     async def read_turns(self, chain: bytes, serials: Sequence[bytes]) -> list[bytes | None]:
-        values: list[bytes | None] = await self._in_this_life("HMGET", _TURNS_PREFIX + chain, *serials)
+        values: list[bytes | None] = await self._in_this_epoch("HMGET", _TURNS_PREFIX + chain, *serials)
         return values
 
     async def delete_record(self, key: str) -> bool:
@@ -165,13 +165,13 @@ class RedisLink:
         async with _deadline():
             await commands.execute()
 
-    async def bury_records(self, keys: Sequence[str], ttl_s: float) -> None:
+    async def write_tombstones(self, keys: Sequence[str], ttl_s: float) -> None:
         commands = self._redis.pipeline(transaction=False)
         for key in keys:
             commands.set(_record_name(key), TOMBSTONE, px=_milliseconds(ttl_s))
         await self._writing(commands)
 
-    async def buried_among(self, keys: Sequence[str]) -> list[str]:
+    async def tombstones_among(self, keys: Sequence[str]) -> list[str]:
         commands = self._redis.pipeline(transaction=False)
         for key in keys:
             commands.getrange(_record_name(key), 0, len(TOMBSTONE))
@@ -197,15 +197,15 @@ class RedisLink:
             await commands.execute()
 
     async def _on_record(self, command: str, key: str) -> Any:
-        if not (result := await self._in_this_life(command, _record_name(key))):
+        if not (result := await self._in_this_epoch(command, _record_name(key))):
             self.doubt_absence()
         return result
 
-    async def _in_this_life(self, *command: str | bytes) -> Any:
-        results, life = await self._with_state(
+    async def _in_this_epoch(self, *command: str | bytes) -> Any:
+        results, epoch = await self._with_state(
             self._redis.pipeline(transaction=False).execute_command(*command)
         )
-        if life != self._life:
+        if epoch != self._epoch:
             raise RedisDownError("it has just been emptied or restarted")
         return results[0]
 
@@ -251,8 +251,8 @@ class RedisLink:
             _log.warning("Redis is down, so this replica routes alone: %s", error)
         self.up, self._outage_logged = False, True
 
-    def _note_answer(self, life: bytes) -> None:
-        emptied = self._life not in (None, life)
+    def _note_answer(self, epoch: bytes) -> None:
+        emptied = self._epoch not in (None, epoch)
         if emptied:
             self.losses += 1
             _log.warning("Redis was emptied or restarted; the replicas are refilling it")
@@ -260,7 +260,7 @@ class RedisLink:
             _log.info("Redis is up")
         if emptied or self._outage_logged:
             self._refilled_at = time.monotonic() + _REFILL_S
-        self.up, self._outage_logged, self._life = True, False, life
+        self.up, self._outage_logged, self._epoch = True, False, epoch
 
 
 def _milliseconds(ttl_s: float) -> int:

@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable
 import msgspec
 
 from warmroute.cluster.redis_link import RedisDownError, RedisLink
-from warmroute.cluster.response_store import RecordShelf
+from warmroute.cluster.response_store import ResponseCache
 from warmroute.cluster.shared_response_store import SharedResponseStore
 from warmroute.cluster.shared_workers import SharedWorkers
 from warmroute.cluster.worker_changes import WorkerAction
@@ -38,9 +38,9 @@ _decode_report = msgspec.msgpack.Decoder(_Report).decode
 
 
 class Replica:
-    def __init__(self, url: str, quotas: Quotas, shelf: RecordShelf) -> None:
+    def __init__(self, url: str, quotas: Quotas, cache: ResponseCache) -> None:
         self.link = RedisLink(url)
-        self.store = SharedResponseStore(shelf, self.link, self._announce_deletion)
+        self.store = SharedResponseStore(cache, self.link, self._announce_deletion)
         self.workers = SharedWorkers(self.link)
         self.report_due = asyncio.Event()
         self._name = secrets.token_hex(8)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from warmroute.cluster.response_store import LocalResponseStore, RecordShelf, ResponseStore
+from warmroute.cluster.response_store import LocalResponseStore, ResponseCache, ResponseStore
 from warmroute.cluster.worker_changes import WorkerAction
 from warmroute.settings import ServerSettings
 from warmroute.tenants.quotas import Quotas
@@ -18,14 +18,14 @@ if TYPE_CHECKING:
 
 class Replication:
     def __init__(self, settings: ServerSettings, quotas: Quotas) -> None:
-        self._shelf = RecordShelf(settings.response_store_mib * 2**20, settings.response_ttl_s)
+        self._cache = ResponseCache(settings.response_store_mib * 2**20, settings.response_ttl_s)
         self._fleets: dict[str, Fleet] = {}
         self._replica: Replica | None = None
-        self.store: ResponseStore = LocalResponseStore(self._shelf)
+        self.store: ResponseStore = LocalResponseStore(self._cache)
         if settings.redis:
             from warmroute.cluster import replica  # importing redis costs several megabytes
 
-            self._replica = replica.Replica(settings.redis, quotas, self._shelf)
+            self._replica = replica.Replica(settings.redis, quotas, self._cache)
             self.store = self._replica.store
 
     @property
@@ -43,7 +43,7 @@ class Replication:
 
     @property
     def stored_bytes(self) -> int:
-        return self._shelf.used_bytes
+        return self._cache.used_bytes
 
     async def start(self) -> None:
         """Waits a moment for Redis, and goes on without it."""
@@ -58,8 +58,8 @@ class Replication:
         """Call it at each reload."""
         if self._replica:
             self._replica.workers.note_reload()
-        self._shelf.capacity_bytes = settings.response_store_mib * 2**20
-        self._shelf.ttl_s = settings.response_ttl_s
+        self._cache.capacity_bytes = settings.response_store_mib * 2**20
+        self._cache.ttl_s = settings.response_ttl_s
 
     def attach(self, model: str, scheduler: Scheduler, fleet: Fleet, on_change: Callable[[], None]) -> None:
         """`on_change` is called when the other replicas' load has changed."""

@@ -72,7 +72,7 @@ def tenant_of(key: str) -> str:
     return key[: max(key.find(":"), 0)]
 
 
-class RecordShelf:
+class ResponseCache:
     """Records go when they expire. To make room, the tenant that holds most loses its oldest."""
 
     def __init__(self, capacity_bytes: int, ttl_s: float) -> None:
@@ -154,26 +154,26 @@ class RecordShelf:
 
 
 class LocalResponseStore:
-    def __init__(self, shelf: RecordShelf, clock: Callable[[], float] = time.monotonic) -> None:
-        self._shelf = shelf
+    def __init__(self, cache: ResponseCache, clock: Callable[[], float] = time.monotonic) -> None:
+        self._cache = cache
         self._clock = clock
 
     async def put(
         self, tenant_name: str, response_id: str, record: bytes, turns: Sequence[Turn] = ()
     ) -> None:
-        self._shelf.add(record_key(tenant_name, response_id), record, self._clock(), turns)
+        self._cache.add(record_key(tenant_name, response_id), record, self._clock(), turns)
 
     async def get(self, tenant_name: str, response_id: str) -> bytes | None:
-        entry = self._shelf.find(record_key(tenant_name, response_id), self._clock())
+        entry = self._cache.find(record_key(tenant_name, response_id), self._clock())
         return entry.record if entry else None
 
     async def get_with_turns(self, tenant_name: str, response_id: str) -> tuple[bytes, list[Turn]] | None:
-        entry = self._shelf.find(record_key(tenant_name, response_id), self._clock())
+        entry = self._cache.find(record_key(tenant_name, response_id), self._clock())
         return (entry.record, entry.last_turn.conversation() if entry.last_turn else []) if entry else None
 
     async def delete(self, tenant_name: str, response_id: str) -> bool:
         found = await self.get(tenant_name, response_id) is not None
-        self._shelf.discard(record_key(tenant_name, response_id))
+        self._cache.discard(record_key(tenant_name, response_id))
         return found
 
 

@@ -16,7 +16,7 @@ from urllib.parse import quote
 
 from warmroute.api.openai.responses_history import Turn
 from warmroute.cluster.redis_link import TOMBSTONE, RedisDownError, RedisLink, TurnsToWrite
-from warmroute.cluster.response_store import KeptTurn, RecordShelf, StoredRecord, record_key, tenant_of
+from warmroute.cluster.response_store import KeptTurn, ResponseCache, StoredRecord, record_key, tenant_of
 from warmroute.errors import Fault, RequestError
 
 _PUT_WAIT_S = 0.5  # the longest that the end of a reply waits for Redis
@@ -48,27 +48,27 @@ class _Stored(NamedTuple):
 
 
 class SharedResponseStore:
-    def __init__(self, shelf: RecordShelf, link: RedisLink, on_delete: Callable[[str], None]) -> None:
-        self._shelf = shelf
+    def __init__(self, cache: ResponseCache, link: RedisLink, on_delete: Callable[[str], None]) -> None:
+        self._cache = cache
         self._link = link
         self._on_delete = on_delete
         self._name = secrets.token_hex(8)  # each replica has its own turns on Redis, to drop as it sees fit
-        self._tombstones = RecordShelf(_TOMBSTONES_BYTES, shelf.ttl_s)
+        self._tombstones = ResponseCache(_TOMBSTONES_BYTES, cache.ttl_s)
         self._unwritten: dict[str, bool] = {}  # by key: whether Redis has had it before
         self._written_turns: dict[int, int] = {}  # by serial: the link's losses when it was written
-        self._unburied: set[str] = set()
+        self._unwritten_tombstones: set[str] = set()
         self._unchecked: set[str] = set()
         self._evicted: set[str] = set()
         self._evicted_turns: set[tuple[bytes, int]] = set()
         self._refilled_losses = 0
-        shelf.on_turn_dropped = self._note_dropped_turn
+        cache.on_turn_dropped = self._note_dropped_turn
 
     async def put(
         self, tenant_name: str, response_id: str, record: bytes, turns: Sequence[Turn] = ()
     ) -> None:
         key = record_key(tenant_name, response_id)
         self._unwritten[key] = False
-        self._note_evicted(self._shelf.add(key, record, time.monotonic(), turns))
+        self._note_evicted(self._cache.add(key, record, time.monotonic(), turns))
         if self._link.up:
             with contextlib.suppress(RedisDownError, TimeoutError):
                 async with asyncio.timeout(_PUT_WAIT_S):
@@ -93,42 +93,42 @@ class SharedResponseStore:
             await self._link.drop_records([key], [])  # a full Redis still does this much
         self.forget([key])
         self._on_delete(key)
-        self._unburied.add(key)
+        self._unwritten_tombstones.add(key)
         with contextlib.suppress(RedisDownError):
-            await self._link.bury_records([key], self._tombstones.ttl_s)
-            self._unburied.discard(key)
+            await self._link.write_tombstones([key], self._tombstones.ttl_s)
+            self._unwritten_tombstones.discard(key)
         return True
 
     def forget(self, keys: Iterable[str]) -> None:
         """Drops our copies of deleted records, and remembers them, so that no refill brings them back."""
-        self._tombstones.ttl_s = max(self._tombstones.ttl_s, self._shelf.ttl_s)
+        self._tombstones.ttl_s = max(self._tombstones.ttl_s, self._cache.ttl_s)
         for key in keys:
-            self._shelf.discard(key)
+            self._cache.discard(key)
             self._unwritten.pop(key, None)
-            self._unburied.difference_update(self._tombstones.add(key, b"", time.monotonic()))
+            self._unwritten_tombstones.difference_update(self._tombstones.add(key, b"", time.monotonic()))
 
     def note_missed_reports(self) -> None:
         """Any of our records may have been deleted meanwhile."""
-        self._unchecked.update(self._shelf.keys())
+        self._unchecked.update(self._cache.keys())
 
     async def catch_up(self) -> None:
         """Makes Redis agree with the shelf. Raises RedisDownError, and goes on from there next time."""
-        self._note_evicted(self._shelf.expire(time.monotonic()))
-        self._unburied.difference_update(self._tombstones.expire(time.monotonic()))
+        self._note_evicted(self._cache.expire(time.monotonic()))
+        self._unwritten_tombstones.difference_update(self._tombstones.expire(time.monotonic()))
         if self._refilled_losses != self._link.losses:
             self._refilled_losses = self._link.losses
-            self._unburied.update(self._tombstones.keys())
-            self._unwritten = dict.fromkeys(self._shelf.keys(), True) | self._unwritten
+            self._unwritten_tombstones.update(self._tombstones.keys())
+            self._unwritten = dict.fromkeys(self._cache.keys(), True) | self._unwritten
         while self._evicted or self._evicted_turns:  # first, since they make room in a full Redis
             keys, turns = _some(self._evicted), list(islice(self._evicted_turns, _KEYS_AT_ONCE))
             await self._link.drop_records(keys, turns)
             self._evicted.difference_update(keys)
             self._evicted_turns.difference_update(turns)
-        while keys := _some(self._unburied):
-            await self._link.bury_records(keys, self._tombstones.ttl_s)
-            self._unburied.difference_update(keys)
+        while keys := _some(self._unwritten_tombstones):
+            await self._link.write_tombstones(keys, self._tombstones.ttl_s)
+            self._unwritten_tombstones.difference_update(keys)
         while keys := _some(self._unchecked):
-            self.forget(await self._link.buried_among(keys))
+            self.forget(await self._link.tombstones_among(keys))
             self._unchecked.difference_update(keys)
         for key in list(self._unwritten):
             if key in self._unwritten:
@@ -146,13 +146,13 @@ class SharedResponseStore:
         if value is None or value == TOMBSTONE:
             return None
         stored = _Stored.decode(value)
-        if stored.born != self._link.life and self._link.is_refilling:
+        if stored.born != self._link.epoch and self._link.is_refilling:
             raise RedisDownError("its tombstone may not have been written back yet")
         return stored
 
     async def _read_turns(self, tenant_name: str, response_id: str, stored: _Stored) -> list[Turn] | None:
         """From the newest back, as far as the first that is on our own shelf."""
-        if own := self._shelf.turn(tenant_name, response_id):
+        if own := self._cache.turn(tenant_name, response_id):
             return own.conversation()
         newer: list[Turn] = []
         serials = [] if stored.chain == _NONE else [stored.last_serial]
@@ -163,28 +163,28 @@ class SharedResponseStore:
                     return None
                 head, _, items = value.partition(b"\n")
                 turn_id, *serials = head.split(b" ")
-                if own := self._shelf.turn(tenant_name, turn_id.decode()):
+                if own := self._cache.turn(tenant_name, turn_id.decode()):
                     return own.conversation() + newer[::-1]
                 newer.append(Turn(turn_id.decode(), items))
         return newer[::-1]
 
     async def _write(self, key: str) -> None:
         now, losses = time.monotonic(), self._link.losses
-        if (entry := self._shelf.find(key, now)) is None:
+        if (entry := self._cache.find(key, now)) is None:
             self._unwritten.pop(key, None)
             return
         lineage = entry.last_turn.lineage() if entry.last_turn else iter(())
         fresh = list(takewhile(lambda kept: self._written_turns.get(kept.serial) != losses, lineage))
         value, turns = self._as_written(key, entry, fresh)
-        is_buried, is_whole = await self._link.add_record(key, value, entry.expires_at - now, turns)
+        has_tombstone, is_whole = await self._link.add_record(key, value, entry.expires_at - now, turns)
         for kept in fresh:
             self._written_turns[kept.serial] = losses
             if not kept.holders:
                 self._note_dropped_turn(tenant_of(key), kept)
-        if is_buried:
+        if has_tombstone:
             self.forget([key])
-        elif self._shelf.find(key, now) is None:  # it was deleted or evicted meanwhile
-            (self._unburied if self._tombstones.find(key, now) else self._evicted).add(key)
+        elif self._cache.find(key, now) is None:  # it was deleted or evicted meanwhile
+            (self._unwritten_tombstones if self._tombstones.find(key, now) else self._evicted).add(key)
         elif entry.last_turn and not is_whole:  # Redis has evicted the conversation, or was just emptied
             self._written_turns.update((kept.serial, -1) for kept in entry.last_turn.lineage())
             await self._write(key)
@@ -194,13 +194,13 @@ class SharedResponseStore:
     def _as_written(
         self, key: str, entry: StoredRecord, fresh: list[KeptTurn]
     ) -> tuple[bytes, TurnsToWrite | None]:
-        born = _NONE if self._unwritten.get(key, True) else self._link.life
+        born = _NONE if self._unwritten.get(key, True) else self._link.epoch
         if (last := entry.last_turn) is None:
             return _Stored(born, _NONE, _NONE, entry.record).encode(), None
         chain = self._chain(tenant_of(key), last)
         values = {kept.serial: _turn_value(kept) for kept in fresh}
         value = _Stored(born, chain, b"%d" % last.serial, entry.record).encode()
-        return value, TurnsToWrite(chain, values, last.root, max(self._shelf.ttl_s, self._tombstones.ttl_s))
+        return value, TurnsToWrite(chain, values, last.root, max(self._cache.ttl_s, self._tombstones.ttl_s))
 
     def _chain(self, tenant_name: str, kept: KeptTurn) -> bytes:
         return f"{quote(tenant_name)}:{self._name}:{kept.root}".encode()

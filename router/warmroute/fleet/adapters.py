@@ -163,12 +163,12 @@ class Adapters:
     def _read_workers(self) -> None:
         holders: dict[str, frozenset[str]] = {}
         for worker in self._workers.values():
-            if worker.facts is None or worker.state is WorkerState.MISMATCH:
+            if worker.info is None or worker.state is WorkerState.MISMATCH:
                 continue
-            for name in worker.facts.model.adapters:
+            for name in worker.info.model.adapters:
                 holders[name] = holders.get(name, frozenset()) | {worker.url}
             # A router that has restarted without Redis finds its registrations here.
-            for name, path in worker.facts.model.adapter_paths:
+            for name, path in worker.info.model.adapter_paths:
                 if found := _LOADED_NAME.fullmatch(name):
                     self._note(Adapter(found["name"], path, int(found["version"], 16)))
         self._holders = holders
@@ -208,7 +208,7 @@ class Adapters:
 
     def _has_failed(self, worker: Worker, loaded_name: str) -> bool:
         failure = self._failures.get((worker.url, loaded_name))
-        return failure is not None and failure[1] == (worker.facts and worker.facts.boot)
+        return failure is not None and failure[1] == (worker.info and worker.info.boot)
 
     async def _load_on_first(self, adapter: Adapter, workers: list[Worker]) -> str | None:
         """Returns why the first of them could not, if none could."""
@@ -233,7 +233,7 @@ class Adapters:
 
     async def _change(self, worker: Worker, loaded_name: str, path: str | None) -> str | None:
         """Loads the adapter, or without a path unloads it. Returns what went wrong."""
-        boot = worker.facts and worker.facts.boot
+        boot = worker.info and worker.info.boot
         try:
             await worker.set_adapter(loaded_name, path)
         except ProbeError as error:
@@ -251,4 +251,4 @@ def _load(worker: Worker) -> float:
 
 
 def _adapter_count(worker: Worker) -> int:
-    return len(worker.facts.model.adapters) if worker.facts else 0
+    return len(worker.info.model.adapters) if worker.info else 0

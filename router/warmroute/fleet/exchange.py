@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Sequence
 
 from warmroute.fleet.client.connection import Connection, ConnectionPool
-from warmroute.fleet.client.failures import FailureKind, WorkerError, blame_connecting
+from warmroute.fleet.client.failures import FailureKind, WorkerError, classify_connect_error
 from warmroute.fleet.reply_reader import Events as Events
 from warmroute.fleet.reply_reader import ReplyReader
 from warmroute.fleet.worker import Worker
@@ -89,7 +89,7 @@ class Exchange(ReplyReader):
                 raise WorkerError(FailureKind.UNREACHABLE, "did not accept a connection")
             return connecting.result()
         except OSError as error:
-            raise blame_connecting(error) from None
+            raise classify_connect_error(error) from None
         except asyncio.CancelledError:
             if not connecting.cancel() and not connecting.cancelled() and not connecting.exception():
                 connecting.result().close()

@@ -191,7 +191,7 @@ class Fleet:
         self.takes_packed_ids = self.ready and all(worker.engine.takes_packed_ids for worker in ready)
         if ready:
             self.engine = ready[0].engine
-        models = {worker.url: worker.facts.model for worker in ready if worker.facts}
+        models = {worker.url: worker.info.model for worker in ready if worker.info}
         if models:  # with every worker down, what was last known is still the best answer
             lengths = [model.context_tokens for model in models.values() if model.context_tokens]
             self.context_tokens = min(lengths, default=None)
@@ -208,7 +208,7 @@ class Fleet:
 
     def _compare_workers(self) -> None:
         workers = self.workers
-        verified = {url: each.facts for url, each in workers.items() if each.facts and not each.verdict.fault}
+        verified = {url: each.info for url, each in workers.items() if each.info and not each.verdict.fault}
         objections, disputed = other_models(verified), disputed_adapters(verified.values())
         for url in verified:
             if workers[url].prefill_only and workers[url].role != "prefill":
@@ -220,8 +220,8 @@ class Fleet:
                 _log.warning("worker %s gets no traffic: %s", url, objections[url])
             worker.objection, worker.disputed_adapters = objections.get(url), disputed
         serving = [
-            (facts, workers[url].verdict)
-            for url, facts in verified.items()
+            (info, workers[url].verdict)
+            for url, info in verified.items()
             if workers[url].state is WorkerState.READY and workers[url].serves_replies
         ]
         warnings = mixed_settings(serving) + self._obstacles_to_moves(disputed)

@@ -10,8 +10,8 @@ import msgspec
 
 from warmroute.fleet.client.address import EventSource
 from warmroute.fleet.client.probe import ProbeError, ProbeTimeoutError, RouterOverloadedError
-from warmroute.fleet.engines.detect import read_facts
-from warmroute.fleet.engines.facts import Facts, Report
+from warmroute.fleet.engines.detect import read_info
+from warmroute.fleet.engines.info import Report, WorkerInfo
 from warmroute.fleet.engines.model_list import read_model
 from warmroute.fleet.rank import Rank
 from warmroute.fleet.verify.verification import Verifier
@@ -52,7 +52,7 @@ class Monitor:
         self._prober = worker.prober
         self._prober.authorization = worker.authorization
         self._watchdogs: list[Watchdog] = []
-        self._mirrored: Facts | None = None  # what the ranks were built for
+        self._mirrored: WorkerInfo | None = None  # what the ranks were built for
         self._is_stale = True  # not verified, or perhaps no longer the worker that was
         self._lost_connections = 0
         self._strikes = 0
@@ -90,7 +90,7 @@ class Monitor:
     async def _pause(self) -> None:
         # Jitter keeps the probes of many workers from landing together.
         pause_s = self._settings.probe_interval_s * random.uniform(0.9, 1.1)
-        if self.worker.facts is None and self._is_stale:  # it is loading its model, and someone is waiting
+        if self.worker.info is None and self._is_stale:  # it is loading its model, and someone is waiting
             pause_s /= 4
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(pause_s):
@@ -155,24 +155,24 @@ class Monitor:
 
     async def _refresh(self) -> None:
         """Reads its load, and looks for signs of a restart."""
-        facts, now = self.worker.facts, time.monotonic()
-        if facts is None or self._is_stale:
+        info, now = self.worker.info, time.monotonic()
+        if info is None or self._is_stale:
             return
         reconnected = self._prober.lost_connections != self._lost_connections
         self._lost_connections = self._prober.lost_connections
-        if reconnected and facts.boot is None:
+        if reconnected and info.boot is None:
             self._is_stale = True
         # A worker in doubt is asked everything, so that a restart shows before it is trusted again.
         asks_all = reconnected or bool(self.worker.doubts and (self.worker.role or self.worker.side_channel))
-        if facts.has_metrics and (asks_all or now >= self._scrape_at):
+        if info.has_metrics and (asks_all or now >= self._scrape_at):
             self._scrape_at = now + (_SCRAPE_ROUNDS - 0.5) * self._settings.probe_interval_s
-            self._take_report(facts, await self.worker.engine.read_report(self._prober))
+            self._take_report(info, await self.worker.engine.read_report(self._prober))
         if asks_all or now >= self._identify_at or self.worker.health is WorkerState.MISMATCH:
             self._identify_at = now + (_IDENTITY_ROUNDS - 0.5) * self._settings.probe_interval_s
-            await self._identify(facts)
+            await self._identify(info)
 
-    def _take_report(self, facts: Facts, report: Report) -> None:
-        if report.started_at_s not in (facts.started_at_s, None) and facts.boot == facts.started_at_s:
+    def _take_report(self, info: WorkerInfo, report: Report) -> None:
+        if report.started_at_s not in (info.started_at_s, None) and info.boot == info.started_at_s:
             self._note_restart()
         for rank in self.worker.ranks:
             rank.load = load = report.loads.get(rank.number)
@@ -185,11 +185,11 @@ class Monitor:
                     kv_usage=min(load.kv_usage, 1.0),
                 )
 
-    async def _identify(self, facts: Facts) -> None:
-        if await self.worker.engine.read_add_on(self._prober) != facts.add_on:
+    async def _identify(self, info: WorkerInfo) -> None:
+        if await self.worker.engine.read_add_on(self._prober) != info.add_on:
             self._note_restart()
             return
-        known, adapter_changes = facts.model, self.worker.adapter_changes
+        known, adapter_changes = info.model, self.worker.adapter_changes
         model = await read_model(self._prober, self._settings)
         if (
             msgspec.structs.replace(model, adapters=known.adapters, adapter_paths=known.adapter_paths)
@@ -197,7 +197,7 @@ class Monitor:
         ):
             self._note_restart()
         elif model != known and adapter_changes == self.worker.adapter_changes:  # else the list may be stale
-            self.worker.learn(msgspec.structs.replace(facts, model=model))
+            self.worker.learn(msgspec.structs.replace(info, model=model))
 
     def _note_restart(self) -> None:
         self._is_stale = True
@@ -220,66 +220,66 @@ class Monitor:
         was_down = worker.health is WorkerState.DOWN
         self._is_stale, self._retry_at = False, None
         try:
-            facts = await read_facts(self._prober, self._settings, self._given_events)
+            info = await read_info(self._prober, self._settings, self._given_events)
             # A trial waits behind the worker's other work. But one lost in a hang must not delay the next.
             timeout_s = self._settings.stall_timeout_s * (min(self._strikes / 3, 2) or 2)
-            verdict = await self._verifier.verify(self._prober, facts, timeout_s=timeout_s)
+            verdict = await self._verifier.verify(self._prober, info, timeout_s=timeout_s)
         except RouterOverloadedError:
             self._is_stale = True
             raise
         except ProbeError as error:
-            worker.judge(WorkerState.EJECTED if worker.facts else WorkerState.DOWN, str(error))
+            worker.judge(WorkerState.EJECTED if worker.info else WorkerState.DOWN, str(error))
             return
         self._lost_connections = (
-            self._prober.lost_connections if facts.boot is None else self._lost_connections
+            self._prober.lost_connections if info.boot is None else self._lost_connections
         )
         verdict.trial = verdict.trial or worker.verdict.trial  # open requests are still watched
-        worker.engine = self._verifier.engine_for(facts)
+        worker.engine = self._verifier.engine_for(info)
         worker.verdict, worker.render_version = verdict, verdict.render_version
         if verdict.fault:
             worker.judge(WorkerState.MISMATCH, verdict.fault)
-            worker.learn(facts)
+            worker.learn(info)
             return
-        if not self._still_mirrors(facts, was_down):
-            await self._build_ranks(facts)
-        if facts.has_metrics:  # what others have sent it, before the first request is placed
+        if not self._still_mirrors(info, was_down):
+            await self._build_ranks(info)
+        if info.has_metrics:  # what others have sent it, before the first request is placed
             with contextlib.suppress(ProbeError):
-                self._take_report(facts, await worker.engine.read_report(self._prober))
+                self._take_report(info, await worker.engine.read_report(self._prober))
         self._ready_since = time.monotonic()
-        worker.learn(facts)
+        worker.learn(info)
         worker.judge(WorkerState.READY)
 
-    def _still_mirrors(self, facts: Facts, was_down: bool) -> bool:
+    def _still_mirrors(self, info: WorkerInfo, was_down: bool) -> bool:
         old = self._mirrored
-        if old is None or (was_down and facts.boot is None):
+        if old is None or (was_down and info.boot is None):
             return False
         return (old.engine, old.boot, old.cache, old.ranks) == (
-            facts.engine,
-            facts.boot,
-            facts.cache,
-            facts.ranks,
+            info.engine,
+            info.boot,
+            info.cache,
+            info.ranks,
         )
 
-    async def _build_ranks(self, facts: Facts) -> None:
-        worker, cache = self.worker, facts.cache
+    async def _build_ranks(self, info: WorkerInfo) -> None:
+        worker, cache = self.worker, info.cache
         if worker.health is WorkerState.READY:
             worker.judge(WorkerState.STARTING, "its cache is being read again")
         await self._drop_ranks()
-        for number, source in facts.ranks.items():
+        for number, source in info.ranks.items():
             index = CacheIndex(
                 self._settings.served_name,
                 cache.block_tokens,
                 cache.capacity_blocks,
                 bool(source),
-                facts.cpu_tier_blocks,
-                capacity_tokens=facts.capacity_tokens,
-                reserved_blocks=facts.reserved_blocks,
+                info.cpu_tier_blocks,
+                capacity_tokens=info.capacity_tokens,
+                reserved_blocks=info.reserved_blocks,
             )
-            target = self._scheduler.add_target(worker.url, facts.place_of(number), index)
+            target = self._scheduler.add_target(worker.url, info.place_of(number), index)
             self._scheduler.set_available(target, False)
             worker.ranks.append(Rank(number, target, source, worker.engine))
         self._watchdogs = [Watchdog(worker, rank, self._prober) for rank in worker.ranks]
-        self._mirrored = facts
+        self._mirrored = info
         # A subscriber misses what is published before it has joined.
         deadline = time.monotonic() + _FEED_CONNECT_S
         while not all(feed.connected for feed in worker.feeds) and time.monotonic() < deadline:

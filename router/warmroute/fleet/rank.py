@@ -2,7 +2,7 @@
 
 from warmroute.fleet.client.address import EventSource
 from warmroute.fleet.engines.base import Engine
-from warmroute.fleet.engines.facts import RankLoad
+from warmroute.fleet.engines.info import RankLoad
 from warmroute.fleet.events.feed import EventFeed
 from warmroute.routing.scheduler import Target
 

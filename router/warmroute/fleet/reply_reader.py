@@ -93,7 +93,9 @@ class ReplyReader:
                 return WorkerError(FailureKind.BROKEN, "sent an event that is not a chunk")
             if chunk.error is not None:
                 code = chunk.error.get("code") if isinstance(chunk.error, dict) else None
-                return self._engine.blame(code if isinstance(code, int) and code >= 400 else 500, chunk.error)
+                return self._engine.classify_error(
+                    code if isinstance(code, int) and code >= 400 else 500, chunk.error
+                )
             if chunk.usage is not None:
                 self._usage = chunk.usage
                 self._usage.system_fingerprint = chunk.system_fingerprint
@@ -133,7 +135,7 @@ class ReplyReader:
             reply = _WholeReply()
         if status != 200 or reply.error:
             error = reply.error or {"message": reply.message or reply.detail, "param": reply.param}
-            return self._engine.blame(500 if status == 200 else status, error)
+            return self._engine.classify_error(500 if status == 200 else status, error)
         self._worker.progress_count += 1
         return self._checked(reply.usage, "sent a reply without usage")
 

@@ -12,7 +12,7 @@ import msgspec
 from warmroute.errors import RequestError, SetupError
 from warmroute.fleet.client.address import parse_address
 from warmroute.fleet.client.failures import FailureKind, WorkerError
-from warmroute.fleet.engines.openai import StreamReader, blame, path_of
+from warmroute.fleet.engines.openai import StreamReader, classify_error, path_of
 from warmroute.fleet.exchange import Events
 from warmroute.reply import WorkerUsage
 from warmroute.request import JsonObject, Request, WorkerRoute
@@ -132,7 +132,7 @@ class Upstream:
         if response.status == 200 and not reply.error:
             return reply.usage, bytes(content)
         status = 500 if response.status == 200 else response.status
-        failure = blame(status, reply.error or reply.message or reply.detail)
+        failure = classify_error(status, reply.error or reply.message or reply.detail)
         if isinstance(failure, WorkerError) and failure.kind is FailureKind.BUSY:
             self._limited_until = max(self._limited_until, time.monotonic() + _asked_wait_s(response.headers))
         raise failure

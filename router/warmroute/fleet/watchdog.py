@@ -60,10 +60,10 @@ class Watchdog:
         self._signs = ()
 
     def _may_compile(self) -> bool:
-        facts = self._worker.facts
-        if facts is None or (facts.add_on and facts.add_on.simulated):
+        info = self._worker.info
+        if info is None or (info.add_on and info.add_on.simulated):
             return False
-        return time.time() - (facts.started_at_s or self._made_at_s) < _YOUTH_S
+        return time.time() - (info.started_at_s or self._made_at_s) < _YOUTH_S
 
     def _drop_trial(self) -> None:
         if self._trial:

@@ -10,10 +10,10 @@ from msgspec.structs import replace
 
 from warmroute.fleet.client.address import Address, host_for_peers
 from warmroute.fleet.client.probe import ProbeError, Prober, one_line
-from warmroute.fleet.engines.call import Pull
 from warmroute.fleet.engines.detect import usual_engine
-from warmroute.fleet.engines.facts import Facts, Role
+from warmroute.fleet.engines.info import Role, WorkerInfo
 from warmroute.fleet.engines.model_list import read_adapter_names
+from warmroute.fleet.engines.worker_request import Pull
 from warmroute.fleet.events.feed import EventFeed
 from warmroute.fleet.rank import Rank
 from warmroute.fleet.verify.verification import Level, Verdict
@@ -51,7 +51,7 @@ class Worker:
         self.model_name = model_name
         self.context_tokens = _UNKNOWN_CONTEXT_TOKENS
         self.render_version: str | None = None
-        self.facts: Facts | None = None
+        self.info: WorkerInfo | None = None
         self.verdict = Verdict()
         self.ranks: list[Rank] = []
 
@@ -104,24 +104,24 @@ class Worker:
 
     @property
     def traits(self) -> Traits:
-        facts, channel = self.facts, self.side_channel
-        if facts is None:
+        info, channel = self.info, self.side_channel
+        if info is None:
             return Traits()
         # A worker that we reach on loopback is out of reach for peers elsewhere.
         reach = " on loopback" if is_loopback(self.address.host) else ""
         # A hand-over is not checked, so it would carry one adapter's KV to another of the same name.
-        adapters = sorted(each for each in facts.model.adapter_paths if each[0] in self.disputed_adapters)
+        adapters = sorted(each for each in info.model.adapter_paths if each[0] in self.disputed_adapters)
         return Traits(
-            max_sequences=facts.max_sequences,
+            max_sequences=info.max_sequences,
             role=self.role,
             peer_pull=channel is not None,
-            kv_format=facts.kv_format + reach + "".join(map(repr, adapters)),
+            kv_format=info.kv_format + reach + "".join(map(repr, adapters)),
         )
 
     @property
     def role(self) -> Role | None:
         """Which side of a hand-over it takes. None if it has no connector for one."""
-        told = self.facts.add_on.role if self.facts and self.facts.add_on else None
+        told = self.info.add_on.role if self.info and self.info.add_on else None
         return "prefill" if self.prefill_only and told == "both" else told
 
     @property
@@ -136,7 +136,7 @@ class Worker:
     @property
     def side_channel(self) -> Pull | None:
         """Where peers ask its rank 0 for KV."""
-        told = self.facts.add_on.peer_pull if self.facts and self.facts.add_on else None
+        told = self.info.add_on.peer_pull if self.info and self.info.add_on else None
         host = told and host_for_peers(told.host, self.address)
         return Pull(host, told.port) if told and host else None
 
@@ -157,19 +157,19 @@ class Worker:
         if objection and (name in await read_adapter_names(self.prober)) != bool(path):
             raise ProbeError(objection)
         self.adapter_changes += 1
-        if self.facts:
-            model = self.facts.model
+        if self.info:
+            model = self.info.model
             names = model.adapters | {name} if path else model.adapters - {name}
             paths = frozenset(each for each in model.adapter_paths if each[0] != name)
             paths |= {(name, path)} if path else set()
-            self.learn(replace(self.facts, model=replace(model, adapters=names, adapter_paths=paths)))
+            self.learn(replace(self.info, model=replace(model, adapters=names, adapter_paths=paths)))
 
     @property
     def warnings(self) -> list[str]:
         found = [finding.text for finding in self.verdict.findings if finding.level is Level.WARNING]
         if self.health is WorkerState.READY:
             found += filter(None, (rank.event_warning() for rank in self.ranks))
-        if self.facts and self.facts.add_on and self.facts.add_on.peer_pull and not self.side_channel:
+        if self.info and self.info.add_on and self.info.add_on.peer_pull and not self.side_channel:
             found.append("it offers its KV on its own loopback only, so no peer pulls from it")
         return found + self.fleet_warnings
 
@@ -219,10 +219,10 @@ class Worker:
         _log.log(level, "worker %s is %s%s", self.url, health, reason and f": {reason}")
         self._on_change()
 
-    def learn(self, facts: Facts) -> None:
-        self.facts = facts
-        self.model_name = facts.model.name
-        self.context_tokens = facts.model.context_tokens or _UNKNOWN_CONTEXT_TOKENS
+    def learn(self, info: WorkerInfo) -> None:
+        self.info = info
+        self.model_name = info.model.name
+        self.context_tokens = info.model.context_tokens or _UNKNOWN_CONTEXT_TOKENS
         self._on_change()
 
     def abort_exchanges(self, reason: str) -> None:
@@ -245,26 +245,26 @@ class Worker:
             "peer_pull": self.side_channel is not None,
             "in_doubt": bool(self.doubts),
         }
-        return row | (_describe_facts(self.facts) if self.facts else {})
+        return row | (_describe_info(self.info) if self.info else {})
 
 
-def _describe_facts(facts: Facts) -> JsonObject:
-    add_on = facts.add_on
+def _describe_info(info: WorkerInfo) -> JsonObject:
+    add_on = info.add_on
     return {
         "add_on": add_on is not None,
         "simulated": bool(add_on and add_on.simulated),
-        "vllm_version": facts.vllm_version,
-        "model_name": facts.model.name,
-        "adapters": sorted(facts.model.adapters),
-        "context_tokens": facts.model.context_tokens,
-        "block_tokens": facts.cache.block_tokens,
-        "capacity_blocks": facts.cache.capacity_blocks,
-        "tool_parser": facts.parsers and facts.parsers.tool,
-        "reasoning_parser": facts.parsers and facts.parsers.reasoning,
-        "engine": facts.engine,
-        "engine_version": facts.engine_version,
-        "max_sequences": facts.max_sequences,
-        "priority_policy": bool(facts.priority_sign),
+        "vllm_version": info.vllm_version,
+        "model_name": info.model.name,
+        "adapters": sorted(info.model.adapters),
+        "context_tokens": info.model.context_tokens,
+        "block_tokens": info.cache.block_tokens,
+        "capacity_blocks": info.cache.capacity_blocks,
+        "tool_parser": info.parsers and info.parsers.tool,
+        "reasoning_parser": info.parsers and info.parsers.reasoning,
+        "engine": info.engine,
+        "engine_version": info.engine_version,
+        "max_sequences": info.max_sequences,
+        "priority_policy": bool(info.priority_sign),
         "cpu_tier_bytes": add_on and add_on.cpu_tier_bytes,
     }
 

@@ -29,7 +29,7 @@ class WorkerError(Exception):
         self.judgement = 0  # the worker's `judgement_count` when it failed
 
 
-def blame_by_status(
+def classify_status(
     status: int, error: Any, read_overflow: Callable[[str], ContextOverflowError | None]
 ) -> RequestError | WorkerError:
     """`error` is OpenAI's error object, or anything in its place."""
@@ -52,7 +52,7 @@ def is_our_own_lack(error: OSError) -> bool:
     return error.errno in _OUR_OWN_LACK
 
 
-def blame_connecting(error: OSError) -> RequestError | WorkerError:
+def classify_connect_error(error: OSError) -> RequestError | WorkerError:
     if is_our_own_lack(error):
         message = f"The router is overloaded: it cannot open a connection ({error.strerror})."
         return RequestError(message, Fault.OVERLOADED, retry_after_s=1)

@@ -8,9 +8,9 @@ import msgspec
 from warmroute.errors import RequestError
 from warmroute.fleet.client.failures import WorkerError
 from warmroute.fleet.client.probe import Prober
-from warmroute.fleet.engines.call import Ask, HandOver, WorkerCall
-from warmroute.fleet.engines.facts import AddOn, Report
+from warmroute.fleet.engines.info import AddOn, Report
 from warmroute.fleet.engines.smallest import SmallestRequest
+from warmroute.fleet.engines.worker_request import HandOver, WorkerCall, WorkerRequest
 from warmroute.reply import Chunk
 from warmroute.request import JsonObject, WorkerRoute
 from warmroute.routing.cache.events import Batch
@@ -39,17 +39,17 @@ class Engine(Protocol):
 
     # Clients' requests
 
-    def write(self, ask: Ask) -> WorkerCall:
+    def write(self, outgoing: WorkerRequest) -> WorkerCall:
         """Raises RequestError for what this engine cannot do. Claims the ask's hand-over, if it has one."""
 
     @property
     def decode_chunk(self) -> Callable[[bytes], Chunk]:
         """Fetched once for each request, so that a token costs no call of ours."""
 
-    def blame(self, status: int, error: Any) -> RequestError | WorkerError:
+    def classify_error(self, status: int, error: Any) -> RequestError | WorkerError:
         """What an error reply or an error event means."""
 
-    def read_hand_over(self, ask: Ask, body: bytes) -> HandOver | None:
+    def read_hand_over(self, outgoing: WorkerRequest, body: bytes) -> HandOver | None:
         """From the whole reply to a prefill leg. None if it holds none."""
 
     def stateful_option(self, options: JsonObject) -> str | None:

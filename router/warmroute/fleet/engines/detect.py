@@ -3,24 +3,24 @@
 from warmroute.fleet.client.address import EventSource
 from warmroute.fleet.client.probe import Prober
 from warmroute.fleet.engines.base import Engine
-from warmroute.fleet.engines.facts import Facts
+from warmroute.fleet.engines.info import WorkerInfo
 from warmroute.fleet.engines.model_list import read_model
-from warmroute.fleet.engines.sglang import facts as sglang_facts
+from warmroute.fleet.engines.sglang import info as sglang_info
 from warmroute.fleet.engines.sglang.engine import Sglang
-from warmroute.fleet.engines.vllm import facts as vllm_facts
+from warmroute.fleet.engines.vllm import info as vllm_info
 from warmroute.fleet.engines.vllm.engine import Vllm
 from warmroute.prompt.checkpoint import Checkpoint
 from warmroute.settings import RenderSettings
 
 
-async def read_facts(prober: Prober, settings: RenderSettings, given_events: EventSource | None) -> Facts:
-    if (await read_model(prober, settings)).owner == sglang_facts.OWNER:
-        return await sglang_facts.read_facts(prober, settings, given_events)
-    return await vllm_facts.read_facts(prober, settings, given_events)
+async def read_info(prober: Prober, settings: RenderSettings, given_events: EventSource | None) -> WorkerInfo:
+    if (await read_model(prober, settings)).owner == sglang_info.OWNER:
+        return await sglang_info.read_info(prober, settings, given_events)
+    return await vllm_info.read_info(prober, settings, given_events)
 
 
-def engine_for(facts: Facts, checkpoint: Checkpoint) -> Engine:
-    return Sglang(facts, checkpoint) if facts.engine == sglang_facts.NAME else Vllm(facts)
+def engine_for(info: WorkerInfo, checkpoint: Checkpoint) -> Engine:
+    return Sglang(info, checkpoint) if info.engine == sglang_info.NAME else Vllm(info)
 
 
 def usual_engine() -> Engine:

@@ -5,7 +5,7 @@ from pathlib import PurePosixPath
 import msgspec
 
 from warmroute.fleet.client.probe import ProbeError, Prober
-from warmroute.fleet.engines.facts import ServedModel
+from warmroute.fleet.engines.info import ServedModel
 from warmroute.settings import RenderSettings
 
 

@@ -86,7 +86,7 @@ def path_of(route: WorkerRoute) -> str:
     return route.removeprefix("/v1")
 
 
-def blame(status: int, error: Any) -> RequestError | WorkerError:
+def classify_error(status: int, error: Any) -> RequestError | WorkerError:
     """What an error reply or error event means."""
     error = error if isinstance(error, dict) else {"message": error}
     if status in _CLIENT_STATUSES:
@@ -122,7 +122,7 @@ class StreamReader:
     def _plain(self, event: JsonObject) -> JsonObject:
         if error := event.get("error"):
             code = error.get("code") if isinstance(error, dict) else None
-            raise blame(code if isinstance(code, int) and code >= 400 else 500, error)
+            raise classify_error(code if isinstance(code, int) and code >= 400 else 500, error)
         if usage := event.pop("usage", None):  # some put it beside the last choice, or in every event
             self.usage = msgspec.convert(usage, WorkerUsage)
             self.usage.system_fingerprint = event.get("system_fingerprint")

@@ -11,7 +11,7 @@ import msgspec
 from warmroute.fleet.client.probe import Prober
 from warmroute.fleet.engines.base import Engine
 from warmroute.fleet.engines.detect import usual_engine
-from warmroute.fleet.engines.facts import Facts
+from warmroute.fleet.engines.info import WorkerInfo
 from warmroute.fleet.engines.smallest import SmallestRequest
 from warmroute.fleet.events.feed import EventFeed
 from warmroute.fleet.verify.verification import Finding, Level
@@ -25,27 +25,27 @@ _BLOCKS = 3
 
 async def check_cache(
     prober: Prober,
-    facts: Facts,
+    info: WorkerInfo,
     trial: SmallestRequest,
     rank: int,
     timeout_s: float,
     engine: Engine | None = None,
 ) -> list[Finding]:
     engine = engine or usual_engine()
-    token_count = _BLOCKS * facts.cache.block_tokens + 1
-    if not trial.route.generates or token_count >= (facts.model.context_tokens or 1 << 30):
+    token_count = _BLOCKS * info.cache.block_tokens + 1
+    if not trial.route.generates or token_count >= (info.model.context_tokens or 1 << 30):
         return []
     trial = msgspec.structs.replace(trial, ids=(trial.ids * token_count)[:token_count])
     salt = secrets.token_hex(8)
-    is_parallel = len(facts.ranks) > 1
+    is_parallel = len(info.ranks) > 1
 
     async def send() -> WorkerUsage | None:
-        answer = await trial.run(prober, timeout_s=timeout_s, rank=facts.place_of(rank), salt=salt)
+        answer = await trial.run(prober, timeout_s=timeout_s, rank=info.place_of(rank), salt=salt)
         return trial.read(answer).usage
 
     findings = []
-    if source := facts.ranks[rank]:
-        index = CacheIndex(trial.model_name, facts.cache.block_tokens, facts.cache.capacity_blocks, True)
+    if source := info.ranks[rank]:
+        index = CacheIndex(trial.model_name, info.cache.block_tokens, info.cache.capacity_blocks, True)
         prefix = KeyCache().prefix(root_key(trial.model_name, None, salt), array("I", trial.ids))
         feed = EventFeed(index, source.endpoint, source.replay_endpoint, source.topic, engine.decode_events)
         feed.start()

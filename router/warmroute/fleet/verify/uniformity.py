@@ -4,14 +4,14 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 
 from warmroute.fleet.client.probe import one_line
-from warmroute.fleet.engines.facts import Facts
+from warmroute.fleet.engines.info import WorkerInfo
 from warmroute.fleet.verify.verification import Verdict
 from warmroute.routing.scheduler import Traits
 
 
-def mixed_settings(workers: list[tuple[Facts, Verdict]]) -> list[str]:
+def mixed_settings(workers: list[tuple[WorkerInfo, Verdict]]) -> list[str]:
     """How one model's workers differ in ways that clients would notice."""
-    parsers = [facts.parsers for facts, _ in workers if facts.parsers]
+    parsers = [info.parsers for info, _ in workers if info.parsers]
     tool_parsers = {each.tool for each in parsers}
     tool_parsers |= {None for _, verdict in workers if verdict.takes_tools is False}
     if tool_parsers == {None} and any(verdict.takes_tools for _, verdict in workers):
@@ -19,8 +19,8 @@ def mixed_settings(workers: list[tuple[Facts, Verdict]]) -> list[str]:
     values: dict[str, set[str | None] | set[str] | set[int | None]] = {
         "tool parsers": tool_parsers,
         "reasoning parsers": {each.reasoning for each in parsers},
-        "engines": {facts.engine for facts, _ in workers},
-        "context lengths": {facts.model.context_tokens for facts, _ in workers},
+        "engines": {info.engine for info, _ in workers},
+        "context lengths": {info.model.context_tokens for info, _ in workers},
     }
     return [
         one_line(
@@ -31,22 +31,22 @@ def mixed_settings(workers: list[tuple[Facts, Verdict]]) -> list[str]:
     ]
 
 
-def other_models(workers: Mapping[str, Facts]) -> dict[str, str]:
+def other_models(workers: Mapping[str, WorkerInfo]) -> dict[str, str]:
     """By URL, why a worker seems to serve another model than its peers.
 
     Models of one family share a tokenizer and a template, so no probe tells them apart. Their names can.
     """
-    roots = {facts.model.root for facts in workers.values() if facts.model.is_named}
+    roots = {info.model.root for info in workers.values() if info.model.is_named}
     return {
-        url: one_line(f"it serves {facts.model.root!r}, while other workers serve {min(roots)!r}")
-        for url, facts in workers.items()
-        if roots and facts.model.root not in roots
+        url: one_line(f"it serves {info.model.root!r}, while other workers serve {min(roots)!r}")
+        for url, info in workers.items()
+        if roots and info.model.root not in roots
     }
 
 
-def disputed_adapters(workers: Iterable[Facts]) -> frozenset[str]:
+def disputed_adapters(workers: Iterable[WorkerInfo]) -> frozenset[str]:
     """The names under which workers have loaded different paths, and so perhaps different weights."""
-    loaded = {each for facts in workers for each in facts.model.adapter_paths}
+    loaded = {each for info in workers for each in info.model.adapter_paths}
     return frozenset(name for name, count in Counter(name for name, _ in loaded).items() if count > 1)
 
 

@@ -9,7 +9,7 @@ from warmroute.errors import RequestError
 from warmroute.fleet.client.probe import Answer, ProbeError, Prober, one_line
 from warmroute.fleet.engines.base import Advice, Engine
 from warmroute.fleet.engines.detect import engine_for
-from warmroute.fleet.engines.facts import Facts
+from warmroute.fleet.engines.info import WorkerInfo
 from warmroute.fleet.engines.smallest import SmallestRequest
 from warmroute.fleet.verify.parity import Difference, Parity, UncheckableError
 from warmroute.prompt.renderer import Renderer
@@ -82,33 +82,33 @@ class Verifier:
         self._renderer = renderer
         self._parity = Parity(renderer)
 
-    def engine_for(self, facts: Facts) -> Engine:
-        return engine_for(facts, self._renderer.checkpoint)
+    def engine_for(self, info: WorkerInfo) -> Engine:
+        return engine_for(info, self._renderer.checkpoint)
 
     async def verify(
-        self, prober: Prober, facts: Facts, *, timeout_s: float, thorough: bool = False
+        self, prober: Prober, info: WorkerInfo, *, timeout_s: float, thorough: bool = False
     ) -> Verdict:
         """Raises ProbeError if the worker cannot be judged now. Stops at the first fault unless thorough."""
-        verdict = Verdict(render_version=facts.add_on.render_version if facts.add_on else None)
-        self._check_version(facts, verdict)
-        if facts.add_on is None or (thorough and verdict.fault):
-            await self._check_parity(prober, facts, verdict, timeout_s)
+        verdict = Verdict(render_version=info.add_on.render_version if info.add_on else None)
+        self._check_version(info, verdict)
+        if info.add_on is None or (thorough and verdict.fault):
+            await self._check_parity(prober, info, verdict, timeout_s)
         if verdict.fault and not thorough:
             return verdict
-        await self._check_ids(prober, facts, verdict, timeout_s)
+        await self._check_ids(prober, info, verdict, timeout_s)
         if verdict.trial and verdict.trial.route is WorkerRoute.CHAT:
-            await self._check_parsers(prober, facts, verdict, verdict.trial, timeout_s)
-        verdict.findings += _set_up_findings(facts, self.engine_for(facts).advice)
-        if facts.add_on is None and not verdict.fault:
+            await self._check_parsers(prober, info, verdict, verdict.trial, timeout_s)
+        verdict.findings += _set_up_findings(info, self.engine_for(info).advice)
+        if info.add_on is None and not verdict.fault:
             verdict.render_version = self._renderer.render_version
         return verdict
 
-    def _check_version(self, facts: Facts, verdict: Verdict) -> None:
+    def _check_version(self, info: WorkerInfo, verdict: Verdict) -> None:
         ours = self._renderer.render_version
-        if facts.add_on is None:
-            if advice := self.engine_for(facts).advice.no_add_on:
+        if info.add_on is None:
+            if advice := self.engine_for(info).advice.no_add_on:
                 verdict.add(Level.WARNING, f"it has no warmroute add-on, so only probes verify it; {advice}")
-        elif (theirs := facts.add_on.render_version) == ours:
+        elif (theirs := info.add_on.render_version) == ours:
             verdict.add(Level.OK, f"its render_version is the router's, {ours}")
         else:
             cause = "other model files or rendering settings (--revision, --tokenizer, --chat-template, ...)"
@@ -119,8 +119,10 @@ class Verifier:
                 f"its render_version is {theirs} and the router's is {ours}. Likely cause: {cause}",
             )
 
-    async def _check_parity(self, prober: Prober, facts: Facts, verdict: Verdict, timeout_s: float) -> None:
-        name, parity, engine = facts.model.name, self._parity, self.engine_for(facts)
+    async def _check_parity(
+        self, prober: Prober, info: WorkerInfo, verdict: Verdict, timeout_s: float
+    ) -> None:
+        name, parity, engine = info.model.name, self._parity, self.engine_for(info)
         vocabulary = await _Comparison.of([parity.compare_vocabulary(prober, name, engine)])
         text = await _Comparison.of([parity.compare_text(prober, name, engine)])
         if other := vocabulary.other_text or (None if vocabulary.count else text.other_text):
@@ -154,12 +156,12 @@ class Verifier:
             )
             verdict.add(Level.WARNING, f"{harmless}: {split}")
 
-    async def _check_ids(self, prober: Prober, facts: Facts, verdict: Verdict, timeout_s: float) -> None:
+    async def _check_ids(self, prober: Prober, info: WorkerInfo, verdict: Verdict, timeout_s: float) -> None:
         ids = self._renderer.checkpoint.vocabulary.encode("one two three")[:3]
-        version = facts.add_on.render_version if facts.add_on else self._renderer.render_version
+        version = info.add_on.render_version if info.add_on else self._renderer.render_version
         route = WorkerRoute.CHAT if self._renderer.can_chat else WorkerRoute.COMPLETIONS
-        engine = self.engine_for(facts)
-        trial = engine.smallest_request(route, facts.model.name, ids, version)
+        engine = self.engine_for(info)
+        trial = engine.smallest_request(route, info.model.name, ids, version)
         answer = await trial.run(prober, timeout_s=timeout_s)
         if answer.status in (401, 403, 409):
             raise ProbeError(answer.describe())
@@ -193,11 +195,11 @@ class Verifier:
         return findings
 
     async def _check_parsers(
-        self, prober: Prober, facts: Facts, verdict: Verdict, trial: SmallestRequest, timeout_s: float
+        self, prober: Prober, info: WorkerInfo, verdict: Verdict, trial: SmallestRequest, timeout_s: float
     ) -> None:
-        advice = self.engine_for(facts).advice
-        if facts.parsers:
-            verdict.takes_tools = facts.parsers.tool is not None
+        advice = self.engine_for(info).advice
+        if info.parsers:
+            verdict.takes_tools = info.parsers.tool is not None
         else:
             answer = await trial.run(prober, timeout_s=timeout_s, extra={"tools": _TOOLS})
             verdict.takes_tools = not answer.is_refusal
@@ -206,7 +208,7 @@ class Verifier:
                 Level.WARNING,
                 f"it has no tool parser, so requests with tools get a 400; {advice.tool_parser}",
             )
-        if facts.parsers and facts.parsers.reasoning is None and self._model_thinks():
+        if info.parsers and info.parsers.reasoning is None and self._model_thinks():
             verdict.add(
                 Level.WARNING,
                 f"it has no reasoning parser, so thinking leaks into answers; {advice.reasoning_parser}",
@@ -225,18 +227,18 @@ class Verifier:
         )
 
 
-def _set_up_findings(facts: Facts, advice: Advice) -> list[Finding]:
+def _set_up_findings(info: WorkerInfo, advice: Advice) -> list[Finding]:
     warnings = []
-    if not facts.model.is_named:
-        warnings.append(f"it calls its model {one_line(facts.model.name)!r}; make sure that is the one meant")
-    if not facts.cache.prefix_caching:
+    if not info.model.is_named:
+        warnings.append(f"it calls its model {one_line(info.model.name)!r}; make sure that is the one meant")
+    if not info.cache.prefix_caching:
         warnings.append(f"its prefix cache is off; {advice.prefix_cache}")
-    if not facts.cache.is_reported:
+    if not info.cache.is_reported:
         warnings.append("it does not tell its block size and cache size, so they are guessed")
-    if None in facts.ranks.values():
+    if None in info.ranks.values():
         warnings.append(
             f"it offers no KV events that the router can reach, so it is routed by history; {advice.events}"
         )
-    elif any(source and source.replay_endpoint is None for source in facts.ranks.values()):
+    elif any(source and source.replay_endpoint is None for source in info.ranks.values()):
         warnings.append("it has no replay_endpoint, so lost KV events cannot be fetched again")
     return [Finding(Level.WARNING, text) for text in warnings]

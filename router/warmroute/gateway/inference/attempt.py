@@ -4,7 +4,7 @@ import msgspec
 
 from warmroute.errors import Fault, RequestError
 from warmroute.fleet.client.failures import FailureKind, WorkerError
-from warmroute.fleet.engines.call import Ask, WorkerCall
+from warmroute.fleet.engines.worker_request import WorkerCall, WorkerRequest
 from warmroute.fleet.exchange import Events
 from warmroute.fleet.worker import Worker
 from warmroute.gateway.http.context import RequestContext
@@ -58,22 +58,22 @@ class Attempt:
         usage, pool, buffer = None, self._pool, self._buffer
         try:
             worker = pool.worker_of(self.lease)
-            ask = self._order.ask(prompt, worker.model_name, generated_tokens, request_id)
-            ask.rank, ask.priority = self.lease.target.rank, self.lease.job.priority
-            ask.trace_headers = self._visit.trace_headers
-            ask.stream_interval = pool.pace.tokens_per_event(
+            outgoing = self._order.ask(prompt, worker.model_name, generated_tokens, request_id)
+            outgoing.rank, outgoing.priority = self.lease.target.rank, self.lease.job.priority
+            outgoing.trace_headers = self._visit.trace_headers
+            outgoing.stream_interval = pool.pace.tokens_per_event(
                 worker.url, pool.settings.stream_interval_ms / 1000
             )
-            usage = self._move and await self._with_moved_kv(worker, ask, self._move)
-            usage = usage or await self._exchange(worker, ask, worker.engine.write(ask))
+            usage = self._move and await self._with_moved_kv(worker, outgoing, self._move)
+            usage = usage or await self._exchange(worker, outgoing, worker.engine.write(outgoing))
             if (
                 buffer
                 and (unseen := buffer.unseen)
-                and was_swallowed(ask.request, unseen, usage, buffer.tool_names)
+                and was_swallowed(outgoing.request, unseen, usage, buffer.tool_names)
             ):
-                usage = await self._ask_for_it_whole(worker, ask, buffer, usage)
+                usage = await self._ask_for_it_whole(worker, outgoing, buffer, usage)
             elif self.event_count:
-                output_tokens = (usage.completion_tokens or 0) // ask.request.choice_count
+                output_tokens = (usage.completion_tokens or 0) // outgoing.request.choice_count
                 pool.pace.observe(worker.url, output_tokens, self._visit.now_s() - self._first_event_s)
             return usage
         finally:
@@ -85,17 +85,17 @@ class Attempt:
                 finish_reason=buffer.finish_reason if buffer and usage else None,
             )
 
-    async def _with_moved_kv(self, worker: Worker, plain: Ask, move: KvMove) -> WorkerUsage | None:
+    async def _with_moved_kv(self, worker: Worker, plain: WorkerRequest, move: KvMove) -> WorkerUsage | None:
         """None if the move has failed unseen, and the worker is to compute the prompt."""
         if (source := await move.begin(plain)) is None:
             return None
-        ask = msgspec.structs.replace(plain, kv_move=source)
-        call = worker.engine.write(ask)
+        outgoing = msgspec.structs.replace(plain, kv_move=source)
+        call = worker.engine.write(outgoing)
         if not call.moves_kv:
             move.drop()
             return None
         try:
-            usage = await self._exchange(worker, ask, call)
+            usage = await self._exchange(worker, outgoing, call)
         except (RequestError, WorkerError) as error:
             is_refusal = isinstance(error, RequestError) and error.fault is Fault.INVALID
             may_be_the_move = is_refusal or (
@@ -111,28 +111,28 @@ class Attempt:
         return usage
 
     async def _ask_for_it_whole(
-        self, worker: Worker, streamed: Ask, buffer: StreamBuffer, first: WorkerUsage
+        self, worker: Worker, streamed: WorkerRequest, buffer: StreamBuffer, first: WorkerUsage
     ) -> WorkerUsage:
         self._visit.note_repair("swallowed_reply")
-        ask = msgspec.structs.replace(streamed, whole_reply=True)
-        usage = await self._exchange(worker, ask, worker.engine.write(ask))
+        outgoing = msgspec.structs.replace(streamed, whole_reply=True)
+        usage = await self._exchange(worker, outgoing, worker.engine.write(outgoing))
         conversation = self._order.conversation
         events = as_events(
             self.body, continues_text=bool(conversation and conversation.continue_final_message)
         )
-        if was_swallowed(ask.request, events, usage):
+        if was_swallowed(outgoing.request, events, usage):
             raise lost_reply(usage)
         buffer.rewind()
         buffer.add(events)
         usage.prompt_tokens_details = first.prompt_tokens_details  # the second run hit what the first left
         return usage
 
-    async def _exchange(self, worker: Worker, ask: Ask, call: WorkerCall) -> WorkerUsage:
-        on_events = self._on_events if self._buffer and not ask.whole_reply else None
-        exchange = self._pool.exchange(worker, ask.request.choice_count, on_events)
+    async def _exchange(self, worker: Worker, outgoing: WorkerRequest, call: WorkerCall) -> WorkerUsage:
+        on_events = self._on_events if self._buffer and not outgoing.whole_reply else None
+        exchange = self._pool.exchange(worker, outgoing.request.choice_count, on_events)
         self._tokens_per_event, was_refused = call.tokens_per_event, False
         try:
-            usage = await run_judged(worker, exchange, call, ask.prompt)
+            usage = await run_judged(worker, exchange, call, outgoing.prompt)
         except (RequestError, WorkerError) as error:
             was_refused = isinstance(error, RequestError) or error.kind in _REFUSALS
             raise

@@ -1,7 +1,7 @@
 """Sending one request to one worker, and judging the worker by what comes back."""
 
 from warmroute.fleet.client.failures import FailureKind, WorkerError
-from warmroute.fleet.engines.call import WorkerCall
+from warmroute.fleet.engines.worker_request import WorkerCall
 from warmroute.fleet.exchange import Exchange
 from warmroute.fleet.worker import Worker
 from warmroute.reply import WorkerUsage

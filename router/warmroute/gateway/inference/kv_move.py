@@ -10,7 +10,7 @@ import msgspec
 
 from warmroute.errors import RequestError
 from warmroute.fleet.client.failures import FailureKind, WorkerError
-from warmroute.fleet.engines.call import Ask, HandOver, PrefillLeg, Pull
+from warmroute.fleet.engines.worker_request import HandOver, PrefillLeg, Pull, WorkerRequest
 from warmroute.fleet.worker import Worker
 from warmroute.gateway.http.context import RequestContext
 from warmroute.gateway.inference.judging import run_judged
@@ -32,13 +32,17 @@ class KvMove:
         self._plan = plan
         self._source = order.pool.fleet.workers.get(plan.source.worker)
 
-    async def begin(self, ask: Ask) -> Pull | HandOver | None:
+    async def begin(self, outgoing: WorkerRequest) -> Pull | HandOver | None:
         """What the second leg is to be sent with. None if the move is given up."""
         source, plan = self._source, self._plan
         self._visit.note_move("split" if plan.prefill else "pull", plan.source.worker)
         move: Pull | HandOver | None = None
         if source is not None:
-            move = await self._prefill(source, ask) if plan.prefill else source.pull_source(plan.source.rank)
+            move = (
+                await self._prefill(source, outgoing)
+                if plan.prefill
+                else source.pull_source(plan.source.rank)
+            )
         if move is None:
             self.drop()
         return move
@@ -58,19 +62,19 @@ class KvMove:
         ):
             self._visit.note_failed_move()
 
-    async def _prefill(self, source: Worker, second_leg: Ask) -> HandOver | None:
+    async def _prefill(self, source: Worker, second_leg: WorkerRequest) -> HandOver | None:
         target = self._plan.source
-        ask = msgspec.structs.replace(
+        outgoing = msgspec.structs.replace(
             second_leg, model_name=source.model_name, request_id=f"{second_leg.request_id}-prefill"
         )
-        ask.rank, ask.kv_move = target.rank, PrefillLeg()
+        outgoing.rank, outgoing.kv_move = target.rank, PrefillLeg()
         # Until a speed is learnt nothing counts as late, and the watchdog alone ends a hung worker.
         is_timed = target.learnt_prefill_tokens_per_s is not None
         patience_s = _LATE_FACTOR * target.backlog_s(time.monotonic()) + _LATE_S if is_timed else None
         exchange = self._pool.exchange(source, 1, None)
         try:
             async with asyncio.timeout(patience_s):
-                usage = await run_judged(source, exchange, source.engine.write(ask), ask.prompt)
+                usage = await run_judged(source, exchange, source.engine.write(outgoing), outgoing.prompt)
         except TimeoutError:
             self._visit.note_worker_failure(source.url, FailureKind.BUSY.value, "was late with the prompt")
             return None
@@ -83,4 +87,4 @@ class KvMove:
             self.has_reached_worker = exchange.was_sent
             raise
         self._pool.prefilled(self._lease, usage.cached_tokens)
-        return source.engine.read_hand_over(ask, exchange.body)
+        return source.engine.read_hand_over(outgoing, exchange.body)

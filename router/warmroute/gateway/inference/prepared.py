@@ -6,7 +6,7 @@ import msgspec
 
 from warmroute.api.truncation import fit_turns
 from warmroute.errors import ContextOverflowError, RequestError
-from warmroute.fleet.engines.call import Ask
+from warmroute.fleet.engines.worker_request import WorkerRequest
 from warmroute.gateway.models.catalog import Catalog
 from warmroute.gateway.models.pool import Pool
 from warmroute.prompt.chat import refuse_repairs
@@ -94,9 +94,11 @@ class PreparedRequest(msgspec.Struct, kw_only=True):
             streams=not self.request.unstreamable,
         )
 
-    def ask(self, prompt: Prompt, model_name: str, generated_tokens: int, request_id: str = "") -> Ask:
+    def ask(
+        self, prompt: Prompt, model_name: str, generated_tokens: int, request_id: str = ""
+    ) -> WorkerRequest:
         """What a worker's engine needs to write its request."""
-        return Ask(
+        return WorkerRequest(
             request=self.request,
             prompt=prompt,
             model_name=model_name,

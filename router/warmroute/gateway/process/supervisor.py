@@ -169,9 +169,9 @@ class _Supervisor:
             signal.SIG_UNBLOCK, (signal.SIGTERM, signal.SIGINT)
         )  # SIGHUP waits for `serve`
         threading.Thread(target=_stop_when_orphaned, args=(supervisor_pid,), daemon=True).start()
-        siblings = ProcessGroup(self._folder, number, len(self._slots), supervisor)
+        processes = ProcessGroup(self._folder, number, len(self._slots), supervisor)
         try:
-            self._serve(self._settings, self._listeners, siblings)
+            self._serve(self._settings, self._listeners, processes)
         except SetupError as error:
             supervisor.send(error)
             sys.exit(1)

@@ -11,8 +11,8 @@ import zmq
 from tests.support.cluster import Server
 from tests.support.engines import engine
 from tests.support.real import REAL_MODEL
-from warmroute.fleet.engines.call import Ask
-from warmroute.fleet.engines.facts import Parsers
+from warmroute.fleet.engines.info import Parsers
+from warmroute.fleet.engines.worker_request import WorkerRequest
 from warmroute.request import Conversation, Prompt, PromptMode, Request, WorkerRoute
 
 RECORDING = Path(__file__).with_name("sglang-0.5.23.json")
@@ -32,7 +32,7 @@ def ask(name, ids=IDS, route=WorkerRoute.CHAT, max_tokens=3, options=(), **field
     prompt = Prompt(
         mode=PromptMode.IDS, ids=array("I", ids), ids_json=json.dumps(ids).encode(), worker_fields=stub
     )
-    return Ask(
+    return WorkerRequest(
         request=request,
         prompt=prompt,
         model_name=REAL_MODEL,

@@ -13,9 +13,9 @@ from tests.support.stock import StockWorker
 from warmroute.errors import ContextOverflowError, RequestError
 from warmroute.fleet.client.address import EventSource, parse_address
 from warmroute.fleet.client.probe import Answer
-from warmroute.fleet.engines.detect import read_facts
-from warmroute.fleet.engines.facts import Parsers
-from warmroute.fleet.engines.sglang.facts import read_report
+from warmroute.fleet.engines.detect import read_info
+from warmroute.fleet.engines.info import Parsers
+from warmroute.fleet.engines.sglang.info import read_report
 from warmroute.fleet.reply_reader import ReplyReader
 from warmroute.fleet.worker import Worker
 from warmroute.request import PlainPrompts, WorkerRoute
@@ -55,11 +55,11 @@ async def test_its_facts():
             page = RECORDED[path]
             return Answer(path, 200, (page if isinstance(page, str) else json.dumps(page)).encode())
 
-    facts = await read_facts(Pages(), RenderSettings(model=REAL_MODEL), None)
-    assert (facts.engine, facts.engine_version, facts.model.context_tokens) == ("SGLang", "0.5.23", 512)
-    assert (facts.cache.block_tokens, facts.cache.capacity_blocks, facts.max_sequences) == (16, 64, 4)
-    assert facts.ranks == {0: EventSource("tcp://127.0.0.1:18781", "tcp://127.0.0.1:18782", "kv")}
-    assert (facts.priority_sign, facts.parsers) == (-1, Parsers("hermes", None))
+    info = await read_info(Pages(), RenderSettings(model=REAL_MODEL), None)
+    assert (info.engine, info.engine_version, info.model.context_tokens) == ("SGLang", "0.5.23", 512)
+    assert (info.cache.block_tokens, info.cache.capacity_blocks, info.max_sequences) == (16, 64, 4)
+    assert info.ranks == {0: EventSource("tcp://127.0.0.1:18781", "tcp://127.0.0.1:18782", "kv")}
+    assert (info.priority_sign, info.parsers) == (-1, Parsers("hermes", None))
 
 
 def test_its_load_counts_each_request_once():

@@ -7,8 +7,8 @@ import msgspec
 import pytest
 
 from tests.support import engines
-from warmroute.fleet.engines.call import Ask, PrefillLeg, Pull
-from warmroute.fleet.engines.facts import AddOn, Parsers
+from warmroute.fleet.engines.info import AddOn, Parsers
+from warmroute.fleet.engines.worker_request import PrefillLeg, Pull, WorkerRequest
 from warmroute.request import Conversation, Prompt, PromptMode, Request, WorkerRoute
 from warmroute_workers.vllm import addon
 
@@ -26,7 +26,7 @@ def ask(ids=(1, 2, 3), route=WorkerRoute.CHAT, mode=PromptMode.IDS, options=(), 
         route=route, model=None, input=Conversation(messages=[]), options=dict(options), choice_count=n
     )
     prompt = Prompt(mode=mode, ids=array("I", ids), ids_json=json.dumps(ids).encode())
-    return Ask(request=request, prompt=prompt, model_name="m", request_id="r", **changes)
+    return WorkerRequest(request=request, prompt=prompt, model_name="m", request_id="r", **changes)
 
 
 def body(call):

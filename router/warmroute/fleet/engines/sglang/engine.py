@@ -7,16 +7,16 @@ from typing import Any
 import msgspec
 
 from warmroute.errors import ContextOverflowError, RequestError
-from warmroute.fleet.client.failures import WorkerError, blame_by_status
+from warmroute.fleet.client.failures import WorkerError, classify_status
 from warmroute.fleet.client.probe import Answer, Prober, UncheckableError
 from warmroute.fleet.engines.base import ADAPTER_TIMEOUT_S, Advice
-from warmroute.fleet.engines.call import Ask, HandOver, WorkerCall
-from warmroute.fleet.engines.facts import AddOn, Facts, Report
+from warmroute.fleet.engines.info import AddOn, Report, WorkerInfo
 from warmroute.fleet.engines.metrics_page import read_metrics
 from warmroute.fleet.engines.sglang.events import decode_events
-from warmroute.fleet.engines.sglang.facts import read_report
+from warmroute.fleet.engines.sglang.info import read_report
 from warmroute.fleet.engines.sglang.request import PROMPT_IDS_OPTION, RANK_HEADER, chat_fields, write_request
 from warmroute.fleet.engines.smallest import DECOY, Outcome, SmallestRequest
+from warmroute.fleet.engines.worker_request import HandOver, WorkerCall, WorkerRequest
 from warmroute.prompt.checkpoint import Checkpoint
 from warmroute.reply import Choice, Chunk, WorkerUsage
 from warmroute.request import JsonObject, PlainPrompts, PromptMode, WorkerRoute
@@ -93,20 +93,20 @@ class Sglang:
     decode_events = staticmethod(decode_events)
     decode_chunk = staticmethod(msgspec.json.Decoder(_Chunk).decode)
 
-    def __init__(self, facts: Facts, checkpoint: Checkpoint) -> None:
-        self._facts = facts
+    def __init__(self, info: WorkerInfo, checkpoint: Checkpoint) -> None:
+        self._info = info
         self._id_count = min(checkpoint.vocabulary.size, _model_rows(checkpoint.config))
         # Some tokenizers have tokens that the model has no row for.
         self._may_render_strays = self._id_count < checkpoint.vocabulary.size
 
-    def write(self, ask: Ask) -> WorkerCall:
-        self._check_ids(ask)
-        return write_request(ask, self._facts)
+    def write(self, outgoing: WorkerRequest) -> WorkerCall:
+        self._check_ids(outgoing)
+        return write_request(outgoing, self._info)
 
-    def blame(self, status: int, error: Any) -> RequestError | WorkerError:
-        return blame_by_status(status, error, _read_overflow)
+    def classify_error(self, status: int, error: Any) -> RequestError | WorkerError:
+        return classify_status(status, error, _read_overflow)
 
-    def read_hand_over(self, ask: Ask, body: bytes) -> HandOver | None:
+    def read_hand_over(self, outgoing: WorkerRequest, body: bytes) -> HandOver | None:
         return None
 
     def stateful_option(self, options: JsonObject) -> str | None:
@@ -152,11 +152,11 @@ class Sglang:
             body["add_generation_prompt"] = False
         return await _tokenize(prober, body)
 
-    def _check_ids(self, ask: Ask) -> None:
+    def _check_ids(self, outgoing: WorkerRequest) -> None:
         """SGLang checks no id, and its whole server exits on one that the model has no row for."""
-        options, prompt = ask.request.options, ask.prompt
+        options, prompt = outgoing.request.options, outgoing.prompt
         ids = [*(options.get("stop_token_ids") or ()), *map(int, options.get("logit_bias") or ())]
-        is_suspect = self._may_render_strays or isinstance(ask.request.input, PlainPrompts)
+        is_suspect = self._may_render_strays or isinstance(outgoing.request.input, PlainPrompts)
         if is_suspect and prompt.mode is PromptMode.IDS:
             ids.append(max(prompt.ids, default=0))
         if (largest := max(ids, default=0)) >= self._id_count:

@@ -9,8 +9,8 @@ import re
 import msgspec
 
 from warmroute.errors import RequestError
-from warmroute.fleet.engines.call import NORMAL_PRIORITY, Ask, WorkerCall
-from warmroute.fleet.engines.facts import Facts
+from warmroute.fleet.engines.info import WorkerInfo
+from warmroute.fleet.engines.worker_request import NORMAL_PRIORITY, WorkerCall, WorkerRequest
 from warmroute.request import JsonObject, PromptMode, WorkerRoute
 
 RANK_HEADER = "x-data-parallel-rank"
@@ -44,20 +44,20 @@ _CHAT_FIELDS = frozenset(
 )
 
 
-def write_request(ask: Ask, facts: Facts) -> WorkerCall:
-    request, prompt = ask.request, ask.prompt
+def write_request(outgoing: WorkerRequest, info: WorkerInfo) -> WorkerCall:
+    request, prompt = outgoing.request, outgoing.prompt
     if request.route not in _ID_FIELDS:
         raise RequestError("This model's SGLang workers do not serve this route.", param="model")
-    _refuse_the_unhonoured(ask, facts)
+    _refuse_the_unhonoured(outgoing, info)
     fields = _options(request.options) | chat_fields(prompt.worker_fields)
-    fields["model"] = f"{ask.model_name}:{ask.adapter}" if ask.adapter else ask.model_name
-    if facts.priority_sign:  # a request without a priority would go last
-        fields["priority"] = facts.priority_sign * (ask.priority - NORMAL_PRIORITY)
+    fields["model"] = f"{outgoing.model_name}:{outgoing.adapter}" if outgoing.adapter else outgoing.model_name
+    if info.priority_sign:  # a request without a priority would go last
+        fields["priority"] = info.priority_sign * (outgoing.priority - NORMAL_PRIORITY)
     if request.route.generates:
-        fields |= _generation_fields(ask, fields)
-    headers = {"x-request-id": ask.request_id, **ask.trace_headers}
-    if ask.rank is not None:
-        headers[RANK_HEADER] = str(ask.rank)
+        fields |= _generation_fields(outgoing, fields)
+    headers = {"x-request-id": outgoing.request_id, **outgoing.trace_headers}
+    if outgoing.rank is not None:
+        headers[RANK_HEADER] = str(outgoing.rank)
     encoded = msgspec.json.encode(fields)
     if prompt.mode is PromptMode.WORKER:
         return WorkerCall(request.route, headers, [encoded])
@@ -70,39 +70,41 @@ def chat_fields(ours: JsonObject) -> JsonObject:
     return {name: value for name, value in ours.items() if name in _CHAT_FIELDS}
 
 
-def _generation_fields(ask: Ask, given: JsonObject) -> JsonObject:
+def _generation_fields(outgoing: WorkerRequest, given: JsonObject) -> JsonObject:
     fields: JsonObject = {}
-    if ask.max_tokens is not None:
-        fields["max_tokens"] = ask.max_tokens
-    if ask.generated_tokens and given.get("min_tokens"):
-        fields["min_tokens"] = max(given["min_tokens"] - ask.generated_tokens, 0)
-    if ask.salt:
-        fields["cache_salt"] = ask.salt
-    if ask.request.choice_count > 1:
-        fields["n"] = ask.request.choice_count
+    if outgoing.max_tokens is not None:
+        fields["max_tokens"] = outgoing.max_tokens
+    if outgoing.generated_tokens and given.get("min_tokens"):
+        fields["min_tokens"] = max(given["min_tokens"] - outgoing.generated_tokens, 0)
+    if outgoing.salt:
+        fields["cache_salt"] = outgoing.salt
+    if outgoing.request.choice_count > 1:
+        fields["n"] = outgoing.request.choice_count
     else:  # it becomes the reply's id, by which an operator looks the request up
-        kind = "chatcmpl" if ask.request.route is WorkerRoute.CHAT else "cmpl"
-        fields["rid"] = f"{kind}-{ask.request_id}"
-    if ask.is_streamed:
+        kind = "chatcmpl" if outgoing.request.route is WorkerRoute.CHAT else "cmpl"
+        fields["rid"] = f"{kind}-{outgoing.request_id}"
+    if outgoing.is_streamed:
         fields |= {"stream": True, "stream_options": {"include_usage": True}}
     if not given.get("ignore_eos"):
-        fields["stop_token_ids"] = list(dict.fromkeys([*ask.stop_ids, *(given.get("stop_token_ids") or ())]))
+        fields["stop_token_ids"] = list(
+            dict.fromkeys([*outgoing.stop_ids, *(given.get("stop_token_ids") or ())])
+        )
     return fields
 
 
-def _refuse_the_unhonoured(ask: Ask, facts: Facts) -> None:
-    given = ask.request.options | ask.prompt.worker_fields
+def _refuse_the_unhonoured(outgoing: WorkerRequest, info: WorkerInfo) -> None:
+    given = outgoing.request.options | outgoing.prompt.worker_fields
     unhonoured = [name for name in _NOT_HONOURED if given.get(name) is not None and given[name] is not False]
-    if ask.request.route is WorkerRoute.CHAT and given.get("echo"):
+    if outgoing.request.route is WorkerRoute.CHAT and given.get("echo"):
         unhonoured.append("echo")
     if given.get("include_reasoning") is False:
         unhonoured.append("include_reasoning")
     is_unprompted = given.get("add_generation_prompt") is False and not given.get("continue_final_message")
-    if is_unprompted and ask.prompt.mode is PromptMode.WORKER:
+    if is_unprompted and outgoing.prompt.mode is PromptMode.WORKER:
         unhonoured.append("add_generation_prompt")
     if name := next((name for name in unhonoured if given[name] != []), None):
         raise RequestError(f"`{name}` is not supported by this model's SGLang workers.", param=name)
-    has_parser = facts.parsers is not None and facts.parsers.tool is not None
+    has_parser = info.parsers is not None and info.parsers.tool is not None
     if given.get("tools") and given.get("tool_choice") != "none" and not has_parser:
         message = "The worker has no tool parser: start SGLang with --tool-call-parser."
         raise RequestError(message, param="tools")

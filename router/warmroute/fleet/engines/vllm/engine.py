@@ -9,15 +9,15 @@ import msgspec
 
 from warmroute.fleet.client.probe import ProbeError, Prober, UncheckableError
 from warmroute.fleet.engines.base import ADAPTER_TIMEOUT_S, Advice
-from warmroute.fleet.engines.call import Ask, HandOver, WorkerCall
-from warmroute.fleet.engines.facts import AddOn, Facts, Report
+from warmroute.fleet.engines.info import AddOn, Report, WorkerInfo
 from warmroute.fleet.engines.metrics_page import read_metrics
-from warmroute.fleet.engines.vllm.errors import blame
+from warmroute.fleet.engines.vllm.errors import classify_error
 from warmroute.fleet.engines.vllm.events import decode_batch_lazily
-from warmroute.fleet.engines.vllm.facts import read_add_on
+from warmroute.fleet.engines.vllm.info import read_add_on
 from warmroute.fleet.engines.vllm.metrics import read_report
 from warmroute.fleet.engines.vllm.one_token import OneTokenProbe, TrialReply, one_token_fields
 from warmroute.fleet.engines.vllm.request import Abilities, read_hand_over, write_request
+from warmroute.fleet.engines.worker_request import HandOver, WorkerCall, WorkerRequest
 from warmroute.reply import Chunk
 from warmroute.request import JsonObject, WorkerRoute
 
@@ -59,20 +59,20 @@ class Vllm:
         prefix_cache="start vLLM with --enable-prefix-caching",
         events="start vLLM with --kv-events-config, or name its sockets with --kv-events",
     )
-    blame = staticmethod(blame)
+    classify_error = staticmethod(classify_error)
     decode_events = staticmethod(decode_batch_lazily)
     decode_chunk = staticmethod(msgspec.json.Decoder(Chunk).decode)
 
-    def __init__(self, facts: Facts | None) -> None:
-        self._abilities = _abilities(facts) if facts else Abilities()
+    def __init__(self, info: WorkerInfo | None) -> None:
+        self._abilities = _abilities(info) if info else Abilities()
         self.takes_packed_ids = self._abilities.takes_packed_ids
-        self._hand_over_lease_s = facts.add_on.hand_over_lease_s if facts and facts.add_on else None
+        self._hand_over_lease_s = info.add_on.hand_over_lease_s if info and info.add_on else None
 
-    def write(self, ask: Ask) -> WorkerCall:
-        return write_request(ask, self._abilities)
+    def write(self, outgoing: WorkerRequest) -> WorkerCall:
+        return write_request(outgoing, self._abilities)
 
-    def read_hand_over(self, ask: Ask, body: bytes) -> HandOver | None:
-        return read_hand_over(ask, body, self._hand_over_lease_s) if self._hand_over_lease_s else None
+    def read_hand_over(self, outgoing: WorkerRequest, body: bytes) -> HandOver | None:
+        return read_hand_over(outgoing, body, self._hand_over_lease_s) if self._hand_over_lease_s else None
 
     def stateful_option(self, options: JsonObject) -> str | None:
         return next((name for name in _STATEFUL_OPTIONS if options.get(name)), None)
@@ -128,13 +128,13 @@ class Vllm:
         return ids
 
 
-def _abilities(facts: Facts) -> Abilities:
-    found = re.match(r"(\d{1,4})\.(\d{1,4})", facts.engine_version or "")
+def _abilities(info: WorkerInfo) -> Abilities:
+    found = re.match(r"(\d{1,4})\.(\d{1,4})", info.engine_version or "")
     return Abilities(
-        takes_priority=bool(facts.priority_sign),
+        takes_priority=bool(info.priority_sign),
         takes_interval=found is not None and (int(found[1]), int(found[2])) >= _FIRST_WITH_STREAM_INTERVAL,
-        takes_packed_ids=bool(facts.add_on and facts.add_on.packed_ids) and sys.byteorder == "little",
-        tool_parser=facts.parsers.tool if facts.parsers else None,
+        takes_packed_ids=bool(info.add_on and info.add_on.packed_ids) and sys.byteorder == "little",
+        tool_parser=info.parsers.tool if info.parsers else None,
     )
 
 

@@ -4,13 +4,13 @@ import re
 from typing import Any
 
 from warmroute.errors import ContextOverflowError, RequestError
-from warmroute.fleet.client.failures import FailureKind, WorkerError, blame_by_status
+from warmroute.fleet.client.failures import FailureKind, WorkerError, classify_status
 
 _CONTEXT_LIMIT = re.compile(r"maximum (?:context|model) length (?:is |of |\()(\d{1,12})")
 _PROMPT_LENGTH = re.compile(r"\b(\d{1,12}) input tokens|(?:Input length \(|prompt \(length )(\d{1,12})")
 
 
-def blame(status: int, error: Any) -> RequestError | WorkerError:
+def classify_error(status: int, error: Any) -> RequestError | WorkerError:
     """What an error reply or error event means. `error` is vLLM's error object, or anything in its place."""
     message = error.get("message") if isinstance(error, dict) else error
     if status == 404 and message == "Not Found":  # of the route; a missing model is named
@@ -19,7 +19,7 @@ def blame(status: int, error: Any) -> RequestError | WorkerError:
         )
     if status == 409:
         return WorkerError(FailureKind.OTHER_VERSION, "refused our render_version")
-    return blame_by_status(status, error, read_overflow)
+    return classify_status(status, error, read_overflow)
 
 
 def read_overflow(message: str) -> ContextOverflowError | None:

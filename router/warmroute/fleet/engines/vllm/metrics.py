@@ -2,7 +2,7 @@
 
 import re
 
-from warmroute.fleet.engines.facts import RankLoad, Report
+from warmroute.fleet.engines.info import RankLoad, Report
 from warmroute.fleet.engines.metrics_page import read_labels, read_start_time, samples
 
 _ENGINE = re.compile(rb'\bengine="(\d{1,4})"')

@@ -5,7 +5,15 @@ import time
 
 import msgspec
 
-from warmroute.fleet.engines.call import NORMAL_PRIORITY, Ask, Body, HandOver, PrefillLeg, Pull, WorkerCall
+from warmroute.fleet.engines.worker_request import (
+    NORMAL_PRIORITY,
+    Body,
+    HandOver,
+    PrefillLeg,
+    Pull,
+    WorkerCall,
+    WorkerRequest,
+)
 from warmroute.request import JsonObject, PromptMode, WorkerRoute
 
 VERSION_HEADER = "x-warmroute-render-version"
@@ -37,22 +45,26 @@ class _PrefillReply(msgspec.Struct):
     kv_transfer_params: JsonObject | None = None
 
 
-def write_request(ask: Ask, abilities: Abilities) -> WorkerCall:
-    headers = {"x-request-id": ask.request_id, VERSION_HEADER: ask.render_version, **ask.trace_headers}
-    if ask.rank is not None:
-        headers[RANK_HEADER] = str(ask.rank)
-    route, fields = ask.request.route, _fields(ask)
-    if abilities.takes_priority and ask.priority != NORMAL_PRIORITY:
-        fields["priority"] = ask.priority - NORMAL_PRIORITY
+def write_request(outgoing: WorkerRequest, abilities: Abilities) -> WorkerCall:
+    headers = {
+        "x-request-id": outgoing.request_id,
+        VERSION_HEADER: outgoing.render_version,
+        **outgoing.trace_headers,
+    }
+    if outgoing.rank is not None:
+        headers[RANK_HEADER] = str(outgoing.rank)
+    route, fields = outgoing.request.route, _fields(outgoing)
+    if abilities.takes_priority and outgoing.priority != NORMAL_PRIORITY:
+        fields["priority"] = outgoing.priority - NORMAL_PRIORITY
     interval = 1
-    if abilities.takes_interval and ask.is_streamed:
+    if abilities.takes_interval and outgoing.is_streamed:
         is_safe = not fields.get("tools") or abilities.tool_parser in INTERVAL_SAFE_TOOL_PARSERS
-        interval = fields.get("stream_interval") or (ask.stream_interval if is_safe else None) or 1
+        interval = fields.get("stream_interval") or (outgoing.stream_interval if is_safe else None) or 1
         if interval != 1:
             fields["stream_interval"] = interval
-    if ask.prompt.mode is PromptMode.WORKER:
+    if outgoing.prompt.mode is PromptMode.WORKER:
         return WorkerCall(route, headers, [msgspec.json.encode(fields)], tokens_per_event=interval)
-    move = _move_fields(ask) if ask.kv_move is not None and route.generates else None
+    move = _move_fields(outgoing) if outgoing.kv_move is not None and route.generates else None
     if route is WorkerRoute.CHAT:
         opening = msgspec.json.encode(move)[:-1] + b"," if move else b"{"
         before, after = b',"kv_transfer_params":%b"prompt_token_ids":' % opening, b"}}"
@@ -60,16 +72,16 @@ def write_request(ask: Ask, abilities: Abilities) -> WorkerCall:
         before, after = _ID_FIELDS[route], b"}"
         if move:
             fields["kv_transfer_params"] = move
-    opened, ids = msgspec.json.encode(fields)[:-1], ask.prompt.ids
+    opened, ids = msgspec.json.encode(fields)[:-1], outgoing.prompt.ids
     if abilities.takes_packed_ids and route is WorkerRoute.CHAT and len(ids) >= _FEWEST_IDS_TO_PACK:
         headers[_PACKED_IDS_HEADER] = str(len(ids))
         body: Body = [memoryview(ids).cast("B"), opened, before, b'"packed"', after]
     else:
-        body = [opened, before, ask.prompt.spelled_ids(), after]
+        body = [opened, before, outgoing.prompt.spelled_ids(), after]
     return WorkerCall(route, headers, body, moves_kv=bool(move), tokens_per_event=interval)
 
 
-def read_hand_over(ask: Ask, body: bytes, lease_s: float) -> HandOver | None:
+def read_hand_over(outgoing: WorkerRequest, body: bytes, lease_s: float) -> HandOver | None:
     try:
         fields = msgspec.json.decode(body, type=_PrefillReply).kv_transfer_params
     except (ValueError, RecursionError, msgspec.DecodeError):
@@ -79,42 +91,52 @@ def read_hand_over(ask: Ask, body: bytes, lease_s: float) -> HandOver | None:
     fields.pop("prompt_token_ids", None)
     usable_until = time.monotonic() + _USABLE_SHARE_OF_LEASE * lease_s
     return HandOver(
-        fields=fields, ids=ask.prompt.ids, salt=ask.salt, adapter=ask.adapter, usable_until=usable_until
+        fields=fields,
+        ids=outgoing.prompt.ids,
+        salt=outgoing.salt,
+        adapter=outgoing.adapter,
+        usable_until=usable_until,
     )
 
 
-def _fields(ask: Ask) -> JsonObject:
-    request = ask.request
-    is_prefill_leg = isinstance(ask.kv_move, PrefillLeg)
+def _fields(outgoing: WorkerRequest) -> JsonObject:
+    request = outgoing.request
+    is_prefill_leg = isinstance(outgoing.kv_move, PrefillLeg)
     # A prefill leg's token is thrown away, so no option that shapes the reply matters to it.
     options = {} if is_prefill_leg else request.options
-    fields = {**options, **ask.prompt.worker_fields, "model": ask.adapter or ask.model_name}
-    if ask.salt:
-        fields["cache_salt"] = ask.salt
+    fields = {
+        **options,
+        **outgoing.prompt.worker_fields,
+        "model": outgoing.adapter or outgoing.model_name,
+    }
+    if outgoing.salt:
+        fields["cache_salt"] = outgoing.salt
     if is_prefill_leg:
         for name in ("tools", "tool_choice", "response_format"):  # each could have a grammar compiled
             fields.pop(name, None)
         return fields | {"max_tokens": 1}
-    if ask.max_tokens is not None:
-        fields["max_tokens"] = ask.max_tokens
-    if ask.generated_tokens and fields.get("min_tokens"):
-        fields["min_tokens"] = max(fields["min_tokens"] - ask.generated_tokens, 0)
+    if outgoing.max_tokens is not None:
+        fields["max_tokens"] = outgoing.max_tokens
+    if outgoing.generated_tokens and fields.get("min_tokens"):
+        fields["min_tokens"] = max(fields["min_tokens"] - outgoing.generated_tokens, 0)
     if request.choice_count > 1:
         fields["n"] = request.choice_count
-    if ask.is_streamed:
+    if outgoing.is_streamed:
         fields["stream"] = True
         fields["stream_options"] = {"include_usage": True}
     if request.route.generates and not fields.get("ignore_eos"):
-        fields["stop_token_ids"] = list(dict.fromkeys([*ask.stop_ids, *(fields.get("stop_token_ids") or ())]))
+        fields["stop_token_ids"] = list(
+            dict.fromkeys([*outgoing.stop_ids, *(fields.get("stop_token_ids") or ())])
+        )
     return fields
 
 
-def _move_fields(ask: Ask) -> JsonObject | None:
-    move = ask.kv_move
+def _move_fields(outgoing: WorkerRequest) -> JsonObject | None:
+    move = outgoing.kv_move
     if isinstance(move, Pull):
         # Not the request's id: a retry repeats that, and the source tells its sessions apart by this.
         source = {"kv_request_id": secrets.token_hex(16), "remote_host": move.host, "remote_port": move.port}
         return {"remote_kv_source": source}
     if isinstance(move, HandOver):
-        return move.fields if move.claim(ask) else None
+        return move.fields if move.claim(outgoing) else None
     return {"do_remote_decode": True}

@@ -7,7 +7,7 @@ import msgspec
 
 from warmroute.fleet.client.address import Address, EventSource, reachable_source, tcp_endpoint
 from warmroute.fleet.client.probe import Prober
-from warmroute.fleet.engines.facts import CacheShape, Count, Facts, Parsers, Port, RankLoad, Report
+from warmroute.fleet.engines.info import CacheShape, Count, Parsers, Port, RankLoad, Report, WorkerInfo
 from warmroute.fleet.engines.metrics_page import read_metrics, read_start_time, samples
 from warmroute.fleet.engines.model_list import read_model
 from warmroute.settings import RenderSettings
@@ -47,13 +47,13 @@ class _ServerInfo(msgspec.Struct):
     kv_events: _Publisher | None = None
 
 
-async def read_facts(prober: Prober, settings: RenderSettings, given_events: EventSource | None) -> Facts:
+async def read_info(prober: Prober, settings: RenderSettings, given_events: EventSource | None) -> WorkerInfo:
     page = await read_metrics(prober)
     model = await read_model(prober, settings)
-    info = (await prober.ask("/server_info", timeout_s=30.0)).decode(_ServerInfo)
-    block_tokens = (info.kv_events and info.kv_events.block_size) or info.page_size or 1
-    priority_sign = 1 if info.schedule_low_priority_values_first else -1
-    return Facts(
+    server = (await prober.ask("/server_info", timeout_s=30.0)).decode(_ServerInfo)
+    block_tokens = (server.kv_events and server.kv_events.block_size) or server.page_size or 1
+    priority_sign = 1 if server.schedule_low_priority_values_first else -1
+    return WorkerInfo(
         model=model,
         add_on=None,
         vllm_version=None,
@@ -61,22 +61,22 @@ async def read_facts(prober: Prober, settings: RenderSettings, given_events: Eve
         has_metrics=bool(page),
         cache=CacheShape(
             block_tokens=block_tokens,
-            capacity_blocks=max(info.max_total_num_tokens // block_tokens, 1),
+            capacity_blocks=max(server.max_total_num_tokens // block_tokens, 1),
             is_reported=True,
-            prefix_caching=not info.disable_radix_cache,
+            prefix_caching=not server.disable_radix_cache,
         ),
         ranks={
             rank: given_events.seen_from(prober.address, rank)
             if given_events
-            else _event_source(info.kv_events, rank, prober.address)
-            for rank in range(info.dp_size)
+            else _event_source(server.kv_events, rank, prober.address)
+            for rank in range(server.dp_size)
         },
         engine=NAME,
-        engine_version=info.version,
-        parsers=Parsers(info.tool_call_parser, info.reasoning_parser),
-        max_sequences=info.max_running_requests and max(info.max_running_requests // info.dp_size, 1),
-        priority_sign=priority_sign if info.enable_priority_scheduling else 0,
-        capacity_tokens=info.max_total_num_tokens,
+        engine_version=server.version,
+        parsers=Parsers(server.tool_call_parser, server.reasoning_parser),
+        max_sequences=server.max_running_requests and max(server.max_running_requests // server.dp_size, 1),
+        priority_sign=priority_sign if server.enable_priority_scheduling else 0,
+        capacity_tokens=server.max_total_num_tokens,
         reserved_blocks=0,
     )
 

@@ -59,7 +59,7 @@ class Parsers(msgspec.Struct, frozen=True):
     reasoning: str | None
 
 
-class Facts(msgspec.Struct, frozen=True, kw_only=True):
+class WorkerInfo(msgspec.Struct, frozen=True, kw_only=True):
     model: ServedModel
     add_on: AddOn | None
     vllm_version: str | None

@@ -4,15 +4,15 @@ import msgspec
 
 from warmroute.fleet.client.address import EventSource, reachable_source
 from warmroute.fleet.client.probe import Prober
-from warmroute.fleet.engines.facts import (
+from warmroute.fleet.engines.info import (
     ASSUMED_BLOCK_TOKENS,
     ASSUMED_CACHE_TOKENS,
     AddOn,
     CacheShape,
-    Facts,
     Parsers,
+    WorkerInfo,
 )
-from warmroute.fleet.engines.facts import ServedModel as ServedModel
+from warmroute.fleet.engines.info import ServedModel as ServedModel
 from warmroute.fleet.engines.metrics_page import read_metrics, read_start_time
 from warmroute.fleet.engines.model_list import read_model
 from warmroute.fleet.engines.vllm.metrics import read_cache_config, read_loads, read_tier_config
@@ -31,7 +31,7 @@ class _Publisher(msgspec.Struct):
     publisher: str | None = "zmq"
 
 
-async def read_facts(prober: Prober, settings: RenderSettings, given_events: EventSource | None) -> Facts:
+async def read_info(prober: Prober, settings: RenderSettings, given_events: EventSource | None) -> WorkerInfo:
     # The boot marks come first, so that a restart during the other probes shows as a change.
     add_on = await read_add_on(prober)
     page = await read_metrics(prober)
@@ -45,7 +45,7 @@ async def read_facts(prober: Prober, settings: RenderSettings, given_events: Eve
     config, tier = read_cache_config(page), read_tier_config(page)
     # vLLM itself would take KV from a peer with other weights under the same name.
     weights = (add_on and add_on.weights_id) or model.root
-    return Facts(
+    return WorkerInfo(
         model=model,
         add_on=add_on,
         vllm_version=version,

@@ -39,18 +39,18 @@ class HandOver(msgspec.Struct, kw_only=True, eq=False):
     usable_until: float  # by time.monotonic
     is_claimed: bool = False
 
-    def claim(self, ask: Ask) -> bool:
+    def claim(self, outgoing: WorkerRequest) -> bool:
         is_good = (
             not self.is_claimed
             and time.monotonic() < self.usable_until
-            and ask.request.choice_count == 1  # each choice would read it, and the first read frees it
-            and (ask.prompt.ids, ask.salt, ask.adapter) == (self.ids, self.salt, self.adapter)
+            and outgoing.request.choice_count == 1  # each choice would read it, and the first read frees it
+            and (outgoing.prompt.ids, outgoing.salt, outgoing.adapter) == (self.ids, self.salt, self.adapter)
         )
         self.is_claimed = True
         return is_good
 
 
-class Ask(msgspec.Struct, kw_only=True):
+class WorkerRequest(msgspec.Struct, kw_only=True):
     """One prompt for one worker."""
 
     request: Request

@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry, Gauge, generate_latest
 from tests.support.shared import shared_path
 from warmroute.fleet.client.address import EventSource, parse_address
 from warmroute.fleet.client.probe import Answer, ProbeError
-from warmroute.fleet.engines.vllm.facts import CacheShape, read_facts
+from warmroute.fleet.engines.vllm.info import CacheShape, read_info
 from warmroute.fleet.engines.vllm.metrics import RankLoad, read_cache_config, read_loads, read_start_time
 from warmroute.settings import RenderSettings
 
@@ -27,8 +27,8 @@ class Recording:
         text = body if isinstance(body, str) else json.dumps(body)
         return Answer(path, 404 if body is None else 200, text.encode())
 
-    async def facts(self, model="m", events=None):
-        return await read_facts(self, RenderSettings(model=model), events)
+    async def info(self, model="m", events=None):
+        return await read_info(self, RenderSettings(model=model), events)
 
 
 @pytest.mark.parametrize(("version", "generated"), [("0.32.0", 331), ("0.35.0", 377)])
@@ -36,11 +36,11 @@ async def test_facts_of_recorded_vllm(version, generated):
     lines = shared_path(f"vllm/captures/http-{version}.jsonl").read_text().splitlines()
     bodies = {each["path"]: each["body"] for each in map(json.loads, lines) if each.get("method") == "GET"}
     bodies["/metrics"] = shared_path(f"vllm/captures/metrics-{version}.txt").read_text()
-    facts = await Recording(bodies, "http://127.0.0.1:18000").facts("HuggingFaceTB/SmolLM2-135M-Instruct")
-    assert (facts.vllm_version, facts.model.context_tokens, facts.add_on) == (version, 4096, None)
-    assert facts.cache == CacheShape(32, 512, is_reported=True, prefix_caching=True)
-    assert facts.boot == pytest.approx(1.798173e9, abs=1000)
-    assert (facts.ranks[0].endpoint[:16], facts.ranks[0].topic) == ("ipc://RUN_DIR/kv", "kv")
+    info = await Recording(bodies, "http://127.0.0.1:18000").info("HuggingFaceTB/SmolLM2-135M-Instruct")
+    assert (info.vllm_version, info.model.context_tokens, info.add_on) == (version, 4096, None)
+    assert info.cache == CacheShape(32, 512, is_reported=True, prefix_caching=True)
+    assert info.boot == pytest.approx(1.798173e9, abs=1000)
+    assert (info.ranks[0].endpoint[:16], info.ranks[0].topic) == ("ipc://RUN_DIR/kv", "kv")
     assert read_loads(bodies["/metrics"].encode()) == {0: RankLoad(generated_tokens=generated)}
 
 
@@ -70,9 +70,9 @@ def test_a_garbled_page_gives_no_error_and_no_impossible_figure(pieces):
 async def test_capacity_is_for_one_rank(labels, blocks):
     page = 'vllm:num_requests_running{engine="0"} 0\nvllm:num_requests_running{engine="1"} 0\n'
     page += f'vllm:cache_config_info{{block_size="16",{labels}}} 1\n'
-    facts = await Recording({"/metrics": page}).facts(events=EventSource("tcp://*:5557", "tcp://*:5600"))
-    assert facts.cache.capacity_blocks == blocks
-    assert facts.ranks[1] == EventSource("tcp://gpu1:5558", "tcp://gpu1:5601")
+    info = await Recording({"/metrics": page}).info(events=EventSource("tcp://*:5557", "tcp://*:5600"))
+    assert info.cache.capacity_blocks == blocks
+    assert info.ranks[1] == EventSource("tcp://gpu1:5558", "tcp://gpu1:5601")
 
 
 @pytest.mark.parametrize(
@@ -90,7 +90,7 @@ async def test_capacity_is_for_one_rank(labels, blocks):
     ],
 )
 async def test_event_sources_of_a_remote_worker(publisher, expected):
-    assert (await Recording({"/kv_event_sources": {"0": publisher}}).facts()).ranks == {0: expected}
+    assert (await Recording({"/kv_event_sources": {"0": publisher}}).info()).ranks == {0: expected}
 
 
 @pytest.mark.parametrize(
@@ -102,11 +102,11 @@ async def test_event_sources_of_a_remote_worker(publisher, expected):
     ],
 )
 async def test_the_name_that_a_worker_knows_the_model_by(cards, name, is_named):
-    model = (await Recording({"/v1/models": {"data": cards}}).facts("org/Big")).model
+    model = (await Recording({"/v1/models": {"data": cards}}).info("org/Big")).model
     assert (model.name, model.is_named) == (name, is_named)
 
 
 @pytest.mark.parametrize("body", ["<html>", {"data": []}, {"data": [{"id": 5}]}, None])
 async def test_a_server_that_is_no_worker(body):
     with pytest.raises(ProbeError, match="/v1/models"):
-        await Recording({"/v1/models": body}).facts()
+        await Recording({"/v1/models": body}).info()
