@@ -32,8 +32,8 @@ from tests.support.rendering import (
     user,
 )
 from warmroute.errors import RequestError
-from warmroute.prompt.chat import EFFORTS
 from warmroute.prompt.jinja import template as template_module
+from warmroute.prompt.messages.chat import EFFORTS
 
 NOW = datetime(2026, 3, 2, 12)
 LOSE_RESULTS = {"phi-3.5", "phi-4", "tinyllama"}  # without a word in transformers, so we refuse

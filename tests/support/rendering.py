@@ -10,8 +10,8 @@ from pathlib import Path
 from tests.support.models import shared_model, tiny_model
 from tests.support.shared import shared_path
 from warmroute.api.openai import chat
-from warmroute.prompt.checkpoint import load_checkpoint
 from warmroute.prompt.control import MARKUP
+from warmroute.prompt.model.checkpoint import load_checkpoint
 from warmroute.prompt.renderer import load_renderer
 from warmroute.settings import RenderSettings
 

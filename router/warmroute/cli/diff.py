@@ -14,8 +14,8 @@ from warmroute.cli.options import load_section, settings_options
 from warmroute.cli.request_files import read_requests
 from warmroute.config import variable_name
 from warmroute.errors import RequestError, SetupError
-from warmroute.prompt.chat import Chat, Traits
-from warmroute.prompt.normalize import normalize
+from warmroute.prompt.messages.chat import Chat, Traits
+from warmroute.prompt.messages.normalize import normalize
 from warmroute.prompt.renderer import Renderer, load_renderer
 from warmroute.request import Conversation, JsonObject, Prompt, PromptMode, Request
 from warmroute.settings import RenderSettings

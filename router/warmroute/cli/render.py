@@ -11,7 +11,7 @@ from warmroute.api.openai.chat import parse
 from warmroute.cli.options import load_section, settings_options
 from warmroute.cli.request_files import read_requests
 from warmroute.errors import RequestError, SetupError
-from warmroute.prompt.chat import refuse_repairs
+from warmroute.prompt.messages.chat import refuse_repairs
 from warmroute.prompt.renderer import Renderer, load_renderer
 from warmroute.request import Conversation, JsonObject, PromptMode
 from warmroute.settings import RenderSettings

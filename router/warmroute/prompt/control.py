@@ -12,8 +12,8 @@ from collections.abc import Callable, Container, Iterable
 from typing import Any
 
 from warmroute.pacing import pace
-from warmroute.prompt.checkpoint import Checkpoint
 from warmroute.prompt.encoding.splitter import any_of, search_paced
+from warmroute.prompt.model.checkpoint import Checkpoint
 
 # The shapes that only markup has. A model knows <think> even under a template that never writes it.
 MARKUP = re.compile(r"<[|｜][^<>\s]+>|<[^<>\s]+[|｜]>|</?(?:\w+:)?(?:think|tool_call|tool_response)>")

@@ -6,10 +6,10 @@ from functools import partial
 from msgspec.structs import replace
 
 from warmroute.errors import RequestError
-from warmroute.prompt.calls import parse_arguments
-from warmroute.prompt.chat import Chat
-from warmroute.prompt.content import Content, text_part
 from warmroute.prompt.control import ControlStrings, map_strings
+from warmroute.prompt.messages.calls import parse_arguments
+from warmroute.prompt.messages.chat import Chat
+from warmroute.prompt.messages.content import Content, text_part
 from warmroute.request import JsonObject
 
 _ZERO_WIDTH_SPACE = "\u200b"

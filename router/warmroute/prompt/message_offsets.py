@@ -7,8 +7,8 @@ from array import array
 from collections.abc import Container, Iterator
 from itertools import islice
 
-from warmroute.prompt.content import text_of_part, without_billing_header
-from warmroute.prompt.encoder import PromptEncoder
+from warmroute.prompt.encoding.encoder import PromptEncoder
+from warmroute.prompt.messages.content import text_of_part, without_billing_header
 from warmroute.request import JsonObject
 
 _SAMPLE_CHARS = 64

@@ -9,27 +9,28 @@ from msgspec.structs import replace
 
 from warmroute.errors import RequestError
 from warmroute.pacing import pace
-from warmroute.prompt import canaries, places, worker_fields
-from warmroute.prompt.calls import standard_tool
-from warmroute.prompt.chat import Chat
-from warmroute.prompt.checkpoint import Checkpoint, load_checkpoint
-from warmroute.prompt.content import (
+from warmroute.prompt import canaries, worker_fields
+from warmroute.prompt.control import ControlStrings
+from warmroute.prompt.encoding.encoder import Encoded, Segment
+from warmroute.prompt.encoding.ids import IdWriter
+from warmroute.prompt.encoding.long_words import PART_CHARS
+from warmroute.prompt.encoding.token_limit import TokenLimit
+from warmroute.prompt.escaping import defuse
+from warmroute.prompt.incremental.state import Memory, RememberedConversation, normalize_new, same_tools
+from warmroute.prompt.incremental.text import TextSlot
+from warmroute.prompt.message_offsets import MessageOffsets
+from warmroute.prompt.messages import places
+from warmroute.prompt.messages.calls import standard_tool
+from warmroute.prompt.messages.chat import Chat
+from warmroute.prompt.messages.content import (
     accepted_media,
     media_as_digests,
     simplest,
     texts_of,
     without_billing_header,
 )
-from warmroute.prompt.control import ControlStrings
-from warmroute.prompt.encoder import Encoded, Segment
-from warmroute.prompt.encoding.ids import IdWriter
-from warmroute.prompt.encoding.long_words import PART_CHARS
-from warmroute.prompt.encoding.token_limit import TokenLimit
-from warmroute.prompt.escaping import defuse
-from warmroute.prompt.kept_text import TextSlot
-from warmroute.prompt.memory import Memory, RememberedConversation, normalize_new, same_tools
-from warmroute.prompt.message_offsets import MessageOffsets
-from warmroute.prompt.normalize import normalize
+from warmroute.prompt.messages.normalize import normalize
+from warmroute.prompt.model.checkpoint import Checkpoint, load_checkpoint
 from warmroute.prompt.renderers import kimi_k3
 from warmroute.prompt.renderers.base import Format
 from warmroute.prompt.renderers.templated import TemplatedFormat

@@ -8,16 +8,16 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from warmroute.errors import RequestError, SetupError
-from warmroute.prompt.chat import Traits
-from warmroute.prompt.checkpoint import Checkpoint
 from warmroute.prompt.control import ControlStrings, find_control_strings
-from warmroute.prompt.encoder import PromptEncoder
-from warmroute.prompt.files import read_template
+from warmroute.prompt.encoding.encoder import PromptEncoder
 from warmroute.prompt.jinja.fitting import fit_traits
 from warmroute.prompt.jinja.probes import find_traits
 from warmroute.prompt.jinja.template import ChatTemplate
 from warmroute.prompt.jinja.thinking import fit_thinking
-from warmroute.prompt.normalize import REFUSED_ARGUMENTS
+from warmroute.prompt.messages.chat import Traits
+from warmroute.prompt.messages.normalize import REFUSED_ARGUMENTS
+from warmroute.prompt.model.checkpoint import Checkpoint
+from warmroute.prompt.model.files import read_template
 from warmroute.prompt.renderers import in_code, kimi_k3
 from warmroute.prompt.renderers.base import Format
 from warmroute.prompt.renderers.remote_code import OwnCode, RemoteCodeFormat

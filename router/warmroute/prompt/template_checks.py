@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from warmroute.errors import RequestError
-from warmroute.prompt.chat import Chat
-from warmroute.prompt.checkpoint import Checkpoint
 from warmroute.prompt.control import MARKUP
 from warmroute.prompt.jinja.probes import SAMPLE_TOOL
+from warmroute.prompt.messages.chat import Chat
+from warmroute.prompt.model.checkpoint import Checkpoint
 from warmroute.prompt.renderers.templated import TemplatedFormat
 
 _TURNS = [

@@ -4,9 +4,9 @@ They are written in the router's own chat dialect, as a client could have sent t
 them into its request, and adds the ids in its own way.
 """
 
-from warmroute.prompt.calls import arguments_text, call_stub
-from warmroute.prompt.chat import EFFORTS, Chat
-from warmroute.prompt.content import texts_of
+from warmroute.prompt.messages.calls import arguments_text, call_stub
+from warmroute.prompt.messages.chat import EFFORTS, Chat
+from warmroute.prompt.messages.content import texts_of
 from warmroute.request import Conversation, JsonObject
 
 

@@ -11,8 +11,8 @@ import msgspec
 
 from tests.benchmarks.overhead.contenders import MODEL, OURS, TOKENIZING
 from warmroute.api.sealed import seal_reasoning
-from warmroute.prompt.checkpoint import load_checkpoint
-from warmroute.prompt.encoder import PromptEncoder
+from warmroute.prompt.encoding.encoder import PromptEncoder
+from warmroute.prompt.model.checkpoint import load_checkpoint
 from warmroute.settings import RenderSettings
 
 CHAT, MESSAGES, RESPONSES = "/v1/chat/completions", "/v1/messages", "/v1/responses"

@@ -17,7 +17,7 @@ from warmroute.errors import RequestError
 from warmroute.gateway.conversations import cache as cache_module
 from warmroute.gateway.conversations import dialects
 from warmroute.gateway.conversations.cache import ConversationCache
-from warmroute.prompt import kept_text
+from warmroute.prompt.encoding.encoder import PromptEncoder
 
 
 @pytest.fixture(autouse=True)
@@ -67,9 +67,9 @@ def test_changing_conversations_give_what_the_plain_path_gives(dialect, monkeypa
     renderers["kimi-k3"] = tiny_renderer(model=TINY_K3)
     renderers["no guard"] = tiny_renderer(control_tokens_in_content="tokens")
     rng, cache, resumed = random.Random(f"{dialect}{seed}"), unchecked_cache(), []
-    encode_rest = kept_text.PromptEncoder.encode_rest
+    encode_rest = PromptEncoder.encode_rest
     monkeypatch.setattr(
-        kept_text.PromptEncoder,
+        PromptEncoder,
         "encode_rest",
         lambda self, start, *rest, **named: (
             resumed.append(bool(start)) or encode_rest(self, start, *rest, **named)

@@ -5,7 +5,7 @@ import pytest
 
 from tests.support.rendering import checkpoint_for
 from warmroute.errors import SetupError
-from warmroute.prompt.encoder import PromptEncoder
+from warmroute.prompt.encoding.encoder import PromptEncoder
 
 TOKENS = [*(bytes([byte]) for byte in range(256)), b"bc", b"ab", b" a", b"  "]
 SPELLED = [base64.b64encode(token).decode() for token in TOKENS]

@@ -10,7 +10,7 @@ from tests.support.awkward_text import awkward_text
 from tests.support.models import shared_file, shared_model
 from tests.support.rendering import checkpoint_for, render, template_source, text_of, user
 from tests.support.shared import shared_path
-from warmroute.prompt.encoder import PromptEncoder
+from warmroute.prompt.encoding.encoder import PromptEncoder
 from warmroute.prompt.renderer import Renderer
 from warmroute.settings import RenderSettings
 

@@ -9,7 +9,7 @@ from warmroute.fleet.engines.sglang import info as sglang_info
 from warmroute.fleet.engines.sglang.engine import Sglang
 from warmroute.fleet.engines.vllm import info as vllm_info
 from warmroute.fleet.engines.vllm.engine import Vllm
-from warmroute.prompt.checkpoint import Checkpoint
+from warmroute.prompt.model.checkpoint import Checkpoint
 from warmroute.settings import RenderSettings
 
 

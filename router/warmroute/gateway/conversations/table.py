@@ -6,7 +6,7 @@ from collections.abc import Hashable
 
 import msgspec
 
-from warmroute.prompt.memory import Memory
+from warmroute.prompt.incremental.state import Memory
 from warmroute.request import JsonObject
 
 # Conversations share openings, so each is filed under bytes near its end, at a depth that can be tried.

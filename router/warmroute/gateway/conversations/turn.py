@@ -28,7 +28,7 @@ from warmroute.api.openai.responses import ResponseCall
 from warmroute.errors import RequestError
 from warmroute.gateway.conversations.dialects import Dialect, Sent
 from warmroute.gateway.conversations.table import Entry
-from warmroute.prompt.memory import Memory, RememberedConversation, deep_size_bytes
+from warmroute.prompt.incremental.state import Memory, RememberedConversation, deep_size_bytes
 from warmroute.request import Conversation, JsonObject, Request
 
 _Call = TypeVar("_Call", bound=Call)

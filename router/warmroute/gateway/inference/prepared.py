@@ -9,8 +9,8 @@ from warmroute.errors import ContextOverflowError, RequestError
 from warmroute.fleet.engines.worker_request import WorkerRequest
 from warmroute.gateway.models.catalog import Catalog
 from warmroute.gateway.models.pool import Pool
-from warmroute.prompt.chat import refuse_repairs
-from warmroute.prompt.memory import RememberedConversation
+from warmroute.prompt.incremental.state import RememberedConversation
+from warmroute.prompt.messages.chat import refuse_repairs
 from warmroute.request import Conversation, JsonObject, PlainPrompts, Prompt, PromptMode, Request
 from warmroute.routing.cache.keys import TokenPrefix
 from warmroute.routing.scheduler import Job

@@ -7,8 +7,8 @@ from array import array
 from collections.abc import Callable, Iterator
 from functools import lru_cache
 
-from warmroute.prompt.files import first_line
-from warmroute.prompt.vocabulary import TextEngine, Vocabulary
+from warmroute.prompt.model.files import first_line
+from warmroute.prompt.model.vocabulary import TextEngine, Vocabulary
 
 _log = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 
 from warmroute.prompt.encoding.splitter import any_of, search_paced
-from warmroute.prompt.vocabulary import AddedToken, CutRule, Vocabulary
+from warmroute.prompt.model.vocabulary import AddedToken, CutRule, Vocabulary
 
 
 def safe_cuts(vocabulary: Vocabulary) -> re.Pattern[str]:

@@ -11,7 +11,7 @@ import re
 from array import array
 from collections.abc import Iterator
 
-from warmroute.prompt.vocabulary import TextEngine, Vocabulary
+from warmroute.prompt.model.vocabulary import TextEngine, Vocabulary
 
 PART_CHARS = 8192
 _RUN_CHARS = 2048  # of one class of characters, around a joint

@@ -8,7 +8,7 @@ from itertools import groupby
 from os.path import commonprefix
 
 from warmroute.pacing import pace
-from warmroute.prompt.vocabulary import AddedToken
+from warmroute.prompt.model.vocabulary import AddedToken
 
 # Unicode's White_Space. Python's own idea of it also has the separators U+001C to U+001F.
 _WHITESPACE = (

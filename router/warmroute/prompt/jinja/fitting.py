@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from warmroute.errors import RequestError
-from warmroute.prompt import places
-from warmroute.prompt.chat import Traits
-from warmroute.prompt.content import text_part
 from warmroute.prompt.jinja import histories
 from warmroute.prompt.jinja.probes import SAMPLE_TOOL, probe_text
 from warmroute.prompt.jinja.template import ChatTemplate
 from warmroute.prompt.jinja.tracing import Flaw, Harm, Trace
-from warmroute.prompt.normalize import normalize
+from warmroute.prompt.messages import places
+from warmroute.prompt.messages.chat import Traits
+from warmroute.prompt.messages.content import text_part
+from warmroute.prompt.messages.normalize import normalize
 from warmroute.request import Conversation, JsonObject
 
 _TURN_REMEDIES = (

@@ -1,6 +1,6 @@
 """The conversations that a template is tried with when it loads: text in every position, plainest first."""
 
-from warmroute.prompt.content import text_part
+from warmroute.prompt.messages.content import text_part
 from warmroute.request import JsonObject
 
 # A letter is a message, and a capital has two text parts: system, developer, user, assistant, call and

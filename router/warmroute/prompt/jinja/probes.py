@@ -6,9 +6,9 @@ from datetime import UTC, datetime
 from os.path import commonprefix
 
 from warmroute.errors import RequestError
-from warmroute.prompt.chat import EFFORTS, Traits
-from warmroute.prompt.content import as_parts, text_part
 from warmroute.prompt.jinja.template import ChatTemplate
+from warmroute.prompt.messages.chat import EFFORTS, Traits
+from warmroute.prompt.messages.content import as_parts, text_part
 from warmroute.request import JsonObject
 
 HARMONY_EFFORTS = ("low", "medium", "high")

@@ -12,11 +12,11 @@ from jinja2.runtime import Context
 
 from warmroute.errors import RequestError, SetupError
 from warmroute.prompt.control import ControlStrings, map_strings
-from warmroute.prompt.jinja import inline_thoughts
 from warmroute.prompt.jinja.inlined import JSON_TEXTS, InliningSandbox, JsonTexts
 from warmroute.prompt.jinja.marking import compile_marked
 from warmroute.prompt.jinja.metering import METER, TooManyStepsError, new_meter
 from warmroute.prompt.jinja.sandbox import Sandbox
+from warmroute.prompt.messages import inline_thoughts
 from warmroute.request import JsonObject
 
 _log = logging.getLogger(__name__)

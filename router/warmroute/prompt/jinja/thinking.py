@@ -6,11 +6,11 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from warmroute.prompt import places
-from warmroute.prompt.chat import EFFORTS, Traits
 from warmroute.prompt.jinja.probes import HARMONY_EFFORTS, SAMPLE_TOOL, probe_text
 from warmroute.prompt.jinja.template import ChatTemplate
-from warmroute.prompt.normalize import nearest_effort
+from warmroute.prompt.messages import places
+from warmroute.prompt.messages.chat import EFFORTS, Traits
+from warmroute.prompt.messages.normalize import nearest_effort
 from warmroute.request import JsonObject
 
 OPEN_THOUGHT = re.compile(r"([<\[][^/<>\[\]]*think[^<>\[\]]*[>\]])(\s*)\Z", re.IGNORECASE)

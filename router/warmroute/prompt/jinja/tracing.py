@@ -6,8 +6,8 @@ import secrets
 from collections import Counter
 from typing import NamedTuple
 
-from warmroute.prompt.content import text_part
-from warmroute.prompt.places import place_of
+from warmroute.prompt.messages.content import text_part
+from warmroute.prompt.messages.places import place_of
 from warmroute.request import JsonObject
 
 # Only digits, so that no change of case or escaping hides it; secret, so that no content holds it.

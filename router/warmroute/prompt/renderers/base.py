@@ -3,8 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
-from warmroute.prompt.chat import Chat, Traits
-from warmroute.prompt.encoder import Encoded, Segment
+from warmroute.prompt.encoding.encoder import Encoded, Segment
+from warmroute.prompt.messages.chat import Chat, Traits
 from warmroute.request import JsonObject
 
 

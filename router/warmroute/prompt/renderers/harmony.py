@@ -16,12 +16,12 @@ from openai_harmony import Message, Role
 
 from warmroute.errors import RequestError, SetupError
 from warmroute.pacing import Interrupted, pace
-from warmroute.prompt.chat import Chat, Traits
-from warmroute.prompt.encoder import Encoded, Markup, PromptEncoder, Segment
+from warmroute.prompt.encoding.encoder import Encoded, Markup, PromptEncoder, Segment
 from warmroute.prompt.jinja.sandbox import to_json
+from warmroute.prompt.messages.chat import Chat, Traits
+from warmroute.prompt.model.vocabulary import Vocabulary
 from warmroute.prompt.renderers.base import Format
 from warmroute.prompt.tokenizers.ranks import SPELLED_BYTES
-from warmroute.prompt.vocabulary import Vocabulary
 from warmroute.request import JsonObject
 
 _RANK_COUNT = 199_998

@@ -7,10 +7,10 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from warmroute.errors import SetupError
-from warmroute.prompt.chat import Traits
-from warmroute.prompt.checkpoint import Checkpoint
-from warmroute.prompt.encoder import PromptEncoder
+from warmroute.prompt.encoding.encoder import PromptEncoder
 from warmroute.prompt.jinja.probes import HARMONY_EFFORTS
+from warmroute.prompt.messages.chat import Traits
+from warmroute.prompt.model.checkpoint import Checkpoint
 from warmroute.prompt.renderers.base import Format
 from warmroute.prompt.renderers.outline import OutlineFormat
 from warmroute.request import JsonObject

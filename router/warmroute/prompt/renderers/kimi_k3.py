@@ -7,10 +7,10 @@ from typing import Any
 
 from warmroute.errors import RequestError, SetupError
 from warmroute.pacing import pace
-from warmroute.prompt.chat import Chat, Traits
-from warmroute.prompt.checkpoint import Checkpoint
-from warmroute.prompt.content import as_parts
-from warmroute.prompt.encoder import Encoded, Markup, PromptEncoder, Segment
+from warmroute.prompt.encoding.encoder import Encoded, Markup, PromptEncoder, Segment
+from warmroute.prompt.messages.chat import Chat, Traits
+from warmroute.prompt.messages.content import as_parts
+from warmroute.prompt.model.checkpoint import Checkpoint
 from warmroute.prompt.renderers.base import Format
 from warmroute.prompt.renderers.kimi_k3_calls import split_arguments, with_named_results
 from warmroute.request import JsonObject

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
 
-from warmroute.prompt.calls import parse_arguments, without_surrogates
 from warmroute.prompt.jinja.sandbox import to_json
+from warmroute.prompt.messages.calls import parse_arguments, without_surrogates
 from warmroute.request import JsonObject
 
 Member = tuple[str, str, str]  # key, JSON type, text

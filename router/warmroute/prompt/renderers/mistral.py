@@ -9,8 +9,8 @@ from mistral_common.protocol.instruct.validator import ValidationMode
 from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 
 from warmroute.errors import RequestError, SetupError
-from warmroute.prompt.chat import Chat, Traits
-from warmroute.prompt.encoder import Encoded, Segment
+from warmroute.prompt.encoding.encoder import Encoded, Segment
+from warmroute.prompt.messages.chat import Chat, Traits
 from warmroute.prompt.renderers.base import Format
 from warmroute.request import JsonObject
 

@@ -1,9 +1,9 @@
 """Models that only the worker can render."""
 
-from warmroute.prompt.calls import arguments_text
-from warmroute.prompt.chat import Chat, Traits
-from warmroute.prompt.encoder import Encoded, PromptEncoder
+from warmroute.prompt.encoding.encoder import Encoded, PromptEncoder
 from warmroute.prompt.jinja.sandbox import to_json
+from warmroute.prompt.messages.calls import arguments_text
+from warmroute.prompt.messages.chat import Chat, Traits
 from warmroute.prompt.renderers.base import Format
 
 

@@ -5,10 +5,10 @@ import threading
 from typing import Any
 
 from warmroute.errors import RequestError
-from warmroute.prompt.chat import Chat, Traits
-from warmroute.prompt.checkpoint import Checkpoint
-from warmroute.prompt.encoder import Encoded
-from warmroute.prompt.files import first_line
+from warmroute.prompt.encoding.encoder import Encoded
+from warmroute.prompt.messages.chat import Chat, Traits
+from warmroute.prompt.model.checkpoint import Checkpoint
+from warmroute.prompt.model.files import first_line
 from warmroute.prompt.renderers import kimi_k3
 from warmroute.prompt.renderers.base import Format
 from warmroute.prompt.tokenizers.own_tokenizer import load_own_tokenizer, source_digest

@@ -1,10 +1,10 @@
 """A template that one request brings along."""
 
-from warmroute.prompt.chat import Chat, Traits
 from warmroute.prompt.control import ControlStrings
-from warmroute.prompt.encoder import Encoded, PromptEncoder
+from warmroute.prompt.encoding.encoder import Encoded, PromptEncoder
 from warmroute.prompt.jinja.isolated import render_isolated
 from warmroute.prompt.jinja.template import Rendered
+from warmroute.prompt.messages.chat import Chat, Traits
 from warmroute.prompt.renderers.base import Format
 from warmroute.prompt.renderers.templated import Prepare, TemplatedFormat, render_chat, template_variables
 from warmroute.request import JsonObject

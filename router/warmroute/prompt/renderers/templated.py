@@ -8,16 +8,16 @@ from datetime import UTC, datetime
 from msgspec.structs import replace
 
 from warmroute.errors import RequestError
-from warmroute.prompt import places
-from warmroute.prompt.chat import Chat, Traits
-from warmroute.prompt.content import as_parts, simplest, text_part
-from warmroute.prompt.encoder import Encoded, PromptEncoder, Segment
+from warmroute.prompt.encoding.encoder import Encoded, PromptEncoder, Segment
+from warmroute.prompt.incremental.text import render_after
 from warmroute.prompt.jinja.template import ChatTemplate, Rendered
 from warmroute.prompt.jinja.thinking import OPEN_THOUGHT, closing_of
 from warmroute.prompt.jinja.tracing import Harm, Trace
-from warmroute.prompt.kept_text import render_after
+from warmroute.prompt.messages import places
+from warmroute.prompt.messages.chat import Chat, Traits
+from warmroute.prompt.messages.content import as_parts, simplest, text_part
+from warmroute.prompt.model.vocabulary import Vocabulary
 from warmroute.prompt.renderers.base import Format
-from warmroute.prompt.vocabulary import Vocabulary
 from warmroute.request import JsonObject
 
 _CUT = "WARMROUTE_CONTINUES_HERE"

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
+from warmroute.prompt.model.vocabulary import TextEngine
 from warmroute.prompt.tokenizers import patterns
 from warmroute.prompt.tokenizers.pipeline import Pipeline
-from warmroute.prompt.vocabulary import TextEngine
 
 if TYPE_CHECKING:
     import fastokens  # type: ignore[import-untyped]

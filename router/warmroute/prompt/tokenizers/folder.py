@@ -5,10 +5,10 @@ from pathlib import Path
 import msgspec
 
 from warmroute.errors import SetupError
-from warmroute.prompt.files import ModelFiles, read_json
+from warmroute.prompt.model.files import ModelFiles, read_json
+from warmroute.prompt.model.vocabulary import AddedToken, UnknownFormatError, Vocabulary
 from warmroute.prompt.tokenizers.ranks import load_rank_file, load_tekken
 from warmroute.prompt.tokenizers.tokenizer_json import load_definition
-from warmroute.prompt.vocabulary import AddedToken, UnknownFormatError, Vocabulary
 
 _CONFIG = "tokenizer_config.json"
 _VOCABULARY_NAMES = ("tokenizer.json", "tekken.json", "tiktoken.model", "qwen.tiktoken", "tokenizer.model")

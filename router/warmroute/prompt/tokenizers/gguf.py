@@ -6,11 +6,11 @@ from typing import Any, TypeVar
 import msgspec
 
 from warmroute.errors import SetupError
+from warmroute.prompt.model.vocabulary import AddedToken, Vocabulary
 from warmroute.prompt.tokenizers.gguf_header import read_header
 from warmroute.prompt.tokenizers.gguf_splits import BYTE_LEVEL_RULES
 from warmroute.prompt.tokenizers.pipeline import BYTE_LEVEL, MARK_SPACES, PREPEND_MARK, SPACE_MARK, Pipeline
 from warmroute.prompt.tokenizers.tokenizer_json import load_definition
-from warmroute.prompt.vocabulary import AddedToken, Vocabulary
 from warmroute.request import JsonObject
 
 _T = TypeVar("_T")

@@ -9,8 +9,8 @@ from typing import Any
 import xxhash
 
 from warmroute.errors import SetupError
-from warmroute.prompt.files import ModelFiles, first_line
-from warmroute.prompt.vocabulary import (
+from warmroute.prompt.model.files import ModelFiles, first_line
+from warmroute.prompt.model.vocabulary import (
     AddedToken,
     Vocabulary,
     describe_added_tokens,

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from warmroute.prompt.vocabulary import CutRule
+from warmroute.prompt.model.vocabulary import CutRule
 
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"

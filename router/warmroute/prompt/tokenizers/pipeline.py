@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping
 
 import msgspec
 
+from warmroute.prompt.model.vocabulary import CutRule, LeadingMarker
 from warmroute.prompt.tokenizers import patterns
-from warmroute.prompt.vocabulary import CutRule, LeadingMarker
 from warmroute.request import JsonObject
 
 SPACE_MARK = "▁"

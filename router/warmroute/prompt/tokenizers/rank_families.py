@@ -6,8 +6,8 @@ from pathlib import Path
 import msgspec
 
 from warmroute.errors import SetupError
+from warmroute.prompt.model.vocabulary import AddedToken, UnknownFormatError
 from warmroute.prompt.tokenizers import patterns
-from warmroute.prompt.vocabulary import AddedToken, UnknownFormatError
 
 # The control tokens of Tekken files from before the format listed them.
 TEKKEN_CONTROLS = (

@@ -9,10 +9,8 @@ from itertools import pairwise
 from pathlib import Path
 
 from warmroute.errors import SetupError
-from warmroute.prompt.files import first_line, read_json, read_text
-from warmroute.prompt.tokenizers import fastokens_engine, patterns
-from warmroute.prompt.tokenizers.rank_families import TEKKEN_CONTROLS, RankFamily, identify_family
-from warmroute.prompt.vocabulary import (
+from warmroute.prompt.model.files import first_line, read_json, read_text
+from warmroute.prompt.model.vocabulary import (
     AddedToken,
     TextEngine,
     UnknownFormatError,
@@ -22,6 +20,8 @@ from warmroute.prompt.vocabulary import (
     require_rows,
     within_rows,
 )
+from warmroute.prompt.tokenizers import fastokens_engine, patterns
+from warmroute.prompt.tokenizers.rank_families import TEKKEN_CONTROLS, RankFamily, identify_family
 
 # Meta's and Moonshot's tokenizers cut text at these lengths, in code points, to spare tiktoken.
 _WINDOW_CHARS = 400_000

@@ -8,10 +8,8 @@ import msgspec
 from tokenizers import Tokenizer
 
 from warmroute.errors import SetupError
-from warmroute.prompt.files import first_line
-from warmroute.prompt.tokenizers import fastokens_engine
-from warmroute.prompt.tokenizers.pipeline import NFC, Pipeline
-from warmroute.prompt.vocabulary import (
+from warmroute.prompt.model.files import first_line
+from warmroute.prompt.model.vocabulary import (
     AddedToken,
     TextEngine,
     Vocabulary,
@@ -20,6 +18,8 @@ from warmroute.prompt.vocabulary import (
     require_rows,
     within_rows,
 )
+from warmroute.prompt.tokenizers import fastokens_engine
+from warmroute.prompt.tokenizers.pipeline import NFC, Pipeline
 from warmroute.request import JsonObject
 
 

@@ -17,7 +17,7 @@ from warmroute.fleet.engines.sglang.info import read_report
 from warmroute.fleet.engines.sglang.request import PROMPT_IDS_OPTION, RANK_HEADER, chat_fields, write_request
 from warmroute.fleet.engines.smallest import DECOY, Outcome, SmallestRequest
 from warmroute.fleet.engines.worker_request import HandOver, WorkerCall, WorkerRequest
-from warmroute.prompt.checkpoint import Checkpoint
+from warmroute.prompt.model.checkpoint import Checkpoint
 from warmroute.reply import Choice, Chunk, WorkerUsage
 from warmroute.request import JsonObject, PlainPrompts, PromptMode, WorkerRoute
 

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from warmroute.errors import RequestError
 from warmroute.prompt.encoding.token_limit import TokenLimit
-from warmroute.prompt.kept_text import TextSlot
+from warmroute.prompt.incremental.text import TextSlot
 from warmroute.request import JsonObject
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")

@@ -9,7 +9,7 @@ from bisect import bisect_left, bisect_right
 from itertools import accumulate, compress, count
 from typing import NamedTuple
 
-from warmroute.prompt.encoder import Encoded, PromptEncoder
+from warmroute.prompt.encoding.encoder import Encoded, PromptEncoder
 from warmroute.prompt.encoding.ids import Stop
 from warmroute.prompt.encoding.token_limit import TokenLimit
 from warmroute.prompt.jinja.inlined import JsonTexts, SpelledValues

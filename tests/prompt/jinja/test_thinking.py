@@ -12,7 +12,7 @@ from tests.support.rendering import (
     tiny_renderer,
     user,
 )
-from warmroute.prompt.chat import EFFORTS
+from warmroute.prompt.messages.chat import EFFORTS
 
 OWN = {
     "only none": "{{ 'off' if reasoning_effort == 'none' else 'plain' }}",

@@ -22,7 +22,7 @@ from warmroute.prompt.encoding.ids import IdWriter, Stop, fragment_of
 from warmroute.prompt.encoding.long_words import PART_CHARS, encode_in_parts
 from warmroute.prompt.encoding.splitter import TokenSplitter, search_paced
 from warmroute.prompt.encoding.token_limit import TokenLimit
-from warmroute.prompt.vocabulary import Vocabulary
+from warmroute.prompt.model.vocabulary import Vocabulary
 
 _WINDOW_CHARS = 4096
 _LONGEST_UNBROKEN_CHARS = 8 << 20  # which can take 2 GB to tokenize

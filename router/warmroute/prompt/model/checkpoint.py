@@ -5,11 +5,11 @@ from collections.abc import Iterator, Mapping
 import msgspec
 
 from warmroute.errors import SetupError
-from warmroute.prompt.files import ModelFiles
+from warmroute.prompt.model.files import ModelFiles
+from warmroute.prompt.model.vocabulary import UnknownFormatError, Vocabulary
 from warmroute.prompt.tokenizers.folder import TokenizerFolder
 from warmroute.prompt.tokenizers.gguf import GgufFile
 from warmroute.prompt.tokenizers.own_tokenizer import OwnVocabulary, own_code_file
-from warmroute.prompt.vocabulary import UnknownFormatError, Vocabulary
 from warmroute.request import JsonObject
 from warmroute.settings import RenderSettings
 

@@ -12,7 +12,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_to
 
 from tests.support.awkward_text import awkward_text
 from warmroute.errors import Fault, RequestError, SetupError
-from warmroute.prompt.encoder import PromptEncoder
+from warmroute.prompt.encoding.encoder import PromptEncoder
 from warmroute.prompt.tokenizers import patterns
 from warmroute.prompt.tokenizers.gguf_splits import BYTE_LEVEL_RULES
 from warmroute.prompt.tokenizers.tokenizer_json import load_definition

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 import xxhash
 
-from warmroute.prompt.checkpoint import Checkpoint
+from warmroute.prompt.model.checkpoint import Checkpoint
 from warmroute.request import JsonObject
 
 Content = str | list[JsonObject]

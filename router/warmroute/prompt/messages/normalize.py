@@ -1,9 +1,9 @@
 """A client's conversation, made into the chat that a format takes."""
 
 from warmroute.errors import RequestError
-from warmroute.prompt.calls import standard_tool
-from warmroute.prompt.chat import EFFORTS, Chat, Repairs, Traits
-from warmroute.prompt.history import History
+from warmroute.prompt.messages.calls import standard_tool
+from warmroute.prompt.messages.chat import EFFORTS, Chat, Repairs, Traits
+from warmroute.prompt.messages.history import History
 from warmroute.request import Conversation, JsonObject
 
 # The request's own fields decide these; vLLM overrides them too.

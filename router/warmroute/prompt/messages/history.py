@@ -9,9 +9,9 @@ from typing import Any
 
 from warmroute.errors import RequestError
 from warmroute.pacing import pace
-from warmroute.prompt import calls, content, places
-from warmroute.prompt.chat import Repairs, Traits
-from warmroute.prompt.content import Content
+from warmroute.prompt.messages import calls, content, places
+from warmroute.prompt.messages.chat import Repairs, Traits
+from warmroute.prompt.messages.content import Content
 from warmroute.request import JsonObject
 
 _INSTRUCTING_ROLES = ("system", "developer")

@@ -6,7 +6,7 @@ Many templates cut such a text at every closing tag, and keep only the last piec
 import re
 import secrets
 
-from warmroute.prompt.content import Content
+from warmroute.prompt.messages.content import Content
 from warmroute.request import JsonObject
 
 OPENING, CLOSING = "<think>", "</think>"

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from warmroute.prompt.chat import Chat, Repairs, Traits
-from warmroute.prompt.content import text_of_part, without_billing_header
-from warmroute.prompt.history import History
-from warmroute.prompt.kept_text import KeptText
-from warmroute.prompt.normalize import chat_of
+from warmroute.prompt.incremental.text import KeptText
+from warmroute.prompt.messages.chat import Chat, Repairs, Traits
+from warmroute.prompt.messages.content import text_of_part, without_billing_header
+from warmroute.prompt.messages.history import History
+from warmroute.prompt.messages.normalize import chat_of
 from warmroute.prompt.renderers.base import Format
 from warmroute.request import Conversation, JsonObject
 

@@ -1,7 +1,7 @@
 """The places that a message can have in a template, each of which may want its content in another form."""
 
-from warmroute.prompt.chat import Traits
-from warmroute.prompt.content import as_parts, simplest, text_part
+from warmroute.prompt.messages.chat import Traits
+from warmroute.prompt.messages.content import as_parts, simplest, text_part
 from warmroute.request import JsonObject
 
 PLACES = ("system", "developer", "later system", "user", "assistant", "call", "tool")

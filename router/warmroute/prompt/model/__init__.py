@@ -1,0 +1,1 @@
+"""A model's files, and what they say about its tokenizer and templates."""
