@@ -89,7 +89,7 @@ class Prompt(msgspec.Struct, kw_only=True):
     worker_fields: JsonObject = {}  # messages, tools and template arguments for the worker's body
     repairs: list[str] = []
 
-    def spelled_ids(self) -> bytes:
+    def serialized_ids(self) -> bytes:
         return self.ids_json or msgspec.json.encode(self.ids.tolist())
 
     def billed_tokens(self, executed_tokens: int | None = None) -> int:

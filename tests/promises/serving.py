@@ -102,7 +102,7 @@ def ids_sent(running, path, body):
 
 def store_everything(running):
     """Leaves one of each stored thing, and returns them with the requests that use them."""
-    from warmroute.api.sealed import outward_call_id
+    from warmroute.api.encoded import outward_call_id
 
     redis, worker, router = running
     worker.script(*[_THINKING_CALL] * 3, Reply(text="It is empty."))

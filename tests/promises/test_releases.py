@@ -10,7 +10,7 @@ import pytest
 from tests.promises import interface, serving
 from tests.promises.snapshot import RELEASES
 from tests.support.cluster import wait_until
-from warmroute.api.sealed import inward_call_id
+from warmroute.api.encoded import inward_call_id
 
 
 @pytest.fixture(scope="module", params=sorted(RELEASES.iterdir()), ids=lambda folder: folder.name)

@@ -7,7 +7,7 @@ import msgspec
 
 from warmroute.api.arguments import Arguments
 from warmroute.api.dialect import ReplyContext
-from warmroute.api.sealed import new_id, outward_call_id
+from warmroute.api.encoded import new_id, outward_call_id
 from warmroute.api.wire import reached_cap
 from warmroute.errors import Fault, RequestError
 from warmroute.reply import Choice, Chunk, ToolCallDelta, Usage

@@ -5,8 +5,8 @@ import mimetypes
 
 import msgspec
 
+from warmroute.api.encoded import inward_call_id
 from warmroute.api.json_size import check_call_arguments
-from warmroute.api.sealed import inward_call_id
 from warmroute.request import JsonObject
 
 Part = str | JsonObject  # a text, or a media part in chat's shape

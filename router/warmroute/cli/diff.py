@@ -14,7 +14,7 @@ from warmroute.cli.options import load_section, settings_options
 from warmroute.cli.request_files import read_requests
 from warmroute.config import variable_name
 from warmroute.errors import RequestError, SetupError
-from warmroute.prompt.messages.chat import Chat, Traits
+from warmroute.prompt.messages.chat import Chat, TemplateTraits
 from warmroute.prompt.messages.normalize import normalize
 from warmroute.prompt.renderer import Renderer, load_renderer
 from warmroute.request import Conversation, JsonObject, Prompt, PromptMode, Request
@@ -27,7 +27,7 @@ _PARSERS: dict[str, Callable[[JsonObject], Request]] = {
 }
 _ANTHROPIC_FIELDS = frozenset({"system", "output_config", "stop_sequences", "context_management"})
 _ANTHROPIC_BLOCKS = ("tool_use", "tool_result", "thinking", "redacted_thinking", "image", "document")
-_ANY_MODEL = Traits(has_developer_role=True, inline_roles=frozenset({"system", "developer"}))
+_ANY_MODEL = TemplateTraits(has_developer_role=True, inline_roles=frozenset({"system", "developer"}))
 _ALL_MEDIA = frozenset({"image", "video", "audio", "file"})
 _CONTEXT_TOKENS = 16
 _CONTEXT_CHARS = 40

@@ -16,7 +16,7 @@ from warmroute.prompt.encoding.ids import IdWriter
 from warmroute.prompt.encoding.long_words import PART_CHARS
 from warmroute.prompt.encoding.token_limit import TokenLimit
 from warmroute.prompt.escaping import defuse
-from warmroute.prompt.incremental.state import Memory, RememberedConversation, normalize_new, same_tools
+from warmroute.prompt.incremental.state import RememberedConversation, RenderState, normalize_new, same_tools
 from warmroute.prompt.incremental.text import TextSlot
 from warmroute.prompt.message_offsets import MessageOffsets
 from warmroute.prompt.messages import places
@@ -126,7 +126,7 @@ class Renderer:
         chat.tools, chat.writes_json = tools.tools, writes_json
         chat.slot = slot = TextSlot(last.text if last else None)
         prompt = self._prompt(conversation, chat, form, limit)
-        conversation.keep(Memory(form, kept, tools, slot.text))
+        conversation.keep(RenderState(form, kept, tools, slot.text))
         return prompt
 
     def _check_texts(self, messages: list[JsonObject], limit: TokenLimit | None) -> None:
@@ -211,7 +211,9 @@ class Renderer:
             return None
         added = Encoded.of(ids)
         return replace(
-            prompt, ids=prompt.ids + added.ids, ids_json=prompt.spelled_ids()[:-1] + b"," + added.ids_json[1:]
+            prompt,
+            ids=prompt.ids + added.ids,
+            ids_json=prompt.serialized_ids()[:-1] + b"," + added.ids_json[1:],
         )
 
     def message_starts(

@@ -14,7 +14,7 @@ from warmroute.prompt.jinja.fitting import fit_traits
 from warmroute.prompt.jinja.probes import find_traits
 from warmroute.prompt.jinja.template import ChatTemplate
 from warmroute.prompt.jinja.thinking import fit_thinking
-from warmroute.prompt.messages.chat import Traits
+from warmroute.prompt.messages.chat import TemplateTraits
 from warmroute.prompt.messages.normalize import REFUSED_ARGUMENTS
 from warmroute.prompt.model.checkpoint import Checkpoint
 from warmroute.prompt.model.files import read_template
@@ -62,7 +62,7 @@ class Selection:
         self.gaps: dict[str, None] = {}  # what the templates cannot carry, each once
         self.plain, self.with_tools = self._formats()
 
-    def as_configured(self, traits: Traits) -> Traits:
+    def as_configured(self, traits: TemplateTraits) -> TemplateTraits:
         roles = _INLINE_ROLES.get(self._settings.system_messages)
         return traits if roles is None else replace(traits, inline_roles=roles)
 
@@ -149,12 +149,14 @@ class Selection:
             return kimi_k3.KimiK3Format(checkpoint, self.encoder, defaults)
         return None
 
-    def _probed(self, source: str) -> tuple[ChatTemplate, Traits]:
+    def _probed(self, source: str) -> tuple[ChatTemplate, TemplateTraits]:
         template = ChatTemplate(source, self.guard, self._trusted, self._settings.fast_engines)
         self.templates.append(template)
         return template, self.as_configured(find_traits(template))
 
-    def _templated(self, template: ChatTemplate, traits: Traits, *, with_tools: bool) -> TemplatedFormat:
+    def _templated(
+        self, template: ChatTemplate, traits: TemplateTraits, *, with_tools: bool
+    ) -> TemplatedFormat:
         thinking = fit_thinking(template, traits)
         fixed_roles = self._settings.system_messages != "auto"
         fit = fit_traits(template, thinking, with_tools=with_tools, fixed_roles=fixed_roles)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import msgspec
 
 from tests.benchmarks.overhead.contenders import MODEL, OURS, TOKENIZING
-from warmroute.api.sealed import seal_reasoning
+from warmroute.api.encoded import encode_reasoning
 from warmroute.prompt.encoding.encoder import PromptEncoder
 from warmroute.prompt.model.checkpoint import load_checkpoint
 from warmroute.settings import RenderSettings
@@ -87,7 +87,7 @@ class AgentSession:
         for asked, thought, call_id, arguments, result in self._steps:
             if asked:
                 messages += [_message("assistant", "Done.")] * bool(messages) + [_message("user", asked)]
-            thinking = {"type": "thinking", "thinking": thought, "signature": seal_reasoning(thought)}
+            thinking = {"type": "thinking", "thinking": thought, "signature": encode_reasoning(thought)}
             call = {"type": "tool_use", "id": call_id, "name": "tool_0", "input": arguments}
             answer = {"type": "tool_result", "tool_use_id": call_id, "content": result}
             messages += [_message("assistant", [thinking, call]), _message("user", [answer])]

@@ -118,10 +118,10 @@ def test_ids_are_spelled_rightly_as_workers_that_need_json_come_and_go(monkeypat
         conversation = call_of(cache, "chat", session.raw()).request.input
         writes_json = rng.random() < 0.5
         prompt = renderer.render(conversation, writes_json=writes_json)
-        assert prompt.spelled_ids() == plain.render(conversation.plain()).ids_json
+        assert prompt.serialized_ids() == plain.render(conversation.plain()).ids_json
         assert prompt.ids_json or not writes_json
         unspelled_count += not prompt.ids_json
-        assert renderer.render(conversation.plain()).ids_json == prompt.spelled_ids()
+        assert renderer.render(conversation.plain()).ids_json == prompt.serialized_ids()
     assert unspelled_count > 10
 
 

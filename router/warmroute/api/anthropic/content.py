@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Struct
 
 from warmroute.api.anthropic.tools import Tool, Toolbox
-from warmroute.api.sealed import restore_reasoning
+from warmroute.api.encoded import restore_reasoning
 from warmroute.api.shapes import FEW_PARTS, invalid, missing, read, read_each, within
 from warmroute.api.transcript import Apart, Part, Transcript, decode_document, image_part, json_text, left_out
 from warmroute.errors import RequestError
@@ -134,8 +134,10 @@ class ContentReader:
                     raise missing("id", "name")
                 self._transcript.add_call(block.id, block.name, {} if block.input is None else block.input)
             case "thinking" | "redacted_thinking":
-                sealed = block.signature or read(block.data or "", str, "data")
-                self._transcript.add_reasoning(restore_reasoning(sealed, block.thinking or "", self._repairs))
+                encoded = block.signature or read(block.data or "", str, "data")
+                self._transcript.add_reasoning(
+                    restore_reasoning(encoded, block.thinking or "", self._repairs)
+                )
             case "tool_result":
                 raise invalid("", "A `tool_result` block belongs in a user message.")
             case "compaction":  # Anthropic's summary of the turns before it

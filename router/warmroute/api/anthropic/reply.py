@@ -5,8 +5,8 @@ from msgspec.json import encode
 from warmroute.api.arguments import parse_object
 from warmroute.api.blocks import Block, Ending, Kind
 from warmroute.api.dialect import ReplyContext
+from warmroute.api.encoded import encode_reasoning, new_id
 from warmroute.api.errors import anthropic_error_body
-from warmroute.api.sealed import new_id, seal_reasoning
 from warmroute.errors import RequestError
 from warmroute.reply import Usage
 from warmroute.request import JsonObject
@@ -64,7 +64,7 @@ class MessageWriter:
             written["input"] = _input(block)
         else:
             shown, hidden = ("", block.text) if self._is_hidden else (block.text, "")
-            written.update(thinking=shown, signature=seal_reasoning(hidden))
+            written.update(thinking=shown, signature=encode_reasoning(hidden))
             delta = {"type": "signature_delta", "signature": written["signature"]}
             events = _event("content_block_delta", index=index, delta=delta)
         return events + _event("content_block_stop", index=index)

@@ -4,8 +4,8 @@ from typing import Literal
 
 import msgspec
 
+from warmroute.api.encoded import decode_state, encode_state
 from warmroute.api.json_size import check_values
-from warmroute.api.sealed import open_seal, seal
 from warmroute.api.shapes import invalid
 from warmroute.request import Conversation
 
@@ -46,13 +46,13 @@ def asking_for_summary(conversation: Conversation) -> Conversation:
     )
 
 
-def seal_summary(summary: Summary) -> str:
-    return seal(_PREFIX, msgspec.json.encode(summary))
+def encode_summary(summary: Summary) -> str:
+    return encode_state(_PREFIX, msgspec.json.encode(summary))
 
 
-def restore_summary(sealed: str | None) -> Summary:
+def restore_summary(encoded: str | None) -> Summary:
     """It stands for all earlier history, so one that cannot be read is never skipped."""
-    data = open_seal(_PREFIX, sealed or "") or b""
+    data = decode_state(_PREFIX, encoded or "") or b""
     check_values(data, "The compaction holds")
     try:
         return msgspec.json.decode(data, type=Summary)

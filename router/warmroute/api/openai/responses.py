@@ -10,6 +10,7 @@ from msgspec import Meta, Struct
 from warmroute.api.allowed_calls import guarded
 from warmroute.api.blocks import BlockEncoder
 from warmroute.api.dialect import Call, Encoder, ReplyContext
+from warmroute.api.encoded import new_id
 from warmroute.api.openai.compaction import TRIGGER, Instruction, asking_for_summary
 from warmroute.api.openai.responses_echo import echo, with_defaults_of
 from warmroute.api.openai.responses_history import Record, Turn, decode_record, unreadable_record
@@ -18,7 +19,6 @@ from warmroute.api.openai.responses_logprobs import AnswerLogprobs
 from warmroute.api.openai.responses_reply import ReasoningStyle, ResponseWriter, SummaryWriter
 from warmroute.api.openai.responses_tools import Choice, ToolTable
 from warmroute.api.options import Envelope, forward_sampling
-from warmroute.api.sealed import new_id
 from warmroute.api.shapes import (
     FEW_TOOLS,
     Name,
@@ -94,7 +94,7 @@ class _Body(Envelope, kw_only=True):
     def style(self) -> ReasoningStyle:
         return ReasoningStyle(
             as_summary=self.reasoning is not None and self.reasoning.summary not in (None, "none"),
-            is_sealed=self.store is False or "reasoning.encrypted_content" in (self.include or ()),
+            encodes_reasoning=self.store is False or "reasoning.encrypted_content" in (self.include or ()),
         )
 
 
@@ -161,7 +161,7 @@ def parse(body: JsonObject, history: list[JsonObject]) -> ResponseCall:
 
 def parse_warm_up(body: JsonObject, history: list[JsonObject]) -> ResponseCall:
     """A request that generates nothing, and so may have no input."""
-    return _parse(body, history, seals_instructions=False)
+    return _parse(body, history, carries_instructions=False)
 
 
 def parse_compact(body: JsonObject, history: list[JsonObject]) -> ResponseCall:
@@ -170,7 +170,7 @@ def parse_compact(body: JsonObject, history: list[JsonObject]) -> ResponseCall:
     items = input_items(body)
     check_message_count(len(history) + len(items), "input")
     asked = {**body, "input": [*items, {"type": TRIGGER}], "stream": False, "store": False}
-    return _parse(asked, history, seals_instructions=True)
+    return _parse(asked, history, carries_instructions=True)
 
 
 def with_head_of(record: bytes, body: JsonObject) -> JsonObject:
@@ -206,7 +206,7 @@ def count_reply(input_tokens: int) -> bytes:
     return msgspec.json.encode({"object": "response.input_tokens", "input_tokens": input_tokens})
 
 
-def _parse(body: JsonObject, history: list[JsonObject], seals_instructions: bool) -> ResponseCall:
+def _parse(body: JsonObject, history: list[JsonObject], carries_instructions: bool) -> ResponseCall:
     fields, items = (
         read({**body, "tool_choice": flat_choice(body.get("tool_choice"))}, _Body),
         input_items(body),
@@ -234,11 +234,13 @@ def _parse(body: JsonObject, history: list[JsonObject], seals_instructions: bool
     if fields.wants_logprobs and not reader.is_triggered:
         request.options.update(logprobs=True, top_logprobs=fields.top_logprobs or 0)
     shell, writers = {"id": new_id("resp_"), "object": "response", **echo(body)}, list[ResponseWriter]()
-    carried = list(reader.instructions) if seals_instructions else reader.restored
-    sealed = carried if reader.is_triggered else None
+    carried = list(reader.instructions) if carries_instructions else reader.restored
+    summary_instructions = carried if reader.is_triggered else None
     return ResponseCall(
         request,
-        guarded(request, partial(_encoder, request, shell, table, fields.style, sealed, writers)),
+        guarded(
+            request, partial(_encoder, request, shell, table, fields.style, summary_instructions, writers)
+        ),
         shell["id"],
         shell["store"],
         partial(_whole_record, history, items, writers),
@@ -253,14 +255,14 @@ def _encoder(
     shell: JsonObject,
     table: ToolTable,
     style: ReasoningStyle,
-    sealed: list[Instruction] | None,
+    summary_instructions: list[Instruction] | None,
     writers: list[ResponseWriter],
     context: ReplyContext,
 ) -> Encoder:
-    """`sealed` is None, unless the reply is a summary."""
+    """`summary_instructions` is None, unless the reply is a summary."""
     writers.append(writer := ResponseWriter(context, with_defaults_of(request, shell), table, style))
-    if sealed is not None:
-        return BlockEncoder(request, context, SummaryWriter(writer, sealed))
+    if summary_instructions is not None:
+        return BlockEncoder(request, context, SummaryWriter(writer, summary_instructions))
     if not request.options.get("logprobs"):
         return BlockEncoder(request, context, writer)
     writer.logprobs = []

@@ -5,11 +5,11 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Struct
 
+from warmroute.api.encoded import restore_reasoning
 from warmroute.api.openai.compaction import TRIGGER, Instruction, restore_summary
 from warmroute.api.openai.responses_client_tools import CLIENT_TOOLS, shell_output_text
 from warmroute.api.openai.responses_history import UnresolvedItemError, owner_of
 from warmroute.api.openai.responses_tools import CUSTOM_INPUT, SEARCH, ToolTable
-from warmroute.api.sealed import restore_reasoning
 from warmroute.api.shapes import FEW_PARTS, invalid, missing, read, read_each, within
 from warmroute.api.transcript import (
     Apart,

@@ -11,13 +11,13 @@ from msgspec.structs import replace
 from warmroute.api.arguments import parse_object
 from warmroute.api.blocks import Block, Ending, Kind
 from warmroute.api.dialect import ReplyContext
+from warmroute.api.encoded import encode_reasoning
 from warmroute.api.errors import failed_response_error
-from warmroute.api.openai.compaction import Instruction, Summary, seal_summary
+from warmroute.api.openai.compaction import Instruction, Summary, encode_summary
 from warmroute.api.openai.responses_client_tools import CLIENT_TOOLS
 from warmroute.api.openai.responses_history import output_item_id
 from warmroute.api.openai.responses_logprobs import Logprob
 from warmroute.api.openai.responses_tools import SEARCH, Origin, ToolTable, custom_input
-from warmroute.api.sealed import seal_reasoning
 from warmroute.errors import Fault, RequestError
 from warmroute.reply import Usage
 from warmroute.request import JsonObject
@@ -25,7 +25,7 @@ from warmroute.request import JsonObject
 
 class ReasoningStyle(NamedTuple):
     as_summary: bool  # clients that ask for a summary show nothing else, so they get the whole text as one
-    is_sealed: bool
+    encodes_reasoning: bool
 
 
 class _TextShape(NamedTuple):
@@ -200,8 +200,8 @@ class ResponseWriter:
         logprobs = {"logprobs": self._part_logprobs} if self._part_logprobs else {}
         part = {**shape.part_fields, **logprobs, "text": text}
         self._item[shape.field] = [part]
-        if block.kind is Kind.REASONING and self._style.is_sealed:
-            self._item["encrypted_content"] = seal_reasoning(text)
+        if block.kind is Kind.REASONING and self._style.encodes_reasoning:
+            self._item["encrypted_content"] = encode_reasoning(text)
         events = self._event(
             f"{shape.text_event}.done", **self._place, **shape.event_fields | logprobs, text=text
         )
@@ -256,8 +256,8 @@ class SummaryWriter:
             raise RequestError("The model wrote no summary of the conversation.", Fault.WORKER_FAILED)
         if ending.is_cut or ending.is_filtered:  # a failure here would leave the client with a full context
             text += "\n[The summary was cut off here.]"
-        sealed = seal_summary(Summary(text, self._instructions))
-        events = self._writer.add_item("cmp_", {"type": "compaction", "encrypted_content": sealed})
+        encoded = encode_summary(Summary(text, self._instructions))
+        events = self._writer.add_item("cmp_", {"type": "compaction", "encrypted_content": encoded})
         return events + self._writer.end(replace(ending, is_cut=False, is_filtered=False))
 
 

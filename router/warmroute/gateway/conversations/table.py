@@ -6,7 +6,7 @@ from collections.abc import Hashable
 
 import msgspec
 
-from warmroute.prompt.incremental.state import Memory
+from warmroute.prompt.incremental.state import RenderState
 from warmroute.request import JsonObject
 
 # Conversations share openings, so each is filed under bytes near its end, at a depth that can be tried.
@@ -29,7 +29,7 @@ class Entry(msgspec.Struct, eq=False, kw_only=True):
     repairs: Counter[str]  # that the plain ones needed
     value_count: int
     size_bytes: int  # of all but the memory
-    memory: Memory | None = None
+    memory: RenderState | None = None
 
 
 class Table:

@@ -28,7 +28,7 @@ from warmroute.api.openai.responses import ResponseCall
 from warmroute.errors import RequestError
 from warmroute.gateway.conversations.dialects import Dialect, Sent
 from warmroute.gateway.conversations.table import Entry
-from warmroute.prompt.incremental.state import Memory, RememberedConversation, deep_size_bytes
+from warmroute.prompt.incremental.state import RememberedConversation, RenderState, deep_size_bytes
 from warmroute.request import Conversation, JsonObject, Request
 
 _Call = TypeVar("_Call", bound=Call)
@@ -214,7 +214,7 @@ def _after_separator(raw: bytes, at: int) -> int:
 
 
 def _keep(
-    put: Callable[[Entry, Entry | None], None], entry: Entry, replaced: Entry | None, memory: Memory
+    put: Callable[[Entry, Entry | None], None], entry: Entry, replaced: Entry | None, memory: RenderState
 ) -> None:
     put(replace(entry, memory=memory), replaced)
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from warmroute.prompt.incremental.text import KeptText
-from warmroute.prompt.messages.chat import Chat, Repairs, Traits
+from warmroute.prompt.messages.chat import Chat, Repairs, TemplateTraits
 from warmroute.prompt.messages.content import text_of_part, without_billing_header
 from warmroute.prompt.messages.history import History
 from warmroute.prompt.messages.normalize import chat_of
@@ -27,11 +27,11 @@ class KeptHistory(NamedTuple):
 
 
 class KeptTools(NamedTuple):
-    spelled: bytes
+    serialized: bytes
     tools: list[JsonObject] | None
 
 
-class Memory(NamedTuple):
+class RenderState(NamedTuple):
     """Never changed, so that forks of a conversation, and threads, can share it."""
 
     form: Format
@@ -43,7 +43,7 @@ class Memory(NamedTuple):
     def size_bytes(self) -> int:
         return (
             self.history.size_bytes
-            + _TOOL_BYTES_PER_BYTE * len(self.tools.spelled)
+            + _TOOL_BYTES_PER_BYTE * len(self.tools.serialized)
             + (self.text.size_bytes if self.text else 0)
         )
 
@@ -51,9 +51,9 @@ class Memory(NamedTuple):
 class RememberedConversation(Conversation, kw_only=True):
     """The renderer checks what it takes from `memory`, so a copy with other messages renders rightly too."""
 
-    memory: Memory | None
+    memory: RenderState | None
     settled_count: int  # the leading messages that the next turn will bring again, as the same objects
-    keep: Callable[[Memory], None]
+    keep: Callable[[RenderState], None]
     report: Callable[[bool], None] | None = None  # asks for a spot check, and hears whether it passed
 
     def plain(self) -> Conversation:
@@ -63,7 +63,7 @@ class RememberedConversation(Conversation, kw_only=True):
 def normalize_new(
     conversation: RememberedConversation,
     kept: KeptHistory | None,
-    traits: Traits,
+    traits: TemplateTraits,
     media: frozenset[str],
     *,
     strict: bool,
@@ -87,8 +87,8 @@ def normalize_new(
 
 def same_tools(tools: list[JsonObject] | None, kept: KeptTools | None) -> KeptTools:
     """Last turn's objects if they spell the same, since the template's JSON for those is kept."""
-    spelled = msgspec.json.encode(tools)
-    return kept if kept and kept.spelled == spelled else KeptTools(spelled, tools)
+    serialized = msgspec.json.encode(tools)
+    return kept if kept and kept.serialized == serialized else KeptTools(serialized, tools)
 
 
 def deep_size_bytes(values: list[Any]) -> int:

@@ -12,12 +12,12 @@ from typing import NamedTuple
 from warmroute.prompt.encoding.encoder import Encoded, PromptEncoder
 from warmroute.prompt.encoding.ids import Stop
 from warmroute.prompt.encoding.token_limit import TokenLimit
-from warmroute.prompt.jinja.inlined import JsonTexts, SpelledValues
+from warmroute.prompt.jinja.inlined import JsonTexts, SerializedValues
 from warmroute.prompt.jinja.template import ChatTemplate
 from warmroute.request import JsonObject
 
 _STOP_BYTES = 200
-_SPELLED_BYTES = 150
+_SERIALIZED_VALUE_BYTES = 150
 
 
 class KeptText(NamedTuple):
@@ -26,14 +26,14 @@ class KeptText(NamedTuple):
     stops: list[Stop]
     marked_stops: list[int]  # where each stop lies in the joined pieces
     step_backs: int  # the encoder's; after another, these ids are in doubt
-    spelled: SpelledValues
+    serialized: SerializedValues
 
     @property
     def size_bytes(self) -> int:
         ids = self.encoded.ids
         text_bytes = sum(map(str.__sizeof__, self.pieces)) + 8 * len(self.pieces)
-        texts = map(operator.itemgetter(1), self.spelled.values())
-        text_bytes += sum(map(str.__sizeof__, texts)) + _SPELLED_BYTES * len(self.spelled)
+        texts = map(operator.itemgetter(1), self.serialized.values())
+        text_bytes += sum(map(str.__sizeof__, texts)) + _SERIALIZED_VALUE_BYTES * len(self.serialized)
         return (
             text_bytes + len(ids) * ids.itemsize + len(self.encoded.ids_json) + _STOP_BYTES * len(self.stops)
         )
@@ -57,7 +57,7 @@ def render_after(
     """None if this text can only be rendered and encoded whole."""
     if earlier and writes_json and not earlier.encoded.ids_json:  # it has no JSON to go on from
         earlier = None
-    json_texts, controls = JsonTexts(earlier.spelled if earlier else {}, {}), template.controls
+    json_texts, controls = JsonTexts(earlier.serialized if earlier else {}, {}), template.controls
     if not (pieces := template.marked_pieces(variables, json_texts)):
         return None
     step_backs = encoder.step_backs

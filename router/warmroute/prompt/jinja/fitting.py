@@ -16,7 +16,7 @@ from warmroute.prompt.jinja.probes import SAMPLE_TOOL, probe_text
 from warmroute.prompt.jinja.template import ChatTemplate
 from warmroute.prompt.jinja.tracing import Flaw, Harm, Trace
 from warmroute.prompt.messages import places
-from warmroute.prompt.messages.chat import Traits
+from warmroute.prompt.messages.chat import TemplateTraits
 from warmroute.prompt.messages.content import text_part
 from warmroute.prompt.messages.normalize import normalize
 from warmroute.request import Conversation, JsonObject
@@ -29,7 +29,7 @@ _FILLER = "Go on."  # for a template that refuses an empty user turn, or passes 
 
 
 class Fit(NamedTuple):
-    traits: Traits
+    traits: TemplateTraits
     gaps: list[str]  # what the template still cannot carry, in words for its operator
     harms: frozenset[Harm]  # what it still does without a word, so that each request must be checked
     changes_prompts: bool  # some history renders under both the given traits and these, and differently
@@ -44,13 +44,15 @@ class _Outcome(NamedTuple):
         return len(self.flaws) if self.text else 1 << 30
 
 
-def fit_traits(template: ChatTemplate, traits: Traits, *, with_tools: bool, fixed_roles: bool) -> Fit:
+def fit_traits(template: ChatTemplate, traits: TemplateTraits, *, with_tools: bool, fixed_roles: bool) -> Fit:
     """`fixed_roles` says that the operator has chosen where later system messages go."""
     return _Fitting(template, traits, with_tools, fixed_roles).run()
 
 
 class _Fitting:
-    def __init__(self, template: ChatTemplate, traits: Traits, with_tools: bool, fixed_roles: bool) -> None:
+    def __init__(
+        self, template: ChatTemplate, traits: TemplateTraits, with_tools: bool, fixed_roles: bool
+    ) -> None:
         self._template = template
         self._given = self._traits = traits
         self._tools = [SAMPLE_TOOL] if with_tools else None
@@ -97,7 +99,7 @@ class _Fitting:
             if not badness:
                 self._sound.append(letters)
 
-    def _remedied(self, letters: str, badness: int) -> tuple[Traits, int] | None:
+    def _remedied(self, letters: str, badness: int) -> tuple[TemplateTraits, int] | None:
         """The first remedy that mends the history, or else the one that helps most."""
         best = None
         for changes in self._remedies():
@@ -180,7 +182,7 @@ class _Fitting:
         )
         return self._traits.trims_parts or any(old and new and old != new for old, new in pairs)
 
-    def _try(self, letters: str, traits: Traits) -> _Outcome:
+    def _try(self, letters: str, traits: TemplateTraits) -> _Outcome:
         try:
             trace = Trace(self._shaped(histories.messages_of(letters), traits))
         except RequestError:
@@ -188,11 +190,13 @@ class _Fitting:
         text = probe_text(self._template, trace.messages, tools=self._tools)
         return _Outcome(text, trace.flaws(text) if text else [])
 
-    def _text(self, messages: list[JsonObject], traits: Traits, *, declares_tools: bool = True) -> str:
+    def _text(
+        self, messages: list[JsonObject], traits: TemplateTraits, *, declares_tools: bool = True
+    ) -> str:
         shaped = self._shaped(messages, traits)
         return probe_text(self._template, shaped, tools=self._tools if declares_tools else None)
 
     @staticmethod
-    def _shaped(messages: list[JsonObject], traits: Traits) -> list[JsonObject]:
+    def _shaped(messages: list[JsonObject], traits: TemplateTraits) -> list[JsonObject]:
         chat = normalize(Conversation(messages=messages), traits, frozenset(), strict=False)
         return places.with_parts(chat.messages, traits)

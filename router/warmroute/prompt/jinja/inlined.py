@@ -21,7 +21,7 @@ from warmroute.prompt.jinja.loops import ListLoop, new_loop, stop_when_done
 from warmroute.prompt.jinja.metering import MeteringGenerator
 from warmroute.prompt.jinja.sandbox import Sandbox, tojson
 
-SpelledValues = dict[
+SerializedValues = dict[
     int, tuple[Any, str]
 ]  # by id, which no other object can get while the value is held here
 
@@ -163,8 +163,8 @@ class JsonTexts(NamedTuple):
     Past calls' arguments come again as the same objects, which neither we nor a template ever change.
     """
 
-    earlier: SpelledValues
-    current: SpelledValues
+    earlier: SerializedValues
+    current: SerializedValues
 
 
 @pass_context
@@ -173,12 +173,12 @@ def _tojson(context: Context, value: Any, *args: Any, **options: Any) -> str:
         return tojson(value, *args, **options)
     texts: JsonTexts | None = context.parent.get(JSON_TEXTS)
     if texts is None:
-        return _spelled(value)
-    texts.current[id(value)] = known = texts.earlier.get(id(value)) or (value, _spelled(value))
+        return _serialized(value)
+    texts.current[id(value)] = known = texts.earlier.get(id(value)) or (value, _serialized(value))
     return known[1]
 
 
-def _spelled(value: Any) -> str:
+def _serialized(value: Any) -> str:
     """msgspec spells all that JSON holds as Python does, except floats."""
     if _is_plain(value):
         return msgspec.json.format(msgspec.json.encode(value), indent=0).decode()

@@ -7,7 +7,7 @@ from os.path import commonprefix
 
 from warmroute.errors import RequestError
 from warmroute.prompt.jinja.template import ChatTemplate
-from warmroute.prompt.messages.chat import EFFORTS, Traits
+from warmroute.prompt.messages.chat import EFFORTS, TemplateTraits
 from warmroute.prompt.messages.content import as_parts, text_part
 from warmroute.request import JsonObject
 
@@ -45,7 +45,7 @@ def _variables(messages: list[JsonObject], arguments: JsonObject) -> JsonObject:
     return {"messages": messages, "tools": None, "documents": None, "add_generation_prompt": True} | arguments
 
 
-def find_traits(template: ChatTemplate) -> Traits:
+def find_traits(template: ChatTemplate) -> TemplateTraits:
     """A first reading, which fitting.py and thinking.py refine.
 
     Every probe that renders is also a sample on which the template's faster form is verified.
@@ -67,7 +67,7 @@ def find_traits(template: ChatTemplate) -> Traits:
     arguments, call_id = _call_shape(render)
     tool_turn = _tool_turn(arguments, call_id)
     roles = ("system", "developer") if has_developer_role else ("system",)
-    traits = Traits(
+    traits = TemplateTraits(
         has_developer_role=has_developer_role,
         inline_roles=frozenset(role for role in roles if _shows_in_place(render, role, tool_turn)),
         no_user_after=_no_user_after(render, tool_turn),

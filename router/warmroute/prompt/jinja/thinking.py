@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from warmroute.prompt.jinja.probes import HARMONY_EFFORTS, SAMPLE_TOOL, probe_text
 from warmroute.prompt.jinja.template import ChatTemplate
 from warmroute.prompt.messages import places
-from warmroute.prompt.messages.chat import EFFORTS, Traits
+from warmroute.prompt.messages.chat import EFFORTS, TemplateTraits
 from warmroute.prompt.messages.normalize import nearest_effort
 from warmroute.request import JsonObject
 
@@ -26,7 +26,7 @@ _STRANGE_WORD = "whatever"
 _QUESTION = {"role": "user", "content": "Alpha"}
 
 
-def fit_thinking(template: ChatTemplate, traits: Traits) -> Traits:
+def fit_thinking(template: ChatTemplate, traits: TemplateTraits) -> TemplateTraits:
     """The given traits unchanged, unless they make some request think the wrong way."""
     probe = _Probe(template, traits)
     probe.find_switches()
@@ -40,7 +40,7 @@ def closing_of(opening: str) -> str:
 
 
 class _Probe:
-    def __init__(self, template: ChatTemplate, traits: Traits) -> None:
+    def __init__(self, template: ChatTemplate, traits: TemplateTraits) -> None:
         self.traits = traits
         self._template = template
 

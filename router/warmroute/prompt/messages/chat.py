@@ -13,7 +13,7 @@ EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _TOLERATED_REPAIRS = ("unknown_", "skipped_")
 
 
-class Traits(Struct, frozen=True, kw_only=True):
+class TemplateTraits(Struct, frozen=True, kw_only=True):
     """What a format needs of its messages. A Jinja template's traits are found by trying it."""
 
     has_developer_role: bool = False

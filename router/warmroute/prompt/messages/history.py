@@ -10,7 +10,7 @@ from typing import Any
 from warmroute.errors import RequestError
 from warmroute.pacing import pace
 from warmroute.prompt.messages import calls, content, places
-from warmroute.prompt.messages.chat import Repairs, Traits
+from warmroute.prompt.messages.chat import Repairs, TemplateTraits
 from warmroute.prompt.messages.content import Content
 from warmroute.request import JsonObject
 
@@ -22,7 +22,7 @@ _EARLIER_RESULT = "[Result of an earlier tool call]"
 class History:
     """Takes the client's messages in order and builds new ones; the client's are never changed."""
 
-    def __init__(self, traits: Traits, media: frozenset[str], repairs: Repairs) -> None:
+    def __init__(self, traits: TemplateTraits, media: frozenset[str], repairs: Repairs) -> None:
         self.messages: list[JsonObject] = []
         self.has_media = False
         self.call_stubs: list[JsonObject] = []

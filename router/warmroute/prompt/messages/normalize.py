@@ -2,7 +2,7 @@
 
 from warmroute.errors import RequestError
 from warmroute.prompt.messages.calls import standard_tool
-from warmroute.prompt.messages.chat import EFFORTS, Chat, Repairs, Traits
+from warmroute.prompt.messages.chat import EFFORTS, Chat, Repairs, TemplateTraits
 from warmroute.prompt.messages.history import History
 from warmroute.request import Conversation, JsonObject
 
@@ -15,14 +15,16 @@ REFUSED_ARGUMENTS = frozenset(
 )
 
 
-def normalize(conversation: Conversation, traits: Traits, media: frozenset[str], *, strict: bool) -> Chat:
+def normalize(
+    conversation: Conversation, traits: TemplateTraits, media: frozenset[str], *, strict: bool
+) -> Chat:
     repairs = Repairs(strict)
     history = History(traits, media, repairs)
     history.extend(conversation.messages)
     return chat_of(conversation, traits, history, repairs)
 
 
-def chat_of(conversation: Conversation, traits: Traits, history: History, repairs: Repairs) -> Chat:
+def chat_of(conversation: Conversation, traits: TemplateTraits, history: History, repairs: Repairs) -> Chat:
     """`history` has taken all of the conversation's messages, and is finished."""
     if not history.messages:
         raise RequestError("messages must hold at least one message.", param="messages")
@@ -51,7 +53,7 @@ def nearest_effort(effort: str, levels: tuple[str, ...]) -> str:
     return min(reversed(levels), key=lambda level: abs(EFFORTS.index(level) - wanted))
 
 
-def _template_arguments(conversation: Conversation, traits: Traits) -> JsonObject:
+def _template_arguments(conversation: Conversation, traits: TemplateTraits) -> JsonObject:
     arguments = dict(conversation.template_arguments)
     if arguments:
         if refused := sorted(REFUSED_ARGUMENTS.intersection(arguments)):

@@ -1,6 +1,6 @@
 """The places that a message can have in a template, each of which may want its content in another form."""
 
-from warmroute.prompt.messages.chat import Traits
+from warmroute.prompt.messages.chat import TemplateTraits
 from warmroute.prompt.messages.content import as_parts, simplest, text_part
 from warmroute.request import JsonObject
 
@@ -14,7 +14,7 @@ def place_of(message: JsonObject, index: int) -> str:
     return "call" if "tool_calls" in message else role
 
 
-def with_joined_texts(messages: list[JsonObject], traits: Traits) -> list[JsonObject]:
+def with_joined_texts(messages: list[JsonObject], traits: TemplateTraits) -> list[JsonObject]:
     """Joins neighbouring text parts wherever the template would lose one, or the line break between them."""
     single = traits.string_places | traits.part_places
     if not (single or traits.trims_parts):
@@ -27,7 +27,7 @@ def with_joined_texts(messages: list[JsonObject], traits: Traits) -> list[JsonOb
     ]
 
 
-def with_parts(messages: list[JsonObject], traits: Traits) -> list[JsonObject]:
+def with_parts(messages: list[JsonObject], traits: TemplateTraits) -> list[JsonObject]:
     """Makes a list of the content wherever the template takes no string."""
     listed = traits.part_places
     if traits.content == "parts":

@@ -4,14 +4,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 from warmroute.prompt.encoding.encoder import Encoded, Segment
-from warmroute.prompt.messages.chat import Chat, Traits
+from warmroute.prompt.messages.chat import Chat, TemplateTraits
 from warmroute.request import JsonObject
 
 
 class Format(ABC):
     name: str
     revision: int  # raised whenever the same input gives other ids
-    traits: Traits
+    traits: TemplateTraits
     is_exact = True  # if not, the worker renders, and the ids only identify the prefix
     fingerprint = ""  # whatever else decides the ids, such as a template
 

@@ -18,7 +18,7 @@ from warmroute.errors import RequestError, SetupError
 from warmroute.pacing import Interrupted, pace
 from warmroute.prompt.encoding.encoder import Encoded, Markup, PromptEncoder, Segment
 from warmroute.prompt.jinja.sandbox import to_json
-from warmroute.prompt.messages.chat import Chat, Traits
+from warmroute.prompt.messages.chat import Chat, TemplateTraits
 from warmroute.prompt.model.vocabulary import Vocabulary
 from warmroute.prompt.renderers.base import Format
 from warmroute.prompt.tokenizers.ranks import SPELLED_BYTES
@@ -43,7 +43,7 @@ class HarmonyFormat(Format):
     """The library writes the preamble once. Texts go through our encoder, for its cache."""
 
     def __init__(
-        self, traits: Traits, vocabulary: Vocabulary, encoder: PromptEncoder, defaults: JsonObject
+        self, traits: TemplateTraits, vocabulary: Vocabulary, encoder: PromptEncoder, defaults: JsonObject
     ) -> None:
         self.traits = traits
         self._encoding = _load_encoding(vocabulary)

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from warmroute.errors import SetupError
 from warmroute.prompt.encoding.encoder import PromptEncoder
 from warmroute.prompt.jinja.probes import HARMONY_EFFORTS
-from warmroute.prompt.messages.chat import Traits
+from warmroute.prompt.messages.chat import TemplateTraits
 from warmroute.prompt.model.checkpoint import Checkpoint
 from warmroute.prompt.renderers.base import Format
 from warmroute.prompt.renderers.outline import OutlineFormat
@@ -18,8 +18,10 @@ from warmroute.request import JsonObject
 _log = logging.getLogger(__name__)
 _BOTH_SWITCHES = ("enable_thinking", "thinking")
 _TRAITS = {
-    "harmony": Traits(inline_roles=frozenset({"system"}), arguments="string", efforts=HARMONY_EFFORTS),
-    "mistral": Traits(
+    "harmony": TemplateTraits(
+        inline_roles=frozenset({"system"}), arguments="string", efforts=HARMONY_EFFORTS
+    ),
+    "mistral": TemplateTraits(
         no_user_after=frozenset({"tool"}),
         arguments="string",
         short_call_ids=True,
@@ -27,8 +29,8 @@ _TRAITS = {
         user_first=True,
         results_before=frozenset({"user", "assistant"}),
     ),
-    "deepseek": Traits(efforts=("none", "low", "high", "max"), thinking_switches=_BOTH_SWITCHES),
-    "inkling": Traits(),
+    "deepseek": TemplateTraits(efforts=("none", "low", "high", "max"), thinking_switches=_BOTH_SWITCHES),
+    "inkling": TemplateTraits(),
 }
 _REVISIONS = {"harmony": 1, "mistral": 2, "deepseek": 1, "inkling": 1}
 _FIRST_MISTRAL_WITH_TEXT_BESIDE_CALLS = 7
@@ -84,7 +86,7 @@ def _library_format(
     return None
 
 
-def _mistral_traits(version: int) -> Traits:
+def _mistral_traits(version: int) -> TemplateTraits:
     # The library merges a reply into the calls after it, and then refuses the text beside them.
     traits = replace(_TRAITS["mistral"], separates_calls=version < _FIRST_MISTRAL_WITH_TEXT_BESIDE_CALLS)
     if version < _FIRST_MISTRAL_WITH_EFFORT:

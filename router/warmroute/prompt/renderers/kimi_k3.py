@@ -8,7 +8,7 @@ from typing import Any
 from warmroute.errors import RequestError, SetupError
 from warmroute.pacing import pace
 from warmroute.prompt.encoding.encoder import Encoded, Markup, PromptEncoder, Segment
-from warmroute.prompt.messages.chat import Chat, Traits
+from warmroute.prompt.messages.chat import Chat, TemplateTraits
 from warmroute.prompt.messages.content import as_parts
 from warmroute.prompt.model.checkpoint import Checkpoint
 from warmroute.prompt.renderers.base import Format
@@ -18,7 +18,7 @@ from warmroute.request import JsonObject
 MODEL_TYPES = ("kimi_k3", "kimi_linear")
 RENDERER_FILE = "encoding_k3.py"
 OPENER_TOKENS = 3  # Moonshot leaves the generation prompt's last tag out of usage
-TRAITS = Traits(
+TRAITS = TemplateTraits(
     inline_roles=frozenset({"system"}),
     content="either",
     efforts=("low", "high", "max"),

@@ -10,7 +10,7 @@ from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 
 from warmroute.errors import RequestError, SetupError
 from warmroute.prompt.encoding.encoder import Encoded, Segment
-from warmroute.prompt.messages.chat import Chat, Traits
+from warmroute.prompt.messages.chat import Chat, TemplateTraits
 from warmroute.prompt.renderers.base import Format
 from warmroute.request import JsonObject
 
@@ -19,7 +19,7 @@ _FIRST_WITH_EFFORT = 15
 
 
 class MistralFormat(Format):
-    def __init__(self, traits: Traits, tokenizer_file: Path) -> None:
+    def __init__(self, traits: TemplateTraits, tokenizer_file: Path) -> None:
         self.traits = traits
         try:
             self._tokenizer: Any = MistralTokenizer.from_file(str(tokenizer_file), mode=ValidationMode.test)

@@ -3,7 +3,7 @@
 from warmroute.prompt.encoding.encoder import Encoded, PromptEncoder
 from warmroute.prompt.jinja.sandbox import to_json
 from warmroute.prompt.messages.calls import arguments_text
-from warmroute.prompt.messages.chat import Chat, Traits
+from warmroute.prompt.messages.chat import Chat, TemplateTraits
 from warmroute.prompt.renderers.base import Format
 
 
@@ -12,7 +12,7 @@ class OutlineFormat(Format):
 
     is_exact = False
 
-    def __init__(self, traits: Traits, encoder: PromptEncoder) -> None:
+    def __init__(self, traits: TemplateTraits, encoder: PromptEncoder) -> None:
         self.traits = traits
         self._encoder = encoder
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from warmroute.errors import RequestError
 from warmroute.prompt.encoding.encoder import Encoded
-from warmroute.prompt.messages.chat import Chat, Traits
+from warmroute.prompt.messages.chat import Chat, TemplateTraits
 from warmroute.prompt.model.checkpoint import Checkpoint
 from warmroute.prompt.model.files import first_line
 from warmroute.prompt.renderers import kimi_k3
@@ -67,7 +67,7 @@ class RemoteCodeFormat(Format):
 
     def __init__(self, code: OwnCode, checkpoint: Checkpoint, defaults: JsonObject) -> None:
         self._is_k3 = checkpoint.model_type in kimi_k3.MODEL_TYPES
-        self.traits = kimi_k3.TRAITS if self._is_k3 else Traits()
+        self.traits = kimi_k3.TRAITS if self._is_k3 else TemplateTraits()
         self.fingerprint = code.fingerprint
         self._code = code
         self._size = checkpoint.vocabulary.size

@@ -4,7 +4,7 @@ from warmroute.prompt.control import ControlStrings
 from warmroute.prompt.encoding.encoder import Encoded, PromptEncoder
 from warmroute.prompt.jinja.isolated import render_isolated
 from warmroute.prompt.jinja.template import Rendered
-from warmroute.prompt.messages.chat import Chat, Traits
+from warmroute.prompt.messages.chat import Chat, TemplateTraits
 from warmroute.prompt.renderers.base import Format
 from warmroute.prompt.renderers.templated import Prepare, TemplatedFormat, render_chat, template_variables
 from warmroute.request import JsonObject
@@ -26,7 +26,7 @@ class RequestedFormat(Format):
         encoder: PromptEncoder,
         prepare: Prepare | None,
     ) -> None:
-        self.traits = Traits(
+        self.traits = TemplateTraits(
             has_developer_role="'developer'" in source or '"developer"' in source,
             inline_roles=frozenset({"system", "developer"}),
         )

@@ -14,7 +14,7 @@ from warmroute.prompt.jinja.template import ChatTemplate, Rendered
 from warmroute.prompt.jinja.thinking import OPEN_THOUGHT, closing_of
 from warmroute.prompt.jinja.tracing import Harm, Trace
 from warmroute.prompt.messages import places
-from warmroute.prompt.messages.chat import Chat, Traits
+from warmroute.prompt.messages.chat import Chat, TemplateTraits
 from warmroute.prompt.messages.content import as_parts, simplest, text_part
 from warmroute.prompt.model.vocabulary import Vocabulary
 from warmroute.prompt.renderers.base import Format
@@ -39,7 +39,7 @@ class TemplatedFormat(Format):
     def __init__(
         self,
         template: ChatTemplate,
-        traits: Traits,
+        traits: TemplateTraits,
         vocabulary: Vocabulary,
         encoder: PromptEncoder,
         prepare: Prepare | None = None,

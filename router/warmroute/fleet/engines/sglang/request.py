@@ -62,7 +62,7 @@ def write_request(outgoing: WorkerRequest, info: WorkerInfo) -> WorkerCall:
     if prompt.mode is PromptMode.WORKER:
         return WorkerCall(request.route, headers, [encoded])
     return WorkerCall(
-        request.route, headers, [encoded[:-1], _ID_FIELDS[request.route], prompt.spelled_ids(), b"}"]
+        request.route, headers, [encoded[:-1], _ID_FIELDS[request.route], prompt.serialized_ids(), b"}"]
     )
 
 

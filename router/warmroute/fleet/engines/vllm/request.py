@@ -77,7 +77,7 @@ def write_request(outgoing: WorkerRequest, abilities: Abilities) -> WorkerCall:
         headers[_PACKED_IDS_HEADER] = str(len(ids))
         body: Body = [memoryview(ids).cast("B"), opened, before, b'"packed"', after]
     else:
-        body = [opened, before, outgoing.prompt.spelled_ids(), after]
+        body = [opened, before, outgoing.prompt.serialized_ids(), after]
     return WorkerCall(route, headers, body, moves_kv=bool(move), tokens_per_event=interval)
 
 

@@ -12,33 +12,33 @@ _NONCE_BYTES = 8
 _PORTABLE_ID = re.compile(r"[A-Za-z0-9_-]+")
 
 
-def seal_reasoning(text: str) -> str:
+def encode_reasoning(text: str) -> str:
     """For a thinking block's `signature` or a reasoning item's `encrypted_content`."""
-    return seal(_REASONING_PREFIX, text.encode())
+    return encode_state(_REASONING_PREFIX, text.encode())
 
 
-def seal(prefix: str, data: bytes) -> str:
+def encode_state(prefix: str, data: bytes) -> str:
     return prefix + base64.b64encode(_checksum(data) + data).decode()
 
 
-def open_seal(prefix: str, sealed: str) -> bytes | None:
+def decode_state(prefix: str, encoded: str) -> bytes | None:
     """None if it is damaged, or of another kind."""
     try:
-        data = base64.b64decode(sealed[len(prefix) :]) if sealed.startswith(prefix) else b""
+        data = base64.b64decode(encoded[len(prefix) :]) if encoded.startswith(prefix) else b""
     except ValueError:
         return None
     return data[4:] if data[:4] == _checksum(data[4:]) else None
 
 
-def restore_reasoning(sealed: str | None, visible: str, repairs: list[str]) -> str:
-    """The reasoning inside one of our seals, or else the text that the client could see."""
-    if not sealed:
+def restore_reasoning(encoded: str | None, visible: str, repairs: list[str]) -> str:
+    """The reasoning that we encoded, or else the text that the client could see."""
+    if not encoded:
         return visible
-    if not sealed.startswith(_REASONING_PREFIX):
+    if not encoded.startswith(_REASONING_PREFIX):
         if not visible:
             repairs.append("skipped_foreign_reasoning")
         return visible
-    if (data := open_seal(_REASONING_PREFIX, sealed)) is not None:
+    if (data := decode_state(_REASONING_PREFIX, encoded)) is not None:
         with contextlib.suppress(UnicodeDecodeError):
             return data.decode() or visible
     repairs.append("broken_signature")
