@@ -77,7 +77,7 @@ async def follow(shape, capacity_blocks=2000):
             publisher.hwm = 0
             publisher.bind(endpoint := f"ipc://{folder}/{number}")
             index = CacheIndex(MODEL, BLOCK_TOKENS, capacity_blocks, True)
-            feeds.append(EventFeed(index, endpoint, None, decode=decode_batch_lazily))
+            feeds.append(EventFeed(index, endpoint, None, "", decode_batch_lazily))
             feeds[-1].start()
         while not all(feed.connected for feed in feeds):
             await asyncio.sleep(0.01)

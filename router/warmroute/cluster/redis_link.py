@@ -125,10 +125,6 @@ class RedisLink:
     async def write_adapter_changes(self, changes: Mapping[bytes, bytes], dropped: Sequence[bytes]) -> None:
         await self._write_changes(_ADAPTERS_KEY, changes, dropped)
 
-    async def write_record(self, key: str, record: bytes, ttl_s: float) -> None:
-        async with _deadline():
-            await self._redis.set(_record_name(key), record, px=_milliseconds(ttl_s))
-
     async def add_record(
         self, key: str, record: bytes, ttl_s: float, turns: TurnsToWrite | None
     ) -> tuple[bool, bool]:
@@ -146,15 +142,14 @@ class RedisLink:
         return results[1] == TOMBSTONE, not turns or turns.first_serial in turns.values or bool(results[2])
 
     async def read_record(self, key: str) -> bytes | None:
-        record: bytes | None = await self._on_record("GET", key)
+        record: bytes | None = await self._in_this_epoch("GET", _record_name(key))
+        if not record:
+            self.doubt_absence()
         return record
 
     async def read_turns(self, chain: bytes, serials: Sequence[bytes]) -> list[bytes | None]:
         values: list[bytes | None] = await self._in_this_epoch("HMGET", _TURNS_PREFIX + chain, *serials)
         return values
-
-    async def delete_record(self, key: str) -> bool:
-        return bool(await self._on_record("DEL", key))
 
     async def drop_records(self, keys: Sequence[str], turns: Sequence[tuple[bytes, int]]) -> None:
         commands = self._redis.pipeline(transaction=False)
@@ -195,11 +190,6 @@ class RedisLink:
             commands.hdel(key, *dropped)
         async with _deadline():
             await commands.execute()
-
-    async def _on_record(self, command: str, key: str) -> Any:
-        if not (result := await self._in_this_epoch(command, _record_name(key))):
-            self.doubt_absence()
-        return result
 
     async def _in_this_epoch(self, *command: str | bytes) -> Any:
         results, epoch = await self._with_state(

@@ -13,16 +13,14 @@ _SLOWDOWN_ALLOWED = 20  # speeds learnt from short prompts flatter a worker
 
 
 class Rank:
-    def __init__(
-        self, number: int, target: Target, source: EventSource | None, engine: Engine | None = None
-    ) -> None:
+    def __init__(self, number: int, target: Target, source: EventSource | None, engine: Engine) -> None:
         self.number = number
         self.target = target
         self.source = source
         self.load: RankLoad | None = None
         self.feed: EventFeed | None = None
         if source:
-            decode = engine.decode_events if engine else None
+            decode = engine.decode_events
             self.feed = EventFeed(target.index, source.endpoint, source.replay_endpoint, source.topic, decode)
             self.feed.start()
 

@@ -11,6 +11,7 @@ import zmq.asyncio
 
 from tests.support.cluster import free_port
 from tests.support.kv_events import MODEL, capture, payload_of, prefix_of, removed, stored
+from warmroute.fleet.engines.vllm.events import decode_batch
 from warmroute.fleet.events import feed, sockets
 from warmroute.fleet.events.feed import EventFeed
 from warmroute.routing.cache.index import CacheIndex
@@ -51,7 +52,9 @@ class Worker:
         self.replay.close(0)
 
     async def follow(self, *, with_replay=True):
-        self.feed = EventFeed(self.index, self.endpoint, self.replay_endpoint if with_replay else None, "kv")
+        self.feed = EventFeed(
+            self.index, self.endpoint, self.replay_endpoint if with_replay else None, "kv", decode_batch
+        )
         self.feed.start()
         await self.subscribed()
 
@@ -222,7 +225,7 @@ async def test_a_publisher_that_connects_is_heard(unbooted, host):
 async def test_a_port_that_no_publisher_connects_to_is_left_for_the_worker(unbooted, monkeypatch):
     monkeypatch.setattr(sockets, "_BIND_TRIAL_S", 0.2)
     unbooted.endpoint = f"tcp://127.0.0.1:{free_port()}"
-    unbooted.feed = EventFeed(unbooted.index, unbooted.endpoint, None)
+    unbooted.feed = EventFeed(unbooted.index, unbooted.endpoint, None, "", decode_batch)
     unbooted.feed.start()
 
     def boots():

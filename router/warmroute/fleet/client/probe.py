@@ -20,8 +20,6 @@ _T = TypeVar("_T")
 _MAX_REPLY_BYTES = 32 << 20
 _QUOTED_CHARACTERS = 240
 
-_closing: set[asyncio.Task[None]] = set()
-
 
 class ProbeError(Exception):
     """The worker gave no usable answer. The message says so in words fit for the operator."""
@@ -91,13 +89,6 @@ class Prober:
         session, self._session = self._session, None
         if session:
             await session.close()
-
-    def close(self) -> None:
-        """For a caller that cannot wait."""
-        if self._session:
-            closing = asyncio.create_task(self.aclose())
-            _closing.add(closing)
-            closing.add_done_callback(_closing.discard)
 
     async def ask(
         self,

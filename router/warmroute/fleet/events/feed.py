@@ -11,7 +11,6 @@ from collections.abc import Callable
 import zmq
 from xxhash import xxh3_64_intdigest
 
-from warmroute.fleet.engines.detect import usual_engine
 from warmroute.fleet.events.sockets import Subscription, replay
 from warmroute.fleet.events.time_share import loop_time_share
 from warmroute.routing.cache.events import Batch
@@ -31,8 +30,8 @@ class EventFeed:
         index: CacheIndex,
         endpoint: str,
         replay_endpoint: str | None,
-        topic: str = "",
-        decode: Callable[[bytes], Batch | None] | None = None,
+        topic: str,
+        decode: Callable[[bytes], Batch | None],
     ) -> None:
         self.batches = 0
         self.gaps = 0
@@ -43,7 +42,7 @@ class EventFeed:
         self._endpoint = endpoint
         self._replay_endpoint = replay_endpoint
         self._topic = topic
-        self._decode = decode or usual_engine().decode_events
+        self._decode = decode
         self._task: asyncio.Task[None] | None = None
         self._subscription: Subscription | None = None
         self._connection_count = 0  # of the subscription, when we last caught up

@@ -10,7 +10,6 @@ import msgspec
 
 from warmroute.fleet.client.probe import Prober
 from warmroute.fleet.engines.base import Engine
-from warmroute.fleet.engines.detect import usual_engine
 from warmroute.fleet.engines.info import WorkerInfo
 from warmroute.fleet.engines.smallest import SmallestRequest
 from warmroute.fleet.events.feed import EventFeed
@@ -29,9 +28,8 @@ async def check_cache(
     trial: SmallestRequest,
     rank: int,
     timeout_s: float,
-    engine: Engine | None = None,
+    engine: Engine,
 ) -> list[Finding]:
-    engine = engine or usual_engine()
     token_count = _BLOCKS * info.cache.block_tokens + 1
     if not trial.route.generates or token_count >= (info.model.context_tokens or 1 << 30):
         return []

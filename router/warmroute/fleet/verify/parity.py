@@ -9,13 +9,10 @@ import msgspec
 import xxhash
 
 from warmroute.fleet.client.probe import Prober
-from warmroute.fleet.client.probe import UncheckableError as UncheckableError
 from warmroute.fleet.engines.base import Engine
-from warmroute.fleet.engines.detect import usual_engine
 from warmroute.prompt.renderer import Renderer
 from warmroute.request import Conversation, Prompt
 
-_USUAL = usual_engine()
 _BATCH_IDS = 8192
 _CONTEXT_TOKENS = 8
 _PADDING = re.compile(r"\[PAD\d+\]")  # how GGUF files fill the rows that no token uses
@@ -35,9 +32,7 @@ class Parity:
         self._vocabulary = renderer.checkpoint.vocabulary
         self._batch_digests: dict[int, int] = {}
 
-    async def compare_vocabulary(
-        self, prober: Prober, model_name: str, engine: Engine = _USUAL
-    ) -> Difference | None:
+    async def compare_vocabulary(self, prober: Prober, model_name: str, engine: Engine) -> Difference | None:
         """Has the worker decode every id."""
         decode = functools.partial(engine.decode, prober, model_name)
         for first in range(0, self._vocabulary.size, _BATCH_IDS):
@@ -77,9 +72,7 @@ class Parity:
                 return difference
         return None
 
-    async def compare_text(
-        self, prober: Prober, model_name: str, engine: Engine = _USUAL
-    ) -> Difference | None:
+    async def compare_text(self, prober: Prober, model_name: str, engine: Engine) -> Difference | None:
         theirs = await engine.encode(prober, model_name, _PLAIN_TEXT)
         return self._difference(self._vocabulary.encode(_PLAIN_TEXT), theirs)
 
@@ -94,7 +87,7 @@ class Parity:
         conversation: Conversation,
         prompt: Prompt,
         timeout_s: float,
-        engine: Engine = _USUAL,
+        engine: Engine,
     ) -> Difference | None:
         fields = {name: value for name, value in prompt.worker_fields.items() if value is not None}
         chat = {**fields, "messages": conversation.messages}

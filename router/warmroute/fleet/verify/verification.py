@@ -6,12 +6,12 @@ from collections.abc import Awaitable, Iterable
 import msgspec
 
 from warmroute.errors import RequestError
-from warmroute.fleet.client.probe import Answer, ProbeError, Prober, one_line
+from warmroute.fleet.client.probe import Answer, ProbeError, Prober, UncheckableError, one_line
 from warmroute.fleet.engines.base import Advice, Engine
 from warmroute.fleet.engines.detect import engine_for
 from warmroute.fleet.engines.info import WorkerInfo
 from warmroute.fleet.engines.smallest import SmallestRequest
-from warmroute.fleet.verify.parity import Difference, Parity, UncheckableError
+from warmroute.fleet.verify.parity import Difference, Parity
 from warmroute.prompt.renderer import Renderer
 from warmroute.request import Conversation, PromptMode, WorkerRoute
 

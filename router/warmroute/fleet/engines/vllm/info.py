@@ -12,7 +12,6 @@ from warmroute.fleet.engines.info import (
     Parsers,
     WorkerInfo,
 )
-from warmroute.fleet.engines.info import ServedModel as ServedModel
 from warmroute.fleet.engines.metrics_page import read_metrics, read_start_time
 from warmroute.fleet.engines.model_list import read_model
 from warmroute.fleet.engines.vllm.metrics import read_cache_config, read_loads, read_tier_config
