@@ -2,7 +2,8 @@
 
 import msgspec
 
-from warmroute.gateway.http.record import Digest, RecentRecords, Record, summarize_window
+from warmroute.gateway.record import Record
+from warmroute.gateway.telemetry.recent import Digest, RecentRecords, summarize_window
 
 
 def served(ended_unix_s, worker, cached_tokens, request_id="same"):

@@ -20,7 +20,7 @@ from alembic.migration import MigrationContext
 from tests.support.cluster import free_port
 from tests.support.postgres import PASSWORD, PostgresServer
 from warmroute.errors import Fault, RequestError, SetupError
-from warmroute.gateway.http.record import Record
+from warmroute.gateway.record import Record
 from warmroute.routing.misses import Cause
 from warmroute.settings import ModelSettings, Price, ServerSettings, Settings, TenantSettings
 from warmroute.storage.rows import MISS_CAUSES, DatabaseError, UsageGroup

@@ -8,14 +8,12 @@ from aiohttp import web
 
 from warmroute.api.errors import anthropic_error, openai_error, responses_error
 from warmroute.errors import Fault, RequestError
-from warmroute.gateway.handlers.client_routes import CLIENT_ROUTES
-from warmroute.gateway.handlers.operator_routes import OPERATOR_ROUTES
-from warmroute.gateway.handlers.route import Guard, Route, SocketHandler
+from warmroute.gateway.context import HUNG_UP_STATUS, RequestContext
+from warmroute.gateway.executor.work import current_tenant
 from warmroute.gateway.http import cors
 from warmroute.gateway.http.connections import Connections
-from warmroute.gateway.http.context import HUNG_UP_STATUS, RequestContext
-from warmroute.gateway.http.work import current_tenant
 from warmroute.gateway.request_log import RequestLog
+from warmroute.gateway.route_table import CLIENT_ROUTES, OPERATOR_ROUTES, Guard, Route, SocketHandler
 from warmroute.gateway.state import Gateway
 
 _ROUTES = CLIENT_ROUTES | OPERATOR_ROUTES

@@ -14,17 +14,17 @@ from warmroute.api.allowed_calls import check_whole
 from warmroute.api.dialect import Call, ReplyContext
 from warmroute.api.openai import unstreamed
 from warmroute.errors import RequestError
-from warmroute.gateway.http.context import RequestContext
+from warmroute.gateway.context import RequestContext
 from warmroute.gateway.http.streaming import send_whole
 from warmroute.gateway.inference.delivery import Delivery, OpenStream
-from warmroute.gateway.inference.forwarding import ForwardedRequest, Forwarding, prepare_forwarding
 from warmroute.gateway.inference.generation import Generation, run_together
 from warmroute.gateway.inference.prepared import PreparedRequest, prepare_for
+from warmroute.gateway.inference.upstream import ForwardedRequest, Forwarding, prepare_forwarding
 from warmroute.gateway.models.catalog import Choice, pool_of
 from warmroute.gateway.models.fallback import ModelChain
 from warmroute.gateway.models.upstream_pool import UpstreamPool
+from warmroute.gateway.responses.store import store_reply
 from warmroute.gateway.state import Gateway
-from warmroute.gateway.storing import store_reply
 from warmroute.reply import Usage
 from warmroute.request import PromptMode, Request
 from warmroute.tenants.billing import Bill

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import asdict
 
-from warmroute.gateway.http.context import RequestContext
-from warmroute.gateway.http.record import Record
+from warmroute.gateway.context import RequestContext
 from warmroute.gateway.process.ipc import Answerer
+from warmroute.gateway.record import Record
 from warmroute.gateway.state import Gateway
 
 if TYPE_CHECKING:

@@ -12,18 +12,18 @@ import msgspec
 from warmroute.cluster.replication import Replication
 from warmroute.errors import SetupError
 from warmroute.fleet.discovery.roster import check_workers
-from warmroute.gateway.conversations.cache import ConversationCache
+from warmroute.gateway.capture import Capture
+from warmroute.gateway.context import RequestContext
+from warmroute.gateway.conversation_cache.cache import ConversationCache
+from warmroute.gateway.executor.executor import RenderThreads
 from warmroute.gateway.http.body_reader import BodyReader
-from warmroute.gateway.http.context import RequestContext
 from warmroute.gateway.http.drain import Drain
-from warmroute.gateway.http.record import RecentRecords
-from warmroute.gateway.http.render_threads import RenderThreads
-from warmroute.gateway.models.capture import Capture
 from warmroute.gateway.models.catalog import Catalog, check_catalog
 from warmroute.gateway.models.pool import Pool
 from warmroute.gateway.process.ipc import ProcessGroup
 from warmroute.gateway.telemetry.gauges import StateCollector
 from warmroute.gateway.telemetry.metrics import Metrics
+from warmroute.gateway.telemetry.recent import RecentRecords
 from warmroute.prompt.renderer import Renderer, load_renderer
 from warmroute.request import JsonObject
 from warmroute.settings import RenderSettings, Settings

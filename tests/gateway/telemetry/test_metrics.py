@@ -1,4 +1,4 @@
-from warmroute.gateway.http.record import Fallback, Record
+from warmroute.gateway.record import Fallback, Record
 from warmroute.gateway.request_log import _logged_fields
 from warmroute.gateway.telemetry.metrics import Metrics
 

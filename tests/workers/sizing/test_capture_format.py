@@ -12,8 +12,8 @@ import pytest
 
 from tests.support.kv_events import MODEL, prefix_of
 from warmroute.errors import SetupError
-from warmroute.gateway.models import capture as capture_module
-from warmroute.gateway.models.capture import Capture
+from warmroute.gateway import capture as capture_module
+from warmroute.gateway.capture import Capture
 from warmroute.routing.cache.index import CacheIndex
 from warmroute.routing.scheduler import Job, Scheduler
 from warmroute_workers.replay.traces import read_trace, trace_settings

@@ -11,7 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from warmroute.errors import SetupError
-from warmroute.gateway.models.capture import CAPTURE_FORMAT, HASH_BYTES, FleetLine, RequestLine, Start
+from warmroute.gateway.capture import CAPTURE_FORMAT, HASH_BYTES, FleetLine, RequestLine, Start
 from warmroute.routing.cache.keys import shared_blocks
 from warmroute_workers.replay.workload import Conversation, Piece, Streams, Turn
 

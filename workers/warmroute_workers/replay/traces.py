@@ -15,7 +15,7 @@ from msgspec import Meta, Struct, field
 from msgspec.structs import replace
 
 from warmroute.errors import SetupError
-from warmroute.gateway.models.capture import CAPTURE_OPENING
+from warmroute.gateway.capture import CAPTURE_OPENING
 from warmroute_workers.replay.captures import captured_settings, read_capture
 from warmroute_workers.replay.workload import Conversation, Piece, Streams, Turn
 

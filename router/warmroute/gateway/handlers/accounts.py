@@ -11,8 +11,8 @@ import msgspec
 from aiohttp import web
 
 from warmroute.errors import Fault, RequestError
-from warmroute.gateway.handlers.routes import read_json, send_json
-from warmroute.gateway.http.context import RequestContext
+from warmroute.gateway.context import RequestContext
+from warmroute.gateway.handlers.bodies import read_json, send_json
 from warmroute.gateway.state import Gateway
 
 if TYPE_CHECKING:

@@ -7,8 +7,8 @@ from aiohttp import web
 
 from warmroute.errors import Fault, RequestError
 from warmroute.fleet.adapters import public_name
-from warmroute.gateway.handlers.routes import read_json, send_json
-from warmroute.gateway.http.context import RequestContext
+from warmroute.gateway.context import RequestContext
+from warmroute.gateway.handlers.bodies import read_json, send_json
 from warmroute.gateway.models.pool import Pool
 from warmroute.gateway.state import Gateway
 

@@ -13,11 +13,11 @@ from prometheus_client import generate_latest
 
 from warmroute.cluster.worker_changes import WorkerAction
 from warmroute.errors import Fault, RequestError, SetupError
-from warmroute.gateway.handlers.routes import read_json, send_json
-from warmroute.gateway.http.context import RequestContext
-from warmroute.gateway.http.record import Digest, ended_unix_s, summarize_window
+from warmroute.gateway.context import RequestContext
+from warmroute.gateway.handlers.bodies import read_json, send_json
 from warmroute.gateway.models.pool import Pool
 from warmroute.gateway.state import Gateway
+from warmroute.gateway.telemetry.recent import Digest, ended_unix_s, summarize_window
 from warmroute.request import JsonObject
 
 _WINDOW_S = 60.0

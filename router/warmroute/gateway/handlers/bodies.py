@@ -9,9 +9,9 @@ from aiohttp import web
 
 from warmroute.api.body import decode_counting
 from warmroute.api.dialect import Call
-from warmroute.gateway.conversations.dialects import Dialect
-from warmroute.gateway.conversations.turn import Turn
-from warmroute.gateway.http.context import RequestContext
+from warmroute.gateway.context import RequestContext
+from warmroute.gateway.conversation_cache.dialects import Dialect
+from warmroute.gateway.conversation_cache.lookup import Turn
 from warmroute.gateway.http.streaming import send_whole
 from warmroute.gateway.state import Gateway
 from warmroute.request import JsonObject

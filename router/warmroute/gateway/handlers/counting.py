@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import msgspec
 
 from warmroute.errors import ContextOverflowError, Fault, RequestError
-from warmroute.gateway.http.context import RequestContext
+from warmroute.gateway.context import RequestContext
 from warmroute.gateway.inference.prepared import PreparedRequest
 from warmroute.gateway.models.upstream_pool import UpstreamPool
 from warmroute.gateway.pipeline import Prepared, generate, prepare

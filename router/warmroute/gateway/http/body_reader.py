@@ -6,8 +6,8 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from warmroute.errors import Fault, RequestError
+from warmroute.gateway.context import RequestContext
 from warmroute.gateway.http.allowance import Allowance
-from warmroute.gateway.http.context import RequestContext
 from warmroute.gateway.http.decompression import Decompressor
 from warmroute.settings import ServerSettings
 

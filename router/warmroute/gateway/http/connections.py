@@ -13,8 +13,8 @@ from itertools import chain
 from aiohttp import web
 
 from warmroute.errors import Fault, RequestError
+from warmroute.gateway.context import RequestContext
 from warmroute.gateway.http.allowance import Allowance, with_reserve
-from warmroute.gateway.http.context import RequestContext
 
 _log = logging.getLogger(__name__)
 

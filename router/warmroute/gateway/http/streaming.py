@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from aiohttp import HttpVersion11, web
 
-from warmroute.gateway.http.context import RequestContext
+from warmroute.gateway.context import RequestContext
 from warmroute.settings import ServerSettings
 
 _MAX_UNREAD_BYTES = 32 << 20

@@ -7,7 +7,7 @@ from warmroute.fleet.client.failures import FailureKind, WorkerError
 from warmroute.fleet.engines.worker_request import WorkerCall, WorkerRequest
 from warmroute.fleet.exchange import Events
 from warmroute.fleet.worker import Worker
-from warmroute.gateway.http.context import RequestContext
+from warmroute.gateway.context import RequestContext
 from warmroute.gateway.inference.judging import run_judged
 from warmroute.gateway.inference.kv_move import KvMove
 from warmroute.gateway.inference.prepared import PreparedRequest

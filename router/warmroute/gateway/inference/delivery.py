@@ -9,7 +9,7 @@ from aiohttp import web
 from warmroute.api.dialect import Call, ReplyContext
 from warmroute.errors import RequestError
 from warmroute.fleet.exchange import Events
-from warmroute.gateway.http.context import RequestContext
+from warmroute.gateway.context import RequestContext
 from warmroute.gateway.http.streaming import EventStream, send_whole
 from warmroute.reply import Usage
 from warmroute.settings import ServerSettings

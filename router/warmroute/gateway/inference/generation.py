@@ -6,7 +6,7 @@ from functools import partial
 
 from warmroute.errors import Fault, RequestError, without_frames
 from warmroute.fleet.client.failures import FailureKind, WorkerError
-from warmroute.gateway.http.context import RequestContext
+from warmroute.gateway.context import RequestContext
 from warmroute.gateway.inference.attempt import Attempt
 from warmroute.gateway.inference.continuation import Received, obstacle
 from warmroute.gateway.inference.delivery import Delivery

@@ -12,7 +12,7 @@ from warmroute.errors import RequestError
 from warmroute.fleet.client.failures import FailureKind, WorkerError
 from warmroute.fleet.engines.worker_request import HandOver, PrefillLeg, Pull, WorkerRequest
 from warmroute.fleet.worker import Worker
-from warmroute.gateway.http.context import RequestContext
+from warmroute.gateway.context import RequestContext
 from warmroute.gateway.inference.judging import run_judged
 from warmroute.gateway.inference.prepared import PreparedRequest
 from warmroute.reply import WorkerUsage

@@ -11,7 +11,7 @@ from warmroute.fleet.client.failures import FailureKind, WorkerError
 from warmroute.fleet.exchange import Events, Exchange
 from warmroute.fleet.fleet import Fleet
 from warmroute.fleet.worker import Worker
-from warmroute.gateway.models.capture import Capture
+from warmroute.gateway.capture import Capture
 from warmroute.gateway.models.quarantine import Quarantine
 from warmroute.gateway.models.stream_pace import StreamPace
 from warmroute.prompt.renderer import Renderer

@@ -9,7 +9,7 @@ from prometheus_client.registry import Collector
 from warmroute.cluster.replication import Replication
 from warmroute.fleet.rank import Rank
 from warmroute.fleet.worker import WorkerState
-from warmroute.gateway.conversations.cache import ConversationCache
+from warmroute.gateway.conversation_cache.cache import ConversationCache
 from warmroute.gateway.http.body_reader import BodyReader
 from warmroute.gateway.http.connections import Connections
 from warmroute.gateway.models.catalog import Catalog

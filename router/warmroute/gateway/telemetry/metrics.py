@@ -5,7 +5,7 @@ from functools import cache
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, disable_created_metrics
 
 from warmroute.fleet.client.failures import FailureKind
-from warmroute.gateway.http.record import Record
+from warmroute.gateway.record import Record
 from warmroute.routing.misses import Cause
 
 _LATENCY_BUCKETS_S = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300, 600)

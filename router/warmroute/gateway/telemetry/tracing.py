@@ -1,7 +1,7 @@
 """OpenTelemetry spans: one for each request, with a child for each of its stages."""
 
 from warmroute.errors import SetupError
-from warmroute.gateway.http.context import RequestContext
+from warmroute.gateway.context import RequestContext
 
 try:
     from opentelemetry import trace

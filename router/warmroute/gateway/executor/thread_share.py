@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import TypeVar
 
-from warmroute.gateway.http.work import Work
+from warmroute.gateway.executor.work import Work
 from warmroute.pacing import Interrupted, set_pacer
 
 _Result = TypeVar("_Result")

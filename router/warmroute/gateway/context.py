@@ -11,8 +11,8 @@ from urllib.parse import quote
 from aiohttp import web
 
 from warmroute.errors import Fault, RequestError, without_frames
-from warmroute.gateway.http.record import Candidate, Failure, Fallback, Record
-from warmroute.gateway.http.render_threads import UNBOUNDED_BYTES
+from warmroute.gateway.executor.executor import UNBOUNDED_BYTES
+from warmroute.gateway.record import Candidate, Failure, Fallback, Record
 from warmroute.reply import Usage
 from warmroute.request import Prompt, PromptMode
 from warmroute.routing.misses import Miss

@@ -7,8 +7,8 @@ from typing import TypeVar
 
 from xxhash import xxh3_64_intdigest
 
-from warmroute.gateway.http.loop_share import LoopShare
-from warmroute.gateway.http.thread_share import HUGE_BYTES, ThreadShare
+from warmroute.gateway.executor.loop_share import LoopShare
+from warmroute.gateway.executor.thread_share import HUGE_BYTES, ThreadShare
 from warmroute.pacing import Interrupted, set_pacer
 
 _Result = TypeVar("_Result")

@@ -12,7 +12,7 @@ from warmroute.api.openai import responses_history as history
 from warmroute.api.openai.responses import ResponseCall
 from warmroute.api.openai.responses_history import Turn
 from warmroute.errors import Fault, RequestError
-from warmroute.gateway.http.context import RequestContext
+from warmroute.gateway.context import RequestContext
 from warmroute.gateway.state import Gateway
 from warmroute.request import JsonObject
 

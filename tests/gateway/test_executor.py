@@ -5,8 +5,8 @@ import time
 import pytest
 
 from warmroute.errors import RequestError
-from warmroute.gateway.http.render_threads import UNBOUNDED_BYTES, RenderThreads
-from warmroute.gateway.http.work import current_tenant
+from warmroute.gateway.executor.executor import UNBOUNDED_BYTES, RenderThreads
+from warmroute.gateway.executor.work import current_tenant
 from warmroute.pacing import Interrupted, pace
 
 BIG = 200_000

@@ -26,8 +26,8 @@ from warmroute.api.body import decode_counting
 from warmroute.api.dialect import Call
 from warmroute.api.openai.responses import ResponseCall
 from warmroute.errors import RequestError
-from warmroute.gateway.conversations.dialects import Dialect, Sent
-from warmroute.gateway.conversations.table import Entry
+from warmroute.gateway.conversation_cache.dialects import Dialect, Sent
+from warmroute.gateway.conversation_cache.table import Entry
 from warmroute.prompt.incremental.state import RememberedConversation, RenderState, deep_size_bytes
 from warmroute.request import Conversation, JsonObject, Request
 

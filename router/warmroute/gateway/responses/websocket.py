@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 
 import msgspec
@@ -16,15 +16,18 @@ from warmroute.api.openai.responses import ResponseCall
 from warmroute.api.openai.responses_history import Turn
 from warmroute.api.shapes import invalid, read
 from warmroute.errors import Fault, RequestError
-from warmroute.gateway import pipeline, storing
-from warmroute.gateway.conversations import dialects
+from warmroute.gateway import pipeline
+from warmroute.gateway.context import RequestContext
+from warmroute.gateway.conversation_cache import dialects
 from warmroute.gateway.handlers.bodies import Body, decode
-from warmroute.gateway.handlers.continuing import parse_after, parser_of
-from warmroute.gateway.handlers.route import RunTurn
-from warmroute.gateway.http.context import RequestContext
-from warmroute.gateway.http.frames import ArrivalMeter, FrameQueue, FrameStream
+from warmroute.gateway.responses import store
+from warmroute.gateway.responses.frames import ArrivalMeter, FrameQueue, FrameStream
+from warmroute.gateway.responses.history import parse_after, parser_of
 from warmroute.gateway.state import Gateway
 from warmroute.reply import Usage
+
+# Runs one turn of a WebSocket as a request of its own, and returns the error that ended it.
+RunTurn = Callable[[Callable[[RequestContext], Awaitable[None]]], Awaitable[RequestError | None]]
 
 _LIFETIME_S = 3600.0  # as OpenAI's, whose clients reconnect
 _CLOSE_WAIT_S = 1.0
@@ -211,9 +214,7 @@ class _Connection:
         if self._is_remembered(previous_id):
             self._gateway.intake.hold(visit, self._remembered_bytes)  # for the parsed copy
             return self._remembered
-        _, turns = await storing.stored_conversation(
-            self._gateway, visit, previous_id, "previous_response_id"
-        )
+        _, turns = await store.stored_conversation(self._gateway, visit, previous_id, "previous_response_id")
         return turns
 
     async def _generate(
@@ -231,7 +232,7 @@ class _Connection:
             if not (turn.is_interrupted and turn.task and turn.call) or turn.task.uncancel():
                 raise
         last_bytes = turn.call.writers[-1].interrupt()
-        await storing.store_reply(self._gateway, visit, turn.call)
+        await store.store_reply(self._gateway, visit, turn.call)
         return last_bytes
 
     async def _warm_up(
@@ -240,7 +241,7 @@ class _Connection:
         """It is not rendered: many templates refuse a conversation that has no user yet."""
         lanes = self._gateway.lanes
         fields = await lanes.run_if_huge(visit.body_bytes, body.whole)
-        fields = await storing.with_whole_items(self._gateway, visit, fields, self._remembered)
+        fields = await store.with_whole_items(self._gateway, visit, fields, self._remembered)
         parse = partial(parse_after, earlier, responses.parse_warm_up, fields)
         turn.call = call = await lanes.run(visit.body_bytes, parse)
         model, adapter = self._gateway.catalog.choose(call.request, visit.tenant)
@@ -257,7 +258,7 @@ class _Connection:
         stream.open()
         stream.close()
         last_bytes = encoder.finish(Usage(0, 0))
-        await storing.store_reply(self._gateway, visit, call)
+        await store.store_reply(self._gateway, visit, call)
         return last_bytes
 
     def _open(self, turn: _Turn, start: Callable[[], bytes], keep_alive: Callable[[], bytes]) -> FrameStream:

@@ -10,19 +10,14 @@ from warmroute.api.dialect import Call
 from warmroute.api.models import model_entry, model_list
 from warmroute.api.openai import chat, completions, embeddings, scoring, tokenize
 from warmroute.gateway import pipeline
-from warmroute.gateway.conversations import dialects
-from warmroute.gateway.handlers import bodies, response_routes
+from warmroute.gateway.context import RequestContext
+from warmroute.gateway.conversation_cache import dialects
+from warmroute.gateway.handlers import bodies
+from warmroute.gateway.handlers.bodies import read_json, send_json
 from warmroute.gateway.handlers.counting import count_request, executed_ids
-from warmroute.gateway.http.context import RequestContext
 from warmroute.gateway.inference.prepared import PreparedRequest
 from warmroute.gateway.state import Gateway
 from warmroute.request import JsonObject, PlainPrompts, Request
-
-# These were released under this module's name.
-read_json, send_json = bodies.read_json, bodies.send_json
-create_response = response_routes.create_response
-get_response = response_routes.get_response
-delete_response = response_routes.delete_response
 
 
 async def chat_completions(gateway: Gateway, visit: RequestContext) -> web.StreamResponse:

@@ -7,7 +7,7 @@ from warmroute.fleet.client.failures import FailureKind, WorkerError
 from warmroute.fleet.engines.openai import Body, single_prompts
 from warmroute.fleet.exchange import Events
 from warmroute.fleet.upstream import Upstream
-from warmroute.gateway.http.context import RequestContext
+from warmroute.gateway.context import RequestContext
 from warmroute.gateway.inference.delivery import Delivery
 from warmroute.gateway.inference.stream_buffer import StreamBuffer
 from warmroute.gateway.inference.swallowed import as_events, was_swallowed

@@ -8,15 +8,15 @@ from collections import Counter
 import msgspec
 import pytest
 
-from tests.gateway.conversations.sessions import CACHE_DIALECTS, Session
+from tests.gateway.conversation_cache.sessions import CACHE_DIALECTS, Session
 from tests.prompt.dialects import DIALECTS
 from tests.prompt.odd_templates import LOSSY, MENDABLE, odd_renderer
 from tests.support.rendering import TINY_K3, all_template_names, template_renderer, tiny_renderer
 from warmroute.api.body import decode_body
 from warmroute.errors import RequestError
-from warmroute.gateway.conversations import cache as cache_module
-from warmroute.gateway.conversations import dialects
-from warmroute.gateway.conversations.cache import ConversationCache
+from warmroute.gateway.conversation_cache import cache as cache_module
+from warmroute.gateway.conversation_cache import dialects
+from warmroute.gateway.conversation_cache.cache import ConversationCache
 from warmroute.prompt.encoding.encoder import PromptEncoder
 
 

@@ -14,10 +14,10 @@ from warmroute.api.openai import responses_history as history
 from warmroute.api.openai.responses import ResponseCall
 from warmroute.api.openai.responses_history import Turn
 from warmroute.errors import RequestError
-from warmroute.gateway import storing
-from warmroute.gateway.conversations import dialects
+from warmroute.gateway.context import RequestContext
+from warmroute.gateway.conversation_cache import dialects
 from warmroute.gateway.handlers.bodies import Body, decode
-from warmroute.gateway.http.context import RequestContext
+from warmroute.gateway.responses import store
 from warmroute.gateway.state import Gateway
 from warmroute.request import JsonObject
 
@@ -34,7 +34,7 @@ async def parser_of(
     unstored: Sequence[Turn] = (),
 ) -> Callable[[], ResponseCall]:
     """`body` continues `earlier`, and may name items that are stored or among the `unstored` turns."""
-    fields = await storing.with_whole_items(gateway, visit, body.fields, unstored)
+    fields = await store.with_whole_items(gateway, visit, body.fields, unstored)
     if not earlier and fields is body.fields:
         return partial(body.parse, partial(parse_after, (), responses.parse))
     fields = await gateway.lanes.run_if_huge(visit.body_bytes, Body(fields, body.turn).whole)

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from warmroute.gateway.http.work import Work
+from warmroute.gateway.executor.work import Work
 
 _Result = TypeVar("_Result")
 

@@ -5,7 +5,7 @@ import json
 
 from tests.prompt.dialects import DIALECTS
 from tests.support.rendering import TOOL
-from warmroute.gateway.conversations import dialects
+from warmroute.gateway.conversation_cache import dialects
 
 CACHE_DIALECTS = {"chat": dialects.CHAT, "messages": dialects.MESSAGES, "responses": dialects.RESPONSES}
 _WORDS = [

@@ -3,9 +3,9 @@
 import logging
 from functools import partial
 
-from warmroute.gateway.conversations.dialects import Dialect
-from warmroute.gateway.conversations.table import Table
-from warmroute.gateway.conversations.turn import Turn
+from warmroute.gateway.conversation_cache.dialects import Dialect
+from warmroute.gateway.conversation_cache.lookup import Turn
+from warmroute.gateway.conversation_cache.table import Table
 
 _log = logging.getLogger(__name__)
 _SPOT_CHECK_INTERVAL = 256

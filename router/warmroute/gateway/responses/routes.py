@@ -10,12 +10,13 @@ from warmroute.api.openai import responses_history as history
 from warmroute.api.openai.responses import ResponseCall
 from warmroute.api.openai.responses_history import Turn
 from warmroute.errors import Fault, RequestError
-from warmroute.gateway import pipeline, storing
-from warmroute.gateway.conversations import dialects
+from warmroute.gateway import pipeline
+from warmroute.gateway.context import RequestContext
+from warmroute.gateway.conversation_cache import dialects
 from warmroute.gateway.handlers.bodies import read_body, read_json, send_json
-from warmroute.gateway.handlers.continuing import Parse, parse_after, parser_of
 from warmroute.gateway.handlers.counting import count_request
-from warmroute.gateway.http.context import RequestContext
+from warmroute.gateway.responses import store
+from warmroute.gateway.responses.history import Parse, parse_after, parser_of
 from warmroute.gateway.state import Gateway
 
 
@@ -23,9 +24,7 @@ async def create_response(gateway: Gateway, visit: RequestContext) -> web.Stream
     with pipeline.admitted(gateway, visit):
         body, earlier = await read_body(gateway, visit, dialects.RESPONSES), list[Turn]()
         if previous_id := responses.previous_response_id(body.fields):
-            _, earlier = await storing.stored_conversation(
-                gateway, visit, previous_id, "previous_response_id"
-            )
+            _, earlier = await store.stored_conversation(gateway, visit, previous_id, "previous_response_id")
         result = await pipeline.run(gateway, visit, await parser_of(gateway, visit, body, earlier))
     return await pipeline.send(gateway, visit, result)
 
@@ -47,14 +46,14 @@ async def count_input_tokens(gateway: Gateway, visit: RequestContext) -> web.Str
 async def get_response(gateway: Gateway, visit: RequestContext) -> web.StreamResponse:
     response_id, _, action = visit.path_id.partition("/")
     if action == "input_items":
-        record, turns = await storing.stored_conversation(gateway, visit, response_id)
+        record, turns = await store.stored_conversation(gateway, visit, response_id)
         page = partial(history.input_items_reply, record, turns, visit.http.query)
         return await send_json(gateway, visit, await gateway.lanes.run(visit.body_bytes, page))
     if action:
         raise _no_such_route(visit)
     if visit.http.query.get("stream", "false").lower() != "false":
         raise RequestError("A stored response can only be fetched whole.", param="stream")
-    record = await storing.stored_record(gateway, visit, response_id)
+    record = await store.stored_record(gateway, visit, response_id)
     response = await gateway.lanes.run_if_huge(len(record), partial(responses.response_of, record))
     return await send_json(gateway, visit, response)
 
@@ -63,7 +62,7 @@ async def delete_response(gateway: Gateway, visit: RequestContext) -> web.Stream
     if "/" in visit.path_id:
         raise _no_such_route(visit)
     if not await gateway.replication.store.delete(visit.tenant.name, visit.path_id):
-        raise storing.no_such_response(visit.path_id, None)
+        raise store.no_such_response(visit.path_id, None)
     return await send_json(gateway, visit, responses.deleted_reply(visit.path_id))
 
 
@@ -82,13 +81,11 @@ async def _read(
     """Reads the whole body, and looks up all that it refers to."""
     body, earlier = await read_json(gateway, visit), list[Turn]()
     if previous_id := responses.previous_response_id(body):
-        record, earlier = await storing.stored_conversation(
-            gateway, visit, previous_id, "previous_response_id"
-        )
+        record, earlier = await store.stored_conversation(gateway, visit, previous_id, "previous_response_id")
         if takes_head:
             gateway.intake.hold(visit, len(record))
             body = await gateway.lanes.run_if_huge(len(record), partial(responses.with_head_of, record, body))
-    return partial(parse_after, earlier, parse, await storing.with_whole_items(gateway, visit, body))
+    return partial(parse_after, earlier, parse, await store.with_whole_items(gateway, visit, body))
 
 
 def _no_such_route(visit: RequestContext) -> RequestError:

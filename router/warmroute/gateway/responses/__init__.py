@@ -1,0 +1,1 @@
+"""The Responses API, whose requests can refer to earlier responses."""
