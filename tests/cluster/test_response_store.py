@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from warmroute.api.openai.responses_history import Turn
+from warmroute.api.openai.responses_history import StoredTurn
 from warmroute.cluster.response_store import LocalResponseStore, ResponseCache
 
 
@@ -42,7 +42,7 @@ def test_the_shelf_stays_within_its_room_and_keeps_the_newest(additions):
 
 
 def chain_of(count, size=1000, stem="resp"):
-    return [Turn(f"{stem}_{number}", b"[%b]" % bytes(size)) for number in range(count)]
+    return [StoredTurn(f"{stem}_{number}", b"[%b]" % bytes(size)) for number in range(count)]
 
 
 def test_the_tenant_that_holds_most_gives_way():
@@ -60,7 +60,7 @@ async def test_a_chain_with_forks_takes_linear_room_and_outlives_its_start():
     for count, turn in enumerate(turns):
         await store.put("red", turn.response_id, b"record", turns[: count + 1])
         await store.put(
-            "red", f"fork_{count}", b"record", [*turns[:count], Turn(f"fork_{count}", turn.items)]
+            "red", f"fork_{count}", b"record", [*turns[:count], StoredTurn(f"fork_{count}", turn.items)]
         )
     assert cache.used_bytes < 400 * 2000
     for count in range(199):
@@ -76,7 +76,7 @@ def test_each_record_on_a_full_shelf_has_its_whole_conversation(steps):
     cache, made = ResponseCache(12_000, 60), {"a": [[]], "b": [[]]}
     for number, (tenant, parent, size, deletes) in enumerate(steps):
         earlier = made[tenant][parent % len(made[tenant])]
-        made[tenant].append([*earlier, Turn(str(number), bytes(size))])
+        made[tenant].append([*earlier, StoredTurn(str(number), bytes(size))])
         cache.add(f"{tenant}:{number}", b"", 0, made[tenant][-1])
         if deletes and earlier:
             cache.discard(f"{tenant}:{earlier[-1].response_id}")

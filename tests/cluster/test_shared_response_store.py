@@ -6,7 +6,7 @@ import time
 import pytest
 
 from tests.support.redis import RedisServer
-from warmroute.api.openai.responses_history import Turn
+from warmroute.api.openai.responses_history import StoredTurn
 from warmroute.cluster import redis_link
 from warmroute.cluster.redis_link import RedisDownError, RedisLink
 from warmroute.cluster.response_store import ResponseCache
@@ -72,7 +72,7 @@ async def test_a_chain_over_replicas_is_linear_and_outlives_its_start(redis, rep
         store = replicas[number % 2].store
         if turns:
             assert (await store.get_with_turns("red", turns[-1].response_id))[1] == turns
-        turns = [*turns, Turn(f"resp_{number}", b"[%d%b]" % (number, b" " * 1000))]
+        turns = [*turns, StoredTurn(f"resp_{number}", b"[%d%b]" % (number, b" " * 1000))]
         await store.put("red", f"resp_{number}", b"record", turns)
         sizes += [used_bytes(redis)] if number in (49, 99) else []
     assert sizes[1] < 2.2 * sizes[0]
@@ -93,7 +93,7 @@ async def test_a_chain_over_replicas_is_linear_and_outlives_its_start(redis, rep
 
 
 async def test_turns_that_redis_has_evicted_are_written_again(redis, replicas):
-    turns = [Turn("resp_1", b"[1]"), Turn("resp_2", b"[2]")]
+    turns = [StoredTurn("resp_1", b"[1]"), StoredTurn("resp_2", b"[2]")]
     await replicas[0].store.put("red", "resp_1", b"record", turns[:1])
     with redis.client() as client:
         client.delete(*client.keys("*:turns:*"))
@@ -153,9 +153,11 @@ async def test_a_full_redis_shows_on_every_replica_and_heals(redis, replicas, ca
     with redis.client() as client:
         client.config_set("maxmemory", client.info("memory")["used_memory"] + room_bytes)
         for number in range(14):
-            await maker.store.put("red", str(number), b"record", [Turn(str(number), b"secret" * 17_000)])
+            await maker.store.put(
+                "red", str(number), b"record", [StoredTurn(str(number), b"secret" * 17_000)]
+            )
         # Redis frees its clients' buffers on a timer, which can make room for one more of that size.
-        await maker.store.put("red", "14", b"record", [Turn("14", b"secret" * 400_000)])
+        await maker.store.put("red", "14", b"record", [StoredTurn("14", b"secret" * 400_000)])
         assert [await replica.status("14") for replica in (maker, other)] == [503, 503]
         assert (maker.link.refuses_writes, other.link.refuses_writes) == (True, True)
         assert ("refuses writes" in caplog.text, "secret" in caplog.text) == (True, False)

@@ -52,7 +52,7 @@ class Encoder(Protocol):
         """The end of a stream that has started and cannot be finished."""
 
 
-class Call(msgspec.Struct):
+class ParsedRequest(msgspec.Struct):
     """A parsed request, and the way to answer it."""
 
     request: Request

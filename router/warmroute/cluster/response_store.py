@@ -6,7 +6,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
-from warmroute.api.openai.responses_history import Turn
+from warmroute.api.openai.responses_history import StoredTurn
 
 _ENTRY_OVERHEAD_BYTES = 300
 
@@ -15,13 +15,15 @@ class ResponseStore(Protocol):
     """`put` never fails a reply. The others raise a retryable RequestError if they cannot know."""
 
     async def put(
-        self, tenant_name: str, response_id: str, record: bytes, turns: Sequence[Turn] = ()
+        self, tenant_name: str, response_id: str, record: bytes, turns: Sequence[StoredTurn] = ()
     ) -> None:
         """`turns` is its whole conversation, oldest first. Those already stored take no more room."""
 
     async def get(self, tenant_name: str, response_id: str) -> bytes | None: ...
 
-    async def get_with_turns(self, tenant_name: str, response_id: str) -> tuple[bytes, list[Turn]] | None: ...
+    async def get_with_turns(
+        self, tenant_name: str, response_id: str
+    ) -> tuple[bytes, list[StoredTurn]] | None: ...
 
     async def delete(self, tenant_name: str, response_id: str) -> bool: ...
 
@@ -31,7 +33,7 @@ class KeptTurn:
 
     __slots__ = ("holders", "parent", "root", "serial", "turn")
 
-    def __init__(self, turn: Turn, parent: "KeptTurn | None", serial: int) -> None:
+    def __init__(self, turn: StoredTurn, parent: "KeptTurn | None", serial: int) -> None:
         self.turn = turn
         self.parent = parent
         self.serial = serial  # never used again on this shelf
@@ -45,7 +47,7 @@ class KeptTurn:
             yield kept
             kept = kept.parent
 
-    def conversation(self) -> list[Turn]:
+    def conversation(self) -> list[StoredTurn]:
         return [kept.turn for kept in self.lineage()][::-1]
 
 
@@ -87,7 +89,7 @@ class ResponseCache:
     def keys(self) -> list[str]:
         return list(self._entries)
 
-    def add(self, key: str, record: bytes, now: float, turns: Sequence[Turn] = ()) -> list[str]:
+    def add(self, key: str, record: bytes, now: float, turns: Sequence[StoredTurn] = ()) -> list[str]:
         """Returns the keys that had to go. A record bigger than the shelf goes alone."""
         self.discard(key)
         if _size(record) + sum(_size(turn.items) for turn in turns) > self.capacity_bytes:
@@ -134,7 +136,7 @@ class ResponseCache:
         if not share.keys:
             del self._shares[tenant_name]
 
-    def _keep(self, share: _Share, turns: Sequence[Turn]) -> KeptTurn | None:
+    def _keep(self, share: _Share, turns: Sequence[StoredTurn]) -> KeptTurn | None:
         known_count = len(turns)
         while known_count and turns[known_count - 1].response_id not in share.turns:
             known_count -= 1
@@ -159,7 +161,7 @@ class LocalResponseStore:
         self._clock = clock
 
     async def put(
-        self, tenant_name: str, response_id: str, record: bytes, turns: Sequence[Turn] = ()
+        self, tenant_name: str, response_id: str, record: bytes, turns: Sequence[StoredTurn] = ()
     ) -> None:
         self._cache.add(record_key(tenant_name, response_id), record, self._clock(), turns)
 
@@ -167,7 +169,9 @@ class LocalResponseStore:
         entry = self._cache.find(record_key(tenant_name, response_id), self._clock())
         return entry.record if entry else None
 
-    async def get_with_turns(self, tenant_name: str, response_id: str) -> tuple[bytes, list[Turn]] | None:
+    async def get_with_turns(
+        self, tenant_name: str, response_id: str
+    ) -> tuple[bytes, list[StoredTurn]] | None:
         entry = self._cache.find(record_key(tenant_name, response_id), self._clock())
         return (entry.record, entry.last_turn.conversation() if entry.last_turn else []) if entry else None
 

@@ -14,7 +14,7 @@ from itertools import islice, takewhile
 from typing import NamedTuple
 from urllib.parse import quote
 
-from warmroute.api.openai.responses_history import Turn
+from warmroute.api.openai.responses_history import StoredTurn
 from warmroute.cluster.redis_link import TOMBSTONE, RedisDownError, RedisLink, TurnsToWrite
 from warmroute.cluster.response_store import KeptTurn, ResponseCache, StoredRecord, record_key, tenant_of
 from warmroute.errors import Fault, RequestError
@@ -64,7 +64,7 @@ class SharedResponseStore:
         cache.on_turn_dropped = self._note_dropped_turn
 
     async def put(
-        self, tenant_name: str, response_id: str, record: bytes, turns: Sequence[Turn] = ()
+        self, tenant_name: str, response_id: str, record: bytes, turns: Sequence[StoredTurn] = ()
     ) -> None:
         key = record_key(tenant_name, response_id)
         self._unwritten[key] = False
@@ -79,7 +79,9 @@ class SharedResponseStore:
             stored = await self._read(record_key(tenant_name, response_id))
         return stored.record if stored else None
 
-    async def get_with_turns(self, tenant_name: str, response_id: str) -> tuple[bytes, list[Turn]] | None:
+    async def get_with_turns(
+        self, tenant_name: str, response_id: str
+    ) -> tuple[bytes, list[StoredTurn]] | None:
         with self._needing_redis():
             stored = await self._read(record_key(tenant_name, response_id))
             turns = await self._read_turns(tenant_name, response_id, stored) if stored else None
@@ -150,11 +152,13 @@ class SharedResponseStore:
             raise RedisDownError("its tombstone may not have been written back yet")
         return stored
 
-    async def _read_turns(self, tenant_name: str, response_id: str, stored: _Stored) -> list[Turn] | None:
+    async def _read_turns(
+        self, tenant_name: str, response_id: str, stored: _Stored
+    ) -> list[StoredTurn] | None:
         """From the newest back, as far as the first that is on our own shelf."""
         if own := self._cache.turn(tenant_name, response_id):
             return own.conversation()
-        newer: list[Turn] = []
+        newer: list[StoredTurn] = []
         serials = [] if stored.chain == _NONE else [stored.last_serial]
         while serials:
             for value in await self._link.read_turns(stored.chain, serials):
@@ -165,7 +169,7 @@ class SharedResponseStore:
                 turn_id, *serials = head.split(b" ")
                 if own := self._cache.turn(tenant_name, turn_id.decode()):
                     return own.conversation() + newer[::-1]
-                newer.append(Turn(turn_id.decode(), items))
+                newer.append(StoredTurn(turn_id.decode(), items))
         return newer[::-1]
 
     async def _write(self, key: str) -> None:

@@ -27,17 +27,17 @@ class RequestLog:
         self._tracer = tracer
         self._ended: list[tuple[Record, bool]] = []
 
-    def begin(self, visit: RequestContext) -> None:
+    def begin(self, ctx: RequestContext) -> None:
         if self._tracer:
-            self._tracer.begin(visit)
+            self._tracer.begin(ctx)
 
-    def end(self, visit: RequestContext) -> None:
-        visit.note_end()
+    def end(self, ctx: RequestContext) -> None:
+        ctx.note_end()
         if self._tracer:
-            asyncio.get_running_loop().call_soon(self._tracer.end, visit)
+            asyncio.get_running_loop().call_soon(self._tracer.end, ctx)
         if not self._ended:
             asyncio.get_running_loop().call_later(_DELAY_S, self.flush)
-        self._ended.append((visit.record, visit.http.method == "POST" or "upgrade" in visit.http.headers))
+        self._ended.append((ctx.record, ctx.http.method == "POST" or "upgrade" in ctx.http.headers))
 
     def flush(self) -> None:
         ended, self._ended = self._ended, []

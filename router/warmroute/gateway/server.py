@@ -16,7 +16,7 @@ import uvloop
 from warmroute.errors import SetupError
 from warmroute.fleet.worker import WorkerState
 from warmroute.gateway.dispatch import Dispatcher
-from warmroute.gateway.handlers.admin import sibling_answers
+from warmroute.gateway.handlers.admin import process_answers
 from warmroute.gateway.http.connections import Connections
 from warmroute.gateway.process.ipc import ProcessGroup
 from warmroute.gateway.request_log import RequestLog
@@ -28,20 +28,20 @@ from warmroute.settings import ServerSettings, Settings
 _log = logging.getLogger(__name__)
 
 _FIRST_PROBE_S = 3.0
-_SIBLING_FIRST_PROBE_S = 10.0
+_MULTI_PROCESS_FIRST_PROBE_S = 10.0
 
 
 def serve(
     read_settings: Callable[[], Settings],
     settings: Settings,
     sockets: list[socket.socket],
-    siblings: ProcessGroup,
+    processes: ProcessGroup,
 ) -> None:
     """Returns once SIGTERM or SIGINT has drained the router."""
     tls = _tls_context(settings.server)
     renderers = load_renderers(settings, set())
     _tune_process()
-    uvloop.run(_run(Gateway(settings, read_settings, siblings), renderers, sockets, tls))
+    uvloop.run(_run(Gateway(settings, read_settings, processes), renderers, sockets, tls))
 
 
 async def _run(
@@ -57,17 +57,17 @@ async def _run(
             stack.callback(tracer.close)
         stack.push_async_callback(gateway.close)
         await gateway.start(renderers)
-        journal = RequestLog(gateway, tracer)
-        stack.callback(journal.flush)
-        answers = sibling_answers(gateway).items()
-        await gateway.siblings.start({topic: journal.up_to_date(answer) for topic, answer in answers})
-        stack.push_async_callback(gateway.siblings.close)
+        request_log = RequestLog(gateway, tracer)
+        stack.callback(request_log.flush)
+        answers = process_answers(gateway).items()
+        await gateway.processes.start({topic: request_log.up_to_date(answer) for topic, answer in answers})
+        stack.push_async_callback(gateway.processes.close)
         await gateway.agree_on_keys()
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGHUP])  # one may have waited for the model
         await _await_first_probes(gateway, stop)
         connections = Connections(lambda: gateway.settings.server.max_connections)
         gateway.metrics.registry.register(ServerCollector(connections, lambda: gateway.conversations))
-        connections.listen(sockets, Dispatcher(gateway, journal, connections), tls)
+        connections.listen(sockets, Dispatcher(gateway, request_log, connections), tls)
         stack.push_async_callback(connections.close)
         await stop.wait()
         _log.info("draining %d open requests", gateway.drain.open_count)
@@ -87,7 +87,7 @@ def _handle_signals(gateway: Gateway) -> tuple[asyncio.Event, asyncio.Event]:
 async def _await_first_probes(gateway: Gateway, stop: asyncio.Event) -> None:
     """Workers that are up take moments to verify, and until then every request would be refused."""
     loop, pools = asyncio.get_running_loop(), gateway.catalog.pools.values()
-    end_s = loop.time() + (_SIBLING_FIRST_PROBE_S if gateway.siblings.count > 1 else _FIRST_PROBE_S)
+    end_s = loop.time() + (_MULTI_PROCESS_FIRST_PROBE_S if gateway.processes.count > 1 else _FIRST_PROBE_S)
     while loop.time() < end_s and not stop.is_set():
         await asyncio.sleep(0.02)
         if all(

@@ -15,7 +15,7 @@ from warmroute.fleet.discovery.roster import check_workers
 from warmroute.gateway.capture import Capture
 from warmroute.gateway.context import RequestContext
 from warmroute.gateway.conversation_cache.cache import ConversationCache
-from warmroute.gateway.executor.executor import RenderThreads
+from warmroute.gateway.executor.executor import Executor
 from warmroute.gateway.http.body_reader import BodyReader
 from warmroute.gateway.http.drain import Drain
 from warmroute.gateway.models.catalog import Catalog, check_catalog
@@ -58,23 +58,23 @@ _FIXED_MODEL_KEYS = tuple(name for name in RenderSettings.__struct_fields__ if n
 
 class Gateway:
     def __init__(
-        self, settings: Settings, read_settings: Callable[[], Settings], siblings: ProcessGroup
+        self, settings: Settings, read_settings: Callable[[], Settings], processes: ProcessGroup
     ) -> None:
         self.settings = settings
-        self.siblings = siblings
+        self.processes = processes
         self.started_unix_s = time.time()
         self.access = Access(settings)
         self.quotas = Quotas(settings)
         self.replication = Replication(settings.server, self.quotas)
         self.catalog = Catalog()
         self.capture = Capture(settings.server.capture) if settings.server.capture else None
-        self.intake = BodyReader(settings.server)
-        self.lanes = RenderThreads()
+        self.body_reader = BodyReader(settings.server)
+        self.executor = Executor()
         self.conversations = ConversationCache(settings.server.conversation_cache_mib << 20)
         self.drain = Drain()
         self.recent = RecentRecords()
         self.metrics = Metrics()
-        self.metrics.registry.register(StateCollector(self.catalog, self.intake, self.replication))
+        self.metrics.registry.register(StateCollector(self.catalog, self.body_reader, self.replication))
         self.accounts: Accounts | None = None
         self.registry: Registry | None = None
         self.reports: Reports | None = None
@@ -91,13 +91,13 @@ class Gateway:
             return False
         return bool(self.catalog.upstreams) or any(pool.fleet.ready for pool in self.catalog.pools.values())
 
-    def admit(self, visit: RequestContext, *, counting: bool = False) -> Bill:
+    def admit(self, ctx: RequestContext, *, counting: bool = False) -> Bill:
         """Call it before the body is read. A `counting` request only counts or converts tokens."""
         if self.accounts and not counting:
-            self.accounts.budgets.check(visit.tenant.name, day_of(time.time()))
-        body_bytes = visit.http.content_length or 0
-        ticket = self.quotas.open(visit.tenant, visit.now_s(), counting=counting, body_bytes=body_bytes)
-        return Bill(visit.tenant, visit.record, ticket, self.accounts, self.replication.changed)
+            self.accounts.budgets.check(ctx.tenant.name, day_of(time.time()))
+        body_bytes = ctx.http.content_length or 0
+        ticket = self.quotas.open(ctx.tenant, ctx.now_s(), counting=counting, body_bytes=body_bytes)
+        return Bill(ctx.tenant, ctx.record, ticket, self.accounts, self.replication.changed)
 
     def audit(self, action: str, subject: str, details: JsonObject, address: str | None = None) -> None:
         """Records an operator's change to the fleet, if there is a database."""
@@ -119,7 +119,7 @@ class Gateway:
         await self.replication.close()
         await asyncio.gather(*(pool.close() for pool in pools))
         await self.catalog.close()
-        self.lanes.close()
+        self.executor.close()
         if self.capture:
             self.capture.close()
         if self.accounts:
@@ -127,8 +127,8 @@ class Gateway:
 
     async def agree_on_keys(self) -> None:
         """Each process reads the file itself, and one may find it broken just after another found keys."""
-        if self.siblings.count > 1:
-            for answer in (await self.siblings.ask("keys", self.trade_keys("").decode())).values():
+        if self.processes.count > 1:
+            for answer in (await self.processes.ask("keys", self.trade_keys("").decode())).values():
                 self.trade_keys(answer.decode())
 
     def trade_keys(self, encoded: str) -> bytes:
@@ -158,17 +158,19 @@ class Gateway:
                 self.metrics.count_reload(ok=False)
                 _log.error("reload refused, the running configuration stays: %s", refusal)
                 raise refusal from None
-            is_resized = settings.server.conversation_cache_mib != self.intake.settings.conversation_cache_mib
+            is_resized = (
+                settings.server.conversation_cache_mib != self.body_reader.settings.conversation_cache_mib
+            )
             if is_resized or self.catalog.pools.keys() - {model.served_name for model in settings.models}:
                 # Its entries would keep a removed model's renderer in memory.
                 self.conversations = ConversationCache(settings.server.conversation_cache_mib << 20)
-            self.intake.settings = settings.server
+            self.body_reader.settings = settings.server
             self.replication.reconfigure(settings.server)
             logging.getLogger("warmroute").setLevel(settings.server.log_level.upper())
             await self._follow_models(settings, renderers)
             await self.agree_on_keys()
             self.metrics.count_reload(ok=True)
-            if self.siblings.number == 0:
+            if self.processes.number == 0:
                 self.audit("settings.reload", "", {})
             _log.info("configuration reloaded")
 
@@ -195,7 +197,7 @@ class Gateway:
     def _follow_keys(self, settings: Settings) -> None:
         self.access.reconfigure(settings)  # first, since it may refuse
         self.settings = settings
-        self.siblings.note_settings(settings)
+        self.processes.note_settings(settings)
         (self.accounts or self.quotas).reconfigure(settings)
 
     def _check_change(self, settings: Settings) -> None:

@@ -199,5 +199,5 @@ def test_a_spot_check_that_fails_ends_the_cache_and_answers_rightly(tiny, fault,
         entry.memory.text.encoded.ids[5] += 1
     for _ in range(2):
         assert outcome(cache, tiny, "chat", raw) == outcome(None, tiny, "chat", raw)
-    assert (cache.step_backs, cache.hit_count) == ((1, 1) if fault else (0, 2))
+    assert (cache.failed_check_count, cache.hit_count) == ((1, 1) if fault else (0, 2))
     assert [record.levelname for record in caplog.records] == ["ERROR"] * bool(fault)

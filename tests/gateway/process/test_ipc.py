@@ -25,8 +25,8 @@ async def two_of_three():
         await started[0].start({"metrics": lambda _: page(0), "request": lambda _: b""})
         await started[1].start({"metrics": lambda _: page(1), "request": lambda text: text.encode() * 10**5})
         yield started
-        for siblings in started:
-            await siblings.close()
+        for processes in started:
+            await processes.close()
 
 
 async def test_only_those_that_know_answer(two_of_three):

@@ -10,7 +10,7 @@ from warmroute.api.anthropic.content import ContentReader, Message
 from warmroute.api.anthropic.reply import MessageWriter
 from warmroute.api.anthropic.tools import Choice, Tool, Toolbox
 from warmroute.api.blocks import BlockEncoder
-from warmroute.api.dialect import Call, Encoder, ReplyContext
+from warmroute.api.dialect import Encoder, ParsedRequest, ReplyContext
 from warmroute.api.options import Envelope, forward_sampling
 from warmroute.api.shapes import (
     FEW_TOOLS,
@@ -58,13 +58,13 @@ class _Body(Envelope, kw_only=True):
 _KNOWN = field_names(_Body) | {"metadata", "cache_control", "context_management", "service_tier"}
 
 
-def parse(body: JsonObject) -> Call:
+def parse(body: JsonObject) -> ParsedRequest:
     fields = _fields(body)
     if fields.max_tokens is None:
         raise invalid("max_tokens", "This field is required.")
     request = _request(body, fields)
     hides_thinking = fields.thinking is not None and fields.thinking.display == "omitted"
-    return Call(request, partial(_encoder, request, hides_thinking))
+    return ParsedRequest(request, partial(_encoder, request, hides_thinking))
 
 
 def parse_count(body: JsonObject) -> Request:

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Struct
 
-from warmroute.api.dialect import Call
+from warmroute.api.dialect import ParsedRequest
 from warmroute.api.json_size import check_call_arguments
 from warmroute.api.openai.chat_messages import THOUGHT_TYPES, plain_message
 from warmroute.api.openai.common import Generation, ResponseFormat, generation_call, is_unstreamable
@@ -140,7 +140,7 @@ _USED = field_names(Envelope, _Prompt, _Chosen, _Cap) | {"n", "stream_options"}
 _KNOWN = field_names(Generation, _Options) | {"metadata", "store", "prompt_cache_key", "service_tier"}
 
 
-def parse(body: JsonObject) -> Call:
+def parse(body: JsonObject) -> ParsedRequest:
     envelope, generation = read(body, Envelope), read(body, Generation)
     cap, options = read(body, _Cap), read(body, _Options)
     if options.functions:

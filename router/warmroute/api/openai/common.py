@@ -6,7 +6,7 @@ from typing import Literal
 from msgspec import Struct
 
 from warmroute.api.allowed_calls import guarded
-from warmroute.api.dialect import Call
+from warmroute.api.dialect import ParsedRequest
 from warmroute.api.openai.aggregate import Fold
 from warmroute.api.openai.relay import Relay
 from warmroute.api.shapes import ChoiceCount, Positive, TokenId, invalid, missing
@@ -58,8 +58,8 @@ def is_unstreamable(generation: Generation, stream: bool) -> bool:
     return False
 
 
-def generation_call(request: Request, generation: Generation) -> Call:
+def generation_call(request: Request, generation: Generation) -> ParsedRequest:
     if not request.stream:
-        return Call(request, guarded(request, partial(Fold, request)))
+        return ParsedRequest(request, guarded(request, partial(Fold, request)))
     include_usage = bool(generation.stream_options and generation.stream_options.include_usage)
-    return Call(request, guarded(request, partial(Relay, request, include_usage)))
+    return ParsedRequest(request, guarded(request, partial(Relay, request, include_usage)))

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from warmroute.api.dialect import Call
+from warmroute.api.dialect import ParsedRequest
 from warmroute.api.openai.common import Generation, ResponseFormat, generation_call, is_unstreamable
 from warmroute.api.openai.raw_prompts import read_prompts
 from warmroute.api.options import Envelope, Truncation, forward_all
@@ -23,7 +23,7 @@ _USED = field_names(Envelope, Truncation) | {"prompt", "max_tokens", "n", "strea
 _KNOWN = field_names(Generation, _Options)
 
 
-def parse(body: JsonObject) -> Call:
+def parse(body: JsonObject) -> ParsedRequest:
     envelope, generation, options = read(body, Envelope), read(body, Generation), read(body, _Options)
     if options.suffix:
         raise invalid("suffix", "Not supported: write the model's fill-in-the-middle format in `prompt`.")

@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from warmroute.api.dialect import Call
+from warmroute.api.dialect import ParsedRequest
 from warmroute.api.openai.aggregate import Fold
 from warmroute.api.openai.raw_prompts import read_prompts
 from warmroute.api.options import Envelope, Truncation, forward_all
@@ -23,7 +23,7 @@ _USED = field_names(Envelope, Truncation) | {"input"}
 _KNOWN = field_names(_Options)
 
 
-def parse(body: JsonObject) -> Call:
+def parse(body: JsonObject) -> ParsedRequest:
     envelope = read(body, Envelope)
     read(body, _Options)
     if "messages" in body:
@@ -39,4 +39,4 @@ def parse(body: JsonObject) -> Call:
         options=forward_all(body, _USED, _KNOWN, repairs),
         repairs=repairs,
     )
-    return Call(request, partial(Fold, request))
+    return ParsedRequest(request, partial(Fold, request))

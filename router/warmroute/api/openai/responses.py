@@ -9,11 +9,11 @@ from msgspec import Meta, Struct
 
 from warmroute.api.allowed_calls import guarded
 from warmroute.api.blocks import BlockEncoder
-from warmroute.api.dialect import Call, Encoder, ReplyContext
+from warmroute.api.dialect import Encoder, ParsedRequest, ReplyContext
 from warmroute.api.encoded import new_id
 from warmroute.api.openai.compaction import TRIGGER, Instruction, asking_for_summary
 from warmroute.api.openai.responses_echo import echo, with_defaults_of
-from warmroute.api.openai.responses_history import Record, Turn, decode_record, unreadable_record
+from warmroute.api.openai.responses_history import Record, StoredTurn, decode_record, unreadable_record
 from warmroute.api.openai.responses_items import Item, ItemReader
 from warmroute.api.openai.responses_logprobs import AnswerLogprobs
 from warmroute.api.openai.responses_reply import ReasoningStyle, ResponseWriter, SummaryWriter
@@ -123,22 +123,25 @@ class _Compacted(Struct):
     usage: msgspec.Raw
 
 
-class ResponseCall(Call):
+class ResponseCall(ParsedRequest):
     response_id: str
     store: bool
     record: Callable[[], bytes]  # with the whole conversation in it, once the encoder has finished
     items: list[Any] = msgspec.field(default_factory=list)  # the request's own input
-    earlier: Sequence[Turn] = ()  # the turns that it continues, which its handler sets
+    earlier: Sequence[StoredTurn] = ()  # the turns that it continues, which its handler sets
     writers: list[ResponseWriter] = msgspec.field(default_factory=list)  # the last has the reply
     outlasting: list[JsonObject] | None = None  # if it compacts, the items that stay beside the summary
 
     def response(self) -> bytes:
         return self.writers[-1].whole()
 
-    def turns(self) -> list[Turn]:
+    def turns(self) -> list[StoredTurn]:
         """The conversation that a later response continues, once the encoder has finished."""
         earlier, items = (self.earlier, self.items) if self.outlasting is None else ((), self.outlasting)
-        return [*earlier, Turn(self.response_id, msgspec.json.encode([*items, *self.writers[-1].output]))]
+        return [
+            *earlier,
+            StoredTurn(self.response_id, msgspec.json.encode([*items, *self.writers[-1].output])),
+        ]
 
 
 def previous_response_id(body: JsonObject) -> str | None:

@@ -18,7 +18,7 @@ _ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{32})(i?)([0-9a-f]{4,8})")
 _OUTPUT_SUFFIX = "_call_output"
 
 
-class Turn(NamedTuple):
+class StoredTurn(NamedTuple):
     """What one response added to its conversation."""
 
     response_id: str
@@ -72,11 +72,11 @@ def joined_items(arrays: Sequence[bytes]) -> bytes:
     return b"[%b]" % b",".join([memoryview(array)[1:-1] for array in arrays if len(array) > len(b"[]")])
 
 
-def size_bytes(turns: Sequence[Turn]) -> int:
+def size_bytes(turns: Sequence[StoredTurn]) -> int:
     return sum(len(turn.items) for turn in turns)
 
 
-def items_of(turns: Sequence[Turn]) -> list[JsonObject]:
+def items_of(turns: Sequence[StoredTurn]) -> list[JsonObject]:
     joined = joined_items([turn.items for turn in turns])
     try:
         items: list[JsonObject] = decode_checked(joined, "The stored conversation holds")[0]
@@ -131,7 +131,7 @@ def resolved(items: list[Any], found: Mapping[str, JsonObject]) -> list[Any]:
     return whole
 
 
-def named_items(turn: Turn) -> list[JsonObject]:
+def named_items(turn: StoredTurn) -> list[JsonObject]:
     """A turn's items, each with an id."""
     return [
         item if isinstance(item.get("id"), str) else {**item, "id": _input_item_id(item, turn, index)}
@@ -139,7 +139,7 @@ def named_items(turn: Turn) -> list[JsonObject]:
     ]
 
 
-def check_results(items: object, earlier: Sequence[Turn]) -> None:
+def check_results(items: object, earlier: Sequence[StoredTurn]) -> None:
     """Refuses a new result whose call is nowhere. As a rule the last turn has it, and no other is read."""
     wanted: dict[str, int] = {}
     made: set[str] = set()
@@ -161,7 +161,7 @@ def check_results(items: object, earlier: Sequence[Turn]) -> None:
         raise invalid(f"input[{index}].call_id", f"No tool call has the id {call_id[:200]!r}.")
 
 
-def input_items_reply(record: bytes, turns: Sequence[Turn], query: Mapping[str, str]) -> bytes:
+def input_items_reply(record: bytes, turns: Sequence[StoredTurn], query: Mapping[str, str]) -> bytes:
     """One page of all that a response answered, which includes the turns before it."""
     try:
         page = msgspec.convert(dict(query), _Page, strict=False)
@@ -192,7 +192,7 @@ def _is_in_name_only(item: JsonObject) -> bool:
     return is_empty and owner_of(item["id"]) is not None
 
 
-def _input_item_id(item: JsonObject, turn: Turn, index: int) -> str:
+def _input_item_id(item: JsonObject, turn: StoredTurn, index: int) -> str:
     prefix = "msg" if item.get("type") in (None, "message") else "item"
     return f"{prefix}_{turn.response_id.removeprefix('resp_')}i{index:04x}"
 

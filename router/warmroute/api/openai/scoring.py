@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from warmroute.api.dialect import Call
+from warmroute.api.dialect import ParsedRequest
 from warmroute.api.openai.aggregate import Fold
 from warmroute.api.options import Envelope, Truncation, forward_all
 from warmroute.api.shapes import MAX_PROMPTS, Natural, field_names, invalid, missing, read
@@ -39,7 +39,7 @@ _USED = field_names(Envelope)
 _KNOWN = field_names(_Options, Truncation).union(["query"], *_SIDES)
 
 
-def parse_rerank(body: JsonObject) -> Call:
+def parse_rerank(body: JsonObject) -> ParsedRequest:
     if isinstance(body.get("query"), list):
         raise invalid("query", "Expected one query.")
     if isinstance(documents := body.get("documents"), list):
@@ -47,7 +47,7 @@ def parse_rerank(body: JsonObject) -> Call:
     return _call(WorkerRoute.RERANK, body, "query", "documents")
 
 
-def parse_score(body: JsonObject) -> Call:
+def parse_score(body: JsonObject) -> ParsedRequest:
     first, second = next((sides for sides in _SIDES if all(side in body for side in sides)), _SIDES[0])
     call = _call(WorkerRoute.SCORE, body, first, second)
     options = call.request.options
@@ -55,7 +55,7 @@ def parse_score(body: JsonObject) -> Call:
     return call
 
 
-def _call(route: WorkerRoute, body: JsonObject, first: str, second: str) -> Call:
+def _call(route: WorkerRoute, body: JsonObject, first: str, second: str) -> ParsedRequest:
     envelope = read(body, Envelope)
     read(body, _Options)
     read(body, Truncation)
@@ -74,7 +74,7 @@ def _call(route: WorkerRoute, body: JsonObject, first: str, second: str) -> Call
         options=forward_all(body, _USED, _KNOWN, repairs),
         repairs=repairs,
     )
-    return Call(request, partial(Fold, request))
+    return ParsedRequest(request, partial(Fold, request))
 
 
 def _bare(document: Any) -> Any:

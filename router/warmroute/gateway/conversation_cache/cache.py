@@ -4,7 +4,7 @@ import logging
 from functools import partial
 
 from warmroute.gateway.conversation_cache.dialects import Dialect
-from warmroute.gateway.conversation_cache.lookup import Turn
+from warmroute.gateway.conversation_cache.lookup import CacheLookup
 from warmroute.gateway.conversation_cache.table import Table
 
 _log = logging.getLogger(__name__)
@@ -17,7 +17,7 @@ _BYTES_PER_BODY_BYTE = 4  # at the least: the body, its messages, the template's
 class ConversationCache:
     def __init__(self, budget_bytes: int) -> None:
         self.hit_count = 0
-        self.step_backs = 0
+        self.failed_check_count = 0
         self._table = Table(budget_bytes)
         self._hits_until_check = 0
 
@@ -25,7 +25,7 @@ class ConversationCache:
     def used_bytes(self) -> int:
         return self._table.used_bytes
 
-    def find(self, tenant: str, dialect: Dialect, raw: bytes) -> Turn | None:
+    def find(self, tenant: str, dialect: Dialect, raw: bytes) -> CacheLookup | None:
         """None for a body that is not worth keeping, which is then decoded and parsed as usual."""
         table = self._table
         largest_bytes = min(table.largest_bytes // _BYTES_PER_BODY_BYTE, _LARGEST_BODY_BYTES)
@@ -39,13 +39,13 @@ class ConversationCache:
             self.hit_count += 1
             self._hits_until_check -= 1
         report = self._report if entry and self._hits_until_check < 0 else None
-        return Turn(dialect, raw, found.end(), entry, partial(table.put, scope), report)
+        return CacheLookup(dialect, raw, found.end(), entry, partial(table.put, scope), report)
 
     def _report(self, is_same: bool) -> None:
         """A check stays due until one has been made."""
         self._hits_until_check = _SPOT_CHECK_INTERVAL - 1
         if not is_same:
-            self.step_backs += 1
+            self.failed_check_count += 1
             self._table = Table(0)
             _log.error(
                 "The conversation cache changed a request; all are read and rendered whole from now on."

@@ -23,7 +23,7 @@ from msgspec import Raw
 from msgspec.structs import asdict, replace
 
 from warmroute.api.body import decode_counting
-from warmroute.api.dialect import Call
+from warmroute.api.dialect import ParsedRequest
 from warmroute.api.openai.responses import ResponseCall
 from warmroute.errors import RequestError
 from warmroute.gateway.conversation_cache.dialects import Dialect, Sent
@@ -31,7 +31,7 @@ from warmroute.gateway.conversation_cache.table import Entry
 from warmroute.prompt.incremental.state import RememberedConversation, RenderState, deep_size_bytes
 from warmroute.request import Conversation, JsonObject, Request
 
-_Call = TypeVar("_Call", bound=Call)
+_Parsed = TypeVar("_Parsed", bound=ParsedRequest)
 
 _DIVIDER = {"role": "user", "content": secrets.token_hex(16)}
 _DIVIDER_BYTES = msgspec.json.encode(_DIVIDER) + b","
@@ -42,7 +42,7 @@ _MARKED_ITEMS = 6  # how far from the end a client may put a cache marker that i
 _NEW_BYTES_PER_WORK_BYTE, _KEPT_BYTES_PER_WORK_BYTE = 4, 256
 
 
-class Turn:
+class CacheLookup:
     """Call `decode`, and then `parse` with its body. Both can be interrupted and called again."""
 
     def __init__(
@@ -85,20 +85,20 @@ class Turn:
             self._items = items[1:] if self._entry else items
         return decoded
 
-    def parse(self, parse: Callable[[JsonObject], _Call], body: JsonObject) -> _Call:
+    def parse(self, parse: Callable[[JsonObject], _Parsed], body: JsonObject) -> _Parsed:
         """What `parse` gives for the whole body, with a conversation that the renderer can go on from."""
         try:
-            call = self._spliced(parse, body)
+            parsed = self._spliced(parse, body)
         except RequestError:
-            call = None
-        if call is None:
+            parsed = None
+        if parsed is None:
             return parse(self.whole(body))
         if self._report and self._entry:
             plain = parse(self.whole(body))
-            if _spelled(plain.request) != _spelled(call.request):
+            if _serialized(plain.request) != _serialized(parsed.request):
                 self._report(False)
                 return plain
-        return call
+        return parsed
 
     def whole(self, body: JsonObject) -> JsonObject:
         """The decoded body with its kept items back in place."""
@@ -128,7 +128,7 @@ class Turn:
         self._new_bytes = sum(map(len, sent.items))
         return decoded
 
-    def _spliced(self, parse: Callable[[JsonObject], _Call], body: JsonObject) -> _Call | None:
+    def _spliced(self, parse: Callable[[JsonObject], _Parsed], body: JsonObject) -> _Parsed | None:
         dialect, entry, items = self._dialect, self._entry, self._items
         if items is None or not _are_same(items, body.get(dialect.field), skipped=entry is not None):
             return None  # the handler has filled in stored items, which may be deleted before the next turn
@@ -144,9 +144,10 @@ class Turn:
         settled, last = items[:cut], items[cut:]
         replayed = entry.replayed if entry else []
         divided = [_DIVIDER, *replayed, _DIVIDER, *settled, _DIVIDER, *last]
-        call = parse(body | {dialect.field: divided})
-        request, conversation = call.request, call.request.input
-        is_summary = isinstance(call, ResponseCall) and call.outlasting is not None  # it draws on all items
+        parsed = parse(body | {dialect.field: divided})
+        request, conversation = parsed.request, parsed.request.input
+        # A summary draws on all items, so none can be left out of its parse.
+        is_summary = isinstance(parsed, ResponseCall) and parsed.outlasting is not None
         if is_summary or not isinstance(conversation, Conversation):
             return None
         read = conversation.messages
@@ -160,9 +161,9 @@ class Turn:
             without = parse(body | {dialect.field: [_DIVIDER, *replayed, *others, _DIVIDER, *last]})
             new_repairs -= Counter(without.request.repairs)
         request.repairs += repairs.elements()
-        if isinstance(call, ResponseCall):
+        if isinstance(parsed, ResponseCall):
             # They are only ever written out again, so the kept ones can stay bytes.
-            call.items[:] = [Raw(_without_comma(entry.raw)), *items] if entry else items
+            parsed.items[:] = [Raw(_without_comma(entry.raw)), *items] if entry else items
         bearing = entry.bearing if entry else sent.bearing
         replayed = replayed + others
         next_entry = Entry(
@@ -181,7 +182,7 @@ class Turn:
             keep=partial(_keep, self._put, next_entry, entry),
             report=self._report if entry else None,
         )
-        return call
+        return parsed
 
     def _cut(self, items: list[Any]) -> int:
         """The index of the item that starts the last assistant turn that is done with, or else 0."""
@@ -250,7 +251,7 @@ def _value_count(values: list[Any]) -> int:
     return count
 
 
-def _spelled(request: Request) -> bytes:
+def _serialized(request: Request) -> bytes:
     """As JSON, which tells 1 from 1.0 and one order of keys from another."""
     conversation = {name: getattr(request.input, name) for name in Conversation.__struct_fields__}
     return msgspec.json.encode(asdict(request) | {"input": conversation, "repairs": sorted(request.repairs)})

@@ -27,7 +27,7 @@ def opening_of(body: bytes) -> int | None:
     return xxh3_64_intdigest(memoryview(body)[: half >> low_bits << low_bits])
 
 
-class RenderThreads:
+class Executor:
     """Work that calls `pace` must be repeatable: if it proves slow on the loop, a thread does it again."""
 
     def __init__(self) -> None:

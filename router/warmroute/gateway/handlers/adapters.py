@@ -29,14 +29,14 @@ class _Deletion(msgspec.Struct, forbid_unknown_fields=True):
     model: str | None = None
 
 
-async def list_adapters(gateway: Gateway, visit: RequestContext) -> web.StreamResponse:
+async def list_adapters(gateway: Gateway, ctx: RequestContext) -> web.StreamResponse:
     pools = gateway.catalog.pools.values()
     rows = [row | {"model": pool.name} for pool in pools for row in pool.fleet.lora.describe()]
-    return await send_json(gateway, visit, rows)
+    return await send_json(gateway, ctx, rows)
 
 
-async def register_adapter(gateway: Gateway, visit: RequestContext) -> web.StreamResponse:
-    given = await _read(gateway, visit, _Registration)
+async def register_adapter(gateway: Gateway, ctx: RequestContext) -> web.StreamResponse:
+    given = await _read(gateway, ctx, _Registration)
     pool = _pool(gateway, given.model, given.name)
     if public_name(given.name) != given.name:
         raise RequestError(
@@ -47,26 +47,26 @@ async def register_adapter(gateway: Gateway, visit: RequestContext) -> web.Strea
             f"{given.name!r} already names a model, an alias or another's adapter.", param="name"
         )
     await pool.fleet.lora.register(given.name, given.path)
-    gateway.audit("adapter.add", given.name, {"model": pool.name, "path": given.path}, visit.http.remote)
+    gateway.audit("adapter.add", given.name, {"model": pool.name, "path": given.path}, ctx.http.remote)
     await gateway.replication.share_adapters()
-    return await list_adapters(gateway, visit)
+    return await list_adapters(gateway, ctx)
 
 
-async def delete_adapter(gateway: Gateway, visit: RequestContext) -> web.StreamResponse:
-    given = await _read(gateway, visit, _Deletion)
+async def delete_adapter(gateway: Gateway, ctx: RequestContext) -> web.StreamResponse:
+    given = await _read(gateway, ctx, _Deletion)
     if not any(given.name in pool.fleet.adapters for pool in gateway.catalog.pools.values()):
         raise RequestError(
             f"No adapter is registered as {given.name[:200]!r}.", Fault.NOT_FOUND, param="name"
         )
     pool = _pool(gateway, given.model, given.name)
     await pool.fleet.lora.delete(given.name)
-    gateway.audit("adapter.remove", given.name, {"model": pool.name}, visit.http.remote)
+    gateway.audit("adapter.remove", given.name, {"model": pool.name}, ctx.http.remote)
     await gateway.replication.share_adapters()
-    return await list_adapters(gateway, visit)
+    return await list_adapters(gateway, ctx)
 
 
-async def _read(gateway: Gateway, visit: RequestContext, shape: type[_T]) -> _T:
-    given = dict(visit.http.query) | (await read_json(gateway, visit) if visit.http.can_read_body else {})
+async def _read(gateway: Gateway, ctx: RequestContext, shape: type[_T]) -> _T:
+    given = dict(ctx.http.query) | (await read_json(gateway, ctx) if ctx.http.can_read_body else {})
     try:
         return msgspec.convert(given, shape)
     except msgspec.ValidationError as error:

@@ -39,13 +39,13 @@ class _WorkerChange(msgspec.Struct, forbid_unknown_fields=True):
     kv_events: str | None = None
 
 
-async def health(gateway: Gateway, visit: RequestContext) -> web.StreamResponse:
-    return await send_json(gateway, visit, {"status": "ok"})
+async def health(gateway: Gateway, ctx: RequestContext) -> web.StreamResponse:
+    return await send_json(gateway, ctx, {"status": "ok"})
 
 
-async def ready(gateway: Gateway, visit: RequestContext) -> web.StreamResponse:
+async def ready(gateway: Gateway, ctx: RequestContext) -> web.StreamResponse:
     if gateway.is_ready:
-        return await send_json(gateway, visit, {"status": "ready"})
+        return await send_json(gateway, ctx, {"status": "ready"})
     if gateway.drain.has_begun:
         raise RequestError("The router is shutting down.", Fault.UNAVAILABLE)
     if gateway.accounts and not gateway.accounts.keyring.is_loaded:
@@ -56,22 +56,22 @@ async def ready(gateway: Gateway, visit: RequestContext) -> web.StreamResponse:
     raise RequestError(" ".join(reasons), Fault.UNAVAILABLE)
 
 
-async def metrics(gateway: Gateway, visit: RequestContext) -> web.StreamResponse:
+async def metrics(gateway: Gateway, ctx: RequestContext) -> web.StreamResponse:
     headers = {"content-type": "text/plain; version=0.0.4; charset=utf-8"}
-    return web.Response(body=await gateway.siblings.metrics(), headers=headers)
+    return web.Response(body=await gateway.processes.metrics(), headers=headers)
 
 
-async def home(gateway: Gateway, visit: RequestContext) -> web.StreamResponse:
+async def home(gateway: Gateway, ctx: RequestContext) -> web.StreamResponse:
     """Claude Code probes this with HEAD, and people open it in a browser."""
-    if "text/html" in visit.http.headers.get("accept", ""):
+    if "text/html" in ctx.http.headers.get("accept", ""):
         return web.Response(status=302, headers={"location": "status"})
-    return await send_json(gateway, visit, {"name": "warmroute", "status_page": "/status"})
+    return await send_json(gateway, ctx, {"name": "warmroute", "status_page": "/status"})
 
 
-async def status_page(gateway: Gateway, visit: RequestContext) -> web.StreamResponse:
-    if not visit.path_id and visit.http.path.endswith("/"):  # its links are relative, for proxies' sake
+async def status_page(gateway: Gateway, ctx: RequestContext) -> web.StreamResponse:
+    if not ctx.path_id and ctx.http.path.endswith("/"):  # its links are relative, for proxies' sake
         return web.Response(status=302, headers={"location": "../status"})
-    name = visit.path_id or "index.html"
+    name = ctx.path_id or "index.html"
     if name not in _page_files():
         raise RequestError("The status page has no such file.", Fault.NOT_FOUND)
     content_type = _PAGE_TYPES[name.rpartition(".")[2]]
@@ -80,14 +80,14 @@ async def status_page(gateway: Gateway, visit: RequestContext) -> web.StreamResp
     )
 
 
-async def status(gateway: Gateway, visit: RequestContext) -> web.StreamResponse:
-    answers = await gateway.siblings.ask("recent")
+async def status(gateway: Gateway, ctx: RequestContext) -> web.StreamResponse:
+    answers = await gateway.processes.ask("recent")
     digests = [msgspec.json.decode(answer, type=Digest) for answer in answers.values()]
     records = sorted((each for digest in digests for each in digest.records), key=ended_unix_s, reverse=True)
     now_s = time.time()
     return await send_json(
         gateway,
-        visit,
+        ctx,
         {
             "now_unix_s": now_s,
             "started_unix_s": gateway.started_unix_s,
@@ -110,20 +110,20 @@ async def status(gateway: Gateway, visit: RequestContext) -> web.StreamResponse:
     )
 
 
-async def explain_request(gateway: Gateway, visit: RequestContext) -> web.StreamResponse:
-    for answer in (await gateway.siblings.ask("request", visit.path_id)).values():
-        return await send_json(gateway, visit, answer)
+async def explain_request(gateway: Gateway, ctx: RequestContext) -> web.StreamResponse:
+    for answer in (await gateway.processes.ask("request", ctx.path_id)).values():
+        return await send_json(gateway, ctx, answer)
     raise RequestError("No recent request that has ended has this id on this router.", Fault.NOT_FOUND)
 
 
-async def list_workers(gateway: Gateway, visit: RequestContext) -> web.StreamResponse:
+async def list_workers(gateway: Gateway, ctx: RequestContext) -> web.StreamResponse:
     return await send_json(
-        gateway, visit, [row for pool in gateway.catalog.pools.values() for row in _rows(pool)]
+        gateway, ctx, [row for pool in gateway.catalog.pools.values() for row in _rows(pool)]
     )
 
 
-async def change_worker(action: WorkerAction, gateway: Gateway, visit: RequestContext) -> web.StreamResponse:
-    given = dict(visit.http.query) | (await read_json(gateway, visit) if visit.http.can_read_body else {})
+async def change_worker(action: WorkerAction, gateway: Gateway, ctx: RequestContext) -> web.StreamResponse:
+    given = dict(ctx.http.query) | (await read_json(gateway, ctx) if ctx.http.can_read_body else {})
     try:
         change = msgspec.convert(given, _WorkerChange)
     except msgspec.ValidationError as error:
@@ -131,23 +131,23 @@ async def change_worker(action: WorkerAction, gateway: Gateway, visit: RequestCo
     model = _model_of(gateway, change)
     await gateway.replication.change_worker(model, action, change.url, change.kv_events)
     without_password = re.sub(r"[^/]*@", "", change.url)
-    gateway.audit(f"worker.{action}", without_password, {"model": model}, visit.http.remote)
-    return await list_workers(gateway, visit)
+    gateway.audit(f"worker.{action}", without_password, {"model": model}, ctx.http.remote)
+    return await list_workers(gateway, ctx)
 
 
-async def reload(gateway: Gateway, visit: RequestContext) -> web.StreamResponse:
+async def reload(gateway: Gateway, ctx: RequestContext) -> web.StreamResponse:
     async def reload_all() -> None:
         await gateway.reload()
-        await gateway.siblings.ask("reload", str(gateway.siblings.number))
+        await gateway.processes.ask("reload", str(gateway.processes.number))
 
     try:
         await asyncio.shield(reload_all())  # a caller that hangs up must not leave it half done
     except SetupError as error:
         raise RequestError(f"The running configuration stays: {error}") from None
-    return await send_json(gateway, visit, {"status": "reloaded"})
+    return await send_json(gateway, ctx, {"status": "reloaded"})
 
 
-def sibling_answers(gateway: Gateway) -> dict[str, Callable[[str], bytes]]:
+def process_answers(gateway: Gateway) -> dict[str, Callable[[str], bytes]]:
     """What this process tells the others behind the same port."""
 
     def recent(_: str) -> bytes:
@@ -158,7 +158,7 @@ def sibling_answers(gateway: Gateway) -> dict[str, Callable[[str], bytes]]:
         return msgspec.json.encode(record) if record else b""
 
     def follow_reload(reloaded_number: str) -> bytes:
-        if reloaded_number != str(gateway.siblings.number):
+        if reloaded_number != str(gateway.processes.number):
             gateway.reload_soon()
         return b""
 

@@ -30,9 +30,9 @@ class BodyReader:
     def held_bytes(self, size_bytes: int) -> None:
         self.memory.add("", size_bytes - self.memory.total)
 
-    async def read(self, visit: RequestContext) -> bytes:
+    async def read(self, ctx: RequestContext) -> bytes:
         """The body, decompressed. It counts against the router's memory until `release`."""
-        http = visit.http
+        http = ctx.http
         self._check_size(http.content_length or 0)
         encoding = http.headers.get("content-encoding", "")
         decompressor = None if encoding.lower() in ("", "identity") else Decompressor(encoding)
@@ -41,53 +41,53 @@ class BodyReader:
         pieces, sent_bytes = [], 0
         try:
             while not http.content.at_eof():
-                sent = http.content.read_nowait() or await self._next_piece(visit)
+                sent = http.content.read_nowait() or await self._next_piece(ctx)
                 self._check_size(sent_bytes := sent_bytes + len(sent))
                 for piece in decompressor.feed(sent) if decompressor else (sent,):
                     pieces.append(piece)
-                    self.hold(visit, len(piece))
+                    self.hold(ctx, len(piece))
                     if decompressor:
                         await asyncio.sleep(0)
         except (web.RequestPayloadError, HttpProcessingError):
             raise RequestError("The request body is cut short.") from None
         if decompressor:
             decompressor.finish()
-        if visit.body_bytes > _SLOW_TO_JOIN_BYTES:
+        if ctx.body_bytes > _SLOW_TO_JOIN_BYTES:
             return await asyncio.to_thread(b"".join, pieces)  # which lets go of the interpreter
         return b"".join(pieces)
 
-    def release(self, visit: RequestContext) -> None:
-        if size_bytes := visit.body_bytes + self._value_bytes.pop(visit, 0):
-            self.memory.add(visit.record.tenant or "", -size_bytes)
+    def release(self, ctx: RequestContext) -> None:
+        if size_bytes := ctx.body_bytes + self._value_bytes.pop(ctx, 0):
+            self.memory.add(ctx.record.tenant or "", -size_bytes)
 
-    async def _next_piece(self, visit: RequestContext) -> bytes:
+    async def _next_piece(self, ctx: RequestContext) -> bytes:
         patience_s = self.settings.client_timeout_s
         # Neither a silence nor a trickle may hold a connection for ever.
-        deadline_s = visit.started_s + patience_s + visit.body_bytes / _SLOWEST_BYTES_PER_S
+        deadline_s = ctx.started_s + patience_s + ctx.body_bytes / _SLOWEST_BYTES_PER_S
         try:
-            async with asyncio.timeout(min(patience_s, deadline_s - visit.now_s())):
-                return await visit.http.content.readany()
+            async with asyncio.timeout(min(patience_s, deadline_s - ctx.now_s())):
+                return await ctx.http.content.readany()
         except TimeoutError:
             message = f"The request body arrived too slowly (the limit is {patience_s:g} s)."
             raise RequestError(message, Fault.SLOW_SENDER) from None
 
-    def hold(self, visit: RequestContext, size_bytes: int) -> None:
-        visit.body_bytes += size_bytes
-        self.memory.add(visit.record.tenant or "", size_bytes)
-        self._check_size(visit.body_bytes)
-        self._check_memory(visit)
+    def hold(self, ctx: RequestContext, size_bytes: int) -> None:
+        ctx.body_bytes += size_bytes
+        self.memory.add(ctx.record.tenant or "", size_bytes)
+        self._check_size(ctx.body_bytes)
+        self._check_memory(ctx)
 
-    def hold_values(self, visit: RequestContext, value_count: int) -> None:
+    def hold_values(self, ctx: RequestContext, value_count: int) -> None:
         """Counts a body of many small JSON values by what they take in memory, and not by their text."""
-        added_bytes = value_count * _BYTES_PER_VALUE - visit.body_bytes - self._value_bytes.get(visit, 0)
+        added_bytes = value_count * _BYTES_PER_VALUE - ctx.body_bytes - self._value_bytes.get(ctx, 0)
         if added_bytes > 0:
-            self._value_bytes[visit] = self._value_bytes.get(visit, 0) + added_bytes
-            self.memory.add(visit.record.tenant or "", added_bytes)
+            self._value_bytes[ctx] = self._value_bytes.get(ctx, 0) + added_bytes
+            self.memory.add(ctx.record.tenant or "", added_bytes)
             if self.held_bytes > value_count * _BYTES_PER_VALUE:  # alone, it would be refused for ever
-                self._check_memory(visit)
+                self._check_memory(ctx)
 
-    def _check_memory(self, visit: RequestContext) -> None:
-        if self.memory.is_exceeded(visit.record.tenant or "", self.settings.max_pending_mib << 20):
+    def _check_memory(self, ctx: RequestContext) -> None:
+        if self.memory.is_exceeded(ctx.record.tenant or "", self.settings.max_pending_mib << 20):
             message = f"The router holds its limit of {self.settings.max_pending_mib} MiB of open requests."
             raise RequestError(message, Fault.OVERLOADED, retry_after_s=2)
 

@@ -88,12 +88,12 @@ class Connections:
         self._silent.pop(connection, None)
         self._idle.pop(connection, None)
 
-    def admit_request(self, visit: RequestContext) -> None:
+    def admit_request(self, ctx: RequestContext) -> None:
         """Counts a client's request until `note_reply`, and refuses one too many."""
-        tenant = self._tenants[visit.http.protocol] = visit.tenant.name
+        tenant = self._tenants[ctx.http.protocol] = ctx.tenant.name
         self._requests.add(tenant, 1)
         if self._requests.is_exceeded(tenant, self.limit):
-            visit.reply_headers["connection"] = "close"
+            ctx.reply_headers["connection"] = "close"
             message = f"The router is at its limit of {self.limit} connections with an open request."
             raise RequestError(message, Fault.OVERLOADED, retry_after_s=2)
 

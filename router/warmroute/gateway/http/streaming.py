@@ -18,11 +18,11 @@ _STREAM_HEADERS = {
 }
 
 
-async def send_whole(visit: RequestContext, body: bytes, patience_s: float) -> web.StreamResponse:
-    response = web.Response(body=body, headers=visit.reply_headers, content_type="application/json")
+async def send_whole(ctx: RequestContext, body: bytes, patience_s: float) -> web.StreamResponse:
+    response = web.Response(body=body, headers=ctx.reply_headers, content_type="application/json")
     if len(body) > _NEVER_WAITS_BYTES:
-        await response.prepare(visit.http)
-        await _end_reply(visit, response, b"", patience_s)
+        await response.prepare(ctx.http)
+        await _end_reply(ctx, response, b"", patience_s)
     return response
 
 
@@ -31,25 +31,25 @@ class EventStream:
 
     def __init__(
         self,
-        visit: RequestContext,
+        ctx: RequestContext,
         settings: ServerSettings,
         start: Callable[[], bytes],
         keep_alive: Callable[[], bytes],
     ) -> None:
         self.is_open = False
-        self._visit = visit
+        self._ctx = ctx
         self._settings = settings
         self._start = start
         self._keep_alive = keep_alive
         self._opening: asyncio.Task[web.StreamResponse] | None = None
         self._early: list[bytes] = []
         self._transport: asyncio.Transport | None = None
-        self._is_chunked = visit.http.version >= HttpVersion11
+        self._is_chunked = ctx.http.version >= HttpVersion11
         self._written_bytes = 0
         self._next_check_bytes = _CHECK_EVERY_BYTES
         self._bytes_at_tick = 0
         self._is_quiet = False
-        self._last_read = (0, visit.now_s())  # how many bytes the client had taken, and when
+        self._last_read = (0, ctx.now_s())  # how many bytes the client had taken, and when
         self._timer = self._next_tick()
 
     def open(self) -> None:
@@ -74,19 +74,19 @@ class EventStream:
     async def end(self, data: bytes) -> web.StreamResponse:
         assert self._opening is not None
         response = await self._opening
-        await _end_reply(self._visit, response, data, self._settings.client_timeout_s)
+        await _end_reply(self._ctx, response, data, self._settings.client_timeout_s)
         return response
 
     def close(self) -> None:
         self._timer.cancel()
 
     async def _send_headers(self) -> web.StreamResponse:
-        response = web.StreamResponse(headers=self._visit.reply_headers | _STREAM_HEADERS)
+        response = web.StreamResponse(headers=self._ctx.reply_headers | _STREAM_HEADERS)
         try:
-            await response.prepare(self._visit.http)
+            await response.prepare(self._ctx.http)
         except ConnectionError:
             return response  # the client has left, and aiohttp is cancelling the handler
-        self._transport = self._visit.http.transport
+        self._transport = self._ctx.http.transport
         early, self._early = self._early, []
         self.write(b"".join(early))
         return response
@@ -110,7 +110,7 @@ class EventStream:
         self._next_check_bytes = self._written_bytes + _CHECK_EVERY_BYTES
         if self._transport is None or self._transport.is_closing():
             return
-        unread_bytes, now_s = self._transport.get_write_buffer_size(), self._visit.now_s()
+        unread_bytes, now_s = self._transport.get_write_buffer_size(), self._ctx.now_s()
         read_bytes = self._written_bytes - unread_bytes
         if read_bytes > self._last_read[0] or not unread_bytes:
             self._last_read = (read_bytes, now_s)
@@ -138,11 +138,11 @@ class _ReaderWatch:
 
 
 async def _end_reply(
-    visit: RequestContext, response: web.StreamResponse, data: bytes, patience_s: float
+    ctx: RequestContext, response: web.StreamResponse, data: bytes, patience_s: float
 ) -> None:
-    if visit.http.transport is None:
+    if ctx.http.transport is None:
         raise ConnectionResetError
-    watch = _ReaderWatch(visit.http.transport, patience_s / 2)
+    watch = _ReaderWatch(ctx.http.transport, patience_s / 2)
     try:
         await response.write_eof(data)
     finally:

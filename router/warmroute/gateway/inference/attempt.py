@@ -25,16 +25,16 @@ class Attempt:
     """Without a stream buffer the worker is asked for a whole reply, which is left in `body`."""
 
     def __init__(
-        self, visit: RequestContext, order: PreparedRequest, lease: Lease, passage: StreamBuffer | None
+        self, ctx: RequestContext, prepared: PreparedRequest, lease: Lease, buffer: StreamBuffer | None
     ) -> None:
         self.lease = lease
         self.body = b""
         self.event_count = 0
-        self._visit = visit
-        self._order = order
-        self._pool = order.pool
-        self._buffer = passage
-        self._move = lease.plan and KvMove(visit, order, lease, lease.plan)
+        self._ctx = ctx
+        self._prepared = prepared
+        self._pool = prepared.pool
+        self._buffer = buffer
+        self._move = lease.plan and KvMove(ctx, prepared, lease, lease.plan)
         self._was_taken = False  # sent and not refused
         self._tokens_per_event = 1
         self._first_event_s = 0.0
@@ -58,9 +58,9 @@ class Attempt:
         usage, pool, buffer = None, self._pool, self._buffer
         try:
             worker = pool.worker_of(self.lease)
-            outgoing = self._order.ask(prompt, worker.model_name, generated_tokens, request_id)
+            outgoing = self._prepared.ask(prompt, worker.model_name, generated_tokens, request_id)
             outgoing.rank, outgoing.priority = self.lease.target.rank, self.lease.job.priority
-            outgoing.trace_headers = self._visit.trace_headers
+            outgoing.trace_headers = self._ctx.trace_headers
             outgoing.stream_interval = pool.pace.tokens_per_event(
                 worker.url, pool.settings.stream_interval_ms / 1000
             )
@@ -74,14 +74,14 @@ class Attempt:
                 usage = await self._ask_for_it_whole(worker, outgoing, buffer, usage)
             elif self.event_count:
                 output_tokens = (usage.completion_tokens or 0) // outgoing.request.choice_count
-                pool.pace.observe(worker.url, output_tokens, self._visit.now_s() - self._first_event_s)
+                pool.pace.observe(worker.url, output_tokens, self._ctx.now_s() - self._first_event_s)
             return usage
         finally:
             pool.release(
                 self.lease,
                 ran=self.has_run,
                 output_tokens=(usage and usage.completion_tokens) or 0,
-                cached_tokens=usage.cached_tokens if usage and self._order.reads_cache else None,
+                cached_tokens=usage.cached_tokens if usage and self._prepared.reads_cache else None,
                 finish_reason=buffer.finish_reason if buffer and usage else None,
             )
 
@@ -113,10 +113,10 @@ class Attempt:
     async def _ask_for_it_whole(
         self, worker: Worker, streamed: WorkerRequest, buffer: StreamBuffer, first: WorkerUsage
     ) -> WorkerUsage:
-        self._visit.note_repair("swallowed_reply")
+        self._ctx.note_repair("swallowed_reply")
         outgoing = msgspec.structs.replace(streamed, whole_reply=True)
         usage = await self._exchange(worker, outgoing, worker.engine.write(outgoing))
-        conversation = self._order.conversation
+        conversation = self._prepared.conversation
         events = as_events(
             self.body, continues_text=bool(conversation and conversation.continue_final_message)
         )
@@ -143,9 +143,9 @@ class Attempt:
 
     def _on_events(self, events: Events) -> None:
         if not self.event_count:
-            self._first_event_s = self._visit.now_s()
+            self._first_event_s = self._ctx.now_s()
             self._pool.first_token(self.lease)
-            self._visit.note_first_token()
+            self._ctx.note_first_token()
         self.event_count += len(events)
         assert self._buffer is not None
         self._buffer.add(events)

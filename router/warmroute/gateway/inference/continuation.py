@@ -46,12 +46,12 @@ class Received:
         self._must_go_on_reasoning = bool(self.reasoning) and not self.content
 
 
-def obstacle(order: PreparedRequest, received: Received) -> str | None:
+def obstacle(prepared: PreparedRequest, received: Received) -> str | None:
     """Why the stream cannot be continued, if the request or its reply so far rule that out."""
-    request, options = order.request, order.request.options
-    if request.choice_count > 1 or len(order.prompts) > 1:
+    request, options = prepared.request, prepared.request.options
+    if request.choice_count > 1 or len(prepared.prompts) > 1:
         return "it has several choices"
-    if order.conversation and order.conversation.chat_template:
+    if prepared.conversation and prepared.conversation.chat_template:
         return "it brought its own template"
     if received.has_tool_call:
         return "a tool call had begun"
@@ -59,7 +59,7 @@ def obstacle(order: PreparedRequest, received: Received) -> str | None:
         return "its output follows a grammar"
     if options.get("logprobs") is not None and options["logprobs"] is not False:
         return "it has logprobs"
-    if name := order.pool.fleet.engine.stateful_option(options):
+    if name := prepared.pool.fleet.engine.stateful_option(options):
         return f"it has {name}"
     if _ends_inside_a_stop("".join(received.content or received.reasoning), options.get("stop") or []):
         return "it may have broken inside a stop string"

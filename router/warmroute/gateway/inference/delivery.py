@@ -6,7 +6,7 @@ from typing import Protocol
 
 from aiohttp import web
 
-from warmroute.api.dialect import Call, ReplyContext
+from warmroute.api.dialect import ParsedRequest, ReplyContext
 from warmroute.errors import RequestError
 from warmroute.fleet.exchange import Events
 from warmroute.gateway.context import RequestContext
@@ -33,20 +33,20 @@ OpenStream = Callable[[Callable[[], bytes], Callable[[], bytes]], Stream]
 class Delivery:
     def __init__(
         self,
-        visit: RequestContext,
-        call: Call,
+        ctx: RequestContext,
+        parsed: ParsedRequest,
         context: ReplyContext,
         settings: ServerSettings,
         open_stream: OpenStream | None = None,
     ) -> None:
-        self._visit = visit
-        self._call = call
+        self._ctx = ctx
+        self._parsed = parsed
         self._context = context
         self._settings = settings
-        self._encoder = call.encoder(context)
+        self._encoder = parsed.encoder(context)
         self._stream: Stream | None = None
-        if call.request.stream:
-            open_stream = open_stream or partial(EventStream, visit, settings)
+        if parsed.request.stream:
+            open_stream = open_stream or partial(EventStream, ctx, settings)
             self._stream = open_stream(self._encoder.start, self._encoder.keep_alive)
         else:
             self._encoder.start()
@@ -69,7 +69,7 @@ class Delivery:
 
     def start_over(self) -> None:
         """Forget a whole reply's events, none of which the client has seen."""
-        self._encoder = self._call.encoder(self._context)
+        self._encoder = self._parsed.encoder(self._context)
         self._encoder.start()
 
     def resume(self) -> None:
@@ -85,7 +85,7 @@ class Delivery:
     async def send(self, last_bytes: bytes) -> web.StreamResponse:
         if self._stream is not None:
             return await self._stream.end(last_bytes)
-        return await send_whole(self._visit, last_bytes, self._settings.client_timeout_s)
+        return await send_whole(self._ctx, last_bytes, self._settings.client_timeout_s)
 
     def close(self) -> None:
         if self._stream is not None:

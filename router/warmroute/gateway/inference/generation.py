@@ -28,21 +28,21 @@ class Generation:
     """Without a delivery the worker is asked for a whole reply, which is left in `body`."""
 
     def __init__(
-        self, visit: RequestContext, order: PreparedRequest, position: int, delivery: Delivery | None
+        self, ctx: RequestContext, prepared: PreparedRequest, position: int, delivery: Delivery | None
     ) -> None:
-        self._visit = visit
-        self._order = order
+        self._ctx = ctx
+        self._prepared = prepared
         self._position = position
-        self._prompt = self._original = order.prompts[position]
+        self._prompt = self._original = prepared.prompts[position]
         tool_names = [tool["function"]["name"] for tool in self._prompt.worker_fields.get("tools", ())]
-        self._buffer = StreamBuffer(delivery, order, position, tool_names) if delivery else None
+        self._buffer = StreamBuffer(delivery, prepared, position, tool_names) if delivery else None
         self._attempts: list[Attempt] = []
         self._failures: dict[str, WorkerError] = {}
         self._sighting: Sighting | None = None
         self._usage: Usage | None = None
 
     async def run(self) -> Usage:
-        request_id = f"{self._visit.reply_id}-{self._position}" if self._position else self._visit.reply_id
+        request_id = f"{self._ctx.reply_id}-{self._position}" if self._position else self._ctx.reply_id
         while True:
             attempt = self._begin(await self._acquire())
             try:
@@ -79,28 +79,28 @@ class Generation:
         return len(self._prompt.ids) - len(self._original.ids)
 
     async def _acquire(self) -> Lease:
-        order, pool = self._order, self._order.pool
-        only = pool.suspects.workers_for(
-            order.request, self._original, self._visit.now_s(), order.tenant.name
+        prepared, pool = self._prepared, self._prepared.pool
+        only = pool.quarantine.workers_for(
+            prepared.request, self._original, self._ctx.now_s(), prepared.tenant.name
         )
-        max_tokens, _ = order.token_cap(self._prompt, self._generated_tokens)
-        if order.adapter:
-            await pool.fleet.lora.place(order.adapter, self._failures)
+        max_tokens, _ = prepared.token_cap(self._prompt, self._generated_tokens)
+        if prepared.adapter:
+            await pool.fleet.lora.place(prepared.adapter, self._failures)
         try:
-            return await pool.acquire(order.job(self._prompt, max_tokens, set(self._failures), only))
+            return await pool.acquire(prepared.job(self._prompt, max_tokens, set(self._failures), only))
         except RequestError as error:
             if error.fault is not Fault.UNAVAILABLE:
                 raise
-            raise self._why_no_worker(is_suspect=only is not None) from None
+            raise self._why_no_worker(is_quarantined=only is not None) from None
 
     def _begin(self, lease: Lease) -> Attempt:
-        order = self._order
-        self._attempts.append(Attempt(self._visit, order, lease, self._buffer))
+        prepared = self._prepared
+        self._attempts.append(Attempt(self._ctx, prepared, lease, self._buffer))
         if self._position == 0:
-            self._visit.note_placement(lease, self._original)
-        if self._sighting is None and order.reads_cache:
-            self._sighting = order.pool.misses.observe(
-                lease, order.conversation.messages if order.conversation else ()
+            self._ctx.note_placement(lease, self._original)
+        if self._sighting is None and prepared.reads_cache:
+            self._sighting = prepared.pool.misses.observe(
+                lease, prepared.conversation.messages if prepared.conversation else ()
             )
         if self._sighting:
             self._sighting.note_placement(lease)
@@ -108,29 +108,29 @@ class Generation:
 
     def _recover(self, url: str, error: WorkerError) -> None:
         """Make ready for another worker, or raise what the client is told."""
-        order = self._order
+        prepared = self._prepared
         self._failures[url] = without_frames(error)
-        self._visit.note_worker_failure(url, error.kind.value, error.reason)
+        self._ctx.note_worker_failure(url, error.kind.value, error.reason)
         broken = frozenset(url for url, each in self._failures.items() if each.kind in _HARMFUL)
         if len(broken) >= _MAX_BROKEN_WORKERS:
-            order.pool.suspects.confine(
-                order.request, self._original, broken, self._visit.now_s(), order.tenant.name
+            prepared.pool.quarantine.confine(
+                prepared.request, self._original, broken, self._ctx.now_s(), prepared.tenant.name
             )
             raise self._failed("It is not tried on more workers, in case it is what breaks them.")
         if self._buffer and (received := self._buffer.rewind()):
             self._prompt = self._resumed_prompt(received, error)
             self._buffer.resume()
-            self._visit.note_continuation()
+            self._ctx.note_continuation()
 
     def _resumed_prompt(self, received: Received, error: WorkerError) -> Prompt:
-        order = self._order
-        why_not = obstacle(order, received)
+        prepared = self._prepared
+        why_not = obstacle(prepared, received)
         if error.kind is FailureKind.WRONG_PROMPT:
             why_not = "what was sent so far answers another prompt"
         if why_not is None:
             reasoning, content = "".join(received.reasoning), "".join(received.content)
-            prompt = order.pool.renderer.resume(order.conversation, self._original, reasoning, content)
-            if prompt and order.has_room(prompt, len(prompt.ids) - len(self._original.ids)):
+            prompt = prepared.pool.renderer.resume(prepared.conversation, self._original, reasoning, content)
+            if prompt and prepared.has_room(prompt, len(prompt.ids) - len(self._original.ids)):
                 return prompt
             why_not = "it has no tokens left" if prompt else "its prompt cannot be extended exactly"
         raise self._failed(f"The stream cannot go on elsewhere, because {why_not}.")
@@ -139,9 +139,9 @@ class Generation:
         if self._buffer:
             self._buffer.flush()
         for url, error in self._failures.items():
-            note_served_elsewhere(self._order.pool.fleet.workers.get(url), error)
+            note_served_elsewhere(self._prepared.pool.fleet.workers.get(url), error)
         self._usage = billed = self._billed(usage)
-        if (pool := self._order.pool).capture and self._order.reads_cache:
+        if (pool := self._prepared.pool).capture and self._prepared.reads_cache:
             pool.capture.record(
                 pool.name,
                 pool.scheduler.targets,
@@ -152,8 +152,8 @@ class Generation:
             )
         if self._sighting and billed.cached_tokens is not None:
             starts, conversation = (
-                partial(self._order.message_starts, self._original),
-                self._order.conversation,
+                partial(self._prepared.message_starts, self._original),
+                self._prepared.conversation,
             )
             explain = partial(
                 self._sighting.explain, lease, billed.prompt_tokens, billed.cached_tokens, starts
@@ -163,7 +163,7 @@ class Generation:
                 await asyncio.to_thread(explain) if is_long and self._sighting.may_have_changed else explain()
             )
             predicted_tokens = min(lease.predicted_cached_tokens, billed.prompt_tokens)
-            self._visit.note_cache_use(predicted_tokens, billed.cached_tokens, miss)
+            self._ctx.note_cache_use(predicted_tokens, billed.cached_tokens, miss)
         return billed
 
     def _billed(self, usage: WorkerUsage) -> Usage:
@@ -178,8 +178,8 @@ class Generation:
             system_fingerprint=usage.system_fingerprint,
         )
 
-    def _why_no_worker(self, *, is_suspect: bool) -> RequestError:
-        fleet, kinds = self._order.pool.fleet, {error.kind for error in self._failures.values()}
+    def _why_no_worker(self, *, is_quarantined: bool) -> RequestError:
+        fleet, kinds = self._prepared.pool.fleet, {error.kind for error in self._failures.values()}
         if FailureKind.BUSY in kinds:
             return RequestError("Every worker is full.", Fault.OVERLOADED, retry_after_s=2)
         if FailureKind.BROKEN in kinds:
@@ -188,7 +188,7 @@ class Generation:
             return fleet.refusal()
         if kinds:
             return self._failed("No other worker can take the request.", Fault.UNAVAILABLE)
-        if is_suspect:
+        if is_quarantined:
             message = "Two workers have just failed on this very request, and it is kept from the others."
             return RequestError(message, Fault.UNAVAILABLE, retry_after_s=30)
         return RequestError("No worker that has this adapter can take traffic.", Fault.UNAVAILABLE)

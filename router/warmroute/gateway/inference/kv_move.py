@@ -23,19 +23,19 @@ _LATE_FACTOR, _LATE_S = 4, 10.0
 
 
 class KvMove:
-    def __init__(self, visit: RequestContext, order: PreparedRequest, lease: Lease, plan: Plan) -> None:
+    def __init__(self, ctx: RequestContext, prepared: PreparedRequest, lease: Lease, plan: Plan) -> None:
         self.has_reached_worker = False
-        self._visit = visit
-        self._pool = order.pool
-        self._prompt = order.prompts[0]
+        self._ctx = ctx
+        self._pool = prepared.pool
+        self._prompt = prepared.prompts[0]
         self._lease = lease
         self._plan = plan
-        self._source = order.pool.fleet.workers.get(plan.source.worker)
+        self._source = prepared.pool.fleet.workers.get(plan.source.worker)
 
     async def begin(self, outgoing: WorkerRequest) -> Pull | HandOver | None:
         """What the second leg is to be sent with. None if the move is given up."""
         source, plan = self._source, self._plan
-        self._visit.note_move("split" if plan.prefill else "pull", plan.source.worker)
+        self._ctx.note_move("split" if plan.prefill else "pull", plan.source.worker)
         move: Pull | HandOver | None = None
         if source is not None:
             move = (
@@ -49,8 +49,8 @@ class KvMove:
 
     def drop(self) -> None:
         self._pool.drop_move(self._lease, failed=True)
-        self._visit.note_placement(self._lease, self._prompt)
-        self._visit.note_failed_move()
+        self._ctx.note_placement(self._lease, self._prompt)
+        self._ctx.note_failed_move()
 
     def conclude(self, usage: WorkerUsage) -> None:
         """A pull that finds nothing is answered like any request, and only the cached tokens tell."""
@@ -60,7 +60,7 @@ class KvMove:
             and usage.cached_tokens is not None
             and usage.cached_tokens <= own_tokens
         ):
-            self._visit.note_failed_move()
+            self._ctx.note_failed_move()
 
     async def _prefill(self, source: Worker, second_leg: WorkerRequest) -> HandOver | None:
         target = self._plan.source
@@ -76,10 +76,10 @@ class KvMove:
             async with asyncio.timeout(patience_s):
                 usage = await run_judged(source, exchange, source.engine.write(outgoing), outgoing.prompt)
         except TimeoutError:
-            self._visit.note_worker_failure(source.url, FailureKind.BUSY.value, "was late with the prompt")
+            self._ctx.note_worker_failure(source.url, FailureKind.BUSY.value, "was late with the prompt")
             return None
         except WorkerError as error:
-            self._visit.note_worker_failure(source.url, error.kind.value, error.reason)
+            self._ctx.note_worker_failure(source.url, error.kind.value, error.reason)
             return None
         except RequestError:  # if the request is at fault, its own worker will say so
             return None

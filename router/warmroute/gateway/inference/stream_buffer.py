@@ -21,15 +21,15 @@ class StreamBuffer:
     """It keeps back what the client need not see yet, since until it has, a failure costs it nothing."""
 
     def __init__(
-        self, delivery: Delivery, order: _Prepared, position: int, tool_names: Collection[str] = ()
+        self, delivery: Delivery, prepared: _Prepared, position: int, tool_names: Collection[str] = ()
     ) -> None:
-        request = order.request
+        request = prepared.request
         self.tool_names = tool_names
         self._delivery = delivery
         self._first_index = position * request.choice_count
         self._has_one_choice = request.choice_count == 1
         # A fold that other prompts share could not start over.
-        self._holds_all = not request.stream and len(order.prompts) > 1
+        self._holds_all = not request.stream and len(prepared.prompts) > 1
         self._received = Received() if request.stream else None
         self._held: Events = []
         self._is_flowing = False

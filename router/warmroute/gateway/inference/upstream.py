@@ -50,21 +50,21 @@ class Forwarding:
     """As `Generation` is for workers. A stream that breaks cannot go on, since its tokens are not known."""
 
     def __init__(
-        self, visit: RequestContext, order: ForwardedRequest, position: int, delivery: Delivery | None
+        self, ctx: RequestContext, prepared: ForwardedRequest, position: int, delivery: Delivery | None
     ) -> None:
         self.body = b""
         self.output_tokens = self.charged_prompt_tokens = 0
-        self._visit = visit
-        self._order = order
-        self._request, self._sent = order.prompts[position], order.bodies[position]
-        self._buffer = StreamBuffer(delivery, order, position) if delivery else None
+        self._ctx = ctx
+        self._prepared = prepared
+        self._request, self._sent = prepared.prompts[position], prepared.bodies[position]
+        self._buffer = StreamBuffer(delivery, prepared, position) if delivery else None
         self._failures: dict[str, WorkerError] = {}
 
     async def run(self) -> Usage:
-        for endpoint in self._order.pool.in_order(self._order.conversation_key):
+        for endpoint in self._prepared.pool.in_order(self._prepared.conversation_key):
             if endpoint.limited_for_s():
                 continue
-            self._visit.note_endpoint(endpoint.url)
+            self._ctx.note_endpoint(endpoint.url)
             try:
                 return self._conclude(await self._ask(endpoint))
             except WorkerError as error:
@@ -72,7 +72,7 @@ class Forwarding:
         raise self._why_no_endpoint()
 
     async def _ask(self, endpoint: Upstream) -> WorkerUsage | None:
-        pool, on_events = self._order.pool, self._on_events if self._buffer else None
+        pool, on_events = self._prepared.pool, self._on_events if self._buffer else None
         while True:
             self.charged_prompt_tokens = _estimated_tokens(self._sent)
             try:
@@ -89,14 +89,14 @@ class Forwarding:
                 self._sent = pool.engine.write(self._request)
 
     def _on_events(self, events: Events) -> None:
-        self._visit.note_first_token()
+        self._ctx.note_first_token()
         self.output_tokens += len(events)
         assert self._buffer is not None
         self._buffer.add(events)
 
     def _recover(self, url: str, error: WorkerError) -> None:
         self._failures[url] = without_frames(error)
-        self._visit.note_worker_failure(url, error.kind.value, error.reason)
+        self._ctx.note_worker_failure(url, error.kind.value, error.reason)
         if self._buffer and self._buffer.rewind():
             raise self._failed("An upstream's stream cannot go on elsewhere.")
         self.output_tokens = self.charged_prompt_tokens = 0
@@ -115,13 +115,13 @@ class Forwarding:
                 raise RequestError(message, Fault.WORKER_FAILED)
             self._buffer.flush()
         for kind in (*self._sent.repairs, *([] if usage else ["estimated_usage"])):
-            self._visit.note_repair(kind)
+            self._ctx.note_repair(kind)
         if usage is None:
             return Usage(self.charged_prompt_tokens, self.output_tokens)
         self.charged_prompt_tokens, self.output_tokens = usage.prompt_tokens, usage.completion_tokens or 0
         details = usage.completion_tokens_details
         if usage.cached_tokens is not None:
-            self._visit.note_upstream_hit(usage.cached_tokens)
+            self._ctx.note_upstream_hit(usage.cached_tokens)
         return Usage(
             prompt_tokens=usage.prompt_tokens,
             completion_tokens=self.output_tokens,
@@ -137,7 +137,7 @@ class Forwarding:
         return was_swallowed(self._request, buffer.unseen, usage)
 
     def _why_no_endpoint(self) -> RequestError:
-        pool, kinds = self._order.pool, {error.kind for error in self._failures.values()}
+        pool, kinds = self._prepared.pool, {error.kind for error in self._failures.values()}
         waits_s = [wait_s for each in pool.endpoints.values() if (wait_s := each.limited_for_s())]
         if waits_s or FailureKind.BUSY in kinds:
             message = f"The upstream of {pool.name} is full, or limits our rate."

@@ -38,7 +38,7 @@ class Pool:
         self.renderer = renderer
         self.keys = KeyCache()
         self.misses = MissAnalyst()
-        self.suspects = Quarantine()
+        self.quarantine = Quarantine()
         self.pace = StreamPace()
         self.scheduler = Scheduler(
             policy=settings.policy,
@@ -188,7 +188,7 @@ class Pool:
 
     def _fleet_changed(self) -> None:
         self._close_connections(keep=set(self.fleet.workers))
-        self.suspects.forget_departed(self.fleet.workers.keys())
+        self.quarantine.forget_departed(self.fleet.workers.keys())
         self.pace.forget_departed(self.fleet.workers.keys())
         self.poll()
 

@@ -8,7 +8,7 @@ import xxhash
 from warmroute.request import Prompt, Request
 
 _REMEMBER_S = 60.0
-_MAX_SUSPECTS = 1024
+_MAX_CONFINED = 1024
 
 
 class Quarantine:
@@ -23,7 +23,7 @@ class Quarantine:
         fingerprint = _fingerprint(request, prompt, tenant)
         self._confined.pop(fingerprint, None)
         self._confined[fingerprint] = (now_s + _REMEMBER_S, workers)
-        if len(self._confined) > _MAX_SUSPECTS:
+        if len(self._confined) > _MAX_CONFINED:
             del self._confined[next(iter(self._confined))]
 
     def workers_for(

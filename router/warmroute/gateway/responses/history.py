@@ -12,7 +12,7 @@ import msgspec
 from warmroute.api.openai import responses
 from warmroute.api.openai import responses_history as history
 from warmroute.api.openai.responses import ResponseCall
-from warmroute.api.openai.responses_history import Turn
+from warmroute.api.openai.responses_history import StoredTurn
 from warmroute.errors import RequestError
 from warmroute.gateway.context import RequestContext
 from warmroute.gateway.conversation_cache import dialects
@@ -28,29 +28,29 @@ _VARYING_FIELDS = ("input", "previous_response_id")
 
 async def parser_of(
     gateway: Gateway,
-    visit: RequestContext,
+    ctx: RequestContext,
     body: Body,
-    earlier: Sequence[Turn],
-    unstored: Sequence[Turn] = (),
+    earlier: Sequence[StoredTurn],
+    unstored: Sequence[StoredTurn] = (),
 ) -> Callable[[], ResponseCall]:
     """`body` continues `earlier`, and may name items that are stored or among the `unstored` turns."""
-    fields = await store.with_whole_items(gateway, visit, body.fields, unstored)
+    fields = await store.with_whole_items(gateway, ctx, body.fields, unstored)
     if not earlier and fields is body.fields:
         return partial(body.parse, partial(parse_after, (), responses.parse))
-    fields = await gateway.lanes.run_if_huge(visit.body_bytes, Body(fields, body.turn).whole)
-    raw = await gateway.lanes.run_if_huge(
-        visit.body_bytes - history.size_bytes(earlier), partial(_resent, earlier, fields)
+    fields = await gateway.executor.run_if_huge(ctx.body_bytes, Body(fields, body.lookup).whole)
+    raw = await gateway.executor.run_if_huge(
+        ctx.body_bytes - history.size_bytes(earlier), partial(_resent, earlier, fields)
     )
-    return partial(_parse_resent, await decode(gateway, visit, dialects.RESPONSES, raw), earlier, fields)
+    return partial(_parse_resent, await decode(gateway, ctx, dialects.RESPONSES, raw), earlier, fields)
 
 
-def parse_after(earlier: Sequence[Turn], parse: Parse, fields: JsonObject) -> ResponseCall:
-    call = parse(fields, history.items_of(earlier))
-    call.earlier = earlier
-    return call
+def parse_after(earlier: Sequence[StoredTurn], parse: Parse, fields: JsonObject) -> ResponseCall:
+    parsed = parse(fields, history.items_of(earlier))
+    parsed.earlier = earlier
+    return parsed
 
 
-def _resent(earlier: Sequence[Turn], fields: JsonObject) -> bytes:
+def _resent(earlier: Sequence[StoredTurn], fields: JsonObject) -> bytes:
     items = history.joined_items(
         [*(turn.items for turn in earlier), msgspec.json.encode(responses.input_items(fields))]
     )
@@ -58,11 +58,11 @@ def _resent(earlier: Sequence[Turn], fields: JsonObject) -> bytes:
     return msgspec.json.encode({"input": msgspec.Raw(items), **others})
 
 
-def _parse_resent(resent: Body, earlier: Sequence[Turn], fields: JsonObject) -> ResponseCall:
+def _parse_resent(resent: Body, earlier: Sequence[StoredTurn], fields: JsonObject) -> ResponseCall:
     repeated = {"previous_response_id": fields.get("previous_response_id")}
     try:
-        call = resent.parse(lambda whole: responses.parse(whole | repeated, []))
+        parsed = resent.parse(lambda whole: responses.parse(whole | repeated, []))
     except RequestError:
         return parse_after(earlier, responses.parse, fields)  # whose error counts items as the client does
-    call.earlier, call.items = earlier, responses.input_items(fields)
-    return call
+    parsed.earlier, parsed.items = earlier, responses.input_items(fields)
+    return parsed

@@ -7,49 +7,49 @@ from functools import partial
 
 import msgspec
 
-from warmroute.api.dialect import Call
+from warmroute.api.dialect import ParsedRequest
 from warmroute.api.openai import responses_history as history
 from warmroute.api.openai.responses import ResponseCall
-from warmroute.api.openai.responses_history import Turn
+from warmroute.api.openai.responses_history import StoredTurn
 from warmroute.errors import Fault, RequestError
 from warmroute.gateway.context import RequestContext
 from warmroute.gateway.state import Gateway
 from warmroute.request import JsonObject
 
 
-async def store_reply(gateway: Gateway, visit: RequestContext, call: Call) -> None:
-    if isinstance(call, ResponseCall) and call.store:
-        record, turns = await gateway.lanes.run_if_huge(visit.body_bytes, partial(_to_store, call))
-        await gateway.replication.store.put(visit.tenant.name, call.response_id, record, turns)
+async def store_reply(gateway: Gateway, ctx: RequestContext, parsed: ParsedRequest) -> None:
+    if isinstance(parsed, ResponseCall) and parsed.store:
+        record, turns = await gateway.executor.run_if_huge(ctx.body_bytes, partial(_to_store, parsed))
+        await gateway.replication.store.put(ctx.tenant.name, parsed.response_id, record, turns)
 
 
-async def stored_record(gateway: Gateway, visit: RequestContext, response_id: str) -> bytes:
-    record = await gateway.replication.store.get(visit.tenant.name, response_id)
+async def stored_record(gateway: Gateway, ctx: RequestContext, response_id: str) -> bytes:
+    record = await gateway.replication.store.get(ctx.tenant.name, response_id)
     if record is None:
         raise no_such_response(response_id, None)
     return record
 
 
 async def stored_conversation(
-    gateway: Gateway, visit: RequestContext, response_id: str, param: str | None = None
-) -> tuple[bytes, list[Turn]]:
+    gateway: Gateway, ctx: RequestContext, response_id: str, param: str | None = None
+) -> tuple[bytes, list[StoredTurn]]:
     """A response's record and turns, which then count as part of the request's body."""
-    found = await gateway.replication.store.get_with_turns(visit.tenant.name, response_id)
+    found = await gateway.replication.store.get_with_turns(ctx.tenant.name, response_id)
     if found is None:
         raise no_such_response(response_id, param)
     record, turns = found
     if not turns:  # a record of format 1 holds them itself
-        decoded = await gateway.lanes.run_if_huge(len(record), partial(history.decode_record, record))
-        turns = [Turn(response_id, bytes(decoded.items))]
-    gateway.intake.hold(visit, history.size_bytes(turns))
+        decoded = await gateway.executor.run_if_huge(len(record), partial(history.decode_record, record))
+        turns = [StoredTurn(response_id, bytes(decoded.items))]
+    gateway.body_reader.hold(ctx, history.size_bytes(turns))
     return record, turns
 
 
 async def with_whole_items(
-    gateway: Gateway, visit: RequestContext, body: JsonObject, unstored: Sequence[Turn] = ()
+    gateway: Gateway, ctx: RequestContext, body: JsonObject, unstored: Sequence[StoredTurn] = ()
 ) -> JsonObject:
     """The body, with the item itself wherever its input only names one."""
-    named = await gateway.lanes.run_if_huge(visit.body_bytes, partial(history.references, body.get("input")))
+    named = await gateway.executor.run_if_huge(ctx.body_bytes, partial(history.references, body.get("input")))
     if not named:
         return body
     wanted: defaultdict[str | None, list[str]] = defaultdict(list)
@@ -59,11 +59,13 @@ async def with_whole_items(
     found: dict[str, JsonObject] = {}
     for response_id, item_ids in wanted.items():
         if response_id is not None:
-            items = await _items_of(gateway, visit, response_id, item_ids, at_hand.get(response_id))
+            items = await _items_of(gateway, ctx, response_id, item_ids, at_hand.get(response_id))
             # Each mention counts, since each is rendered.
-            gateway.intake.hold(visit, sum(items[name][1] for name in item_ids if name in items))
+            gateway.body_reader.hold(ctx, sum(items[name][1] for name in item_ids if name in items))
             found.update((name, items[name][0]) for name in item_ids if name in items)
-    whole = await gateway.lanes.run_if_huge(visit.body_bytes, partial(history.resolved, body["input"], found))
+    whole = await gateway.executor.run_if_huge(
+        ctx.body_bytes, partial(history.resolved, body["input"], found)
+    )
     return {**body, "input": whole}
 
 
@@ -72,25 +74,25 @@ def no_such_response(response_id: str, param: str | None) -> RequestError:
     return RequestError(message, Fault.NOT_FOUND, param=param)
 
 
-def _to_store(call: ResponseCall) -> tuple[bytes, list[Turn]]:
-    return history.new_record(call.response()), call.turns()
+def _to_store(parsed: ResponseCall) -> tuple[bytes, list[StoredTurn]]:
+    return history.new_record(parsed.response()), parsed.turns()
 
 
 async def _items_of(
-    gateway: Gateway, visit: RequestContext, response_id: str, item_ids: list[str], turn: Turn | None
+    gateway: Gateway, ctx: RequestContext, response_id: str, item_ids: list[str], turn: StoredTurn | None
 ) -> dict[str, tuple[JsonObject, int]]:
     """A response's items with their sizes, by id. Its output needs no more than its record."""
     await asyncio.sleep(0)  # the store in this process never waits, and a body may name many responses
     store = gateway.replication.store
     if turn is None and any(map(history.is_input_id, item_ids)):
-        stored = await store.get_with_turns(visit.tenant.name, response_id)
+        stored = await store.get_with_turns(ctx.tenant.name, response_id)
         turn = stored[1][-1] if stored and stored[1] else None
     if turn is not None:
         size_bytes, read = len(turn.items), partial(history.named_items, turn)
-    elif record := await store.get(visit.tenant.name, response_id):
+    elif record := await store.get(ctx.tenant.name, response_id):
         size_bytes, read = len(record), partial(history.output_of, record)
     else:
         return {}
-    return await gateway.lanes.run_if_huge(
+    return await gateway.executor.run_if_huge(
         size_bytes, lambda: {item["id"]: (item, len(msgspec.json.encode(item))) for item in read()}
     )

@@ -13,7 +13,7 @@ from warmroute.api.errors import CONNECTION_LIMIT_EVENT, socket_error_event
 from warmroute.api.openai import responses
 from warmroute.api.openai import responses_history as history
 from warmroute.api.openai.responses import ResponseCall
-from warmroute.api.openai.responses_history import Turn
+from warmroute.api.openai.responses_history import StoredTurn
 from warmroute.api.shapes import invalid, read
 from warmroute.errors import Fault, RequestError
 from warmroute.gateway import pipeline
@@ -51,55 +51,55 @@ class _Turn:
     def __init__(self) -> None:
         self.opening = b"{"  # of each event, which repeats the request's `stream_id`
         self.previous_id: str | None = None
-        self.call: ResponseCall | None = None
+        self.parsed: ResponseCall | None = None
         self.stream: FrameStream | None = None
         self.task: asyncio.Task[RequestError | None] | None = None
         self.is_interrupted = False
         self.has_succeeded = False
 
     def parse(self, parse: Callable[[], ResponseCall]) -> ResponseCall:
-        self.call = parse()
-        return self.call
+        self.parsed = parse()
+        return self.parsed
 
     def interrupt(self, response_id: str | None) -> None:
         """One that comes too late, or names another response, changes nothing."""
         is_flowing = self.stream and self.stream.is_open and not self.stream.is_closed
-        is_named = self.call and response_id in (None, self.call.response_id)
+        is_named = self.parsed and response_id in (None, self.parsed.response_id)
         if self.task and is_flowing and is_named and not self.is_interrupted:
             self.is_interrupted = True
             self.task.cancel()
 
 
-async def serve_socket(gateway: Gateway, visit: RequestContext, run_turn: RunTurn) -> web.StreamResponse:
+async def serve_socket(gateway: Gateway, ctx: RequestContext, run_turn: RunTurn) -> web.StreamResponse:
     settings = gateway.settings.server
     socket = web.WebSocketResponse(
         timeout=_CLOSE_WAIT_S, max_msg_size=(settings.max_body_mib << 20) + 1, compress=False
     )
-    if not socket.can_prepare(visit.http):
+    if not socket.can_prepare(ctx.http):
         raise RequestError("The WebSocket handshake lacks a header, or has a version other than 13.")
-    socket.headers.update(visit.reply_headers)
-    await socket.prepare(visit.http)
+    socket.headers.update(ctx.reply_headers)
+    await socket.prepare(ctx.http)
     try:
-        await _Connection(gateway, visit, socket, run_turn).serve()
+        await _Connection(gateway, ctx, socket, run_turn).serve()
     except ConnectionError:
-        if visit.http.transport:
-            visit.http.transport.abort()
+        if ctx.http.transport:
+            ctx.http.transport.abort()
     await socket.close(code=WSCloseCode.GOING_AWAY)
     return socket
 
 
 class _Connection:
     def __init__(
-        self, gateway: Gateway, visit: RequestContext, socket: web.WebSocketResponse, run_turn: RunTurn
+        self, gateway: Gateway, ctx: RequestContext, socket: web.WebSocketResponse, run_turn: RunTurn
     ) -> None:
         self._gateway = gateway
-        self._visit = visit
+        self._ctx = ctx
         self._socket = socket
         self._run_turn = run_turn
         self._out = FrameQueue(socket, gateway.settings.server.client_timeout_s)
         self._waiting: asyncio.Queue[bytes] = asyncio.Queue(_MAX_WAITING)
         self._turn = _Turn()
-        self._remembered: Sequence[Turn] = ()
+        self._remembered: Sequence[StoredTurn] = ()
         self._remembered_bytes = 0
         self._arriving_bytes = 0  # of a frame that is not whole yet
         self._held_bytes = 0  # those, the waiting requests and the remembered turns
@@ -108,8 +108,8 @@ class _Connection:
 
     async def serve(self) -> None:
         """Until the client leaves, which aborts its turn, or the connection's time is up."""
-        if transport := self._visit.http.transport:
-            transport.set_protocol(ArrivalMeter(self._visit.http.protocol, self._admit))
+        if transport := self._ctx.http.transport:
+            transport.set_protocol(ArrivalMeter(self._ctx.http.protocol, self._admit))
         jobs = (self._read(), self._answer(), self._out.send_for_ever(), self._tell_of_overload())
         tasks = list(map(asyncio.create_task, jobs))
         try:
@@ -128,10 +128,10 @@ class _Connection:
             return False
         self._arriving_bytes += size_bytes
         self._hold(size_bytes)
-        intake = self._gateway.intake
+        body_reader = self._gateway.body_reader
         # A small request gets as far as its turn, whose refusal leaves the connection open.
-        if self._arriving_bytes > _SMALL_BYTES and intake.memory.is_exceeded(
-            self._visit.tenant.name, intake.settings.max_pending_mib << 20
+        if self._arriving_bytes > _SMALL_BYTES and body_reader.memory.is_exceeded(
+            self._ctx.tenant.name, body_reader.settings.max_pending_mib << 20
         ):
             self._is_overloaded.set()
         return True
@@ -160,7 +160,7 @@ class _Connection:
             del raw
 
     async def _answer(self) -> None:
-        while not self._gateway.drain.has_begun and self._visit.elapsed_s() < _LIFETIME_S:
+        while not self._gateway.drain.has_begun and self._ctx.elapsed_s() < _LIFETIME_S:
             with contextlib.suppress(TimeoutError):
                 await self._answer_next()
         self._out.add(CONNECTION_LIMIT_EVENT)
@@ -182,83 +182,85 @@ class _Connection:
             self._remember(())
         self._turn = _Turn()
 
-    async def _create(self, turn: _Turn, raw: bytes, visit: RequestContext) -> None:
+    async def _create(self, turn: _Turn, raw: bytes, ctx: RequestContext) -> None:
         gateway = self._gateway
-        with pipeline.admitted(gateway, visit):
-            gateway.intake.hold(visit, len(raw))
-            body = await decode(gateway, visit, dialects.RESPONSES, raw)
+        with pipeline.admitted(gateway, ctx):
+            gateway.body_reader.hold(ctx, len(raw))
+            body = await decode(gateway, ctx, dialects.RESPONSES, raw)
             event = read(body.fields, _Event)
             if event.stream_id is not None:
                 turn.opening = b'{"stream_id":%b,' % msgspec.json.encode(event.stream_id[:256])
             if event.type != "response.create":
                 raise invalid("type", f"Expected `response.create`, got {event.type[:80]!r:.80}.")
             fields = {name: value for name, value in body.fields.items() if name not in _SOCKET_FIELDS}
-            body = Body(fields | {"stream": True}, body.turn)
+            body = Body(fields | {"stream": True}, body.lookup)
             turn.previous_id = responses.previous_response_id(fields)
-            earlier = await self._earlier(visit, turn.previous_id)
+            earlier = await self._earlier(ctx, turn.previous_id)
             last_bytes = await (self._warm_up if event.generate is False else self._generate)(
-                turn, visit, body, earlier
+                turn, ctx, body, earlier
             )
-        assert turn.call
+        assert turn.parsed
         assert turn.stream
-        visit.note_status(200)
-        if visit.record.outcome == "ok":
+        ctx.note_status(200)
+        if ctx.record.outcome == "ok":
             turn.has_succeeded = True
-            is_unstored = not turn.call.store  # the store has the others, and knows if one is deleted
-            self._remember(await gateway.lanes.run_if_huge(len(raw), turn.call.turns) if is_unstored else ())
+            is_unstored = not turn.parsed.store  # the store has the others, and knows if one is deleted
+            self._remember(
+                await gateway.executor.run_if_huge(len(raw), turn.parsed.turns) if is_unstored else ()
+            )
         await turn.stream.end(last_bytes)
 
-    async def _earlier(self, visit: RequestContext, previous_id: str | None) -> Sequence[Turn]:
+    async def _earlier(self, ctx: RequestContext, previous_id: str | None) -> Sequence[StoredTurn]:
         if previous_id is None:
             return ()
         if self._is_remembered(previous_id):
-            self._gateway.intake.hold(visit, self._remembered_bytes)  # for the parsed copy
+            self._gateway.body_reader.hold(ctx, self._remembered_bytes)  # for the parsed copy
             return self._remembered
-        _, turns = await store.stored_conversation(self._gateway, visit, previous_id, "previous_response_id")
+        _, turns = await store.stored_conversation(self._gateway, ctx, previous_id, "previous_response_id")
         return turns
 
     async def _generate(
-        self, turn: _Turn, visit: RequestContext, body: Body, earlier: Sequence[Turn]
+        self, turn: _Turn, ctx: RequestContext, body: Body, earlier: Sequence[StoredTurn]
     ) -> bytes:
         gateway = self._gateway
         if earlier:
-            await gateway.lanes.run_if_huge(
-                visit.body_bytes - history.size_bytes(earlier), partial(_check_results, body, earlier)
+            await gateway.executor.run_if_huge(
+                ctx.body_bytes - history.size_bytes(earlier), partial(_check_results, body, earlier)
             )
-        parse = partial(turn.parse, await parser_of(gateway, visit, body, earlier, self._remembered))
+        parse = partial(turn.parse, await parser_of(gateway, ctx, body, earlier, self._remembered))
         try:
-            return (await pipeline.run(gateway, visit, parse, partial(self._open, turn))).last_bytes
+            return (await pipeline.run(gateway, ctx, parse, partial(self._open, turn))).last_bytes
         except asyncio.CancelledError:
-            if not (turn.is_interrupted and turn.task and turn.call) or turn.task.uncancel():
+            if not (turn.is_interrupted and turn.task and turn.parsed) or turn.task.uncancel():
                 raise
-        last_bytes = turn.call.writers[-1].interrupt()
-        await store.store_reply(self._gateway, visit, turn.call)
+        last_bytes = turn.parsed.writers[-1].interrupt()
+        await store.store_reply(self._gateway, ctx, turn.parsed)
         return last_bytes
 
     async def _warm_up(
-        self, turn: _Turn, visit: RequestContext, body: Body, earlier: Sequence[Turn]
+        self, turn: _Turn, ctx: RequestContext, body: Body, earlier: Sequence[StoredTurn]
     ) -> bytes:
         """It is not rendered: many templates refuse a conversation that has no user yet."""
-        lanes = self._gateway.lanes
-        fields = await lanes.run_if_huge(visit.body_bytes, body.whole)
-        fields = await store.with_whole_items(self._gateway, visit, fields, self._remembered)
+        executor = self._gateway.executor
+        fields = await executor.run_if_huge(ctx.body_bytes, body.whole)
+        fields = await store.with_whole_items(self._gateway, ctx, fields, self._remembered)
         parse = partial(parse_after, earlier, responses.parse_warm_up, fields)
-        turn.call = call = await lanes.run(visit.body_bytes, parse)
-        model, adapter = self._gateway.catalog.choose(call.request, visit.tenant)
-        visit.note_model(model.name, adapter)
+        turn.parsed = parsed = await executor.run(ctx.body_bytes, parse)
+        model, adapter = self._gateway.catalog.choose(parsed.request, ctx.tenant)
+        ctx.note_model(model.name, adapter)
         context = ReplyContext(
-            request_id=visit.reply_id,
-            model=call.request.model or model.name,
+            request_id=ctx.reply_id,
+            model=parsed.request.model or model.name,
             worker_model=model.name,
-            created_s=int(visit.record.started_unix_s),
+            created_s=int(ctx.record.started_unix_s),
             prompt_tokens=0,
         )
-        encoder = call.encoder(context)
+        encoder = parsed.encoder(context)
         stream = self._open(turn, encoder.start, encoder.keep_alive)
         stream.open()
         stream.close()
         last_bytes = encoder.finish(Usage(0, 0))
-        await store.store_reply(self._gateway, visit, call)
+        await store.store_reply(self._gateway, ctx, parsed)
         return last_bytes
 
     def _open(self, turn: _Turn, start: Callable[[], bytes], keep_alive: Callable[[], bytes]) -> FrameStream:
@@ -268,7 +270,7 @@ class _Connection:
     def _is_remembered(self, response_id: str | None) -> bool:
         return bool(self._remembered) and self._remembered[-1].response_id == response_id
 
-    def _remember(self, turns: Sequence[Turn]) -> None:
+    def _remember(self, turns: Sequence[StoredTurn]) -> None:
         size_bytes = history.size_bytes(turns)
         self._hold(size_bytes - self._remembered_bytes)
         self._remembered, self._remembered_bytes = turns, size_bytes
@@ -277,10 +279,10 @@ class _Connection:
         """Counts against `max_pending_mib`. A negative size gives back."""
         if self._is_serving:
             self._held_bytes += size_bytes
-            self._gateway.intake.memory.add(self._visit.tenant.name, size_bytes)
+            self._gateway.body_reader.memory.add(self._ctx.tenant.name, size_bytes)
 
 
-def _check_results(body: Body, earlier: Sequence[Turn]) -> None:
+def _check_results(body: Body, earlier: Sequence[StoredTurn]) -> None:
     """No history is resent here, so a result without a call is a mistake that the client can mend."""
     history.check_results(body.whole().get("input"), earlier)
 

@@ -57,9 +57,9 @@ _POOL_READINGS: dict[str, tuple[str, Callable[[Pool], float]]] = {
 
 
 class StateCollector(Collector):
-    def __init__(self, catalog: Catalog, intake: BodyReader, replication: Replication) -> None:
+    def __init__(self, catalog: Catalog, body_reader: BodyReader, replication: Replication) -> None:
         self._catalog = catalog
-        self._intake = intake
+        self._body_reader = body_reader
         self._replication = replication
 
     def collect(self) -> Iterator[Metric]:
@@ -68,7 +68,7 @@ class StateCollector(Collector):
         yield from _worker_families(pools)
         replication = self._replication
         for name, text, value in (
-            ("open_body_bytes", "Bodies of open requests.", self._intake.held_bytes),
+            ("open_body_bytes", "Bodies of open requests.", self._body_reader.held_bytes),
             ("stored_response_bytes", "Responses kept in this process.", replication.stored_bytes),
             ("redis_up", "1 if Redis answers.", replication.redis_up),
             ("redis_losses_total", "Times that Redis was found emptied.", replication.redis_losses),
@@ -94,7 +94,7 @@ class ServerCollector(Collector):
             ("log_lines_dropped_total", "Lines that nobody read in time.", dropped_line_count()),
             ("conversation_cache_bytes", "Memory in kept conversations.", conversations.used_bytes),
             ("conversation_cache_hits_total", "Requests that extended one.", conversations.hit_count),
-            ("conversation_cache_step_backs_total", "Failed spot checks.", conversations.step_backs),
+            ("conversation_cache_step_backs_total", "Failed spot checks.", conversations.failed_check_count),
         ):
             family = _family(name, text)
             family.add_metric([], value)

@@ -25,19 +25,19 @@ class Tracer:
         self._propagator = TraceContextTextMapPropagator()
         self._spans: dict[RequestContext, trace.Span] = {}
 
-    def begin(self, visit: RequestContext) -> None:
+    def begin(self, ctx: RequestContext) -> None:
         """From here on, workers are told that our span is their parent."""
         span = self._tracer.start_span(
-            f"{visit.http.method} {visit.record.route}",
-            self._propagator.extract(visit.trace_headers),
+            f"{ctx.http.method} {ctx.record.route}",
+            self._propagator.extract(ctx.trace_headers),
             trace.SpanKind.SERVER,
-            start_time=_nanoseconds(visit, 0),
+            start_time=_nanoseconds(ctx, 0),
         )
-        self._propagator.inject(visit.trace_headers, trace.set_span_in_context(span))
-        self._spans[visit] = span
+        self._propagator.inject(ctx.trace_headers, trace.set_span_in_context(span))
+        self._spans[ctx] = span
 
-    def end(self, visit: RequestContext) -> None:
-        span, record = self._spans.pop(visit), visit.record
+    def end(self, ctx: RequestContext) -> None:
+        span, record = self._spans.pop(ctx), ctx.record
         attributes: dict[str, str | int | None] = {
             "http.route": record.route,
             "http.response.status_code": record.status,
@@ -53,22 +53,22 @@ class Tracer:
         span.set_attributes({name: value for name, value in attributes.items() if value is not None})
         if record.outcome not in ("ok", "hung_up"):
             span.set_status(trace.StatusCode.ERROR, record.outcome)
-        if visit.placed_s is not None and record.queue_s is not None:
-            queued_s, answered_s = visit.placed_s - record.queue_s, record.first_token_s or record.duration_s
+        if ctx.placed_s is not None and record.queue_s is not None:
+            queued_s, answered_s = ctx.placed_s - record.queue_s, record.first_token_s or record.duration_s
             for name, start_s, end_s in (
                 ("prepare", 0.0, queued_s),
-                ("queue", queued_s, visit.placed_s),
-                ("prefill", visit.placed_s, answered_s),
+                ("queue", queued_s, ctx.placed_s),
+                ("prefill", ctx.placed_s, answered_s),
                 ("decode", answered_s, record.duration_s),
             ):
                 parent = trace.set_span_in_context(span)
-                stage = self._tracer.start_span(name, parent, start_time=_nanoseconds(visit, start_s))
-                stage.end(_nanoseconds(visit, end_s))
-        span.end(_nanoseconds(visit, record.duration_s))
+                stage = self._tracer.start_span(name, parent, start_time=_nanoseconds(ctx, start_s))
+                stage.end(_nanoseconds(ctx, end_s))
+        span.end(_nanoseconds(ctx, record.duration_s))
 
     def close(self) -> None:
         self._provider.shutdown()
 
 
-def _nanoseconds(visit: RequestContext, after_s: float) -> int:
-    return int((visit.record.started_unix_s + after_s) * 1e9)
+def _nanoseconds(ctx: RequestContext, after_s: float) -> int:
+    return int((ctx.record.started_unix_s + after_s) * 1e9)
