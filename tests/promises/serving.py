@@ -105,7 +105,7 @@ def store_everything(running):
     from warmroute.api.encoded import outward_call_id
 
     redis, worker, router = running
-    worker.script(*[_THINKING_CALL] * 3, Reply(text="It is empty."))
+    worker.script(*[_THINKING_CALL] * 3, Reply(text="It is empty."), Reply(text="We read a.py, é."))
     asked = {
         "model": "sim",
         "input": "Read a.py.",
@@ -127,9 +127,15 @@ def store_everything(running):
     second = router.post(
         "/v1/responses", asked | {"previous_response_id": first["id"], "input": [_output(first)]}
     ).json()
+    rules = {"role": "developer", "content": "Be brief."}
+    to_compact = {"model": "sim", "previous_response_id": second["id"], "input": [rules]}
+    summary = router.post("/v1/responses/compact", to_compact).json()["output"]
     blocks[-1]["id"] = call_id = outward_call_id("functions.read:0")
     result = {"role": "user", "content": [{"type": "tool_result", "tool_use_id": call_id, "content": "42"}]}
+    item = {"type": "item_reference", "id": second["output"][-1]["id"]}
     uses = [
+        ("/v1/responses", asked | {"input": [*summary, question], "store": False}),
+        ("/v1/responses", asked | {"input": [question, item, question], "store": False}),
         ("/v1/responses", asked | {"previous_response_id": second["id"], "input": "Thanks.", "store": False}),
         (
             "/v1/responses",
@@ -150,6 +156,10 @@ def store_everything(running):
     return {
         "config": CONFIG,
         "responses": [first, second],
+        "input_items": {
+            each["id"]: router.get(f"/v1/responses/{each['id']}/input_items").json()
+            for each in (first, second)
+        },
         "uses": uses,
         "call_ids": {call_id: "functions.read:0"},
         "salt": worker.requests()[-1]["body"]["cache_salt"],

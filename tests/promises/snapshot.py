@@ -26,7 +26,7 @@ def snapshot(commit):
 
 
 def record(folder):
-    from tests.promises import interface, serving
+    from tests.promises import files, interface, serving
 
     with serving.running() as running:
         http = serving.describe_http(running.router, serving.candidate_paths())
@@ -37,6 +37,7 @@ def record(folder):
         "flags": flags,
         "http": dict.fromkeys(http),
         "stored": stored,
+        "files": files.store_everything(),
     }.items():
         lines = ",\n".join(f"{json.dumps(key)}: {json.dumps(value)}" for key, value in entries.items())
         Path(folder, f"{name}.json").write_text(f"{{\n{lines}\n}}\n")

@@ -1,16 +1,19 @@
 """Programs written against a release keep working, and what it stored opens whole."""
 
 import base64
+import contextlib
 import json
 from urllib.parse import urlsplit
 
 import msgspec
 import pytest
 
-from tests.promises import interface, serving
+from tests.promises import files, interface, serving
 from tests.promises.snapshot import RELEASES
 from tests.support.cluster import wait_until
 from warmroute.api.encoded import inward_call_id
+from warmroute.storage.accounts import read_changes
+from warmroute.storage.database import Database
 
 
 @pytest.fixture(scope="module", params=sorted(RELEASES.iterdir()), ids=lambda folder: folder.name)
@@ -24,6 +27,14 @@ def running(release):
     stored = release["stored"]
     with serving.running(stored["config"], stored["redis"]) as running:
         yield running
+
+
+@pytest.fixture(
+    scope="module", params=sorted(RELEASES.glob("*/files.json")), ids=lambda file: file.parent.name
+)
+def left_on_disk(request):
+    """The first release had no database and no capture."""
+    return json.loads(request.param.read_text())
 
 
 def test_every_flag_and_its_choices_are_kept(release):
@@ -56,6 +67,8 @@ def test_stored_responses_open_whole(release, running):
             lambda r=response: (got := running.router.get(f"/v1/responses/{r['id']}")).status != 503 and got
         )
         assert answer.status == 200 and holds(answer.json(), response), answer.body
+    for response_id, items in release["stored"].get("input_items", {}).items():
+        assert holds(running.router.get(f"/v1/responses/{response_id}/input_items").json(), items)
 
 
 def test_stored_and_sealed_history_gives_the_same_prompt_and_cache(release, running):
@@ -93,3 +106,20 @@ def test_a_released_add_on_is_understood_and_its_fields_are_kept(release, runnin
     assert (add_on.render_version, add_on.boot_id) == (info["render_version"], info["boot_id"])
     today = running.worker.get("/warmroute/info").json()
     assert today["format"] == info["format"] and today.keys() >= info.keys()
+
+
+def test_a_released_database_opens_whole(left_on_disk):
+    with files.running(left_on_disk["config"], left_on_disk["database"]) as (cluster, worker, router):
+        assert holds(files.reports(router), left_on_disk["reports"])
+        # The router shows only today's spending, so that of the release's day is read from the tables.
+        database = Database(str(cluster.folder / "database"))
+        with contextlib.closing(database), database.engine.connect() as connection:
+            spending = read_changes(connection, known_revision=None, month="").spending
+        assert sorted(map(list, spending)) == sorted(left_on_disk["spending"])
+        assert {key: files.try_key(router, worker, key) for key in left_on_disk["keys"]} == left_on_disk[
+            "keys"
+        ]
+
+
+def test_a_released_capture_opens_whole(left_on_disk):
+    assert holds(files.read_capture(left_on_disk["capture"]), left_on_disk["traffic"])
