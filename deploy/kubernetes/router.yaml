@@ -43,7 +43,7 @@ spec:
       terminationGracePeriodSeconds: 145 # preStop, drain_timeout_s, and a margin
       containers:
         - name: router
-          image: "warmroute-router:0.1.0"
+          image: "warmroute-router:0.2.0"
           args:
             - serve
             - --host=0.0.0.0

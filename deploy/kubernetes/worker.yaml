@@ -34,7 +34,7 @@ spec:
       terminationGracePeriodSeconds: 180 # preStop, --shutdown-timeout, and a margin
       containers:
         - name: worker
-          image: "warmroute-worker:0.1.0"
+          image: "warmroute-worker:0.2.0"
           args:
             - worker
             - --host=0.0.0.0

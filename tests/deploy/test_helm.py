@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+import tomllib
 
 import click
 import kubernetes_validate
@@ -13,6 +14,7 @@ from tests.deploy.control_plane import CHART
 from warmroute_workers.__main__ import main
 from warmroute_workers.vllm.flags import VllmFlags
 
+VERSION = tomllib.loads((DEPLOY.parent / "pyproject.toml").read_text())["project"]["version"]
 EVERYTHING = {
     "settings": {
         "served_model_name": "coder",
@@ -87,7 +89,7 @@ def test_values_reach_the_commands(everything):
     vllm, [container] = VllmFlags(worker["vllm_flags"]), pod(everything, "-worker")["containers"]
     assert container["resources"]["limits"] == {"memory": "200Gi", "nvidia.com/gpu": vllm.gpu_count}
     assert vllm.number("--max-model-len", 0) == 1_048_576
-    assert container["image"] == "registry.example/team/warmroute-worker:0.1.0"
+    assert container["image"] == f"registry.example/team/warmroute-worker:{VERSION}"
     assert pod(everything, "-worker")["volumes"][1]["emptyDir"]["sizeLimit"] == "48Gi"
     shared = everything["ConfigMap", "-model"]["data"]
     assert (shared["WARMROUTE_STRICT"], shared["WARMROUTE_SERVED_MODEL_NAME"]) == ("true", "coder")
@@ -149,3 +151,8 @@ def test_the_plain_manifests_are_what_the_chart_writes(tmp_path):
         for folder in (tmp_path, DEPLOY / "kubernetes")
     )
     assert written == kept, "run deploy/helm/write-manifests.sh"
+
+
+def test_the_chart_has_the_version_of_the_package():
+    chart = yaml.safe_load((CHART / "Chart.yaml").read_text())
+    assert (chart["version"], chart["appVersion"]) == (VERSION, VERSION)
