@@ -102,7 +102,7 @@ services:
       context: ..
       dockerfile: deploy/worker.Dockerfile
       args:
-        VLLM_IMAGE: ${VLLM_IMAGE:-vllm/vllm-openai:v0.35.0}
+        VLLM_IMAGE: ${VLLM_IMAGE:-vllm/vllm-openai:v0.36.0}
     entrypoint: [claim-gpus.sh, /gpu-claims, "${TENSOR_PARALLEL_SIZE:-1}", warmroute]
     command: >-
       worker --host 0.0.0.0 --port 8000 --events-port 5557

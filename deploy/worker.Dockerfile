@@ -1,5 +1,5 @@
 # The makers' vLLM image, with the add-on installed beside vLLM. Build from the repository's root.
-ARG VLLM_IMAGE=vllm/vllm-openai:v0.35.0
+ARG VLLM_IMAGE=vllm/vllm-openai:v0.36.0
 FROM ${VLLM_IMAGE}
 USER 0
 COPY pyproject.toml README.md constraints.txt /source/

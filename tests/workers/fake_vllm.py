@@ -11,6 +11,9 @@ import sys
 from pathlib import Path
 
 arguments = sys.argv[1:]
+if "--help=all" in arguments:
+    print("options:\n  --enable-prompt-token-ids, --no-enable-prompt-token-ids")
+    sys.exit()
 port = arguments[arguments.index("--port") + 1]
 engine = subprocess.Popen(["sh", "-c", "trap '' TERM; exec sleep 120"])
 record = {"arguments": arguments, "environment": dict(os.environ), "pids": [os.getpid(), engine.pid]}

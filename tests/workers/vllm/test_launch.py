@@ -20,7 +20,7 @@ from warmroute_workers.vllm.install import Vllm, find_vllm
 from warmroute_workers.vllm.parsers import Parsers
 
 
-def prepare(folder, *flags, on_cpu=False, render=None, template=None, moves=(), **worker):
+def prepare(folder, *flags, on_cpu=False, render=None, template=None, moves=(), known=(), **worker):
     return launch.prepare(
         Vllm(Path("/opt/env/bin/vllm"), on_cpu),
         render or RenderSettings(model="org/model"),
@@ -29,6 +29,7 @@ def prepare(folder, *flags, on_cpu=False, render=None, template=None, moves=(), 
         parsers=Parsers("hermes", "qwen3"),
         template=template,
         folder=folder,
+        known_flags=known,
         moves=Moves(**dict(moves)),
     )
 
@@ -213,7 +214,7 @@ async def test_packed_ids_are_taken_off_the_body_wherever_it_is_cut():
 
 @pytest.mark.parametrize(
     ("version", "function", "expected"),
-    [("0.35.1", True, True), ("0.36.0", True, False), ("0.35.0", False, False)],
+    [("0.35.1", True, True), ("0.37.0", True, False), ("0.35.0", False, False)],
 )
 def test_a_vllm_that_we_have_not_read_is_left_alone(monkeypatch, version, function, expected):
     renderer = Namespace(**({"_reused_prompt_token_ids": print} if function else {}))

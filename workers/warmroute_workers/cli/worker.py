@@ -21,6 +21,7 @@ from warmroute_workers.vllm import connectors, launch
 from warmroute_workers.vllm.connectors import Moves
 from warmroute_workers.vllm.flags import VllmFlags
 from warmroute_workers.vllm.install import find_vllm, provide_nixl
+from warmroute_workers.vllm.known_flags import known_flags
 from warmroute_workers.vllm.parsers import Parsers, choose_parsers, overridden
 
 
@@ -97,7 +98,15 @@ def _run_vllm(
         provide_nixl(vllm, _say)
     with private_folder() as folder:
         prepared = launch.prepare(
-            vllm, render, worker, flags, parsers=parsers, template=template, folder=folder, moves=moves
+            vllm,
+            render,
+            worker,
+            flags,
+            parsers=parsers,
+            template=template,
+            folder=folder,
+            known_flags=known_flags(vllm.command),
+            moves=moves,
         )
         _say(
             f"Starting {vllm.command} at {http_url(worker.host, port)}, with tool-call parser "

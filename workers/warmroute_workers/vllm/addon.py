@@ -32,7 +32,7 @@ VERSION_COMMAND = [sys.executable, "-m", "warmroute_workers.vllm.version"]
 PACKED_IDS_HEADER, PACKED = "x-warmroute-packed-ids", "packed"
 _ID_BYTES = 4
 # Packed ids replace a private function, so they are offered only in versions whose source we have read.
-_VERSIONS_READ = ("0.32.", "0.35.")
+_VERSIONS_READ = ("0.32.", "0.35.", "0.36.")
 _packed_ids: contextvars.ContextVar[bytearray] = contextvars.ContextVar("packed_ids")
 _WEIGHT_FILES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
 # Even a fine-tune that changes a tenth of the weights is all but sure to change a sample.

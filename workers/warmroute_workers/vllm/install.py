@@ -18,7 +18,7 @@ from warmroute.errors import SetupError
 from warmroute_workers.children import Child
 from warmroute_workers.vllm import gpus
 
-GPU_VERSION = "0.35.0"
+GPU_VERSION = "0.36.0"
 CPU_VERSION = "0.32.0"
 NIXL_VERSION = "1.5.1"
 _LEAST_DRIVER = 580  # for CUDA 13, which the GPU build brings
@@ -40,7 +40,7 @@ def find_vllm(named: str | None, say: Say) -> Vllm:
     """The one that is named, one beside this Python or on PATH, or else our own."""
     has_gpu = bool(gpus.visible_gpus())
     command = _named(named) if named else _present()
-    command = command or _own(has_gpu, say)
+    command = command or own_vllm(has_gpu, say)
     prefix = command.resolve().parents[1]
     cpu_build = any(prefix.glob("lib/python3*/site-packages/vllm*cpu*.dist-info"))
     return Vllm(command, cpu_build or not (has_gpu or gpus.has_other_accelerator()))
@@ -80,7 +80,7 @@ def _present() -> Path | None:
     return Path(found).absolute() if found else None
 
 
-def _own(has_gpu: bool, say: Say) -> Path:
+def own_vllm(has_gpu: bool, say: Say) -> Path:
     if sys.platform != "linux":
         raise SetupError("vLLM can be installed only on Linux; name yours with --vllm, or use --engine sim")
     if has_gpu:

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import uuid
+from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
@@ -29,6 +30,8 @@ _OUR_FLAGS = (
     "--port",
 )
 _SPANS_MACHINES = ("--nnodes", "--data-parallel-address", "--distributed-executor-backend")
+# From 0.36, vLLM ignores the router's ids without this flag. Earlier versions refuse to start with it.
+_ACCEPT_IDS = "--enable-prompt-token-ids"
 _NO_MOVES = Moves()
 _PRIVATE = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 # Otherwise vLLM's processes talk over the machine's outward address, without authentication.
@@ -73,6 +76,7 @@ def prepare(
     parsers: Parsers,
     template: str | None,
     folder: Path,
+    known_flags: Collection[str],
     moves: Moves = _NO_MOVES,
 ) -> Launch:
     """`template` is the text that `render.chat_template` stands for. `folder` gets files and sockets."""
@@ -94,6 +98,8 @@ def prepare(
         "--disable-uvicorn-access-log": "",  # the router logs each request, and probes every second
         **(_CPU_FLAGS if vllm.on_cpu else {}),
     }
+    if _ACCEPT_IDS in known_flags:
+        defaults[_ACCEPT_IDS] = ""
     command = [str(vllm.command), "serve", render.model, f"--middleware={_ADDON_MODULE}.Addon"]
     for name, value in defaults.items():
         if not flags.decides(name):

@@ -52,7 +52,8 @@ class Vllm:
     advice = Advice(
         no_add_on="`warmroute worker` sets one up",
         ids_ignored="it ignores the ids in kv_transfer_params.prompt_token_ids. "
-        "Likely cause: a vLLM before 0.27, or a proxy that drops the field",
+        "From 0.36, start vLLM with --enable-prompt-token-ids. "
+        "Otherwise the likely cause is a vLLM before 0.27, or a proxy that drops the field",
         cached_tokens="start vLLM with --enable-prompt-tokens-details",
         tool_parser="start vLLM with --enable-auto-tool-choice --tool-call-parser NAME",
         reasoning_parser="start vLLM with --reasoning-parser NAME",
