@@ -15,7 +15,7 @@ from warmroute.errors import ContextOverflowError, RequestError
 from warmroute.fleet.client.address import parse_address
 from warmroute.fleet.client.connection import ConnectionPool
 from warmroute.fleet.client.failures import FailureKind, WorkerError
-from warmroute.fleet.engines.vllm.errors import classify_error
+from warmroute.fleet.engines.detect import usual_engine
 from warmroute.fleet.exchange import Exchange
 from warmroute.fleet.worker import Worker
 from warmroute.reply import WorkerUsage
@@ -141,7 +141,7 @@ async def test_a_refusal_is_the_clients_failure_also_inside_a_stream(status):
     ],
 )
 def test_each_of_vllms_words_for_overflow_is_recognised(message):
-    error = classify_error(400, {"message": message})
+    error = usual_engine().classify_error(400, {"message": message})
     assert isinstance(error, ContextOverflowError)
     assert (error.prompt_tokens, error.context_tokens) == (4100, 4096)
 

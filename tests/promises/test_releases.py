@@ -12,6 +12,7 @@ from tests.promises import files, interface, serving
 from tests.promises.snapshot import RELEASES
 from tests.support.cluster import wait_until
 from warmroute.api.encoded import inward_call_id
+from warmroute.fleet.engines.info import AddOn
 from warmroute.storage.accounts import read_changes
 from warmroute.storage.database import Database
 
@@ -99,8 +100,6 @@ def test_a_released_replica_is_heard(release, running):
 
 
 def test_a_released_add_on_is_understood_and_its_fields_are_kept(release, running):
-    from warmroute.fleet.engines.vllm.info import AddOn
-
     info = release["stored"]["info"]
     add_on = msgspec.convert(info, AddOn)
     assert (add_on.render_version, add_on.boot_id) == (info["render_version"], info["boot_id"])

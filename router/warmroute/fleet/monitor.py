@@ -11,7 +11,7 @@ import msgspec
 from warmroute.fleet.client.address import EventSource
 from warmroute.fleet.client.probe import ProbeError, ProbeTimeoutError, RouterOverloadedError
 from warmroute.fleet.engines.detect import read_info
-from warmroute.fleet.engines.info import Report, WorkerInfo
+from warmroute.fleet.engines.info import LoadReport, WorkerInfo
 from warmroute.fleet.engines.model_list import read_model
 from warmroute.fleet.rank import Rank
 from warmroute.fleet.verify.verification import Verifier
@@ -171,7 +171,7 @@ class Monitor:
             self._identify_at = now + (_IDENTITY_ROUNDS - 0.5) * self._settings.probe_interval_s
             await self._identify(info)
 
-    def _take_report(self, info: WorkerInfo, report: Report) -> None:
+    def _take_report(self, info: WorkerInfo, report: LoadReport) -> None:
         if report.started_at_s not in (info.started_at_s, None) and info.boot == info.started_at_s:
             self._note_restart()
         for rank in self.worker.ranks:

@@ -2,8 +2,9 @@
 
 import math
 
-from warmroute.fleet.engines.sglang import facts as sglang
-from warmroute.fleet.engines.vllm import metrics as vllm
+from warmroute.fleet.engines.metrics_page import read_labels, read_start_time
+from warmroute.fleet.engines.sglang import info as sglang
+from warmroute.fleet.engines.vllm import info as vllm
 
 WORDS = [b"{", b"}", b" ", b'="', b"+Inf", b"1e308", b"vllm:cache_config_info", b"sglang:token_usage"]
 
@@ -23,7 +24,8 @@ def seeds():
 
 
 def check(data):
-    vllm.read_cache_config(data)
-    for report in (vllm.read_report(data), sglang.read_report(data)):
-        for load in report.loads.values():
+    read_labels(data, b"vllm:cache_config_info")
+    read_start_time(data)
+    for engine in (vllm, sglang):
+        for load in engine.LOAD_METRICS.read(data).values():
             assert all(0 <= figure < math.inf for figure in (load.running, load.waiting, load.kv_usage))

@@ -24,5 +24,5 @@ def engine_for(info: WorkerInfo, checkpoint: Checkpoint) -> Engine:
 
 
 def usual_engine() -> Engine:
-    """What a worker is taken for until it has been probed."""
+    """The engine that we assume until a worker has been probed."""
     return Vllm(None)

@@ -1,4 +1,4 @@
-"""What a worker says about itself, in no engine's words."""
+"""What a worker says about itself, whatever its engine."""
 
 from typing import Annotated, Literal
 
@@ -22,6 +22,8 @@ class SideChannel(msgspec.Struct, frozen=True):
 
 
 class AddOn(msgspec.Struct, frozen=True):
+    """What warmroute's add-on inside a worker reports. An older add-on leaves the later fields out."""
+
     render_version: Annotated[str, msgspec.Meta(pattern=r"^[ -~]{1,200}\Z")]  # it goes into a header
     boot_id: str | None = None
     simulated: bool = False
@@ -40,17 +42,17 @@ class AddOn(msgspec.Struct, frozen=True):
 class ServedModel(msgspec.Struct, frozen=True):
     name: str
     root: str  # the checkpoint that it was loaded from
-    is_named: bool  # False if nothing but the probes says that this is our model
+    is_named: bool  # whether its name or checkpoint matches the router's model
     context_tokens: int | None
     adapters: frozenset[str]
     owner: str | None = None  # engines put their own name here
-    adapter_paths: frozenset[tuple[str, str]] = frozenset()  # by name, where the worker tells
+    adapter_paths: frozenset[tuple[str, str]] = frozenset()  # (name, path), where the worker tells the path
 
 
 class CacheShape(msgspec.Struct, frozen=True):
     block_tokens: int
     capacity_blocks: int  # of each rank
-    is_reported: bool
+    is_reported: bool  # False if the sizes are our guess
     prefix_caching: bool
 
 
@@ -66,7 +68,7 @@ class WorkerInfo(msgspec.Struct, frozen=True, kw_only=True):
     started_at_s: float | None
     has_metrics: bool
     cache: CacheShape
-    ranks: dict[int, EventSource | None]
+    ranks: dict[int, EventSource | None]  # each data-parallel rank, and where its KV events are
     engine: str = "vLLM"  # for people to read
     engine_version: str | None = None
     parsers: Parsers | None = None  # None: not told
@@ -74,16 +76,16 @@ class WorkerInfo(msgspec.Struct, frozen=True, kw_only=True):
     priority_sign: int = 0  # 1 if a lower number goes first, -1 if a higher one, 0 if it serves by arrival
     capacity_tokens: int | None = None  # of each rank, where it is told in tokens
     cpu_tier_blocks: int = 0  # of each rank, where it is told; otherwise the index learns it
-    reserved_blocks: int = 1
-    kv_format: str = ""  # KV can move only between workers that have the same
+    reserved_blocks: int = 1  # which the engine never gives to a request
+    kv_format: str = ""  # KV can move only between workers whose formats are equal
 
     @property
     def boot(self) -> str | float | None:
-        """Differs after each restart. None if the worker offers no such thing."""
+        """A value that differs after each restart. None if the worker offers none."""
         return (self.add_on and self.add_on.boot_id) or self.started_at_s
 
     def place_of(self, rank: int) -> int | None:
-        """How a request names a rank. A second machine's ranks are numbered on, but asked for from 0."""
+        """How a request names a rank. A second machine may report ranks 4 to 7, but takes them as 0 to 3."""
         return list(self.ranks).index(rank) if len(self.ranks) > 1 else None
 
 
@@ -94,7 +96,7 @@ class RankLoad(msgspec.Struct):
     generated_tokens: float = 0
 
 
-class Report(msgspec.Struct):
+class LoadReport(msgspec.Struct):
     """One reading of a worker's metrics."""
 
     started_at_s: float | None

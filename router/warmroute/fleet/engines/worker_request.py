@@ -1,4 +1,4 @@
-"""What the gateway wants of a worker, in no engine's words, and the HTTP request that it becomes."""
+"""What the gateway wants of a worker, whatever its engine, and the HTTP request that this becomes."""
 
 from __future__ import annotations
 
@@ -10,12 +10,13 @@ import msgspec
 from warmroute.request import JsonObject, Prompt, Request
 
 NORMAL_PRIORITY = 1
+RANK_HEADER = "x-data-parallel-rank"
 
 Body = list[bytes | memoryview]  # in pieces, so that the ids are never copied
 
 
 class Pull(msgspec.Struct, frozen=True):
-    """Fetch what a peer holds of the prompt, from its side channel. Only `Worker.pull_source` makes one."""
+    """Fetch the prompt's cached KV from the peer at this address. Only `Worker.pull_source` makes one."""
 
     host: str
     port: int
@@ -32,7 +33,7 @@ class HandOver(msgspec.Struct, kw_only=True, eq=False):
     So a hand-over knows what it was made for, and can be claimed once.
     """
 
-    fields: JsonObject  # the engine's own, relayed whole
+    fields: JsonObject  # from the prefill worker's reply, passed unchanged to the decode worker
     ids: array[int]
     salt: str | None
     adapter: str | None
@@ -40,14 +41,15 @@ class HandOver(msgspec.Struct, kw_only=True, eq=False):
     is_claimed: bool = False
 
     def claim(self, outgoing: WorkerRequest) -> bool:
-        is_good = (
+        """Whether this request may use the KV. Either way, no later request may."""
+        is_usable = (
             not self.is_claimed
             and time.monotonic() < self.usable_until
             and outgoing.request.choice_count == 1  # each choice would read it, and the first read frees it
             and (outgoing.prompt.ids, outgoing.salt, outgoing.adapter) == (self.ids, self.salt, self.adapter)
         )
         self.is_claimed = True
-        return is_good
+        return is_usable
 
 
 class WorkerRequest(msgspec.Struct, kw_only=True):
@@ -60,22 +62,47 @@ class WorkerRequest(msgspec.Struct, kw_only=True):
     render_version: str = ""
     adapter: str | None = None
     max_tokens: int | None = None
-    generated_tokens: int = 0  # the end of the prompt, which is the reply so far from a worker that failed
+    generated_tokens: int = 0  # how much of the prompt is the reply so far, from a worker that failed
     salt: str | None = None
     stop_ids: tuple[int, ...] | list[int] = ()
-    rank: int | None = None  # its place among the worker's ranks
+    rank: int | None = None  # the data-parallel rank to run on, counted from the worker's first
     priority: int = NORMAL_PRIORITY  # 0 high, 1 normal, 2 low
     stream_interval: int | None = None  # tokens in each event, unless the client has chosen
     trace_headers: dict[str, str] = {}
     kv_move: Pull | PrefillLeg | HandOver | None = None
-    whole_reply: bool = False  # though the request could be streamed
+    whole_reply: bool = False  # ask for one JSON body, though the request could be streamed
 
     @property
     def is_streamed(self) -> bool:
         return not (self.request.unstreamable or self.whole_reply or isinstance(self.kv_move, PrefillLeg))
 
+    def headers(self) -> dict[str, str]:
+        headers = {"x-request-id": self.request_id, **self.trace_headers}
+        if self.rank is not None:
+            headers[RANK_HEADER] = str(self.rank)
+        return headers
+
+    def add_generation_fields(self, fields: JsonObject) -> None:
+        """Adds to a request body the fields that all engines spell alike."""
+        if self.salt:
+            fields["cache_salt"] = self.salt
+        if self.max_tokens is not None:
+            fields["max_tokens"] = self.max_tokens
+        if self.generated_tokens and fields.get("min_tokens"):
+            fields["min_tokens"] = max(fields["min_tokens"] - self.generated_tokens, 0)
+        if self.request.choice_count > 1:
+            fields["n"] = self.request.choice_count
+        if self.is_streamed:
+            fields["stream"] = True
+            fields["stream_options"] = {"include_usage": True}
+        if self.request.route.generates and not fields.get("ignore_eos"):
+            stop_ids = [*self.stop_ids, *(fields.get("stop_token_ids") or ())]
+            fields["stop_token_ids"] = list(dict.fromkeys(stop_ids))
+
 
 class WorkerCall(msgspec.Struct):
+    """A `WorkerRequest` as its engine takes it over HTTP."""
+
     path: str
     headers: dict[str, str]
     body: Body

@@ -46,8 +46,7 @@ async def executed_ids(gateway: Gateway, ctx: RequestContext, prepared: Prepared
     if prepared.prompts[0].mode is PromptMode.IDS:
         return prepared.prompts[0].ids
     engine = prepared.pool.fleet.engine
-    if (options := engine.prompt_id_options()) is None:
-        raise RequestError("The workers render this request themselves, and cannot tell its ids.")
+    options = dict(engine.prompt_id_options)
     _, (body,) = await generate(gateway, ctx, _for_one_token(prepared, options), None)
     if (ids := engine.read_prompt_ids(body)) is None:
         raise RequestError("The worker did not return its prompt's ids.", Fault.WORKER_FAILED)

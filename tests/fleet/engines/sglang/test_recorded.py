@@ -15,7 +15,7 @@ from warmroute.fleet.client.address import EventSource, parse_address
 from warmroute.fleet.client.probe import Answer
 from warmroute.fleet.engines.detect import read_info
 from warmroute.fleet.engines.info import Parsers
-from warmroute.fleet.engines.sglang.info import read_report
+from warmroute.fleet.engines.sglang.info import LOAD_METRICS
 from warmroute.fleet.reply_reader import ReplyReader
 from warmroute.fleet.worker import Worker
 from warmroute.request import PlainPrompts, WorkerRoute
@@ -64,7 +64,7 @@ async def test_its_facts():
 
 def test_its_load_counts_each_request_once():
     page = RECORDED["/metrics"].replace("} 0.0", "} 2.0").encode()
-    ((rank, load),) = read_report(page).loads.items()
+    ((rank, load),) = LOAD_METRICS.read(page).items()
     assert (rank, load.running, load.waiting) == (0, 2, 2) and load.generated_tokens > 0
 
 

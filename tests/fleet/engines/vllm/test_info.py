@@ -8,8 +8,9 @@ from prometheus_client import CollectorRegistry, Gauge, generate_latest
 from tests.support.shared import shared_path
 from warmroute.fleet.client.address import EventSource, parse_address
 from warmroute.fleet.client.probe import Answer, ProbeError
-from warmroute.fleet.engines.vllm.info import CacheShape, read_info
-from warmroute.fleet.engines.vllm.metrics import RankLoad, read_cache_config, read_loads, read_start_time
+from warmroute.fleet.engines.info import CacheShape, RankLoad
+from warmroute.fleet.engines.metrics_page import read_labels, read_start_time
+from warmroute.fleet.engines.vllm.info import LOAD_METRICS, read_info
 from warmroute.settings import RenderSettings
 
 MODELS = {"data": [{"id": "m"}]}
@@ -41,7 +42,7 @@ async def test_facts_of_recorded_vllm(version, generated):
     assert info.cache == CacheShape(32, 512, is_reported=True, prefix_caching=True)
     assert info.boot == pytest.approx(1.798173e9, abs=1000)
     assert (info.ranks[0].endpoint[:16], info.ranks[0].topic) == ("ipc://RUN_DIR/kv", "kv")
-    assert read_loads(bodies["/metrics"].encode()) == {0: RankLoad(generated_tokens=generated)}
+    assert LOAD_METRICS.read(bodies["/metrics"].encode()) == {0: RankLoad(generated_tokens=generated)}
 
 
 @given(st.lists(st.integers(0, 10**7), min_size=1, max_size=9), st.text(st.characters(codec="utf-8")))
@@ -51,16 +52,16 @@ def test_loads_are_read_as_the_official_client_writes_them(counts, model_name):
         gauge = Gauge(name, "vllm:num_requests_waiting 9", ["engine", "model_name"], registry=registry)
         for rank, count in enumerate(counts):
             gauge.labels(rank, model_name).set(count + offset)
-    assert [load.waiting for load in read_loads(generate_latest(registry)).values()] == counts
+    assert [load.waiting for load in LOAD_METRICS.read(generate_latest(registry)).values()] == counts
 
 
 @given(st.lists(st.sampled_from([b"vllm:kv_cache_usage_perc", b"vllm:cache_config_info", b"\n", b"{", b"}",
     b'engine="1"', b" ", b"NaN", b"-1", b"0.5", b"\xff", b"process_start_time_seconds"])))  # fmt: skip
 def test_a_garbled_page_gives_no_error_and_no_impossible_figure(pieces):
     page = b"".join(pieces)
-    assert all(load.kv_usage >= 0 for load in read_loads(page).values())
+    assert all(load.kv_usage >= 0 for load in LOAD_METRICS.read(page).values())
     assert (read_start_time(page) or 0) >= 0
-    assert set(read_cache_config(page).values()) <= {"1"}
+    assert set(read_labels(page, b"vllm:cache_config_info").values()) <= {"1"}
 
 
 @pytest.mark.parametrize(

@@ -45,7 +45,7 @@ def decode_events(payload: bytes) -> Batch | None:
 def _convert(event: _Event) -> Event | None:
     medium = _MEDIA.get(event.medium, "STORAGE")
     if event.type == "BlockStored":
-        # It names the salt in every event, and the router's keys take it in at the first block.
+        # SGLang names the salt in every event. The router's keys, like vLLM's, hash it into the first block.
         is_salted_root = event.cache_salt and event.parent_block_hash is None
         return BlockStored(
             block_hashes=list(event.block_hashes),

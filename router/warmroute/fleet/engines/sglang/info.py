@@ -7,22 +7,23 @@ import msgspec
 
 from warmroute.fleet.client.address import Address, EventSource, reachable_source, tcp_endpoint
 from warmroute.fleet.client.probe import Prober
-from warmroute.fleet.engines.info import CacheShape, Count, Parsers, Port, RankLoad, Report, WorkerInfo
-from warmroute.fleet.engines.metrics_page import read_metrics, read_start_time, samples
+from warmroute.fleet.engines.info import CacheShape, Count, Parsers, Port, WorkerInfo
+from warmroute.fleet.engines.metrics_page import LoadMetrics, read_metrics, read_start_time
 from warmroute.fleet.engines.model_list import read_model
 from warmroute.settings import RenderSettings
 
 NAME = "SGLang"
 OWNER = "sglang"  # in /v1/models
 
-_RANK = re.compile(rb'\bdp_rank="(\d{1,4})"')
-_ONE_PRIORITY = re.compile(rb'\bpriority="[^"]')
-_LOAD_METRICS = {
-    "running": b"sglang:num_running_reqs",
-    "waiting": b"sglang:num_queue_reqs",
-    "kv_usage": b"sglang:token_usage",
-    "generated_tokens": b"sglang:realtime_tokens_total",  # it grows with each step, of prefill too
-}
+LOAD_METRICS = LoadMetrics(
+    re.compile(rb'\bdp_rank="(\d{1,4})"'),
+    {
+        "running": b"sglang:num_running_reqs",
+        "waiting": b"sglang:num_queue_reqs",
+        "kv_usage": b"sglang:token_usage",
+        "generated_tokens": b"sglang:realtime_tokens_total",  # it grows with each step, of prefill too
+    },
+)
 
 
 class _Publisher(msgspec.Struct):
@@ -79,20 +80,6 @@ async def read_info(prober: Prober, settings: RenderSettings, given_events: Even
         capacity_tokens=server.max_total_num_tokens,
         reserved_blocks=0,
     )
-
-
-def read_report(page: bytes) -> Report:
-    loads: dict[int, RankLoad] = {}
-    for field, name in _LOAD_METRICS.items():
-        for labels, value in samples(page, name):
-            if _ONE_PRIORITY.search(labels):  # a part of the total
-                continue
-            rank = _RANK.search(labels)
-            load = loads.setdefault(int(rank[1]) if rank else 0, RankLoad())
-            # Each GPU of a rank may have a sample.
-            before = getattr(load, field)
-            setattr(load, field, before + value if field == "generated_tokens" else max(before, value))
-    return Report(read_start_time(page), loads)
 
 
 def _event_source(publisher: _Publisher | None, rank: int, worker: Address) -> EventSource | None:

@@ -10,10 +10,9 @@ import msgspec
 
 from warmroute.errors import RequestError
 from warmroute.fleet.engines.info import WorkerInfo
-from warmroute.fleet.engines.worker_request import NORMAL_PRIORITY, WorkerCall, WorkerRequest
+from warmroute.fleet.engines.worker_request import NORMAL_PRIORITY, Body, WorkerCall, WorkerRequest
 from warmroute.request import JsonObject, PromptMode, WorkerRoute
 
-RANK_HEADER = "x-data-parallel-rank"
 PROMPT_IDS_OPTION = "return_prompt_token_ids"
 
 _ID_FIELDS = {
@@ -30,7 +29,7 @@ _PASSED = frozenset(
         *("echo", "user", "encoding_format", "dimensions"),
     }
 )
-_NOT_HONOURED = (
+_UNSUPPORTED = (
     *("allowed_token_ids", "bad_words", "thinking_token_budget", "logits_processors", "logprob_token_ids"),
     *("prompt_logprobs", "use_beam_search", "return_prompt_text", "return_tokens_as_token_ids"),
     *("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structural_tag"),
@@ -48,61 +47,40 @@ def write_request(outgoing: WorkerRequest, info: WorkerInfo) -> WorkerCall:
     request, prompt = outgoing.request, outgoing.prompt
     if request.route not in _ID_FIELDS:
         raise RequestError("This model's SGLang workers do not serve this route.", param="model")
-    _refuse_the_unhonoured(outgoing, info)
+    _refuse_unsupported(outgoing, info)
     fields = _options(request.options) | chat_fields(prompt.worker_fields)
     fields["model"] = f"{outgoing.model_name}:{outgoing.adapter}" if outgoing.adapter else outgoing.model_name
     if info.priority_sign:  # a request without a priority would go last
         fields["priority"] = info.priority_sign * (outgoing.priority - NORMAL_PRIORITY)
     if request.route.generates:
-        fields |= _generation_fields(outgoing, fields)
-    headers = {"x-request-id": outgoing.request_id, **outgoing.trace_headers}
-    if outgoing.rank is not None:
-        headers[RANK_HEADER] = str(outgoing.rank)
+        outgoing.add_generation_fields(fields)
+        if request.choice_count == 1:  # `rid` becomes the reply's id, by which an operator finds the request
+            kind = "chatcmpl" if request.route is WorkerRoute.CHAT else "cmpl"
+            fields["rid"] = f"{kind}-{outgoing.request_id}"
     encoded = msgspec.json.encode(fields)
     if prompt.mode is PromptMode.WORKER:
-        return WorkerCall(request.route, headers, [encoded])
-    return WorkerCall(
-        request.route, headers, [encoded[:-1], _ID_FIELDS[request.route], prompt.serialized_ids(), b"}"]
-    )
+        return WorkerCall(request.route, outgoing.headers(), [encoded])
+    body: Body = [encoded[:-1], _ID_FIELDS[request.route], prompt.serialized_ids(), b"}"]
+    return WorkerCall(request.route, outgoing.headers(), body)
 
 
 def chat_fields(ours: JsonObject) -> JsonObject:
     return {name: value for name, value in ours.items() if name in _CHAT_FIELDS}
 
 
-def _generation_fields(outgoing: WorkerRequest, given: JsonObject) -> JsonObject:
-    fields: JsonObject = {}
-    if outgoing.max_tokens is not None:
-        fields["max_tokens"] = outgoing.max_tokens
-    if outgoing.generated_tokens and given.get("min_tokens"):
-        fields["min_tokens"] = max(given["min_tokens"] - outgoing.generated_tokens, 0)
-    if outgoing.salt:
-        fields["cache_salt"] = outgoing.salt
-    if outgoing.request.choice_count > 1:
-        fields["n"] = outgoing.request.choice_count
-    else:  # it becomes the reply's id, by which an operator looks the request up
-        kind = "chatcmpl" if outgoing.request.route is WorkerRoute.CHAT else "cmpl"
-        fields["rid"] = f"{kind}-{outgoing.request_id}"
-    if outgoing.is_streamed:
-        fields |= {"stream": True, "stream_options": {"include_usage": True}}
-    if not given.get("ignore_eos"):
-        fields["stop_token_ids"] = list(
-            dict.fromkeys([*outgoing.stop_ids, *(given.get("stop_token_ids") or ())])
-        )
-    return fields
-
-
-def _refuse_the_unhonoured(outgoing: WorkerRequest, info: WorkerInfo) -> None:
+def _refuse_unsupported(outgoing: WorkerRequest, info: WorkerInfo) -> None:
     given = outgoing.request.options | outgoing.prompt.worker_fields
-    unhonoured = [name for name in _NOT_HONOURED if given.get(name) is not None and given[name] is not False]
+    unsupported = [name for name in _UNSUPPORTED if given.get(name) is not None and given[name] is not False]
     if outgoing.request.route is WorkerRoute.CHAT and given.get("echo"):
-        unhonoured.append("echo")
+        unsupported.append("echo")
     if given.get("include_reasoning") is False:
-        unhonoured.append("include_reasoning")
-    is_unprompted = given.get("add_generation_prompt") is False and not given.get("continue_final_message")
-    if is_unprompted and outgoing.prompt.mode is PromptMode.WORKER:
-        unhonoured.append("add_generation_prompt")
-    if name := next((name for name in unhonoured if given[name] != []), None):
+        unsupported.append("include_reasoning")
+    omits_generation_prompt = given.get("add_generation_prompt") is False and not given.get(
+        "continue_final_message"
+    )
+    if omits_generation_prompt and outgoing.prompt.mode is PromptMode.WORKER:
+        unsupported.append("add_generation_prompt")
+    if name := next((name for name in unsupported if given[name] != []), None):
         raise RequestError(f"`{name}` is not supported by this model's SGLang workers.", param=name)
     has_parser = info.parsers is not None and info.parsers.tool is not None
     if given.get("tools") and given.get("tool_choice") != "none" and not has_parser:

@@ -1,53 +1,33 @@
-"""vLLM behind the seam."""
+"""vLLM as an engine."""
 
 import contextlib
 import re
 import sys
-from collections.abc import Sequence
+from typing import Any
 
 import msgspec
 
-from warmroute.fleet.client.probe import ProbeError, Prober, UncheckableError
-from warmroute.fleet.engines.base import ADAPTER_TIMEOUT_S, Advice
-from warmroute.fleet.engines.info import AddOn, Report, WorkerInfo
-from warmroute.fleet.engines.metrics_page import read_metrics
-from warmroute.fleet.engines.vllm.errors import classify_error
+from warmroute.errors import ContextOverflowError, RequestError
+from warmroute.fleet.client.failures import FailureKind, WorkerError, classify_status
+from warmroute.fleet.client.probe import Answer, Prober, UncheckableError
+from warmroute.fleet.engines.base import Advice, Engine, tokenize
+from warmroute.fleet.engines.info import AddOn, WorkerInfo
+from warmroute.fleet.engines.smallest import DECOY, SmallestRequest, WholeReply, one_token_fields
 from warmroute.fleet.engines.vllm.events import decode_batch_lazily
-from warmroute.fleet.engines.vllm.info import read_add_on
-from warmroute.fleet.engines.vllm.metrics import read_report
-from warmroute.fleet.engines.vllm.one_token import OneTokenProbe, TrialReply, one_token_fields
-from warmroute.fleet.engines.vllm.request import Abilities, read_hand_over, write_request
+from warmroute.fleet.engines.vllm.info import LOAD_METRICS, read_add_on
+from warmroute.fleet.engines.vllm.request import VERSION_HEADER, Abilities, read_hand_over, write_request
 from warmroute.fleet.engines.worker_request import HandOver, WorkerCall, WorkerRequest
 from warmroute.reply import Chunk
 from warmroute.request import JsonObject, WorkerRoute
 
 _FIRST_WITH_STREAM_INTERVAL = (0, 32)
-
-# With these a worker keeps state that a prompt cannot carry, or the reply is more than its text.
-_STATEFUL_OPTIONS = (
-    "structured_outputs",
-    "guided_json",
-    "guided_regex",
-    "guided_choice",
-    "guided_grammar",
-    "structural_tag",
-    "bad_words",
-    "logits_processors",
-    "echo",
-    "return_token_ids",
-    "return_tokens_as_token_ids",
-)
+_CONTEXT_LIMIT = re.compile(r"maximum (?:context|model) length (?:is |of |\()(\d{1,12})")
+_PROMPT_LENGTH = re.compile(r"\b(\d{1,12}) input tokens|(?:Input length \(|prompt \(length )(\d{1,12})")
+# The sure way to learn a prompt's ids: /tokenize is other code, and for gpt-oss gives other ids.
+_RETURN_IDS = {"return_token_ids": True}
 
 
-class _Tokenized(msgspec.Struct):
-    tokens: list[int]
-
-
-class _Detokenized(msgspec.Struct):
-    prompt: str
-
-
-class Vllm:
+class Vllm(Engine):
     health_path = "/health"
     advice = Advice(
         no_add_on="`warmroute worker` sets one up",
@@ -60,7 +40,15 @@ class Vllm:
         prefix_cache="start vLLM with --enable-prefix-caching",
         events="start vLLM with --kv-events-config, or name its sockets with --kv-events",
     )
-    classify_error = staticmethod(classify_error)
+    load_adapter_path = "/v1/load_lora_adapter"
+    unload_adapter_path = "/v1/unload_lora_adapter"
+    load_metrics = LOAD_METRICS
+    prompt_id_options = _RETURN_IDS
+    stateful_options = (
+        *("structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar"),
+        *("structural_tag", "bad_words", "logits_processors"),
+        *("echo", "return_token_ids", "return_tokens_as_token_ids"),  # the reply is more than its text
+    )
     decode_events = staticmethod(decode_batch_lazily)
     decode_chunk = staticmethod(msgspec.json.Decoder(Chunk).decode)
 
@@ -75,56 +63,40 @@ class Vllm:
     def read_hand_over(self, outgoing: WorkerRequest, body: bytes) -> HandOver | None:
         return read_hand_over(outgoing, body, self._hand_over_lease_s) if self._hand_over_lease_s else None
 
-    def stateful_option(self, options: JsonObject) -> str | None:
-        return next((name for name in _STATEFUL_OPTIONS if options.get(name)), None)
+    def classify_error(self, status: int, error: Any) -> RequestError | WorkerError:
+        message = error.get("message") if isinstance(error, dict) else error
+        if status == 404 and message == "Not Found":  # a missing route; for a missing model it gives the name
+            return RequestError(
+                "This model does not serve this route: vLLM either generates or embeds or scores.",
+                param="model",
+            )
+        if status == 409:
+            return WorkerError(FailureKind.OTHER_VERSION, "refused our render_version")
+        return classify_status(status, error, _read_overflow)
 
-    def prompt_id_options(self) -> JsonObject | None:
-        # Its own /tokenize takes another path than chat, and for gpt-oss gives another prompt.
-        return {"return_token_ids": True}
-
-    def read_prompt_ids(self, body: bytes) -> list[int] | None:
-        try:
-            return msgspec.json.decode(body, type=TrialReply).prompt_token_ids
-        except (ValueError, RecursionError, msgspec.DecodeError):
-            return None
-
-    async def set_adapter(self, prober: Prober, name: str, path: str | None) -> str | None:
-        route = "/v1/load_lora_adapter" if path else "/v1/unload_lora_adapter"
-        body = {"lora_name": name} | ({"lora_path": path} if path else {})
-        answer = await prober.ask(route, body, timeout_s=ADAPTER_TIMEOUT_S)
-        if answer.status == 404 and b'"detail"' in answer.body:  # of the route; a missing adapter is named
+    def _explain_adapter_refusal(self, answer: Answer) -> str:
+        if answer.status == 404 and b'"detail"' in answer.body:  # a missing route, not a missing adapter
             return (
                 "it loads no adapters; start vLLM with --enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"
             )
-        return None if answer.status == 200 else answer.describe()
+        return answer.describe()
 
     async def read_add_on(self, prober: Prober) -> AddOn | None:
         return await read_add_on(prober)
 
-    async def read_report(self, prober: Prober) -> Report:
-        return read_report(await read_metrics(prober))
-
     def smallest_request(
         self, route: WorkerRoute, model_name: str, ids: list[int], render_version: str
-    ) -> OneTokenProbe:
-        return OneTokenProbe(route, model_name, ids, render_version)
-
-    async def encode(self, prober: Prober, model_name: str, text: str) -> list[int]:
-        return await _tokenize(prober, {"model": model_name, "prompt": text, "add_special_tokens": False})
-
-    async def decode(self, prober: Prober, model_name: str, ids: Sequence[int]) -> str:
-        answer = await prober.ask("/detokenize", {"model": model_name, "tokens": list(ids)}, timeout_s=30.0)
-        try:
-            return answer.decode(_Detokenized).prompt
-        except ProbeError as error:
-            raise UncheckableError(str(error)) from None
+    ) -> SmallestRequest:
+        return SmallestRequest(route, model_name, ids, _prompt_fields, {VERSION_HEADER: render_version})
 
     async def render(self, prober: Prober, model_name: str, chat: JsonObject, timeout_s: float) -> list[int]:
         body = {**chat, "model": model_name}
         with contextlib.suppress(UncheckableError):
-            return await _tokenize(prober, body)
-        answer = await prober.ask(WorkerRoute.CHAT, {**body, **one_token_fields()}, timeout_s=timeout_s)
-        if answer.is_refusal or (ids := answer.decode(TrialReply).prompt_token_ids) is None:
+            return await tokenize(prober, body)
+        answer = await prober.ask(
+            WorkerRoute.CHAT, body | one_token_fields() | _RETURN_IDS, timeout_s=timeout_s
+        )
+        if answer.is_refusal or (ids := answer.decode(WholeReply).prompt_ids) is None:
             raise UncheckableError(answer.describe() if answer.is_refusal else "it does not return ids")
         return ids
 
@@ -139,8 +111,17 @@ def _abilities(info: WorkerInfo) -> Abilities:
     )
 
 
-async def _tokenize(prober: Prober, body: JsonObject) -> list[int]:
-    answer = await prober.ask("/tokenize", body, timeout_s=30.0)
-    if answer.is_refusal:
-        raise UncheckableError(answer.describe())
-    return answer.decode(_Tokenized).tokens
+def _prompt_fields(route: WorkerRoute, ids: list[int]) -> JsonObject:
+    if route is WorkerRoute.CHAT:
+        return {"messages": DECOY, "kv_transfer_params": {"prompt_token_ids": ids}, **_RETURN_IDS}
+    if route is WorkerRoute.COMPLETIONS:
+        return {"prompt": ids, **_RETURN_IDS}
+    return {"input": ids} if route is WorkerRoute.EMBEDDINGS else {"query": "one", "documents": ["two"]}
+
+
+def _read_overflow(message: str) -> ContextOverflowError | None:
+    limit, length = _CONTEXT_LIMIT.search(message), _PROMPT_LENGTH.search(message)
+    if not limit:
+        return None
+    # vLLM refuses a very long text without counting its tokens.
+    return ContextOverflowError(int(length[1] or length[2]) if length else int(limit[1]) + 1, int(limit[1]))

@@ -1,5 +1,7 @@
 """What vLLM says about itself. Only /v1/models is required; the rest is used where it exists."""
 
+import re
+
 import msgspec
 
 from warmroute.fleet.client.address import EventSource, reachable_source
@@ -12,10 +14,19 @@ from warmroute.fleet.engines.info import (
     Parsers,
     WorkerInfo,
 )
-from warmroute.fleet.engines.metrics_page import read_metrics, read_start_time
+from warmroute.fleet.engines.metrics_page import LoadMetrics, read_labels, read_metrics, read_start_time
 from warmroute.fleet.engines.model_list import read_model
-from warmroute.fleet.engines.vllm.metrics import read_cache_config, read_loads, read_tier_config
 from warmroute.settings import RenderSettings
+
+LOAD_METRICS = LoadMetrics(
+    re.compile(rb'\bengine="(\d{1,4})"'),
+    {
+        "running": b"vllm:num_requests_running",
+        "waiting": b"vllm:num_requests_waiting",
+        "kv_usage": b"vllm:kv_cache_usage_perc",
+        "generated_tokens": b"vllm:generation_tokens_total",
+    },
+)
 
 
 class _Version(msgspec.Struct):
@@ -31,18 +42,19 @@ class _Publisher(msgspec.Struct):
 
 
 async def read_info(prober: Prober, settings: RenderSettings, given_events: EventSource | None) -> WorkerInfo:
-    # The boot marks come first, so that a restart during the other probes shows as a change.
+    # The boot id and start time are read first, so that a restart during the other probes is noticed later.
     add_on = await read_add_on(prober)
     page = await read_metrics(prober)
     model = await read_model(prober, settings)
     told = (await prober.ask("/version")).decode_if_possible(_Version)
     version = told.version if told else None
     listed = await _read_event_sources(prober)
-    ranks = sorted({*read_loads(page), *listed}) or [0]
+    ranks = sorted({*LOAD_METRICS.read(page), *listed}) or [0]
     if given_events:
         listed = {rank: given_events.seen_from(prober.address, rank - ranks[0]) for rank in ranks}
-    config, tier = read_cache_config(page), read_tier_config(page)
-    # vLLM itself would take KV from a peer with other weights under the same name.
+    config = read_labels(page, b"vllm:cache_config_info")
+    tier = read_labels(page, b"vllm:kv_offload_config_info")  # from vLLM 0.35 on
+    # The KV format includes the weights, since vLLM would take KV from a peer that has other ones.
     weights = (add_on and add_on.weights_id) or model.root
     return WorkerInfo(
         model=model,

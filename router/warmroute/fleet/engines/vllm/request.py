@@ -17,7 +17,6 @@ from warmroute.fleet.engines.worker_request import (
 from warmroute.request import JsonObject, PromptMode, WorkerRoute
 
 VERSION_HEADER = "x-warmroute-render-version"
-RANK_HEADER = "x-data-parallel-rank"
 
 _ID_FIELDS = {WorkerRoute.COMPLETIONS: b',"prompt":', WorkerRoute.EMBEDDINGS: b',"input":'}
 # Some of vLLM's tool parsers cut a call's arguments when an event holds several tokens. These do not.
@@ -30,11 +29,14 @@ INTERVAL_SAFE_TOOL_PARSERS = frozenset(
 )
 _PACKED_IDS_HEADER = "x-warmroute-packed-ids"
 _FEWEST_IDS_TO_PACK = 2000  # below this JSON costs the worker no more
-# The rest of a lease is left for the way to the decoder, which renews it once the request is queued.
+# A prefill worker holds KV for a limited time, its lease. We start a hand-over only in the first half,
+# which leaves the request time to reach the decode worker. That one renews the lease from then on.
 _USABLE_SHARE_OF_LEASE = 0.5
 
 
 class Abilities(msgspec.Struct, frozen=True, kw_only=True):
+    """What this worker's version and set-up let a request contain."""
+
     takes_priority: bool = False
     takes_interval: bool = False
     takes_packed_ids: bool = False
@@ -46,13 +48,8 @@ class _PrefillReply(msgspec.Struct):
 
 
 def write_request(outgoing: WorkerRequest, abilities: Abilities) -> WorkerCall:
-    headers = {
-        "x-request-id": outgoing.request_id,
-        VERSION_HEADER: outgoing.render_version,
-        **outgoing.trace_headers,
-    }
-    if outgoing.rank is not None:
-        headers[RANK_HEADER] = str(outgoing.rank)
+    headers = outgoing.headers()
+    headers[VERSION_HEADER] = outgoing.render_version
     route, fields = outgoing.request.route, _fields(outgoing)
     if abilities.takes_priority and outgoing.priority != NORMAL_PRIORITY:
         fields["priority"] = outgoing.priority - NORMAL_PRIORITY
@@ -65,6 +62,7 @@ def write_request(outgoing: WorkerRequest, abilities: Abilities) -> WorkerCall:
     if outgoing.prompt.mode is PromptMode.WORKER:
         return WorkerCall(route, headers, [msgspec.json.encode(fields)], tokens_per_event=interval)
     move = _move_fields(outgoing) if outgoing.kv_move is not None and route.generates else None
+    # The ids are spliced between pieces of JSON, so that a long prompt is neither encoded nor copied again.
     if route is WorkerRoute.CHAT:
         opening = msgspec.json.encode(move)[:-1] + b"," if move else b"{"
         before, after = b',"kv_transfer_params":%b"prompt_token_ids":' % opening, b"}}"
@@ -100,41 +98,22 @@ def read_hand_over(outgoing: WorkerRequest, body: bytes, lease_s: float) -> Hand
 
 
 def _fields(outgoing: WorkerRequest) -> JsonObject:
-    request = outgoing.request
-    is_prefill_leg = isinstance(outgoing.kv_move, PrefillLeg)
-    # A prefill leg's token is thrown away, so no option that shapes the reply matters to it.
-    options = {} if is_prefill_leg else request.options
-    fields = {
-        **options,
-        **outgoing.prompt.worker_fields,
-        "model": outgoing.adapter or outgoing.model_name,
-    }
-    if outgoing.salt:
-        fields["cache_salt"] = outgoing.salt
-    if is_prefill_leg:
-        for name in ("tools", "tool_choice", "response_format"):  # each could have a grammar compiled
-            fields.pop(name, None)
-        return fields | {"max_tokens": 1}
-    if outgoing.max_tokens is not None:
-        fields["max_tokens"] = outgoing.max_tokens
-    if outgoing.generated_tokens and fields.get("min_tokens"):
-        fields["min_tokens"] = max(fields["min_tokens"] - outgoing.generated_tokens, 0)
-    if request.choice_count > 1:
-        fields["n"] = request.choice_count
-    if outgoing.is_streamed:
-        fields["stream"] = True
-        fields["stream_options"] = {"include_usage": True}
-    if request.route.generates and not fields.get("ignore_eos"):
-        fields["stop_token_ids"] = list(
-            dict.fromkeys([*outgoing.stop_ids, *(fields.get("stop_token_ids") or ())])
-        )
-    return fields
+    fields = {**outgoing.prompt.worker_fields, "model": outgoing.adapter or outgoing.model_name}
+    if not isinstance(outgoing.kv_move, PrefillLeg):
+        fields = outgoing.request.options | fields
+        outgoing.add_generation_fields(fields)
+        return fields
+    # A prefill leg's one token is thrown away, so it gets no option that shapes the reply.
+    for name in ("tools", "tool_choice", "response_format"):  # each could have a grammar compiled
+        fields.pop(name, None)
+    return fields | {"max_tokens": 1} | ({"cache_salt": outgoing.salt} if outgoing.salt else {})
 
 
 def _move_fields(outgoing: WorkerRequest) -> JsonObject | None:
+    """The kv_transfer_params of a pull, a hand-over or a prefill leg."""
     move = outgoing.kv_move
     if isinstance(move, Pull):
-        # Not the request's id: a retry repeats that, and the source tells its sessions apart by this.
+        # The source tells pulls apart by kv_request_id. It is random, since a retry repeats the request's id.
         source = {"kv_request_id": secrets.token_hex(16), "remote_host": move.host, "remote_port": move.port}
         return {"remote_kv_source": source}
     if isinstance(move, HandOver):
