@@ -14,6 +14,8 @@ from tests.support.upstream import USAGE, chunk, endpoint, refusal, stream
 
 CHATS = ("chat", "messages", "responses")
 MODEL = "x-warmroute-model"
+JSON = {"content-type": "application/json"}
+WHOLE_CHOICE = {"index": 0, "message": {"role": "assistant", "content": "Hello"}, "finish_reason": "stop"}
 CONFIG = """
 admin_key = "root"
 probe_interval_s = 0.1
@@ -44,6 +46,7 @@ upstream = ["http://127.0.0.1:{closed_port}/v1"]
 [[models]]
 served_model_name = "pair"
 upstream = ["{hosted}", "{other}"]
+price = {{input = {nonce}}}
 
 [[models]]
 served_model_name = "relayed"
@@ -84,7 +87,7 @@ class Site:
         self.router.wait_for([self.worker])
 
     def write(self, weight=1):
-        """Each new price makes the hosted model start afresh, with nothing learnt."""
+        """Each new price makes the upstream models start afresh, with nothing learnt."""
         urls = {"hosted": self.hosted.url, "other": self.other.url}
         self.file.write_text(CONFIG.format(weight=weight, nonce=next(self._nonces), **urls, **self._fields))
 
@@ -235,9 +238,8 @@ def test_its_failures_are_loud(site, reply, status, told):
 
 
 def test_a_whole_reply_in_place_of_a_stream_and_impossible_usage_are_mended(site):
-    choice = {"index": 0, "message": {"role": "assistant", "content": "Hello"}, "finish_reason": "stop"}
-    whole = {"id": "up-1", "choices": [choice], "usage": {"prompt_tokens": -5}}
-    site.hosted.replies = [(200, {"content-type": "application/json"}, json.dumps(whole))]
+    whole = {"id": "up-1", "choices": [WHOLE_CHOICE], "usage": {"prompt_tokens": -5}}
+    site.hosted.replies = [(200, JSON, json.dumps(whole))]
     answer = site.ask("hosted", "messages", stream=True)
     assert hear("messages", answer.body).text == "Hello"
     assert site.record(answer)["repairs"] == {"estimated_usage": 1}
@@ -269,6 +271,32 @@ def test_a_conversation_keeps_to_one_endpoint_unless_that_fails(site):
     assert set(homes) == {site.hosted.url, site.other.url}
     site.hosted.reset(refusal(500, "Oops"))
     assert turns(site, "pair", homes.index(site.hosted.url), "x-warmroute-worker") == site.other.url
+
+
+@pytest.mark.parametrize("options", [{}, {"stream": True}, {"prompt_logprobs": 1}], ids=str)
+@pytest.mark.parametrize("content", ['{"choices": [{"index": 0, "mess', "<html>", "{}", '{"choices": []}'])
+def test_a_200_that_holds_no_reply_counts_against_the_endpoint_and_the_next_answers(site, content, options):
+    home = site.ask("pair").headers["x-warmroute-worker"]
+    bad, good = (site.hosted, site.other) if home == site.hosted.url else (site.other, site.hosted)
+    bad.reset((200, JSON, content))
+    good.reset((200, JSON, json.dumps({"choices": [WHOLE_CHOICE], "usage": USAGE})))
+    answer = site.ask("pair", **options)
+    assert (answer.status, answer.headers["x-warmroute-worker"]) == (
+        200,
+        good.url,
+    ) and b"Hello" in answer.body
+    assert [(each["worker"], each["kind"]) for each in site.record(answer)["failures"]] == [(home, "broken")]
+    upstreams = site.router.get("/admin/status", site.router.admin_headers).json()["upstreams"]
+    [pair] = [each["endpoints"] for each in upstreams if each["name"] == "pair"]
+    assert {each["url"]: each["state"] for each in pair} == {bad.url: "down", good.url: "ready"}
+
+
+def test_a_ranking_whose_usage_has_other_names_is_estimated(site):
+    ranking = {"results": [{"index": 0, "relevance_score": 0.5}], "usage": {"total_tokens": 3}}
+    site.hosted.replies = [(200, JSON, json.dumps(ranking))]
+    answer = site.router.post("/v1/rerank", {"model": "hosted", "query": "a", "documents": ["b"]})
+    assert answer.json()["results"] == ranking["results"]
+    assert site.record(answer)["repairs"] == {"estimated_usage": 1}
 
 
 def test_an_alias_shares_conversations_and_a_reload_moves_only_what_it_must(site):

@@ -67,11 +67,11 @@ class Socket:
     def stop_listening(self):
         self._server.close()
 
-    async def ask(self, patience_s=60):
+    async def ask(self, timeout_s=60):
         def on_events(events):
             self.texts += [chunk.choices[0].delta.content for _, chunk in events]
 
-        return await Exchange(self.worker, self._pool, 1, on_events, patience_s).run("/", {}, [b"{}"])
+        return await Exchange(self.worker, self._pool, 1, on_events, timeout_s).run("/", {}, [b"{}"])
 
     async def _serve(self, reader, writer):
         self.connection_count += 1
@@ -157,7 +157,7 @@ async def test_a_closed_port_is_unreachable():
 async def test_a_silent_reply_is_given_up_and_its_connection_closed():
     async with Socket(http(text("a"))[:-5]) as socket:
         with pytest.raises(WorkerError, match="sent nothing"):
-            await socket.ask(patience_s=0.05)
+            await socket.ask(timeout_s=0.05)
         await socket.closed.wait()
 
 

@@ -1,85 +1,112 @@
-"""One request to one worker."""
+"""One request to one worker, and what its outcome says of the worker."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from warmroute.fleet.client.connection import Connection, ConnectionPool
 from warmroute.fleet.client.failures import FailureKind, WorkerError, classify_connect_error
-from warmroute.fleet.reply_reader import Events as Events
-from warmroute.fleet.reply_reader import ReplyReader
+from warmroute.fleet.engines.worker_request import WorkerCall
+from warmroute.fleet.reply_reader import OnEvents, ReplyReader, broken, is_possible
 from warmroute.fleet.worker import Worker
 from warmroute.reply import WorkerUsage
+from warmroute.request import Prompt, PromptMode
 
 
 class Exchange(ReplyReader):
-    """`run` returns the usage of a complete reply, and raises for anything less."""
+    """The connection calls `on_body` and `on_end` directly, so no task wakes for a token."""
 
     def __init__(
         self,
         worker: Worker,
         pool: ConnectionPool,
         choice_count: int,
-        on_events: Callable[[Events], None] | None,
-        patience_s: float,
+        on_events: OnEvents | None,
+        timeout_s: float,
     ) -> None:
-        super().__init__(worker, choice_count, on_events)
-        self.was_aborted = False
+        """The exchange fails if the worker sends nothing for `timeout_s`."""
+        super().__init__(worker.engine, choice_count, on_events)
         self.was_sent = False  # whether the worker may have begun on the prompt
+        self._worker = worker
         self._pool = pool
-        self._patience_s = patience_s
+        self._timeout_s = timeout_s
+        self._was_aborted = False
+        self._has_progressed = False
+        self._was_closed_unanswered = False
         self._watchdog: asyncio.TimerHandle | None = None
-        self._connection: Connection | None = None
         self._connecting: asyncio.Task[Connection] | None = None
+
+    async def run_and_judge(self, call: WorkerCall, prompt: Prompt) -> WorkerUsage:
+        """Like `run`. It also checks that the worker ran our ids, and reports to the worker's health."""
+        worker = self._worker
+        try:
+            usage = await self.run(call.path, call.headers, call.body)
+            if prompt.mode is PromptMode.IDS and usage.prompt_tokens != len(prompt.ids):
+                reason = f"executed {usage.prompt_tokens} prompt tokens where it was sent {len(prompt.ids)}"
+                raise WorkerError(FailureKind.WRONG_PROMPT, reason)
+        except WorkerError as error:
+            error.judgement = worker.judgement_count
+            if error.kind in (FailureKind.OTHER_VERSION, FailureKind.WRONG_PROMPT):
+                worker.note_mismatch(f"it {error.reason}")
+            elif not self._was_aborted:
+                worker.note_failure(error.reason)
+            raise
+        worker.note_success()
+        return usage
 
     async def run(
         self, path: str, headers: dict[str, str], body: Sequence[bytes | memoryview]
     ) -> WorkerUsage:
+        """Returns the usage of a complete reply, and raises for anything less."""
         if self._worker.authorization:
             headers = headers | {"authorization": self._worker.authorization}
         self._worker.exchanges.add(self)
-        self._watchdog = asyncio.get_running_loop().call_later(self._patience_s, self._check_progress)
+        self._watchdog = asyncio.get_running_loop().call_later(self._timeout_s, self._check_progress)
         try:
-            return await self._send(self._pool.head(path, headers, sum(map(len, body))), body)
+            await self._send(self._pool.head(path, headers, sum(map(len, body))), body)
         finally:
             self._watchdog.cancel()
             self._worker.exchanges.discard(self)
-
-    async def _send(self, head: bytes, body: Sequence[bytes | memoryview]) -> WorkerUsage:
-        connection = self._pool.take_idle() or await self._connect()
-        while True:
-            self._connection = connection
-            self.was_sent = True
-            connection.send(head, body, self)
-            try:
-                outcome = await self.outcome
-            finally:
-                connection.leave(self, linger=self._usage is not None and not self._unfinished)
-            if isinstance(outcome, Exception):
-                raise outcome
-            if outcome is not None:
-                return outcome
-            # The worker closed an idle connection just as we used it.
-            self.outcome = asyncio.Future()
-            try:
-                connection = await self._connect()
-            except WorkerError:  # so it has died instead, perhaps of this request
-                raise WorkerError(FailureKind.BROKEN, "closed without a reply") from None
+        if self.usage is None:
+            raise broken("sent a reply without usage")
+        if not is_possible(self.usage):
+            raise broken("sent an impossible count of tokens")
+        return self.usage
 
     def abort(self, reason: str) -> None:
-        """The worker is judged dead or hung."""
-        self.was_aborted = True
+        """Called when the worker is judged dead or hung."""
+        self._was_aborted = True
         if self._connecting is not None:
             self._connecting.cancel()
         else:
-            self._break(reason)
+            self._end(broken(reason))
 
     def on_end(self, status: int) -> None:
+        """The status is 0 if the connection closed before any reply."""
         if status:
             super().on_end(status)
-        elif self._connection is not None and self._connection.is_reused:
-            self._settle(None)
-        else:
-            self._break("closed without a reply")
+        elif not self.outcome.done():
+            self._was_closed_unanswered = True
+            self._end(broken("closed without a reply"))
+
+    async def _send(self, head: bytes, body: Sequence[bytes | memoryview]) -> None:
+        connection = self._pool.take_idle() or await self._connect()
+        while True:
+            self.was_sent, was_idle = True, connection.is_reused
+            connection.send(head, body, self)
+            try:
+                error = await self.outcome
+            finally:
+                connection.leave(self, linger=self.usage is not None and not self._unfinished)
+            if error is None:
+                return
+            if not (self._was_closed_unanswered and was_idle):
+                raise error
+            # The worker closed an idle connection just as we used it, so send again on a new one.
+            self.outcome, self._was_closed_unanswered = asyncio.Future(), False
+            try:
+                connection = await self._connect()
+            except WorkerError:  # so the worker has died instead, perhaps of this request
+                raise error from None
 
     async def _connect(self) -> Connection:
         self._connecting = connecting = asyncio.create_task(self._pool.connect())
@@ -97,9 +124,13 @@ class Exchange(ReplyReader):
         finally:
             self._connecting = None
 
+    def _note_progress(self) -> None:
+        self._has_progressed = True
+        self._worker.progress_count += 1
+
     def _check_progress(self) -> None:
-        """The fleet judges whole workers. This catches one reply that is lost on a live one."""
+        """The fleet notices a whole worker that hangs. This notices one reply that a live worker has lost."""
         if not self._has_progressed:
-            self._break(f"sent nothing for {self._patience_s:g} s")
+            self._end(broken(f"sent nothing for {self._timeout_s:g} s"))
         self._has_progressed = False
-        self._watchdog = asyncio.get_running_loop().call_later(self._patience_s, self._check_progress)
+        self._watchdog = asyncio.get_running_loop().call_later(self._timeout_s, self._check_progress)

@@ -1,26 +1,43 @@
-"""The reading of one reply, from the bytes of its body to its events and its usage."""
+"""Reading one reply of a worker or an upstream, from the bytes of its body to its events and its usage."""
 
 import asyncio
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterable
+from typing import Any, Protocol
 
 import msgspec
 
 from warmroute.errors import RequestError
 from warmroute.fleet.client.failures import FailureKind, WorkerError
-from warmroute.fleet.worker import Worker
 from warmroute.reply import Chunk, WorkerUsage
+from warmroute.request import JsonObject
 
 Events = list[tuple[bytes, Chunk]]  # each event's JSON as the worker wrote it, and decoded
+OnEvents = Callable[[Events], None]
 
 _MAX_EVENT_BYTES = 512 << 20  # prompt_logprobs of a long prompt come as one body
-_MAX_TOKENS = 1 << 40
+_MAX_TOKENS = 1 << 32
 _NEWLINE = ord("\n")  # `in` finds a number several times as fast as a bytes object
+_UNDECODABLE = (msgspec.DecodeError, ValueError, RecursionError)
+_MESSAGE_FIELDS = ("content", "reasoning", "reasoning_content", "tool_calls")
+
+
+class ReplyFormat(Protocol):
+    """The part of an engine that says how its replies are read."""
+
+    @property
+    def decode_chunk(self) -> Callable[[bytes], Chunk]: ...
+
+    def classify_error(self, status: int, error: Any) -> RequestError | WorkerError: ...
 
 
 class _WholeReply(msgspec.Struct):
-    usage: WorkerUsage | None = None
+    choices: list[msgspec.Raw] | None = None
+    data: list[msgspec.Raw] | None = None  # embeddings and scores
+    results: list[msgspec.Raw] | None = None  # a ranking
+    usage: msgspec.Raw = msgspec.Raw()
     error: object = None
-    message: object = None  # where old versions put an error's text
+    message: object = None  # where old versions of vLLM put an error's text
     detail: object = None  # where FastAPI does
     param: object = None
 
@@ -28,20 +45,19 @@ class _WholeReply(msgspec.Struct):
 class ReplyReader:
     """With `on_events` the reply is read as a stream; without, it is kept whole in `body`.
 
-    Its `outcome` is the usage of a complete reply. Anything less is an error, however politely it ended.
+    `outcome` becomes None once the reply is complete, and otherwise the error that ended it. A reply that is
+    less than complete is an error even if its status is 200.
     """
 
-    def __init__(self, worker: Worker, choice_count: int, on_events: Callable[[Events], None] | None) -> None:
+    def __init__(self, engine: ReplyFormat, choice_count: int, on_events: OnEvents | None) -> None:
         self.body = b""
-        self.outcome: asyncio.Future[WorkerUsage | Exception | None] = asyncio.Future()
-        self._worker = worker
-        self._engine = worker.engine
-        self._decode_chunk = worker.engine.decode_chunk
-        self._has_progressed = False
+        self.usage: WorkerUsage | None = None
+        self.outcome: asyncio.Future[Exception | None] = asyncio.Future()
+        self._engine = engine
+        self._decode_chunk = engine.decode_chunk
         self._unfinished = set(range(choice_count))
         self._choice_count = choice_count
         self._on_events = on_events
-        self._usage: WorkerUsage | None = None
         self._pending = bytearray()
 
     def on_body(self, status: int, data: bytes) -> None:
@@ -50,7 +66,7 @@ class ReplyReader:
         if status != 200 or self._on_events is None or _NEWLINE not in data:
             self._pending += data
             if len(self._pending) > _MAX_EVENT_BYTES:
-                self._break("sent an endless reply")
+                self._end(broken("sent an endless reply"))
             return
         if self._pending:
             data = bytes(self._pending) + data
@@ -59,89 +75,121 @@ class ReplyReader:
         if rest := lines.pop():
             self._pending += rest
         events: Events = []
-        ending = self._read(lines, events)
         try:
-            if events:
-                self._has_progressed = True
-                self._worker.progress_count += 1
-                self._on_events(events)
+            try:
+                is_done = self._read_lines(lines, events)
+            finally:  # the events before an error still count
+                if events:
+                    self._note_progress()
+                    self._on_events(events)
+            if is_done:
+                self._end_stream()
         except Exception as error:  # raised in a socket's callback, it would pass for a lost connection
-            ending = error
-        if ending is not None:
-            self._settle(ending)
+            self._end(error)
 
     def on_end(self, status: int) -> None:
         if self.outcome.done():
             return
         if status != 200 or self._on_events is None:
-            self._settle(self._read_whole(status))
+            self._end(self._read_whole(status))
         else:
             self.on_body(status, b"\n")
-            self._settle(self._verdict())
+            self._end_stream()
 
-    def _read(self, lines: list[bytes], events: Events) -> WorkerUsage | Exception | None:
-        """Add the lines' chunks to `events`, and return the reply's ending if they hold it."""
+    def _note_progress(self) -> None:
+        """Called whenever some of the reply has been read, for subclasses that watch for a hang."""
+
+    def _read_lines(self, lines: Iterable[bytes], events: Events) -> bool:
+        """Adds the lines' chunks to `events`. Returns True at the stream's `[DONE]`."""
         for line in lines:
             if not line or line[:5] != b"data:":
                 continue
             payload = line[5:].strip()
             try:
                 chunk = self._decode_chunk(payload)
-            except (ValueError, RecursionError, msgspec.DecodeError):
+            except _UNDECODABLE:
                 if payload == b"[DONE]":
-                    return self._verdict()
-                return WorkerError(FailureKind.BROKEN, "sent an event that is not a chunk")
-            if chunk.error is not None:
-                code = chunk.error.get("code") if isinstance(chunk.error, dict) else None
-                return self._engine.classify_error(
-                    code if isinstance(code, int) and code >= 400 else 500, chunk.error
+                    return True
+                raise broken("sent an event that is not a chunk") from None
+            if (error := chunk.error) is not None:
+                code = error.get("code") if isinstance(error, dict) else None
+                raise self._engine.classify_error(
+                    code if isinstance(code, int) and code >= 400 else 500, error
                 )
             if chunk.usage is not None:
-                self._usage = chunk.usage
-                self._usage.system_fingerprint = chunk.system_fingerprint
+                self.usage = chunk.usage
+                self.usage.system_fingerprint = chunk.system_fingerprint
             for choice in chunk.choices:
                 if not 0 <= choice.index < self._choice_count:
-                    return WorkerError(FailureKind.BROKEN, "sent a choice that was not asked for")
+                    raise broken("sent a choice that was not asked for")
                 if choice.finish_reason is not None:
                     if choice.finish_reason in ("abort", "error"):
-                        return WorkerError(
-                            FailureKind.BROKEN, f"gave up on the request ({choice.finish_reason})"
-                        )
+                        raise broken(f"gave up on the request ({choice.finish_reason})")
                     self._unfinished.discard(choice.index)
             if chunk.choices:
                 events.append((payload, chunk))
-        return None
+        return False
 
-    def _verdict(self) -> WorkerUsage | WorkerError:
-        if self._unfinished:
-            return WorkerError(FailureKind.BROKEN, "ended its stream before the reply was finished")
-        return self._checked(self._usage, "ended its stream without usage")
-
-    def _checked(self, usage: WorkerUsage | None, absence: str) -> WorkerUsage | WorkerError:
-        if usage is None:
-            return WorkerError(FailureKind.BROKEN, absence)
-        for count in (usage.prompt_tokens, usage.completion_tokens, usage.cached_tokens):
-            if count and not 0 < count < _MAX_TOKENS:  # it would be billed, and learnt from
-                return WorkerError(FailureKind.BROKEN, "sent an impossible count of tokens")
-        return usage
-
-    def _read_whole(self, status: int) -> WorkerUsage | RequestError | WorkerError:
+    def _read_whole(self, status: int) -> RequestError | WorkerError | None:
         self.body = bytes(self._pending)
         try:
             reply = msgspec.json.decode(self.body, type=_WholeReply)
-        except (ValueError, RecursionError, msgspec.DecodeError):
+        except _UNDECODABLE:
             if status == 200:
-                return WorkerError(FailureKind.BROKEN, "sent a reply that is cut short or is not JSON")
+                return broken("sent a reply that is cut short or is not JSON")
             reply = _WholeReply()
         if status != 200 or reply.error:
-            error = reply.error or {"message": reply.message or reply.detail, "param": reply.param}
+            error = reply.error or reply.message or reply.detail
+            error = error if isinstance(error, dict) else {"message": error, "param": reply.param}
             return self._engine.classify_error(500 if status == 200 else status, error)
-        self._worker.progress_count += 1
-        return self._checked(reply.usage, "sent a reply without usage")
+        if not reply.choices and reply.data is None and reply.results is None:
+            return broken("sent a reply that holds no result")
+        self._note_progress()
+        with contextlib.suppress(*_UNDECODABLE):  # some rerankers count in other terms
+            self.usage = msgspec.json.decode(reply.usage, type=WorkerUsage)
+        return None
 
-    def _break(self, reason: str) -> None:
-        self._settle(WorkerError(FailureKind.BROKEN, reason))
+    def _end_stream(self) -> None:
+        self._end(broken("ended its stream before the reply was finished") if self._unfinished else None)
 
-    def _settle(self, outcome: WorkerUsage | Exception | None) -> None:
+    def _end(self, error: Exception | None) -> None:
         if not self.outcome.done():
-            self.outcome.set_result(outcome)
+            self.outcome.set_result(error)
+
+
+def broken(reason: str) -> WorkerError:
+    return WorkerError(FailureKind.BROKEN, reason)
+
+
+def is_possible(usage: WorkerUsage) -> bool:
+    """A negative or absurd count must not be billed, or learnt from."""
+    counts = usage.prompt_tokens, usage.completion_tokens or 0, usage.cached_tokens or 0
+    return min(counts) >= 0 and max(counts) < _MAX_TOKENS
+
+
+def as_events(body: bytes, *, continues_text: bool = False) -> Events:
+    """A whole chat reply as a stream's events. `continues_text`: the prompt ended inside the answer."""
+    try:
+        reply = msgspec.json.decode(body, type=JsonObject)
+        head: JsonObject = {name: reply[name] for name in ("id", "created", "model") if name in reply}
+        head["object"] = "chat.completion.chunk"
+        choices = [each for choice in reply["choices"] for each in _streamed_choice(choice, continues_text)]
+        payloads = [msgspec.json.encode(head | {"choices": [choice]}) for choice in choices]
+        return [(payload, msgspec.json.decode(payload, type=Chunk)) for payload in payloads]
+    except (*_UNDECODABLE, LookupError, TypeError, AttributeError):
+        raise broken("sent a reply that is not a chat completion") from None
+
+
+def _streamed_choice(choice: JsonObject, continues_text: bool) -> list[JsonObject]:
+    message, unfinished = choice.pop("message"), {"index": choice["index"], "finish_reason": None}
+    delta = {name: message[name] for name in _MESSAGE_FIELDS if message.get(name)}
+    # A parser of whole replies does not see the prompt, so it may take the answer's rest for reasoning.
+    if continues_text and delta.keys() == {"reasoning"}:
+        delta = {"content": delta["reasoning"]}
+    for index, call in enumerate(delta.get("tool_calls", ())):
+        call["index"] = index
+    return [
+        unfinished | {"delta": {"role": "assistant", "content": ""}},
+        unfinished | {"delta": delta, "logprobs": choice.pop("logprobs", None)},
+        choice | {"delta": {}},
+    ]

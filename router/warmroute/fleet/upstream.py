@@ -3,32 +3,33 @@
 import email.utils
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable, Mapping
 from urllib.parse import urlsplit
 
 import aiohttp
-import msgspec
 
 from warmroute.errors import RequestError, SetupError
 from warmroute.fleet.client.address import parse_address
 from warmroute.fleet.client.failures import FailureKind, WorkerError
-from warmroute.fleet.engines.openai import StreamReader, classify_error, path_of
-from warmroute.fleet.exchange import Events
-from warmroute.reply import WorkerUsage
+from warmroute.fleet.engines.openai import OpenAiEngine, StreamNormalizer, path_of
+from warmroute.fleet.reply_reader import Events, OnEvents, ReplyReader, as_events, broken
 from warmroute.request import JsonObject, Request, WorkerRoute
 
 _TIMEOUT = aiohttp.ClientTimeout(sock_connect=5, sock_read=600)  # a hosted model may think in silence
-_MAX_REPLY_BYTES = 512 << 20
 _DEFAULT_WAIT_S = 2.0  # after a refusal that names no wait
 _LONGEST_WAIT_S = 3600.0
 _LONGEST_BACK_OFF_S = 30.0
 
 
-class _WholeReply(msgspec.Struct):
-    usage: WorkerUsage | None = None
-    error: object = None
-    message: object = None
-    detail: object = None
+class UpstreamReader(ReplyReader):
+    """Endpoints differ in how they stream, so each line is first rewritten as a worker would send it."""
+
+    def __init__(self, engine: OpenAiEngine, choice_count: int, on_events: OnEvents | None) -> None:
+        super().__init__(engine, choice_count, on_events)
+        self._normalizer = StreamNormalizer()
+
+    def _read_lines(self, lines: Iterable[bytes], events: Events) -> bool:
+        return super()._read_lines(self._normalizer.normalize(lines), events)
 
 
 def open_session() -> aiohttp.ClientSession:
@@ -38,7 +39,7 @@ def open_session() -> aiohttp.ClientSession:
 
 
 class Upstream:
-    def __init__(self, given_url: str, api_key: str | None) -> None:
+    def __init__(self, given_url: str, api_key: str | None, engine: OpenAiEngine) -> None:
         """Raises SetupError."""
         if not (api_key or "").isascii() or not (api_key or "").isprintable():
             raise SetupError("upstream_api_key: it holds a character that an HTTP header cannot carry")
@@ -49,21 +50,22 @@ class Upstream:
         self.inflight = 0
         self._base_url = address.url.rstrip("/") + ("" if urlsplit(address.url).path.strip("/") else "/v1")
         self._api_key = api_key
+        self._engine = engine
         self._headers = {"content-type": "application/json"}
         if authorization := address.authorization(api_key):
             self._headers["authorization"] = authorization
-        self._limited_until = self._doubted_until = -math.inf
+        self._limited_until = self._cooldown_until = -math.inf
         self._failures_in_a_row = 0
         self._reason = ""
 
     def limited_for_s(self) -> float:
-        """How much longer it has asked to be left alone."""
+        """The rest of the wait that the endpoint asked for with a Retry-After."""
         return max(self._limited_until - time.monotonic(), 0.0)
 
     @property
-    def is_doubted(self) -> bool:
-        """It has just failed, so others are tried first."""
-        return time.monotonic() < self._doubted_until
+    def is_cooling_down(self) -> bool:
+        """Whether it has just failed, so that other endpoints are tried first."""
+        return time.monotonic() < self._cooldown_until
 
     def describe(self) -> JsonObject:
         state = "limited" if self.limited_for_s() else "down" if self._failures_in_a_row else "ready"
@@ -71,16 +73,12 @@ class Upstream:
         return {"url": self.url, "state": state, "reason": reason, "inflight": self.inflight}
 
     async def run(
-        self,
-        session: aiohttp.ClientSession,
-        request: Request,
-        body: bytes,
-        on_events: Callable[[Events], None] | None,
-    ) -> tuple[WorkerUsage | None, bytes]:
-        """The usage, if it tells any, and the reply if it came whole."""
+        self, session: aiohttp.ClientSession, request: Request, body: bytes, on_events: OnEvents | None
+    ) -> ReplyReader:
+        """Returns a complete reply, which may lack its usage. A failure counts against the endpoint."""
         self.inflight += 1
         try:
-            outcome = await self._post(session, request, body, on_events)
+            reply = await self._post(session, request, body, on_events)
         except RequestError as error:
             if self._api_key:
                 error.message = error.message.replace(self._api_key, "[upstream_api_key]")
@@ -90,82 +88,52 @@ class Upstream:
             if error.kind is not FailureKind.BUSY:
                 self._failures_in_a_row += 1
                 back_off_s = min(2.0 ** min(self._failures_in_a_row, 8), _LONGEST_BACK_OFF_S)
-                self._doubted_until = time.monotonic() + back_off_s
+                self._cooldown_until = time.monotonic() + back_off_s
             raise
         finally:
             self.inflight -= 1
-        self._failures_in_a_row, self._doubted_until = 0, -math.inf
-        return outcome
+        self._failures_in_a_row, self._cooldown_until = 0, -math.inf
+        return reply
 
     async def _post(
-        self,
-        session: aiohttp.ClientSession,
-        request: Request,
-        body: bytes,
-        on_events: Callable[[Events], None] | None,
-    ) -> tuple[WorkerUsage | None, bytes]:
+        self, session: aiohttp.ClientSession, request: Request, body: bytes, on_events: OnEvents | None
+    ) -> ReplyReader:
         url = self._base_url + path_of(request.route)
         try:
             # A redirect could take the prompt and the key to a host that the operator never named.
             async with session.post(url, data=body, headers=self._headers, allow_redirects=False) as response:
-                is_whole_chat = (
+                ignores_stream = (
                     request.route is WorkerRoute.CHAT and response.content_type == "application/json"
                 )
-                if response.status == 200 and on_events and not is_whole_chat:
-                    return await _read_stream(response, request.choice_count, on_events), b""
-                return await self._read_whole(response)
+                reply = UpstreamReader(
+                    self._engine, request.choice_count, None if ignores_stream else on_events
+                )
+                async for data in response.content.iter_any():
+                    reply.on_body(response.status, data)
+                    if reply.outcome.done():
+                        break
+                reply.on_end(response.status)
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
             cause = "TLS failed" if isinstance(error, aiohttp.ClientSSLError) else "no connection"
             raise WorkerError(FailureKind.UNREACHABLE, f"cannot be reached ({cause})") from None
         except (aiohttp.ClientError, TimeoutError):
-            raise WorkerError(FailureKind.BROKEN, "broke off its reply") from None
-
-    async def _read_whole(self, response: aiohttp.ClientResponse) -> tuple[WorkerUsage | None, bytes]:
-        content = bytearray()
-        async for data in response.content.iter_any():
-            content += data
-            _check_size(content)
-        try:
-            reply = msgspec.json.decode(content, type=_WholeReply)
-        except (ValueError, RecursionError, msgspec.DecodeError):
-            reply = _WholeReply()
-        if response.status == 200 and not reply.error:
-            return reply.usage, bytes(content)
-        status = 500 if response.status == 200 else response.status
-        failure = classify_error(status, reply.error or reply.message or reply.detail)
-        if isinstance(failure, WorkerError) and failure.kind is FailureKind.BUSY:
-            self._limited_until = max(self._limited_until, time.monotonic() + _asked_wait_s(response.headers))
-        raise failure
+            raise broken("broke off its reply") from None
+        if failure := reply.outcome.result():
+            if (
+                isinstance(failure, WorkerError)
+                and failure.kind is FailureKind.BUSY
+                and response.status != 200
+            ):
+                self._limited_until = max(
+                    self._limited_until, time.monotonic() + _retry_after_s(response.headers)
+                )
+            raise failure
+        if ignores_stream and on_events:
+            on_events(as_events(reply.body))
+        return reply
 
 
-async def _read_stream(
-    response: aiohttp.ClientResponse, choice_count: int, on_events: Callable[[Events], None]
-) -> WorkerUsage | None:
-    reader, pending = StreamReader(choice_count), bytearray()
-    async for data in response.content.iter_any():
-        whole, newline, rest = data.rpartition(b"\n")
-        if newline:
-            for line in bytes(pending + whole).split(b"\n"):
-                if event := reader.read(line):
-                    on_events([event])
-            pending.clear()
-        pending += rest
-        _check_size(pending)
-        if reader.is_done:
-            break
-    if event := reader.read(bytes(pending)):
-        on_events([event])
-    if reader.unfinished:
-        raise WorkerError(FailureKind.BROKEN, "ended its stream before the reply was finished")
-    return reader.usage
-
-
-def _check_size(content: bytearray) -> None:
-    if len(content) > _MAX_REPLY_BYTES:
-        raise WorkerError(FailureKind.BROKEN, "sent an endless reply")
-
-
-def _asked_wait_s(headers: Mapping[str, str]) -> float:
+def _retry_after_s(headers: Mapping[str, str]) -> float:
     asked = headers.get("Retry-After", "")
     try:
         if milliseconds := headers.get("Retry-After-Ms"):

@@ -1,5 +1,6 @@
 """An upstream's event stream, through to the encoders of each dialect."""
 
+import asyncio
 import contextlib
 
 from tests.support.upstream import HELLO, USAGE, chunk, stream
@@ -8,10 +9,12 @@ from warmroute.api.dialect import ReplyContext
 from warmroute.api.openai import chat
 from warmroute.errors import RequestError
 from warmroute.fleet.client.failures import WorkerError
-from warmroute.fleet.engines.openai import StreamReader
+from warmroute.fleet.engines.openai import OpenAiEngine
+from warmroute.fleet.upstream import UpstreamReader
 from warmroute.reply import Usage
 
 WORDS = [b'"index":', b'"delta":', b'"tool_calls":', b'"usage":', b'"error":', b'"finish_reason":"stop"']
+_LOOP = asyncio.new_event_loop()
 _ASKED = {"model": "m", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 9}
 _CONTEXT = ReplyContext(request_id="r", model="m", worker_model="theirs", created_s=1, prompt_tokens=1)
 
@@ -33,10 +36,19 @@ def seeds():
 def check(data):
     for parse in (chat.parse, messages.parse):
         for is_streamed in (False, True):
-            reader, encoder = StreamReader(1), parse(_ASKED | {"stream": is_streamed}).encoder(_CONTEXT)
-            encoder.start()
             with contextlib.suppress(WorkerError, RequestError):
-                for event in filter(None, map(reader.read, data.split(b"\n"))):
-                    encoder.feed(*event)
-                if not reader.unfinished:
-                    encoder.finish(Usage(1, 2))
+                _LOOP.run_until_complete(
+                    _relay(data, parse(_ASKED | {"stream": is_streamed}).encoder(_CONTEXT))
+                )
+
+
+async def _relay(data, encoder):
+    reader = UpstreamReader(
+        OpenAiEngine("theirs"), 1, lambda events: [encoder.feed(*each) for each in events]
+    )
+    encoder.start()
+    reader.on_body(200, data)
+    reader.on_end(200)
+    if error := await reader.outcome:
+        raise error
+    encoder.finish(Usage(1, 2))

@@ -1,8 +1,9 @@
 import msgspec
 import pytest
 
-from warmroute.errors import RequestError
-from warmroute.gateway.inference.swallowed import as_events, was_swallowed
+from warmroute.fleet.client.failures import WorkerError
+from warmroute.fleet.reply_reader import as_events
+from warmroute.gateway.inference.swallowed import was_swallowed
 from warmroute.reply import WorkerUsage
 from warmroute.request import Conversation, Request, WorkerRoute
 
@@ -44,5 +45,5 @@ def test_what_continues_text_is_text():
     "body", [b"", b"[]", b'{"choices": [{}]}', b'{"choices": [{"index": 0, "message": 1}]}']
 )
 def test_a_whole_reply_that_makes_no_sense_is_an_error(body):
-    with pytest.raises(RequestError, match="parser"):
+    with pytest.raises(WorkerError, match="not a chat completion"):
         as_events(body, continues_text=False)

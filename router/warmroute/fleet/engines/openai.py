@@ -1,13 +1,14 @@
 """Any OpenAI-compatible endpoint as an engine. It takes text, and tells nothing of its cache."""
 
 import re
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import msgspec
 
 from warmroute.errors import ContextOverflowError, Fault, RequestError
 from warmroute.fleet.client.failures import FailureKind, WorkerError
-from warmroute.reply import Chunk, WorkerUsage
+from warmroute.reply import Chunk
 from warmroute.request import Conversation, JsonObject, PlainPrompts, Request, WorkerRoute
 
 _CLIENT_STATUSES = (400, 413, 415, 422)
@@ -32,6 +33,8 @@ class Body(msgspec.Struct):
 class OpenAiEngine:
     """One for each upstream model."""
 
+    decode_chunk = staticmethod(msgspec.json.Decoder(Chunk).decode)
+
     def __init__(self, model_name: str) -> None:
         self._model_name = model_name
         self._refused: frozenset[str] = frozenset()
@@ -55,6 +58,17 @@ class OpenAiEngine:
         if not request.unstreamable:
             fields |= {"stream": True, "stream_options": {"include_usage": True}}
         return self._negotiated(fields)
+
+    def classify_error(self, status: int, error: Any) -> RequestError | WorkerError:
+        """What an error reply or error event means."""
+        error = error if isinstance(error, dict) else {"message": error}
+        if status in _CLIENT_STATUSES:
+            return _client_error(error)
+        if status in (429, 503, 529):
+            return WorkerError(FailureKind.BUSY, f"is full or limits our rate (status {status})")
+        hints = {401: "upstream_api_key", 403: "upstream_api_key", 404: "the URL and upstream_model"}
+        reason = f"answered with status {status}" + (f"; check {hints[status]}" if status in hints else "")
+        return WorkerError(FailureKind.BROKEN if status >= 500 else FailureKind.UNREACHABLE, reason)
 
     def gives_up_field(self, body: Body, error: RequestError) -> bool:
         """Whether the error refuses a field that later bodies can do without."""
@@ -86,63 +100,46 @@ def path_of(route: WorkerRoute) -> str:
     return route.removeprefix("/v1")
 
 
-def classify_error(status: int, error: Any) -> RequestError | WorkerError:
-    """What an error reply or error event means."""
-    error = error if isinstance(error, dict) else {"message": error}
-    if status in _CLIENT_STATUSES:
-        return _client_error(error)
-    if status in (429, 503, 529):
-        return WorkerError(FailureKind.BUSY, f"is full or limits our rate (status {status})")
-    hints = {401: "upstream_api_key", 403: "upstream_api_key", 404: "the URL and upstream_model"}
-    reason = f"answered with status {status}" + (f"; check {hints[status]}" if status in hints else "")
-    return WorkerError(FailureKind.BROKEN if status >= 500 else FailureKind.UNREACHABLE, reason)
+class StreamNormalizer:
+    """Rewrites the lines of an endpoint's stream as those that a worker would have sent."""
 
+    def __init__(self) -> None:
+        self._finished: set[int] = set()  # the choices that have ended
+        self._call_ids: dict[int, list[str | None]] = {}  # by choice
 
-class StreamReader:
-    """Turns an endpoint's events into those that a worker would have sent."""
+    def normalize(self, lines: Iterable[bytes]) -> Iterator[bytes]:
+        for line in lines:
+            if not line.startswith(b"data:") or not (payload := line[5:].strip()):
+                continue
+            if payload == b"[DONE]":
+                yield line
+                continue
+            try:
+                events = self._events(msgspec.json.decode(payload, type=JsonObject))
+                yield from [b"data:" + msgspec.json.encode(event) for event in events]
+            except (msgspec.DecodeError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+                raise WorkerError(FailureKind.BROKEN, "sent an event that is not a chunk") from None
 
-    def __init__(self, choice_count: int) -> None:
-        self.usage: WorkerUsage | None = None
-        self.is_done = False
-        self.unfinished = set(range(choice_count))
-        self._call_ids: dict[int, list[str | None]] = {choice: [] for choice in range(choice_count)}
-
-    def read(self, line: bytes) -> tuple[bytes, Chunk] | None:
-        if not line.startswith(b"data:") or not (payload := line[5:].strip()):
-            return None
-        if payload == b"[DONE]":
-            self.is_done = True
-            return None
-        try:
-            event = self._plain(msgspec.json.decode(payload, type=JsonObject))
-            return (msgspec.json.encode(event), msgspec.convert(event, Chunk)) if event["choices"] else None
-        except (msgspec.DecodeError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
-            raise WorkerError(FailureKind.BROKEN, "sent an event that is not a chunk") from None
-
-    def _plain(self, event: JsonObject) -> JsonObject:
-        if error := event.get("error"):
-            code = error.get("code") if isinstance(error, dict) else None
-            raise classify_error(code if isinstance(code, int) and code >= 400 else 500, error)
+    def _events(self, event: JsonObject) -> Iterator[JsonObject]:
+        if error := event.pop("error", None):
+            yield {"error": error}
+            return
         if usage := event.pop("usage", None):  # some put it beside the last choice, or in every event
-            self.usage = msgspec.convert(usage, WorkerUsage)
-            self.usage.system_fingerprint = event.get("system_fingerprint")
-        event["choices"] = [choice for choice in event.get("choices") or () if self._is_news(choice)]
-        return event
+            yield {"usage": usage, "system_fingerprint": event.get("system_fingerprint")}
+        if choices := [choice for choice in event.get("choices") or () if self._is_news(choice)]:
+            yield event | {"choices": choices}
 
     def _is_news(self, choice: JsonObject) -> bool:
         index, delta = choice.setdefault("index", 0), choice.get("delta") or {}
-        call_ids = self._call_ids[index]
-        if index not in self.unfinished:  # an empty choice may come again with the usage
+        if index in self._finished:  # an empty choice may come again with the usage
             if choice.get("text") or delta.get("content") or delta.get("tool_calls"):
                 raise WorkerError(FailureKind.BROKEN, "went on after the end of its reply")
             return False
         for call in delta.get("tool_calls") or ():
-            self._number(call, call_ids)
-        choice["finish_reason"] = ending = choice.get("finish_reason") or None
-        if ending in ("error", "abort"):
-            raise WorkerError(FailureKind.BROKEN, f"gave up on the request ({ending})")
-        if ending:
-            self.unfinished.discard(index)
+            self._number(call, self._call_ids.setdefault(index, []))
+        choice["finish_reason"] = choice.get("finish_reason") or None
+        if choice["finish_reason"]:
+            self._finished.add(index)
         return True
 
     def _number(self, call: JsonObject, call_ids: list[str | None]) -> None:

@@ -5,14 +5,13 @@ import msgspec
 from warmroute.errors import Fault, RequestError
 from warmroute.fleet.client.failures import FailureKind, WorkerError
 from warmroute.fleet.engines.worker_request import WorkerCall, WorkerRequest
-from warmroute.fleet.exchange import Events
+from warmroute.fleet.reply_reader import Events, as_events
 from warmroute.fleet.worker import Worker
 from warmroute.gateway.context import RequestContext
-from warmroute.gateway.inference.judging import run_judged
 from warmroute.gateway.inference.kv_move import KvMove
 from warmroute.gateway.inference.prepared import PreparedRequest
 from warmroute.gateway.inference.stream_buffer import StreamBuffer
-from warmroute.gateway.inference.swallowed import as_events, lost_reply, was_swallowed
+from warmroute.gateway.inference.swallowed import was_swallowed
 from warmroute.reply import WorkerUsage
 from warmroute.request import Prompt
 from warmroute.routing.scheduler import Lease
@@ -121,7 +120,11 @@ class Attempt:
             self.body, continues_text=bool(conversation and conversation.continue_final_message)
         )
         if was_swallowed(outgoing.request, events, usage):
-            raise lost_reply(usage)
+            raise RequestError(
+                f"The model wrote {usage.completion_tokens} tokens, but the worker's parser let none of it "
+                "through. The worker's --tool-call-parser or --reasoning-parser does not fit this model.",
+                Fault.WORKER_FAILED,
+            )
         buffer.rewind()
         buffer.add(events)
         usage.prompt_tokens_details = first.prompt_tokens_details  # the second run hit what the first left
@@ -132,7 +135,7 @@ class Attempt:
         exchange = self._pool.exchange(worker, outgoing.request.choice_count, on_events)
         self._tokens_per_event, was_refused = call.tokens_per_event, False
         try:
-            usage = await run_judged(worker, exchange, call, outgoing.prompt)
+            usage = await exchange.run_and_judge(call, outgoing.prompt)
         except (RequestError, WorkerError) as error:
             was_refused = isinstance(error, RequestError) or error.kind in _REFUSALS
             raise

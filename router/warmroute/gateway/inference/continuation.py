@@ -6,7 +6,7 @@ token ids instead would make every reply echo its whole prompt.
 """
 
 from warmroute.errors import Fault, RequestError
-from warmroute.fleet.exchange import Events
+from warmroute.fleet.reply_reader import Events
 from warmroute.gateway.inference.prepared import PreparedRequest
 from warmroute.request import Conversation, Request
 

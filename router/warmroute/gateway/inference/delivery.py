@@ -8,7 +8,7 @@ from aiohttp import web
 
 from warmroute.api.dialect import ParsedRequest, ReplyContext
 from warmroute.errors import RequestError
-from warmroute.fleet.exchange import Events
+from warmroute.fleet.reply_reader import Events
 from warmroute.gateway.context import RequestContext
 from warmroute.gateway.http.streaming import EventStream, send_whole
 from warmroute.reply import Usage

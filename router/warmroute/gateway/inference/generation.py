@@ -10,7 +10,6 @@ from warmroute.gateway.context import RequestContext
 from warmroute.gateway.inference.attempt import Attempt
 from warmroute.gateway.inference.continuation import Received, obstacle
 from warmroute.gateway.inference.delivery import Delivery
-from warmroute.gateway.inference.judging import note_served_elsewhere
 from warmroute.gateway.inference.prepared import PreparedRequest
 from warmroute.gateway.inference.stream_buffer import StreamBuffer
 from warmroute.reply import Usage, WorkerUsage
@@ -139,7 +138,9 @@ class Generation:
         if self._buffer:
             self._buffer.flush()
         for url, error in self._failures.items():
-            note_served_elsewhere(self._prepared.pool.fleet.workers.get(url), error)
+            worker = self._prepared.pool.fleet.workers.get(url)
+            if worker and error.kind in (FailureKind.BROKEN, FailureKind.UNREACHABLE):
+                worker.note_served_elsewhere(error.judgement)
         self._usage = billed = self._billed(usage)
         if (pool := self._prepared.pool).capture and self._prepared.reads_cache:
             pool.capture.record(

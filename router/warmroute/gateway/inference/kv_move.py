@@ -13,7 +13,6 @@ from warmroute.fleet.client.failures import FailureKind, WorkerError
 from warmroute.fleet.engines.worker_request import HandOver, PrefillLeg, Pull, WorkerRequest
 from warmroute.fleet.worker import Worker
 from warmroute.gateway.context import RequestContext
-from warmroute.gateway.inference.judging import run_judged
 from warmroute.gateway.inference.prepared import PreparedRequest
 from warmroute.reply import WorkerUsage
 from warmroute.routing.lease import Lease, Plan
@@ -74,7 +73,7 @@ class KvMove:
         exchange = self._pool.exchange(source, 1, None)
         try:
             async with asyncio.timeout(patience_s):
-                usage = await run_judged(source, exchange, source.engine.write(outgoing), outgoing.prompt)
+                usage = await exchange.run_and_judge(source.engine.write(outgoing), outgoing.prompt)
         except TimeoutError:
             self._ctx.note_worker_failure(source.url, FailureKind.BUSY.value, "was late with the prompt")
             return None

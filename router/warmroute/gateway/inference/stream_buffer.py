@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sized
 from typing import Protocol
 
-from warmroute.fleet.exchange import Events
+from warmroute.fleet.reply_reader import Events
 from warmroute.gateway.inference.continuation import Received
 from warmroute.gateway.inference.delivery import Delivery
 from warmroute.gateway.inference.swallowed import says_something

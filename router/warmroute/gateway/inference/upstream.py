@@ -5,12 +5,12 @@ import msgspec
 from warmroute.errors import Fault, RequestError, without_frames
 from warmroute.fleet.client.failures import FailureKind, WorkerError
 from warmroute.fleet.engines.openai import Body, single_prompts
-from warmroute.fleet.exchange import Events
+from warmroute.fleet.reply_reader import Events, is_possible
 from warmroute.fleet.upstream import Upstream
 from warmroute.gateway.context import RequestContext
 from warmroute.gateway.inference.delivery import Delivery
 from warmroute.gateway.inference.stream_buffer import StreamBuffer
-from warmroute.gateway.inference.swallowed import as_events, was_swallowed
+from warmroute.gateway.inference.swallowed import was_swallowed
 from warmroute.gateway.models.affinity import conversation_key
 from warmroute.gateway.models.upstream_pool import UpstreamPool
 from warmroute.reply import Usage, WorkerUsage
@@ -18,7 +18,6 @@ from warmroute.request import Request
 from warmroute.tenants.access import Tenant
 
 _BYTES_PER_TOKEN = 4
-_MOST_TOKENS = 1 << 32  # a larger count is no usage, and must not reach the ledger
 _MAX_BROKEN_ENDPOINTS = 2  # a request that two fail on may be what breaks them
 
 
@@ -76,10 +75,9 @@ class Forwarding:
         while True:
             self.charged_prompt_tokens = _estimated_tokens(self._sent)
             try:
-                usage, self.body = await endpoint.run(
-                    pool.session, self._request, self._sent.content, on_events
-                )
-                return usage
+                reply = await endpoint.run(pool.session, self._request, self._sent.content, on_events)
+                self.body = reply.body
+                return reply.usage if reply.usage and is_possible(reply.usage) else None
             except (RequestError, WorkerError) as error:
                 if self.output_tokens:
                     raise
@@ -104,12 +102,7 @@ class Forwarding:
             raise self._failed("It is not tried on more, in case it is what breaks them.")
 
     def _conclude(self, usage: WorkerUsage | None) -> Usage:
-        counts = (usage.prompt_tokens, usage.completion_tokens, usage.cached_tokens) if usage else ()
-        if not all(0 <= (count or 0) < _MOST_TOKENS for count in counts):
-            usage = None
         if self._buffer:
-            if self.body:  # it has ignored `stream`
-                self._on_events(as_events(self.body, continues_text=False))
             if usage and self._is_empty_by_mistake(self._buffer, usage):
                 message = f"The upstream counts {usage.completion_tokens} tokens, and sent none of them."
                 raise RequestError(message, Fault.WORKER_FAILED)

@@ -2,14 +2,14 @@
 
 import asyncio
 import time
-from collections.abc import Callable
 
 from warmroute.cluster.replication import Replication
 from warmroute.errors import RequestError
 from warmroute.fleet.client.connection import ConnectionPool
 from warmroute.fleet.client.failures import FailureKind, WorkerError
-from warmroute.fleet.exchange import Events, Exchange
+from warmroute.fleet.exchange import Exchange
 from warmroute.fleet.fleet import Fleet
+from warmroute.fleet.reply_reader import OnEvents
 from warmroute.fleet.worker import Worker
 from warmroute.gateway.capture import Capture
 from warmroute.gateway.models.quarantine import Quarantine
@@ -99,9 +99,7 @@ class Pool:
             raise WorkerError(FailureKind.UNREACHABLE, "has left the fleet")
         return worker
 
-    def exchange(
-        self, worker: Worker, choice_count: int, on_events: Callable[[Events], None] | None
-    ) -> Exchange:
+    def exchange(self, worker: Worker, choice_count: int, on_events: OnEvents | None) -> Exchange:
         if worker.url not in self._connections:
             self._connections[worker.url] = ConnectionPool(worker.address)
         patience_s = _STALLS_TO_LOSE_A_REPLY * self.settings.stall_timeout_s

@@ -20,7 +20,7 @@ class UpstreamPool:
         self.name = settings.served_name
         self.model_name = settings.upstream_model or self.name
         self.engine = OpenAiEngine(self.model_name)
-        endpoints = [Upstream(url, settings.upstream_api_key) for url in settings.upstream]
+        endpoints = [Upstream(url, settings.upstream_api_key, self.engine) for url in settings.upstream]
         self.endpoints = {endpoint.url: endpoint for endpoint in endpoints}
         self._session: aiohttp.ClientSession | None = None
 
@@ -31,7 +31,7 @@ class UpstreamPool:
 
     def in_order(self, conversation_key: int) -> list[Upstream]:
         urls = by_preference(conversation_key, dict.fromkeys(self.endpoints, 1.0))
-        return sorted((self.endpoints[url] for url in urls), key=lambda endpoint: endpoint.is_doubted)
+        return sorted((self.endpoints[url] for url in urls), key=lambda endpoint: endpoint.is_cooling_down)
 
     def describe(self) -> JsonObject:
         endpoints = [endpoint.describe() for endpoint in self.endpoints.values()]

@@ -17,7 +17,6 @@ from warmroute.fleet.engines.detect import read_info
 from warmroute.fleet.engines.info import Parsers
 from warmroute.fleet.engines.sglang.info import LOAD_METRICS
 from warmroute.fleet.reply_reader import ReplyReader
-from warmroute.fleet.worker import Worker
 from warmroute.request import PlainPrompts, WorkerRoute
 from warmroute.routing.cache.index import CacheIndex
 from warmroute.routing.cache.keys import KeyCache, root_key
@@ -34,12 +33,11 @@ def body(asked, sglang=SGLANG):
 
 async def read(name):
     """The outcome of a recorded reply, and its chunks."""
-    worker, chunks, exchange = Worker(ADDRESS, "m", lambda: None), [], RECORDED[name]
-    worker.engine = SGLANG
-    reader = ReplyReader(worker, 1, chunks.extend if ASKS[name].is_streamed else None)
+    chunks, exchange = [], RECORDED[name]
+    reader = ReplyReader(SGLANG, 1, chunks.extend if ASKS[name].is_streamed else None)
     reader.on_body(exchange["status"], exchange["reply"].encode())
     reader.on_end(exchange["status"])
-    return await reader.outcome, [chunk for _, chunk in chunks]
+    return await reader.outcome or reader.usage, [chunk for _, chunk in chunks]
 
 
 @pytest.mark.parametrize("name", ASKS)
