@@ -19,6 +19,7 @@ from tests.api.streams import (
 )
 from tests.support.strict import check_response_events
 from warmroute.api.openai import responses
+from warmroute.api.openai.responses_history import StoredTurn, decode_record, items_of, new_record
 from warmroute.errors import Fault, RequestError
 
 READ = {"type": "function", "name": "read", "parameters": {"type": "object"}, "strict": False}
@@ -247,14 +248,15 @@ def test_a_broken_stream_ends_in_response_failed(fault, code, message):
     assert response["error"] == {"code": code, "message": message}
 
 
-def test_a_record_carries_the_whole_conversation_but_not_the_instructions():
+def test_stored_turns_carry_the_whole_conversation_but_not_the_instructions():
     first = parsed(instructions="Old.")
     body = play(first, [thought("Hm."), text("One"), end("stop")])
-    assert (first.store, responses.response_of(first.record())) == (True, body)
+    assert (first.store, responses.response_of(new_record(first.response()))) == (True, body)
     assert json.loads(body)["id"] == first.response_id
-    second = parsed(responses.history_of(first.record()), input="More")
+    second = parsed(items_of(first.turns()), input="More")
+    second.earlier = first.turns()
     play(second, [text("Two"), end("stop")])
-    third = parsed(responses.history_of(second.record()), input="Again", instructions="New.", store=False)
+    third = parsed(items_of(second.turns()), input="Again", instructions="New.", store=False)
     conversation = third.request.input
     assert [message["content"] for message in conversation.messages] == [
         "New.",
@@ -267,13 +269,12 @@ def test_a_record_carries_the_whole_conversation_but_not_the_instructions():
     assert (conversation.messages[2]["reasoning"], third.store) == ("Hm.", False)
 
 
-def test_a_record_of_another_format_is_refused():
-    assert (
-        responses.history_of(b'{"format": 1, "items": [{"role": "user", "content": "Hi"}], "response": {}}')
-        == HI
-    )
+def test_a_record_of_format_1_holds_its_conversation_and_an_unknown_format_is_refused():
+    record = b'{"format":1,"items":[{"role":"user","content":"Hi"}],"response":{"id":"resp_1"}}'
+    assert items_of([StoredTurn("resp_1", bytes(decode_record(record).items))]) == HI
+    assert responses.response_of(record) == b'{"id":"resp_1"}'
     with pytest.raises(RequestError, match="cannot read"):
-        responses.history_of(b'{"format": 2, "items": [], "response": {}}')
+        decode_record(b'{"format":3,"response":{}}')
 
 
 def test_a_tools_own_json_is_kept_though_it_has_a_type():

@@ -1,6 +1,6 @@
 """POST /v1/responses, and the routes below it that take a body."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Annotated, Any, Literal
 
@@ -13,7 +13,7 @@ from warmroute.api.dialect import Encoder, ParsedRequest, ReplyContext
 from warmroute.api.encoded import new_id
 from warmroute.api.openai.compaction import TRIGGER, Instruction, asking_for_summary
 from warmroute.api.openai.responses_echo import echo, with_defaults_of
-from warmroute.api.openai.responses_history import Record, StoredTurn, decode_record, unreadable_record
+from warmroute.api.openai.responses_history import StoredTurn, decode_record
 from warmroute.api.openai.responses_items import Item, ItemReader
 from warmroute.api.openai.responses_logprobs import AnswerLogprobs
 from warmroute.api.openai.responses_reply import ReasoningStyle, ResponseWriter, SummaryWriter
@@ -126,11 +126,10 @@ class _Compacted(Struct):
 class ResponseCall(ParsedRequest):
     response_id: str
     store: bool
-    record: Callable[[], bytes]  # with the whole conversation in it, once the encoder has finished
-    items: list[Any] = msgspec.field(default_factory=list)  # the request's own input
+    items: list[Any]  # the request's own input
+    writers: list[ResponseWriter]  # one for each attempt at a reply; the last one holds the reply
+    outlasting: list[JsonObject] | None  # of a compaction, the items that are kept beside the summary
     earlier: Sequence[StoredTurn] = ()  # the turns that it continues, which its handler sets
-    writers: list[ResponseWriter] = msgspec.field(default_factory=list)  # the last has the reply
-    outlasting: list[JsonObject] | None = None  # if it compacts, the items that stay beside the summary
 
     def response(self) -> bytes:
         return self.writers[-1].whole()
@@ -182,14 +181,6 @@ def with_head_of(record: bytes, body: JsonObject) -> JsonObject:
     return msgspec.structs.asdict(answered) | {
         name: value for name, value in body.items() if value is not None
     }
-
-
-def history_of(record: bytes) -> list[JsonObject]:
-    """Of a record that holds its whole conversation."""
-    decoded = decode_record(record)
-    if decoded.format != 1:
-        raise unreadable_record()
-    return msgspec.json.decode(decoded.items, type=list[JsonObject])
 
 
 def response_of(record: bytes) -> bytes:
@@ -246,7 +237,6 @@ def _parse(body: JsonObject, history: list[JsonObject], carries_instructions: bo
         ),
         shell["id"],
         shell["store"],
-        partial(_whole_record, history, items, writers),
         items=items,
         writers=writers,
         outlasting=list(filter(_outlasts_compaction, [*history, *items])) if reader.is_triggered else None,
@@ -270,11 +260,6 @@ def _encoder(
         return BlockEncoder(request, context, writer)
     writer.logprobs = []
     return AnswerLogprobs(BlockEncoder(request, context, writer), writer.logprobs)
-
-
-def _whole_record(history: list[JsonObject], items: list[Any], writers: list[ResponseWriter]) -> bytes:
-    conversation = msgspec.json.encode([*history, *items, *writers[-1].output])
-    return msgspec.json.encode(Record(1, msgspec.Raw(conversation), msgspec.Raw(writers[-1].whole())))
 
 
 def _outlasts_compaction(item: JsonObject) -> bool:

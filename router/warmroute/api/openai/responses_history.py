@@ -25,7 +25,7 @@ class StoredTurn(NamedTuple):
     items: bytes  # a JSON array: its input, and then its output
 
 
-class Record(Struct, omit_defaults=True):
+class Record(Struct):
     format: Literal[1, 2]
     items: Raw = Raw(b"")  # format 1 held the whole conversation; format 2 leaves it to the turns
     response: Raw = Raw(b"")
@@ -59,12 +59,8 @@ def decode_record(record: bytes) -> Record:
     try:
         return msgspec.json.decode(record, type=Record)
     except msgspec.DecodeError:
-        raise unreadable_record() from None
-
-
-def unreadable_record() -> RequestError:
-    message = "The stored response has a format that this version of the router cannot read."
-    return RequestError(message, Fault.NOT_FOUND)
+        message = "The stored response has a format that this version of the router cannot read."
+        raise RequestError(message, Fault.NOT_FOUND) from None
 
 
 def joined_items(arrays: Sequence[bytes]) -> bytes:
