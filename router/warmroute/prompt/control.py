@@ -48,12 +48,8 @@ class ControlStrings:
     def unmarked(self, text: str) -> str:
         return "".join(text.split(self.mark))  # faster than replace, which searches twice
 
-    def whole_offsets(self, marked_text: str) -> list[int]:
+    def literal_offsets(self, marked_text: str) -> "array[int]":
         """Where control strings without a mark start, counted in the unmarked text."""
-        return self.packed_offsets(marked_text).tolist()
-
-    def packed_offsets(self, marked_text: str) -> "array[int]":
-        """The same in a fifth of the memory."""
         offsets = array("Q")
         start = mark_count = 0
         found = search_paced(self.pattern, marked_text, 0)

@@ -50,8 +50,8 @@ def _kept_apart(message: JsonObject, controls: ControlStrings) -> JsonObject:
     if isinstance(content, str):
         return message
     texts = [part["text"].strip() for part in content if part["type"] == "text"]
-    within_count = sum(len(controls.whole_offsets(text)) for text in texts)
-    if len(controls.whole_offsets("".join(texts))) == within_count:
+    within_count = sum(len(controls.literal_offsets(text)) for text in texts)
+    if len(controls.literal_offsets("".join(texts))) == within_count:
         return message
     pieces = partial(controls.broken, wedge=_ZERO_WIDTH_SPACE, unfinished=True)
     return message | {"content": _changed_content(content, pieces)}

@@ -11,8 +11,8 @@ from warmroute.errors import RequestError
 from warmroute.pacing import pace
 from warmroute.prompt import canaries, worker_fields
 from warmroute.prompt.control import ControlStrings
-from warmroute.prompt.encoding.encoder import Encoded, Segment
-from warmroute.prompt.encoding.ids import IdWriter
+from warmroute.prompt.encoding.encoder import Segment
+from warmroute.prompt.encoding.ids import Encoded, IdWriter
 from warmroute.prompt.encoding.long_words import PART_CHARS
 from warmroute.prompt.encoding.token_limit import TokenLimit
 from warmroute.prompt.escaping import defuse
@@ -32,7 +32,7 @@ from warmroute.prompt.messages.content import (
 from warmroute.prompt.messages.normalize import normalize
 from warmroute.prompt.model.checkpoint import Checkpoint, load_checkpoint
 from warmroute.prompt.renderers import kimi_k3
-from warmroute.prompt.renderers.base import Format
+from warmroute.prompt.renderers.base import EncodeOptions, Format
 from warmroute.prompt.renderers.templated import TemplatedFormat
 from warmroute.prompt.selection import Selection
 from warmroute.prompt.template_checks import find_misfits
@@ -99,33 +99,33 @@ class Renderer:
         self, conversation: Conversation, context_tokens: int | None = None, *, writes_json: bool = True
     ) -> Prompt:
         """Raises RequestError. A prompt far past `context_tokens` is refused without being finished."""
-        form, limit = self._selection.choose(conversation), _limit_for(conversation, context_tokens)
+        form = self._selection.choose(conversation)
+        options = EncodeOptions(_limit_for(conversation, context_tokens), writes_json)
         if not isinstance(conversation, RememberedConversation) or conversation.chat_template is not None:
-            self._check_texts(conversation.messages, limit)
-            chat = self._normalize(conversation, form)
-            chat.writes_json = writes_json
-            return self._prompt(conversation, chat, form, limit)
+            self._check_texts(conversation.messages, options.limit)
+            return self._prompt(conversation, self._normalize(conversation, form), form, options)
         if (report := conversation.report) is None:
-            return self._render_new(conversation, form, limit, writes_json)
+            return self._render_new(conversation, form, options)
+        # A spot check of the conversation cache: render from scratch too, and use that result.
         plain = conversation.plain()
         expected = self.render(plain, context_tokens)
-        # A template that reads the clock can differ from itself, which says nothing of the cache.
-        new = self._render_new(conversation, form, limit, writes_json)
+        new = self._render_new(conversation, form, options)
         is_same = replace(new, ids_json=new.ids_json or expected.ids_json) == expected
+        # A template that reads the clock can differ from itself, which is no fault of the cache.
         report(is_same or self.render(plain, context_tokens) != expected)
         return expected
 
     def _render_new(
-        self, conversation: RememberedConversation, form: Format, limit: TokenLimit | None, writes_json: bool
+        self, conversation: RememberedConversation, form: Format, options: EncodeOptions
     ) -> Prompt:
         last = conversation.memory if conversation.memory and conversation.memory.form is form else None
-        self._check_texts(conversation.messages[len(last.history.given) if last else 0 :], limit)
+        self._check_texts(conversation.messages[len(last.history.given) if last else 0 :], options.limit)
         traits, kept = self._selection.as_configured(form.traits), last.history if last else None
         chat, kept = normalize_new(conversation, kept, traits, self._media, strict=self.settings.strict)
         tools = same_tools(chat.tools, last.tools if last else None)
-        chat.tools, chat.writes_json = tools.tools, writes_json
-        chat.slot = slot = TextSlot(last.text if last else None)
-        prompt = self._prompt(conversation, chat, form, limit)
+        chat.tools = tools.tools
+        slot = TextSlot(last.text if last else None)
+        prompt = self._prompt(conversation, chat, form, options._replace(slot=slot))
         conversation.keep(RenderState(form, kept, tools, slot.text))
         return prompt
 
@@ -140,16 +140,15 @@ class Renderer:
                 for start in range(0, len(text), PART_CHARS):
                     piece = text[start : start + PART_CHARS]
                     token_count += self.encoder.count_roughly(
-                        piece, guard.packed_offsets(piece) if guard else ()
+                        piece, guard.literal_offsets(piece) if guard else ()
                     )
                     limit.check(token_count)
 
-    def _prompt(
-        self, conversation: Conversation, chat: Chat, form: Format, limit: TokenLimit | None
-    ) -> Prompt:
+    def _prompt(self, conversation: Conversation, chat: Chat, form: Format, options: EncodeOptions) -> Prompt:
         defaults = self.settings.default_chat_template_kwargs
         has_ids = form.is_exact and not chat.has_media and not conversation.echo
-        chat.limit = limit if form.is_exact else None
+        if not form.is_exact:  # only the worker can tell whether the real prompt fits
+            options = options._replace(limit=None)
         if has_ids:
             fields = worker_fields.fields_with_ids(chat, defaults, conversation.deferred_tools)
             if chat.continue_final_message and isinstance(form, TemplatedFormat):
@@ -162,7 +161,7 @@ class Renderer:
         fields = worker_fields.with_allowed_tools(fields, conversation.allowed_tools)
         if self._selection.family == "mistral":
             fields = worker_fields.without_template_arguments(fields)
-        whole = form.encode(_without_media(chat, form))
+        whole = form.encode(_without_media(chat, form), options)
         kept = self._fitted(whole, conversation, "left")
         was_cut_short = conversation.truncation_side == "right" and len(kept.ids) < len(whole.ids)
         keeps_ending = not was_cut_short and kept.ids[-1:] == whole.ids[-1:]
@@ -325,7 +324,7 @@ def _cut(whole: Encoded, limit: int, side: str) -> Encoded:
 def _encoded(ids: "array[int]") -> Encoded:
     writer = IdWriter()
     writer.add_ids(ids)
-    return Encoded(writer.ids, writer.json())
+    return writer.finish()
 
 
 def _limit_for(wishes: Conversation | PlainPrompts, context_tokens: int | None) -> TokenLimit | None:

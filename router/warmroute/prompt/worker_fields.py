@@ -4,7 +4,7 @@ They are written in the router's own chat dialect, as a client could have sent t
 them into its request, and adds the ids in its own way.
 """
 
-from warmroute.prompt.messages.calls import arguments_text, call_stub
+from warmroute.prompt.messages.calls import arguments_text
 from warmroute.prompt.messages.chat import EFFORTS, Chat
 from warmroute.prompt.messages.content import texts_of
 from warmroute.request import Conversation, JsonObject
@@ -13,8 +13,6 @@ from warmroute.request import Conversation, JsonObject
 def fields_with_ids(chat: Chat, defaults: JsonObject, deferred_tools: list[JsonObject]) -> JsonObject:
     """The worker renders nothing. Its parsers read the tools and arguments, and count the past calls."""
     stubs = chat.call_stubs
-    if stubs is None:
-        stubs = [call_stub(call) for message in chat.messages for call in message.get("tool_calls", ())]
     last = chat.messages[-1]
     ending = {"role": last["role"], "content": last["content"]}
     if last["role"] == "tool":

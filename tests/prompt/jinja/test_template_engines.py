@@ -51,7 +51,7 @@ def rendered(source, text="x", *, fast=True):
     ],
 )
 def test_only_the_templates_own_control_strings_are_markup(source, text, literal_at):
-    assert rendered(source, text).literal_at == literal_at
+    assert list(rendered(source, text).literal_at) == literal_at
 
 
 @pytest.mark.parametrize(

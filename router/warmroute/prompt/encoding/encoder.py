@@ -11,14 +11,12 @@ from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 
-import msgspec
-
 from warmroute.errors import Fault, RequestError, SetupError
 from warmroute.pacing import pace
 from warmroute.prompt.encoding.cache import Fragment, FragmentCache
 from warmroute.prompt.encoding.checked_engine import CheckedEngine
 from warmroute.prompt.encoding.cuts import cut_pure_text, safe_cuts
-from warmroute.prompt.encoding.ids import IdWriter, Stop, fragment_of
+from warmroute.prompt.encoding.ids import Encoded, IdWriter, Stop, fragment_of
 from warmroute.prompt.encoding.long_words import PART_CHARS, encode_in_parts
 from warmroute.prompt.encoding.splitter import TokenSplitter, search_paced
 from warmroute.prompt.encoding.token_limit import TokenLimit
@@ -36,15 +34,6 @@ _PARTS_PER_PACE = 16
 
 Segment = str | int  # text that is encoded alone and holds no control token, or an id
 Markup = tuple[Segment, ...]  # segments that recur together, and so are cached as one
-
-
-class Encoded(msgspec.Struct):
-    ids: array[int]
-    ids_json: bytes  # a JSON array
-
-    @classmethod
-    def of(cls, ids: list[int]) -> Encoded:
-        return cls(array("I", ids), msgspec.json.encode(ids))
 
 
 class PromptEncoder:
@@ -96,13 +85,13 @@ class PromptEncoder:
         self._check_roughly(text, literal_at, limit)
         if not literal_at and not self._vocabulary.encodes_piecewise(text) and (whole := self._whole(text)):
             writer.add_ids(whole)
-            return Encoded(writer.ids, writer.json())
+            return writer.finish()
         is_kept = len(text) <= _LONGEST_KEPT_CHARS
         for start, end in pairwise([0, *self._vocabulary.forced_cuts(text), len(text)]):
             self._write(writer, text[start:end], _offsets_within(literal_at, start, end), is_kept=is_kept)
         if step_backs != self.step_backs:  # what the fast engine gave for the earlier windows is in doubt too
             return self.encode(text, literal_at, limit, writes_json=writes_json)
-        return Encoded(writer.ids, writer.json())
+        return writer.finish()
 
     def encode_rest(
         self,
@@ -123,10 +112,10 @@ class PromptEncoder:
         writer, chars = IdWriter(limit, writes_json=writes_json), 0
         if beginning:
             earlier, stop = beginning
-            writer.add_beginning(earlier.ids, earlier.ids_json, stop)
+            writer.add_beginning(earlier, stop)
             chars = stop.chars
         stops = self._write(writer, text, literal_at, chars, is_kept=len(text) <= _LONGEST_KEPT_CHARS)
-        return Encoded(writer.ids, writer.json()), stops
+        return writer.finish(), stops
 
     def count_roughly(self, text: str, literal_at: Sequence[int] = ()) -> int:
         """No more than the tokens of this slice of a prompt, wherever it was cut out."""
@@ -150,7 +139,7 @@ class PromptEncoder:
         writer.add(_joined(fragments))
         if step_backs != self.step_backs:
             return self.encode_segments(segments, limit)
-        return Encoded(writer.ids, writer.json())
+        return writer.finish()
 
     def encode_continuation(self, text: str) -> array[int]:
         """Pure text that goes on from earlier ids, and so gets no leading marker."""

@@ -15,6 +15,15 @@ from warmroute.prompt.encoding.token_limit import TokenLimit
 _STEP_TOKENS = 1 << 16  # as a list, ids take ten times the memory
 
 
+class Encoded(msgspec.Struct):
+    ids: array[int]
+    ids_json: bytes  # the same ids as a JSON array; empty if that was not asked for
+
+    @classmethod
+    def of(cls, ids: list[int]) -> Encoded:
+        return cls(array("I", ids), msgspec.json.encode(ids))
+
+
 class Stop(NamedTuple):
     """The end of a window, from which encoding can go on."""
 
@@ -32,11 +41,11 @@ class IdWriter:
         self._json_head = memoryview(b"")  # of an earlier prompt, which is copied only once, at the end
         self._limit = limit
 
-    def add_beginning(self, ids: array[int], ids_json: bytes, stop: Stop) -> None:
+    def add_beginning(self, earlier: Encoded, stop: Stop) -> None:
         """Another prompt's ids up to one of its stops."""
-        self.ids = ids[: stop.tokens]
+        self.ids = earlier.ids[: stop.tokens]
         if self.writes_json:
-            self._json_head = memoryview(ids_json)[: stop.json_bytes]
+            self._json_head = memoryview(earlier.ids_json)[: stop.json_bytes]
             self._json = io.BytesIO()
 
     def add(self, fragment: Fragment) -> None:
@@ -54,8 +63,10 @@ class IdWriter:
     def stop(self, chars: int) -> Stop:
         return Stop(chars, len(self.ids), len(self._json_head) + self._json.tell())
 
-    def json(self) -> bytes:
-        """Ends the writing."""
+    def finish(self) -> Encoded:
+        return Encoded(self.ids, self._closed_json())
+
+    def _closed_json(self) -> bytes:
         if not self.writes_json:
             return b""
         if not self.ids:

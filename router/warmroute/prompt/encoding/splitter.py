@@ -1,7 +1,6 @@
 """Finds added tokens in text as `tokenizers` does, but can be told to leave some occurrences as text."""
 
 import re
-from array import array
 from bisect import bisect_right
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
@@ -66,21 +65,20 @@ class TokenSplitter:
         is_plain = len(self._passes) == 1 and not any(t.lstrip or t.rstrip for t in tokens.values())
         self._plain = re.compile(f"({self._passes[0][0].pattern})") if is_plain else None
 
-    def split(self, text: str, literal_at: Collection[int] = ()) -> list[int | str]:
+    def split(self, text: str, literal_at: Sequence[int] = ()) -> list[int | str]:
         """The ids of the tokens, and the text between them."""
         if self._plain and not literal_at:
             pieces = self._plain.split(text)
             pieces[1::2] = [self._tokens[spelling].id for spelling in pieces[1::2]]
             return [piece for piece in pieces if piece != ""]
-        literals = literal_at if isinstance(literal_at, array) else sorted(literal_at)
         parts: list[_Part] = [(0, len(text))] if text else []
         for every, ordinary in self._passes:
             earlier, parts = parts, []
             for part in earlier:
                 if isinstance(part, int):
                     parts.append(part)
-                elif literals:
-                    parts += self._around(self._matches(text, part, every, ordinary, literals), text, *part)
+                elif literal_at:
+                    parts += self._around(self._matches(text, part, every, ordinary, literal_at), text, *part)
                 else:
                     parts += self._around(every.finditer(text, *part), text, *part)
         return [part if isinstance(part, int) else text[part[0] : part[1]] for part in parts]

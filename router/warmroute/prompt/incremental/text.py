@@ -9,8 +9,8 @@ from bisect import bisect_left, bisect_right
 from itertools import accumulate, compress, count
 from typing import NamedTuple
 
-from warmroute.prompt.encoding.encoder import Encoded, PromptEncoder
-from warmroute.prompt.encoding.ids import Stop
+from warmroute.prompt.encoding.encoder import PromptEncoder
+from warmroute.prompt.encoding.ids import Encoded, Stop
 from warmroute.prompt.encoding.token_limit import TokenLimit
 from warmroute.prompt.jinja.inlined import JsonTexts, SerializedValues
 from warmroute.prompt.jinja.template import ChatTemplate
@@ -74,7 +74,7 @@ def render_after(
     first = bisect_right(starts, marked_chars) - 1
     marked = "".join(pieces[first:])[marked_chars - starts[first] :]
 
-    literal_at = controls.packed_offsets(marked) if controls else ()
+    literal_at = controls.literal_offsets(marked) if controls else ()
     runs = marked.split(controls.mark) if controls else [marked]
     mark_places = list(accumulate(map(len, runs[:-1])))
     text = "".join(runs)

@@ -22,7 +22,6 @@ from warmroute.request import JsonObject
 _log = logging.getLogger(__name__)
 _SPOT_CHECK_INTERVAL = 256
 _MOST_CHECKED_MESSAGES = 2000  # the reference can take quadratic time where the fast engine does not
-_MOST_LISTED = 4096  # more offsets stay packed
 _THINK_TAGS = (inline_thoughts.OPENING, inline_thoughts.CLOSING)
 _TAGGED = "tagged messages"  # a variable that no template can name
 _READS_THOUGHTS = re.compile(r"""['"]</think>['"]\s+(not\s+)?in\s""")
@@ -42,7 +41,7 @@ class ChatTemplate:
     def __init__(self, source: str, controls: ControlStrings | None, trusted: JsonObject, fast: bool) -> None:
         self.source = source
         self.step_backs = 0
-        self._controls = controls
+        self.controls = controls
         self._trusted = trusted
         self._marked_trusted = map_strings(trusted, controls.marked) if controls else trusted
         self._unchecked_count = 0
@@ -90,13 +89,9 @@ class ChatTemplate:
         except RequestError:
             return None
 
-    @property
-    def controls(self) -> ControlStrings | None:
-        return self._controls
-
     def literal(self, text: str) -> Rendered:
         """Content that joins a prompt without passing through the template."""
-        return Rendered(text, self._controls.whole_offsets(text) if self._controls else [])
+        return Rendered(text, self.controls.literal_offsets(text) if self.controls else [])
 
     def reference_text(self, variables: JsonObject, now: datetime | None = None) -> str:
         return self._run(self._reference, self._trusted | self._dated(variables, now))
@@ -123,7 +118,7 @@ class ChatTemplate:
 
     def _render(self, variables: JsonObject, *, hides_controls: bool = False) -> Rendered:
         """`hides_controls` is for a template that refuses content which spells a control string."""
-        working, controls = self._working, self._controls
+        working, controls = self._working, self.controls
         if controls is None:
             return Rendered(self._run(working or self._reference, self._trusted | variables), [])
         if working:
@@ -134,10 +129,7 @@ class ChatTemplate:
                 text = self._run(working, self._marked_trusted | variables).replace(wedge, "")
             else:
                 text = self._run(working, self._marked_trusted | variables)
-            literal_at = controls.packed_offsets(text)
-            return Rendered(
-                controls.unmarked(text), literal_at if len(literal_at) > _MOST_LISTED else literal_at.tolist()
-            )
+            return Rendered(controls.unmarked(text), controls.literal_offsets(text))
         # The weaker way round: mark the content's control strings, which misses those that a template forms.
         marked = map_strings(variables, lambda text: controls.broken(text, controls.mark, unfinished=True))
         tags_back = [(new, old) for old, new in self._think_tags]
@@ -199,15 +191,15 @@ class ChatTemplate:
         return text == expected and not (is_harmless and literal_at)
 
     def _compile(self) -> Template | None:
-        if self._controls is None and not self._is_fast:
+        if self.controls is None and not self._is_fast:
             return self._reference
         sandbox = InliningSandbox() if self._is_fast else Sandbox()
-        if self._controls is None:
+        if self.controls is None:
             return sandbox.from_string(self.source)
         marked = frozenset(
             name for name, value in self._trusted.items() if value != self._marked_trusted.get(name)
         )
-        return compile_marked(sandbox, self.source, self._controls, marked)
+        return compile_marked(sandbox, self.source, self.controls, marked)
 
     def _dated(self, variables: JsonObject, now: datetime | None) -> JsonObject:
         """One reading of the clock for all renders of a request, in UTC so that replicas agree."""
@@ -231,8 +223,8 @@ class ChatTemplate:
             raise
         except Exception as error:  # a template is a program, and can fail in any way on odd input
             reason = str(error) or type(error).__name__
-            if self._controls:
-                reason = self._controls.unmarked(reason)
+            if self.controls:
+                reason = self.controls.unmarked(reason)
             raise RequestError(
                 f"The chat template refused the request: {reason}",
                 param="messages",

@@ -13,7 +13,7 @@ from warmroute.prompt.messages.chat import EFFORTS, TemplateTraits
 from warmroute.prompt.messages.normalize import nearest_effort
 from warmroute.request import JsonObject
 
-OPEN_THOUGHT = re.compile(r"([<\[][^/<>\[\]]*think[^<>\[\]]*[>\]])(\s*)\Z", re.IGNORECASE)
+_OPEN_THOUGHT = re.compile(r"([<\[][^/<>\[\]]*think[^<>\[\]]*[>\]])(\s*)\Z", re.IGNORECASE)
 _CLOSED_THOUGHT = re.compile(r"[<\[]/[^/<>\[\]]*think[^<>\[\]]*[>\]]\s*\Z", re.IGNORECASE)
 _OTHER_SWITCH = re.compile("(enable_|use_)?(think|thinking|reasoning)(_enabled)?")
 _OTHER_EFFORT = re.compile("(reasoning|thinking|think)_(effort|strength|level)|effort")
@@ -33,6 +33,11 @@ def fit_thinking(template: ChatTemplate, traits: TemplateTraits) -> TemplateTrai
     probe.find_efforts()
     probe.find_prefill()
     return probe.traits
+
+
+def open_thought(prompt: str) -> re.Match[str] | None:
+    """Matches if the prompt ends in a tag such as <think>. The groups are the tag and the space after it."""
+    return _OPEN_THOUGHT.search(prompt[-64:])
 
 
 def closing_of(opening: str) -> str:
@@ -94,7 +99,7 @@ class _Probe:
     def find_prefill(self) -> None:
         effort = self.traits.effort_words.get("high") or nearest_effort("high", self.traits.efforts)
         arguments = {self.traits.effort_variable: effort}
-        if opened := OPEN_THOUGHT.search(self._text(arguments)[-64:]):
+        if opened := open_thought(self._text(arguments)):
             reply = {"role": "assistant", "content": "Bravo"}
             text = self._text(arguments | {"add_generation_prompt": False}, more=[reply])
             header, shown, _ = text.rpartition("Alpha")[2].partition("Bravo")
@@ -168,4 +173,4 @@ def _words_in(text: str) -> set[str]:
 
 def _thinks(text: str) -> int:
     """1 if the prompt opens a thought, -1 if it closes one, and 0 if it does neither."""
-    return bool(OPEN_THOUGHT.search(text[-64:])) - bool(_CLOSED_THOUGHT.search(text[-64:]))
+    return bool(open_thought(text)) - bool(_CLOSED_THOUGHT.search(text[-64:]))

@@ -5,8 +5,6 @@ from typing import Literal
 from msgspec import Struct
 
 from warmroute.errors import RequestError
-from warmroute.prompt.encoding.token_limit import TokenLimit
-from warmroute.prompt.incremental.text import TextSlot
 from warmroute.request import JsonObject
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
@@ -68,10 +66,7 @@ class Chat(Struct, kw_only=True):
     continue_final_message: bool = False
     has_media: bool = False
     repairs: list[str] = []
-    limit: TokenLimit | None = None
-    writes_json: bool = True
-    slot: TextSlot | None = None
-    call_stubs: list[JsonObject] | None = None  # of the messages' calls, if they are at hand
+    call_stubs: list[JsonObject] = []  # the id and name of every call in the messages
 
 
 class Repairs:

@@ -40,10 +40,6 @@ class History:
         self._held: list[Content] = []  # folded text that waits for a user or tool turn to join
         self._additions: dict[int, list[Content]] = {}  # by message; joined at the end, in linear time
 
-    def extend(self, messages: list[JsonObject]) -> None:
-        self.take(messages, 0, len(messages))
-        self.finish()
-
     def fork(self, repairs: Repairs) -> "History":
         """A copy that goes on from here. The two share messages, which is why none is changed once added."""
         other = copy.copy(self)

@@ -20,7 +20,8 @@ def normalize(
 ) -> Chat:
     repairs = Repairs(strict)
     history = History(traits, media, repairs)
-    history.extend(conversation.messages)
+    history.take(conversation.messages, 0, len(conversation.messages))
+    history.finish()
     return chat_of(conversation, traits, history, repairs)
 
 

@@ -63,9 +63,6 @@ class Vocabulary(abc.ABC):
     engine: str
     size: int
     fingerprint: str  # a digest of all that decides ids, and of nothing else
-    added_tokens: Mapping[str, AddedToken]
-    # Added tokens that the model has no row for, such as a text-only Gemma's image token. They stay text.
-    dropped_tokens: frozenset[str]
     prefix_ids: tuple[int, ...]  # what add_special_tokens puts before the text
     suffix_ids: tuple[int, ...] = ()
     unknown_id: int | None = None
@@ -75,6 +72,13 @@ class Vocabulary(abc.ABC):
     ending_tokens: tuple[str, ...] = ()  # all that end a reply
     forces_cuts = False  # whether `forced_cuts` ever gives any
     cut_rule: CutRule | None  # None if no cut inside text is proved safe
+
+    def __init__(self, added: Mapping[str, AddedToken], model_rows: int | None) -> None:
+        self.added_tokens = {
+            text: token for text, token in added.items() if model_rows is None or token.id < model_rows
+        }
+        # Tokens that the model has no embedding for, such as a text-only Gemma's image token, stay text.
+        self.dropped_tokens = frozenset(added.keys() - self.added_tokens.keys())
 
     @abc.abstractmethod
     def encode(self, text: str) -> list[int]:
@@ -117,10 +121,6 @@ def digest(*parts: object) -> str:
 
 def describe_added_tokens(tokens: Mapping[str, AddedToken]) -> dict[str, object]:
     return {text: msgspec.structs.astuple(token) for text, token in tokens.items()}
-
-
-def within_rows(tokens: Mapping[str, AddedToken], model_rows: int | None) -> dict[str, AddedToken]:
-    return {text: token for text, token in tokens.items() if model_rows is None or token.id < model_rows}
 
 
 def require_rows(ordinary_ids: Iterable[int], model_rows: int | None, source: str) -> None:

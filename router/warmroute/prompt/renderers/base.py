@@ -1,11 +1,26 @@
 """What the renderer asks of a prompt format."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
 
-from warmroute.prompt.encoding.encoder import Encoded, Segment
+from warmroute.errors import RequestError
+from warmroute.pacing import Interrupted
+from warmroute.prompt.encoding.encoder import Segment
+from warmroute.prompt.encoding.ids import Encoded
+from warmroute.prompt.encoding.token_limit import TokenLimit
+from warmroute.prompt.incremental.text import TextSlot
 from warmroute.prompt.messages.chat import Chat, TemplateTraits
 from warmroute.request import JsonObject
+
+
+class EncodeOptions(NamedTuple):
+    """Ways to save work in `Format.encode`. They never change the ids, and a format may ignore them."""
+
+    limit: TokenLimit | None  # refuse the prompt as soon as it is known to be far too long
+    writes_json: bool  # False if nothing is expected to read `Encoded.ids_json`
+    slot: TextSlot | None = None  # the previous turn's text, to be reused and replaced
 
 
 class Format(ABC):
@@ -16,7 +31,7 @@ class Format(ABC):
     fingerprint = ""  # whatever else decides the ids, such as a template
 
     @abstractmethod
-    def encode(self, chat: Chat) -> Encoded:
+    def encode(self, chat: Chat, options: EncodeOptions) -> Encoded:
         """Raises RequestError."""
 
     def unbilled_tokens(self, chat: Chat) -> int:
@@ -37,3 +52,15 @@ class Format(ABC):
     def suits_canary(self, chat: Chat) -> bool:
         """Whether stock vLLM is sure to render this chat as we do."""
         return False
+
+
+@contextmanager
+def library_errors(library: str) -> Iterator[None]:
+    """Turns any failure of a model maker's rendering library into a refusal of the request."""
+    try:
+        yield
+    except (KeyboardInterrupt, SystemExit, Interrupted):
+        raise
+    except BaseException as error:  # a panic in Rust code is not an Exception
+        refusal = f"{library} refused the request"
+        raise RequestError(f"{refusal}: {error}", param="messages", reason=f"{refusal}.") from error

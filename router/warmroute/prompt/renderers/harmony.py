@@ -15,12 +15,13 @@ import openai_harmony as harmony  # type: ignore[import-untyped]
 from openai_harmony import Message, Role
 
 from warmroute.errors import RequestError, SetupError
-from warmroute.pacing import Interrupted, pace
-from warmroute.prompt.encoding.encoder import Encoded, Markup, PromptEncoder, Segment
+from warmroute.pacing import pace
+from warmroute.prompt.encoding.encoder import Markup, PromptEncoder, Segment
+from warmroute.prompt.encoding.ids import Encoded
 from warmroute.prompt.jinja.sandbox import to_json
-from warmroute.prompt.messages.chat import Chat, TemplateTraits
+from warmroute.prompt.messages.chat import Chat
 from warmroute.prompt.model.vocabulary import Vocabulary
-from warmroute.prompt.renderers.base import Format
+from warmroute.prompt.renderers.base import EncodeOptions, Format, library_errors
 from warmroute.prompt.tokenizers.ranks import SPELLED_BYTES
 from warmroute.request import JsonObject
 
@@ -42,10 +43,7 @@ _Turn = tuple[_Header, str]
 class HarmonyFormat(Format):
     """The library writes the preamble once. Texts go through our encoder, for its cache."""
 
-    def __init__(
-        self, traits: TemplateTraits, vocabulary: Vocabulary, encoder: PromptEncoder, defaults: JsonObject
-    ) -> None:
-        self.traits = traits
+    def __init__(self, vocabulary: Vocabulary, encoder: PromptEncoder, defaults: JsonObject) -> None:
         self._encoding = _load_encoding(vocabulary)
         self._encoder = encoder
         self._defaults = defaults
@@ -54,27 +52,19 @@ class HarmonyFormat(Format):
         nothing = harmony.Conversation.from_messages([])
         self._opener = tuple(self._encoding.render_conversation_for_completion(nothing, Role.ASSISTANT))
 
-    def encode(self, chat: Chat) -> Encoded:
+    def encode(self, chat: Chat, options: EncodeOptions) -> Encoded:
         if chat.continue_final_message and (
             chat.messages[-1]["role"] != "assistant" or "tool_calls" in chat.messages[-1]
         ):
             problem = "gpt-oss can continue only an assistant message without tool calls."
             raise RequestError(problem, param="continue_final_message")
-        try:
+        with library_errors("Harmony"):
             segments = self._segments(chat)
-        except (KeyboardInterrupt, SystemExit, Interrupted):
-            raise
-        except BaseException as error:  # a panic in the library's Rust code is no Exception
-            raise RequestError(
-                f"Harmony refused the request: {error}",
-                param="messages",
-                reason="Harmony refused the request.",
-            ) from error
         if chat.continue_final_message:
             segments.pop()
         elif chat.add_generation_prompt:
             segments.append(self._opener)
-        return self._encoder.encode_segments(segments, chat.limit)
+        return self._encoder.encode_segments(segments, options.limit)
 
     def _segments(self, chat: Chat) -> list[Segment | Markup]:
         has_instructions = chat.messages[0]["role"] == "system"

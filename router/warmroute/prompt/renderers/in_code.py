@@ -64,11 +64,10 @@ def load_format(family: str, checkpoint: Checkpoint, encoder: PromptEncoder, def
         )
     except SetupError as error:
         _log.warning("Workers will render this model's prompts: %s.", error)
-    form = form or OutlineFormat(_TRAITS[family], encoder)
+    form = form or OutlineFormat(encoder)
     # The same with or without the library, which a worker may have where the router has not.
     form.name, form.revision = family, _REVISIONS[family]
-    if family == "mistral":
-        form.traits = _mistral_traits(_mistral_version(checkpoint))
+    form.traits = _mistral_traits(_mistral_version(checkpoint)) if family == "mistral" else _TRAITS[family]
     return form
 
 
@@ -78,11 +77,11 @@ def _library_format(
     if family == "harmony":
         from warmroute.prompt.renderers.harmony import HarmonyFormat
 
-        return HarmonyFormat(_TRAITS[family], checkpoint.vocabulary, encoder, defaults)
+        return HarmonyFormat(checkpoint.vocabulary, encoder, defaults)
     if family == "mistral" and (file := _mistral_file(checkpoint)):
         from warmroute.prompt.renderers.mistral import MistralFormat
 
-        return MistralFormat(_TRAITS[family], file)
+        return MistralFormat(file)
     return None
 
 

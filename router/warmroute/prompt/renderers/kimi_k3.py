@@ -7,11 +7,12 @@ from typing import Any
 
 from warmroute.errors import RequestError, SetupError
 from warmroute.pacing import pace
-from warmroute.prompt.encoding.encoder import Encoded, Markup, PromptEncoder, Segment
+from warmroute.prompt.encoding.encoder import Markup, PromptEncoder, Segment
+from warmroute.prompt.encoding.ids import Encoded
 from warmroute.prompt.messages.chat import Chat, TemplateTraits
 from warmroute.prompt.messages.content import as_parts
 from warmroute.prompt.model.checkpoint import Checkpoint
-from warmroute.prompt.renderers.base import Format
+from warmroute.prompt.renderers.base import EncodeOptions, Format
 from warmroute.prompt.renderers.kimi_k3_calls import split_arguments, with_named_results
 from warmroute.request import JsonObject
 
@@ -107,12 +108,11 @@ class KimiK3Format(Format):
         self._encoder = encoder
         self._defaults = defaults
 
-    def encode(self, chat: Chat) -> Encoded:
-        return self._encoder.encode_segments(self._segments(chat), chat.limit)
+    def encode(self, chat: Chat, options: EncodeOptions) -> Encoded:
+        return self._encoder.encode_segments(self._segments(chat), options.limit)
 
     def _segments(self, chat: Chat) -> _Segments:
-        options = thinking_options(self._defaults, chat.arguments)
-        thinking, effort = options["thinking"], options["thinking_effort"]
+        thinking, effort = thinking_options(self._defaults, chat.arguments).values()
         segments = (
             self._notice("tool-declare", _TOOLS.format(_compact_json(chat.tools))) if chat.tools else []
         )

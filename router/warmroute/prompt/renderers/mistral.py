@@ -8,10 +8,11 @@ from mistral_common.protocol.instruct.request import ChatCompletionRequest
 from mistral_common.protocol.instruct.validator import ValidationMode
 from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 
-from warmroute.errors import RequestError, SetupError
-from warmroute.prompt.encoding.encoder import Encoded, Segment
-from warmroute.prompt.messages.chat import Chat, TemplateTraits
-from warmroute.prompt.renderers.base import Format
+from warmroute.errors import SetupError
+from warmroute.prompt.encoding.encoder import Segment
+from warmroute.prompt.encoding.ids import Encoded
+from warmroute.prompt.messages.chat import Chat
+from warmroute.prompt.renderers.base import EncodeOptions, Format, library_errors
 from warmroute.request import JsonObject
 
 _FIRST_WITH_REASONING = 13
@@ -19,31 +20,22 @@ _FIRST_WITH_EFFORT = 15
 
 
 class MistralFormat(Format):
-    def __init__(self, traits: TemplateTraits, tokenizer_file: Path) -> None:
-        self.traits = traits
+    def __init__(self, tokenizer_file: Path) -> None:
         try:
             self._tokenizer: Any = MistralTokenizer.from_file(str(tokenizer_file), mode=ValidationMode.test)
         except Exception as error:
             raise SetupError(f"mistral-common cannot read {tokenizer_file.name}") from error
         self._version = int(self._tokenizer.instruct_tokenizer.tokenizer.version.value.removeprefix("v"))
 
-    def encode(self, chat: Chat) -> Encoded:
+    def encode(self, chat: Chat, options: EncodeOptions) -> Encoded:
         effort = chat.arguments.get("reasoning_effort") if self._version >= _FIRST_WITH_EFFORT else None
         messages = [self._shaped(message) for message in chat.messages if not _is_empty_reply(message)]
         tools = chat.tools and [_tool(tool["function"]) for tool in chat.tools]
-        try:
+        with library_errors("mistral-common"):
             request: Any = ChatCompletionRequest.from_openai(
                 messages, tools, chat.continue_final_message, reasoning_effort=effort
             )
             return Encoded.of(self._tokenizer.encode_chat_completion(request).tokens)
-        except (KeyboardInterrupt, SystemExit):
-            raise
-        except BaseException as error:  # a panic in tiktoken's Rust code is no Exception
-            raise RequestError(
-                f"mistral-common refused the request: {error}",
-                param="messages",
-                reason="mistral-common refused the request.",
-            ) from error
 
     def reply_segments(self, chat: Chat, reasoning: str, content: str) -> Sequence[Segment] | None:
         return None if reasoning else [content]

@@ -1,10 +1,11 @@
 """Models that only the worker can render."""
 
-from warmroute.prompt.encoding.encoder import Encoded, PromptEncoder
+from warmroute.prompt.encoding.encoder import PromptEncoder
+from warmroute.prompt.encoding.ids import Encoded
 from warmroute.prompt.jinja.sandbox import to_json
 from warmroute.prompt.messages.calls import arguments_text
-from warmroute.prompt.messages.chat import Chat, TemplateTraits
-from warmroute.prompt.renderers.base import Format
+from warmroute.prompt.messages.chat import Chat
+from warmroute.prompt.renderers.base import EncodeOptions, Format
 
 
 class OutlineFormat(Format):
@@ -12,11 +13,10 @@ class OutlineFormat(Format):
 
     is_exact = False
 
-    def __init__(self, traits: TemplateTraits, encoder: PromptEncoder) -> None:
-        self.traits = traits
+    def __init__(self, encoder: PromptEncoder) -> None:
         self._encoder = encoder
 
-    def encode(self, chat: Chat) -> Encoded:
+    def encode(self, chat: Chat, options: EncodeOptions) -> Encoded:
         segments = [to_json(head) for head in (chat.arguments, chat.tools) if head]
         for message in chat.messages:
             segments += [f"\n{message['role']}\n", message.get("reasoning", ""), message["content"]]

@@ -5,12 +5,12 @@ import threading
 from typing import Any
 
 from warmroute.errors import RequestError
-from warmroute.prompt.encoding.encoder import Encoded
+from warmroute.prompt.encoding.ids import Encoded
 from warmroute.prompt.messages.chat import Chat, TemplateTraits
 from warmroute.prompt.model.checkpoint import Checkpoint
 from warmroute.prompt.model.files import first_line
 from warmroute.prompt.renderers import kimi_k3
-from warmroute.prompt.renderers.base import Format
+from warmroute.prompt.renderers.base import EncodeOptions, Format
 from warmroute.prompt.tokenizers.own_tokenizer import load_own_tokenizer, source_digest
 from warmroute.request import JsonObject
 from warmroute.settings import RenderSettings
@@ -73,22 +73,22 @@ class RemoteCodeFormat(Format):
         self._size = checkpoint.vocabulary.size
         self._defaults = defaults
 
-    def encode(self, chat: Chat) -> Encoded:
-        options = self._defaults | chat.arguments
+    def encode(self, chat: Chat, options: EncodeOptions) -> Encoded:
+        arguments = self._defaults | chat.arguments
         if self._is_k3:
-            options |= kimi_k3.thinking_options(self._defaults, chat.arguments) | kimi_k3.demands(chat)
+            arguments |= kimi_k3.thinking_options(self._defaults, chat.arguments) | kimi_k3.demands(chat)
             if chat.continue_final_message:
                 raise RequestError(
                     "This model's own renderer has no prefill.", param="continue_final_message"
                 )
         if chat.continue_final_message:
-            options["continue_final_message"] = True
-        options |= {
+            arguments["continue_final_message"] = True
+        arguments |= {
             "add_generation_prompt": chat.add_generation_prompt,
             "tokenize": True,
             "return_dict": False,
         }
-        ids = self._code.apply(chat.messages, tools=chat.tools, **options)
+        ids = self._code.apply(chat.messages, tools=chat.tools, **arguments)
         if hasattr(ids, "keys"):
             ids = ids["input_ids"]
         if not isinstance(ids, list) or not all(type(id_) is int and 0 <= id_ < self._size for id_ in ids):

@@ -1,11 +1,12 @@
 """A template that one request brings along."""
 
 from warmroute.prompt.control import ControlStrings
-from warmroute.prompt.encoding.encoder import Encoded, PromptEncoder
+from warmroute.prompt.encoding.encoder import PromptEncoder
+from warmroute.prompt.encoding.ids import Encoded
 from warmroute.prompt.jinja.isolated import render_isolated
 from warmroute.prompt.jinja.template import Rendered
 from warmroute.prompt.messages.chat import Chat, TemplateTraits
-from warmroute.prompt.renderers.base import Format
+from warmroute.prompt.renderers.base import EncodeOptions, Format
 from warmroute.prompt.renderers.templated import Prepare, TemplatedFormat, render_chat, template_variables
 from warmroute.request import JsonObject
 
@@ -36,8 +37,8 @@ class RequestedFormat(Format):
         self._encoder = encoder
         self._prepare = prepare
 
-    def encode(self, chat: Chat) -> Encoded:
-        return self._encoder.encode(*render_chat(chat, self._render), chat.limit)
+    def encode(self, chat: Chat, options: EncodeOptions) -> Encoded:
+        return self._encoder.encode(*render_chat(chat, self._render), options.limit)
 
     def spells_control_string(self, chat: Chat) -> bool:
         return bool(render_chat(chat, self._render).literal_at)

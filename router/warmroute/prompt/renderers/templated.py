@@ -8,16 +8,18 @@ from datetime import UTC, datetime
 from msgspec.structs import replace
 
 from warmroute.errors import RequestError
-from warmroute.prompt.encoding.encoder import Encoded, PromptEncoder, Segment
+from warmroute.prompt.encoding.encoder import PromptEncoder, Segment
+from warmroute.prompt.encoding.ids import Encoded
+from warmroute.prompt.encoding.splitter import any_of
 from warmroute.prompt.incremental.text import render_after
 from warmroute.prompt.jinja.template import ChatTemplate, Rendered
-from warmroute.prompt.jinja.thinking import OPEN_THOUGHT, closing_of
+from warmroute.prompt.jinja.thinking import closing_of, open_thought
 from warmroute.prompt.jinja.tracing import Harm, Trace
 from warmroute.prompt.messages import places
 from warmroute.prompt.messages.chat import Chat, TemplateTraits
 from warmroute.prompt.messages.content import as_parts, simplest, text_part
 from warmroute.prompt.model.vocabulary import Vocabulary
-from warmroute.prompt.renderers.base import Format
+from warmroute.prompt.renderers.base import EncodeOptions, Format
 from warmroute.request import JsonObject
 
 _CUT = "WARMROUTE_CONTINUES_HERE"
@@ -54,16 +56,21 @@ class TemplatedFormat(Format):
         self._prepare = prepare
         self._harms = harms
 
-    def encode(self, chat: Chat) -> Encoded:
+    def encode(self, chat: Chat, options: EncodeOptions) -> Encoded:
         if self._harms:
             self._refuse_harm(chat)
-        if (slot := chat.slot) and not chat.continue_final_message:
+        if (slot := options.slot) and not chat.continue_final_message:
             slot.text = render_after(
-                self.template, self._variables(chat), slot.text, self._encoder, chat.limit, chat.writes_json
+                self.template,
+                self._variables(chat),
+                slot.text,
+                self._encoder,
+                options.limit,
+                options.writes_json,
             )
             if slot.text:
                 return slot.text.encoded
-        return self._encoder.encode(*self._render(chat), chat.limit, writes_json=chat.writes_json)
+        return self._encoder.encode(*self._render(chat), options.limit, writes_json=options.writes_json)
 
     def text(self, chat: Chat) -> str:
         return self._render(chat).text
@@ -77,7 +84,7 @@ class TemplatedFormat(Format):
     def reply_segments(self, chat: Chat, reasoning: str, content: str) -> Sequence[Segment] | None:
         prompt = self.text(chat)
         if not reasoning:
-            return None if OPEN_THOUGHT.search(prompt[-64:]) else [content]
+            return None if open_thought(prompt) else [content]
         frame = self._reasoning_frame(chat, prompt) if chat.add_generation_prompt else None
         if frame is None:
             return None
@@ -117,7 +124,7 @@ class TemplatedFormat(Format):
             return continued
         fresh = replace(chat, messages=earlier, add_generation_prompt=True, continue_final_message=False)
         prompt, literal_at = self._render(fresh)
-        if not (opened := OPEN_THOUGHT.search(prompt[-64:])):
+        if not (opened := open_thought(prompt)):
             return continued
         opening, closing, gap = opened[1], closing_of(opened[1]), opened[2]
         thought = last.get("reasoning", "")
@@ -165,11 +172,9 @@ class TemplatedFormat(Format):
 
     def _markup(self, markup: str) -> list[Segment]:
         added = self._vocabulary.added_tokens
-        spelled = sorted(
-            (token for token in added if token.strip() and token in markup), key=len, reverse=True
-        )
-        pieces = re.split(f"({'|'.join(map(re.escape, spelled)) or '(?!)'})", markup)
-        return [added[piece].id if piece in spelled else piece for piece in pieces]
+        tokens = {token for token in added if token.strip() and token in markup}
+        pieces = re.split(f"({any_of(tokens).pattern})", markup)
+        return [added[piece].id if piece in tokens else piece for piece in pieces]
 
 
 def template_variables(chat: Chat) -> JsonObject:

@@ -16,7 +16,6 @@ from warmroute.prompt.model.vocabulary import (
     describe_added_tokens,
     digest,
     require_rows,
-    within_rows,
 )
 from warmroute.settings import RenderSettings
 
@@ -67,8 +66,7 @@ class OwnVocabulary(Vocabulary):
         }
         ordinary = {text: id_ for text, id_ in tokenizer.get_vocab().items() if text not in added}
         require_rows(ordinary.values(), model_rows, f"The tokenizer of {settings.model}")
-        self.added_tokens = within_rows(added, model_rows)
-        self.dropped_tokens = frozenset(added.keys() - self.added_tokens.keys())
+        super().__init__(added, model_rows)
         self._ids = ordinary | {text: token.id for text, token in self.added_tokens.items()}
         self._texts = {id_: text for text, id_ in self._ids.items()}
         self.size = 1 + max(self._texts)

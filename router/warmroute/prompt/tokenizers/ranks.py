@@ -18,7 +18,6 @@ from warmroute.prompt.model.vocabulary import (
     describe_added_tokens,
     digest,
     require_rows,
-    within_rows,
 )
 from warmroute.prompt.tokenizers import fastokens_engine, patterns
 from warmroute.prompt.tokenizers.rank_families import TEKKEN_CONTROLS, RankFamily, identify_family
@@ -57,8 +56,7 @@ def load_rank_file(
     ranks_digest = _digest_ranks(ranks)
     family = identify_family(path, ranks_digest, model_type)
     added = family.added_tokens(path, len(ranks), declared_tokens)
-    usable = within_rows(added, model_rows)
-    return _TiktokenVocabulary(ranks, ranks_digest, family, usable, frozenset(added.keys() - usable))
+    return _TiktokenVocabulary(ranks, ranks_digest, family, added, model_rows)
 
 
 def load_tekken(path: Path, model_rows: int | None) -> Vocabulary:
@@ -75,7 +73,7 @@ def load_tekken(path: Path, model_rows: int | None) -> Vocabulary:
         require_rows(ranks.values(), model_rows, str(path))
         _require_whole(ranks, path)
         family = RankFamily(config["pattern"], bos="<s>", endings=("</s>",))
-        return _TiktokenVocabulary(ranks, _digest_ranks(ranks), family, added)
+        return _TiktokenVocabulary(ranks, _digest_ranks(ranks), family, added, None)
     except (KeyError, TypeError, ValueError) as error:
         raise SetupError(
             f"{path} is not a Tekken file: {type(error).__name__} {first_line(error)}"
@@ -102,10 +100,12 @@ class _TiktokenVocabulary(Vocabulary):
         ranks_digest: str,
         family: RankFamily,
         added: dict[str, AddedToken],
-        dropped: frozenset[str] = frozenset(),
+        model_rows: int | None,
     ) -> None:
         import tiktoken
 
+        super().__init__(added, model_rows)
+        added = self.added_tokens
         self._family = family
         self._ranks = ranks
         self._added_texts = {token.id: text for text, token in added.items()}
@@ -115,8 +115,6 @@ class _TiktokenVocabulary(Vocabulary):
             mergeable_ranks=ranks,
             special_tokens={text: token.id for text, token in added.items()},
         )
-        self.added_tokens = added
-        self.dropped_tokens = dropped
         self.size = self._encoding.n_vocab
         self.prefix_ids = (added[family.bos].id,) if family.bos in added else ()
         self.ending_tokens = tuple(text for text in family.endings if text in added)

@@ -16,7 +16,6 @@ from warmroute.prompt.model.vocabulary import (
     describe_added_tokens,
     digest,
     require_rows,
-    within_rows,
 )
 from warmroute.prompt.tokenizers import fastokens_engine
 from warmroute.prompt.tokenizers.pipeline import NFC, Pipeline
@@ -39,10 +38,7 @@ def load_definition(
             if text not in added and text in ordinary_ids:
                 added[text] = AddedToken(ordinary_ids[text], special=True)
         require_rows(ordinary_ids.values(), model_rows, source)
-        usable = within_rows(added, model_rows)
-        return _TokenizersVocabulary(
-            definition, usable, frozenset(added.keys() - usable), ordinary_ids, source
-        )
+        return _TokenizersVocabulary(definition, added, model_rows, ordinary_ids, source)
     except SetupError:
         raise
     except Exception as error:  # `tokenizers` raises a bare Exception for all that it refuses
@@ -57,17 +53,14 @@ class _TokenizersVocabulary(Vocabulary):
         self,
         definition: JsonObject,
         added: dict[str, AddedToken],
-        dropped: frozenset[str],
+        model_rows: int | None,
         ordinary_ids: Mapping[str, int],
         source: str,
     ) -> None:
-        model = (
-            definition["model"] | {"dropout": None}
-            if "merges" in definition["model"]
-            else definition["model"]
-        )
-        self.added_tokens = added
-        self.dropped_tokens = dropped
+        super().__init__(added, model_rows)
+        added, model = self.added_tokens, definition["model"]
+        if "merges" in model:
+            model = model | {"dropout": None}  # BPE dropout, a training aid, would make the ids random
         self._reference = _build_reference(definition | {"model": model}, added, source)
         self._pipeline = Pipeline.of(definition)
         self._bare_pipeline, self.leading_marker = self._pipeline.without_leading_marker()
