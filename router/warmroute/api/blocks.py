@@ -5,9 +5,9 @@ from typing import Protocol
 
 import msgspec
 
-from warmroute.api.arguments import Arguments
 from warmroute.api.dialect import ReplyContext
 from warmroute.api.encoded import new_id, outward_call_id
+from warmroute.api.tool_calls import StreamedCall
 from warmroute.api.wire import reached_cap
 from warmroute.errors import Fault, RequestError
 from warmroute.reply import Choice, Chunk, ToolCallDelta, Usage
@@ -30,9 +30,7 @@ class Block:
         self.kind = kind
         self.pieces: list[str] = []  # for a call, of its arguments
         self.is_cut = False
-        self.call_id = ""
-        self.name = ""
-        self.arguments = Arguments()
+        self.call = StreamedCall()  # unused in text and reasoning
 
     @property
     def text(self) -> str:
@@ -74,7 +72,6 @@ class BlockEncoder:
         self._calls: dict[int, Block] = {}
         self._call_ids: set[str] = set()
         self._blank: list[str] = []  # parsers leave white space around calls: it is text only if more follows
-        self._closers: list[tuple[Block, str]] = []  # fragments by which the last event closes calls
         self._last_choice = Choice()
 
     def start(self) -> bytes:
@@ -106,13 +103,11 @@ class BlockEncoder:
             bool(self._calls) and reached_cap(self._request, self._context, usage)
         )
         events = self._add_held(at_cap)
-        for call in self._calls.values():
-            call.is_cut = call.arguments.is_open
-        is_cut = at_cap or any(call.is_cut for call in self._calls.values())
-        if not is_cut and not all(call.name for call in self._calls.values()):
+        for block in self._calls.values():
+            block.is_cut = block.call.is_open or (at_cap and bool(block.call.held_fragment))
+        is_cut = at_cap or any(block.is_cut for block in self._calls.values())
+        if not is_cut and not all(block.call.name for block in self._calls.values()):
             raise RequestError("The worker sent a tool call with no name.", Fault.WORKER_FAILED)
-        for call, _ in self._closers:
-            call.is_cut |= at_cap
         if at_cap and self._blocks:
             self._blocks[-1].is_cut = True
         events += self._advance(force=True) + self._close()
@@ -148,41 +143,36 @@ class BlockEncoder:
         return self._advance()
 
     def _add_call(self, delta: ToolCallDelta, is_last: bool) -> bytes:
-        call = self._calls.get(delta.index) or self._calls.setdefault(delta.index, Block(_CALL))
-        call.call_id = call.call_id or delta.id or ""
-        if delta.function is None:
-            return b""
-        fragment = delta.function.arguments or ""
-        if is_last and call.name and call.arguments.would_close(fragment):
-            self._closers.append((call, fragment))
-            return b""
-        if delta.function.name and not call.name:
-            call.name = delta.function.name
-            is_new = call.call_id and call.call_id not in self._call_ids
-            self._call_ids.add(call.call_id)
-            call.call_id = outward_call_id(call.call_id) if is_new else new_id("call_")
-            self._blocks.append(call)
-        return self._add_arguments(call, fragment) + self._advance()
+        block = self._calls.get(delta.index) or self._calls.setdefault(delta.index, Block(_CALL))
+        call, had_name = block.call, bool(block.call.name)
+        fragment = call.note(delta, is_last)
+        if call.name and not had_name:
+            is_unique = call.id and call.id not in self._call_ids
+            self._call_ids.add(call.id)
+            call.id = outward_call_id(call.id) if is_unique else new_id("call_")
+            self._blocks.append(block)
+        return self._add_arguments(block, fragment) + self._advance()
 
-    def _add_arguments(self, call: Block, fragment: str) -> bytes:
-        if not fragment or call.arguments.is_closed:  # its block may be closed too
+    def _add_arguments(self, block: Block, fragment: str) -> bytes:
+        if not fragment or block.call.is_closed:  # the client may already have the end of this block
             return b""
-        fragment = call.arguments.add(fragment)
-        call.pieces.append(fragment)
-        is_open = self._open_index >= 0 and self._blocks[self._open_index] is call
+        fragment = block.call.add(fragment)
+        block.pieces.append(fragment)
+        is_open = self._open_index >= 0 and self._blocks[self._open_index] is block
         return self._writer.extend(fragment) if is_open else b""
 
     def _add_held(self, at_cap: bool) -> bytes:
         if self._blank and not self._calls:
             self._blocks.append(Block(_TEXT))
             self._blocks[-1].pieces = self._blank
-        return b"" if at_cap else b"".join(self._add_arguments(*closer) for closer in self._closers)
+        calls = () if at_cap else self._calls.values()
+        return b"".join(self._add_arguments(block, block.call.release()) for block in calls)
 
     def _advance(self, force: bool = False) -> bytes:
         events = []
         while self._open_index + 1 < len(self._blocks):
             current = self._blocks[self._open_index]
-            if self._open_index >= 0 and current.kind is _CALL and not (force or current.arguments.is_closed):
+            if self._open_index >= 0 and current.kind is _CALL and not (force or current.call.is_closed):
                 break
             events.append(self._close())
             self._open_index += 1

@@ -2,11 +2,11 @@
 
 from msgspec.json import encode
 
-from warmroute.api.arguments import parse_object
 from warmroute.api.blocks import Block, Ending, Kind
 from warmroute.api.dialect import ReplyContext
 from warmroute.api.encoded import encode_reasoning, new_id
 from warmroute.api.errors import anthropic_error_body
+from warmroute.api.tool_calls import parse_object
 from warmroute.errors import RequestError
 from warmroute.reply import Usage
 from warmroute.request import JsonObject
@@ -49,7 +49,9 @@ class MessageWriter:
         elif block.kind is Kind.REASONING:
             self._content.append({"type": "thinking", "thinking": "", "signature": ""})
         else:
-            self._content.append({"type": "tool_use", "id": block.call_id, "name": block.name, "input": {}})
+            self._content.append(
+                {"type": "tool_use", "id": block.call.id, "name": block.call.name, "input": {}}
+            )
         return _event("content_block_start", index=index, content_block=self._content[index])
 
     def extend(self, text: str) -> bytes:

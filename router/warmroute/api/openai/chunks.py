@@ -2,19 +2,11 @@
 
 from collections import defaultdict
 
-from warmroute.api.arguments import Arguments
 from warmroute.api.dialect import ReplyContext
+from warmroute.api.tool_calls import StreamedCall
 from warmroute.api.wire import add_refusal_logprobs, reached_cap
 from warmroute.reply import Chunk, Delta, ToolCallDelta, Usage
 from warmroute.request import JsonObject, Request
-
-
-class _SentCall:
-    def __init__(self, index: int) -> None:
-        self.index = index  # the SDK's accumulator needs indexes that count up from 0
-        self.has_id = False
-        self.has_name = False
-        self.arguments = Arguments()
 
 
 class _SentChoice:
@@ -22,8 +14,9 @@ class _SentChoice:
 
     def __init__(self) -> None:
         self.has_role = False
-        self.calls: dict[int, _SentCall] = {}
-        self.closers: list[JsonObject] = []  # the `function` deltas by which the last event closes calls
+        self.calls: defaultdict[int, StreamedCall] = defaultdict(StreamedCall)
+        self._indexes: dict[int, int] = {}  # the SDK needs call indexes that count up from 0
+        self._closing_deltas: list[JsonObject] = []  # the last event's `function` objects that close a call
 
     def note(self, delta: Delta, written: JsonObject, is_last: bool) -> None:
         if self.has_role:
@@ -36,26 +29,22 @@ class _SentChoice:
         """Words the end of a choice that has calls, of which the last may have been cut."""
         if at_cap or written["finish_reason"] == "length":
             written["finish_reason"] = "length"
-            for function in self.closers:
+            for function in self._closing_deltas:
                 function["arguments"] = ""
-        elif any(call.arguments.is_open for call in self.calls.values()):
+        elif any(call.is_open for call in self.calls.values()):
             written["finish_reason"] = "length"
 
-    def _note_call(self, call: ToolCallDelta, written: JsonObject, is_last: bool) -> None:
-        sent = self.calls.get(call.index) or self.calls.setdefault(call.index, _SentCall(len(self.calls)))
-        written["index"] = sent.index
-        if sent.has_id:
+    def _note_call(self, delta: ToolCallDelta, written: JsonObject, is_last: bool) -> None:
+        call = self.calls[delta.index]
+        written["index"] = self._indexes.setdefault(delta.index, len(self._indexes))
+        if call.id:
             written.pop("id", None)
-        sent.has_id |= bool(call.id)
-        if call.function is None:
-            return
-        fragment = call.function.arguments or ""
-        if sent.has_name:
+        if call.name and delta.function is not None:
             written["function"].pop("name", None)
-            if is_last and sent.arguments.would_close(fragment):
-                self.closers.append(written["function"])
-        sent.has_name |= bool(call.function.name)
-        sent.arguments.add(fragment)
+        call.add(call.note(delta, is_last))
+        if held := call.release():  # here the whole event waits for the usage, so the fragment stays in it
+            call.add(held)
+            self._closing_deltas.append(written["function"])
 
 
 class ChunkMender:

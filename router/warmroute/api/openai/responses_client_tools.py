@@ -6,8 +6,8 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 from msgspec import Struct
 
-from warmroute.api.arguments import parse_object
 from warmroute.api.shapes import read
+from warmroute.api.tool_calls import parse_object
 from warmroute.api.tools import Definition, field
 from warmroute.errors import Fault, RequestError
 from warmroute.request import JsonObject

@@ -8,7 +8,6 @@ from typing import NamedTuple
 from msgspec.json import encode
 from msgspec.structs import replace
 
-from warmroute.api.arguments import parse_object
 from warmroute.api.blocks import Block, Ending, Kind
 from warmroute.api.dialect import ReplyContext
 from warmroute.api.encoded import encode_reasoning
@@ -18,6 +17,7 @@ from warmroute.api.openai.responses_client_tools import CLIENT_TOOLS
 from warmroute.api.openai.responses_history import output_item_id
 from warmroute.api.openai.responses_logprobs import Logprob
 from warmroute.api.openai.responses_tools import SEARCH, Origin, ToolTable, custom_input
+from warmroute.api.tool_calls import parse_object
 from warmroute.errors import Fault, RequestError
 from warmroute.reply import Usage
 from warmroute.request import JsonObject
@@ -96,7 +96,7 @@ class ResponseWriter:
 
     def open(self, block: Block) -> bytes:
         self._delta, self._part_logprobs = b"", None
-        if block.kind is Kind.CALL and self._table.origin(block.name).type in CLIENT_TOOLS:
+        if block.kind is Kind.CALL and self._table.origin(block.call.name).type in CLIENT_TOOLS:
             return b""  # its item cannot be written before its arguments are known
         self._item = self._new_item(block)
         self._place = {"item_id": self._item["id"], "output_index": len(self.output)}
@@ -125,7 +125,10 @@ class ResponseWriter:
         return self._delta % (encode(text), next(self._sequence)) if self._delta else b""
 
     def close(self, block: Block) -> bytes:
-        if block.kind is Kind.CALL and (tool_type := self._table.origin(block.name).type) in CLIENT_TOOLS:
+        if (
+            block.kind is Kind.CALL
+            and (tool_type := self._table.origin(block.call.name).type) in CLIENT_TOOLS
+        ):
             return b"" if block.is_cut else self._add_client_call(block, tool_type)
         events = self._close_call(block) if block.kind is Kind.CALL else self._close_text(block)
         self._item["status"] = "incomplete" if block.is_cut else "completed"
@@ -174,7 +177,7 @@ class ResponseWriter:
 
     def _add_client_call(self, block: Block, tool_type: str) -> bytes:
         tool = CLIENT_TOOLS[tool_type]
-        fields: JsonObject = {"type": f"{tool_type}_call", "call_id": block.call_id, "status": "completed"}
+        fields: JsonObject = {"type": f"{tool_type}_call", "call_id": block.call.id, "status": "completed"}
         if tool_type == "shell":
             fields["environment"] = {"type": "local"}
         return self.add_item(tool.id_prefix, fields | {tool.payload_field: tool.payload(block.text)})
@@ -191,8 +194,8 @@ class ResponseWriter:
         elif block.kind is Kind.REASONING:
             prefix, item = "rs_", {"type": "reasoning", "summary": [], self._shape(block).field: []}
         else:
-            prefix, item = _new_call(self._table.origin(block.name))
-            item["call_id"] = block.call_id
+            prefix, item = _new_call(self._table.origin(block.call.name))
+            item["call_id"] = block.call.id
         return {"id": self._item_id(prefix), **item, "status": "in_progress"}
 
     def _close_text(self, block: Block) -> bytes:

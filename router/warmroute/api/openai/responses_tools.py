@@ -5,9 +5,9 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
-from warmroute.api.arguments import parse_object
 from warmroute.api.openai.responses_client_tools import CLIENT_TOOLS, description_of
 from warmroute.api.shapes import MAX_TOOLS, Name, invalid, missing, read
+from warmroute.api.tool_calls import parse_object
 from warmroute.api.tools import (
     ToolChoice,
     function_tool,
