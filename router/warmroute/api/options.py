@@ -6,7 +6,7 @@ from msgspec import Meta, Struct
 
 from warmroute.api.shapes import MAX_INTEGER, Name, Natural, TokenId, field_names, invalid, read
 from warmroute.pacing import pace
-from warmroute.request import JsonObject
+from warmroute.request import Conversation, JsonObject, PlainPrompts, Request, WorkerRoute
 
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 _IdText = Annotated[str, Meta(pattern=r"^[0-9]{1,10}$")]
@@ -24,6 +24,21 @@ class Envelope(Struct, kw_only=True):
     stream: bool | None = None
     cache_salt: Name | None = None
     priority: Annotated[int, Meta(ge=-(2**31), lt=2**31)] | None = None
+
+    def request(
+        self, route: WorkerRoute, prompt: Conversation | PlainPrompts, options: JsonObject, repairs: list[str]
+    ) -> Request:
+        return Request(
+            route=route,
+            model=self.model,
+            input=prompt,
+            stream=bool(self.stream) and route.generates,
+            cache_salt=self.cache_salt,
+            priority=self.priority,
+            unstreamable=not route.generates,
+            options=options,
+            repairs=repairs,
+        )
 
 
 class Truncation(Struct, kw_only=True):
@@ -96,16 +111,13 @@ def _screened(options: JsonObject, known: frozenset[str], repairs: list[str]) ->
     for name, value in options.items():
         if name in _ROUTER_ONLY:
             repairs.append("skipped_router_field")
+        elif value is None and (name in _SAMPLING or name in known):
+            continue  # vLLM refuses null for some of the fields that it lets a client leave out
         elif name in ("structured_outputs", "response_format"):  # a schema may name any property
             kept[name] = value
         else:
             kept[name] = _without_router_fields(value, repairs)
-    # vLLM refuses null for some of the fields that it lets a client leave out.
-    return {
-        name: value
-        for name, value in kept.items()
-        if value is not None or not (name in _SAMPLING or name in known)
-    }
+    return kept
 
 
 def _without_router_fields(value: Any, repairs: list[str]) -> Any:

@@ -130,19 +130,23 @@ class Renderer:
         return prompt
 
     def _check_texts(self, messages: list[JsonObject], limit: TokenLimit | None) -> None:
-        """Refuses before the template copies them. Only the texts that every format must show are counted."""
+        """Refuses far too much text early, before a template makes copies of it.
+
+        Assistant messages are not counted, since a template may drop their reasoning.
+        """
         if limit is None:
             return
         texts = [text for each in messages if each.get("role") != "assistant" for text in texts_of(each)]
-        if limit.is_unlikely(sum(map(len, texts))):
-            guard, token_count = self._selection.guard, 0
-            for text in map(without_billing_header, texts):
-                for start in range(0, len(text), PART_CHARS):
-                    piece = text[start : start + PART_CHARS]
-                    token_count += self.encoder.count_roughly(
-                        piece, guard.literal_offsets(piece) if guard else ()
-                    )
-                    limit.check(token_count)
+        if not limit.is_unlikely(sum(map(len, texts))):
+            return
+        guard, token_count = self._selection.guard, 0
+        for text in map(without_billing_header, texts):
+            for start in range(0, len(text), PART_CHARS):
+                piece = text[start : start + PART_CHARS]
+                token_count += self.encoder.count_roughly(
+                    piece, guard.literal_offsets(piece) if guard else ()
+                )
+                limit.check(token_count)
 
     def _prompt(self, conversation: Conversation, chat: Chat, form: Format, options: EncodeOptions) -> Prompt:
         defaults = self.settings.default_chat_template_kwargs
@@ -335,12 +339,10 @@ def _limit_for(wishes: Conversation | PlainPrompts, context_tokens: int | None) 
 def _without_media(chat: Chat, form: Format) -> Chat:
     if not chat.has_media:
         return chat
-    join = form.traits.content == "string"
-    messages = [
-        message
-        if isinstance(content := message["content"], str)
-        else message
-        | {"content": simplest(media_as_digests(content), join=join or message["role"] == "tool")}
-        for message in chat.messages
-    ]
+    messages = []
+    for message in chat.messages:
+        if not isinstance(parts := message["content"], str):
+            join = form.traits.content == "string" or message["role"] == "tool"
+            message = message | {"content": simplest(media_as_digests(parts), join=join)}
+        messages.append(message)
     return replace(chat, messages=places.with_joined_texts(messages, form.traits))

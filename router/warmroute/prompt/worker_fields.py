@@ -83,14 +83,12 @@ def _common_fields(
 def wire_message(message: JsonObject) -> JsonObject:
     wire = {key: value for key, value in message.items() if key not in ("thinking", "reasoning_content")}
     if "tool_calls" in message:
-        wire["tool_calls"] = [
-            call
-            | {
-                "function": call["function"]
-                | {"arguments": arguments_text(call["function"]["arguments"] or {})}
-            }
-            for call in message["tool_calls"]
-        ]
+        wire["tool_calls"] = [_with_text_arguments(call) for call in message["tool_calls"]]
     if message["role"] == "tool":
         wire.setdefault("tool_call_id", "")
     return wire
+
+
+def _with_text_arguments(call: JsonObject) -> JsonObject:
+    function = call["function"]
+    return call | {"function": function | {"arguments": arguments_text(function["arguments"] or {})}}

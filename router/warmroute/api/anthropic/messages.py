@@ -1,6 +1,5 @@
 """POST /v1/messages and /v1/messages/count_tokens."""
 
-from functools import partial
 from typing import Annotated, Any, Literal
 
 from msgspec import Struct
@@ -10,7 +9,7 @@ from warmroute.api.anthropic.content import ContentReader, Message
 from warmroute.api.anthropic.reply import MessageWriter
 from warmroute.api.anthropic.tools import Choice, Tool, Toolbox
 from warmroute.api.blocks import BlockEncoder
-from warmroute.api.dialect import Encoder, ParsedRequest, ReplyContext
+from warmroute.api.dialect import ParsedRequest
 from warmroute.api.options import Envelope, forward_sampling
 from warmroute.api.shapes import (
     FEW_TOOLS,
@@ -64,7 +63,9 @@ def parse(body: JsonObject) -> ParsedRequest:
         raise invalid("max_tokens", "This field is required.")
     request = _request(body, fields)
     hides_thinking = fields.thinking is not None and fields.thinking.display == "omitted"
-    return ParsedRequest(request, partial(_encoder, request, hides_thinking))
+    return ParsedRequest(
+        request, lambda context: BlockEncoder(request, context, MessageWriter(context, hides_thinking))
+    )
 
 
 def parse_count(body: JsonObject) -> Request:
@@ -86,10 +87,6 @@ def _fields(body: JsonObject) -> _Body:
     return read(body, _Body)
 
 
-def _encoder(request: Request, hides_thinking: bool, context: ReplyContext) -> Encoder:
-    return BlockEncoder(request, context, MessageWriter(context, hides_thinking))
-
-
 def _request(body: JsonObject, fields: _Body) -> Request:
     repairs: list[str] = []
     options = forward_sampling(body, _KNOWN, repairs)
@@ -97,17 +94,9 @@ def _request(body: JsonObject, fields: _Body) -> Request:
         options["stop"] = fields.stop_sequences
     if fields.tool_choice and fields.tool_choice.disable_parallel_tool_use:
         options["parallel_tool_calls"] = False
-    return Request(
-        route=WorkerRoute.CHAT,
-        model=fields.model,
-        input=_conversation(fields, repairs),
-        stream=bool(fields.stream),
-        max_tokens=fields.max_tokens,
-        cache_salt=fields.cache_salt,
-        priority=fields.priority,
-        options=options,
-        repairs=repairs,
-    )
+    request = fields.request(WorkerRoute.CHAT, _conversation(fields, repairs), options, repairs)
+    request.max_tokens = fields.max_tokens
+    return request
 
 
 def _conversation(fields: _Body, repairs: list[str]) -> Conversation:

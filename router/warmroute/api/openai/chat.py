@@ -30,7 +30,7 @@ from warmroute.api.tools import (
     settle_choice,
     skip_hosted,
 )
-from warmroute.request import Conversation, JsonObject, Request, WorkerRoute
+from warmroute.request import Conversation, JsonObject, WorkerRoute
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _PAYLOAD_FIELD = {
@@ -85,9 +85,8 @@ class _Message(Struct, gc=False):
     refusal: str | None = None
     tool_calls: Annotated[list[_PastCall], FEW_PARTS] | None = None
     tool_call_id: str | None = None
-    tools: Annotated[list[_Tool], FEW_TOOLS] | None = (
-        None  # Kimi and DeepSeek declare them in mid-conversation
-    )
+    # Kimi and DeepSeek declare tools in mid-conversation.
+    tools: Annotated[list[_Tool], FEW_TOOLS] | None = None
 
 
 class _Reference(Struct):
@@ -154,19 +153,12 @@ def parse(body: JsonObject) -> ParsedRequest:
     unstreamable = is_unstreamable(generation, bool(envelope.stream))
     if unstreamable and conversation.allowed_tools:
         conversation.tools = only_allowed(conversation.tools or [], conversation.allowed_tools) or None
-    request = Request(
-        route=WorkerRoute.CHAT,
-        model=envelope.model,
-        input=conversation,
-        stream=bool(envelope.stream),
-        max_tokens=cap.max_completion_tokens or cap.max_tokens,
-        choice_count=generation.n or 1,
-        cache_salt=envelope.cache_salt,
-        priority=envelope.priority,
-        unstreamable=unstreamable,
-        options=forward_all(body, _USED, _KNOWN, repairs),
-        repairs=repairs,
+    request = envelope.request(
+        WorkerRoute.CHAT, conversation, forward_all(body, _USED, _KNOWN, repairs), repairs
     )
+    request.max_tokens = cap.max_completion_tokens or cap.max_tokens
+    request.choice_count = generation.n or 1
+    request.unstreamable = unstreamable
     return generation_call(request, generation)
 
 
@@ -208,7 +200,7 @@ def read_conversation(body: JsonObject, repairs: list[str]) -> Conversation:
 
 def _check_messages(messages: list[Any]) -> tuple[set[int], set[str]]:
     """Returns the places of those that hold what templates do not know, and the tools that they declare."""
-    to_rewrite, declared = set(), set()
+    to_rewrite, declared = set[int](), set[str]()
     for index, message in enumerate(read_each(messages, _Message, "messages")):
         if message.role not in _ROLES:
             cause = f"Unknown role {message.role[:80]!r:.80}; the roles are {', '.join(_ROLES)}."
@@ -224,7 +216,7 @@ def _check_messages(messages: list[Any]) -> tuple[set[int], set[str]]:
         if message.refusal:
             to_rewrite.add(index)
         if message.tools:
-            declared.update(_names(message.tools))
+            declared.update(tool.function.name for tool in message.tools if tool.function)
     return to_rewrite, declared
 
 
@@ -260,7 +252,3 @@ def _read_tools(
     if given.name is None and given.type == "function":
         raise missing("function", where="tool_choice")
     return tools, settle_choice(named_choice(given.name or given.type), usable, hosted), None
-
-
-def _names(tools: list[_Tool]) -> set[str]:
-    return {tool.function.name for tool in tools if tool.function}

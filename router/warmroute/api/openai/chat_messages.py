@@ -27,9 +27,8 @@ def plain_message(message: JsonObject) -> JsonObject:
     plain = {**message, "content": chat_content(parts)}
     if any(thoughts[1:]):
         plain.pop("reasoning_content", None)
-        plain["reasoning"] = "\n".join(
-            dict.fromkeys(filter(None, thoughts))
-        )  # some clients send it both ways
+        distinct = dict.fromkeys(filter(None, thoughts))  # some clients send it as a field and as a part
+        plain["reasoning"] = "\n".join(distinct)
     return plain
 
 

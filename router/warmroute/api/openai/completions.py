@@ -7,7 +7,7 @@ from warmroute.api.openai.common import Generation, ResponseFormat, generation_c
 from warmroute.api.openai.raw_prompts import read_prompts
 from warmroute.api.options import Envelope, Truncation, forward_all
 from warmroute.api.shapes import MAX_PROMPTS, Natural, field_names, invalid, read
-from warmroute.request import JsonObject, Request, WorkerRoute
+from warmroute.request import JsonObject, WorkerRoute
 
 _DEFAULT_MAX_TOKENS = 16  # as OpenAI's and vLLM's
 
@@ -36,18 +36,9 @@ def parse(body: JsonObject) -> ParsedRequest:
     prompts, choice_count = read_prompts(body, "prompt"), generation.n or 1
     if len(prompts.prompts) * choice_count > MAX_PROMPTS:
         raise invalid("n", f"The number of prompts times `n` is above the limit of {MAX_PROMPTS}.")
-    request = Request(
-        route=WorkerRoute.COMPLETIONS,
-        model=envelope.model,
-        input=prompts,
-        stream=bool(envelope.stream),
-        max_tokens=_DEFAULT_MAX_TOKENS if options.max_tokens is None else options.max_tokens,
-        choice_count=choice_count,
-        cache_salt=envelope.cache_salt,
-        priority=envelope.priority,
-        unstreamable=is_unstreamable(generation, bool(envelope.stream)),
-        options=forwarded,
-        repairs=repairs,
-        has_default_cap=options.max_tokens is None,
-    )
+    request = envelope.request(WorkerRoute.COMPLETIONS, prompts, forwarded, repairs)
+    request.max_tokens = _DEFAULT_MAX_TOKENS if options.max_tokens is None else options.max_tokens
+    request.has_default_cap = options.max_tokens is None
+    request.choice_count = choice_count
+    request.unstreamable = is_unstreamable(generation, request.stream)
     return generation_call(request, generation)

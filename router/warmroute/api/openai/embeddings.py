@@ -10,7 +10,7 @@ from warmroute.api.openai.aggregate import Fold
 from warmroute.api.openai.raw_prompts import read_prompts
 from warmroute.api.options import Envelope, Truncation, forward_all
 from warmroute.api.shapes import Positive, field_names, invalid, read
-from warmroute.request import JsonObject, Request, WorkerRoute
+from warmroute.request import JsonObject, WorkerRoute
 
 
 class _Options(Struct):
@@ -29,14 +29,8 @@ def parse(body: JsonObject) -> ParsedRequest:
     if "messages" in body:
         raise invalid("messages", "Not supported for embeddings: send `input`.")
     repairs: list[str] = []
-    request = Request(
-        route=WorkerRoute.EMBEDDINGS,
-        model=envelope.model,
-        input=read_prompts(body, "input", default_side="right"),
-        cache_salt=envelope.cache_salt,
-        priority=envelope.priority,
-        unstreamable=True,
-        options=forward_all(body, _USED, _KNOWN, repairs),
-        repairs=repairs,
+    prompts = read_prompts(body, "input", default_side="right")
+    request = envelope.request(
+        WorkerRoute.EMBEDDINGS, prompts, forward_all(body, _USED, _KNOWN, repairs), repairs
     )
     return ParsedRequest(request, partial(Fold, request))

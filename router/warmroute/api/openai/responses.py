@@ -1,7 +1,6 @@
 """POST /v1/responses, and the routes below it that take a body."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -11,7 +10,7 @@ from warmroute.api.allowed_calls import guarded
 from warmroute.api.blocks import BlockEncoder
 from warmroute.api.dialect import Encoder, ParsedRequest, ReplyContext
 from warmroute.api.encoded import new_id
-from warmroute.api.openai.compaction import TRIGGER, Instruction, asking_for_summary
+from warmroute.api.openai.compaction import TRIGGER, asking_for_summary
 from warmroute.api.openai.responses_echo import echo, with_defaults_of
 from warmroute.api.openai.responses_history import StoredTurn, decode_record
 from warmroute.api.openai.responses_items import Item, ItemReader
@@ -33,7 +32,7 @@ from warmroute.api.shapes import (
 )
 from warmroute.api.tools import flat_choice
 from warmroute.api.transcript import Transcript
-from warmroute.request import Conversation, JsonObject, Request, WorkerRoute
+from warmroute.request import Conversation, JsonObject, WorkerRoute
 
 _UNSUPPORTED = {
     "background": "Background responses are not supported: stream the response.",
@@ -137,10 +136,8 @@ class ResponseCall(ParsedRequest):
     def turns(self) -> list[StoredTurn]:
         """The conversation that a later response continues, once the encoder has finished."""
         earlier, items = (self.earlier, self.items) if self.outlasting is None else ((), self.outlasting)
-        return [
-            *earlier,
-            StoredTurn(self.response_id, msgspec.json.encode([*items, *self.writers[-1].output])),
-        ]
+        added = msgspec.json.encode([*items, *self.writers[-1].output])
+        return [*earlier, StoredTurn(self.response_id, added)]
 
 
 def previous_response_id(body: JsonObject) -> str | None:
@@ -201,10 +198,8 @@ def count_reply(input_tokens: int) -> bytes:
 
 
 def _parse(body: JsonObject, history: list[JsonObject], carries_instructions: bool) -> ResponseCall:
-    fields, items = (
-        read({**body, "tool_choice": flat_choice(body.get("tool_choice"))}, _Body),
-        input_items(body),
-    )
+    fields = read({**body, "tool_choice": flat_choice(body.get("tool_choice"))}, _Body)
+    items = input_items(body)
     for name, cause in _UNSUPPORTED.items():
         if body.get(name):
             raise invalid(name, cause)
@@ -212,54 +207,33 @@ def _parse(body: JsonObject, history: list[JsonObject], carries_instructions: bo
     repairs: list[str] = []
     table = ToolTable(repairs)
     conversation, reader = _conversation(fields, history, items, table, repairs)
-    request = Request(
-        route=WorkerRoute.CHAT,
-        model=fields.model,
-        input=asking_for_summary(conversation) if reader.is_triggered else conversation,
-        stream=bool(fields.stream),
-        max_tokens=fields.max_output_tokens,
-        cache_salt=fields.cache_salt,
-        priority=fields.priority,
-        options=forward_sampling(body, _KNOWN, repairs),
-        repairs=repairs,
-    )
+    if reader.is_triggered:
+        conversation = asking_for_summary(conversation)
+    request = fields.request(WorkerRoute.CHAT, conversation, forward_sampling(body, _KNOWN, repairs), repairs)
+    request.max_tokens = fields.max_output_tokens
     if fields.parallel_tool_calls is False:
         request.options["parallel_tool_calls"] = False
     if fields.wants_logprobs and not reader.is_triggered:
         request.options.update(logprobs=True, top_logprobs=fields.top_logprobs or 0)
-    shell, writers = {"id": new_id("resp_"), "object": "response", **echo(body)}, list[ResponseWriter]()
-    carried = list(reader.instructions) if carries_instructions else reader.restored
-    summary_instructions = carried if reader.is_triggered else None
+    echoed = {"id": new_id("resp_"), "object": "response", **echo(body)}
+    instructions = list(reader.instructions) if carries_instructions else reader.restored
+    style, wants_summary = fields.style, reader.is_triggered
+    writers: list[ResponseWriter] = []
+
+    def new_encoder(context: ReplyContext) -> Encoder:
+        writer = ResponseWriter(context, with_defaults_of(request, echoed), table, style)
+        writers.append(writer)
+        if wants_summary:
+            return BlockEncoder(request, context, SummaryWriter(writer, instructions))
+        if not request.options.get("logprobs"):
+            return BlockEncoder(request, context, writer)
+        writer.logprobs = []
+        return AnswerLogprobs(BlockEncoder(request, context, writer), writer.logprobs)
+
+    outlasting = list(filter(_outlasts_compaction, [*history, *items])) if wants_summary else None
     return ResponseCall(
-        request,
-        guarded(
-            request, partial(_encoder, request, shell, table, fields.style, summary_instructions, writers)
-        ),
-        shell["id"],
-        shell["store"],
-        items=items,
-        writers=writers,
-        outlasting=list(filter(_outlasts_compaction, [*history, *items])) if reader.is_triggered else None,
+        request, guarded(request, new_encoder), echoed["id"], echoed["store"], items, writers, outlasting
     )
-
-
-def _encoder(
-    request: Request,
-    shell: JsonObject,
-    table: ToolTable,
-    style: ReasoningStyle,
-    summary_instructions: list[Instruction] | None,
-    writers: list[ResponseWriter],
-    context: ReplyContext,
-) -> Encoder:
-    """`summary_instructions` is None, unless the reply is a summary."""
-    writers.append(writer := ResponseWriter(context, with_defaults_of(request, shell), table, style))
-    if summary_instructions is not None:
-        return BlockEncoder(request, context, SummaryWriter(writer, summary_instructions))
-    if not request.options.get("logprobs"):
-        return BlockEncoder(request, context, writer)
-    writer.logprobs = []
-    return AnswerLogprobs(BlockEncoder(request, context, writer), writer.logprobs)
 
 
 def _outlasts_compaction(item: JsonObject) -> bool:

@@ -79,9 +79,7 @@ class ItemReader:
         self._transcript = transcript
         self._table = table
         self._repairs = repairs
-        self._call_ids: dict[
-            str, str
-        ] = {}  # by item id, which is how a local shell's result may name its call
+        self._call_ids: dict[str, str] = {}  # by item id, which a local shell's result may name instead
         self.instructions: dict[Instruction, None] = {}  # the system and developer messages, in order
         self.restored: list[Instruction] = []  # those of them that only a compaction item holds
         self.latest_effort: str | None = None  # an item may change these two settings

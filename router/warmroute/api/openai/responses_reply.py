@@ -67,7 +67,7 @@ _SUMMARY = _TextShape(
 
 class ResponseWriter:
     def __init__(
-        self, context: ReplyContext, shell: JsonObject, table: ToolTable, style: ReasoningStyle
+        self, context: ReplyContext, echoed: JsonObject, table: ToolTable, style: ReasoningStyle
     ) -> None:
         self._began_s = time.monotonic()
         self._table = table
@@ -80,7 +80,7 @@ class ResponseWriter:
         self.logprobs: list[Logprob] | None = None  # of text that is about to be written
         self.output: list[JsonObject] = []  # the finished items
         self._response: JsonObject = {
-            **shell,
+            **echoed,
             "created_at": context.created_s,
             "completed_at": None,
             "model": context.model,
@@ -155,9 +155,8 @@ class ResponseWriter:
             reason = "max_output_tokens" if ending.is_cut else "content_filter"
             self._response.update(status="incomplete", incomplete_details={"reason": reason})
         else:
-            self._response["completed_at"] = self._response["created_at"] + int(
-                time.monotonic() - self._began_s
-            )
+            elapsed_s = int(time.monotonic() - self._began_s)
+            self._response["completed_at"] = self._response["created_at"] + elapsed_s
         return self._event(f"response.{self._response['status']}", response=self._response)
 
     def interrupt(self) -> bytes:
@@ -216,12 +215,10 @@ class ResponseWriter:
             return b""
         if self._item["type"] == "function_call":
             self._item["arguments"] = block.text
+            if block.is_cut:
+                return b""
             done = {"name": self._item["name"], "arguments": block.text}
-            return (
-                b""
-                if block.is_cut
-                else self._event("response.function_call_arguments.done", **self._place, **done)
-            )
+            return self._event("response.function_call_arguments.done", **self._place, **done)
         if block.is_cut:  # free text has no closing mark to lack, and Codex runs an item whatever its status
             return b""
         text = self._item["input"] = custom_input(block.text)

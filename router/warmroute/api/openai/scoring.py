@@ -9,7 +9,7 @@ from warmroute.api.dialect import ParsedRequest
 from warmroute.api.openai.aggregate import Fold
 from warmroute.api.options import Envelope, Truncation, forward_all
 from warmroute.api.shapes import MAX_PROMPTS, Natural, field_names, invalid, missing, read
-from warmroute.request import JsonObject, PlainPrompts, Request, WorkerRoute
+from warmroute.request import JsonObject, PlainPrompts, WorkerRoute
 
 # Each spelling of a score's two sides that vLLM takes. Every version of it takes the first.
 _SIDES = (("text_1", "text_2"), ("queries", "documents"), ("queries", "items"), ("data_1", "data_2"))
@@ -63,17 +63,10 @@ def _call(route: WorkerRoute, body: JsonObject, first: str, second: str) -> Pars
     if len(queries) not in (1, len(documents)):
         raise invalid(first, f"Expected one entry, or as many as `{second}` has.")
     repairs: list[str] = []
-    request = Request(
-        route=route,
-        model=envelope.model,
-        # It only weighs the request: a query counts once, so that a small body stays small work.
-        input=PlainPrompts(prompts=["\n".join([*queries, *documents, ""])], add_special_tokens=False),
-        cache_salt=envelope.cache_salt,
-        priority=envelope.priority,
-        unstreamable=True,
-        options=forward_all(body, _USED, _KNOWN, repairs),
-        repairs=repairs,
-    )
+    # The worker never sees this text, which only estimates the request's cost. A query counts once, and not
+    # once for each document, so that a small body cannot make the router do a lot of work.
+    prompts = PlainPrompts(prompts=["\n".join([*queries, *documents, ""])], add_special_tokens=False)
+    request = envelope.request(route, prompts, forward_all(body, _USED, _KNOWN, repairs), repairs)
     return ParsedRequest(request, partial(Fold, request))
 
 

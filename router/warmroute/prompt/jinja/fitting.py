@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from warmroute.errors import RequestError
 from warmroute.prompt.jinja import histories
-from warmroute.prompt.jinja.probes import SAMPLE_TOOL, probe_text
+from warmroute.prompt.jinja.probes import SAMPLE_TOOL, probe_text, probe_variables
 from warmroute.prompt.jinja.template import ChatTemplate
 from warmroute.prompt.jinja.tracing import Flaw, Harm, Trace
 from warmroute.prompt.messages import places
@@ -165,9 +165,8 @@ class _Fitting:
         """Given a result without its tool's name, some templates search the whole conversation for it."""
         loop, named = histories.messages_of("u" + "cr" * 24), replace(self._traits, named_results=True)
         if "" != self._text(loop, self._traits) == self._text(loop, named):
-            variables = {"tools": self._tools, "documents": None, "add_generation_prompt": True}
             before, after = (
-                self._template.loop_turns(variables | {"messages": self._shaped(loop, traits)})
+                self._template.loop_turns(probe_variables(self._shaped(loop, traits), {"tools": self._tools}))
                 for traits in (self._traits, named)
             )
             if after < before / 2:

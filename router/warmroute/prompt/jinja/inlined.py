@@ -21,9 +21,8 @@ from warmroute.prompt.jinja.loops import ListLoop, new_loop, stop_when_done
 from warmroute.prompt.jinja.metering import MeteringGenerator
 from warmroute.prompt.jinja.sandbox import Sandbox, tojson
 
-SerializedValues = dict[
-    int, tuple[Any, str]
-]  # by id, which no other object can get while the value is held here
+# By id(value): the value and its JSON. Holding the value keeps its id from being given to another object.
+SerializedValues = dict[int, tuple[Any, str]]
 
 JSON_TEXTS = "json texts"  # a variable that no template can name
 _DICT_ATTRIBUTES = frozenset(dir(dict))

@@ -36,12 +36,12 @@ _Try = Callable[..., str]
 def probe_text(template: ChatTemplate, messages: list[JsonObject], **arguments: object) -> str:
     """Empty if the template refuses."""
     try:
-        return template.reference_text(_variables(messages, arguments), _NOW)
+        return template.reference_text(probe_variables(messages, arguments), _NOW)
     except RequestError:
         return ""
 
 
-def _variables(messages: list[JsonObject], arguments: JsonObject) -> JsonObject:
+def probe_variables(messages: list[JsonObject], arguments: JsonObject) -> JsonObject:
     return {"messages": messages, "tools": None, "documents": None, "add_generation_prompt": True} | arguments
 
 
@@ -56,14 +56,14 @@ def find_traits(template: ChatTemplate) -> TemplateTraits:
         if needs_parts:
             messages = [message | {"content": as_parts(message["content"])} for message in messages]
         if text := probe_text(template, messages, **arguments):
-            samples.append(_variables(messages, arguments))
+            samples.append(probe_variables(messages, arguments))
         return text
 
     needs_parts = False
     listed = render([{"role": "user", "content": [text_part("Alpha"), text_part("Bravo")]}])
     takes_parts = _in_order(listed, "Alpha", "Bravo") and "'Alpha'" not in listed
     needs_parts = takes_parts and "Alpha" not in render([_said("user", "Alpha")])
-    has_developer_role = _quotes(template.source, "developer")
+    has_developer_role = quotes(template.source, "developer")
     arguments, call_id = _call_shape(render)
     tool_turn = _tool_turn(arguments, call_id)
     roles = ("system", "developer") if has_developer_role else ("system",)
@@ -81,7 +81,7 @@ def find_traits(template: ChatTemplate) -> TemplateTraits:
         short_call_ids=len(call_id) == 9,
         efforts=_efforts(render, template),
         thinking_switches=("enable_thinking", *({"thinking"} & template.variables)),
-        has_thinking_mode="thinking_mode" in template.variables and _quotes(template.source, "disabled"),
+        has_thinking_mode="thinking_mode" in template.variables and quotes(template.source, "disabled"),
     )
     reasoned = _said("assistant", "Bravo") | _THOUGHT
     for thinking in (True, False):
@@ -101,7 +101,7 @@ def _in_order(text: str, *words: str) -> bool:
     return min(places) >= 0 and places == sorted(places)
 
 
-def _quotes(source: str, word: str) -> bool:
+def quotes(source: str, word: str) -> bool:
     return f'"{word}"' in source or f"'{word}'" in source
 
 
@@ -198,6 +198,6 @@ def _efforts(render: _Try, template: ChatTemplate) -> tuple[str, ...]:
     levels = [
         level
         for level, text in texts.items()
-        if text and (alike(text) == 1 or _quotes(template.source, level))
+        if text and (alike(text) == 1 or quotes(template.source, level))
     ]
     return tuple(levels) or EFFORTS

@@ -110,12 +110,10 @@ def joined(contents: list[Content]) -> Content:
 
 
 def media_as_digests(parts: list[JsonObject]) -> list[JsonObject]:
-    """Media as text that identifies it. A URL stands for itself, and is never fetched."""
-    return [
-        part
-        if part["type"] == "text"
-        else text_part(
-            f"({xxhash.xxh3_64_hexdigest(msgspec.json.encode(part, order='sorted'))})" * _DIGEST_REPEATS
-        )
-        for part in parts
-    ]
+    """Replaces each image or sound by its hash, so that routing can match it. A URL is never fetched."""
+    return [part if part["type"] == "text" else text_part(_digest_text(part)) for part in parts]
+
+
+def _digest_text(medium: JsonObject) -> str:
+    digest = xxhash.xxh3_64_hexdigest(msgspec.json.encode(medium, order="sorted"))
+    return f"({digest})" * _DIGEST_REPEATS

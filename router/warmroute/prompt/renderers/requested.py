@@ -4,6 +4,7 @@ from warmroute.prompt.control import ControlStrings
 from warmroute.prompt.encoding.encoder import PromptEncoder
 from warmroute.prompt.encoding.ids import Encoded
 from warmroute.prompt.jinja.isolated import render_isolated
+from warmroute.prompt.jinja.probes import quotes
 from warmroute.prompt.jinja.template import Rendered
 from warmroute.prompt.messages.chat import Chat, TemplateTraits
 from warmroute.prompt.renderers.base import EncodeOptions, Format
@@ -28,7 +29,7 @@ class RequestedFormat(Format):
         prepare: Prepare | None,
     ) -> None:
         self.traits = TemplateTraits(
-            has_developer_role="'developer'" in source or '"developer"' in source,
+            has_developer_role=quotes(source, "developer"),
             inline_roles=frozenset({"system", "developer"}),
         )
         self._source = source
