@@ -18,7 +18,7 @@ from tests.support.shared import REPOSITORY
 from warmroute import config, settings
 from warmroute_workers.__main__ import main
 
-PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/**/*.md"))]
+PAGES = [REPOSITORY / "README.md", REPOSITORY / "CHANGELOG.md", *sorted(REPOSITORY.glob("docs/**/*.md"))]
 
 
 def examples(page, language):
@@ -61,6 +61,13 @@ def test_the_readme_leads_to_every_page():
     assert [
         page.name for page in others if f"({page.relative_to(REPOSITORY)})" not in readme.read_text()
     ] == []
+
+
+def test_the_changelog_and_the_helm_recipe_name_this_version():
+    version = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]["version"]
+    assert re.findall(r"^## (\S+)", (REPOSITORY / "CHANGELOG.md").read_text(), re.MULTILINE)[0] == version
+    tags = re.findall(r"/warmroute-\w+:(\S+)", (REPOSITORY / "docs/recipes/helm.md").read_text())
+    assert set(tags) == {version}
 
 
 @pages_with("sh")

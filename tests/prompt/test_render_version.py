@@ -73,9 +73,9 @@ def test_ids_change_only_with_the_revision(name, monkeypatch):
 
 
 def test_only_templates_whose_prompts_have_changed_have_a_new_revision():
-    """The manual lists them for operators, who must restart those models' workers."""
+    """The changelog lists them for operators, who must restart those models' workers."""
     [listed] = re.findall(
-        r"^\| Jinja templates \| ([^|]*) \|", (REPOSITORY / "docs/models.md").read_text(), re.M
+        r"^\| Jinja templates \| ([^|]*) \|", (REPOSITORY / "CHANGELOG.md").read_text(), re.M
     )
     raised = {
         name for name in all_template_names() if template_renderer(name).render_version.startswith("2-")

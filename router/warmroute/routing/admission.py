@@ -6,7 +6,7 @@ from warmroute.routing.estimates.pauses import Pauses
 from warmroute.routing.lease import Cost, Demand
 from warmroute.routing.target import STEP_TOKENS, Target
 
-# docs/routing.md lists what replay shows at half and at double these values.
+# docs/contributing.md says which of these values matter most in replay.
 
 # A target gets its next prompt this long before it is expected to run dry. Less idles the worker, and more
 # fixes the order earlier.

@@ -1,6 +1,6 @@
 """Where a job should go: the seconds that it would cost, itself and others, on each target.
 
-docs/routing.md explains the terms, and lists what replay shows at half and at double each weight.
+docs/routing.md explains the terms, and docs/contributing.md says which weights matter most in replay.
 """
 
 from collections.abc import Callable, Sequence

@@ -1,4 +1,4 @@
-"""The router before real SGLang. docs/engines.md says how to start one and name it here."""
+"""The router before real SGLang. docs/contributing.md says how to start one and name it here."""
 
 import os
 import secrets
