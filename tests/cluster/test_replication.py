@@ -12,8 +12,9 @@ import pytest
 from tests.support.cluster import free_port
 from tests.support.fleets import Bench, reaches, until
 from tests.support.redis import RedisServer
-from warmroute.cluster.replication import Replication
+from warmroute.cluster.replica import Replica
 from warmroute.errors import Fault, RequestError, SetupError
+from warmroute.fleet.adapters import Adapter
 from warmroute.routing.cache.keys import KeyCache, root_key
 from warmroute.routing.scheduler import Job
 from warmroute.settings import ServerSettings, Settings, TenantSettings
@@ -43,7 +44,7 @@ async def replica(bench, url, *workers, **server):
     tenant = TenantSettings(name="red", keys=["k"], max_concurrency=1)
     settings = Settings(server=ServerSettings(redis=url, **server), models=[], tenants=[tenant])
     quotas = Quotas(settings)
-    shared = Replication(settings.server, quotas)
+    shared = Replica(settings.server.redis, settings.server, quotas)
     made = SimpleNamespace(shared=shared, store=shared.store, quotas=quotas, settings=settings)
     if workers:
         made.fleet, made.scheduler = await bench.fleet(*workers), bench.scheduler
@@ -70,7 +71,7 @@ def states(made):
 
 def is_limited(made):
     try:
-        made.quotas.admit(Tenant(name="red"), 1, time.monotonic()).close(0, time.monotonic())
+        made.quotas.open(Tenant(name="red"), time.monotonic()).settle(0, 0, time.monotonic())
     except RequestError:
         return True
     return False
@@ -94,7 +95,7 @@ async def test_a_dispatch_is_load_and_cache_on_the_other_replica(bench, redis):
 async def test_a_replica_that_leaves_frees_its_tenants_places(bench, redis):
     ours = await replica(bench, redis.url)
     async with contextlib.AsyncExitStack() as life:
-        (await replica(life, redis.url)).quotas.admit(Tenant(name="red"), 1, time.monotonic())
+        (await replica(life, redis.url)).quotas.open(Tenant(name="red"), time.monotonic())
         await until(lambda: is_limited(ours))
     await until(lambda: ours.shared.peer_count == 0, timeout_s=2)  # sooner than its silence would tell
     assert not is_limited(ours)
@@ -185,6 +186,22 @@ async def test_entries_that_cannot_be_read_are_passed_over(bench, redis):
     await until(lambda: states(ours) == {stock.url: "draining"} and ours.shared.peer_count == 1)
 
 
+async def test_adapters_in_a_later_format_or_of_other_models_stay_on_redis(bench, redis):
+    foreign = {
+        b'["tiny","blue"]': b'{"format":2}',
+        b'["other","red"]': b'{"format":1,"model":"other","name":"red","path":"/red","version":1}',
+    }
+    with redis.client() as client:
+        client.hset("warmroute:v1:adapters", mapping=foreign)
+        ours = await replica(bench, redis.url, await bench.stock())
+        ours.fleet.lora.take(Adapter("blue", None, 1))
+        ours.fleet.lora.take(Adapter("green", None, 2))
+        await ours.shared.share_admin_changes()
+        assert client.hgetall("warmroute:v1:adapters") == foreign | {
+            b'["tiny","green"]': b'{"format":1,"model":"tiny","name":"green","path":null,"version":2}'
+        }
+
+
 async def test_tls_and_unix_sockets_work_and_bad_credentials_do_not(bench):
     with RedisServer(password=PASSWORD, tls=True) as secure:
         await (await replica(bench, secure.url)).store.put("red", "resp_1", b"record")
@@ -207,5 +224,5 @@ async def test_tls_and_unix_sockets_work_and_bad_credentials_do_not(bench):
 def test_a_malformed_url_is_refused_without_being_quoted(url):
     settings = Settings(server=ServerSettings(redis=url.format(port=free_port())), models=[])
     with pytest.raises(SetupError, match="redis must be") as refusal:
-        Replication(settings.server, Quotas(settings))
+        Replica(settings.server.redis, settings.server, Quotas(settings))
     assert "s3cret" not in str(refusal.value)

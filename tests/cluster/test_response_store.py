@@ -2,11 +2,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from warmroute.api.openai.responses_history import StoredTurn
-from warmroute.cluster.response_store import LocalResponseStore, ResponseCache
+from warmroute.cluster.response_store import ResponseCache, ResponseStore
 
 
 async def test_a_tenant_reads_and_deletes_only_its_own_responses():
-    store = LocalResponseStore(ResponseCache(10_000, 60))
+    store = ResponseStore(ResponseCache(10_000, 60))
     await store.put("red", "resp_1", b"record")
     assert (await store.get("blue", "resp_1"), await store.delete("blue", "resp_1")) == (None, False)
     assert (await store.get("red", "resp_1"), await store.delete("red", "resp_1")) == (b"record", True)
@@ -56,7 +56,7 @@ def test_the_tenant_that_holds_most_gives_way():
 
 async def test_a_chain_with_forks_takes_linear_room_and_outlives_its_start():
     cache, turns = ResponseCache(10**9, 60), chain_of(200)
-    store = LocalResponseStore(cache)
+    store = ResponseStore(cache)
     for count, turn in enumerate(turns):
         await store.put("red", turn.response_id, b"record", turns[: count + 1])
         await store.put(

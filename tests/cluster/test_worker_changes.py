@@ -10,11 +10,10 @@ ACTIONS = ["add", "drain", "undrain", "remove"]
 
 
 def sync(changes, stored):
-    merge = changes.merge(stored)
-    stored.update(merge.missing)
-    for field in merge.dropped:
-        del stored[field]
-    return merge.learnt
+    learnt = changes.merge(stored.values())
+    stored.clear()
+    stored.update((change.field, change) for change in changes)
+    return learnt
 
 
 @given(
@@ -28,7 +27,7 @@ def test_replicas_agree_after_any_changes_and_losses(steps):
         elif step == "empty":
             stored.clear()
         else:
-            replicas[number].record("model", step, f"http://worker:{port}")
+            replicas[number].record("model", step, f"http://worker:{port}", None)
     for changes in replicas * 2:
         sync(changes, stored)
     assert set(replicas[0]) == set(replicas[1]) == set(replicas[2])
@@ -38,10 +37,10 @@ def test_replicas_agree_after_any_changes_and_losses(steps):
 def test_a_change_wins_over_the_one_it_follows_even_if_its_clock_lags(monkeypatch):
     monkeypatch.setattr(worker_changes.time, "time_ns", itertools.count(10**18, -(10**9)).__next__)
     ahead, behind, stored = WorkerChanges(), WorkerChanges(), {}
-    ahead.record("model", "drain", "http://worker:1")
+    ahead.record("model", "drain", "http://worker:1", None)
     sync(ahead, stored)
     sync(behind, stored)
-    behind.record("model", "undrain", "http://worker:1/")
+    behind.record("model", "undrain", "http://worker:1/", None)
     sync(behind, stored)
     assert [change.draining for change in sync(ahead, stored)] == [False]
 
@@ -49,7 +48,7 @@ def test_a_change_wins_over_the_one_it_follows_even_if_its_clock_lags(monkeypatc
 def test_draining_keeps_what_a_late_replica_needs_to_add_the_worker():
     changes = WorkerChanges()
     changes.record("model", "add", "http://user:word@worker:1", "tcp://worker:5557")
-    changes.record("model", "drain", "http://worker:1")
+    changes.record("model", "drain", "http://worker:1", None)
     [change] = changes
     assert (change.listed, change.draining) == (True, True)
     assert (change.url, change.kv_events) == ("http://user:word@worker:1", "tcp://worker:5557")
@@ -59,7 +58,7 @@ def test_only_the_latest_changes_are_kept():
     changes, stored = WorkerChanges(), {}
     for batch in range(2):
         for port in range(1, 1001):
-            changes.record("model", "remove", f"http://worker-{batch}:{port}")
+            changes.record("model", "remove", f"http://worker-{batch}:{port}", None)
         sync(changes, stored)
     assert len(stored) == 1024
     assert sum(b"worker-1" in field for field in stored) == 1000

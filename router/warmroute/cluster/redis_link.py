@@ -1,11 +1,16 @@
-"""The one module that speaks to Redis: the keys, the commands, and whether it answers."""
+"""The one module that speaks to Redis: the keys, the commands, and whether it answers.
+
+Redis may lose its data at any time. Its epoch tells when it has: a random value in a key, joined with the
+server's run id. A new epoch makes every replica write back what it holds. That is the refill, and while it
+lasts, a missing key does not prove that a response is gone.
+"""
 
 import asyncio
 import contextlib
 import logging
 import secrets
 import time
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
@@ -21,13 +26,15 @@ _log = logging.getLogger(__name__)
 _PREFIX = "warmroute:v1:"
 _EPOCH_KEY = _PREFIX + "epoch"  # a random value; another one means that the data was lost
 _REPORTS_KEY = _PREFIX + "reports"
-_WORKERS_KEY = _PREFIX + "workers"
-_ADAPTERS_KEY = _PREFIX + "adapters"
+WORKERS_KEY = _PREFIX + "workers"
+ADAPTERS_KEY = _PREFIX + "adapters"
 _RESPONSE_PREFIX = _PREFIX + "response:"
 _TURNS_PREFIX = _PREFIX.encode() + b"turns:"
-_BEHIND_KEY = _PREFIX + "behind"  # there while any replica holds a record that Redis refuses
+_BEHIND_KEY = _PREFIX + "behind"  # exists while any replica holds a record that Redis refuses
 
-TOMBSTONE = b"deleted"
+TOMBSTONE = b"deleted"  # the value under the key of a response that has been deleted
+
+Hash = dict[bytes, bytes]
 
 # A refused write can fill Redis for a moment with its own input, so a plain SET after it is refused too.
 # Redis lets a script run to its end if its first write takes no memory.
@@ -39,7 +46,7 @@ _KEPT_REPORTS = 1024
 _READ_BLOCK_MS = 1000
 _ABANDONED_AFTER_MS = 600_000  # what no replica has touched for this long is dropped
 _REFILL_S = 2.0  # how long the replicas get to write back what Redis lost or missed
-_BEHIND_MS = 3000  # outlasts several retries of a refused write
+_BEHIND_MS = 3000  # how long _BEHIND_KEY lives: several retries of a refused write
 
 
 class RedisDownError(Exception):
@@ -47,16 +54,16 @@ class RedisDownError(Exception):
 
 
 class TurnsToWrite(NamedTuple):
-    chain: bytes
+    chain: bytes  # names the hash that holds one conversation
     values: Mapping[int, bytes]  # by serial
-    first_serial: int  # of the conversation: if Redis lacks it, it has lost the earlier turns
+    first_serial: int  # the conversation's first turn. If Redis lacks it, it has lost the earlier turns
     ttl_s: float
 
 
 class RedisLink:
     def __init__(self, url: str) -> None:
         self.up = False
-        self.losses = 0
+        self.losses = 0  # how often the epoch has changed
         self.refuses_writes = False  # it answers, but is full or read-only
         self._pool = _connection_pool(url)
         self._redis: Any = Redis(connection_pool=self._pool)
@@ -67,7 +74,7 @@ class RedisLink:
 
     @property
     def epoch(self) -> bytes:
-        """It changes when Redis is emptied, and when it restarts, which may bring older data back."""
+        """It changes when Redis is emptied, and at a restart, which may bring older data back."""
         return self._epoch or b""
 
     @property
@@ -82,10 +89,10 @@ class RedisLink:
     async def probe(self) -> None:
         """Sets `up`, and adds to `losses` if Redis has been emptied or restarted since the last probe."""
         commands = self._redis.pipeline(transaction=False)
-        for key in (_EPOCH_KEY, _REPORTS_KEY, _WORKERS_KEY, _ADAPTERS_KEY):
+        for key in (_EPOCH_KEY, _REPORTS_KEY, WORKERS_KEY, ADAPTERS_KEY):
             commands.pexpire(key, _ABANDONED_AFTER_MS)
         try:
-            _, epoch = await self._with_state(commands)
+            _, epoch = await self._run_with_epoch(commands)
         except RedisDownError as error:
             self._note_outage(error)
         else:
@@ -111,24 +118,26 @@ class RedisLink:
             for sender, report in fields.items()
         ]
 
-    async def worker_changes(self) -> dict[bytes, bytes]:
+    async def update_hash(self, key: str, update: Callable[[Hash], Hash]) -> None:
+        """Reads a hash, has `update` say what it should hold, and writes only the difference."""
         async with _deadline():
-            return dict(await self._redis.hgetall(_WORKERS_KEY))
-
-    async def write_worker_changes(self, changes: Mapping[bytes, bytes], dropped: Sequence[bytes]) -> None:
-        await self._write_changes(_WORKERS_KEY, changes, dropped)
-
-    async def adapter_changes(self) -> dict[bytes, bytes]:
+            stored = await self._redis.hgetall(key)
+        wanted = update(stored)
+        commands = self._redis.pipeline(transaction=False)
+        if changed := {field: value for field, value in wanted.items() if stored.get(field) != value}:
+            commands.hset(key, mapping=changed).pexpire(key, _ABANDONED_AFTER_MS)
+        if dropped := stored.keys() - wanted.keys():
+            commands.hdel(key, *dropped)
         async with _deadline():
-            return dict(await self._redis.hgetall(_ADAPTERS_KEY))
-
-    async def write_adapter_changes(self, changes: Mapping[bytes, bytes], dropped: Sequence[bytes]) -> None:
-        await self._write_changes(_ADAPTERS_KEY, changes, dropped)
+            await commands.execute()  # sends nothing if there is no command
 
     async def add_record(
         self, key: str, record: bytes, ttl_s: float, turns: TurnsToWrite | None
     ) -> tuple[bool, bool]:
-        """Replaces nothing. Returns whether it has a tombstone, and whether its conversation is whole."""
+        """Writes the record unless its key exists, and adds the turns to its conversation.
+
+        Returns whether the key holds a tombstone, and whether Redis has the conversation from its start.
+        """
         commands = self._redis.pipeline(transaction=True)
         commands.set(_record_name(key), record, px=_milliseconds(ttl_s), nx=True)
         commands.getrange(_record_name(key), 0, len(TOMBSTONE))
@@ -138,13 +147,13 @@ class RedisLink:
             if turns.values:
                 commands.hset(name, mapping=turns.values)
             commands.pexpire(name, _milliseconds(turns.ttl_s))
-        results = await self._writing(commands)
+        results = await self._run_writes(commands)
         return results[1] == TOMBSTONE, not turns or turns.first_serial in turns.values or bool(results[2])
 
     async def read_record(self, key: str) -> bytes | None:
         record: bytes | None = await self._in_this_epoch("GET", _record_name(key))
         if not record:
-            self.doubt_absence()
+            self.raise_if_incomplete()
         return record
 
     async def read_turns(self, chain: bytes, serials: Sequence[bytes]) -> list[bytes | None]:
@@ -164,7 +173,7 @@ class RedisLink:
         commands = self._redis.pipeline(transaction=False)
         for key in keys:
             commands.set(_record_name(key), TOMBSTONE, px=_milliseconds(ttl_s))
-        await self._writing(commands)
+        await self._run_writes(commands)
 
     async def tombstones_among(self, keys: Sequence[str]) -> list[str]:
         commands = self._redis.pipeline(transaction=False)
@@ -175,32 +184,21 @@ class RedisLink:
                 key for key, start in zip(keys, await commands.execute(), strict=True) if start == TOMBSTONE
             ]
 
-    def doubt_absence(self) -> None:
-        """Raises if what Redis has just said that it lacks may still come."""
+    def raise_if_incomplete(self) -> None:
+        """Call it when a key is missing. Raises if another replica may still be about to write it."""
         if self.is_refilling or self.refuses_writes:
             raise RedisDownError("it is full, or being refilled")
 
-    async def _write_changes(
-        self, key: str, changes: Mapping[bytes, bytes], dropped: Sequence[bytes]
-    ) -> None:
-        commands = self._redis.pipeline(transaction=False)
-        if changes:
-            commands.hset(key, mapping=changes).pexpire(key, _ABANDONED_AFTER_MS)
-        if dropped:
-            commands.hdel(key, *dropped)
-        async with _deadline():
-            await commands.execute()
-
     async def _in_this_epoch(self, *command: str | bytes) -> Any:
-        results, epoch = await self._with_state(
+        results, epoch = await self._run_with_epoch(
             self._redis.pipeline(transaction=False).execute_command(*command)
         )
         if epoch != self._epoch:
             raise RedisDownError("it has just been emptied or restarted")
         return results[0]
 
-    async def _with_state(self, commands: Any) -> tuple[list[Any], bytes]:
-        """The commands' results, and the life of Redis. It also learns whether Redis takes writes."""
+    async def _run_with_epoch(self, commands: Any) -> tuple[list[Any], bytes]:
+        """Runs the commands, and returns their results with the epoch. Also learns if Redis takes writes."""
         commands.set(_EPOCH_KEY, secrets.token_hex(8), nx=True).info("server").mget(_EPOCH_KEY, _BEHIND_KEY)
         async with _deadline():
             *results, written, server, state = await commands.execute(raise_on_error=False)
@@ -212,7 +210,8 @@ class RedisLink:
         run_id = server.get("run_id", "") if isinstance(server, dict) else ""  # an ACL may forbid INFO
         return results, b"%b/%b" % (epoch or b"", str(run_id)[:16].encode())
 
-    async def _writing(self, commands: Any) -> list[Any]:
+    async def _run_writes(self, commands: Any) -> list[Any]:
+        """If Redis refuses them, tells the other replicas that it lacks records, and raises."""
         async with _deadline():
             try:
                 results: list[Any] = await commands.execute()

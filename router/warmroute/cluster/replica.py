@@ -1,4 +1,8 @@
-"""This process as one of several on a Redis. All of it runs in the background; no request waits for it."""
+"""This process as one of several replicas that share a Redis.
+
+Each replica appends reports to one Redis stream, and reads the reports of the others. A report holds the
+sender's open requests and what its tenants have used. All this runs in the background, so no request waits.
+"""
 
 import asyncio
 import contextlib
@@ -9,14 +13,15 @@ from collections.abc import Awaitable, Callable
 
 import msgspec
 
+from warmroute.cluster.admin_changes import AdminChanges
 from warmroute.cluster.redis_link import RedisDownError, RedisLink
-from warmroute.cluster.response_store import ResponseCache
+from warmroute.cluster.replication import Replication
 from warmroute.cluster.shared_response_store import SharedResponseStore
-from warmroute.cluster.shared_workers import SharedWorkers
 from warmroute.cluster.worker_changes import WorkerAction
 from warmroute.fleet.fleet import Fleet
 from warmroute.routing.peers import PEER_TTL_S, PeerReport
 from warmroute.routing.scheduler import Scheduler
+from warmroute.settings import ServerSettings
 from warmroute.tenants.quotas import Quotas, TenantReport
 
 _log = logging.getLogger(__name__)
@@ -30,23 +35,26 @@ class _Report(msgspec.Struct, omit_defaults=True):
     models: dict[str, PeerReport] = {}
     tenants: dict[str, TenantReport] = {}
     deleted_responses: list[str] = []
-    workers_changed: bool = False
+    workers_changed: bool = False  # or adapters: the reader should fetch the admin changes now
     leaving: bool = False
 
 
 _decode_report = msgspec.msgpack.Decoder(_Report).decode
 
 
-class Replica:
-    def __init__(self, url: str, quotas: Quotas, cache: ResponseCache) -> None:
-        self.link = RedisLink(url)
-        self.store = SharedResponseStore(cache, self.link, self._announce_deletion)
-        self.workers = SharedWorkers(self.link)
-        self.report_due = asyncio.Event()
+class Replica(Replication):
+    def __init__(self, url: str, settings: ServerSettings, quotas: Quotas) -> None:
+        super().__init__(settings)
+        self._link = RedisLink(url)
+        self.store: SharedResponseStore = SharedResponseStore(
+            self._cache, self._link, self._announce_deletion
+        )
+        self._admin_changes = AdminChanges(self._link, self._fleets)
+        self._report_due = asyncio.Event()
         self._name = secrets.token_hex(8)
         self._quotas = quotas
         self._schedulers: dict[str, tuple[Scheduler, Callable[[], None]]] = {}
-        self._heard_at: dict[str, float] = {}
+        self._heard_at: dict[str, float] = {}  # by peer
         self._next_report = _Report()
         self._last_read_id: bytes | None = None
         self._warned_unreadable = False
@@ -54,23 +62,40 @@ class Replica:
         self._tasks: list[asyncio.Task[None]] = []
 
     @property
+    def redis_up(self) -> bool:
+        return self._link.up and not self._link.refuses_writes
+
+    @property
+    def redis_losses(self) -> int:
+        return self._link.losses
+
+    @property
     def peer_count(self) -> int:
         return len(self._heard_at)
 
+    def reconfigure(self, settings: ServerSettings) -> None:
+        super().reconfigure(settings)
+        self._admin_changes.note_reload()
+
     def attach(self, model: str, scheduler: Scheduler, fleet: Fleet, on_change: Callable[[], None]) -> None:
+        super().attach(model, scheduler, fleet, on_change)
         self._schedulers[model] = scheduler, on_change
-        self.workers.attach(model, fleet)
+        self._admin_changes.apply_to(model)
 
     def detach(self, model: str) -> None:
+        super().detach(model)
         self._schedulers.pop(model, None)
-        self.workers.detach(model)
+        self._admin_changes.forget_drained()
+
+    def changed(self) -> None:
+        self._report_due.set()
 
     async def start(self) -> None:
         with contextlib.suppress(RedisDownError):
             await self._check_redis()
-            if self.link.up:
-                self._last_read_id = await self.link.last_report_id()
-        self.report_due.set()
+            if self._link.up:
+                self._last_read_id = await self._link.last_report_id()
+        self._report_due.set()
         steps = (
             (self._check_redis, _HEARTBEAT_S),
             (self._write_back_responses, _HEARTBEAT_S),
@@ -89,20 +114,21 @@ class Replica:
         with contextlib.suppress(RedisDownError):
             await self._report()
             await self._write_back_responses()
-        await self.link.close()
+        await self._link.close()
 
-    async def share_worker_change(
-        self, model: str, action: WorkerAction, url: str, kv_events: str | None
+    async def change_worker(
+        self, model: str, action: WorkerAction, url: str, kv_events: str | None = None
     ) -> None:
-        self.workers.record(model, action, url, kv_events)
-        await self.share_changes()
+        await super().change_worker(model, action, url, kv_events)
+        self._admin_changes.record(model, action, url, kv_events)
+        await self.share_admin_changes()
 
-    async def share_changes(self) -> None:
-        if self.link.up:
+    async def share_admin_changes(self) -> None:
+        if self._link.up:
             with contextlib.suppress(RedisDownError):  # the next check that succeeds writes it
-                await self.workers.sync()
+                await self._admin_changes.sync()
                 self._next_report.workers_changed = True
-                self.report_due.set()
+                self._report_due.set()
 
     async def _repeat(self, step: Callable[[], Awaitable[None]], pause_s: float) -> None:
         while not self._closed:  # the Redis client can turn a cancellation into another error
@@ -117,55 +143,56 @@ class Replica:
                 await asyncio.sleep(pause_s)
 
     async def _check_redis(self) -> None:
-        await self.link.probe()
-        if self.link.up:
-            await self.workers.sync()
+        await self._link.probe()
+        if self._link.up:
+            await self._admin_changes.sync()
 
     async def _write_back_responses(self) -> None:
-        if self.link.up:
+        if self._link.up:
             await self.store.catch_up()
 
     def _announce_deletion(self, key: str) -> None:
         self._next_report.deleted_responses.append(key)
-        self.report_due.set()
+        self._report_due.set()
 
     async def _report_when_due(self) -> None:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_HEARTBEAT_S):
-                await self.report_due.wait()
-        self.report_due.clear()
+                await self._report_due.wait()
+        self._report_due.clear()
         request_count = await self._report()
         await asyncio.sleep(_REPORT_GAP_S + request_count * _REPORT_GAP_S_PER_REQUEST)
 
     async def _report(self) -> int:
         """Returns the number of requests in the report."""
         now = time.monotonic()
-        # Taken even if they cannot be sent: dispatches would be stale by the time Redis is back.
+        # Exporting also clears the scheduler's list of new requests. So do it even while Redis is down,
+        # or the first report after an outage would be full of stale ones.
         models = {model: scheduler.export(now) for model, (scheduler, _) in self._schedulers.items()}
-        if self.link.up:
+        if self._link.up:
             report, self._next_report = self._next_report, _Report()
             report.models, report.tenants = models, self._quotas.report(now)
-            await self.link.append_report(self._name, msgspec.msgpack.encode(report))
+            await self._link.append_report(self._name, msgspec.msgpack.encode(report))
         return sum(len(model.requests) for model in models.values())
 
     async def _read_reports(self) -> None:
-        # After a failure or a silence, start at the end: what was missed is stale, and the ids of
-        # another Redis server may be lower.
+        # The id stays None unless this read brings reports. The next read then starts at the stream's end:
+        # what was missed is stale, and a Redis that has been replaced may count from a lower id.
         after_id, self._last_read_id = self._last_read_id, None
         if after_id is None:
-            after_id = await self.link.last_report_id()
+            after_id = await self._link.last_report_id()
             self.store.note_missed_reports()
         asked_at = time.monotonic()
-        entries = await self.link.reports_after(after_id)
-        if time.monotonic() - asked_at > PEER_TTL_S:  # this process was stopped, and the stream is short
+        entries = await self._link.reports_after(after_id)
+        if time.monotonic() - asked_at > PEER_TTL_S:  # we were frozen, and old reports may be trimmed
             self.store.note_missed_reports()
         for self._last_read_id, sender, encoded in entries:
-            if sender != self._name and (report := self._readable(encoded)):
-                self._take_in(sender, report, time.monotonic())
+            if sender != self._name and (report := self._decode(encoded)):
+                self._apply_report(sender, report, time.monotonic())
                 if report.workers_changed:
-                    await self.workers.sync()
+                    await self._admin_changes.sync()
 
-    def _readable(self, encoded: bytes) -> _Report | None:
+    def _decode(self, encoded: bytes) -> _Report | None:
         try:
             return _decode_report(encoded)
         except (msgspec.DecodeError, UnicodeDecodeError):
@@ -174,9 +201,9 @@ class Replica:
             self._warned_unreadable = True
             return None
 
-    def _take_in(self, peer: str, report: _Report, now: float) -> None:
+    def _apply_report(self, peer: str, report: _Report, now: float) -> None:
         if peer not in self._heard_at:
-            self.report_due.set()  # a newcomer should not have to wait for our heartbeat
+            self._report_due.set()  # a newcomer should not have to wait for our heartbeat
         self._heard_at[peer] = now
         self._quotas.take_in(peer, report.tenants, now)
         self.store.forget(report.deleted_responses)
@@ -185,14 +212,14 @@ class Replica:
                 scheduler.absorb(peer, report.models[model], now)
                 on_change()
         if report.leaving:
-            self._forget(peer, now)
+            self._forget_peer(peer, now)
 
     async def _forget_silent_peers(self) -> None:
         now = time.monotonic()
         for peer in [peer for peer, heard_at in self._heard_at.items() if now - heard_at > PEER_TTL_S]:
-            self._forget(peer, now)
+            self._forget_peer(peer, now)
 
-    def _forget(self, peer: str, now: float) -> None:
+    def _forget_peer(self, peer: str, now: float) -> None:
         del self._heard_at[peer]
         self._quotas.forget(peer)
         for scheduler, on_change in self._schedulers.values():

@@ -1,69 +1,56 @@
-"""Stored responses in this process: per tenant, expiring, and bounded in bytes."""
+"""Stored responses in this process: per tenant, expiring, and bounded in bytes.
+
+A response is a record and the turns of its conversation. Responses that continue one another share their
+earlier turns, so the turns form trees, and a turn is dropped when nothing refers to it any more.
+"""
 
 import itertools
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from warmroute.api.openai.responses_history import StoredTurn
 
 _ENTRY_OVERHEAD_BYTES = 300
 
 
-class ResponseStore(Protocol):
-    """`put` never fails a reply. The others raise a retryable RequestError if they cannot know."""
-
-    async def put(
-        self, tenant_name: str, response_id: str, record: bytes, turns: Sequence[StoredTurn] = ()
-    ) -> None:
-        """`turns` is its whole conversation, oldest first. Those already stored take no more room."""
-
-    async def get(self, tenant_name: str, response_id: str) -> bytes | None: ...
-
-    async def get_with_turns(
-        self, tenant_name: str, response_id: str
-    ) -> tuple[bytes, list[StoredTurn]] | None: ...
-
-    async def delete(self, tenant_name: str, response_id: str) -> bool: ...
-
-
-class KeptTurn:
+class TurnNode:
     """A turn, kept for as long as its own response or a later turn needs it."""
 
-    __slots__ = ("holders", "parent", "root", "serial", "turn")
+    __slots__ = ("parent", "ref_count", "root", "serial", "turn")
 
-    def __init__(self, turn: StoredTurn, parent: "KeptTurn | None", serial: int) -> None:
+    def __init__(self, turn: StoredTurn, parent: "TurnNode | None", serial: int) -> None:
         self.turn = turn
         self.parent = parent
-        self.serial = serial  # never used again on this shelf
-        self.root: int = parent.root if parent else serial
-        self.holders = 0
+        self.serial = serial  # unique within one ResponseCache
+        self.root: int = parent.root if parent else serial  # the serial of the first turn
+        self.ref_count = 0  # the records that end with it, and the turns that follow it
 
-    def lineage(self) -> Iterator["KeptTurn"]:
+    def lineage(self) -> Iterator["TurnNode"]:
         """This one and those before it, newest first."""
-        kept: KeptTurn | None = self
-        while kept:
-            yield kept
-            kept = kept.parent
+        node: TurnNode | None = self
+        while node:
+            yield node
+            node = node.parent
 
     def conversation(self) -> list[StoredTurn]:
-        return [kept.turn for kept in self.lineage()][::-1]
+        return [node.turn for node in self.lineage()][::-1]
 
 
 class StoredRecord(NamedTuple):
     record: bytes
     expires_at: float
-    last_turn: KeptTurn | None = None
+    last_turn: TurnNode | None = None
 
 
-class _Share:
+class _TenantShare:
     """All that one tenant holds."""
 
     def __init__(self) -> None:
         self.used_bytes = 0
-        self.keys: OrderedDict[str, None] = OrderedDict()
-        self.turns: dict[str, KeptTurn] = {}  # by response id
+        self.keys: OrderedDict[str, None] = OrderedDict()  # oldest first
+        self.turns: dict[str, TurnNode] = {}  # by response id
 
 
 def record_key(tenant_name: str, response_id: str) -> str:
@@ -81,20 +68,20 @@ class ResponseCache:
         self.capacity_bytes = capacity_bytes
         self.ttl_s = ttl_s
         self.used_bytes = 0
-        self.on_turn_dropped: Callable[[str, KeptTurn], None] | None = None  # with its tenant's name
+        self.on_turn_dropped: Callable[[str, TurnNode], None] | None = None  # with its tenant's name
         self._entries: OrderedDict[str, StoredRecord] = OrderedDict()
-        self._shares: dict[str, _Share] = {}
+        self._shares: dict[str, _TenantShare] = {}
         self._serials = itertools.count(1)
 
     def keys(self) -> list[str]:
         return list(self._entries)
 
     def add(self, key: str, record: bytes, now: float, turns: Sequence[StoredTurn] = ()) -> list[str]:
-        """Returns the keys that had to go. A record bigger than the shelf goes alone."""
+        """Returns the keys that were evicted. A record too big for the cache is itself the only one."""
         self.discard(key)
         if _size(record) + sum(_size(turn.items) for turn in turns) > self.capacity_bytes:
             return [key]
-        share = self._shares.get(tenant_of(key)) or self._shares.setdefault(tenant_of(key), _Share())
+        share = self._shares.get(tenant_of(key)) or self._shares.setdefault(tenant_of(key), _TenantShare())
         self._entries[key] = StoredRecord(record, now + self.ttl_s, self._keep(share, turns))
         share.keys[key] = None
         self._charge(share, _size(record))
@@ -114,8 +101,8 @@ class ResponseCache:
         entry = self._entries.get(key)
         return entry if entry and entry.expires_at > now else None
 
-    def turn(self, tenant_name: str, response_id: str) -> KeptTurn | None:
-        """It may have outlived its response."""
+    def turn(self, tenant_name: str, response_id: str) -> TurnNode | None:
+        """The turn that a response added. It may have outlived that response."""
         share = self._shares.get(tenant_name)
         return share.turns.get(response_id) if share else None
 
@@ -125,54 +112,57 @@ class ResponseCache:
         share = self._shares[tenant_name := tenant_of(key)]
         del share.keys[key]
         self._charge(share, -_size(entry.record))
-        for kept in entry.last_turn.lineage() if entry.last_turn else ():
-            kept.holders -= 1
-            if kept.holders:
+        for node in entry.last_turn.lineage() if entry.last_turn else ():
+            node.ref_count -= 1
+            if node.ref_count:
                 break
-            del share.turns[kept.turn.response_id]
-            self._charge(share, -_size(kept.turn.items))
+            del share.turns[node.turn.response_id]
+            self._charge(share, -_size(node.turn.items))
             if self.on_turn_dropped:
-                self.on_turn_dropped(tenant_name, kept)
+                self.on_turn_dropped(tenant_name, node)
         if not share.keys:
             del self._shares[tenant_name]
 
-    def _keep(self, share: _Share, turns: Sequence[StoredTurn]) -> KeptTurn | None:
+    def _keep(self, share: _TenantShare, turns: Sequence[StoredTurn]) -> TurnNode | None:
+        """Adds the turns that are not kept yet, and returns the last with one more reference."""
         known_count = len(turns)
         while known_count and turns[known_count - 1].response_id not in share.turns:
             known_count -= 1
         last = share.turns[turns[known_count - 1].response_id] if known_count else None
         for turn in turns[known_count:]:
             if last:
-                last.holders += 1
-            last = share.turns[turn.response_id] = KeptTurn(turn, last, next(self._serials))
+                last.ref_count += 1
+            last = share.turns[turn.response_id] = TurnNode(turn, last, next(self._serials))
             self._charge(share, _size(turn.items))
         if last:
-            last.holders += 1
+            last.ref_count += 1
         return last
 
-    def _charge(self, share: _Share, size_bytes: int) -> None:
+    def _charge(self, share: _TenantShare, size_bytes: int) -> None:
         share.used_bytes += size_bytes
         self.used_bytes += size_bytes
 
 
-class LocalResponseStore:
-    def __init__(self, cache: ResponseCache, clock: Callable[[], float] = time.monotonic) -> None:
+class ResponseStore:
+    """The store of a router without Redis. `put` never fails; a subclass's other methods may raise a 503."""
+
+    def __init__(self, cache: ResponseCache) -> None:
         self._cache = cache
-        self._clock = clock
 
     async def put(
         self, tenant_name: str, response_id: str, record: bytes, turns: Sequence[StoredTurn] = ()
     ) -> None:
-        self._cache.add(record_key(tenant_name, response_id), record, self._clock(), turns)
+        """`turns` is its whole conversation, oldest first. Those already stored take no more room."""
+        self._cache.add(record_key(tenant_name, response_id), record, time.monotonic(), turns)
 
     async def get(self, tenant_name: str, response_id: str) -> bytes | None:
-        entry = self._cache.find(record_key(tenant_name, response_id), self._clock())
+        entry = self._cache.find(record_key(tenant_name, response_id), time.monotonic())
         return entry.record if entry else None
 
     async def get_with_turns(
         self, tenant_name: str, response_id: str
     ) -> tuple[bytes, list[StoredTurn]] | None:
-        entry = self._cache.find(record_key(tenant_name, response_id), self._clock())
+        entry = self._cache.find(record_key(tenant_name, response_id), time.monotonic())
         return (entry.record, entry.last_turn.conversation() if entry.last_turn else []) if entry else None
 
     async def delete(self, tenant_name: str, response_id: str) -> bool:

@@ -16,7 +16,14 @@ from urllib.parse import quote
 
 from warmroute.api.openai.responses_history import StoredTurn
 from warmroute.cluster.redis_link import TOMBSTONE, RedisDownError, RedisLink, TurnsToWrite
-from warmroute.cluster.response_store import KeptTurn, ResponseCache, StoredRecord, record_key, tenant_of
+from warmroute.cluster.response_store import (
+    ResponseCache,
+    ResponseStore,
+    StoredRecord,
+    TurnNode,
+    record_key,
+    tenant_of,
+)
 from warmroute.errors import Fault, RequestError
 
 _PUT_WAIT_S = 0.5  # the longest that the end of a reply waits for Redis
@@ -28,9 +35,9 @@ _NONE = b"-"
 
 
 class _Stored(NamedTuple):
-    """A record's value on Redis: the first three on a line after the format, and then the record."""
+    """A record's value on Redis: one line with the format and the first three fields, then the record."""
 
-    born: bytes  # the life of Redis in which it was made; none if it has been written again since
+    epoch: bytes  # of Redis, when the record was first written; _NONE if a refill wrote it
     chain: bytes  # names the hash of its conversation's turns
     last_serial: bytes
     record: bytes
@@ -47,20 +54,22 @@ class _Stored(NamedTuple):
         return cls(fields[1], fields[2], fields[3], record)
 
 
-class SharedResponseStore:
+class SharedResponseStore(ResponseStore):
     def __init__(self, cache: ResponseCache, link: RedisLink, on_delete: Callable[[str], None]) -> None:
-        self._cache = cache
+        super().__init__(cache)
         self._link = link
         self._on_delete = on_delete
         self._name = secrets.token_hex(8)  # each replica has its own turns on Redis, to drop as it sees fit
         self._tombstones = ResponseCache(_TOMBSTONES_BYTES, cache.ttl_s)
-        self._unwritten: dict[str, bool] = {}  # by key: whether Redis has had it before
-        self._written_turns: dict[int, int] = {}  # by serial: the link's losses when it was written
+        # For each turn on Redis, by serial: `link.losses` when it was written. If that has risen, it is lost.
+        self._written_turns: dict[int, int] = {}
+        self._refilled_losses = 0  # `link.losses` at the last refill
+        # What `catch_up` has yet to do:
+        self._unwritten: dict[str, bool] = {}  # records to write, and whether Redis has had each before
         self._unwritten_tombstones: set[str] = set()
-        self._unchecked: set[str] = set()
-        self._evicted: set[str] = set()
-        self._evicted_turns: set[tuple[bytes, int]] = set()
-        self._refilled_losses = 0
+        self._unchecked: set[str] = set()  # records that another replica may have deleted
+        self._evicted: set[str] = set()  # records to drop from Redis
+        self._evicted_turns: set[tuple[bytes, int]] = set()  # likewise, by chain and serial
         cache.on_turn_dropped = self._note_dropped_turn
 
     async def put(
@@ -92,7 +101,7 @@ class SharedResponseStore:
         with self._needing_redis():
             if self._unwritten.get(key, True) and await self._read(key) is None:
                 return False
-            await self._link.drop_records([key], [])  # a full Redis still does this much
+            await self._link.drop_records([key], [])  # a full Redis takes no tombstone, but still deletes
         self.forget([key])
         self._on_delete(key)
         self._unwritten_tombstones.add(key)
@@ -114,7 +123,7 @@ class SharedResponseStore:
         self._unchecked.update(self._cache.keys())
 
     async def catch_up(self) -> None:
-        """Makes Redis agree with the shelf. Raises RedisDownError, and goes on from there next time."""
+        """Makes Redis agree with our cache. Raises RedisDownError, and goes on from there next time."""
         self._note_evicted(self._cache.expire(time.monotonic()))
         self._unwritten_tombstones.difference_update(self._tombstones.expire(time.monotonic()))
         if self._refilled_losses != self._link.losses:
@@ -122,19 +131,20 @@ class SharedResponseStore:
             self._unwritten_tombstones.update(self._tombstones.keys())
             self._unwritten = dict.fromkeys(self._cache.keys(), True) | self._unwritten
         while self._evicted or self._evicted_turns:  # first, since they make room in a full Redis
-            keys, turns = _some(self._evicted), list(islice(self._evicted_turns, _KEYS_AT_ONCE))
+            keys, turns = _next_keys(self._evicted), list(islice(self._evicted_turns, _KEYS_AT_ONCE))
             await self._link.drop_records(keys, turns)
             self._evicted.difference_update(keys)
             self._evicted_turns.difference_update(turns)
-        while keys := _some(self._unwritten_tombstones):
+        while keys := _next_keys(self._unwritten_tombstones):
             await self._link.write_tombstones(keys, self._tombstones.ttl_s)
             self._unwritten_tombstones.difference_update(keys)
-        while keys := _some(self._unchecked):
+        while keys := _next_keys(self._unchecked):
             self.forget(await self._link.tombstones_among(keys))
             self._unchecked.difference_update(keys)
         for key in list(self._unwritten):
             if key in self._unwritten:
-                self._unwritten[key] = self._unwritten.pop(key)  # one that Redis refuses holds up no other
+                # Move it to the end, so that a record which Redis keeps refusing holds up no other.
+                self._unwritten[key] = self._unwritten.pop(key)
                 await self._write(key)
 
     async def _read(self, key: str) -> _Stored | None:
@@ -148,14 +158,15 @@ class SharedResponseStore:
         if value is None or value == TOMBSTONE:
             return None
         stored = _Stored.decode(value)
-        if stored.born != self._link.epoch and self._link.is_refilling:
+        # A record from before this epoch may have been deleted, by a replica that has not refilled yet.
+        if stored.epoch != self._link.epoch and self._link.is_refilling:
             raise RedisDownError("its tombstone may not have been written back yet")
         return stored
 
     async def _read_turns(
         self, tenant_name: str, response_id: str, stored: _Stored
     ) -> list[StoredTurn] | None:
-        """From the newest back, as far as the first that is on our own shelf."""
+        """Reads from the newest turn back, and stops at the first one that is in our own cache."""
         if own := self._cache.turn(tenant_name, response_id):
             return own.conversation()
         newer: list[StoredTurn] = []
@@ -163,7 +174,7 @@ class SharedResponseStore:
         while serials:
             for value in await self._link.read_turns(stored.chain, serials):
                 if value is None:
-                    self._link.doubt_absence()
+                    self._link.raise_if_incomplete()
                     return None
                 head, _, items = value.partition(b"\n")
                 turn_id, *serials = head.split(b" ")
@@ -178,43 +189,45 @@ class SharedResponseStore:
             self._unwritten.pop(key, None)
             return
         lineage = entry.last_turn.lineage() if entry.last_turn else iter(())
-        fresh = list(takewhile(lambda kept: self._written_turns.get(kept.serial) != losses, lineage))
-        value, turns = self._as_written(key, entry, fresh)
+        unwritten_turns = list(
+            takewhile(lambda node: self._written_turns.get(node.serial) != losses, lineage)
+        )
+        value, turns = self._as_written(key, entry, unwritten_turns)
         has_tombstone, is_whole = await self._link.add_record(key, value, entry.expires_at - now, turns)
-        for kept in fresh:
-            self._written_turns[kept.serial] = losses
-            if not kept.holders:
-                self._note_dropped_turn(tenant_of(key), kept)
+        for node in unwritten_turns:
+            self._written_turns[node.serial] = losses
+            if not node.ref_count:  # our cache dropped it while we were writing
+                self._note_dropped_turn(tenant_of(key), node)
         if has_tombstone:
             self.forget([key])
         elif self._cache.find(key, now) is None:  # it was deleted or evicted meanwhile
             (self._unwritten_tombstones if self._tombstones.find(key, now) else self._evicted).add(key)
         elif entry.last_turn and not is_whole:  # Redis has evicted the conversation, or was just emptied
-            self._written_turns.update((kept.serial, -1) for kept in entry.last_turn.lineage())
+            self._written_turns.update((node.serial, -1) for node in entry.last_turn.lineage())
             await self._write(key)
         if losses == self._link.losses:
             self._unwritten.pop(key, None)
 
     def _as_written(
-        self, key: str, entry: StoredRecord, fresh: list[KeptTurn]
+        self, key: str, entry: StoredRecord, unwritten_turns: list[TurnNode]
     ) -> tuple[bytes, TurnsToWrite | None]:
-        born = _NONE if self._unwritten.get(key, True) else self._link.epoch
+        epoch = _NONE if self._unwritten.get(key, True) else self._link.epoch
         if (last := entry.last_turn) is None:
-            return _Stored(born, _NONE, _NONE, entry.record).encode(), None
+            return _Stored(epoch, _NONE, _NONE, entry.record).encode(), None
         chain = self._chain(tenant_of(key), last)
-        values = {kept.serial: _turn_value(kept) for kept in fresh}
-        value = _Stored(born, chain, b"%d" % last.serial, entry.record).encode()
+        values = {node.serial: _turn_value(node) for node in unwritten_turns}
+        value = _Stored(epoch, chain, b"%d" % last.serial, entry.record).encode()
         return value, TurnsToWrite(chain, values, last.root, max(self._cache.ttl_s, self._tombstones.ttl_s))
 
-    def _chain(self, tenant_name: str, kept: KeptTurn) -> bytes:
-        return f"{quote(tenant_name)}:{self._name}:{kept.root}".encode()
+    def _chain(self, tenant_name: str, node: TurnNode) -> bytes:
+        return f"{quote(tenant_name)}:{self._name}:{node.root}".encode()
 
     def _note_evicted(self, keys: list[str]) -> None:
         self._evicted.update(key for key in keys if self._unwritten.pop(key, True))
 
-    def _note_dropped_turn(self, tenant_name: str, kept: KeptTurn) -> None:
-        if self._written_turns.pop(kept.serial, None) is not None:
-            self._evicted_turns.add((self._chain(tenant_name, kept), kept.serial))
+    def _note_dropped_turn(self, tenant_name: str, node: TurnNode) -> None:
+        if self._written_turns.pop(node.serial, None) is not None:
+            self._evicted_turns.add((self._chain(tenant_name, node), node.serial))
 
     @contextlib.contextmanager
     def _needing_redis(self) -> Iterator[None]:
@@ -226,12 +239,13 @@ class SharedResponseStore:
             raise _unavailable() from None
 
 
-def _turn_value(kept: KeptTurn) -> bytes:
-    ancestors = [b"%d" % each.serial for each in islice(kept.lineage(), 1, _NAMED_ANCESTORS + 1)]
-    return b"%b\n%b" % (b" ".join([kept.turn.response_id.encode(), *ancestors]), kept.turn.items)
+def _turn_value(node: TurnNode) -> bytes:
+    """One line with the response's id and the serials of the turns before it, then the turn's items."""
+    ancestors = [b"%d" % each.serial for each in islice(node.lineage(), 1, _NAMED_ANCESTORS + 1)]
+    return b"%b\n%b" % (b" ".join([node.turn.response_id.encode(), *ancestors]), node.turn.items)
 
 
-def _some(keys: set[str]) -> list[str]:
+def _next_keys(keys: set[str]) -> list[str]:
     return list(islice(keys, _KEYS_AT_ONCE))
 
 

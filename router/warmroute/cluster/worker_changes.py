@@ -1,11 +1,7 @@
-"""What operators have done to workers through /admin, in a form that replicas can merge.
-
-Each replica holds the last change to each worker, and the later of two wins. So Redis is only a meeting
-place: a late replica reads all of it, and any replica can refill it.
-"""
+"""What operators have done to workers through /admin, in a form that replicas can merge."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import Literal
 
 import msgspec
@@ -22,31 +18,25 @@ class WorkerChange(msgspec.Struct, frozen=True, kw_only=True):
     model: str
     base_url: str
     url: str  # as the operator gave it
-    listed: bool | None = None  # added, removed, or None if left to the settings
+    listed: bool | None = None  # True if added, False if removed, None if the settings decide
     draining: bool = False
     kv_events: str | None = None
     made_at_us: int = 0
 
     @property
     def field(self) -> bytes:
+        """Its name in the Redis hash."""
         return msgspec.json.encode([self.model, self.base_url])
 
     def is_later_than(self, other: "WorkerChange") -> bool:
-        # The content breaks a tie the same way on every replica.
-        return (self.made_at_us, _encode(self)) > (other.made_at_us, _encode(other))
-
-
-class Merge(msgspec.Struct):
-    learnt: list[WorkerChange]  # to apply here, oldest first
-    missing: dict[bytes, bytes]  # to write to Redis
-    dropped: list[bytes]  # to delete from Redis
-
-
-_encode = msgspec.json.encode
-_decode = msgspec.json.Decoder(WorkerChange).decode
+        if self.made_at_us != other.made_at_us or self == other:
+            return self.made_at_us > other.made_at_us
+        return msgspec.json.encode(self) > msgspec.json.encode(other)  # every replica breaks a tie alike
 
 
 class WorkerChanges:
+    """The last change to each worker. A change holds the worker's whole state, so earlier ones can go."""
+
     def __init__(self) -> None:
         self._changes: dict[bytes, WorkerChange] = {}
 
@@ -54,9 +44,7 @@ class WorkerChanges:
         """Oldest first."""
         return iter(sorted(self._changes.values(), key=lambda change: change.made_at_us))
 
-    def record(
-        self, model: str, action: WorkerAction, url: str, kv_events: str | None = None
-    ) -> WorkerChange:
+    def record(self, model: str, action: WorkerAction, url: str, kv_events: str | None) -> WorkerChange:
         untouched = WorkerChange(model=model, base_url=parse_address(url).base_url, url=url)
         last = self._changes.get(untouched.field, untouched)
         if action == "add":
@@ -67,31 +55,21 @@ class WorkerChanges:
             change = replace(last, draining=action == "drain" and last.listed is not False)
         return self._keep(change, after=last)
 
-    def lift(self, change: WorkerChange) -> None:
-        """Leaves the worker to the settings again."""
+    def undo(self, change: WorkerChange) -> None:
+        """Lets the settings decide about the worker again."""
         self._keep(replace(change, listed=None, draining=False), after=change)
 
-    def merge(self, stored: Mapping[bytes, bytes]) -> Merge:
-        learnt = set()
-        for field, encoded in stored.items():
-            ours = self._changes.get(field)
-            if ours and _encode(ours) == encoded:
-                continue
-            try:
-                theirs = _decode(encoded)
-            except (msgspec.DecodeError, UnicodeDecodeError):
-                continue
-            if theirs.field == field and (ours is None or theirs.is_later_than(ours)):
-                self._changes[field] = theirs
-                learnt.add(field)
+    def merge(self, others: Iterable[WorkerChange]) -> list[WorkerChange]:
+        """Takes in those that are later than ours, and returns them, oldest first."""
+        later = {
+            theirs.field: theirs
+            for theirs in others
+            if (ours := self._changes.get(theirs.field)) is None or theirs.is_later_than(ours)
+        }
+        self._changes |= later
         for change in list(self)[:-_MAX_CHANGES]:
             del self._changes[change.field]
-        current = {field: _encode(change) for field, change in self._changes.items()}
-        return Merge(
-            learnt=[change for change in self if change.field in learnt],
-            missing={field: encoded for field, encoded in current.items() if stored.get(field) != encoded},
-            dropped=[field for field in stored if field not in current],
-        )
+        return [change for change in self if change.field in later]
 
     def _keep(self, change: WorkerChange, *, after: WorkerChange) -> WorkerChange:
         made_at_us = max(time.time_ns() // 1000, after.made_at_us + 1)  # later even if our clock lags

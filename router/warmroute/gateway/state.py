@@ -26,7 +26,7 @@ from warmroute.gateway.telemetry.metrics import Metrics
 from warmroute.gateway.telemetry.recent import RecentRecords
 from warmroute.prompt.renderer import Renderer, load_renderer
 from warmroute.request import JsonObject
-from warmroute.settings import RenderSettings, Settings
+from warmroute.settings import RenderSettings, ServerSettings, Settings
 from warmroute.storage.rows import AuditEntry
 from warmroute.tenants.access import Access
 from warmroute.tenants.billing import Bill
@@ -65,7 +65,7 @@ class Gateway:
         self.started_unix_s = time.time()
         self.access = Access(settings)
         self.quotas = Quotas(settings)
-        self.replication = Replication(settings.server, self.quotas)
+        self.replication = _replication(settings.server, self.quotas)
         self.catalog = Catalog()
         self.capture = Capture(settings.server.capture) if settings.server.capture else None
         self.body_reader = BodyReader(settings.server)
@@ -247,3 +247,11 @@ def _refuse_change(old: msgspec.Struct, new: msgspec.Struct, keys: tuple[str, ..
     for key in keys:
         if getattr(old, key) != getattr(new, key):
             raise SetupError(f"{key}{owner} cannot change in a running router")
+
+
+def _replication(settings: ServerSettings, quotas: Quotas) -> Replication:
+    if not settings.redis:
+        return Replication(settings)
+    from warmroute.cluster.replica import Replica  # importing redis costs several megabytes
+
+    return Replica(settings.redis, settings, quotas)

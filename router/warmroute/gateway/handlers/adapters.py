@@ -48,7 +48,7 @@ async def register_adapter(gateway: Gateway, ctx: RequestContext) -> web.StreamR
         )
     await pool.fleet.lora.register(given.name, given.path)
     gateway.audit("adapter.add", given.name, {"model": pool.name, "path": given.path}, ctx.http.remote)
-    await gateway.replication.share_adapters()
+    await gateway.replication.share_admin_changes()
     return await list_adapters(gateway, ctx)
 
 
@@ -61,7 +61,7 @@ async def delete_adapter(gateway: Gateway, ctx: RequestContext) -> web.StreamRes
     pool = _pool(gateway, given.model, given.name)
     await pool.fleet.lora.delete(given.name)
     gateway.audit("adapter.remove", given.name, {"model": pool.name}, ctx.http.remote)
-    await gateway.replication.share_adapters()
+    await gateway.replication.share_admin_changes()
     return await list_adapters(gateway, ctx)
 
 
