@@ -101,7 +101,7 @@ def test_a_rendering_that_is_stopped_leaves_the_renderer_sound(stop_at):
     with paced(check), pytest.raises(Interrupted):
         renderer.render(conversation)
     assert renderer.render(conversation).ids == tiny_renderer().render(conversation).ids
-    assert renderer.step_backs == 0
+    assert renderer.fallback_count == 0
 
 
 def test_a_template_that_loops_too_long_is_refused(monkeypatch):

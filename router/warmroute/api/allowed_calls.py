@@ -18,7 +18,7 @@ class _WholeChoice(msgspec.Struct):
     message: Delta
 
 
-def guarded(
+def enforcing_allowed_tools(
     request: Request, encoder: Callable[[ReplyContext], Encoder]
 ) -> Callable[[ReplyContext], Encoder]:
     names = request.input.allowed_tools if isinstance(request.input, Conversation) else None

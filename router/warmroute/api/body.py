@@ -72,21 +72,21 @@ def _decode_json(raw: bytes) -> tuple[object, list[str], int]:
         return value, [], value_count
     except ValueError as error:
         cause = str(error)  # not the error itself, which holds a copy of the text
-    mended = _without_lone_surrogates(raw)
-    if mended == raw:
+    repaired = _without_lone_surrogates(raw)
+    if repaired == raw:
         raise ValueError(cause)
-    value, value_count = decode_checked(mended)
+    value, value_count = decode_checked(repaired)
     return value, ["lone_surrogate"], value_count
 
 
 def _without_lone_surrogates(raw: bytes) -> bytes:
-    searched, mended = b"".join(without_escaped_backslashes(raw)), bytearray(raw)
+    searched, repaired = b"".join(without_escaped_backslashes(raw)), bytearray(raw)
     for start in range(0, len(raw), PIECE_BYTES):
         end = start + PIECE_BYTES
         for pattern, replacement in _LONE_SURROGATES:
             for found in pattern.finditer(searched, start, end + _PAIR_BYTES):
                 if found.start() < end:
-                    mended[found.start() : found.end()] = replacement
+                    repaired[found.start() : found.end()] = replacement
         pace()
     del searched
-    return bytes(mended)
+    return bytes(repaired)

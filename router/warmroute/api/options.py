@@ -77,15 +77,17 @@ _SAMPLING = field_names(Sampling)
 
 
 def forward_all(
-    body: JsonObject, used: frozenset[str], known: frozenset[str], repairs: list[str]
+    body: JsonObject, consumed: frozenset[str], known: frozenset[str], repairs: list[str]
 ) -> JsonObject:
     """Every field but the `used` ones, for the dialects that the worker speaks itself."""
     read(body, Sampling)
     if body.get("prompt_embeds") is not None:
         raise invalid("prompt_embeds", "Not supported: the router needs the prompt's tokens.")
-    if not all(name in used or name in known or name in _SAMPLING or name in _ROUTER_ONLY for name in body):
+    if not all(
+        name in consumed or name in known or name in _SAMPLING or name in _ROUTER_ONLY for name in body
+    ):
         repairs.append("unknown_field")
-    options = _screened({name: value for name, value in body.items() if name not in used}, known, repairs)
+    options = _filtered({name: value for name, value in body.items() if name not in consumed}, known, repairs)
     return _with_greedy_top_p(options, body.get("n"))
 
 
@@ -94,7 +96,7 @@ def forward_sampling(body: JsonObject, known: frozenset[str], repairs: list[str]
     read(body, Sampling)
     if not all(name in known or name in _SAMPLING for name in body):
         repairs.append("unknown_field")
-    options = _screened({name: value for name, value in body.items() if name in _SAMPLING}, known, repairs)
+    options = _filtered({name: value for name, value in body.items() if name in _SAMPLING}, known, repairs)
     return _with_greedy_top_p(options, 1)
 
 
@@ -106,7 +108,7 @@ def _with_greedy_top_p(options: JsonObject, choice_count: int | None) -> JsonObj
     return options
 
 
-def _screened(options: JsonObject, known: frozenset[str], repairs: list[str]) -> JsonObject:
+def _filtered(options: JsonObject, known: frozenset[str], repairs: list[str]) -> JsonObject:
     kept = {}
     for name, value in options.items():
         if name in _ROUTER_ONLY:

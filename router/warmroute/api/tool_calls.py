@@ -54,9 +54,9 @@ class StreamedCall:
 
     def add(self, fragment: str) -> str:
         """Takes the next fragment. Returns it with raw control characters in strings escaped."""
-        mended = _SIGNIFICANT.sub(self._step, fragment)
+        repaired = _SIGNIFICANT.sub(self._step, fragment)
         self._escaped_at = max(self._escaped_at - len(fragment), -1)
-        return mended
+        return repaired
 
     def _would_close(self, fragment: str) -> bool:
         trial = copy.copy(self)

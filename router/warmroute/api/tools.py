@@ -72,7 +72,7 @@ def flat_reference(given: Any) -> Any:
     return {"type": kind, "name": nested.get("name")} if isinstance(nested, dict) else {**given, "type": kind}
 
 
-def settle_allowed(
+def resolve_allowed(
     mode: str, names: Collection[str], usable: Collection[str]
 ) -> tuple[ToolChoice, list[str] | None]:
     """The choice, and the names that the reply may call."""
@@ -92,7 +92,7 @@ def skip_hosted(hosted: Collection[str], usable_count: int, repairs: list[str]) 
     repairs.extend("skipped_hosted_tool" for _ in hosted)
 
 
-def settle_choice(choice: ToolChoice, usable: Collection[str], hosted: Collection[str]) -> ToolChoice:
+def resolve_choice(choice: ToolChoice, usable: Collection[str], hosted: Collection[str]) -> ToolChoice:
     """The choice with its default filled in. Refuses one that no usable tool can meet."""
     if isinstance(choice, dict):
         name = choice["function"]["name"]

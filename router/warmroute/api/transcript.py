@@ -14,7 +14,7 @@ Part = str | JsonObject  # a text, or a media part in chat's shape
 _TEXT_MEDIA_TYPES = ("text/", "application/json", "application/xml")
 
 
-class Apart(str):
+class StandaloneText(str):
     """A text that stands on lines of its own, such as a document. Many templates run parts together."""
 
     __slots__ = ()
@@ -100,7 +100,7 @@ def image_part(url: str) -> JsonObject:
 def left_out(what: str, repairs: list[str]) -> str:
     """The note that stands where something unusable was, so that the model does not imagine it."""
     repairs.append("unreadable_file")
-    return Apart(f"[{what} was left out: this server cannot read it.]")
+    return StandaloneText(f"[{what} was left out: this server cannot read it.]")
 
 
 def decode_document(media_type: str, data: str) -> str | None:
@@ -124,7 +124,7 @@ def decode_file(file_data: str, filename: str | None) -> str | None:
 def chat_content(parts: list[Part]) -> str | list[JsonObject]:
     if len(parts) == 1 and type(parts[0]) is str:
         return parts[0]
-    if Apart in map(type, parts):
+    if StandaloneText in map(type, parts):
         return chat_content(_with_line_breaks(parts))
     return [_text_part(part) if isinstance(part, str) else part for part in parts] or ""
 
@@ -135,7 +135,7 @@ def _with_line_breaks(parts: list[Part]) -> list[Part]:
     for part in parts:
         if not isinstance(part, str):
             runs.append(part)
-        elif runs and isinstance(runs[-1], list) and Apart in (type(part), type(runs[-1][-1])):
+        elif runs and isinstance(runs[-1], list) and StandaloneText in (type(part), type(runs[-1][-1])):
             runs[-1].append(part)
         else:
             runs.append([part])

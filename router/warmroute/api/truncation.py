@@ -40,11 +40,11 @@ def fit_turns(
     cuts = _cuts(conversation.messages, context_tokens * _STEP_BYTES_PER_CONTEXT_TOKEN)
     best = None
     for cut in reversed(cuts):  # from the short end, so that no more than one rendering is too long
-        if (longer := fitted(_from(conversation, cut))) is None:
+        if (longer := fitted(_starting_at(conversation, cut))) is None:
             break
         best = longer
     if best is None:
-        shortest = _from(conversation, cuts[-1]) if cuts else conversation
+        shortest = _starting_at(conversation, cuts[-1]) if cuts else conversation
         best = shortest, render(shortest)
     if len(best[0].messages) < len(conversation.messages):
         best[1].repairs = [*best[1].repairs, "skipped_old_turns"]
@@ -69,7 +69,7 @@ def _cuts(messages: list[JsonObject], step_bytes: int) -> list[int]:
     return [*cuts, last_turn] if last_turn and last_turn not in cuts[-1:] else cuts
 
 
-def _from(conversation: Conversation, cut: int) -> Conversation:
+def _starting_at(conversation: Conversation, cut: int) -> Conversation:
     """Instructions stay. So does the user's message that a tool loop answers, if the cut is in that loop."""
     messages, task = conversation.messages, -1
     if messages[cut]["role"] != "user":

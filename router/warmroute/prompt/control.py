@@ -21,12 +21,12 @@ MARKUP = re.compile(r"<[|｜][^<>\s]+>|<[^<>\s]+[|｜]>|</?(?:\w+:)?(?:think|too
 
 def find_control_strings(checkpoint: Checkpoint, template_sources: Iterable[str]) -> frozenset[str]:
     """The added tokens that are markup. The `special` flag alone misses <tool_call> and <｜User｜>."""
-    spelled = "\n".join([*template_sources, *checkpoint.special_tokens.values()])
+    sources = "\n".join([*template_sources, *checkpoint.special_tokens.values()])
     return frozenset(
         text
         for text, token in checkpoint.vocabulary.added_tokens.items()
         if text.strip()
-        and (token.special or token.id in checkpoint.stop_ids or MARKUP.fullmatch(text) or text in spelled)
+        and (token.special or token.id in checkpoint.stop_ids or MARKUP.fullmatch(text) or text in sources)
     )
 
 
@@ -69,7 +69,9 @@ class ControlStrings:
             offsets.append(length - 1)
         return offsets
 
-    def broken(self, text: str, wedge: str, *, keep: Container[str] = (), unfinished: bool = False) -> str:
+    def break_up(
+        self, text: str, separator: str, *, keep: Container[str] = (), unfinished: bool = False
+    ) -> str:
         """A wedge in each control string; with `unfinished`, also in one that more text could complete."""
         starts = []
         found = search_paced(self.pattern, text, 0)
@@ -85,7 +87,9 @@ class ControlStrings:
         if not starts:
             return text
         cuts = [0, *(start + 1 for start in sorted(set(starts)))]
-        return wedge.join(text[left:right] for left, right in zip(cuts, [*cuts[1:], len(text)], strict=True))
+        return separator.join(
+            text[left:right] for left, right in zip(cuts, [*cuts[1:], len(text)], strict=True)
+        )
 
 
 def map_strings(value: Any, change: Callable[[str], str]) -> Any:

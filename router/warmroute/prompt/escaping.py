@@ -21,22 +21,22 @@ _REASONING_MARKERS = frozenset(
 _Change = Callable[[str], str]
 
 
-def defuse(
-    chat: Chat, controls: ControlStrings, spells_control_string: Callable[[Chat], bool | None]
+def escape_control_strings(
+    chat: Chat, controls: ControlStrings, leaks_control_string: Callable[[Chat], bool | None]
 ) -> Chat:
     """Changes as little as is safe. Where the format can be asked, its answer proves the result."""
-    whole = partial(controls.broken, wedge=_ZERO_WIDTH_SPACE)
-    chat = replace(chat, messages=[_kept_apart(message, controls) for message in chat.messages])
-    verdict = spells_control_string(chat)
+    whole = partial(controls.break_up, separator=_ZERO_WIDTH_SPACE)
+    chat = replace(chat, messages=[_escaped_across_parts(message, controls) for message in chat.messages])
+    verdict = leaks_control_string(chat)
     if verdict is None:
-        return _changed(chat, whole, whole)
+        return _escaped_chat(chat, whole, whole)
     if not verdict:
         return chat
     pieces = partial(whole, unfinished=True)
     for change, change_reply in ((whole, partial(whole, keep=_REASONING_MARKERS)), (pieces, pieces)):
-        defused = _changed(chat, change, change_reply)
-        if not spells_control_string(defused):
-            return defused
+        escaped = _escaped_chat(chat, change, change_reply)
+        if not leaks_control_string(escaped):
+            return escaped
     raise RequestError(
         "The chat template forms a control token out of this request's text. That can be prevented only "
         "in requests without media or echo.",
@@ -44,7 +44,7 @@ def defuse(
     )
 
 
-def _kept_apart(message: JsonObject, controls: ControlStrings) -> JsonObject:
+def _escaped_across_parts(message: JsonObject, controls: ControlStrings) -> JsonObject:
     """The worker may join text parts more closely than we do, so no control string may span two."""
     content = message["content"]
     if isinstance(content, str):
@@ -53,15 +53,15 @@ def _kept_apart(message: JsonObject, controls: ControlStrings) -> JsonObject:
     within_count = sum(len(controls.literal_offsets(text)) for text in texts)
     if len(controls.literal_offsets("".join(texts))) == within_count:
         return message
-    pieces = partial(controls.broken, wedge=_ZERO_WIDTH_SPACE, unfinished=True)
-    return message | {"content": _changed_content(content, pieces)}
+    pieces = partial(controls.break_up, separator=_ZERO_WIDTH_SPACE, unfinished=True)
+    return message | {"content": _escaped_content(content, pieces)}
 
 
-def _changed(chat: Chat, change: _Change, change_reply: _Change) -> Chat:
+def _escaped_chat(chat: Chat, change: _Change, change_reply: _Change) -> Chat:
     return replace(
         chat,
         messages=[
-            _changed_message(message, change, change_reply if message["role"] == "assistant" else change)
+            _escaped_message(message, change, change_reply if message["role"] == "assistant" else change)
             for message in chat.messages
         ],
         tools=map_strings(chat.tools, change),
@@ -71,9 +71,9 @@ def _changed(chat: Chat, change: _Change, change_reply: _Change) -> Chat:
     )
 
 
-def _changed_message(message: JsonObject, change: _Change, change_content: _Change) -> JsonObject:
+def _escaped_message(message: JsonObject, change: _Change, change_content: _Change) -> JsonObject:
     changed: JsonObject = map_strings(message | {"content": ""}, change)
-    changed["content"] = _changed_content(message["content"], change_content)
+    changed["content"] = _escaped_content(message["content"], change_content)
     for call in changed.get("tool_calls", ()):
         # In JSON text, an escape can hide a control string until the worker parses it.
         parsed = parse_arguments(call["function"]["arguments"])
@@ -82,7 +82,7 @@ def _changed_message(message: JsonObject, change: _Change, change_content: _Chan
     return changed
 
 
-def _changed_content(content: Content, change: _Change) -> Content:
+def _escaped_content(content: Content, change: _Change) -> Content:
     if isinstance(content, str):
         return change(content)
     return [text_part(change(part["text"])) if part["type"] == "text" else part for part in content]

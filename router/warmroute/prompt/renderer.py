@@ -15,7 +15,7 @@ from warmroute.prompt.encoding.encoder import Segment
 from warmroute.prompt.encoding.ids import Encoded, IdWriter
 from warmroute.prompt.encoding.long_words import PART_CHARS
 from warmroute.prompt.encoding.token_limit import TokenLimit
-from warmroute.prompt.escaping import defuse
+from warmroute.prompt.escaping import escape_control_strings
 from warmroute.prompt.incremental.state import RememberedConversation, RenderState, normalize_new, same_tools
 from warmroute.prompt.incremental.text import TextSlot
 from warmroute.prompt.message_offsets import MessageOffsets
@@ -39,8 +39,8 @@ from warmroute.prompt.template_checks import find_misfits
 from warmroute.request import Conversation, JsonObject, PlainPrompts, Prompt, PromptMode
 from warmroute.settings import RenderSettings
 
-_SEAM_TOKENS = 8
-_MOST_SOUGHT_MESSAGES = 600  # some 20 ms, since a miss is explained on the event loop
+_TAIL_TOKENS = 8
+_MAX_SOUGHT_MESSAGES = 600  # some 20 ms, since a miss is explained on the event loop
 
 
 def load_renderer(settings: RenderSettings) -> "Renderer":
@@ -80,16 +80,25 @@ class Renderer:
         }
 
     @property
-    def step_backs(self) -> int:
-        return self.encoder.step_backs + sum(template.step_backs for template in self._selection.templates)
+    def fallback_count(self) -> int:
+        return self.encoder.fallback_count + sum(
+            template.fallback_count for template in self._selection.templates
+        )
 
     def why_no_chat(self) -> str:
         return self._selection.why_no_chat()
 
     def misfits(self) -> list[str]:
         """Signs that the template and the model's other files do not belong together."""
-        form, given_names = self._selection.with_tools, frozenset(self.settings.default_chat_template_kwargs)
-        return list(find_misfits(form, self.checkpoint, given_names)) if type(form) is TemplatedFormat else []
+        format_, given_names = (
+            self._selection.with_tools,
+            frozenset(self.settings.default_chat_template_kwargs),
+        )
+        return (
+            list(find_misfits(format_, self.checkpoint, given_names))
+            if type(format_) is TemplatedFormat
+            else []
+        )
 
     def gaps(self) -> list[str]:
         """What the template cannot carry, whatever form a conversation is given."""
@@ -99,34 +108,34 @@ class Renderer:
         self, conversation: Conversation, context_tokens: int | None = None, *, writes_json: bool = True
     ) -> Prompt:
         """Raises RequestError. A prompt far past `context_tokens` is refused without being finished."""
-        form = self._selection.choose(conversation)
+        format_ = self._selection.choose(conversation)
         options = EncodeOptions(_limit_for(conversation, context_tokens), writes_json)
         if not isinstance(conversation, RememberedConversation) or conversation.chat_template is not None:
             self._check_texts(conversation.messages, options.limit)
-            return self._prompt(conversation, self._normalize(conversation, form), form, options)
+            return self._prompt(conversation, self._normalize(conversation, format_), format_, options)
         if (report := conversation.report) is None:
-            return self._render_new(conversation, form, options)
+            return self._render_new(conversation, format_, options)
         # A spot check of the conversation cache: render from scratch too, and use that result.
         plain = conversation.plain()
         expected = self.render(plain, context_tokens)
-        new = self._render_new(conversation, form, options)
+        new = self._render_new(conversation, format_, options)
         is_same = replace(new, ids_json=new.ids_json or expected.ids_json) == expected
         # A template that reads the clock can differ from itself, which is no fault of the cache.
         report(is_same or self.render(plain, context_tokens) != expected)
         return expected
 
     def _render_new(
-        self, conversation: RememberedConversation, form: Format, options: EncodeOptions
+        self, conversation: RememberedConversation, format_: Format, options: EncodeOptions
     ) -> Prompt:
-        last = conversation.memory if conversation.memory and conversation.memory.form is form else None
+        last = conversation.memory if conversation.memory and conversation.memory.format_ is format_ else None
         self._check_texts(conversation.messages[len(last.history.given) if last else 0 :], options.limit)
-        traits, kept = self._selection.as_configured(form.traits), last.history if last else None
+        traits, kept = self._selection.as_configured(format_.traits), last.history if last else None
         chat, kept = normalize_new(conversation, kept, traits, self._media, strict=self.settings.strict)
         tools = same_tools(chat.tools, last.tools if last else None)
         chat.tools = tools.tools
         slot = TextSlot(last.text if last else None)
-        prompt = self._prompt(conversation, chat, form, options._replace(slot=slot))
-        conversation.keep(RenderState(form, kept, tools, slot.text))
+        prompt = self._prompt(conversation, chat, format_, options._replace(slot=slot))
+        conversation.keep(RenderState(format_, kept, tools, slot.text))
         return prompt
 
     def _check_texts(self, messages: list[JsonObject], limit: TokenLimit | None) -> None:
@@ -137,43 +146,45 @@ class Renderer:
         if limit is None:
             return
         texts = [text for each in messages if each.get("role") != "assistant" for text in texts_of(each)]
-        if not limit.is_unlikely(sum(map(len, texts))):
+        if not limit.needs_rough_count(sum(map(len, texts))):
             return
-        guard, token_count = self._selection.guard, 0
+        protected, token_count = self._selection.protected, 0
         for text in map(without_billing_header, texts):
             for start in range(0, len(text), PART_CHARS):
                 piece = text[start : start + PART_CHARS]
                 token_count += self.encoder.count_roughly(
-                    piece, guard.literal_offsets(piece) if guard else ()
+                    piece, protected.literal_offsets(piece) if protected else ()
                 )
                 limit.check(token_count)
 
-    def _prompt(self, conversation: Conversation, chat: Chat, form: Format, options: EncodeOptions) -> Prompt:
+    def _prompt(
+        self, conversation: Conversation, chat: Chat, format_: Format, options: EncodeOptions
+    ) -> Prompt:
         defaults = self.settings.default_chat_template_kwargs
-        has_ids = form.is_exact and not chat.has_media and not conversation.echo
-        if not form.is_exact:  # only the worker can tell whether the real prompt fits
+        has_ids = format_.is_exact and not chat.has_media and not conversation.echo
+        if not format_.is_exact:  # only the worker can tell whether the real prompt fits
             options = options._replace(limit=None)
         if has_ids:
             fields = worker_fields.fields_with_ids(chat, defaults, conversation.deferred_tools)
-            if chat.continue_final_message and isinstance(form, TemplatedFormat):
-                fields = worker_fields.past_thinking(fields, chat.messages[-1])
+            if chat.continue_final_message and isinstance(format_, TemplatedFormat):
+                fields = worker_fields.with_thinking_ended(fields, chat.messages[-1])
         else:
             if late_tools := conversation.deferred_tools:  # its parser knows only the tools that it renders
                 chat = replace(chat, tools=[*(chat.tools or ()), *map(standard_tool, late_tools)])
-            chat = self._for_the_worker(chat, form)
+            chat = self._prepare_for_worker(chat, format_)
             fields = worker_fields.fields_to_render(chat, defaults, conversation)
         fields = worker_fields.with_allowed_tools(fields, conversation.allowed_tools)
         if self._selection.family == "mistral":
             fields = worker_fields.without_template_arguments(fields)
-        whole = form.encode(_without_media(chat, form), options)
-        kept = self._fitted(whole, conversation, "left")
+        whole = format_.encode(_without_media(chat, format_), options)
+        kept = self._truncated(whole, conversation, "left")
         was_cut_short = conversation.truncation_side == "right" and len(kept.ids) < len(whole.ids)
         keeps_ending = not was_cut_short and kept.ids[-1:] == whole.ids[-1:]
         return Prompt(
             mode=PromptMode.IDS if has_ids else PromptMode.WORKER,
             ids=kept.ids,
             ids_json=kept.ids_json if has_ids else b"",
-            unbilled_tokens=form.unbilled_tokens(chat) if keeps_ending else 0,
+            unbilled_tokens=format_.unbilled_tokens(chat) if keeps_ending else 0,
             worker_fields=fields,
             repairs=chat.repairs,
         )
@@ -188,10 +199,10 @@ class Renderer:
             pace()
             if isinstance(prompt, str):
                 whole = self.encoder.encode(prompt, (), limit, writes_json=writes_json)
-                kept = self._fitted(whole, prompts, prompts.default_side)
+                kept = self._truncated(whole, prompts, prompts.default_side)
             else:
                 self._check_ids(prompt)
-                kept = self._fitted(Encoded.of(prompt), as_given, prompts.default_side)
+                kept = self._truncated(Encoded.of(prompt), as_given, prompts.default_side)
             rendered.append(Prompt(mode=PromptMode.IDS, ids=kept.ids, ids_json=kept.ids_json))
         return rendered
 
@@ -207,9 +218,9 @@ class Renderer:
             return None
         segments: Sequence[Segment] | None = None if reasoning else [content]
         if conversation is not None:
-            form = self._selection.choose(conversation)
-            segments = form.reply_segments(self._normalize(conversation, form), reasoning, content)
-        ids = self._continuation(list(prompt.ids[-_SEAM_TOKENS:]), segments) if segments else None
+            format_ = self._selection.choose(conversation)
+            segments = format_.reply_segments(self._normalize(conversation, format_), reasoning, content)
+        ids = self._continuation(list(prompt.ids[-_TAIL_TOKENS:]), segments) if segments else None
         if not ids:
             return None
         added = Encoded.of(ids)
@@ -220,7 +231,7 @@ class Renderer:
         )
 
     def message_starts(
-        self, conversation: Conversation, prompt: Prompt, most_sought: int | None = _MOST_SOUGHT_MESSAGES
+        self, conversation: Conversation, prompt: Prompt, most_sought: int | None = _MAX_SOUGHT_MESSAGES
     ) -> list[int]:
         """The token at which each of the client's messages starts, to within its header."""
         return MessageOffsets(prompt.ids, self._control_ids, self.encoder).message_starts(
@@ -237,45 +248,47 @@ class Renderer:
 
     def _as_canary(self, conversation: Conversation) -> Conversation | None:
         """Already in the form that we would give it, since the worker does not reshape it as we do."""
-        form = self._selection.choose(conversation)
+        format_ = self._selection.choose(conversation)
         # vLLM always parses arguments, and a template that needs them as text then fails.
-        if not form.is_exact or (conversation.tools and form.traits.arguments == "string"):
+        if not format_.is_exact or (conversation.tools and format_.traits.arguments == "string"):
             return None
         try:
-            chat = self._normalize(conversation, form)
+            chat = self._normalize(conversation, format_)
         except RequestError:
             return None
         messages = [worker_fields.wire_message(message) for message in chat.messages]
-        return replace(conversation, messages=messages) if form.suits_canary(chat) else None
+        return replace(conversation, messages=messages) if format_.suits_canary(chat) else None
 
-    def _normalize(self, conversation: Conversation, form: Format) -> Chat:
-        traits = self._selection.as_configured(form.traits)
+    def _normalize(self, conversation: Conversation, format_: Format) -> Chat:
+        traits = self._selection.as_configured(format_.traits)
         return normalize(conversation, traits, self._media, strict=self.settings.strict)
 
-    def _for_the_worker(self, chat: Chat, form: Format) -> Chat:
+    def _prepare_for_worker(self, chat: Chat, format_: Format) -> Chat:
         defaults = self.settings.default_chat_template_kwargs
-        pinned = {name: value for name, value in form.pinned_arguments().items() if name not in defaults}
+        pinned = {name: value for name, value in format_.pinned_arguments().items() if name not in defaults}
         chat = replace(chat, arguments=pinned | chat.arguments)
         if self._past_vocabulary.strings:
-            chat = defuse(chat, self._past_vocabulary, lambda _: None)
-        if guard := self._selection.guard:
-            chat = defuse(chat, guard, lambda tried: form.spells_control_string(_without_media(tried, form)))
+            chat = escape_control_strings(chat, self._past_vocabulary, lambda _: None)
+        if protected := self._selection.protected:
+            chat = escape_control_strings(
+                chat, protected, lambda tried: format_.leaks_control_string(_without_media(tried, format_))
+            )
         return chat
 
-    def _fitted(self, whole: Encoded, wishes: Conversation | PlainPrompts, default_side: str) -> Encoded:
+    def _truncated(self, whole: Encoded, asked: Conversation | PlainPrompts, default_side: str) -> Encoded:
         """Adds the tokenizer's special ids and truncates. As in vLLM, only a named side cuts those too."""
-        vocabulary, limit = self.checkpoint.vocabulary, wishes.truncate_prompt_tokens
+        vocabulary, limit = self.checkpoint.vocabulary, asked.truncate_prompt_tokens
         before, after = (
-            (vocabulary.prefix_ids, vocabulary.suffix_ids) if wishes.add_special_tokens else ((), ())
+            (vocabulary.prefix_ids, vocabulary.suffix_ids) if asked.add_special_tokens else ((), ())
         )
         if limit == -1:  # all that fits, with room for one token of reply
             limit = self.checkpoint.context_tokens and self.checkpoint.context_tokens - 1
         if before or after:
-            if limit is not None and not wishes.truncation_side:
+            if limit is not None and not asked.truncation_side:
                 whole = _cut(whole, max(limit - len(before) - len(after), 0), default_side)
             whole = _encoded(array("I", before) + whole.ids + array("I", after))
         if limit is not None:
-            whole = _cut(whole, limit, wishes.truncation_side or default_side)
+            whole = _cut(whole, limit, asked.truncation_side or default_side)
         if not whole.ids:
             raise RequestError("The prompt is empty.")
         return whole
@@ -288,7 +301,7 @@ class Renderer:
                     f"Token id {extreme} is out of vocabulary (0 to {size - 1}).", param="prompt"
                 )
 
-    def _continuation(self, seam: list[int], segments: Sequence[Segment]) -> list[int] | None:
+    def _continuation(self, prompt_tail: list[int], segments: Sequence[Segment]) -> list[int] | None:
         vocabulary = self.checkpoint.vocabulary
         ids: list[int] = []
         text = ""
@@ -296,26 +309,29 @@ class Renderer:
             ids += self.encoder.encode_continuation(segment) if isinstance(segment, str) else [segment]
             text += segment if isinstance(segment, str) else vocabulary.token_text(segment)
         # U+FFFD may stand for half a character, which no text can continue.
-        is_same = "\ufffd" not in text and vocabulary.decode(seam + ids) == vocabulary.decode(seam) + text
+        is_same = (
+            "\ufffd" not in text
+            and vocabulary.decode(prompt_tail + ids) == vocabulary.decode(prompt_tail) + text
+        )
         return ids if is_same else None
 
     def _version(self) -> str:
         selection, settings, checkpoint = self._selection, self.settings, self.checkpoint
-        forms = [form for form in (selection.plain, selection.with_tools) if form]
+        formats = [format_ for format_ in (selection.plain, selection.with_tools) if format_]
         sources = "".join(template.source for template in selection.templates)
         decisive: JsonObject = {
-            "formats": [(form.name, form.fingerprint) for form in forms],
+            "formats": [(format_.name, format_.fingerprint) for format_ in formats],
             "vocabulary": checkpoint.vocabulary.fingerprint,
             "special_tokens": sorted(
                 item for item in checkpoint.special_tokens.items() if item[0] in sources
             ),
             "default_arguments": sorted(settings.default_chat_template_kwargs.items()),
-            "control_strings": selection.guard and sorted(selection.guard.strings),
+            "control_strings": selection.protected and sorted(selection.protected.strings),
             "system_messages": settings.system_messages,
             "stop_ids": sorted(self.stop_ids),
         }
         digest = xxhash.xxh3_64_hexdigest(msgspec.json.encode(decisive))
-        return f"{max((form.revision for form in forms), default=1)}-{digest}"
+        return f"{max((format_.revision for format_ in formats), default=1)}-{digest}"
 
 
 def _cut(whole: Encoded, limit: int, side: str) -> Encoded:
@@ -331,18 +347,18 @@ def _encoded(ids: "array[int]") -> Encoded:
     return writer.finish()
 
 
-def _limit_for(wishes: Conversation | PlainPrompts, context_tokens: int | None) -> TokenLimit | None:
-    is_truncated = wishes.truncate_prompt_tokens is not None
+def _limit_for(asked: Conversation | PlainPrompts, context_tokens: int | None) -> TokenLimit | None:
+    is_truncated = asked.truncate_prompt_tokens is not None
     return TokenLimit(context_tokens) if context_tokens and not is_truncated else None
 
 
-def _without_media(chat: Chat, form: Format) -> Chat:
+def _without_media(chat: Chat, format_: Format) -> Chat:
     if not chat.has_media:
         return chat
     messages = []
     for message in chat.messages:
         if not isinstance(parts := message["content"], str):
-            join = form.traits.content == "string" or message["role"] == "tool"
+            join = format_.traits.content == "string" or message["role"] == "tool"
             message = message | {"content": simplest(media_as_digests(parts), join=join)}
         messages.append(message)
-    return replace(chat, messages=places.with_joined_texts(messages, form.traits))
+    return replace(chat, messages=places.with_joined_texts(messages, format_.traits))

@@ -48,10 +48,10 @@ class Selection:
         self.server_template = _server_template(settings.chat_template, checkpoint)
         self.family = in_code.family_of(checkpoint)
         self.controls = ControlStrings(self._control_strings())
-        self.guard = self.controls if settings.control_tokens_in_content == "text" else None
+        self.protected = self.controls if settings.control_tokens_in_content == "text" else None
         self.encoder = PromptEncoder(
             checkpoint.vocabulary,
-            self.guard.strings if self.guard else frozenset(),
+            self.protected.strings if self.protected else frozenset(),
             cache_bytes=settings.prompt_cache_mib * 1024**2,
             fast=settings.fast_engines,
         )
@@ -150,7 +150,7 @@ class Selection:
         return None
 
     def _probed(self, source: str) -> tuple[ChatTemplate, TemplateTraits]:
-        template = ChatTemplate(source, self.guard, self._trusted, self._settings.fast_engines)
+        template = ChatTemplate(source, self.protected, self._trusted, self._settings.fast_engines)
         self.templates.append(template)
         return template, self.as_configured(find_traits(template))
 
@@ -163,7 +163,7 @@ class Selection:
         self.gaps |= dict.fromkeys(fit.gaps)
         prepare = self._preparer(template.variables)
         templated = TemplatedFormat(
-            template, fit.traits, self._checkpoint.vocabulary, self.encoder, prepare, fit.harms
+            template, fit.traits, self._checkpoint.vocabulary, self.encoder, prepare, fit.known_flaws
         )
         if fit.changes_prompts or thinking != traits:
             templated.revision = _FITTED_REVISION
@@ -177,7 +177,7 @@ class Selection:
             raise RequestError(problem, param="chat_template")
         source = self._checkpoint.templates.get(source, source)
         known = frozenset().union(*(template.variables for template in self.templates))
-        return RequestedFormat(source, self.guard, self._trusted, self.encoder, self._preparer(known))
+        return RequestedFormat(source, self.protected, self._trusted, self.encoder, self._preparer(known))
 
     def _preparer(self, variables: frozenset[str]) -> Prepare | None:
         if self._code is None or not self._code.uses_templates:

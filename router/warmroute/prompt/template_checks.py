@@ -14,23 +14,25 @@ _TURNS = [
     {"role": "assistant", "content": "Bravo"},
     {"role": "user", "content": "Charlie"},
 ]
-_MOST_SHOWN = 5
+_MAX_SHOWN = 5
 
 
-def find_misfits(form: TemplatedFormat, checkpoint: Checkpoint, given_names: frozenset[str]) -> Iterator[str]:
+def find_misfits(
+    format_: TemplatedFormat, checkpoint: Checkpoint, given_names: frozenset[str]
+) -> Iterator[str]:
     """`given_names` are the variables that the operator sets."""
     vocabulary = checkpoint.vocabulary
-    unnamed = ({"bos_token", "eos_token"} & form.template.variables) - given_names
+    unnamed = ({"bos_token", "eos_token"} & format_.template.variables) - given_names
     for name in sorted(unnamed - checkpoint.special_tokens.keys()):
         yield f"its template writes {name}, which tokenizer_config.json does not name, so prompts lack it"
     try:
-        text = form.text(Chat(messages=_TURNS, tools=[SAMPLE_TOOL]))
-        closed = form.text(Chat(messages=_TURNS[:2], add_generation_prompt=False))
+        text = format_.text(Chat(messages=_TURNS, tools=[SAMPLE_TOOL]))
+        closed = format_.text(Chat(messages=_TURNS[:2], add_generation_prompt=False))
     except RequestError:
         return
-    if strangers := sorted(set(MARKUP.findall(text)) - vocabulary.added_tokens.keys()):
+    if unknown := sorted(set(MARKUP.findall(text)) - vocabulary.added_tokens.keys()):
         yield (
-            f"its template writes {', '.join(strangers[:_MOST_SHOWN])}, for which the vocabulary has no "
+            f"its template writes {', '.join(unknown[:_MAX_SHOWN])}, for which the vocabulary has no "
             "token: it may be another model's template, and content can imitate that markup"
         )
     # GLM ends a reply with the next turn's marker, and gpt-oss ends the last one differently.

@@ -35,7 +35,7 @@ def fields_to_render(chat: Chat, defaults: JsonObject, conversation: Conversatio
     return fields | {name: value for name, value in asked.items() if value is not None}
 
 
-def past_thinking(fields: JsonObject, continued: JsonObject) -> JsonObject:
+def with_thinking_ended(fields: JsonObject, continued: JsonObject) -> JsonObject:
     """What continues text is text. Some reasoning parsers know that only from the switch, not the prompt."""
     text = "".join(texts_of(continued))
     if continued["role"] != "assistant" or not text or text.count("<think>") > text.count("</think>"):

@@ -85,7 +85,7 @@ def test_cached_and_fast_ids_equal_the_reference(shape):
     tokenizer = build(shape)
     encoder = encoder_for(tokenizer, fast=True)
     assert_encodes_as(encoder, tokenizer, texts(150))
-    assert encoder.step_backs == 0
+    assert encoder.fallback_count == 0
 
 
 @pytest.mark.parametrize("shape", ["qwen35", "prepend", "metaspace first", "words across spaces"])
@@ -258,7 +258,7 @@ def test_a_fast_engine_that_differs_in_service_is_dropped_with_its_cache(fault, 
     # Its first windows pass unchecked, and must not reach the reply once a later one is caught.
     prompt = " ".join(f"secret {number}" for number in range(3000))
     assert_encodes_as(encoder, tokenizer, [prompt, prompt])
-    assert (encoder.engine, encoder.step_backs) == ("tokenizers", 1)
+    assert (encoder.engine, encoder.fallback_count) == ("tokenizers", 1)
     assert [record.levelname for record in caplog.records] == ["ERROR"]
     assert "secret" not in caplog.text
 

@@ -90,7 +90,7 @@ def test_the_fast_engine_is_still_a_sandbox(source):
 def test_a_fast_engine_that_differs_at_load_is_not_used(monkeypatch, caplog):
     monkeypatch.setattr(inlined, "_tojson", lambda value: "wrong")
     renderer = tiny_renderer()
-    assert (renderer.engines["template"], renderer.step_backs) == ("jinja2", 1)
+    assert (renderer.engines["template"], renderer.fallback_count) == ("jinja2", 1)
     assert "differs from Jinja2" in caplog.text
 
 
@@ -101,7 +101,7 @@ def test_one_that_differs_in_service_is_caught_by_a_spot_check(monkeypatch, capl
     monkeypatch.setattr(inlined, "_is_plain", lambda value: True)
     prompts = [render(renderer, *history).ids for _ in range(256)]
     assert prompts[0] != right == prompts[-1]
-    assert (renderer.engines["template"], renderer.step_backs) == ("jinja2", 1)
+    assert (renderer.engines["template"], renderer.fallback_count) == ("jinja2", 1)
     assert "differs from Jinja2" in caplog.text
 
 

@@ -36,7 +36,7 @@ def test_a_mention_is_shown_as_any_text_is(mention):
         ):
             expected = after(renderer, shape("PLAIN")).replace("PLAIN", mention)
             assert after(renderer, shape(mention)) == expected, name
-        assert renderer.step_backs == 0, name
+        assert renderer.fallback_count == 0, name
 
 
 @pytest.mark.parametrize(

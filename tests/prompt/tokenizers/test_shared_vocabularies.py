@@ -90,7 +90,7 @@ def test_folder(name):
         assert vocabulary.decode(ids) == f"see {text},"
 
     # fastokens refuses the Qwen3.6 ranks, in which some tokens are not the merge of two others.
-    assert (encoder.engine, encoder.step_backs) == ("tiktoken" if name == "qwen3.6" else "fastokens", 0)
+    assert (encoder.engine, encoder.fallback_count) == ("tiktoken" if name == "qwen3.6" else "fastokens", 0)
 
 
 def test_kimi_cuts_long_runs_as_its_own_tokenizer_does():

@@ -16,7 +16,7 @@ from tests.support.real import vllm_command
 from tests.support.rendering import all_template_names, harmony_renderer
 from tests.workers.vllm import families
 from warmroute.fleet.engines.vllm.request import INTERVAL_SAFE_TOOL_PARSERS
-from warmroute.prompt.tokenizers.ranks import SPELLED_BYTES
+from warmroute.prompt.tokenizers.ranks import BYTE_OF_CHARACTER
 from warmroute_workers.vllm import install, parsers
 
 pytestmark = [pytest.mark.vllm, pytest.mark.slow]
@@ -49,7 +49,7 @@ def gpu_builds_code():
 def write_harmony_ranks(folder):
     """vLLM would download them."""
     tokens = map(harmony_renderer().checkpoint.vocabulary.token_text, range(HARMONY_RANKS))
-    spelled = (base64.b64encode(token.translate(SPELLED_BYTES).encode("latin-1")) for token in tokens)
+    spelled = (base64.b64encode(token.translate(BYTE_OF_CHARACTER).encode("latin-1")) for token in tokens)
     (folder / "o200k_base.tiktoken").write_bytes(
         b"".join(b"%s %d\n" % pair[::-1] for pair in enumerate(spelled))
     )

@@ -8,7 +8,15 @@ from msgspec import Struct
 from warmroute.api.anthropic.tools import Tool, Toolbox
 from warmroute.api.encoded import restore_reasoning
 from warmroute.api.shapes import FEW_PARTS, invalid, missing, read, read_each, within
-from warmroute.api.transcript import Apart, Part, Transcript, decode_document, image_part, json_text, left_out
+from warmroute.api.transcript import (
+    Part,
+    StandaloneText,
+    Transcript,
+    decode_document,
+    image_part,
+    json_text,
+    left_out,
+)
 from warmroute.errors import RequestError
 from warmroute.request import JsonObject
 
@@ -72,8 +80,8 @@ def _are_notes_on_results(content: str | list[Block], parts: list[Part]) -> bool
     )
 
 
-def _apart(*parts: Part) -> list[Part]:
-    return [Apart(part) if isinstance(part, str) else part for part in parts]
+def _standalone(*parts: Part) -> list[Part]:
+    return [StandaloneText(part) if isinstance(part, str) else part for part in parts]
 
 
 def _is_unreadable_turn(message: Message) -> bool:
@@ -183,21 +191,23 @@ class ContentReader:
                 return [self._image(read(block.source, _Source, "source"))]
             case "document":
                 heading = filter(None, (block.title, block.context))
-                return _apart(*heading, *self._document(read(block.source, _Source, "source")))
+                return _standalone(*heading, *self._document(read(block.source, _Source, "source")))
             case "search_result":
                 heading = filter(None, (block.title, read(block.source, str, "source")))
-                return _apart(*heading, *self._parts(block.content, "content"))
+                return _standalone(*heading, *self._parts(block.content, "content"))
             case "tool_reference":
-                return _apart(self._toolbox.load(read(block.tool_name, str, "tool_name")))
+                return _standalone(self._toolbox.load(read(block.tool_name, str, "tool_name")))
             case "tool_addition" | "tool_removal":
                 change = read(block.tool, _ToolChange, "tool")
-                return _apart(*self._tool_change(block.type == "tool_addition", change))
+                return _standalone(*self._tool_change(block.type == "tool_addition", change))
             case "browser_state":
-                return _apart(json_text({"tabs": block.tabs, "state_changes": block.state_changes or []}))
+                return _standalone(
+                    json_text({"tabs": block.tabs, "state_changes": block.state_changes or []})
+                )
             case "tool_use":
                 raise invalid("", "A `tool_use` block belongs in an assistant message.")
             case "compaction":
-                return _apart(*self._parts(block.content, "content"))
+                return _standalone(*self._parts(block.content, "content"))
             case _ if block.text:
                 return [block.text]
         self._repairs.append("unknown_block")

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from warmroute.api.anthropic.client_tools import definition_of, is_run_by_client
 from warmroute.api.shapes import Name, missing
-from warmroute.api.tools import ToolChoice, function_tool, named_choice, settle_choice, skip_hosted
+from warmroute.api.tools import ToolChoice, function_tool, named_choice, resolve_choice, skip_hosted
 from warmroute.api.transcript import tool_announcement
 from warmroute.request import JsonObject
 
@@ -48,25 +48,25 @@ class Toolbox:
         skip_hosted(self._hosted, len(tools) - len(self._hosted), repairs)
         # A tool can wait only while the model has a search tool, of the client's own, to find it with.
         has_hosted_search = any(name.startswith("tool_search") for name in self._hosted)
-        can_wait = not has_hosted_search and not all(tool.defer_loading or tool.is_hosted for tool in tools)
+        can_defer = not has_hosted_search and not all(tool.defer_loading or tool.is_hosted for tool in tools)
         forced = choice.name if choice else None
-        self._waiting: dict[str, JsonObject] = {}
+        self._deferred: dict[str, JsonObject] = {}
         self.listed: list[JsonObject] = []
         self.loaded: dict[str, JsonObject] = {}
         for index, tool in enumerate(tools):
             if tool.is_hosted:
                 continue
             function = tool.as_function(f"tools[{index}]")
-            if tool.defer_loading and can_wait and tool.name != forced:
-                self._waiting[function["function"]["name"]] = function
+            if tool.defer_loading and can_defer and tool.name != forced:
+                self._deferred[function["function"]["name"]] = function
             else:
                 self.listed.append(function)
 
     def load(self, name: str) -> str:
         """The text that stands for a reference to a tool."""
-        if name not in self._waiting:
+        if name not in self._deferred:
             return f"The tool {name} can now be called."
-        self.loaded[name] = self._waiting.pop(name)
+        self.loaded[name] = self._deferred.pop(name)
         return tool_announcement(self.loaded[name])
 
     def define(self, tool: Tool, where: str) -> list[str]:
@@ -75,7 +75,7 @@ class Toolbox:
             self._repairs.append("skipped_hosted_tool")
             return []
         function = tool.as_function(where)
-        self._waiting[function["function"]["name"]] = function
+        self._deferred[function["function"]["name"]] = function
         return [self.load(function["function"]["name"])]
 
     def choice(self) -> ToolChoice:
@@ -88,4 +88,4 @@ class Toolbox:
         else:
             choice = named_choice(given.name)
         usable = {tool["function"]["name"] for tool in self.listed} | self.loaded.keys()
-        return settle_choice(choice, usable, self._hosted)
+        return resolve_choice(choice, usable, self._hosted)

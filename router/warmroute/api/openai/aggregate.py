@@ -6,14 +6,14 @@ from msgspec.json import encode
 
 from warmroute.api.dialect import ReplyContext
 from warmroute.api.errors import openai_error_body
-from warmroute.api.openai.chunks import ChunkMender
+from warmroute.api.openai.chunks import ChunkRewriter
 from warmroute.api.wire import closing_fields, decode_reply
 from warmroute.errors import RequestError
 from warmroute.reply import Chunk, Usage
 from warmroute.request import JsonObject, Request, WorkerRoute
 
 
-class _Growing:
+class _DeltaObject:
     """An object that arrives in deltas, whose strings are to be joined."""
 
     def __init__(self) -> None:
@@ -35,9 +35,9 @@ class _Choice:
     def __init__(self) -> None:
         self._fields: JsonObject = {"logprobs": None, "finish_reason": None, "stop_reason": None}
         self._text: list[str] = []
-        self._message = _Growing()
+        self._message = _DeltaObject()
         self._calls: defaultdict[int, JsonObject] = defaultdict(dict)
-        self._functions: defaultdict[int, _Growing] = defaultdict(_Growing)
+        self._functions: defaultdict[int, _DeltaObject] = defaultdict(_DeltaObject)
 
     def add(self, written: JsonObject) -> None:
         if text := written.pop("text", None):
@@ -68,10 +68,10 @@ class _Choice:
         return {**self._calls[index], "type": "function", "function": function}
 
 
-class Fold:
+class Aggregator:
     def __init__(self, request: Request, context: ReplyContext) -> None:
         self._is_chat = request.route is WorkerRoute.CHAT
-        self._mender = ChunkMender(request, context)
+        self._rewriter = ChunkRewriter(request, context)
         self._fields: JsonObject = {}
         self._choices: defaultdict[int, _Choice] = defaultdict(_Choice)
 
@@ -79,18 +79,18 @@ class Fold:
         return b""
 
     def feed(self, payload: bytes, chunk: Chunk, first_index: int = 0) -> bytes:
-        if event := self._mender.mend(decode_reply(payload), chunk, first_index):
+        if event := self._rewriter.rewrite(decode_reply(payload), chunk, first_index):
             self._add(event)
         return b""
 
     def resumed(self) -> None:
-        self._mender.resumed()
+        self._rewriter.resumed()
 
     def keep_alive(self) -> bytes:
         return b""
 
     def finish(self, usage: Usage) -> bytes:
-        for event in self._mender.held(usage):
+        for event in self._rewriter.held(usage):
             self._add(event)
         choices = [self._choices[index] for index in sorted(self._choices)]
         return encode(

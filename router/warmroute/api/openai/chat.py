@@ -26,8 +26,8 @@ from warmroute.api.tools import (
     flat_choice,
     named_choice,
     only_allowed,
-    settle_allowed,
-    settle_choice,
+    resolve_allowed,
+    resolve_choice,
     skip_hosted,
 )
 from warmroute.request import Conversation, JsonObject, WorkerRoute
@@ -135,7 +135,7 @@ class _Options(Struct):
     functions: list[Any] | None = None
 
 
-_USED = field_names(Envelope, _Prompt, _Chosen, _Cap) | {"n", "stream_options"}
+_CONSUMED = field_names(Envelope, _Prompt, _Chosen, _Cap) | {"n", "stream_options"}
 _KNOWN = field_names(Generation, _Options) | {"metadata", "store", "prompt_cache_key", "service_tier"}
 
 
@@ -154,7 +154,7 @@ def parse(body: JsonObject) -> ParsedRequest:
     if unstreamable and conversation.allowed_tools:
         conversation.tools = only_allowed(conversation.tools or [], conversation.allowed_tools) or None
     request = envelope.request(
-        WorkerRoute.CHAT, conversation, forward_all(body, _USED, _KNOWN, repairs), repairs
+        WorkerRoute.CHAT, conversation, forward_all(body, _CONSUMED, _KNOWN, repairs), repairs
     )
     request.max_tokens = cap.max_completion_tokens or cap.max_tokens
     request.choice_count = generation.n or 1
@@ -246,9 +246,9 @@ def _read_tools(
     usable = {tool["function"]["name"] for tool in tools} | declared
     given = read({"tool_choice": flat_choice(body.get("tool_choice"))}, _Chosen).tool_choice
     if not isinstance(given, _Choice):
-        return tools, settle_choice(given, usable, hosted), None
+        return tools, resolve_choice(given, usable, hosted), None
     if given.type == "allowed_tools":
-        return tools, *settle_allowed(given.mode, [tool.name or tool.type for tool in given.tools], usable)
+        return tools, *resolve_allowed(given.mode, [tool.name or tool.type for tool in given.tools], usable)
     if given.name is None and given.type == "function":
         raise missing("function", where="tool_choice")
-    return tools, settle_choice(named_choice(given.name or given.type), usable, hosted), None
+    return tools, resolve_choice(named_choice(given.name or given.type), usable, hosted), None

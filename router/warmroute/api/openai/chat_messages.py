@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from warmroute.api.transcript import Apart, Part, chat_content, decode_file
+from warmroute.api.transcript import Part, StandaloneText, chat_content, decode_file
 from warmroute.request import JsonObject
 
 THOUGHT_TYPES = ("thinking", "reasoning")
@@ -48,4 +48,4 @@ def _file_parts(part: JsonObject) -> list[Part]:
         return [part]
     name = file.get("filename") if isinstance(file.get("filename"), str) else None
     text = decode_file(data, name)
-    return [part] if text is None else [Apart(piece) for piece in (name, text) if piece]
+    return [part] if text is None else [StandaloneText(piece) for piece in (name, text) if piece]

@@ -25,7 +25,7 @@ class _SentChoice:
         for position, call in enumerate(delta.tool_calls or ()):
             self._note_call(call, written["tool_calls"][position], is_last)
 
-    def settle(self, written: JsonObject, at_cap: bool) -> None:
+    def set_finish_reason(self, written: JsonObject, at_cap: bool) -> None:
         """Words the end of a choice that has calls, of which the last may have been cut."""
         if at_cap or written["finish_reason"] == "length":
             written["finish_reason"] = "length"
@@ -47,7 +47,7 @@ class _SentChoice:
             self._closing_deltas.append(written["function"])
 
 
-class ChunkMender:
+class ChunkRewriter:
     def __init__(self, request: Request, context: ReplyContext) -> None:
         self._request = request
         self._context = context
@@ -59,7 +59,7 @@ class ChunkMender:
     def resumed(self) -> None:
         self._is_resumed = bool(self.head)
 
-    def mend(self, event: JsonObject, chunk: Chunk, first_index: int) -> JsonObject | None:
+    def rewrite(self, event: JsonObject, chunk: Chunk, first_index: int) -> JsonObject | None:
         """The event to send, or None if it ends tool calls: only the usage shows whether they are whole."""
         if not self.head:
             self.head = {name: event[name] for name in ("id", "object", "created") if name in event}
@@ -88,5 +88,5 @@ class ChunkMender:
             for written in event["choices"]:
                 sent = self._choices[written["index"]]
                 if written.get("finish_reason") and sent.calls:
-                    sent.settle(written, at_cap)
+                    sent.set_finish_reason(written, at_cap)
         return self._held

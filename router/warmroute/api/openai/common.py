@@ -5,9 +5,9 @@ from typing import Literal
 
 from msgspec import Struct
 
-from warmroute.api.allowed_calls import guarded
+from warmroute.api.allowed_calls import enforcing_allowed_tools
 from warmroute.api.dialect import ParsedRequest
-from warmroute.api.openai.aggregate import Fold
+from warmroute.api.openai.aggregate import Aggregator
 from warmroute.api.openai.relay import Relay
 from warmroute.api.shapes import ChoiceCount, Positive, TokenId, invalid, missing
 from warmroute.request import JsonObject, Request
@@ -60,6 +60,6 @@ def is_unstreamable(generation: Generation, stream: bool) -> bool:
 
 def generation_call(request: Request, generation: Generation) -> ParsedRequest:
     if not request.stream:
-        return ParsedRequest(request, guarded(request, partial(Fold, request)))
+        return ParsedRequest(request, enforcing_allowed_tools(request, partial(Aggregator, request)))
     include_usage = bool(generation.stream_options and generation.stream_options.include_usage)
-    return ParsedRequest(request, guarded(request, partial(Relay, request, include_usage)))
+    return ParsedRequest(request, enforcing_allowed_tools(request, partial(Relay, request, include_usage)))

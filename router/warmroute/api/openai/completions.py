@@ -19,7 +19,7 @@ class _Options(Struct):
     suffix: str | None = None
 
 
-_USED = field_names(Envelope, Truncation) | {"prompt", "max_tokens", "n", "stream_options", "suffix"}
+_CONSUMED = field_names(Envelope, Truncation) | {"prompt", "max_tokens", "n", "stream_options", "suffix"}
 _KNOWN = field_names(Generation, _Options)
 
 
@@ -32,7 +32,7 @@ def parse(body: JsonObject) -> ParsedRequest:
     if options.response_format:
         options.response_format.check()
     repairs: list[str] = []
-    forwarded = forward_all(body, _USED, _KNOWN, repairs)
+    forwarded = forward_all(body, _CONSUMED, _KNOWN, repairs)
     prompts, choice_count = read_prompts(body, "prompt"), generation.n or 1
     if len(prompts.prompts) * choice_count > MAX_PROMPTS:
         raise invalid("n", f"The number of prompts times `n` is above the limit of {MAX_PROMPTS}.")

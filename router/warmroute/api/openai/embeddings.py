@@ -6,7 +6,7 @@ from typing import Literal
 from msgspec import Struct
 
 from warmroute.api.dialect import ParsedRequest
-from warmroute.api.openai.aggregate import Fold
+from warmroute.api.openai.aggregate import Aggregator
 from warmroute.api.openai.raw_prompts import read_prompts
 from warmroute.api.options import Envelope, Truncation, forward_all
 from warmroute.api.shapes import Positive, field_names, invalid, read
@@ -19,7 +19,7 @@ class _Options(Struct):
     user: str | None = None
 
 
-_USED = field_names(Envelope, Truncation) | {"input"}
+_CONSUMED = field_names(Envelope, Truncation) | {"input"}
 _KNOWN = field_names(_Options)
 
 
@@ -31,6 +31,6 @@ def parse(body: JsonObject) -> ParsedRequest:
     repairs: list[str] = []
     prompts = read_prompts(body, "input", default_side="right")
     request = envelope.request(
-        WorkerRoute.EMBEDDINGS, prompts, forward_all(body, _USED, _KNOWN, repairs), repairs
+        WorkerRoute.EMBEDDINGS, prompts, forward_all(body, _CONSUMED, _KNOWN, repairs), repairs
     )
-    return ParsedRequest(request, partial(Fold, request))
+    return ParsedRequest(request, partial(Aggregator, request))

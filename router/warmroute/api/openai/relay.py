@@ -4,7 +4,7 @@ from msgspec.json import encode
 
 from warmroute.api.dialect import ReplyContext
 from warmroute.api.errors import openai_error_body
-from warmroute.api.openai.chunks import ChunkMender
+from warmroute.api.openai.chunks import ChunkRewriter
 from warmroute.api.wire import closing_fields, decode_reply
 from warmroute.errors import RequestError
 from warmroute.reply import Chunk, Usage
@@ -17,7 +17,7 @@ class Relay:
     def __init__(self, request: Request, include_usage: bool, context: ReplyContext) -> None:
         self._include_usage = include_usage
         self._context = context
-        self._mender = ChunkMender(request, context)
+        self._rewriter = ChunkRewriter(request, context)
         self._is_verbatim = False  # whether this worker's events have the reply's id and indexes
         self._has_chat_logprobs = request.options.get("logprobs") is True
         self._rename: tuple[bytes, bytes] | None = None
@@ -41,16 +41,16 @@ class Relay:
         return b"data: " + payload + b"\n\n"
 
     def resumed(self) -> None:
-        self._mender.resumed()
+        self._rewriter.resumed()
         self._is_verbatim = False
 
     def keep_alive(self) -> bytes:
         return b": keep-alive\n\n"
 
     def finish(self, usage: Usage) -> bytes:
-        events = b"".join(map(_frame, self._mender.held(usage)))
+        events = b"".join(map(_frame, self._rewriter.held(usage)))
         if self._include_usage:
-            events += _frame({**self._mender.head, "choices": [], **closing_fields(usage)})
+            events += _frame({**self._rewriter.head, "choices": [], **closing_fields(usage)})
         return events + _DONE
 
     def fail(self, error: RequestError) -> bytes:
@@ -58,13 +58,13 @@ class Relay:
 
     def _rewritten(self, payload: bytes, chunk: Chunk, first_index: int) -> bytes:
         event = decode_reply(payload)
-        if not self._mender.head:
+        if not self._rewriter.head:
             self._is_verbatim = self._context.prompt_count == 1 and not self._has_chat_logprobs
             theirs, ours = event.get("model"), self._context.model
             if theirs != ours:
                 self._rename = b'"model":' + encode(theirs), b'"model":' + encode(ours)
-        mended = self._mender.mend(event, chunk, first_index)
-        return b"" if mended is None else _frame(mended)
+        rewritten = self._rewriter.rewrite(event, chunk, first_index)
+        return b"" if rewritten is None else _frame(rewritten)
 
 
 def _frame(event: JsonObject) -> bytes:

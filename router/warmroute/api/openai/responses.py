@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from warmroute.api.allowed_calls import guarded
+from warmroute.api.allowed_calls import enforcing_allowed_tools
 from warmroute.api.blocks import BlockEncoder
 from warmroute.api.dialect import Encoder, ParsedRequest, ReplyContext
 from warmroute.api.encoded import new_id
@@ -107,7 +107,7 @@ class _Compact(Struct):
     model: Name
 
 
-class _Answered(Struct):
+class _PromptHead(Struct):
     """Of a response object, what shaped its prompt ahead of the input."""
 
     instructions: Any = None
@@ -174,10 +174,8 @@ def parse_compact(body: JsonObject, history: list[JsonObject]) -> ResponseCall:
 
 def with_head_of(record: bytes, body: JsonObject) -> JsonObject:
     """A compaction takes what it leaves out from the response that it follows, whose prompt is cached."""
-    answered = msgspec.json.decode(response_of(record), type=_Answered)
-    return msgspec.structs.asdict(answered) | {
-        name: value for name, value in body.items() if value is not None
-    }
+    head = msgspec.json.decode(response_of(record), type=_PromptHead)
+    return msgspec.structs.asdict(head) | {name: value for name, value in body.items() if value is not None}
 
 
 def response_of(record: bytes) -> bytes:
@@ -207,17 +205,17 @@ def _parse(body: JsonObject, history: list[JsonObject], carries_instructions: bo
     repairs: list[str] = []
     table = ToolTable(repairs)
     conversation, reader = _conversation(fields, history, items, table, repairs)
-    if reader.is_triggered:
+    if reader.wants_compaction:
         conversation = asking_for_summary(conversation)
     request = fields.request(WorkerRoute.CHAT, conversation, forward_sampling(body, _KNOWN, repairs), repairs)
     request.max_tokens = fields.max_output_tokens
     if fields.parallel_tool_calls is False:
         request.options["parallel_tool_calls"] = False
-    if fields.wants_logprobs and not reader.is_triggered:
+    if fields.wants_logprobs and not reader.wants_compaction:
         request.options.update(logprobs=True, top_logprobs=fields.top_logprobs or 0)
     echoed = {"id": new_id("resp_"), "object": "response", **echo(body)}
     instructions = list(reader.instructions) if carries_instructions else reader.restored
-    style, wants_summary = fields.style, reader.is_triggered
+    style, wants_summary = fields.style, reader.wants_compaction
     writers: list[ResponseWriter] = []
 
     def new_encoder(context: ReplyContext) -> Encoder:
@@ -232,7 +230,13 @@ def _parse(body: JsonObject, history: list[JsonObject], carries_instructions: bo
 
     outlasting = list(filter(_outlasts_compaction, [*history, *items])) if wants_summary else None
     return ResponseCall(
-        request, guarded(request, new_encoder), echoed["id"], echoed["store"], items, writers, outlasting
+        request,
+        enforcing_allowed_tools(request, new_encoder),
+        echoed["id"],
+        echoed["store"],
+        items,
+        writers,
+        outlasting,
     )
 
 
@@ -250,7 +254,7 @@ def _conversation(
     reader = ItemReader(transcript, table, repairs)
     for some in (history, items):
         reader.add(read_each(some, Item, "input"))
-    tools, choice = table.settle(fields.tool_choice)
+    tools, choice = table.resolve(fields.tool_choice)
     text = read(reader.latest_text, _Text, "input.text") if reader.latest_text else fields.text
     conversation = Conversation(
         messages=transcript.messages(),

@@ -38,7 +38,7 @@ class _Outcome(Struct):
     exit_code: int | None = None
 
 
-class _Printed(Struct):
+class _ShellOutput(Struct):
     stdout: str | None = None
     stderr: str | None = None
     outcome: _Outcome | None = None
@@ -173,7 +173,7 @@ def description_of(tool: JsonObject, where: str) -> str | None:
 
 def shell_output_text(output: Any) -> str:
     lines: list[str] = []
-    for printed in read(output, list[_Printed], "output"):
+    for printed in read(output, list[_ShellOutput], "output"):
         lines += filter(None, [printed.stdout, printed.stderr and f"Standard error:\n{printed.stderr}"])
         if outcome := printed.outcome:
             lines.append("Timed out." if outcome.type == "timeout" else f"Exit code: {outcome.exit_code}")

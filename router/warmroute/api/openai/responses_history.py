@@ -39,7 +39,7 @@ class _Output(Struct):
     output: list[JsonObject]
 
 
-class _Called(Struct, gc=False):
+class _CallFields(Struct, gc=False):
     type: Any = None
     call_id: Any = None
     id: Any = None
@@ -107,7 +107,7 @@ def references(items: object) -> dict[int, str]:
     return {
         index: item["id"]
         for index, item in enumerate(items)
-        if type(item) is dict and type(item.get("id")) is str and _is_in_name_only(item)
+        if type(item) is dict and type(item.get("id")) is str and _is_reference(item)
     }
 
 
@@ -139,7 +139,7 @@ def check_results(items: object, earlier: Sequence[StoredTurn]) -> None:
     """Refuses a new result whose call is nowhere. As a rule the last turn has it, and no other is read."""
     wanted: dict[str, int] = {}
     made: set[str] = set()
-    for index, item in enumerate(read(items, list[_Called], "input") if isinstance(items, list) else ()):
+    for index, item in enumerate(read(items, list[_CallFields], "input") if isinstance(items, list) else ()):
         if not isinstance(item.call_id, str):
             continue
         if not str(item.type).endswith(_OUTPUT_SUFFIX):
@@ -150,7 +150,7 @@ def check_results(items: object, earlier: Sequence[StoredTurn]) -> None:
         if not wanted:
             return
         pace()
-        for item in msgspec.json.decode(turn.items, type=list[_Called]):
+        for item in msgspec.json.decode(turn.items, type=list[_CallFields]):
             if isinstance(item.call_id, str) and not str(item.type).endswith(_OUTPUT_SUFFIX):
                 wanted.pop(item.call_id, None)
     for call_id, index in wanted.items():
@@ -180,7 +180,7 @@ def input_items_reply(record: bytes, turns: Sequence[StoredTurn], query: Mapping
     return msgspec.json.encode({"object": "list", "data": data, **ends, "has_more": len(items) > page.limit})
 
 
-def _is_in_name_only(item: JsonObject) -> bool:
+def _is_reference(item: JsonObject) -> bool:
     kind = item.get("type")
     if kind != "reasoning":
         return kind == "item_reference" or not (kind or item.get("role"))

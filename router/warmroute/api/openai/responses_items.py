@@ -12,8 +12,8 @@ from warmroute.api.openai.responses_history import UnresolvedItemError, owner_of
 from warmroute.api.openai.responses_tools import CUSTOM_INPUT, SEARCH, ToolTable
 from warmroute.api.shapes import FEW_PARTS, invalid, missing, read, read_each, within
 from warmroute.api.transcript import (
-    Apart,
     Part,
+    StandaloneText,
     Transcript,
     decode_file,
     image_part,
@@ -84,11 +84,11 @@ class ItemReader:
         self.restored: list[Instruction] = []  # those of them that only a compaction item holds
         self.latest_effort: str | None = None  # an item may change these two settings
         self.latest_text: Any = None
-        self.is_triggered = False  # the last item asks for compaction
+        self.wants_compaction = False  # the last item asks for compaction
 
     def add(self, items: Iterable[Item]) -> None:
         for index, item in enumerate(items):
-            if self.is_triggered:
+            if self.wants_compaction:
                 raise invalid(f"input[{index}]", f"No item may follow a `{TRIGGER}`.")
             try:
                 self._add(item)
@@ -130,7 +130,7 @@ class ItemReader:
             case "compaction" | "compaction_summary":
                 self._add_summary(item)
             case "compaction_trigger":
-                self.is_triggered = True
+                self.wants_compaction = True
             case "configuration_update":
                 self._update(item)
             case "current_time_reminder":
@@ -158,7 +158,7 @@ class ItemReader:
             return
         for part in parts:
             if isinstance(part, str):
-                self._transcript.add_text(f"{part}\n" if isinstance(part, Apart) else part)
+                self._transcript.add_text(f"{part}\n" if isinstance(part, StandaloneText) else part)
             else:
                 self._repairs.append("unknown_block")
 
@@ -175,7 +175,7 @@ class ItemReader:
             return [shell_output_text(item.output)]
         parts = self._output_parts(item.output)
         if item.status == "failed":  # chat has no such flag, so the text must say it
-            return [Apart("Error: the call failed."), *filter(None, parts)]
+            return [StandaloneText("Error: the call failed."), *filter(None, parts)]
         return parts if any(parts) or item.type != "apply_patch_call_output" else ["Done."]
 
     def _add_summary(self, item: Item) -> None:
@@ -221,8 +221,8 @@ class ItemReader:
 
     def _file_parts(self, part: _Part) -> list[Part]:
         text = decode_file(part.file_data or "", part.filename)
-        heading = [Apart(part.filename)] if part.filename else []
-        return [*heading, left_out("A file", self._repairs) if text is None else Apart(text)]
+        heading = [StandaloneText(part.filename)] if part.filename else []
+        return [*heading, left_out("A file", self._repairs) if text is None else StandaloneText(text)]
 
 
 def _unresolved() -> RequestError:

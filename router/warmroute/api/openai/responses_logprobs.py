@@ -9,7 +9,7 @@ from warmroute.api.dialect import Encoder
 from warmroute.api.wire import unreadable_reply
 from warmroute.reply import Choice, Chunk
 
-_UNFINISHED = "\ufffd".encode()  # how a token that is part of a character may be written
+_REPLACEMENT_CHARACTER = "\ufffd".encode()  # how a token that is part of a character may be written
 
 
 class Alternative(Struct):
@@ -48,7 +48,7 @@ class AnswerLogprobs:
         self._encoder = encoder
         self._ready = ready
         self._pending: list[Logprob] = []
-        self._owed = b""  # the rest of a token in `ready`, which the worker holds back for a stop string
+        self._surplus = b""  # the rest of a token in `ready`, which the worker holds back for a stop string
         self.start, self.keep_alive = encoder.start, encoder.keep_alive
         self.resumed, self.finish, self.fail = encoder.resumed, encoder.finish, encoder.fail
 
@@ -59,26 +59,26 @@ class AnswerLogprobs:
             raise unreadable_reply() from None
         for choice, written in zip(chunk.choices, event.choices, strict=True):
             self._pending += (written.logprobs and written.logprobs.content) or ()
-            self._sort(choice)
+            self._assign(choice)
         return self._encoder.feed(payload, chunk, first_index)
 
-    def _sort(self, choice: Choice) -> None:
+    def _assign(self, choice: Choice) -> None:
         if not (delta := choice.delta):
             return
         has_reasoning = bool(delta.reasoning or delta.reasoning_content)
         if delta.content:
             self._take(delta.content.encode(), has_reasoning, ends_in_token=_ends_in_token(choice))
         if delta.tool_calls or (has_reasoning and not delta.content):
-            self._pending, self._owed = [], b""
+            self._pending, self._surplus = [], b""
 
     def _take(self, text: bytes, follows_reasoning: bool, ends_in_token: bool) -> None:
-        if self._owed.startswith(text):
-            self._owed = self._owed[len(text) :]
+        if self._surplus.startswith(text):
+            self._surplus = self._surplus[len(text) :]
             return
-        text, self._owed = text.removeprefix(self._owed), b""
+        text, self._surplus = text.removeprefix(self._surplus), b""
         pieces = [bytes(entry.bytes or ()) for entry in self._pending]
-        if _UNFINISHED not in text:
-            pieces = [piece.replace(_UNFINISHED, b"") for piece in pieces]
+        if _REPLACEMENT_CHARACTER not in text:
+            pieces = [piece.replace(_REPLACEMENT_CHARACTER, b"") for piece in pieces]
         joined, starts = b"".join(pieces), list(accumulate(map(len, pieces), initial=0))
         matches = [start for start in starts if joined.startswith(text, start)] or [joined.rfind(text)]
         if (start := matches[-1 if follows_reasoning else 0]) < 0:  # the tokens are spelt otherwise
@@ -92,7 +92,7 @@ class AnswerLogprobs:
             for index, entry in enumerate(self._pending[:count])
             if starts[index] >= start or starts[index + 1] > start
         ]
-        self._pending, self._owed = self._pending[count:], joined[end : starts[count]]
+        self._pending, self._surplus = self._pending[count:], joined[end : starts[count]]
 
 
 def _ends_in_token(choice: Choice) -> bool:

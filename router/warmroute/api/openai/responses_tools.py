@@ -12,8 +12,8 @@ from warmroute.api.tools import (
     ToolChoice,
     function_tool,
     named_choice,
-    settle_allowed,
-    settle_choice,
+    resolve_allowed,
+    resolve_choice,
     skip_hosted,
 )
 from warmroute.api.transcript import tool_announcement
@@ -25,7 +25,7 @@ CUSTOM_INPUT = "input"  # a custom tool takes free text, which the model writes 
 SEARCH = "tool_search"  # the type, and for the model the name, of a tool that finds further tools
 
 _MAX_REFERRED = 100_000
-_BY_TYPE = ""  # the namespace of the tools that a type alone names, which may clash with the client's own
+_BUILT_IN = ""  # the namespace of the tools that a type alone names, which may clash with the client's own
 
 
 class _Format(Struct):
@@ -119,7 +119,7 @@ class ToolTable:
         defined = self.load([entry.definition for entry in entries if entry.definition], "tools")
         return [*notes, *map(tool_announcement, defined)]
 
-    def settle(self, given: str | Choice | None) -> tuple[list[JsonObject], ToolChoice]:
+    def resolve(self, given: str | Choice | None) -> tuple[list[JsonObject], ToolChoice]:
         """The functions at the head, and the choice. Called once, after all tools are known."""
         skip_hosted(self._hosted, len(self._origins), self._repairs)
         listed, usable = list(self._listed.values()), set(self._callable)
@@ -127,19 +127,19 @@ class ToolTable:
         if not isinstance(given, Choice):
             choice = given
             if len(usable) < len(self._origins):
-                choice, self.allowed = settle_allowed(given or "auto", usable, self._origins)
+                choice, self.allowed = resolve_allowed(given or "auto", usable, self._origins)
         elif given.type == "allowed_tools":
             named = usable.intersection(self._all_referred(given.tools))
-            choice, self.allowed = settle_allowed(given.mode, named, self._origins)
+            choice, self.allowed = resolve_allowed(given.mode, named, self._origins)
         else:
             choice = named_choice(self._referred(given))
-        return listed, settle_choice(choice, usable, self._hosted)
+        return listed, resolve_choice(choice, usable, self._hosted)
 
     def flat_name(self, name: str, namespace: str | None) -> str:
         return self._flat_names.get((namespace or None, name)) or _joined(name, namespace)
 
     def client_tool_name(self, tool_type: str) -> str:
-        return self._flat_names.get((_BY_TYPE, tool_type), tool_type)
+        return self._flat_names.get((_BUILT_IN, tool_type), tool_type)
 
     def origin(self, flat_name: str) -> Origin:
         return self._origins.get(flat_name) or Origin(flat_name, None, "function")
@@ -159,7 +159,7 @@ class ToolTable:
     def _members(self, given: JsonObject, where: str) -> list[tuple[str | None, _Tool]]:
         if given.get("type") != "namespace":
             tool = self._read(given, where)
-            return [(_BY_TYPE if tool.type in CLIENT_TOOLS else None, tool)] if tool else []
+            return [(_BUILT_IN if tool.type in CLIENT_TOOLS else None, tool)] if tool else []
         namespace = read(given, _Namespace, where)
         tools = (self._read(tool, f"{where}.tools[{index}]") for index, tool in enumerate(namespace.tools))
         members = list(filter(None, tools))

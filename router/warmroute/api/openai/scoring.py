@@ -6,13 +6,13 @@ from typing import Any
 from msgspec import Struct
 
 from warmroute.api.dialect import ParsedRequest
-from warmroute.api.openai.aggregate import Fold
+from warmroute.api.openai.aggregate import Aggregator
 from warmroute.api.options import Envelope, Truncation, forward_all
 from warmroute.api.shapes import MAX_PROMPTS, Natural, field_names, invalid, missing, read
 from warmroute.request import JsonObject, PlainPrompts, WorkerRoute
 
 # Each spelling of a score's two sides that vLLM takes. Every version of it takes the first.
-_SIDES = (("text_1", "text_2"), ("queries", "documents"), ("queries", "items"), ("data_1", "data_2"))
+_FIELD_PAIRS = (("text_1", "text_2"), ("queries", "documents"), ("queries", "items"), ("data_1", "data_2"))
 
 
 class _Part(Struct):
@@ -35,20 +35,22 @@ class _Options(Struct):
     user: str | None = None
 
 
-_USED = field_names(Envelope)
-_KNOWN = field_names(_Options, Truncation).union(["query"], *_SIDES)
+_CONSUMED = field_names(Envelope)
+_KNOWN = field_names(_Options, Truncation).union(["query"], *_FIELD_PAIRS)
 
 
 def parse_rerank(body: JsonObject) -> ParsedRequest:
     if isinstance(body.get("query"), list):
         raise invalid("query", "Expected one query.")
     if isinstance(documents := body.get("documents"), list):
-        body = {**body, "documents": list(map(_bare, documents))}
+        body = {**body, "documents": list(map(_unwrapped, documents))}
     return _call(WorkerRoute.RERANK, body, "query", "documents")
 
 
 def parse_score(body: JsonObject) -> ParsedRequest:
-    first, second = next((sides for sides in _SIDES if all(side in body for side in sides)), _SIDES[0])
+    first, second = next(
+        (sides for sides in _FIELD_PAIRS if all(side in body for side in sides)), _FIELD_PAIRS[0]
+    )
     call = _call(WorkerRoute.SCORE, body, first, second)
     options = call.request.options
     options["text_1"], options["text_2"] = options.pop(first), options.pop(second)
@@ -66,11 +68,11 @@ def _call(route: WorkerRoute, body: JsonObject, first: str, second: str) -> Pars
     # The worker never sees this text, which only estimates the request's cost. A query counts once, and not
     # once for each document, so that a small body cannot make the router do a lot of work.
     prompts = PlainPrompts(prompts=["\n".join([*queries, *documents, ""])], add_special_tokens=False)
-    request = envelope.request(route, prompts, forward_all(body, _USED, _KNOWN, repairs), repairs)
-    return ParsedRequest(request, partial(Fold, request))
+    request = envelope.request(route, prompts, forward_all(body, _CONSUMED, _KNOWN, repairs), repairs)
+    return ParsedRequest(request, partial(Aggregator, request))
 
 
-def _bare(document: Any) -> Any:
+def _unwrapped(document: Any) -> Any:
     """Cohere's and Jina's clients may wrap a document's text in an object."""
     return document["text"] if isinstance(document, dict) and document.keys() == {"text"} else document
 

@@ -52,7 +52,10 @@ _POOL_READINGS: dict[str, tuple[str, Callable[[Pool], float]]] = {
         lambda pool: pool.scheduler.wanted_workers(time.monotonic()),
     ),
     "prompt_cache_bytes": ("Memory in reusable ids.", lambda pool: pool.renderer.encoder.cache_bytes_used),
-    "engine_step_backs_total": ("Fast engines dropped for differing.", lambda pool: pool.renderer.step_backs),
+    "engine_step_backs_total": (
+        "Fast engines dropped for differing.",
+        lambda pool: pool.renderer.fallback_count,
+    ),
 }
 
 

@@ -14,7 +14,7 @@ _log = logging.getLogger(__name__)
 
 # The reference is some sixty times slower, so checking one character in 1024 adds about 6%.
 _CHECK_ONE_IN = 1024
-_GLUE_CHARS = 2  # a line end or two between control tokens, of which a chat has one for each message
+_SHORT_TEXT_CHARS = 2  # a line end or two between control tokens, of which a chat has one for each message
 _LONGEST_CHECKED_CHARS = 8192
 _SAMPLED_TOKENS = 2000
 _PROBES = (
@@ -32,13 +32,13 @@ _PROBES = (
 
 
 class CheckedEngine:
-    def __init__(self, vocabulary: Vocabulary, *, fast: bool, on_step_back: Callable[[], None]) -> None:
-        self.step_backs = 0
+    def __init__(self, vocabulary: Vocabulary, *, fast: bool, on_fall_back: Callable[[], None]) -> None:
+        self.fallback_count = 0
         self._vocabulary = vocabulary
-        self._on_step_back = on_step_back
+        self._on_fall_back = on_fall_back
         self._lock = threading.Lock()
         self._chars_until_check = 0
-        self._glue = lru_cache(maxsize=4096)(self._reference)
+        self._encode_short = lru_cache(maxsize=4096)(self._reference)
         self._fast = self._load_agreeing() if fast else None
         _return_freed_memory()
 
@@ -48,8 +48,8 @@ class CheckedEngine:
 
     def encode(self, text: str) -> "array[int]":
         """The caller must not change the array."""
-        if len(text) <= _GLUE_CHARS:
-            return self._glue(text)
+        if len(text) <= _SHORT_TEXT_CHARS:
+            return self._encode_short(text)
         fast = self._fast
         if fast is None:
             return self._reference(text)
@@ -58,7 +58,7 @@ class CheckedEngine:
         except (KeyboardInterrupt, SystemExit):
             raise
         except BaseException as error:  # a panic in Rust is not an Exception
-            self._step_back(f"failed with {type(error).__name__}")
+            self._fall_back(f"failed with {type(error).__name__}")
             return self._reference(text)
         self._chars_until_check -= len(text)
         if self._chars_until_check > 0 or len(text) > _LONGEST_CHECKED_CHARS:
@@ -66,19 +66,19 @@ class CheckedEngine:
         self._chars_until_check = len(text) * _CHECK_ONE_IN
         expected = self._reference(text)
         if ids != expected:
-            self._step_back("gave other ids than the reference")
+            self._fall_back("gave other ids than the reference")
         return expected
 
     def _reference(self, text: str) -> "array[int]":
         return array("I", self._vocabulary.encode_text(text))
 
-    def _step_back(self, reason: str) -> None:
+    def _fall_back(self, reason: str) -> None:
         with self._lock:
             if self._fast is None:
                 return
             self._fast = None
-            self.step_backs += 1
-        self._on_step_back()
+            self.fallback_count += 1
+        self._on_fall_back()
         _log.error("fastokens %s; %s encodes all prompts from now on", reason, self._vocabulary.engine)
 
     def _load_agreeing(self) -> TextEngine | None:

@@ -16,7 +16,7 @@ from warmroute.pacing import pace
 from warmroute.prompt.encoding.cache import Fragment, FragmentCache
 from warmroute.prompt.encoding.checked_engine import CheckedEngine
 from warmroute.prompt.encoding.cuts import cut_pure_text, safe_cuts
-from warmroute.prompt.encoding.ids import Encoded, IdWriter, Stop, fragment_of
+from warmroute.prompt.encoding.ids import Encoded, IdWriter, WindowEnd, fragment_of
 from warmroute.prompt.encoding.long_words import PART_CHARS, encode_in_parts
 from warmroute.prompt.encoding.splitter import TokenSplitter, search_paced
 from warmroute.prompt.encoding.token_limit import TokenLimit
@@ -57,16 +57,16 @@ class PromptEncoder:
         self._cuts = safe_cuts(vocabulary)
         self._splitter = TokenSplitter(added, controls)
         self._control_ids = frozenset(added[text].id for text in controls) - {vocabulary.unknown_id}
-        self._respellings = self._respell_reachable(controls)
-        self._engine = CheckedEngine(vocabulary, fast=fast, on_step_back=self._drop_cache)
+        self._text_ids_of_controls = self._find_text_ids(controls)
+        self._engine = CheckedEngine(vocabulary, fast=fast, on_fall_back=self._drop_cache)
 
     @property
     def engine(self) -> str:
         return self._engine.name
 
     @property
-    def step_backs(self) -> int:
-        return self._engine.step_backs
+    def fallback_count(self) -> int:
+        return self._engine.fallback_count
 
     @property
     def cache_bytes_used(self) -> int:
@@ -81,7 +81,7 @@ class PromptEncoder:
         writes_json: bool = True,
     ) -> Encoded:
         """The reference's ids, except that control strings at these sorted offsets stay ordinary text."""
-        step_backs, writer = self.step_backs, IdWriter(limit, writes_json=writes_json)
+        fallback_count, writer = self.fallback_count, IdWriter(limit, writes_json=writes_json)
         self._check_roughly(text, literal_at, limit)
         if not literal_at and not self._vocabulary.encodes_piecewise(text) and (whole := self._whole(text)):
             writer.add_ids(whole)
@@ -89,19 +89,21 @@ class PromptEncoder:
         is_kept = len(text) <= _LONGEST_KEPT_CHARS
         for start, end in pairwise([0, *self._vocabulary.forced_cuts(text), len(text)]):
             self._write(writer, text[start:end], _offsets_within(literal_at, start, end), is_kept=is_kept)
-        if step_backs != self.step_backs:  # what the fast engine gave for the earlier windows is in doubt too
+        if (
+            fallback_count != self.fallback_count
+        ):  # what the fast engine gave for the earlier windows is in doubt too
             return self.encode(text, literal_at, limit, writes_json=writes_json)
         return writer.finish()
 
     def encode_rest(
         self,
-        beginning: tuple[Encoded, Stop] | None,
+        beginning: tuple[Encoded, WindowEnd] | None,
         text: str,
         literal_at: Sequence[int],
         limit: TokenLimit | None,
         *,
         writes_json: bool = True,
-    ) -> tuple[Encoded, list[Stop]] | None:
+    ) -> tuple[Encoded, list[WindowEnd]] | None:
         """As `encode`, for a prompt that is an earlier one up to a stop, and then `text`. With its new stops.
 
         None if the tokenizer must see the text whole.
@@ -111,11 +113,11 @@ class PromptEncoder:
         self._check_roughly(text, literal_at, limit)
         writer, chars = IdWriter(limit, writes_json=writes_json), 0
         if beginning:
-            earlier, stop = beginning
-            writer.add_beginning(earlier, stop)
-            chars = stop.chars
-        stops = self._write(writer, text, literal_at, chars, is_kept=len(text) <= _LONGEST_KEPT_CHARS)
-        return writer.finish(), stops
+            earlier, window_end = beginning
+            writer.add_beginning(earlier, window_end)
+            chars = window_end.chars
+        window_ends = self._write(writer, text, literal_at, chars, is_kept=len(text) <= _LONGEST_KEPT_CHARS)
+        return writer.finish(), window_ends
 
     def count_roughly(self, text: str, literal_at: Sequence[int] = ()) -> int:
         """No more than the tokens of this slice of a prompt, wherever it was cut out."""
@@ -124,7 +126,7 @@ class PromptEncoder:
     def encode_segments(
         self, segments: Iterable[Segment | Markup], limit: TokenLimit | None = None
     ) -> Encoded:
-        step_backs, cache, segments = self.step_backs, self._cache, list(segments)
+        fallback_count, cache, segments = self.fallback_count, self._cache, list(segments)
         writer, fragments = IdWriter(limit), list[Fragment]()
         for segment in segments:
             # Keys are tuples here, since a bare string is the key for text whose added tokens count.
@@ -137,7 +139,7 @@ class PromptEncoder:
             if len(fragments) == _FRAGMENTS_AT_ONCE:
                 writer.add(_joined(fragments))
         writer.add(_joined(fragments))
-        if step_backs != self.step_backs:
+        if fallback_count != self.fallback_count:
             return self.encode_segments(segments, limit)
         return writer.finish()
 
@@ -165,9 +167,9 @@ class PromptEncoder:
 
     def _write(
         self, writer: IdWriter, text: str, literal_at: Sequence[int], chars_before: int = 0, *, is_kept: bool
-    ) -> list[Stop]:
+    ) -> list[WindowEnd]:
         """Gives the ends of all windows but the last."""
-        cache, stops = self._cache, []
+        cache, window_ends = self._cache, []
         for start, end in self._windows(text, literal_at):
             window, opens = text[start:end], start + chars_before == 0
             literals = _offsets_within(literal_at, start, end) if literal_at else ()
@@ -181,11 +183,11 @@ class PromptEncoder:
                     ids = self._encode_window(window, literals, opens)
                     fragment = _kept(cache, key, ids, writer.writes_json)
                 writer.add(fragment)
-            stops.append(writer.stop(chars_before + end))
-        return stops[:-1]
+            window_ends.append(writer.window_end(chars_before + end))
+        return window_ends[:-1]
 
     def _check_roughly(self, text: str, literal_at: Sequence[int], limit: TokenLimit | None) -> None:
-        if limit and limit.is_unlikely(len(text)):
+        if limit and limit.needs_rough_count(len(text)):
             token_count = 0
             for start in range(0, len(text), PART_CHARS):
                 end = start + PART_CHARS
@@ -230,9 +232,9 @@ class PromptEncoder:
                 ids += encode_in_parts(piece, self._vocabulary, self._encode_unbroken)
         else:
             ids = self._engine.encode(text)
-        if not self._respellings:
+        if not self._text_ids_of_controls:
             return ids
-        return array("I", (new for id_ in ids for new in self._respellings.get(id_, (id_,))))
+        return array("I", (new for id_ in ids for new in self._text_ids_of_controls.get(id_, (id_,))))
 
     def _encode_unbroken(self, text: str) -> array[int]:
         pace()
@@ -241,22 +243,22 @@ class PromptEncoder:
     def _whole(self, text: str) -> array[int] | None:
         """The reference's own ids, unless its normalizer has made a control token out of a look-alike."""
         ids = self._vocabulary.encode(_within_limit(text))
-        spelled_count = sum(part in self._control_ids for part in self._splitter.split(text))
-        return array("I", ids) if sum(id_ in self._control_ids for id_ in ids) <= spelled_count else None
+        written_count = sum(part in self._control_ids for part in self._splitter.split(text))
+        return array("I", ids) if sum(id_ in self._control_ids for id_ in ids) <= written_count else None
 
-    def _respell_reachable(self, control_strings: Iterable[str]) -> dict[int, list[int]]:
+    def _find_text_ids(self, control_strings: Iterable[str]) -> dict[int, list[int]]:
         """Other ids for each control token that the model itself would make out of text. Most have none."""
-        encode, respellings = self._vocabulary.encode_text, {}
+        encode, text_ids = self._vocabulary.encode_text, {}
         for text in control_strings:
             id_ = self._vocabulary.added_tokens[text].id
             if id_ in self._control_ids and id_ in encode(text):
-                respellings[id_] = [part for character in text for part in encode(character)]
-                if not self._control_ids.isdisjoint(respellings[id_]):
+                text_ids[id_] = [part for character in text for part in encode(character)]
+                if not self._control_ids.isdisjoint(text_ids[id_]):
                     raise SetupError(
                         f"this vocabulary cannot spell its control token {text!r} as text; "
                         "--control-tokens-in-content tokens serves it without that protection"
                     )
-        return respellings
+        return text_ids
 
     def _drop_cache(self) -> None:
         # A new object, so that a thread still at work with the fast engine fills only the abandoned one.

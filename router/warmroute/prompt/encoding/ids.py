@@ -24,7 +24,7 @@ class Encoded(msgspec.Struct):
         return cls(array("I", ids), msgspec.json.encode(ids))
 
 
-class Stop(NamedTuple):
+class WindowEnd(NamedTuple):
     """The end of a window, from which encoding can go on."""
 
     chars: int
@@ -41,11 +41,11 @@ class IdWriter:
         self._json_head = memoryview(b"")  # of an earlier prompt, which is copied only once, at the end
         self._limit = limit
 
-    def add_beginning(self, earlier: Encoded, stop: Stop) -> None:
+    def add_beginning(self, earlier: Encoded, window_end: WindowEnd) -> None:
         """Another prompt's ids up to one of its stops."""
-        self.ids = earlier.ids[: stop.tokens]
+        self.ids = earlier.ids[: window_end.tokens]
         if self.writes_json:
-            self._json_head = memoryview(earlier.ids_json)[: stop.json_bytes]
+            self._json_head = memoryview(earlier.ids_json)[: window_end.json_bytes]
             self._json = io.BytesIO()
 
     def add(self, fragment: Fragment) -> None:
@@ -60,8 +60,8 @@ class IdWriter:
         for start in range(0, len(ids), _STEP_TOKENS):
             self.add(fragment_of(ids[start : start + _STEP_TOKENS], self.writes_json))
 
-    def stop(self, chars: int) -> Stop:
-        return Stop(chars, len(self.ids), len(self._json_head) + self._json.tell())
+    def window_end(self, chars: int) -> WindowEnd:
+        return WindowEnd(chars, len(self.ids), len(self._json_head) + self._json.tell())
 
     def finish(self) -> Encoded:
         return Encoded(self.ids, self._closed_json())

@@ -6,20 +6,20 @@ from warmroute.errors import ContextOverflowError
 
 # A prompt that is only somewhat too long is counted to its end, since agents compact by that count.
 _SPARE_TOKENS = 100_000
-_MOST_CHARS_PER_TOKEN = 8  # twice what prose and code have
+_MAX_CHARS_PER_TOKEN = 8  # twice what prose and code have
 
 
 class TokenLimit(NamedTuple):
     context_tokens: int
 
     @property
-    def most_tokens(self) -> int:
+    def max_tokens(self) -> int:
         return 2 * self.context_tokens + _SPARE_TOKENS
 
-    def is_unlikely(self, chars: int) -> bool:
+    def needs_rough_count(self, chars: int) -> bool:
         """Whether so much text is worth a rough count, in constant memory, before any other work."""
-        return chars > _MOST_CHARS_PER_TOKEN * self.most_tokens
+        return chars > _MAX_CHARS_PER_TOKEN * self.max_tokens
 
     def check(self, token_count: int) -> None:
-        if token_count > self.most_tokens:
+        if token_count > self.max_tokens:
             raise ContextOverflowError(token_count, self.context_tokens, at_least=True)

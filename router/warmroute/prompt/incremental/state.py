@@ -34,7 +34,7 @@ class KeptTools(NamedTuple):
 class RenderState(NamedTuple):
     """Never changed, so that forks of a conversation, and threads, can share it."""
 
-    form: Format
+    format_: Format
     history: KeptHistory
     tools: KeptTools
     text: KeptText | None

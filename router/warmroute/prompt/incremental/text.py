@@ -10,22 +10,22 @@ from itertools import accumulate, compress, count
 from typing import NamedTuple
 
 from warmroute.prompt.encoding.encoder import PromptEncoder
-from warmroute.prompt.encoding.ids import Encoded, Stop
+from warmroute.prompt.encoding.ids import Encoded, WindowEnd
 from warmroute.prompt.encoding.token_limit import TokenLimit
 from warmroute.prompt.jinja.inlined import JsonTexts, SerializedValues
 from warmroute.prompt.jinja.template import ChatTemplate
 from warmroute.request import JsonObject
 
-_STOP_BYTES = 200
+_WINDOW_END_BYTES = 200
 _SERIALIZED_VALUE_BYTES = 150
 
 
 class KeptText(NamedTuple):
     pieces: list[str]  # as the template wrote them, with marks
     encoded: Encoded
-    stops: list[Stop]
-    marked_stops: list[int]  # where each stop lies in the joined pieces
-    step_backs: int  # the encoder's; after another, these ids are in doubt
+    window_ends: list[WindowEnd]
+    marked_ends: list[int]  # where each stop lies in the joined pieces
+    fallback_count: int  # the encoder's; after another, these ids are in doubt
     serialized: SerializedValues
 
     @property
@@ -35,7 +35,10 @@ class KeptText(NamedTuple):
         texts = map(operator.itemgetter(1), self.serialized.values())
         text_bytes += sum(map(str.__sizeof__, texts)) + _SERIALIZED_VALUE_BYTES * len(self.serialized)
         return (
-            text_bytes + len(ids) * ids.itemsize + len(self.encoded.ids_json) + _STOP_BYTES * len(self.stops)
+            text_bytes
+            + len(ids) * ids.itemsize
+            + len(self.encoded.ids_json)
+            + _WINDOW_END_BYTES * len(self.window_ends)
         )
 
 
@@ -60,17 +63,17 @@ def render_after(
     json_texts, controls = JsonTexts(earlier.serialized if earlier else {}, {}), template.controls
     if not (pieces := template.marked_pieces(variables, json_texts)):
         return None
-    step_backs = encoder.step_backs
-    stops: list[Stop] = []
-    marked_stops: list[int] = []
+    fallback_count = encoder.fallback_count
+    window_ends: list[WindowEnd] = []
+    marked_ends: list[int] = []
     starts = [0, *accumulate(map(len, pieces))]
-    if earlier and earlier.step_backs == step_backs:
+    if earlier and earlier.fallback_count == fallback_count:
         differing = compress(count(), map(operator.ne, pieces, earlier.pieces))
         same_chars = starts[next(differing, min(len(pieces), len(earlier.pieces)))]
         # A cut depends on the text just after it too, so a stop holds only if the next window is the same.
-        kept_count = max(bisect_right(earlier.marked_stops, same_chars) - 1, 0)
-        stops, marked_stops = earlier.stops[:kept_count], earlier.marked_stops[:kept_count]
-    chars, marked_chars = (stops[-1].chars, marked_stops[-1]) if stops else (0, 0)
+        kept_count = max(bisect_right(earlier.marked_ends, same_chars) - 1, 0)
+        window_ends, marked_ends = earlier.window_ends[:kept_count], earlier.marked_ends[:kept_count]
+    chars, marked_chars = (window_ends[-1].chars, marked_ends[-1]) if window_ends else (0, 0)
     first = bisect_right(starts, marked_chars) - 1
     marked = "".join(pieces[first:])[marked_chars - starts[first] :]
 
@@ -79,13 +82,13 @@ def render_after(
     mark_places = list(accumulate(map(len, runs[:-1])))
     text = "".join(runs)
     del marked, runs
-    beginning = (earlier.encoded, stops[-1]) if earlier and stops else None
+    beginning = (earlier.encoded, window_ends[-1]) if earlier and window_ends else None
     result = encoder.encode_rest(beginning, text, literal_at, limit, writes_json=writes_json)
-    if result is None or encoder.step_backs != step_backs:
+    if result is None or encoder.fallback_count != fallback_count:
         return None
-    encoded, new_stops = result
+    encoded, new_ends = result
     mark_chars = len(controls.mark) if controls else 0
-    for stop in new_stops:
-        at = stop.chars - chars
-        marked_stops.append(marked_chars + at + mark_chars * bisect_left(mark_places, at))
-    return KeptText(pieces, encoded, stops + new_stops, marked_stops, step_backs, json_texts.current)
+    for window_end in new_ends:
+        at = window_end.chars - chars
+        marked_ends.append(marked_chars + at + mark_chars * bisect_left(mark_places, at))
+    return KeptText(pieces, encoded, window_ends + new_ends, marked_ends, fallback_count, json_texts.current)

@@ -14,7 +14,7 @@ from warmroute.errors import RequestError
 from warmroute.prompt.jinja import histories
 from warmroute.prompt.jinja.probes import SAMPLE_TOOL, probe_text, probe_variables
 from warmroute.prompt.jinja.template import ChatTemplate
-from warmroute.prompt.jinja.tracing import Flaw, Harm, Trace
+from warmroute.prompt.jinja.tracing import Flaw, FlawKind, Trace
 from warmroute.prompt.messages import places
 from warmroute.prompt.messages.chat import TemplateTraits
 from warmroute.prompt.messages.content import text_part
@@ -31,7 +31,9 @@ _FILLER = "Go on."  # for a template that refuses an empty user turn, or passes 
 class Fit(NamedTuple):
     traits: TemplateTraits
     gaps: list[str]  # what the template still cannot carry, in words for its operator
-    harms: frozenset[Harm]  # what it still does without a word, so that each request must be checked
+    known_flaws: frozenset[
+        FlawKind
+    ]  # what it still does without a word, so that each request must be checked
     changes_prompts: bool  # some history renders under both the given traits and these, and differently
 
 
@@ -40,7 +42,7 @@ class _Outcome(NamedTuple):
     flaws: list[Flaw]
 
     @property
-    def badness(self) -> int:
+    def flaw_count(self) -> int:
         return len(self.flaws) if self.text else 1 << 30
 
 
@@ -57,58 +59,58 @@ class _Fitting:
         self._given = self._traits = traits
         self._tools = [SAMPLE_TOOL] if with_tools else None
         self._fixed_roles = fixed_roles
-        self._sound: list[str] = []
+        self._passing: list[str] = []
 
     def run(self) -> Fit:
-        self._mend_all({histories.GREETING: ""})
+        self._fit_to({histories.GREETING: ""})
         greeting = self._try(histories.GREETING, self._traits)
-        if not greeting.text or greeting.flaws.count(Flaw(Harm.LOST, "user")) > 1:
+        if not greeting.text or greeting.flaws.count(Flaw(FlawKind.LOST, "user")) > 1:
             # It is no template for conversations, or not for these, and there is nothing to fit.
             verb = "does not show" if greeting.text else "refuses"
             gap = f"{verb} even a greeting {'with' if self._tools else 'without'} tools"
             return Fit(self._traits, [gap], frozenset(), False)
         tried = dict(histories.PLAIN)
-        self._mend_all(tried)
+        self._fit_to(tried)
         self._fit_spacing()
         gaps = []
-        self._mend_all({histories.RESULT: ""})
+        self._fit_to({histories.RESULT: ""})
         result = self._try(histories.RESULT, self._traits)
-        if not result.text or Flaw(Harm.LOST, "tool") in result.flaws:
+        if not result.text or Flaw(FlawKind.LOST, "tool") in result.flaws:
             self._traits = replace(self._traits, shows_results=False)
             gaps.append("shows no tool results, so a conversation that has one is refused")
         else:
             self._fit_calls()
-            self._mend_all(histories.WITH_CALLS)
-            self._spare_searches()
+            self._fit_to(histories.WITH_CALLS)
+            self._avoid_name_searches()
             tried |= histories.WITH_CALLS
-        harms: set[Harm] = set()
-        for letters, name in tried.items():
-            if letters not in self._sound and (outcome := self._try(letters, self._traits)).badness:
-                harms.update(flaw.harm for flaw in outcome.flaws)
+        known_flaws: set[FlawKind] = set()
+        for pattern, name in tried.items():
+            if pattern not in self._passing and (outcome := self._try(pattern, self._traits)).flaw_count:
+                known_flaws.update(flaw.kind for flaw in outcome.flaws)
                 gaps.append(f"{outcome.flaws[0].describe()} in {name}" if outcome.text else f"refuses {name}")
         # A template that repeats even a greeting does so on purpose, and `keep` leaves the order to it.
-        harms -= {flaw.harm for flaw in greeting.flaws} & {Harm.REPEATED}
-        harms -= {Harm.MOVED} if self._fixed_roles else set()
-        return Fit(self._traits, gaps, frozenset(harms), self._changes_prompts(tried))
+        known_flaws -= {flaw.kind for flaw in greeting.flaws} & {FlawKind.REPEATED}
+        known_flaws -= {FlawKind.MOVED} if self._fixed_roles else set()
+        return Fit(self._traits, gaps, frozenset(known_flaws), self._changes_prompts(tried))
 
-    def _mend_all(self, names: dict[str, str]) -> None:
-        for letters in names:
-            badness = self._try(letters, self._traits).badness
-            while badness and (better := self._remedied(letters, badness)):
-                self._traits, badness = better
-            if not badness:
-                self._sound.append(letters)
+    def _fit_to(self, names: dict[str, str]) -> None:
+        for pattern in names:
+            flaw_count = self._try(pattern, self._traits).flaw_count
+            while flaw_count and (better := self._best_remedy(pattern, flaw_count)):
+                self._traits, flaw_count = better
+            if not flaw_count:
+                self._passing.append(pattern)
 
-    def _remedied(self, letters: str, badness: int) -> tuple[TemplateTraits, int] | None:
+    def _best_remedy(self, pattern: str, flaw_count: int) -> tuple[TemplateTraits, int] | None:
         """The first remedy that mends the history, or else the one that helps most."""
         best = None
         for changes in self._remedies():
             traits = replace(self._traits, **changes)
-            if traits == self._traits or (now := self._try(letters, traits).badness) >= badness:
+            if traits == self._traits or (new_count := self._try(pattern, traits).flaw_count) >= flaw_count:
                 continue
-            if not any(self._try(sound, traits).badness for sound in self._sound):
-                best, badness = (traits, now), now
-                if not now:
+            if not any(self._try(passing, traits).flaw_count for passing in self._passing):
+                best, flaw_count = (traits, new_count), new_count
+                if not new_count:
                     break
         return best
 
@@ -161,7 +163,7 @@ class _Fitting:
         if "call_1_0" in loop and "Echo0" in loop and "look_up" not in loop:  # only the id can name the tool
             self._traits = replace(self._traits, kimi_call_ids=True)
 
-    def _spare_searches(self) -> None:
+    def _avoid_name_searches(self) -> None:
         """Given a result without its tool's name, some templates search the whole conversation for it."""
         loop, named = histories.messages_of("u" + "cr" * 24), replace(self._traits, named_results=True)
         if "" != self._text(loop, self._traits) == self._text(loop, named):
@@ -176,14 +178,14 @@ class _Fitting:
         if self._traits == self._given:
             return False
         pairs = (
-            [self._text(histories.messages_of(letters), traits) for traits in (self._given, self._traits)]
-            for letters in tried
+            [self._text(histories.messages_of(pattern), traits) for traits in (self._given, self._traits)]
+            for pattern in tried
         )
         return self._traits.trims_parts or any(old and new and old != new for old, new in pairs)
 
-    def _try(self, letters: str, traits: TemplateTraits) -> _Outcome:
+    def _try(self, pattern: str, traits: TemplateTraits) -> _Outcome:
         try:
-            trace = Trace(self._shaped(histories.messages_of(letters), traits))
+            trace = Trace(self._shaped(histories.messages_of(pattern), traits))
         except RequestError:
             return _Outcome("", [])
         text = probe_text(self._template, trace.messages, tools=self._tools)

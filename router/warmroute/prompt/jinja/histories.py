@@ -72,10 +72,10 @@ _ROLES = {"s": "system", "d": "developer", "u": "user", "l": "user", "r": "tool"
 _LONG_TEXT = "word " * 20_000
 
 
-def messages_of(letters: str) -> list[JsonObject]:
+def messages_of(pattern: str) -> list[JsonObject]:
     messages: list[JsonObject] = []
     open_ids: list[str] = []
-    for letter in letters:
+    for letter in pattern:
         kind = letter.lower()
         text = _LONG_TEXT if kind in "lo" else "" if kind in "cp" else "Text"
         message: JsonObject = {

@@ -34,7 +34,7 @@ _LOOP_FIELDS = {
     "last": "it.index0 + 1 == len(it._iterable)",
     "length": "len(it._iterable)",
 }
-_HARMLESS_METHODS = {
+_SAFE_METHODS = {
     **dict.fromkeys(("startswith", "endswith", "split", "strip", "lstrip", "rstrip", "replace"), "str"),
     **dict.fromkeys(("get", "items", "keys", "values"), "dict"),
 }
@@ -103,13 +103,13 @@ class _InliningGenerator(MeteringGenerator):
     @optimizeconst
     def visit_Call(self, node: nodes.Call, frame: Frame, forward_caller: bool = False) -> None:
         callee = node.node
-        if forward_caller or not isinstance(callee, nodes.Getattr) or callee.attr not in _HARMLESS_METHODS:
+        if forward_caller or not isinstance(callee, nodes.Getattr) or callee.attr not in _SAFE_METHODS:
             super().visit_Call(node, frame, forward_caller=forward_caller)
         elif node.kwargs or node.dyn_args or node.dyn_kwargs:
             super().visit_Call(node, frame)
         else:
             usual = f"environment.vetted_method(context, it, {callee.attr!r})"
-            self._branch(callee.node, frame, f"it.{callee.attr}", _HARMLESS_METHODS[callee.attr], usual)
+            self._branch(callee.node, frame, f"it.{callee.attr}", _SAFE_METHODS[callee.attr], usual)
             self.write("(")
             for argument in node.args:
                 self.visit(argument, frame)

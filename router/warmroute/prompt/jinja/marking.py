@@ -67,9 +67,9 @@ class _Marker(NodeTransformer):
     def visit_Compare(self, node: nodes.Compare) -> nodes.Node:
         if not any(map(self._is_markup, [node.expr, *(operand.expr for operand in node.ops)])):
             return self.generic_visit(node)
-        node.expr = self._as_read(node.expr)
+        node.expr = self._without_marks(node.expr)
         for operand in node.ops:
-            operand.expr = self._as_read(operand.expr)
+            operand.expr = self._without_marks(operand.expr)
         return node
 
     def visit_Call(self, node: nodes.Call) -> nodes.Node:
@@ -77,8 +77,8 @@ class _Marker(NodeTransformer):
         if not (isinstance(method, nodes.Getattr) and node.args and self._is_markup(node.args[0])):
             return self.generic_visit(node)
         if method.attr in _TESTING_METHODS:
-            method.node = self._as_read(method.node)
-            node.args[0] = self._as_read(node.args[0])
+            method.node = self._without_marks(method.node)
+            node.args[0] = self._without_marks(node.args[0])
             return node
         return self._visit_cut(node) if method.attr in _CUTTING_METHODS else self.generic_visit(node)
 
@@ -86,12 +86,12 @@ class _Marker(NodeTransformer):
         if node.name in _CUTTING_METHODS and node.args and self._is_markup(node.args[0]):
             return self._visit_cut(node)
         if node.name == "length" and node.node and self._is_markup(node.node):
-            node.node = self._as_read(node.node)
+            node.node = self._without_marks(node.node)
             return node
         return self.generic_visit(node)
 
     def _visit_cut(self, node: nodes.Call | nodes.Filter) -> nodes.Node:
-        needle = self._as_read(node.args.pop(0))
+        needle = self._without_marks(node.args.pop(0))
         self.generic_visit(node)
         node.args.insert(0, needle)
         holder = node.node if isinstance(node, nodes.Call) else node
@@ -99,7 +99,7 @@ class _Marker(NodeTransformer):
             holder.node = nodes.Filter(holder.node, _EXPOSE, [needle], [], None, None, lineno=node.lineno)
         return node
 
-    def _as_read(self, node: nodes.Expr) -> nodes.Expr:
+    def _without_marks(self, node: nodes.Expr) -> nodes.Expr:
         if isinstance(node, nodes.Const):
             return node
         return nodes.Filter(self.visit(node), _UNMARK, [], [], None, None, lineno=node.lineno)

@@ -30,7 +30,7 @@ SAMPLE_TOOL: JsonObject = {
 _THOUGHT: JsonObject = dict.fromkeys(("reasoning", "reasoning_content", "thinking"), "Hm")
 _NOW = datetime(2025, 1, 1, tzinfo=UTC)
 
-_Try = Callable[..., str]
+_Render = Callable[..., str]
 
 
 def probe_text(template: ChatTemplate, messages: list[JsonObject], **arguments: object) -> str:
@@ -62,7 +62,7 @@ def find_traits(template: ChatTemplate) -> TemplateTraits:
     needs_parts = False
     listed = render([{"role": "user", "content": [text_part("Alpha"), text_part("Bravo")]}])
     takes_parts = _in_order(listed, "Alpha", "Bravo") and "'Alpha'" not in listed
-    needs_parts = takes_parts and "Alpha" not in render([_said("user", "Alpha")])
+    needs_parts = takes_parts and "Alpha" not in render([_message("user", "Alpha")])
     has_developer_role = quotes(template.source, "developer")
     arguments, call_id = _call_shape(render)
     tool_turn = _tool_turn(arguments, call_id)
@@ -83,16 +83,16 @@ def find_traits(template: ChatTemplate) -> TemplateTraits:
         thinking_switches=("enable_thinking", *({"thinking"} & template.variables)),
         has_thinking_mode="thinking_mode" in template.variables and quotes(template.source, "disabled"),
     )
-    reasoned = _said("assistant", "Bravo") | _THOUGHT
+    reasoned = _message("assistant", "Bravo") | _THOUGHT
     for thinking in (True, False):
         switches = dict.fromkeys(traits.thinking_switches, thinking)
-        render([_said("user", "Alpha"), reasoned, *tool_turn], tools=[SAMPLE_TOOL], **switches)
-        render([_said("user", "Alpha"), reasoned], add_generation_prompt=False, **switches)
+        render([_message("user", "Alpha"), reasoned, *tool_turn], tools=[SAMPLE_TOOL], **switches)
+        render([_message("user", "Alpha"), reasoned], add_generation_prompt=False, **switches)
     template.verify(samples)
     return traits
 
 
-def _said(role: str, text: str) -> JsonObject:
+def _message(role: str, text: str) -> JsonObject:
     return {"role": role, "content": text}
 
 
@@ -108,13 +108,13 @@ def quotes(source: str, word: str) -> bool:
 def _tool_turn(arguments: object, call_id: str) -> list[JsonObject]:
     call = {"id": call_id, "type": "function", "function": {"name": "look_up", "arguments": arguments}}
     return [
-        _said("user", "Charlie"),
-        _said("assistant", "") | {"tool_calls": [call]},
-        _said("tool", "Delta") | {"tool_call_id": call_id},
+        _message("user", "Charlie"),
+        _message("assistant", "") | {"tool_calls": [call]},
+        _message("tool", "Delta") | {"tool_call_id": call_id},
     ]
 
 
-def _call_shape(render: _Try) -> tuple[object, str]:
+def _call_shape(render: _Render) -> tuple[object, str]:
     shapes = [
         (arguments, call_id)
         for arguments in ({"word": "Echo"}, '{"word": "Echo"}')
@@ -124,14 +124,14 @@ def _call_shape(render: _Try) -> tuple[object, str]:
     return next(shown, shapes[0])
 
 
-def _shows_in_place(render: _Try, role: str, tool_turn: list[JsonObject]) -> bool:
+def _shows_in_place(render: _Render, role: str, tool_turn: list[JsonObject]) -> bool:
     """Whether such a message stays where it is, wherever it stands, and a reply can still follow it."""
-    head, note = _said("system", "Foxtrot"), _said(role, "Golf")
-    question, answer = _said("user", "Alpha"), _said("assistant", "Bravo")
+    head, note = _message("system", "Foxtrot"), _message(role, "Golf")
+    question, answer = _message("user", "Alpha"), _message("assistant", "Bravo")
     if not _in_order(render([head, note, question]), "Foxtrot", "Golf", "Alpha"):
         return False
     if not _in_order(
-        render([head, question, answer, note, _said("user", "Hotel")]), "Bravo", "Golf", "Hotel"
+        render([head, question, answer, note, _message("user", "Hotel")]), "Bravo", "Golf", "Hotel"
     ):
         return False
     for history, last_word in (([head, question], "Alpha"), ([head, *tool_turn], "Charlie")):
@@ -144,38 +144,38 @@ def _shows_in_place(render: _Try, role: str, tool_turn: list[JsonObject]) -> boo
     return True
 
 
-def _no_user_after(render: _Try, tool_turn: list[JsonObject]) -> frozenset[str]:
+def _no_user_after(render: _Render, tool_turn: list[JsonObject]) -> frozenset[str]:
     """Agents do not take turns. A template without tools serves none, and keeps its right to refuse."""
     if "Echo" not in render(tool_turn, tools=[SAMPLE_TOOL]):
         return frozenset()
     histories = (tool_turn[:1], tool_turn)
-    question = _said("user", "Hotel")
+    question = _message("user", "Hotel")
     return frozenset(
         past[-1]["role"] for past in histories if not render([*past, question], tools=[SAMPLE_TOOL])
     )
 
 
-def _takes_parallel_calls(render: _Try, tool_turn: list[JsonObject]) -> bool:
+def _takes_parallel_calls(render: _Render, tool_turn: list[JsonObject]) -> bool:
     question, call, result = tool_turn
     twice = call | {"tool_calls": call["tool_calls"] * 2}
     return bool(render([question, twice, result, result])) or not render(tool_turn)
 
 
-def _takes_empty_reply(render: _Try, fields: JsonObject) -> bool:
+def _takes_empty_reply(render: _Render, fields: JsonObject) -> bool:
     empty, usual = (
-        render([_said("user", "Alpha"), _said("assistant", text) | fields, _said("user", "Hotel")])
+        render([_message("user", "Alpha"), _message("assistant", text) | fields, _message("user", "Hotel")])
         for text in ("", "Bravo")
     )
     return bool(empty) or not usual
 
 
-def _takes_text_beside_reasoned_calls(render: _Try, tool_turn: list[JsonObject]) -> bool:
+def _takes_text_beside_reasoned_calls(render: _Render, tool_turn: list[JsonObject]) -> bool:
     question, call, result = tool_turn
     both = call | {"content": "Bravo", "thinking": "Hm"}
     return bool(render([question, both, result])) or not render(tool_turn)
 
 
-def _shows_media_in_results(render: _Try, tool_turn: list[JsonObject]) -> bool:
+def _shows_media_in_results(render: _Render, tool_turn: list[JsonObject]) -> bool:
     *call, result = tool_turn
     without, shown = (
         render([*call, result | {"content": parts}])
@@ -184,14 +184,16 @@ def _shows_media_in_results(render: _Try, tool_turn: list[JsonObject]) -> bool:
     return shown != without and "Delta" in shown and not re.search("[\"']Delta", shown)
 
 
-def _efforts(render: _Try, template: ChatTemplate) -> tuple[str, ...]:
+def _efforts(render: _Render, template: ChatTemplate) -> tuple[str, ...]:
     """The levels that the template tells apart. Several that read alike count only where it names them."""
     if "reasoning_effort" not in template.variables:
         return EFFORTS
     if "<|channel|>" in template.source:
         return HARMONY_EFFORTS  # gpt-oss prints any word, and was trained on three
     texts = {
-        level: render([_said("user", "Alpha")], reasoning_effort=level, enable_thinking=True, thinking=True)
+        level: render(
+            [_message("user", "Alpha")], reasoning_effort=level, enable_thinking=True, thinking=True
+        )
         for level in EFFORTS
     }
     alike = list(texts.values()).count

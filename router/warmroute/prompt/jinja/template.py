@@ -21,7 +21,7 @@ from warmroute.request import JsonObject
 
 _log = logging.getLogger(__name__)
 _SPOT_CHECK_INTERVAL = 256
-_MOST_CHECKED_MESSAGES = 2000  # the reference can take quadratic time where the fast engine does not
+_MAX_CHECKED_MESSAGES = 2000  # the reference can take quadratic time where the fast engine does not
 _THINK_TAGS = (inline_thoughts.OPENING, inline_thoughts.CLOSING)
 _TAGGED = "tagged messages"  # a variable that no template can name
 _READS_THOUGHTS = re.compile(r"""['"]</think>['"]\s+(not\s+)?in\s""")
@@ -40,7 +40,7 @@ class ChatTemplate:
 
     def __init__(self, source: str, controls: ControlStrings | None, trusted: JsonObject, fast: bool) -> None:
         self.source = source
-        self.step_backs = 0
+        self.fallback_count = 0
         self.controls = controls
         self._trusted = trusted
         self._marked_trusted = map_strings(trusted, controls.marked) if controls else trusted
@@ -59,11 +59,11 @@ class ChatTemplate:
             [(tag, controls.marked(tag)) for tag in _THINK_TAGS] if controls and reads_thoughts else []
         )
         self._is_fast = fast
-        self._working = self._compile()  # None once marks have proved to change this template's text
+        self._compiled = self._compile()  # None once marks have proved to change this template's text
 
     @property
     def engine(self) -> str:
-        return "jinja2-inlined" if self._is_fast and self._working else "jinja2"
+        return "jinja2-inlined" if self._is_fast and self._compiled else "jinja2"
 
     def render(self, variables: JsonObject) -> Rendered:
         variables = self._spot_checked(variables)
@@ -72,17 +72,17 @@ class ChatTemplate:
         except TooManyStepsError:
             raise
         except RequestError:
-            self._check(variables, is_harmless=False)
+            self._check(variables, is_free_of_controls=False)
             return self._render(variables, hides_controls=True)
 
     def marked_pieces(self, variables: JsonObject, json_texts: JsonTexts) -> list[str] | None:
         """The output as it is written, before the marks are read. None where only `render` can answer."""
         variables = self._spot_checked(variables) | {JSON_TEXTS: json_texts}
-        if (working := self._working) is None:
+        if (compiled := self._compiled) is None:
             return None
         try:
             return self._pieces(
-                working, self._marked_trusted | self._with_thoughts(variables, self._think_tags)
+                compiled, self._marked_trusted | self._with_think_tags_swapped(variables, self._think_tags)
             )
         except TooManyStepsError:
             raise
@@ -105,35 +105,35 @@ class ChatTemplate:
     def verify(self, samples: Iterable[JsonObject]) -> None:
         """Steps back unless these samples, which spell no control string, render as the reference's do."""
         for variables in samples:
-            self._check(self._with_mentions_hidden(self._dated(variables, None)), is_harmless=True)
+            self._check(self._with_mentions_hidden(self._dated(variables, None)), is_free_of_controls=True)
 
     def _spot_checked(self, variables: JsonObject) -> JsonObject:
         """A check that is interrupted stays due."""
         variables = self._with_mentions_hidden(self._dated(variables, None))
         self._unchecked_count += 1
         if self._unchecked_count >= _SPOT_CHECK_INTERVAL:
-            self._check(variables, is_harmless=False)
+            self._check(variables, is_free_of_controls=False)
             self._unchecked_count = 0
         return variables
 
     def _render(self, variables: JsonObject, *, hides_controls: bool = False) -> Rendered:
         """`hides_controls` is for a template that refuses content which spells a control string."""
-        working, controls = self._working, self.controls
+        compiled, controls = self._compiled, self.controls
         if controls is None:
-            return Rendered(self._run(working or self._reference, self._trusted | variables), [])
-        if working:
-            variables = self._with_thoughts(variables, self._think_tags)
+            return Rendered(self._run(compiled or self._reference, self._trusted | variables), [])
+        if compiled:
+            variables = self._with_think_tags_swapped(variables, self._think_tags)
             if hides_controls:
-                wedge = controls.mark.replace("~", "^")
-                variables = map_strings(variables, lambda text: controls.broken(text, wedge))
-                text = self._run(working, self._marked_trusted | variables).replace(wedge, "")
+                separator = controls.mark.replace("~", "^")
+                variables = map_strings(variables, lambda text: controls.break_up(text, separator))
+                text = self._run(compiled, self._marked_trusted | variables).replace(separator, "")
             else:
-                text = self._run(working, self._marked_trusted | variables)
+                text = self._run(compiled, self._marked_trusted | variables)
             return Rendered(controls.unmarked(text), controls.literal_offsets(text))
         # The weaker way round: mark the content's control strings, which misses those that a template forms.
-        marked = map_strings(variables, lambda text: controls.broken(text, controls.mark, unfinished=True))
+        marked = map_strings(variables, lambda text: controls.break_up(text, controls.mark, unfinished=True))
         tags_back = [(new, old) for old, new in self._think_tags]
-        text = self._run(self._reference, self._trusted | self._with_thoughts(marked, tags_back))
+        text = self._run(self._reference, self._trusted | self._with_think_tags_swapped(marked, tags_back))
         clean = controls.unmarked(text)
         offsets = controls.marked_offsets(text)
         return Rendered(clean, [at for at in offsets if controls.pattern.match(clean, at)])
@@ -148,7 +148,7 @@ class ChatTemplate:
         return variables | {"messages": messages, _TAGGED: tagged}
 
     @staticmethod
-    def _with_thoughts(variables: JsonObject, swaps: list[tuple[str, str]]) -> JsonObject:
+    def _with_think_tags_swapped(variables: JsonObject, swaps: list[tuple[str, str]]) -> JsonObject:
         """Respells the tags of reasoning that a client has left in the text of an assistant message."""
         if _TAGGED not in variables:
             return variables
@@ -161,34 +161,34 @@ class ChatTemplate:
                 messages[at] = message | {"content": thought + new_closing + answer}
         return variables | {"messages": messages}
 
-    def _check(self, variables: JsonObject, *, is_harmless: bool) -> None:
-        if len(variables.get("messages", ())) > _MOST_CHECKED_MESSAGES:
+    def _check(self, variables: JsonObject, *, is_free_of_controls: bool) -> None:
+        if len(variables.get("messages", ())) > _MAX_CHECKED_MESSAGES:
             return
         try:
             expected = self.reference_text(variables)
         except RequestError:
             return
-        if self._working is None or self._agrees(variables, expected, is_harmless):
+        if self._compiled is None or self._agrees(variables, expected, is_free_of_controls):
             return
-        self.step_backs += 1
+        self.fallback_count += 1
         if self._is_fast:
             self._is_fast = False
-            self._working = self._compile()
-            if self._agrees(variables, expected, is_harmless):
+            self._compiled = self._compile()
+            if self._agrees(variables, expected, is_free_of_controls):
                 _log.error("The fast template engine differs from Jinja2 on this template; using Jinja2.")
                 return
-        self._working = None
+        self._compiled = None
         _log.error(
             "This template computes its control strings, so they cannot be marked. Those in content still "
             "stay text, but not those that the template forms out of pieces of content."
         )
 
-    def _agrees(self, variables: JsonObject, expected: str, is_harmless: bool) -> bool:
+    def _agrees(self, variables: JsonObject, expected: str, is_free_of_controls: bool) -> bool:
         try:
             text, literal_at = self._render(variables)
         except RequestError:
             return False
-        return text == expected and not (is_harmless and literal_at)
+        return text == expected and not (is_free_of_controls and literal_at)
 
     def _compile(self) -> Template | None:
         if self.controls is None and not self._is_fast:
@@ -217,7 +217,7 @@ class ChatTemplate:
             context = Context(template.environment, names, template.name, template.blocks)
             pieces = template.root_render_func(context)
             if _TAGGED in variables:
-                return [piece.replace(inline_thoughts.WEDGE, "") for piece in pieces]
+                return [piece.replace(inline_thoughts.SEPARATOR, "") for piece in pieces]
             return list(pieces)
         except TooManyStepsError:
             raise

@@ -22,7 +22,7 @@ _INVERTED_SWITCH = re.compile("(disable|no|skip)_(think|thinking|reasoning)")
 _BUDGET = re.compile("(think|thinking|reasoning)_budget")
 _MODE = re.compile("(think|thinking|reasoning)_mode")
 _MODE_WORDS = (("thinking", "chat"), ("think", "no_think"), ("on", "off"), ("enabled", "disabled"))
-_STRANGE_WORD = "whatever"
+_UNKNOWN_EFFORT = "whatever"
 _QUESTION = {"role": "user", "content": "Alpha"}
 
 
@@ -80,10 +80,10 @@ class _Probe:
         variable = self._effort_variable()
         if variable is None:
             return
-        texts = {word: self._text({variable: word}) for word in (*EFFORTS, *_OFF_WORDS, _STRANGE_WORD)}
+        texts = {word: self._text({variable: word}) for word in (*EFFORTS, *_OFF_WORDS, _UNKNOWN_EFFORT)}
         if variable != self.traits.effort_variable:
             named = [level for level in EFFORTS if texts[level] and self._quotes(level)]
-            levels = HARMONY_EFFORTS if _STRANGE_WORD in texts[_STRANGE_WORD].lower() else (*named,)
+            levels = HARMONY_EFFORTS if _UNKNOWN_EFFORT in texts[_UNKNOWN_EFFORT].lower() else (*named,)
             self.traits = replace(self.traits, effort_variable=variable, efforts=levels or EFFORTS)
         off_word = self._off_word(texts)
         words = self._words(texts, off_word)
@@ -115,8 +115,8 @@ class _Probe:
 
     def _off_word(self, texts: dict[str, str]) -> str | None:
         """The effort at which the template does not think, if there is one."""
-        unnamed = texts[_STRANGE_WORD]
-        prints_any = _STRANGE_WORD in unnamed.lower()
+        unnamed = texts[_UNKNOWN_EFFORT]
+        prints_any = _UNKNOWN_EFFORT in unnamed.lower()
         others = {texts[level] for level in EFFORTS} - {""}
         for word in (*_OFF_WORDS, "none") if prints_any else ("none", *_OFF_WORDS):
             is_beside_effort = re.search(rf"""effort[^{{}}]*['"]{word}['"]""", self._template.source)
@@ -128,7 +128,7 @@ class _Probe:
         return "none" if is_off and texts["none"] == unnamed else None
 
     def _words(self, texts: dict[str, str], off_word: str | None) -> dict[str, str]:
-        off_text, unnamed = off_word and texts[off_word], texts[_STRANGE_WORD]
+        off_text, unnamed = off_word and texts[off_word], texts[_UNKNOWN_EFFORT]
         named = [
             level for level in self.traits.efforts if level != "none" or off_word or texts[level] != unnamed
         ]

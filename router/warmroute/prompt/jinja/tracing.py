@@ -11,12 +11,12 @@ from warmroute.prompt.messages.places import place_of
 from warmroute.request import JsonObject
 
 # Only digits, so that no change of case or escaping hides it; secret, so that no content holds it.
-_STEM = f"{secrets.randbelow(9 * 10**11) + 10**11}"
-_TAG = re.compile(rf"{_STEM}(\d{{7}})")
-_AS_A_LIST = re.compile(r"""text\\?['"]: ?\\?['"]\Z""")
+_TAG_PREFIX = f"{secrets.randbelow(9 * 10**11) + 10**11}"
+_TAG = re.compile(rf"{_TAG_PREFIX}(\d{{7}})")
+_PRINTED_AS_LIST = re.compile(r"""text\\?['"]: ?\\?['"]\Z""")
 
 
-class Harm(enum.Enum):
+class FlawKind(enum.Enum):
     LOST = "leaves out"
     LISTED = "prints as a list of parts"
     REPEATED = "repeats"
@@ -24,12 +24,12 @@ class Harm(enum.Enum):
 
 
 class Flaw(NamedTuple):
-    harm: Harm
+    kind: FlawKind
     place: str
 
     def describe(self) -> str:
         name = {"call": "assistant", "tool": "tool result", "later system": "system"}.get(self.place)
-        return f"{self.harm.value} {name or self.place} text"
+        return f"{self.kind.value} {name or self.place} text"
 
 
 class Trace:
@@ -47,16 +47,16 @@ class Trace:
         found = [(int(match[1]), match.start()) for match in _TAG.finditer(text)]
         counts = Counter(tag for tag, _ in found)
         flaws = [
-            Flaw(Harm.REPEATED if counts[tag] else Harm.LOST, place)
+            Flaw(FlawKind.REPEATED if counts[tag] else FlawKind.LOST, place)
             for tag, place in enumerate(self._places)
             if counts[tag] != 1 and not self._may_lack(tag, counts)
         ]
         latest = -1
         for tag, at in found:
-            if tag in self._in_lists and _AS_A_LIST.search(text[max(at - 12, 0) : at]):
-                flaws.append(Flaw(Harm.LISTED, self._places[tag]))
+            if tag in self._in_lists and _PRINTED_AS_LIST.search(text[max(at - 12, 0) : at]):
+                flaws.append(Flaw(FlawKind.LISTED, self._places[tag]))
             if tag < latest and counts[tag] == 1 and self._places[tag] != "call":
-                flaws.append(Flaw(Harm.MOVED, self._places[tag]))
+                flaws.append(Flaw(FlawKind.MOVED, self._places[tag]))
             if self._places[tag] != "call":
                 latest = max(latest, tag)
         return flaws
@@ -84,4 +84,4 @@ class Trace:
 
     def _new_tag(self, place: str) -> str:
         self._places.append(place)
-        return f"{_STEM}{len(self._places) - 1:07}"
+        return f"{_TAG_PREFIX}{len(self._places) - 1:07}"

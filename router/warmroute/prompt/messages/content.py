@@ -22,8 +22,8 @@ _TEXT_KEYS = {
 }
 _DIGEST_REPEATS = 16  # about the tokens of a small image, so that it fills blocks that routing can find
 _MEDIUM = re.compile("image|video|audio")
-_SEEING = re.compile("vision|visual|image|video|^img_|^vit_")
-_HEARING = re.compile("audio|speech|whisper|sound")
+_VISION_KEY = re.compile("vision|visual|image|video|^img_|^vit_")
+_AUDIO_KEY = re.compile("audio|speech|whisper|sound")
 
 
 def accepted_media(checkpoint: Checkpoint) -> frozenset[str]:
@@ -37,8 +37,8 @@ def accepted_media(checkpoint: Checkpoint) -> frozenset[str]:
         for key, value in section.items()
         if value is not None
     ]
-    hears = any(map(_HEARING.search, keys))
-    sees = checkpoint.model_type == "kimi_k3" or any(map(_SEEING.search, keys))
+    hears = any(map(_AUDIO_KEY.search, keys))
+    sees = checkpoint.model_type == "kimi_k3" or any(map(_VISION_KEY.search, keys))
     if not (sees or hears):
         sees = any(name.endswith("ForConditionalGeneration") for name in checkpoint.architectures) or any(
             checkpoint.files.path(name) for name in ("preprocessor_config.json", "processor_config.json")

@@ -10,7 +10,7 @@ from warmroute.prompt.messages.content import Content
 from warmroute.request import JsonObject
 
 OPENING, CLOSING = "<think>", "</think>"
-WEDGE = f"^{secrets.randbelow(10**18):018d}^"  # printable, caseless and without spaces, as the mark is
+SEPARATOR = f"^{secrets.randbelow(10**18):018d}^"  # printable, caseless and without spaces, as the mark is
 
 # A model ends its thought on a new line or right after its last word. It names the tag as one names a word.
 _UNQUOTED_CLOSING = re.compile(r"""(?<![ \t`(])(?!(?<=")</think>"|(?<=')</think>')</think>""")
@@ -50,4 +50,4 @@ def _hidden_after_thought(text: str) -> str:
 
 
 def _hidden(text: str) -> str:
-    return text.replace(OPENING, f"<{WEDGE}{OPENING[1:]}").replace(CLOSING, f"<{WEDGE}{CLOSING[1:]}")
+    return text.replace(OPENING, f"<{SEPARATOR}{OPENING[1:]}").replace(CLOSING, f"<{SEPARATOR}{CLOSING[1:]}")

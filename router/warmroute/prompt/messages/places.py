@@ -16,13 +16,13 @@ def place_of(message: JsonObject, index: int) -> str:
 
 def with_joined_texts(messages: list[JsonObject], traits: TemplateTraits) -> list[JsonObject]:
     """Joins neighbouring text parts wherever the template would lose one, or the line break between them."""
-    single = traits.string_places | traits.part_places
-    if not (single or traits.trims_parts):
+    one_text_places = traits.string_places | traits.part_places
+    if not (one_text_places or traits.trims_parts):
         return messages
     return [
         message
         if type(message["content"]) is str
-        else _joined(message, place_of(message, index) in single, traits.trims_parts)
+        else _joined(message, place_of(message, index) in one_text_places, traits.trims_parts)
         for index, message in enumerate(messages)
     ]
 

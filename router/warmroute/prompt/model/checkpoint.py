@@ -46,15 +46,15 @@ def load_checkpoint(settings: RenderSettings) -> Checkpoint:
         tokenizer = gguf if gguf and has_own_tokenizer else GgufFile(tokenizer_files.file)
     else:
         tokenizer = TokenizerFolder(tokenizer_files, model_type)
-    model_rows = _positive(config, "vocab_size")
+    embedding_rows = _positive(config, "vocab_size")
     try:
-        vocabulary = tokenizer.vocabulary(model_rows)
+        vocabulary = tokenizer.vocabulary(embedding_rows)
     except UnknownFormatError as error:
         if (code_file := own_code_file(tokenizer_files)) is None:
             raise
         if not settings.trust_remote_code:
             raise SetupError(f"{error}, or pass --trust-remote-code to run its {code_file}") from error
-        vocabulary = OwnVocabulary(settings, model_rows)
+        vocabulary = OwnVocabulary(settings, embedding_rows)
 
     stop_values = _configured_stop_values(config_files, config)
     if isinstance(tokenizer, TokenizerFolder):

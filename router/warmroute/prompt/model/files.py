@@ -13,7 +13,7 @@ _log = logging.getLogger(__name__)
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _FILE_SUFFIXES = (".gguf", ".json", ".model", ".tiktoken")
-_CACHE_MARKS = ("tokenizer.json", "tokenizer_config.json", "tekken.json")
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tekken.json")
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -128,7 +128,7 @@ class _HubRepository:
         self._paths: dict[str, Path | None] = {}
         self._is_unreachable = False
         try:
-            cached = [try_to_load_from_cache(name, file, revision=revision) for file in _CACHE_MARKS]
+            cached = [try_to_load_from_cache(name, file, revision=revision) for file in _TOKENIZER_FILES]
         except ValueError as error:
             raise SetupError(f"{name!r} is not a folder, a file or a hub id") from error
         self._was_cached = any(isinstance(path, str) for path in cached)

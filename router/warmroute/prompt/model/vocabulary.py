@@ -73,9 +73,11 @@ class Vocabulary(abc.ABC):
     forces_cuts = False  # whether `forced_cuts` ever gives any
     cut_rule: CutRule | None  # None if no cut inside text is proved safe
 
-    def __init__(self, added: Mapping[str, AddedToken], model_rows: int | None) -> None:
+    def __init__(self, added: Mapping[str, AddedToken], embedding_rows: int | None) -> None:
         self.added_tokens = {
-            text: token for text, token in added.items() if model_rows is None or token.id < model_rows
+            text: token
+            for text, token in added.items()
+            if embedding_rows is None or token.id < embedding_rows
         }
         # Tokens that the model has no embedding for, such as a text-only Gemma's image token, stay text.
         self.dropped_tokens = frozenset(added.keys() - self.added_tokens.keys())
@@ -123,13 +125,13 @@ def describe_added_tokens(tokens: Mapping[str, AddedToken]) -> dict[str, object]
     return {text: msgspec.structs.astuple(token) for text, token in tokens.items()}
 
 
-def require_rows(ordinary_ids: Iterable[int], model_rows: int | None, source: str) -> None:
+def check_embedding_rows(ordinary_ids: Iterable[int], embedding_rows: int | None, source: str) -> None:
     """Refuse a tokenizer whose ordinary tokens the model has no embedding for."""
     highest_id = max(ordinary_ids, default=None)
     if highest_id is None:
         raise SetupError(f"{source} holds no tokens")
-    if model_rows is not None and highest_id >= model_rows:
+    if embedding_rows is not None and highest_id >= embedding_rows:
         raise SetupError(
-            f"{source} has ids up to {highest_id}, but vocab_size in config.json is {model_rows}: "
+            f"{source} has ids up to {highest_id}, but vocab_size in config.json is {embedding_rows}: "
             "this is another model's tokenizer"
         )

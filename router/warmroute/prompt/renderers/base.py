@@ -37,7 +37,7 @@ class Format(ABC):
     def unbilled_tokens(self, chat: Chat) -> int:
         return 0
 
-    def spells_control_string(self, chat: Chat) -> bool | None:
+    def leaks_control_string(self, chat: Chat) -> bool | None:
         """Whether content would become a control token if the worker rendered it. None if unknown."""
         return None
 

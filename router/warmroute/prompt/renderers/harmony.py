@@ -22,7 +22,7 @@ from warmroute.prompt.jinja.sandbox import to_json
 from warmroute.prompt.messages.chat import Chat
 from warmroute.prompt.model.vocabulary import Vocabulary
 from warmroute.prompt.renderers.base import EncodeOptions, Format, library_errors
-from warmroute.prompt.tokenizers.ranks import SPELLED_BYTES
+from warmroute.prompt.tokenizers.ranks import BYTE_OF_CHARACTER
 from warmroute.request import JsonObject
 
 _RANK_COUNT = 199_998
@@ -70,9 +70,9 @@ class HarmonyFormat(Format):
         has_instructions = chat.messages[0]["role"] == "system"
         instructions = chat.messages[0]["content"] if has_instructions else ""
         effort = (self._defaults | chat.arguments).get("reasoning_effort") or "medium"
-        facts = to_json([f"{datetime.now(UTC):%Y-%m-%d}", effort, instructions, chat.tools])
-        preamble = self._kept_preamble if len(facts) <= _LONGEST_KEPT_PREAMBLE_CHARS else self._preamble
-        segments: list[Segment | Markup] = [preamble(facts)]
+        inputs = to_json([f"{datetime.now(UTC):%Y-%m-%d}", effort, instructions, chat.tools])
+        preamble = self._kept_preamble if len(inputs) <= _LONGEST_KEPT_PREAMBLE_CHARS else self._preamble
+        segments: list[Segment | Markup] = [preamble(inputs)]
         turns = _turns(chat.messages[has_instructions:], is_open=chat.continue_final_message)
         for header, text in _without_old_analysis(list(turns)):
             pace()
@@ -80,8 +80,8 @@ class HarmonyFormat(Format):
             segments += (opening, text, closing_id)
         return segments
 
-    def _preamble(self, facts: str) -> Markup:
-        date, effort, instructions, tools = json.loads(facts)
+    def _preamble(self, inputs: str) -> Markup:
+        date, effort, instructions, tools = json.loads(inputs)
         system = harmony.SystemContent.new().with_conversation_start_date(date)
         system = system.with_reasoning_effort(harmony.ReasoningEffort(str(effort).capitalize()))
         messages = [Message.from_role_and_content(Role.SYSTEM, system)]
@@ -162,7 +162,7 @@ def _load_encoding(vocabulary: Vocabulary) -> harmony.HarmonyEncoding:
     with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, TIKTOKEN_ENCODINGS_BASE=folder):
         with (Path(folder) / "o200k_base.tiktoken").open("wb") as ranks:
             for rank in range(_RANK_COUNT):
-                token = vocabulary.token_text(rank).translate(SPELLED_BYTES).encode("latin-1", "replace")
+                token = vocabulary.token_text(rank).translate(BYTE_OF_CHARACTER).encode("latin-1", "replace")
                 ranks.write(b"%s %d\n" % (base64.b64encode(token), rank))
         try:
             return harmony.load_harmony_encoding(harmony.HarmonyEncodingName.HARMONY_GPT_OSS)

@@ -55,20 +55,20 @@ def family_of(checkpoint: Checkpoint) -> str | None:
 
 def load_format(family: str, checkpoint: Checkpoint, encoder: PromptEncoder, defaults: JsonObject) -> Format:
     """Through the makers' library where there is one. Otherwise the workers render."""
-    form = None
+    format_ = None
     try:
-        form = _library_format(family, checkpoint, encoder, defaults)
+        format_ = _library_format(family, checkpoint, encoder, defaults)
     except ImportError:
         _log.warning(
             "Workers will render this model's prompts. To render them here, install warmroute[%s].", family
         )
     except SetupError as error:
         _log.warning("Workers will render this model's prompts: %s.", error)
-    form = form or OutlineFormat(encoder)
+    format_ = format_ or OutlineFormat(encoder)
     # The same with or without the library, which a worker may have where the router has not.
-    form.name, form.revision = family, _REVISIONS[family]
-    form.traits = _mistral_traits(_mistral_version(checkpoint)) if family == "mistral" else _TRAITS[family]
-    return form
+    format_.name, format_.revision = family, _REVISIONS[family]
+    format_.traits = _mistral_traits(_mistral_version(checkpoint)) if family == "mistral" else _TRAITS[family]
+    return format_
 
 
 def _library_format(

@@ -49,7 +49,7 @@ _EFFORT = (
     "Now the system is invoked with `thinking_effort={}`."
 )
 _CHOICE = "The system is invoked with `tool_choice={}`.\nYou MUST {} in the next message."
-_DUTIES = {"required": "call tools", "none": "NOT call any tools"}
+_CHOICE_WORDING = {"required": "call tools", "none": "NOT call any tools"}
 _RAW_JSON = (
     "The system is invoked with `response_format={}`.\n"
     "Your response must be raw JSON data without markdown code blocks (```json) or any additional formatting."
@@ -80,7 +80,7 @@ def thinking_options(defaults: JsonObject, arguments: JsonObject) -> JsonObject:
     return {"thinking": bool(thinking), "thinking_effort": effort}
 
 
-def demands(chat: Chat) -> JsonObject:
+def constraints(chat: Chat) -> JsonObject:
     """`tool_choice` and `response_format`, which Moonshot's renderer also takes as template arguments."""
     is_chosen = chat.tool_choice not in (None, "auto")
     return {
@@ -123,10 +123,10 @@ class KimiK3Format(Format):
         history = chat.messages[:-1] if chat.continue_final_message else chat.messages
         for message in with_named_results(history):
             segments += self._message(message, thinking)
-        choice, response_format = demands(chat).values()
-        if isinstance(choice, str) and choice in _DUTIES:
-            segments += self._notice("tool-choice", _CHOICE.format(choice, _DUTIES[choice]))
-        if demand := _format_demand(response_format, chat.arguments):
+        choice, response_format = constraints(chat).values()
+        if isinstance(choice, str) and choice in _CHOICE_WORDING:
+            segments += self._notice("tool-choice", _CHOICE.format(choice, _CHOICE_WORDING[choice]))
+        if demand := _format_notice(response_format, chat.arguments):
             segments += self._notice("response-format", demand)
         if chat.continue_final_message:
             segments += self._prefill(chat.messages[-1], thinking)
@@ -168,7 +168,7 @@ class KimiK3Format(Format):
         body: _Segments = []
         for number, call in enumerate(calls, 1):
             arguments = call["function"]["arguments"]
-            members = split_arguments(arguments, keep_spelling=self.fingerprint != "launch")
+            members = split_arguments(arguments, keep_source_text=self.fingerprint != "launch")
             children = self._element("json", [arguments], type="object") if members is None else []
             for key, kind, text in members or ():
                 children += self._element("argument", [text], key=key, type=kind)
@@ -211,7 +211,7 @@ def _reasoning(message: JsonObject) -> str:
     return "" if reasoning.isspace() else reasoning
 
 
-def _format_demand(response_format: Any, arguments: JsonObject) -> str | None:
+def _format_notice(response_format: Any, arguments: JsonObject) -> str | None:
     fields = response_format if isinstance(response_format, dict) else {"type": response_format}
     kind = fields.get("type")
     if kind != "json_schema":

@@ -48,9 +48,9 @@ def _in_call_order(run: list[JsonObject], places: dict[str, int], names: list[st
     return [result | {"tool": names[places[result["tool_call_id"]]]} for result in ordered]
 
 
-def split_arguments(arguments: Any, *, keep_spelling: bool) -> list[Member] | None:
+def split_arguments(arguments: Any, *, keep_source_text: bool) -> list[Member] | None:
     """None if they are not an object. With `keep_spelling`, `1e2` stays as the model wrote it."""
-    if isinstance(arguments, str) and arguments and keep_spelling:
+    if isinstance(arguments, str) and arguments and keep_source_text:
         try:
             return _scan(arguments)
         except (ValueError, RecursionError):

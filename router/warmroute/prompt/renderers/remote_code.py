@@ -76,7 +76,7 @@ class RemoteCodeFormat(Format):
     def encode(self, chat: Chat, options: EncodeOptions) -> Encoded:
         arguments = self._defaults | chat.arguments
         if self._is_k3:
-            arguments |= kimi_k3.thinking_options(self._defaults, chat.arguments) | kimi_k3.demands(chat)
+            arguments |= kimi_k3.thinking_options(self._defaults, chat.arguments) | kimi_k3.constraints(chat)
             if chat.continue_final_message:
                 raise RequestError(
                     "This model's own renderer has no prefill.", param="continue_final_message"

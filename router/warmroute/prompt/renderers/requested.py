@@ -41,7 +41,7 @@ class RequestedFormat(Format):
     def encode(self, chat: Chat, options: EncodeOptions) -> Encoded:
         return self._encoder.encode(*render_chat(chat, self._render), options.limit)
 
-    def spells_control_string(self, chat: Chat) -> bool:
+    def leaks_control_string(self, chat: Chat) -> bool:
         return bool(render_chat(chat, self._render).literal_at)
 
     def _render(self, chat: Chat) -> Rendered:

@@ -14,7 +14,7 @@ from warmroute.prompt.encoding.splitter import any_of
 from warmroute.prompt.incremental.text import render_after
 from warmroute.prompt.jinja.template import ChatTemplate, Rendered
 from warmroute.prompt.jinja.thinking import closing_of, open_thought
-from warmroute.prompt.jinja.tracing import Harm, Trace
+from warmroute.prompt.jinja.tracing import FlawKind, Trace
 from warmroute.prompt.messages import places
 from warmroute.prompt.messages.chat import Chat, TemplateTraits
 from warmroute.prompt.messages.content import as_parts, simplest, text_part
@@ -45,7 +45,7 @@ class TemplatedFormat(Format):
         vocabulary: Vocabulary,
         encoder: PromptEncoder,
         prepare: Prepare | None = None,
-        harms: frozenset[Harm] = frozenset(),
+        known_flaws: frozenset[FlawKind] = frozenset(),
     ) -> None:
         self.template = template
         self.traits = traits
@@ -54,11 +54,11 @@ class TemplatedFormat(Format):
         self._vocabulary = vocabulary
         self._encoder = encoder
         self._prepare = prepare
-        self._harms = harms
+        self._known_flaws = known_flaws
 
     def encode(self, chat: Chat, options: EncodeOptions) -> Encoded:
-        if self._harms:
-            self._refuse_harm(chat)
+        if self._known_flaws:
+            self._refuse_flawed(chat)
         if (slot := options.slot) and not chat.continue_final_message:
             slot.text = render_after(
                 self.template,
@@ -75,7 +75,7 @@ class TemplatedFormat(Format):
     def text(self, chat: Chat) -> str:
         return self._render(chat).text
 
-    def spells_control_string(self, chat: Chat) -> bool:
+    def leaks_control_string(self, chat: Chat) -> bool:
         return bool(self._render(chat).literal_at)
 
     def pinned_arguments(self) -> JsonObject:
@@ -113,10 +113,10 @@ class TemplatedFormat(Format):
     def _render(self, chat: Chat) -> Rendered:
         rendered = render_chat(chat, lambda shaped: self.template.render(self._variables(shaped)))
         if chat.continue_final_message and self.traits.prefill_skips_thought:
-            return self._after_closed_thought(chat, rendered)
+            return self._continue_after_thought(chat, rendered)
         return rendered
 
-    def _after_closed_thought(self, chat: Chat, continued: Rendered) -> Rendered:
+    def _continue_after_thought(self, chat: Chat, continued: Rendered) -> Rendered:
         """Until the prompt ends the thought, the worker's parser takes all that follows for reasoning."""
         *earlier, last = chat.messages
         text = simplest(as_parts(last["content"]), join=True)
@@ -143,11 +143,11 @@ class TemplatedFormat(Format):
             prompt += content + markup
         return Rendered(prompt, literal_at)
 
-    def _refuse_harm(self, chat: Chat) -> None:
+    def _refuse_flawed(self, chat: Chat) -> None:
         trace = Trace(places.with_parts(chat.messages, self.traits))
         text = self.template.render(self._variables(replace(chat, messages=trace.messages))).text
         for flaw in trace.flaws(text):
-            if flaw.harm in self._harms or flaw.harm is Harm.LOST:
+            if flaw.kind in self._known_flaws or flaw.kind is FlawKind.LOST:
                 raise RequestError(
                     f"The chat template {flaw.describe()} of this conversation, so the model would not "
                     "see it as it was sent.",

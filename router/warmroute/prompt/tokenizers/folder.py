@@ -16,7 +16,7 @@ _VOCABULARY_GLOBS = ("tekken*.json", "*.tiktoken")
 _NAMED_TEMPLATES = "additional_chat_templates"
 
 
-class _Spelled(msgspec.Struct):
+class _TokenText(msgspec.Struct):
     content: str
 
 
@@ -53,7 +53,7 @@ class TokenizerFolder:
         extra = self._config.get("extra_special_tokens")
         named = {key: value for key, value in self._config.items() if key.endswith("_token")}
         named |= extra if isinstance(extra, dict) else {}
-        spellings = {key: _spelling(value) for key, value in named.items()}
+        spellings = {key: _token_text(value) for key, value in named.items()}
         return {key: text for key, text in spellings.items() if text}
 
     def stop_values(self, vocabulary: Vocabulary) -> dict[str, object]:
@@ -61,26 +61,26 @@ class TokenizerFolder:
         value = self._config.get("eos_token") or list(vocabulary.ending_tokens)
         ids = []
         for entry in value if isinstance(value, list) else [value]:
-            id_ = vocabulary.token_id(_spelling(entry) or "")
+            id_ = vocabulary.token_id(_token_text(entry) or "")
             if id_ is None:
                 raise SetupError(f"{self._where(_CONFIG)}: eos_token {entry!r} is not in the vocabulary")
             ids.append(id_)
         return {"eos_token": ids, "eos_token_id": self._config.get("eos_token_id")}
 
-    def vocabulary(self, model_rows: int | None) -> Vocabulary:
+    def vocabulary(self, embedding_rows: int | None) -> Vocabulary:
         path = self._files.file or self._find_vocabulary()
         if path.suffix != ".json":
-            return load_rank_file(path, self._model_type, self._declared_tokens(), model_rows)
+            return load_rank_file(path, self._model_type, self._declared_tokens(), embedding_rows)
         if path.name.startswith("tekken"):
-            return load_tekken(path, model_rows)
+            return load_tekken(path, embedding_rows)
         lists = (self._config.get(key) for key in ("additional_special_tokens", "extra_special_tokens"))
-        listed = [_spelling(entry) or "" for value in lists if isinstance(value, list) for entry in value]
+        listed = [_token_text(entry) or "" for value in lists if isinstance(value, list) for entry in value]
         return load_definition(
             read_json(path),
             str(path),
             declared_tokens=self._declared_tokens(),
             special_texts=[*self.special_tokens().values(), *listed],
-            model_rows=model_rows,
+            embedding_rows=embedding_rows,
         )
 
     def _find_vocabulary(self) -> Path:
@@ -94,7 +94,7 @@ class TokenizerFolder:
     def _declared_tokens(self) -> dict[str, AddedToken]:
         try:
             return {
-                msgspec.convert(entry, _Spelled).content: msgspec.convert(
+                msgspec.convert(entry, _TokenText).content: msgspec.convert(
                     {**entry, "id": int(id_)}, AddedToken
                 )
                 for id_, entry in (self._config.get("added_tokens_decoder") or {}).items()
@@ -109,7 +109,7 @@ class TokenizerFolder:
 _TemplateField = str | list[_NamedTemplate] | dict[str, str] | None
 
 
-def _spelling(value: object) -> str | None:
+def _token_text(value: object) -> str | None:
     """A token is named by its text, or by an object with that as its `content`."""
     text = value.get("content") if isinstance(value, dict) else value
     return text if isinstance(text, str) else None

@@ -44,7 +44,7 @@ class GgufFile:
         keys = (f"tokenizer.ggml.{name}_token_id" for name in ("eos", "eot", "eom"))
         return {key: self._header.get(key) for key in keys}
 
-    def vocabulary(self, model_rows: int | None) -> Vocabulary:
+    def vocabulary(self, embedding_rows: int | None) -> Vocabulary:
         tokens = self._get("tokenizer.ggml.tokens", list[str])
         types = self._get("tokenizer.ggml.token_type", list[int], [_NORMAL] * len(tokens))
         if len(types) != len(tokens):
@@ -64,7 +64,9 @@ class GgufFile:
             for token, type_ in zip(tokens, types, strict=True)
             if token and type_ in (_UNKNOWN, _CONTROL, _USER_DEFINED)
         }
-        return load_definition(definition, str(self.path), declared_tokens=added, model_rows=model_rows)
+        return load_definition(
+            definition, str(self.path), declared_tokens=added, embedding_rows=embedding_rows
+        )
 
     def _byte_level(self, vocab: dict[str, int]) -> tuple[JsonObject, bool]:
         name = self._get("tokenizer.ggml.pre", str)

@@ -13,9 +13,9 @@ from warmroute.prompt.model.files import ModelFiles, first_line
 from warmroute.prompt.model.vocabulary import (
     AddedToken,
     Vocabulary,
+    check_embedding_rows,
     describe_added_tokens,
     digest,
-    require_rows,
 )
 from warmroute.settings import RenderSettings
 
@@ -57,7 +57,7 @@ class OwnVocabulary(Vocabulary):
     engine = "remote-code"
     cut_rule = None
 
-    def __init__(self, settings: RenderSettings, model_rows: int | None) -> None:
+    def __init__(self, settings: RenderSettings, embedding_rows: int | None) -> None:
         self._tokenizer = tokenizer = load_own_tokenizer(settings)
         self._lock = threading.Lock()
         added = {
@@ -65,15 +65,18 @@ class OwnVocabulary(Vocabulary):
             for id_, token in tokenizer.added_tokens_decoder.items()
         }
         ordinary = {text: id_ for text, id_ in tokenizer.get_vocab().items() if text not in added}
-        require_rows(ordinary.values(), model_rows, f"The tokenizer of {settings.model}")
-        super().__init__(added, model_rows)
+        check_embedding_rows(ordinary.values(), embedding_rows, f"The tokenizer of {settings.model}")
+        super().__init__(added, embedding_rows)
         self._ids = ordinary | {text: token.id for text, token in self.added_tokens.items()}
         self._texts = {id_: text for text, id_ in self._ids.items()}
         self.size = 1 + max(self._texts)
         self.unknown_id = tokenizer.unk_token_id
-        bare, dressed = self.encode("a"), tokenizer.encode("a")
-        start = dressed.index(bare[0])
-        self.prefix_ids, self.suffix_ids = tuple(dressed[:start]), tuple(dressed[start + len(bare) :])
+        bare, with_special_tokens = self.encode("a"), tokenizer.encode("a")
+        start = with_special_tokens.index(bare[0])
+        self.prefix_ids, self.suffix_ids = (
+            tuple(with_special_tokens[:start]),
+            tuple(with_special_tokens[start + len(bare) :]),
+        )
         self.fingerprint = digest(source_digest(tokenizer), ordinary, describe_added_tokens(added))
 
     def encode(self, text: str) -> list[int]:

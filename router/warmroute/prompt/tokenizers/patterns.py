@@ -51,27 +51,29 @@ FALCON_DIGITS = "[0-9][0-9][0-9]"
 _WORD_ENDS = "0-9A-Za-zа-яぁ-ん\u4e00-\u9fa5가-힣"
 _MARKS = ' \n,."/，。'
 SYMBOLS = '!"#$%&()*+,-./:;<=>?@[\\]^_`{|}~'  # those of ASCII, but for the apostrophe
-_RULERS = re.escape(SYMBOLS.replace("/", ""))  # some patterns also take slashes after a word's line ends
+_SYMBOL_CLASS = re.escape(
+    SYMBOLS.replace("/", "")
+)  # some patterns also take slashes after a word's line ends
 # The word patterns, each with the runs in which it goes on as it would start: see CutRule.word_classes.
 _WORD_PATTERNS: dict[str, tuple[str, ...]] = {
-    **dict.fromkeys((GPT2, QWEN2, QWEN35, LLAMA3), ("A-Za-z", _RULERS)),
-    **dict.fromkeys((O200K, TEKKEN, KIMI), ("a-z", _RULERS)),
-    DEEPSEEK3_WORDS: (_RULERS,),
+    **dict.fromkeys((GPT2, QWEN2, QWEN35, LLAMA3), ("A-Za-z", _SYMBOL_CLASS)),
+    **dict.fromkeys((O200K, TEKKEN, KIMI), ("a-z", _SYMBOL_CLASS)),
+    DEEPSEEK3_WORDS: (_SYMBOL_CLASS,),
 }
 _OTHER_PATTERNS = {DIGIT, NUMBER, THREE_DIGITS, DEEPSEEK3_IDEOGRAPHS, FALCON_SYMBOLS, FALCON_DIGITS}
 
 
 def cut_rule_for(patterns: Sequence[str]) -> CutRule | None:
     """Where text that these patterns split, one after the other, can be cut. Patterns are compared whole."""
-    spelled = {pattern.replace("\r", r"\r").replace("\n", r"\n") for pattern in patterns}
-    others = spelled - _OTHER_PATTERNS
+    escaped = {pattern.replace("\r", r"\r").replace("\n", r"\n") for pattern in patterns}
+    others = escaped - _OTHER_PATTERNS
     if len(others) != 1 or (word_classes := _WORD_PATTERNS.get(others.pop())) is None:
         return None
-    word_classes = () if FALCON_SYMBOLS in spelled else word_classes
+    word_classes = () if FALCON_SYMBOLS in escaped else word_classes
     return CutRule(
         _WORD_ENDS,
         _MARKS,
         word_classes=word_classes,
         pure_after=SYMBOLS + "\t\r｜▁0123456789",  # no word goes on from a letter to a digit
-        groups_digits=spelled.isdisjoint((DIGIT, QWEN2, QWEN35, TEKKEN)),
+        groups_digits=escaped.isdisjoint((DIGIT, QWEN2, QWEN35, TEKKEN)),
     )

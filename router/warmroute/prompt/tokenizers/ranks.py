@@ -15,9 +15,9 @@ from warmroute.prompt.model.vocabulary import (
     TextEngine,
     UnknownFormatError,
     Vocabulary,
+    check_embedding_rows,
     describe_added_tokens,
     digest,
-    require_rows,
 )
 from warmroute.prompt.tokenizers import fastokens_engine, patterns
 from warmroute.prompt.tokenizers.rank_families import TEKKEN_CONTROLS, RankFamily, identify_family
@@ -30,12 +30,12 @@ _RUN_END = re.compile(r"\s\S|\S\s")
 
 # How transformers shows the bytes of a token: printable ones as they are, and the rest from U+0100 on.
 _UNPRINTABLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
-_BYTE_SPELLINGS = {byte: 0x100 + index for index, byte in enumerate(_UNPRINTABLE)}
-SPELLED_BYTES = {spelling: byte for byte, spelling in _BYTE_SPELLINGS.items()}
+_CHARACTER_OF_BYTE = {byte: 0x100 + index for index, byte in enumerate(_UNPRINTABLE)}
+BYTE_OF_CHARACTER = {spelling: byte for byte, spelling in _CHARACTER_OF_BYTE.items()}
 
 
 def load_rank_file(
-    path: Path, model_type: str | None, declared_tokens: Mapping[str, AddedToken], model_rows: int | None
+    path: Path, model_type: str | None, declared_tokens: Mapping[str, AddedToken], embedding_rows: int | None
 ) -> Vocabulary:
     """A file with one base64 token and its rank on each line."""
     with path.open("rb") as file:
@@ -52,14 +52,14 @@ def load_rank_file(
         except ValueError as error:
             raise SetupError(f"{path}, line {number}: expected a base64 token and its rank") from error
     _require_whole(ranks, path)
-    require_rows(ranks.values(), model_rows, str(path))
+    check_embedding_rows(ranks.values(), embedding_rows, str(path))
     ranks_digest = _digest_ranks(ranks)
     family = identify_family(path, ranks_digest, model_type)
     added = family.added_tokens(path, len(ranks), declared_tokens)
-    return _TiktokenVocabulary(ranks, ranks_digest, family, added, model_rows)
+    return _TiktokenVocabulary(ranks, ranks_digest, family, added, embedding_rows)
 
 
-def load_tekken(path: Path, model_rows: int | None) -> Vocabulary:
+def load_tekken(path: Path, embedding_rows: int | None) -> Vocabulary:
     """Mistral's file, which names its own pattern and keeps the lowest ids for control tokens."""
     content = read_json(path)
     try:
@@ -70,7 +70,7 @@ def load_tekken(path: Path, model_rows: int | None) -> Vocabulary:
         listed = {entry["rank"]: entry["token_str"] for entry in content.get("special_tokens") or ()}
         names = listed or dict(enumerate(TEKKEN_CONTROLS))
         added = {names.get(id_, f"<SPECIAL_{id_}>"): AddedToken(id_, True) for id_ in range(slot_count)}
-        require_rows(ranks.values(), model_rows, str(path))
+        check_embedding_rows(ranks.values(), embedding_rows, str(path))
         _require_whole(ranks, path)
         family = RankFamily(config["pattern"], bos="<s>", endings=("</s>",))
         return _TiktokenVocabulary(ranks, _digest_ranks(ranks), family, added, None)
@@ -100,11 +100,11 @@ class _TiktokenVocabulary(Vocabulary):
         ranks_digest: str,
         family: RankFamily,
         added: dict[str, AddedToken],
-        model_rows: int | None,
+        embedding_rows: int | None,
     ) -> None:
         import tiktoken
 
-        super().__init__(added, model_rows)
+        super().__init__(added, embedding_rows)
         added = self.added_tokens
         self._family = family
         self._ranks = ranks
@@ -143,13 +143,15 @@ class _TiktokenVocabulary(Vocabulary):
             return self._added_texts[token_id]
         if token_id >= self.size or token_id in self._unused_ids:
             return ""
-        return self._encoding.decode_single_token_bytes(token_id).decode("latin-1").translate(_BYTE_SPELLINGS)
+        return (
+            self._encoding.decode_single_token_bytes(token_id).decode("latin-1").translate(_CHARACTER_OF_BYTE)
+        )
 
     def token_id(self, token_text: str) -> int | None:
         if token_text in self.added_tokens:
             return self.added_tokens[token_text].id
         try:
-            return self._ranks.get(token_text.translate(SPELLED_BYTES).encode("latin-1"))
+            return self._ranks.get(token_text.translate(BYTE_OF_CHARACTER).encode("latin-1"))
         except UnicodeEncodeError:
             return None
 

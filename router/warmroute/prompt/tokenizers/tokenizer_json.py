@@ -13,9 +13,9 @@ from warmroute.prompt.model.vocabulary import (
     AddedToken,
     TextEngine,
     Vocabulary,
+    check_embedding_rows,
     describe_added_tokens,
     digest,
-    require_rows,
 )
 from warmroute.prompt.tokenizers import fastokens_engine
 from warmroute.prompt.tokenizers.pipeline import NFC, Pipeline
@@ -28,7 +28,7 @@ def load_definition(
     *,
     declared_tokens: Mapping[str, AddedToken],
     special_texts: Iterable[str] = (),
-    model_rows: int | None = None,
+    embedding_rows: int | None = None,
 ) -> Vocabulary:
     """Build the vocabulary, with the added and special tokens that its configuration declares besides."""
     try:
@@ -37,8 +37,8 @@ def load_definition(
         for text in special_texts:
             if text not in added and text in ordinary_ids:
                 added[text] = AddedToken(ordinary_ids[text], special=True)
-        require_rows(ordinary_ids.values(), model_rows, source)
-        return _TokenizersVocabulary(definition, added, model_rows, ordinary_ids, source)
+        check_embedding_rows(ordinary_ids.values(), embedding_rows, source)
+        return _TokenizersVocabulary(definition, added, embedding_rows, ordinary_ids, source)
     except SetupError:
         raise
     except Exception as error:  # `tokenizers` raises a bare Exception for all that it refuses
@@ -53,11 +53,11 @@ class _TokenizersVocabulary(Vocabulary):
         self,
         definition: JsonObject,
         added: dict[str, AddedToken],
-        model_rows: int | None,
+        embedding_rows: int | None,
         ordinary_ids: Mapping[str, int],
         source: str,
     ) -> None:
-        super().__init__(added, model_rows)
+        super().__init__(added, embedding_rows)
         added, model = self.added_tokens, definition["model"]
         if "merges" in model:
             model = model | {"dropout": None}  # BPE dropout, a training aid, would make the ids random
