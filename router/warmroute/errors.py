@@ -1,4 +1,4 @@
-"""What can go wrong, in terms that every dialect can word for its own clients."""
+"""The errors of a request. Each dialect turns them into the status and wording that its clients expect."""
 
 import enum
 import re
@@ -6,7 +6,8 @@ from typing import TypeVar
 
 _Error = TypeVar("_Error", bound=Exception)
 
-# Messages put a client's text in quotes, and our own names in backticks. An apostrophe opens no quote.
+# Error messages put a client's text in quotes and our own names in backticks, so removing what is quoted
+# makes a message safe to log. An apostrophe inside a word does not start a quotation.
 _QUOTED = re.compile(r"""(?<!\w)['"].*['"]|(?<!\w)['"].*""", re.DOTALL)
 _LONGEST_REASON = 400
 
@@ -22,8 +23,8 @@ class Fault(enum.Enum):
     SLOW_SENDER = "slow_sender"
     TOO_LARGE = "too_large"
     RATE_LIMITED = "rate_limited"  # this tenant asks for too much
-    BUDGET_SPENT = "budget_spent"  # waiting a little does not help
-    OVERLOADED = "overloaded"  # everyone together does
+    BUDGET_SPENT = "budget_spent"  # unlike a rate limit, a short wait does not help
+    OVERLOADED = "overloaded"  # all tenants together ask for too much
     UNAVAILABLE = "unavailable"  # no worker, or no Redis, can serve it for now
     WORKER_FAILED = "worker_failed"
     INTERNAL = "internal"
@@ -53,14 +54,14 @@ class RequestError(Exception):
 
     @property
     def reason(self) -> str:
-        """For the operator. It quotes no prompt."""
+        """The message as it may be logged, without any text of the prompt."""
         if self._reason is not None or self.fault not in (Fault.INVALID, Fault.NOT_FOUND):
             return (self._reason or self.message)[:_LONGEST_REASON]
         return _QUOTED.sub("'…'", self.message[:_LONGEST_REASON])
 
 
 class ContextOverflowError(RequestError):
-    """The prompt leaves no room for a reply. Clients compact on their own wording of this."""
+    """The prompt leaves no room for a reply. Agents recognise the wording, and compact their history."""
 
     def __init__(self, prompt_tokens: int, context_tokens: int, at_least: bool = False) -> None:
         super().__init__(
@@ -78,6 +79,6 @@ class SetupError(Exception):
 
 
 def without_frames(error: _Error) -> _Error:
-    """A traceback ties a whole request, body and ids, into a cycle that only a full collection frees."""
+    """Drops the traceback, which would keep the request's body and ids alive until a full collection."""
     error.__traceback__ = error.__context__ = None
     return error

@@ -1,11 +1,11 @@
-"""How long work lets whoever runs it pause it or end it."""
+"""Lets the thread that runs a long job pause it or cancel it, at points that the job marks with `pace`."""
 
 import threading
 from collections.abc import Callable
 
 
 class Interrupted(BaseException):
-    """The work's result is not wanted. It is no Exception, so that nothing takes it for a bad request."""
+    """The job was cancelled. It is not an Exception, so that no handler mistakes it for a bad request."""
 
 
 class _Pacer(threading.local):

@@ -1,4 +1,4 @@
-"""The one reply: vLLM's stream, decoded as far as the router needs it."""
+"""A worker's reply, in vLLM's streaming format. Only the fields that the router reads are decoded."""
 
 from typing import Any
 
@@ -45,7 +45,7 @@ class WorkerUsage(msgspec.Struct, gc=False):
     completion_tokens: int | None = None
     prompt_tokens_details: PromptDetails | None = None
     completion_tokens_details: CompletionDetails | None = None
-    system_fingerprint: str | None = None  # copied from its event, the only one that has it
+    system_fingerprint: str | None = None  # copied from the event with the usage, the only one that has it
 
     @property
     def cached_tokens(self) -> int | None:

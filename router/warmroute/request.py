@@ -1,4 +1,4 @@
-"""The one request that every dialect becomes, and the prompt that it renders to."""
+"""The request that every dialect is parsed into, and the prompt that it is rendered to."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ class Conversation(msgspec.Struct, kw_only=True):
 
     messages: list[JsonObject]
     tools: list[JsonObject] | None = None
-    deferred_tools: list[JsonObject] = []  # callable, but defined in the messages that loaded them
+    deferred_tools: list[JsonObject] = []  # may be called, but are defined in a message instead of `tools`
     tool_choice: str | JsonObject | None = None
     response_format: JsonObject | None = None
     thinking: bool | None = None  # None leaves it to the model
@@ -30,8 +30,8 @@ class Conversation(msgspec.Struct, kw_only=True):
     truncate_prompt_tokens: int | None = None
     truncation_side: str | None = None
     echo: bool = False  # the reply quotes the prompt, which vLLM does only if it renders it
-    allowed_tools: list[str] | None = None  # the names that may be called; the prompt lists all tools still
-    drops_old_turns: bool = False  # to fit the context, rather than be refused
+    allowed_tools: list[str] | None = None  # the only tools that may be called; the prompt still lists all
+    drops_old_turns: bool = False  # if it is too long, drop the oldest turns instead of refusing it
 
 
 class PlainPrompts(msgspec.Struct, kw_only=True):
@@ -41,7 +41,7 @@ class PlainPrompts(msgspec.Struct, kw_only=True):
     add_special_tokens: bool = True
     truncate_prompt_tokens: int | None = None
     truncation_side: str | None = None
-    default_side: str = "left"  # vLLM cuts the end instead for an embedding model
+    default_side: str = "left"  # the side to truncate if none is named: "right" for embeddings, as in vLLM
 
 
 class WorkerRoute(enum.StrEnum):
@@ -53,7 +53,7 @@ class WorkerRoute(enum.StrEnum):
 
     @property
     def scores_pairs(self) -> bool:
-        """Only the worker knows how its model joins two texts, so it gets them as `options` hold them."""
+        """Only the worker knows how its model joins two texts, so they go to it unrendered, in `options`."""
         return self in (WorkerRoute.RERANK, WorkerRoute.SCORE)
 
     @property
@@ -72,7 +72,7 @@ class Request(msgspec.Struct, kw_only=True):
     priority: int | None = None  # lower goes first, as in vLLM
     unstreamable: bool = False  # vLLM answers it only whole: prompt_logprobs, beam search, embeddings
     options: JsonObject = {}  # sampling and unknown fields, passed on as they are
-    repairs: list[str] = []  # the kind of each item that the dialect mended or skipped
+    repairs: list[str] = []  # the kind of each thing that parsing repaired or skipped
     has_default_cap: bool = False  # max_tokens is the dialect's, not the client's
 
 
@@ -84,8 +84,8 @@ class PromptMode(enum.StrEnum):
 class Prompt(msgspec.Struct, kw_only=True):
     mode: PromptMode
     ids: array[int]  # type code "I"
-    ids_json: bytes  # the same as a JSON array; empty in worker mode, or if no worker was expected to need it
-    unbilled_tokens: int = 0  # the tail of the prompt that usage leaves out
+    ids_json: bytes  # `ids` as a JSON array; empty in worker mode, or if no worker was expected to need it
+    unbilled_tokens: int = 0  # tokens at the prompt's end that usage does not count (Kimi-K3)
     worker_fields: JsonObject = {}  # messages, tools and template arguments for the worker's body
     repairs: list[str] = []
 
@@ -93,6 +93,6 @@ class Prompt(msgspec.Struct, kw_only=True):
         return self.ids_json or msgspec.json.encode(self.ids.tolist())
 
     def billed_tokens(self, executed_tokens: int | None = None) -> int:
-        """The prompt tokens in usage and in counting. Worker mode passes the worker's own count."""
+        """The prompt's size in usage and in counting. In worker mode, pass the worker's own count."""
         executed = len(self.ids) if executed_tokens is None else executed_tokens
         return max(executed - self.unbilled_tokens, 0)

@@ -1,6 +1,7 @@
-"""Keeping a call that `tool_choice` forbids from the client.
+"""Keeps a tool call that `tool_choice` forbids from reaching the client.
 
-The prompt lists every tool, since a shorter list would void the cache. So the model can still call any.
+The prompt lists every tool, since a shorter list would change its start and lose the cached prefix. So the
+model can still call any of them.
 """
 
 from collections.abc import Callable, Collection, Sequence
@@ -26,7 +27,7 @@ def enforcing_allowed_tools(
 
 
 def check_whole(request: Request, bodies: Sequence[bytes]) -> None:
-    """For the replies that a worker cannot stream."""
+    """Raises RequestError if a reply that the worker did not stream has a forbidden call."""
     if not isinstance(request.input, Conversation) or (names := request.input.allowed_tools) is None:
         return
     for body in bodies:
@@ -40,13 +41,13 @@ def check_whole(request: Request, bodies: Sequence[bytes]) -> None:
 
 
 class AllowedCalls:
-    """Nothing passes from a forbidden call on, and the reply ends in an error."""
+    """Wraps an encoder. From a forbidden call on it passes nothing, and the reply ends in an error."""
 
     def __init__(self, encoder: Encoder, names: Collection[str]) -> None:
         self._encoder = encoder
         self._names = frozenset(names)
-        self._is_named: dict[tuple[int, int], bool] = {}  # by choice and call
-        self._held: list[tuple[bytes, Chunk, int]] = []  # while a call has no name to judge it by
+        self._is_named: dict[tuple[int, int], bool] = {}  # by the index of the choice and of the call
+        self._held: list[tuple[bytes, Chunk, int]] = []  # events that wait until every call has a name
         self._forbidden: str | None = None
         self.start, self.keep_alive = encoder.start, encoder.keep_alive
         self.resumed, self.fail = encoder.resumed, encoder.fail

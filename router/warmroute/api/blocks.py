@@ -1,4 +1,4 @@
-"""A chat stream as a sequence of blocks, which is how Messages and Responses both present a reply."""
+"""Turns a chat stream into blocks of reasoning, text and tool calls, for Messages and Responses."""
 
 import enum
 from typing import Protocol
@@ -28,7 +28,7 @@ _REASONING, _TEXT, _CALL = Kind  # looking up a member on the class is slow, and
 class Block:
     def __init__(self, kind: Kind) -> None:
         self.kind = kind
-        self.pieces: list[str] = []  # for a call, of its arguments
+        self.pieces: list[str] = []  # its text so far; for a call, its arguments
         self.is_cut = False
         self.call = StreamedCall()  # unused in text and reasoning
 
@@ -46,7 +46,7 @@ class Ending(msgspec.Struct):
 
 
 class Writer(Protocol):
-    """A dialect's events. One block is open at a time."""
+    """Writes a dialect's events for a sequence of blocks. One block is open at a time."""
 
     def start(self) -> bytes: ...
     def open(self, block: Block) -> bytes: ...
@@ -61,7 +61,7 @@ class Writer(Protocol):
 
 
 class BlockEncoder:
-    """Blocks open in the order of their first delta. Those behind an unfinished call wait for it."""
+    """Opens blocks in the order of their first delta. Blocks after an unfinished call are held back."""
 
     def __init__(self, request: Request, context: ReplyContext, writer: Writer) -> None:
         self._request = request
@@ -71,7 +71,8 @@ class BlockEncoder:
         self._open_index = -1
         self._calls: dict[int, Block] = {}
         self._call_ids: set[str] = set()
-        self._blank: list[str] = []  # parsers leave white space around calls: it is text only if more follows
+        # Parsers leave white space around calls, so it is held until real text follows.
+        self._blank: list[str] = []
         self._last_choice = Choice()
 
     def start(self) -> bytes:
@@ -162,6 +163,7 @@ class BlockEncoder:
         return self._writer.extend(fragment) if is_open else b""
 
     def _add_held(self, at_cap: bool) -> bytes:
+        """At the reply's end, adds the white space and the closing fragments that were held back."""
         if self._blank and not self._calls:
             self._blocks.append(Block(_TEXT))
             self._blocks[-1].pieces = self._blank
@@ -169,6 +171,7 @@ class BlockEncoder:
         return b"".join(self._add_arguments(block, block.call.release()) for block in calls)
 
     def _advance(self, force: bool = False) -> bytes:
+        """Opens the waiting blocks in turn. Stops at an unfinished call, unless `force` is set."""
         events = []
         while self._open_index + 1 < len(self._blocks):
             current = self._blocks[self._open_index]

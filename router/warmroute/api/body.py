@@ -1,4 +1,4 @@
-"""A request's bytes as a JSON object."""
+"""Decodes a request's body into a JSON object, within the limits on its size and depth."""
 
 import json
 import re
@@ -17,24 +17,25 @@ MAX_DEPTH = 128
 MAX_FIELDS = 1000
 
 _HIGH, _LOW = rb"[dD][89abAB][0-9a-fA-F]{2}", rb"[dD][c-fC-F][0-9a-fA-F]{2}"
-# Half of an emoji, escaped or as bytes, and U+FFFD in the same form and length.
+# A lone surrogate (half of an emoji) as a JSON escape or as UTF-8 bytes, each with U+FFFD in the same form.
+# The replacement has the same length, so no offset moves.
 _LONE_SURROGATES = (
     (re.compile(rb"\\u(?:%b(?!\\u%b)|(?<!\\u%b\\u)%b)" % (_HIGH, _LOW, _HIGH, _LOW)), rb"\ufffd"),
     (re.compile(rb"\xed[\xa0-\xbf][\x80-\xbf]"), "\ufffd".encode()),
 )
 _PAIR_BYTES = 12
-_VALUES_AT_ONCE = 100_000  # 10 to 20 ms
+_VALUES_AT_ONCE = 100_000  # one call decodes this many in 10 to 20 ms
 _TOO_DEEP = f"The request body is nested more than {MAX_DEPTH} levels deep."
 
 
 def decode_body(raw: bytes) -> tuple[JsonObject, list[str]]:
-    """The body's object, and the kinds of repair that it needed."""
+    """Returns the object, and the kinds of repair that it needed. Raises RequestError."""
     body, repairs, _ = decode_counting(raw)
     return body, repairs
 
 
 def decode_counting(raw: bytes) -> tuple[JsonObject, list[str], int]:
-    """The same, and the number of values in the body."""
+    """Like `decode_body`, but also returns the number of JSON values in the body."""
     try:
         body, repairs, value_count = _decode_json(raw)
     except ValueError as error:
@@ -49,7 +50,11 @@ def decode_counting(raw: bytes) -> tuple[JsonObject, list[str], int]:
 
 
 def decode_checked(text: bytes, subject: str = "The request body holds") -> tuple[Any, int]:
-    """Any JSON, and how many values it has. Raises ValueError, or RecursionError if it is too deep."""
+    """Returns any JSON value and how many values it holds. `subject` starts the message of a refusal.
+
+    Raises ValueError, or RecursionError if it is nested too deeply. A large text is decoded in pieces: one
+    call on 60 MB holds the GIL for 100 ms, which doubles the latency of other clients, or worse.
+    """
     has_many_values = check_values(text, subject) > _VALUES_AT_ONCE
     if len(text) > LONG_BYTES:
         text, strings = take_long_strings(text)
@@ -71,7 +76,7 @@ def _decode_json(raw: bytes) -> tuple[object, list[str], int]:
         value, value_count = decode_checked(raw)
         return value, [], value_count
     except ValueError as error:
-        cause = str(error)  # not the error itself, which holds a copy of the text
+        cause = str(error)  # keep only the message, since the error holds a copy of the text
     repaired = _without_lone_surrogates(raw)
     if repaired == raw:
         raise ValueError(cause)

@@ -12,13 +12,13 @@ from warmroute.request import Request
 
 class ReplyContext(msgspec.Struct, kw_only=True):
     request_id: str
-    model: str  # the name to answer with
+    model: str  # the model's name as the reply gives it, which may be an alias
     worker_model: str
     created_s: int
     prompt_tokens: int
     prompt_count: int = 1
-    max_tokens: int | None = None  # the cap on the whole reply, after clamping
-    context_limited: bool = False  # the context set that cap, not the client
+    max_tokens: int | None = None  # the limit on the whole reply, after it was fitted into the context
+    context_limited: bool = False  # that limit comes from the context's size, not from the client
 
 
 class ErrorReply(msgspec.Struct):
@@ -28,7 +28,7 @@ class ErrorReply(msgspec.Struct):
 
 
 class Encoder(Protocol):
-    """Writes one reply. For a whole reply only `finish` returns bytes: the JSON body.
+    """Writes one reply. If the client does not stream, only `finish` returns bytes: the JSON body.
 
     `feed` and `finish` raise RequestError if the worker's events make no sense.
     """
@@ -37,23 +37,23 @@ class Encoder(Protocol):
         """Called once, before anything else."""
 
     def feed(self, payload: bytes, chunk: Chunk, first_index: int = 0) -> bytes:
-        """One event with choices, as written and as decoded. `first_index` shifts the choices."""
+        """Takes one worker event, raw and decoded. `first_index` is added to the index of each choice."""
 
     def resumed(self) -> None:
-        """What follows comes from another worker, which goes on with the same reply."""
+        """The worker failed. Later events come from another worker, which continues the same reply."""
 
     def keep_alive(self) -> bytes:
         """Bytes that reset this dialect's idle timers and change nothing in the reply."""
 
     def finish(self, usage: Usage) -> bytes:
-        """The end of a reply whose every choice has a finish reason."""
+        """Ends the reply. Called once every choice has a finish reason."""
 
     def fail(self, error: RequestError) -> bytes:
-        """The end of a stream that has started and cannot be finished."""
+        """Ends a stream that has started with an error event."""
 
 
 class ParsedRequest(msgspec.Struct):
-    """A parsed request, and the way to answer it."""
+    """A request, and a factory for the encoder of its reply."""
 
     request: Request
     encoder: Callable[[ReplyContext], Encoder]

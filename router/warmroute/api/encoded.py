@@ -1,4 +1,4 @@
-"""State that travels with the client, so that any replica can restore it. Encoded, not encrypted."""
+"""State that the client keeps and sends back, so that any replica can restore it. It is not encrypted."""
 
 import base64
 import contextlib
@@ -13,7 +13,7 @@ _PORTABLE_ID = re.compile(r"[A-Za-z0-9_-]+")
 
 
 def encode_reasoning(text: str) -> str:
-    """For a thinking block's `signature` or a reasoning item's `encrypted_content`."""
+    """The value of a thinking block's `signature`, or of a reasoning item's `encrypted_content`."""
     return encode_state(_REASONING_PREFIX, text.encode())
 
 
@@ -22,7 +22,7 @@ def encode_state(prefix: str, data: bytes) -> str:
 
 
 def decode_state(prefix: str, encoded: str) -> bytes | None:
-    """None if it is damaged, or of another kind."""
+    """Returns None if the checksum is wrong, or the prefix is another."""
     try:
         data = base64.b64decode(encoded[len(prefix) :]) if encoded.startswith(prefix) else b""
     except ValueError:
@@ -31,7 +31,7 @@ def decode_state(prefix: str, encoded: str) -> bytes | None:
 
 
 def restore_reasoning(encoded: str | None, visible: str, repairs: list[str]) -> str:
-    """The reasoning that we encoded, or else the text that the client could see."""
+    """The reasoning that `encode_reasoning` stored, or else the text that the client could see."""
     if not encoded:
         return visible
     if not encoded.startswith(_REASONING_PREFIX):
@@ -50,13 +50,17 @@ def new_id(prefix: str) -> str:
 
 
 def outward_call_id(call_id: str) -> str:
-    """Kimi writes ids like `functions.read:0`, which clients refuse or confuse, and needs them back."""
+    """The id to show a client. Clients refuse ids like Kimi's `functions.read:0`, so we encode those.
+
+    The model needs its own id back in the next turn. The random part keeps repeated ids distinct.
+    """
     if _PORTABLE_ID.fullmatch(call_id):
         return call_id
     return _CALL_PREFIX + secrets.token_hex(_NONCE_BYTES) + call_id.encode().hex()
 
 
 def inward_call_id(call_id: str) -> str:
+    """Reverses `outward_call_id`."""
     if not call_id.startswith(_CALL_PREFIX):
         return call_id
     try:

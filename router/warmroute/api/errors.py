@@ -1,4 +1,4 @@
-"""Each fault with the status, code and wording that a dialect's clients act on."""
+"""The status, code and wording of each fault, in each dialect. Clients decide by these whether to retry."""
 
 import math
 from typing import NamedTuple
@@ -9,7 +9,8 @@ from warmroute.api.dialect import ErrorReply
 from warmroute.errors import ContextOverflowError, Fault, RequestError
 from warmroute.request import JsonObject
 
-# Without a wait the SDKs spend all their retries in two seconds; above a minute Claude Code gives up.
+# Bounds for Retry-After. Without the header, the SDKs use up all their retries in two seconds. If it is above
+# a minute, Claude Code gives up.
 _DEFAULT_WAIT_S = 2
 _LONGEST_WAIT_S = 60
 _WORTH_WAITING_FOR = frozenset({Fault.RATE_LIMITED, Fault.OVERLOADED, Fault.UNAVAILABLE})
@@ -47,7 +48,8 @@ _FAILED_RESPONSE_CODES = {
     Fault.BUDGET_SPENT: "insufficient_quota",
 }
 
-# Clients answer it with a new connection and their whole history, which also suits a router that is stopping.
+# On this event, clients open a new WebSocket and resend their whole history. So we also send it when the
+# router is stopping.
 CONNECTION_LIMIT_EVENT = msgspec.json.encode(
     {
         "type": "error",
@@ -74,7 +76,7 @@ def responses_error(error: RequestError, request_id: str) -> ErrorReply:
 
 
 def socket_error_event(error: RequestError) -> bytes:
-    """An HTTP error of Responses, as a WebSocket's event. There its `code` must be a string."""
+    """An error of the Responses API as a WebSocket event, in which `code` must be a string."""
     reply, details = responses_error(error, ""), openai_error_body(error)["error"]
     details["code"] = details["code"] or "invalid_request"
     if error.fault is Fault.NOT_FOUND and error.param == "previous_response_id":

@@ -1,7 +1,8 @@
-"""Decoding JSON of very many values a piece at a time, since one call would hold the interpreter throughout.
+"""Decodes JSON with very many values in pieces, since one call would hold the GIL and stall other clients.
 
-The text is cut at commas. Each piece is made whole JSON, by opening again what was open at its start and
-closing what is open at its end, and what it adds to those objects and arrays is then moved into them.
+The text is cut at commas. Each piece is made valid JSON by reopening the objects and arrays that were open at
+its start, and closing those that are open at its end. Its values are then moved into the real containers. Two
+random keys mark the reopened containers and the point where the piece ends.
 """
 
 import gc
@@ -13,7 +14,7 @@ import msgspec
 
 from warmroute.api.json_size import HIDDEN_BACKSLASH, without_escaped_backslashes
 
-_REOPENED, _END = secrets.token_hex(16), secrets.token_hex(16)  # keys that no text has
+_REOPENED, _END = secrets.token_hex(16), secrets.token_hex(16)  # random, so that no client can send them
 _OPENINGS = {ord("["): b"[", ord("{"): b'{"%b":' % _REOPENED.encode()}
 _ENDS = {ord("["): b',"%b"' % _END.encode(), ord("{"): b',"%b":0' % _END.encode()}
 _CLOSING = bytes.maketrans(b"[{", b"]}")
@@ -21,7 +22,7 @@ _NO_BRACKETS = bytes(byte for byte in range(256) if byte not in b"[]{}")
 
 
 def count_values(value: object, max_depth: int) -> int:
-    """Raises RecursionError past `max_depth`."""
+    """Counts the values nested in a JSON value. Raises RecursionError past `max_depth`."""
     level, count = [value], 0
     for _ in range(max_depth):
         level = gc.get_referents(*level)  # the values of all these lists and dicts, gathered in C
@@ -34,7 +35,7 @@ def count_values(value: object, max_depth: int) -> int:
 
 
 def decode_in_pieces(text: bytes, max_depth: int) -> tuple[Any, int]:
-    """What `msgspec.json.decode` gives, and about what `count_values` would give for it."""
+    """Returns what `msgspec.json.decode` would, and about what `count_values` would."""
     start, reopening, count = 0, b"", 0
     opened: list[Any] = []  # the objects and arrays that are open at `start`, the outermost first
     for comma, brackets in _cuts(text, max_depth):
@@ -53,7 +54,7 @@ def decode_in_pieces(text: bytes, max_depth: int) -> tuple[Any, int]:
 
 
 def _cuts(text: bytes, max_depth: int) -> Iterator[tuple[int, bytes]]:
-    """The last comma outside strings in each stretch of the text, with the brackets that are open there."""
+    """Yields the offset of each piece's last comma outside strings, and the brackets that are open there."""
     end, in_string, brackets = 0, False, b""
     for stretch in without_escaped_backslashes(text):
         runs = stretch.replace(b'\\"', HIDDEN_BACKSLASH).split(b'"')
@@ -90,7 +91,10 @@ def _decode(reopening: bytes, text: bytes, closing: bytes, start: int) -> Any:
 
 
 def _take_end(value: Any, depth: int) -> list[Any] | None:
-    """Removes the end's mark, and returns the way to it. Only a repeated key makes that a search."""
+    """Removes the end marker, and returns the containers that lead to it, the outermost first.
+
+    The marker is in the last child at each level, unless a repeated key has moved that child forward.
+    """
     if type(value) is list:
         if depth == 1:
             return [value] if value[-1:] == [_END] and value.pop() else None
@@ -105,7 +109,7 @@ def _take_end(value: Any, depth: int) -> list[Any] | None:
 
 
 def _move_into(opened: list[Any], piece: Any) -> dict[int, Any]:
-    """Returns the one that each of the piece's reopened containers stands for, by id."""
+    """Moves a piece's values into the open containers. Maps the id of each reopened copy to the real one."""
     moved = {}
     for container in opened:
         moved[id(piece)] = container

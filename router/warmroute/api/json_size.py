@@ -1,7 +1,7 @@
-"""Limits on how many values JSON may hold, checked before any is built.
+"""Limits on how many values JSON may hold, checked on the text before any value is built.
 
-A parsed `{}` takes thirty times the room of its text, so the limits grow with the text. They also have a
-ceiling, since collecting and freeing the values holds the interpreter.
+A parsed `{}` takes thirty times the memory of its text, so a limit on bytes is not enough. The limits grow
+with the text up to a ceiling, since garbage collection and freeing of the values hold the GIL.
 """
 
 from collections.abc import Iterable, Iterator
@@ -12,9 +12,10 @@ from warmroute.pacing import pace
 from warmroute.request import JsonObject
 
 PIECE_BYTES = 256 << 10  # a call on this much takes a few milliseconds at worst
-HIDDEN_BACKSLASH = b"\0\0"  # no JSON holds it
+HIDDEN_BACKSLASH = b"\0\0"  # stands in for a two-byte escape; valid JSON never has a NUL byte
 
 _UNCHECKED_BYTES = 1 << 20  # even the densest JSON of this size parses into less than 50 MB
+# Every byte except those that start a string, start a container or separate values.
 _NO_MARKS = bytes(byte for byte in range(256) if byte not in b'"{[,:')
 
 
@@ -38,12 +39,12 @@ _VALUES = _Limit("values and keys", base=1_100_000, bytes_each=20, ceiling=2_000
 
 
 def check_values(text: bytes, subject: str = "The request body holds") -> int:
-    """Returns about how many values and keys it has, or 0 for a text too short to need counting."""
+    """Refuses too many values. Returns about how many there are, or 0 if the text is too short to matter."""
     return _check([text], len(text), 1, subject) if len(text) > _UNCHECKED_BYTES else 0
 
 
 def check_call_arguments(messages: list[JsonObject]) -> None:
-    """Past calls carry JSON inside strings, which the renderer parses. Together they get half the limits."""
+    """Limits the JSON inside past calls' `arguments` strings. Together they get half of a body's limits."""
     texts = [
         arguments
         for message in messages
@@ -56,7 +57,10 @@ def check_call_arguments(messages: list[JsonObject]) -> None:
 
 
 def without_escaped_backslashes(text: bytes) -> Iterator[bytes]:
-    """The text in pieces, with the same length, in which every backslash starts another kind of escape."""
+    """Yields the text in pieces, with each escaped backslash replaced by two NUL bytes.
+
+    Offsets stay the same, and a quote is then escaped exactly if a backslash stands before it.
+    """
     start = 0
     while start < len(text):
         piece = text[start : start + PIECE_BYTES].replace(b"\\\\", HIDDEN_BACKSLASH)
@@ -73,6 +77,7 @@ def _check(texts: Iterable[bytes], size_bytes: int, divisor: int, subject: str) 
         in_string = False
         for piece in without_escaped_backslashes(text):
             runs = piece.replace(b'\\"', b"").translate(None, _NO_MARKS).split(b'"')
+            # The runs between quotes lie inside and outside strings in turn. Keep those outside.
             marks = b"".join(runs[in_string::2])
             in_string ^= len(runs) % 2 == 0
             opened = marks.count(b"{") + marks.count(b"[")

@@ -1,4 +1,4 @@
-"""Decoding a JSON string of many megabytes a piece at a time, since one call would hold the interpreter."""
+"""Decodes a JSON string of many megabytes in pieces, since one call would hold the GIL throughout."""
 
 import re
 import secrets
@@ -14,13 +14,14 @@ from warmroute.pacing import pace
 LONG_BYTES = 8 << 20  # one call on this much takes up to 50 ms
 
 _LONGEST_CHARACTER_BYTES = 12  # an escaped surrogate pair
-# One such character makes Python store the whole string in four bytes for each, and a join cannot be paused.
+# One character past U+FFFF makes Python use four bytes for every character of the string. Joining the pieces
+# cannot be paused, so such a string has a lower limit.
 _WIDE = re.compile("[\U00010000-\U0010ffff]")
 _LONGEST_WIDE_CHARS = 16 << 20
 
 
 def take_long_strings(text: bytes) -> tuple[bytes, dict[str, str]]:
-    """The text with a name in place of each long string, and those strings by name. Raises ValueError."""
+    """Returns the text with a random placeholder for each long string, and the strings by placeholder."""
     strings, kept, kept_from = {}, [], 0
     for start, end in _long_strings(text):
         name = secrets.token_hex(16)
@@ -31,6 +32,7 @@ def take_long_strings(text: bytes) -> tuple[bytes, dict[str, str]]:
 
 
 def put_back(value: Any, strings: dict[str, str]) -> Any:
+    """Replaces the placeholders in a decoded value by their strings."""
     if type(value) is str:
         return strings.get(value, value)
     pace()
@@ -42,7 +44,7 @@ def put_back(value: Any, strings: dict[str, str]) -> Any:
 
 
 def _long_strings(text: bytes) -> Iterator[tuple[int, int]]:
-    """Where each starts and ends, inside its quotes."""
+    """Yields the start and end offset of each long string, without its quotes."""
     at, start, in_string = 0, 0, False
     for piece in without_escaped_backslashes(text):
         marks = piece.replace(b'\\"', HIDDEN_BACKSLASH)
@@ -67,7 +69,7 @@ def _decoded_pieces(text: bytes, start: int, end: int) -> Iterator[str]:
 
 
 def _decode_up_to(text: bytes, start: int, end: int) -> tuple[str, int]:
-    """A cut inside a character or an escape does not decode, so it moves back until one does."""
+    """Returns the text and its real end, which moves back if `end` is inside a character or an escape."""
     for cut in range(end, max(end - _LONGEST_CHARACTER_BYTES, start), -1):
         try:
             return msgspec.json.decode(b'"%b"' % text[start:cut]), cut

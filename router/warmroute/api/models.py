@@ -8,7 +8,7 @@ from warmroute.request import JsonObject
 def model_entry(
     name: str, created_s: int, context_tokens: int | None, parent: str | None = None
 ) -> JsonObject:
-    """`parent` is the model that an alias or an adapter stands on."""
+    """`parent` is the base model of an alias or an adapter."""
     return {
         "id": name,
         "object": "model",

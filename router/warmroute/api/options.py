@@ -11,14 +11,15 @@ from warmroute.request import Conversation, JsonObject, PlainPrompts, Request, W
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 _IdText = Annotated[str, Meta(pattern=r"^[0-9]{1,10}$")]
 
-# These can replace the prompt, name a host for the worker to contact, or falsify its KV events.
+# Fields that a client may not send to a worker. They can replace the prompt, name a host for the worker to
+# contact, or falsify its KV events.
 _ROUTER_ONLY = frozenset(
     {"kv_transfer_params", "ec_transfer_params", "kv_cache_report_mode", "prompt_token_ids"}
 )
 
 
 class Envelope(Struct, kw_only=True):
-    """What the router itself reads from every request."""
+    """The fields that the router itself reads from every request, in any dialect."""
 
     model: str | None = None
     stream: bool | None = None
@@ -79,7 +80,10 @@ _SAMPLING = field_names(Sampling)
 def forward_all(
     body: JsonObject, consumed: frozenset[str], known: frozenset[str], repairs: list[str]
 ) -> JsonObject:
-    """Every field but the `used` ones, for the dialects that the worker speaks itself."""
+    """The worker's options for a dialect that it speaks itself: every field that parsing has not consumed.
+
+    A field that is not `known` is forwarded too, and recorded in `repairs`.
+    """
     read(body, Sampling)
     if body.get("prompt_embeds") is not None:
         raise invalid("prompt_embeds", "Not supported: the router needs the prompt's tokens.")
@@ -92,7 +96,7 @@ def forward_all(
 
 
 def forward_sampling(body: JsonObject, known: frozenset[str], repairs: list[str]) -> JsonObject:
-    """The sampling fields alone. A translated dialect's other fields could mean anything to the worker."""
+    """The worker's options for a translated dialect: only sampling, since it might misread other fields."""
     read(body, Sampling)
     if not all(name in known or name in _SAMPLING for name in body):
         repairs.append("unknown_field")
@@ -101,7 +105,7 @@ def forward_sampling(body: JsonObject, known: frozenset[str], repairs: list[str]
 
 
 def _with_greedy_top_p(options: JsonObject, choice_count: int | None) -> JsonObject:
-    """A `top_p` of 0 asks for the likeliest token. vLLM refuses it, and a temperature of 0 with `n` too."""
+    """Rewrites `top_p: 0`, which vLLM refuses, as greedy sampling. With `n` it refuses temperature 0 too."""
     if options.get("top_p") == 0:
         del options["top_p"]
         options.update({"temperature": 0} if choice_count in (None, 1) else {"top_k": 1})
@@ -123,7 +127,7 @@ def _filtered(options: JsonObject, known: frozenset[str], repairs: list[str]) ->
 
 
 def _without_router_fields(value: Any, repairs: list[str]) -> Any:
-    """vLLM reads these from `vllm_xargs` too, and a later version may read them from elsewhere.
+    """Removes router-only fields at any depth, since vLLM also reads them from `vllm_xargs`.
 
     Only the objects that change are copied, since an unknown field may be most of the body.
     """

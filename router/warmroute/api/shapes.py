@@ -29,7 +29,7 @@ _LONGEST_CAUSE = 300  # an error may quote a value, which can be megabytes long
 
 
 def read(value: object, shape: type[_Shape], where: str = "") -> _Shape:
-    """`value` as `shape`. `where` is its path in the body. Fields that the shape lacks are ignored."""
+    """Converts `value` to `shape`, ignoring other fields. `where` is its path in the body, for errors."""
     try:
         return msgspec.convert(value, shape)
     except msgspec.ValidationError as error:
@@ -41,7 +41,7 @@ def read(value: object, shape: type[_Shape], where: str = "") -> _Shape:
 
 
 def read_each(values: Iterable[object], shape: type[_Shape], where: str) -> Iterator[_Shape]:
-    """One at a time, so that a long list neither holds the interpreter nor is in memory twice."""
+    """Like `read` for each item, lazily, so that a long list neither holds the GIL nor is in memory twice."""
     for index, value in enumerate(values):
         pace()
         try:
@@ -60,7 +60,7 @@ def missing(*fields: str, where: str = "") -> RequestError:
 
 
 def within(where: str, error: RequestError) -> RequestError:
-    """The same error, seen from further out. Building paths only on failure keeps long histories cheap."""
+    """Puts `where` before the error's path. Building paths only on failure keeps long histories cheap."""
     if error.param is None:
         return invalid(where, error.message)
     return invalid(f"{where}.{error.param}", error.message.removeprefix(f"{error.param}: "))

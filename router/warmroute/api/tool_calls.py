@@ -53,7 +53,7 @@ class StreamedCall:
         return fragment
 
     def add(self, fragment: str) -> str:
-        """Takes the next fragment. Returns it with raw control characters in strings escaped."""
+        """Takes a fragment of the arguments. Returns it with control characters in strings escaped."""
         repaired = _SIGNIFICANT.sub(self._step, fragment)
         self._escaped_at = max(self._escaped_at - len(fragment), -1)
         return repaired
@@ -80,6 +80,7 @@ class StreamedCall:
 
 
 def parse_object(text: str) -> JsonObject | None:
+    """Returns None unless the text is a JSON object."""
     try:
         return decode_body(text.encode())[0]
     except RequestError:

@@ -1,4 +1,7 @@
-"""Tool lists and tool choices, in the shape of OpenAI chat."""
+"""Tool lists and tool choices, converted to the shape of OpenAI chat.
+
+A hosted tool, such as web search, is one that OpenAI's or Anthropic's own servers run. We cannot offer those.
+"""
 
 from collections.abc import Collection
 from typing import Any, NamedTuple
@@ -13,7 +16,7 @@ _MODES = {"auto": "auto", "none": "none", "required": "required", "any": "requir
 
 
 class Definition(NamedTuple):
-    """A tool that an API names by its type alone, as a function."""
+    """The function that we show the model for a built-in tool, which a client declares by its type alone."""
 
     name: str
     description: str
@@ -26,6 +29,7 @@ class Definition(NamedTuple):
 
 
 def field(kind: str, description: str, **keywords: object) -> JsonObject:
+    """The JSON Schema of one argument."""
     return {"type": kind, **keywords, "description": description}
 
 
@@ -47,7 +51,7 @@ def named_choice(name: str) -> JsonObject:
 
 
 def flat_choice(given: Any) -> Any:
-    """Any API's spelling of a `tool_choice`, as Responses spells it. What is none of them stays as it is."""
+    """Converts any API's form of `tool_choice` to that of Responses. Anything else is left unchanged."""
     if isinstance(given, str):
         return _MODES.get(given, given)
     if not isinstance(given, dict) or not isinstance(kind := given.get("type", "function"), str):
@@ -64,7 +68,7 @@ def flat_choice(given: Any) -> Any:
 
 
 def flat_reference(given: Any) -> Any:
-    """A reference to one tool, with its name beside its type."""
+    """Converts a reference to one tool to the form of Responses: `name` beside `type`, and not nested."""
     if not isinstance(given, dict):
         return given
     kind = "function" if given.get("type") in (None, "tool") else given["type"]
@@ -75,7 +79,7 @@ def flat_reference(given: Any) -> Any:
 def resolve_allowed(
     mode: str, names: Collection[str], usable: Collection[str]
 ) -> tuple[ToolChoice, list[str] | None]:
-    """The choice, and the names that the reply may call."""
+    """Resolves an `allowed_tools` choice to a plain `tool_choice` and the names that the reply may call."""
     allowed = sorted(name for name in set(names) if name in usable)
     if allowed:
         return mode, [] if mode == "none" else allowed
@@ -85,7 +89,7 @@ def resolve_allowed(
 
 
 def skip_hosted(hosted: Collection[str], usable_count: int, repairs: list[str]) -> None:
-    """Counts the hosted tools. Alone they are refused, or the model would invent their results."""
+    """Records each hosted tool as skipped. Refuses if there are no others: the model would invent results."""
     if hosted and not usable_count:
         name = next(iter(hosted))
         raise invalid("tools", f"The only tool, {name[:80]!r:.80}, is a hosted tool: {_NOT_HOSTED}.")
@@ -93,7 +97,7 @@ def skip_hosted(hosted: Collection[str], usable_count: int, repairs: list[str]) 
 
 
 def resolve_choice(choice: ToolChoice, usable: Collection[str], hosted: Collection[str]) -> ToolChoice:
-    """The choice with its default filled in. Refuses one that no usable tool can meet."""
+    """Fills in the default `tool_choice`, and refuses one that no usable tool can satisfy."""
     if isinstance(choice, dict):
         name = choice["function"]["name"]
         if name in usable:
@@ -111,5 +115,5 @@ def resolve_choice(choice: ToolChoice, usable: Collection[str], hosted: Collecti
 
 
 def only_allowed(tools: list[JsonObject], names: Collection[str]) -> list[JsonObject]:
-    """For a reply whose calls cannot be watched as they stream."""
+    """Drops the other tools from the prompt, for a reply whose calls cannot be checked as they stream."""
     return [tool for tool in tools if tool["function"]["name"] in names]

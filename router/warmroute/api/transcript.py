@@ -1,4 +1,4 @@
-"""Chat messages, built from the blocks or items of another dialect."""
+"""Builds chat messages from Anthropic's content blocks, or from the items of the Responses API."""
 
 import base64
 import mimetypes
@@ -15,18 +15,18 @@ _TEXT_MEDIA_TYPES = ("text/", "application/json", "application/xml")
 
 
 class StandaloneText(str):
-    """A text that stands on lines of its own, such as a document. Many templates run parts together."""
+    """A text, such as a document, that needs line breaks around it, since many templates add none."""
 
     __slots__ = ()
 
 
 class Transcript:
-    """Adjacent reasoning, text and calls make one assistant turn, as the model wrote them."""
+    """Collects messages. Adjacent reasoning, text and calls become one assistant message."""
 
     def __init__(self) -> None:
         self._messages: list[JsonObject] = []
         self._reasoning: list[str] = []
-        self._texts: list[list[str]] = []  # each text in the pieces that calls or reasoning cut it into
+        self._texts: list[list[str]] = []  # one list per text part; a call or reasoning may have split it
         self._calls: list[JsonObject] = []
         self._follows_text = False
 
@@ -60,7 +60,7 @@ class Transcript:
             self._follows_text = False
 
     def add_call(self, call_id: str, name: str, arguments: object) -> None:
-        """`arguments` stay as they came, text or object: the renderer reads both, and mends the rest."""
+        """`arguments` may be text or an object. The renderer parses it, and repairs it if it is broken."""
         function = {"name": name, "arguments": arguments}
         self._calls.append({"id": inward_call_id(call_id), "type": "function", "function": function})
         self._follows_text = False
@@ -84,12 +84,12 @@ class Transcript:
 
 
 def json_text(value: object) -> str:
-    """On one line, and spaced as models write it."""
+    """JSON on one line, with spaces after commas and colons, as models write it."""
     return msgspec.json.format(msgspec.json.encode(value), indent=0).decode()
 
 
 def tool_announcement(tool: JsonObject) -> str:
-    """A tool that is loaded late is defined where it was found: at the head it would void the cache."""
+    """Defines a tool in mid-conversation. Adding it to the tool list would lose the cached prefix."""
     return f"This tool can now be called: {json_text(tool['function'])}"
 
 
@@ -98,7 +98,7 @@ def image_part(url: str) -> JsonObject:
 
 
 def left_out(what: str, repairs: list[str]) -> str:
-    """The note that stands where something unusable was, so that the model does not imagine it."""
+    """A note in place of content that we cannot read, so that the model does not imagine it."""
     repairs.append("unreadable_file")
     return StandaloneText(f"[{what} was left out: this server cannot read it.]")
 
@@ -122,6 +122,7 @@ def decode_file(file_data: str, filename: str | None) -> str | None:
 
 
 def chat_content(parts: list[Part]) -> str | list[JsonObject]:
+    """The `content` of a chat message: a string for a single text, and otherwise a list of parts."""
     if len(parts) == 1 and type(parts[0]) is str:
         return parts[0]
     if StandaloneText in map(type, parts):
@@ -130,7 +131,7 @@ def chat_content(parts: list[Part]) -> str | list[JsonObject]:
 
 
 def _with_line_breaks(parts: list[Part]) -> list[Part]:
-    """Each text that stands apart, joined to the texts beside it."""
+    """Joins each standalone text to the texts beside it, with line breaks between them."""
     runs: list[list[str] | JsonObject] = []
     for part in parts:
         if not isinstance(part, str):

@@ -1,7 +1,7 @@
-"""Fitting a conversation into the context by dropping its oldest turns.
+"""Fits a conversation into the context by dropping its oldest turns.
 
-Each cut costs the whole cached prefix, so cuts are few and large. Where they fall depends only on the
-messages before them: the next turn, on any replica, is cut at the same place for as long as it fits.
+Each cut loses the whole cached prefix, so cuts are few and large. Where a cut can fall depends only on the
+messages before it. So the next turn, on any replica, is cut at the same place for as long as it fits.
 """
 
 from collections.abc import Callable
@@ -23,7 +23,7 @@ def fit_turns(
     max_tokens: int | None,
     render: Callable[[Conversation], Prompt],
 ) -> tuple[Conversation, Prompt]:
-    """The longest end of the conversation that fits, or else its shortest, which the caller may refuse."""
+    """Keeps as many recent turns as fit. If none do, returns the last, which the caller may refuse."""
     room_tokens = context_tokens - max(min(max_tokens or context_tokens, context_tokens // _REPLY_SHARE), 1)
 
     def fitted(candidate: Conversation) -> tuple[Conversation, Prompt] | None:
@@ -39,7 +39,7 @@ def fit_turns(
         return whole
     cuts = _cuts(conversation.messages, context_tokens * _STEP_BYTES_PER_CONTEXT_TOKEN)
     best = None
-    for cut in reversed(cuts):  # from the short end, so that no more than one rendering is too long
+    for cut in reversed(cuts):  # shortest first, so that at most one rendering is too long
         if (longer := fitted(_starting_at(conversation, cut))) is None:
             break
         best = longer
@@ -52,7 +52,10 @@ def fit_turns(
 
 
 def _cuts(messages: list[JsonObject], step_bytes: int) -> list[int]:
-    """The first turn after each step, and the last turn. No cut parts a call from its result."""
+    """The indexes at which the kept messages may start: one every `step_bytes`, and the last turn.
+
+    A cut never separates a call from its result.
+    """
     cuts: list[int] = []
     passed_bytes, last_turn, previous_role = 0, 0, None
     for index, message in enumerate(messages):
@@ -70,7 +73,7 @@ def _cuts(messages: list[JsonObject], step_bytes: int) -> list[int]:
 
 
 def _starting_at(conversation: Conversation, cut: int) -> Conversation:
-    """Instructions stay. So does the user's message that a tool loop answers, if the cut is in that loop."""
+    """Drops the messages before `cut`, except instructions and the question that a cut tool loop answers."""
     messages, task = conversation.messages, -1
     if messages[cut]["role"] != "user":
         task = next((index for index in range(cut, -1, -1) if messages[index]["role"] == "user"), -1)

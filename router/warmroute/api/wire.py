@@ -22,7 +22,7 @@ def unreadable_reply() -> RequestError:
 
 
 def closing_fields(usage: Usage) -> JsonObject:
-    """What vLLM tells only in the last event of a stream."""
+    """The fields that vLLM sends only in the last event of a stream."""
     fingerprint = {"system_fingerprint": usage.system_fingerprint} if usage.system_fingerprint else {}
     return {"usage": usage_object(usage), **fingerprint}
 
@@ -47,6 +47,6 @@ def add_refusal_logprobs(choice: JsonObject) -> None:
 
 
 def reached_cap(request: Request, context: ReplyContext, usage: Usage) -> bool:
-    """Whether every choice used its last token. After a tool call, vLLM's finish reason may not say."""
+    """Whether every choice ran into `max_tokens`. After a tool call, vLLM's finish reason may hide that."""
     cap = context.max_tokens or request.max_tokens
     return cap is not None and usage.completion_tokens == cap * request.choice_count

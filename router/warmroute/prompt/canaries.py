@@ -1,4 +1,7 @@
-"""Conversations that avoid every case in which our normalization departs from vLLM's."""
+"""Sample conversations that the router and a worker both render, to check that they agree.
+
+They avoid every case in which our normalization differs from vLLM's on purpose.
+"""
 
 from warmroute.prompt.jinja.probes import SAMPLE_TOOL
 from warmroute.request import Conversation, JsonObject

@@ -1,8 +1,10 @@
-"""Control strings: which they are, and how the template's are told from those in content.
+"""Tells the control strings that a template writes from those that a client's text contains.
 
-A template writes its own control strings with a secret mark after the first character. Whatever control
-string stands whole in its output therefore came from the client, however it was cut, joined or escaped
-on the way, and is encoded as text.
+A control string is the text of a control token, such as <|im_end|>. If a client's copy became that token, a
+tool result could end its own turn and forge the next. So we rewrite the template to put a secret "mark" after
+the first character of each control string that it writes. Any control string without a mark in its output
+then came from the client, however the template cut, joined or escaped the text. Such a "literal" is encoded
+as ordinary text.
 """
 
 import re
@@ -15,12 +17,13 @@ from warmroute.pacing import pace
 from warmroute.prompt.encoding.splitter import any_of, search_paced
 from warmroute.prompt.model.checkpoint import Checkpoint
 
-# The shapes that only markup has. A model knows <think> even under a template that never writes it.
+# Added tokens of these shapes are always control strings. A model knows <think> even if its template never
+# writes it.
 MARKUP = re.compile(r"<[|｜][^<>\s]+>|<[^<>\s]+[|｜]>|</?(?:\w+:)?(?:think|tool_call|tool_response)>")
 
 
 def find_control_strings(checkpoint: Checkpoint, template_sources: Iterable[str]) -> frozenset[str]:
-    """The added tokens that are markup. The `special` flag alone misses <tool_call> and <｜User｜>."""
+    """The added tokens that are control strings. The `special` flag misses <tool_call> and <｜User｜>."""
     sources = "\n".join([*template_sources, *checkpoint.special_tokens.values()])
     return frozenset(
         text
@@ -37,7 +40,7 @@ class ControlStrings:
         self.mark = mark or f"~{secrets.randbelow(10**18):018d}~"
         self.beginnings = frozenset(text[:end] for text in self.strings for end in range(1, len(text)))
         self._longest = max(map(len, self.strings), default=0)
-        # The mark follows a control string of one character, and so leaves it whole.
+        # A marked control string of one character is still in one piece, so the pattern must exclude it.
         lone = [f"{re.escape(text)}(?!{self.mark})" for text in self.strings if len(text) == 1]
         longer = any_of(text for text in self.strings if len(text) > 1)
         self.pattern = re.compile("|".join([longer.pattern, *lone]))
@@ -72,7 +75,11 @@ class ControlStrings:
     def break_up(
         self, text: str, separator: str, *, keep: Container[str] = (), unfinished: bool = False
     ) -> str:
-        """A wedge in each control string; with `unfinished`, also in one that more text could complete."""
+        """Inserts `separator` after the first character of each control string, except those in `keep`.
+
+        With `unfinished`, also breaks up the start of a control string at the text's end, which more text
+        could complete.
+        """
         starts = []
         found = search_paced(self.pattern, text, 0)
         while found:

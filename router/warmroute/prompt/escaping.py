@@ -1,4 +1,7 @@
-"""Breaks up control strings in a chat that the worker will render, since it would make tokens of them."""
+"""Escapes control strings in a chat that the worker will render, or it would make tokens of them.
+
+A zero-width space inside each one keeps it text.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -13,7 +16,7 @@ from warmroute.prompt.messages.content import Content, text_part
 from warmroute.request import JsonObject
 
 _ZERO_WIDTH_SPACE = "\u200b"
-# Templates cut an assistant's reasoning out of its text at these.
+# Templates find an assistant's reasoning by these tags, so they are left alone in its messages if possible.
 _REASONING_MARKERS = frozenset(
     {"<think>", "</think>", "<mm:think>", "</mm:think>", "<|channel>", "<channel|>"}
 )
@@ -24,7 +27,10 @@ _Change = Callable[[str], str]
 def escape_control_strings(
     chat: Chat, controls: ControlStrings, leaks_control_string: Callable[[Chat], bool | None]
 ) -> Chat:
-    """Changes as little as is safe. Where the format can be asked, its answer proves the result."""
+    """Escapes as little as is safe, trying stronger escapes until no control string leaks.
+
+    `leaks_control_string` returns None if the format cannot tell. Every control string is then escaped.
+    """
     whole = partial(controls.break_up, separator=_ZERO_WIDTH_SPACE)
     chat = replace(chat, messages=[_escaped_across_parts(message, controls) for message in chat.messages])
     verdict = leaks_control_string(chat)
@@ -45,7 +51,7 @@ def escape_control_strings(
 
 
 def _escaped_across_parts(message: JsonObject, controls: ControlStrings) -> JsonObject:
-    """The worker may join text parts more closely than we do, so no control string may span two."""
+    """Escapes a control string that spans two text parts, since the worker may join them directly."""
     content = message["content"]
     if isinstance(content, str):
         return message

@@ -12,9 +12,10 @@ from warmroute.prompt.messages.content import text_of_part, without_billing_head
 from warmroute.request import JsonObject
 
 _SAMPLE_CHARS = 64
+# A message's header, such as <|im_start|>user, starts within this many tokens before its text.
 _HEADER_TOKENS = 12
 _MAX_HITS = 32
-_MAX_MISSED_TOKENS = 4_000_000  # searched in vain, over all messages
+_MAX_MISSED_TOKENS = 4_000_000  # the budget for searches that find nothing, over all messages
 
 
 class MessageOffsets:
@@ -27,9 +28,10 @@ class MessageOffsets:
         self._encoder = encoder
 
     def message_starts(self, messages: list[JsonObject], most_sought: int | None = None) -> list[int]:
-        """A message that the prompt does not show starts where the next one does.
+        """Returns a token offset for each message. One that is not found gets the offset of the next.
 
-        So does one that is not sought: past the first half of `most_sought`, only evenly spaced ones are.
+        To bound the time, about `most_sought` are searched for: the first half of that number in order, and
+        the rest evenly spaced over the remaining messages.
         """
         half = len(messages) if most_sought is None else most_sought // 2
         step = math.ceil((len(messages) - half) / half) if len(messages) > half > 0 else 1
@@ -55,7 +57,7 @@ class MessageOffsets:
         return [0, *reversed(filled[:-1])]
 
     def _find(self, text: str, start: int, end: int) -> tuple[int, int] | None:
-        """The place of the header before this text, and that of the text."""
+        """Returns the token offsets of the header before this text, and of the text itself."""
         first = None
         for hit in islice(self._hits(text, start, end), _MAX_HITS):
             for at in range(hit - 1, max(hit - _HEADER_TOKENS, start) - 1, -1):

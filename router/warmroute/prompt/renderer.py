@@ -40,7 +40,7 @@ from warmroute.request import Conversation, JsonObject, PlainPrompts, Prompt, Pr
 from warmroute.settings import RenderSettings
 
 _TAIL_TOKENS = 8
-_MAX_SOUGHT_MESSAGES = 600  # some 20 ms, since a miss is explained on the event loop
+_MAX_SOUGHT_MESSAGES = 600  # about 20 ms of work, on the event loop, to explain a cache miss
 
 
 def load_renderer(settings: RenderSettings) -> "Renderer":
@@ -58,12 +58,12 @@ class Renderer:
         self.encoder = selection.encoder
         self.server_template = selection.server_template  # the text that --chat-template stands for
         self.can_chat = selection.plain is not None
-        # Such code is behind a lock, for which the event loop must not wait.
+        # A model's own Python runs under a lock, so such a request must not be rendered on the event loop.
         self.runs_model_code = checkpoint.vocabulary.engine == "remote-code" or selection.has_own_code
         self._media = accepted_media(checkpoint)
         added = checkpoint.vocabulary.added_tokens
         self._control_ids = frozenset(added[text].id for text in selection.controls.strings)
-        # Strings of which the worker's tokenizer would make ids that the model does not have.
+        # The worker's tokenizer would turn these strings into ids that the model has no embedding for.
         self._past_vocabulary = ControlStrings(
             checkpoint.vocabulary.dropped_tokens
             | (kimi_k3.OTHER_CONTROL_STRINGS if checkpoint.model_type in kimi_k3.MODEL_TYPES else frozenset())
@@ -81,6 +81,7 @@ class Renderer:
 
     @property
     def fallback_count(self) -> int:
+        """How often a fast tokenizer or template engine was given up for differing from the reference."""
         return self.encoder.fallback_count + sum(
             template.fallback_count for template in self._selection.templates
         )
@@ -101,7 +102,7 @@ class Renderer:
         )
 
     def gaps(self) -> list[str]:
-        """What the template cannot carry, whatever form a conversation is given."""
+        """The kinds of conversation that the template cannot show in full, however we reshape them."""
         return list(self._selection.gaps)
 
     def render(
@@ -127,6 +128,7 @@ class Renderer:
     def _render_new(
         self, conversation: RememberedConversation, format_: Format, options: EncodeOptions
     ) -> Prompt:
+        """Renders with the state that the conversation's previous turn left, and leaves the new state."""
         last = conversation.memory if conversation.memory and conversation.memory.format_ is format_ else None
         self._check_texts(conversation.messages[len(last.history.given) if last else 0 :], options.limit)
         traits, kept = self._selection.as_configured(format_.traits), last.history if last else None
@@ -169,7 +171,7 @@ class Renderer:
             if chat.continue_final_message and isinstance(format_, TemplatedFormat):
                 fields = worker_fields.with_thinking_ended(fields, chat.messages[-1])
         else:
-            if late_tools := conversation.deferred_tools:  # its parser knows only the tools that it renders
+            if late_tools := conversation.deferred_tools:  # the worker parses calls only of listed tools
                 chat = replace(chat, tools=[*(chat.tools or ()), *map(standard_tool, late_tools)])
             chat = self._prepare_for_worker(chat, format_)
             fields = worker_fields.fields_to_render(chat, defaults, conversation)
@@ -192,7 +194,7 @@ class Renderer:
     def render_plain(
         self, prompts: PlainPrompts, context_tokens: int | None = None, *, writes_json: bool = True
     ) -> list[Prompt]:
-        """The text is the whole prompt, so control strings in it are tokens. Raises RequestError."""
+        """Renders prompts with no template, so control strings in them are tokens. Raises RequestError."""
         as_given = replace(prompts, add_special_tokens=False)
         rendered, limit = [], _limit_for(prompts, context_tokens)
         for prompt in prompts.prompts:
@@ -209,7 +211,10 @@ class Renderer:
     def resume(
         self, conversation: Conversation | None, prompt: Prompt, reasoning: str, content: str
     ) -> Prompt | None:
-        """`prompt` followed by what a client has received, or None unless that is provably the same text."""
+        """Appends what a client has received to `prompt`, so that another worker can continue the reply.
+
+        Returns None unless the new ids are sure to decode to the same text.
+        """
         if prompt.mode is not PromptMode.IDS or self._selection.family == "harmony":
             return None
         if not (reasoning or content):
@@ -239,7 +244,7 @@ class Renderer:
         )
 
     def canaries(self) -> list[Conversation]:
-        """Conversations that stock vLLM must render to the same text, whatever its clock says."""
+        """Conversations that stock vLLM must render exactly as we do, whatever the date on its clock."""
         plain = self._selection.plain
         if plain is None or (self._selection.family and self.settings.chat_template):
             return []
@@ -247,7 +252,7 @@ class Renderer:
         return list(filter(None, map(self._as_canary, canaries.candidates(pinned))))
 
     def _as_canary(self, conversation: Conversation) -> Conversation | None:
-        """Already in the form that we would give it, since the worker does not reshape it as we do."""
+        """Normalizes the conversation in advance, as the worker would not. None if it is no fair test."""
         format_ = self._selection.choose(conversation)
         # vLLM always parses arguments, and a template that needs them as text then fails.
         if not format_.is_exact or (conversation.tools and format_.traits.arguments == "string"):
@@ -264,6 +269,7 @@ class Renderer:
         return normalize(conversation, traits, self._media, strict=self.settings.strict)
 
     def _prepare_for_worker(self, chat: Chat, format_: Format) -> Chat:
+        """For worker mode: pins the date, and escapes what the worker would take for control tokens."""
         defaults = self.settings.default_chat_template_kwargs
         pinned = {name: value for name, value in format_.pinned_arguments().items() if name not in defaults}
         chat = replace(chat, arguments=pinned | chat.arguments)
@@ -276,7 +282,7 @@ class Renderer:
         return chat
 
     def _truncated(self, whole: Encoded, asked: Conversation | PlainPrompts, default_side: str) -> Encoded:
-        """Adds the tokenizer's special ids and truncates. As in vLLM, only a named side cuts those too."""
+        """Adds BOS and EOS if asked, and truncates. As in vLLM, they are cut too only if a side is named."""
         vocabulary, limit = self.checkpoint.vocabulary, asked.truncate_prompt_tokens
         before, after = (
             (vocabulary.prefix_ids, vocabulary.suffix_ids) if asked.add_special_tokens else ((), ())
@@ -302,6 +308,7 @@ class Renderer:
                 )
 
     def _continuation(self, prompt_tail: list[int], segments: Sequence[Segment]) -> list[int] | None:
+        """Encodes the segments. None unless, after `prompt_tail`, their ids decode to exactly their text."""
         vocabulary = self.checkpoint.vocabulary
         ids: list[int] = []
         text = ""
@@ -316,6 +323,7 @@ class Renderer:
         return ids if is_same else None
 
     def _version(self) -> str:
+        """The formats' revision, and a hash of the files and settings that decide the ids."""
         selection, settings, checkpoint = self._selection, self.settings, self.checkpoint
         formats = [format_ for format_ in (selection.plain, selection.with_tools) if format_]
         sources = "".join(template.source for template in selection.templates)
@@ -353,6 +361,7 @@ def _limit_for(asked: Conversation | PlainPrompts, context_tokens: int | None) -
 
 
 def _without_media(chat: Chat, format_: Format) -> Chat:
+    """Replaces media by text that identifies it, so that ids can be made for routing."""
     if not chat.has_media:
         return chat
     messages = []

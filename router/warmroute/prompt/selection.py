@@ -1,4 +1,4 @@
-"""Which format renders a model's requests."""
+"""Loads a model's formats, and chooses the one that renders a request."""
 
 import logging
 import os.path
@@ -36,7 +36,7 @@ _FITTED_REVISION = 2  # of a template whose prompts are changed by fitting.py or
 class Selection:
     """A template is taken from the request, the server, the processor or the tokenizer, in that order.
 
-    A checkpoint's native renderer applies only if none of them has one.
+    A renderer in code (Kimi-K3's, or the checkpoint's own) is used only if none of them has one.
     """
 
     def __init__(self, settings: RenderSettings, checkpoint: Checkpoint) -> None:
@@ -44,10 +44,12 @@ class Selection:
             raise SetupError(f"--default-chat-template-kwargs cannot set {refused[0]}.")
         self._settings = settings
         self._checkpoint = checkpoint
+        # Template variables that come from the operator or the model's files, and so may hold control tokens.
         self._trusted = checkpoint.special_tokens | settings.default_chat_template_kwargs
         self.server_template = _server_template(settings.chat_template, checkpoint)
         self.family = in_code.family_of(checkpoint)
         self.controls = ControlStrings(self._control_strings())
+        # The control strings that stay text in content. None if the operator lets them become tokens.
         self.protected = self.controls if settings.control_tokens_in_content == "text" else None
         self.encoder = PromptEncoder(
             checkpoint.vocabulary,
@@ -59,10 +61,11 @@ class Selection:
         self._code = self._load_code()
         self.has_own_code = self._code is not None
         self.templates: list[ChatTemplate] = []
-        self.gaps: dict[str, None] = {}  # what the templates cannot carry, each once
+        self.gaps: dict[str, None] = {}  # an ordered set; see `Renderer.gaps`
         self.plain, self.with_tools = self._formats()
 
     def as_configured(self, traits: TemplateTraits) -> TemplateTraits:
+        """Applies --system-messages, which overrides what probing found."""
         roles = _INLINE_ROLES.get(self._settings.system_messages)
         return traits if roles is None else replace(traits, inline_roles=roles)
 
@@ -110,7 +113,7 @@ class Selection:
         )
 
     def _formats(self) -> tuple[Format | None, Format | None]:
-        """For requests without tools, and with."""
+        """Returns the format for requests without tools, and the one for requests with them."""
         checkpoint, defaults = self._checkpoint, self._settings.default_chat_template_kwargs
         if self.family and self.server_template is None:
             coded = in_code.load_format(self.family, checkpoint, self.encoder, defaults)
@@ -137,6 +140,7 @@ class Selection:
         return plain, with_tools
 
     def _has_override(self) -> bool:
+        """Whether the checkpoint's tokenizer class has an `apply_chat_template` of its own."""
         if self._code_file is None or self._checkpoint.model_type in kimi_k3.MODEL_TYPES:
             return False
         return "def apply_chat_template" in (self._checkpoint.tokenizer_files.text(self._code_file) or "")
@@ -182,7 +186,8 @@ class Selection:
     def _preparer(self, variables: frozenset[str]) -> Prepare | None:
         if self._code is None or not self._code.uses_templates:
             return None
-        # Special tokens stay ours: read back from the code they would count as content.
+        # Special tokens are not read back from the code, since they would lose their marks and count as
+        # content.
         names = (variables | _CHAT_VARIABLES) - self._checkpoint.special_tokens.keys()
         return partial(self._code.prepare, names, self._settings.default_chat_template_kwargs)
 

@@ -1,4 +1,4 @@
-"""A template paired with the wrong files still renders, as it does in transformers. These are the signs."""
+"""Finds signs that a template belongs to another model. It would still render, as it does in transformers."""
 
 from collections.abc import Iterator
 
@@ -20,7 +20,7 @@ _MAX_SHOWN = 5
 def find_misfits(
     format_: TemplatedFormat, checkpoint: Checkpoint, given_names: frozenset[str]
 ) -> Iterator[str]:
-    """`given_names` are the variables that the operator sets."""
+    """Yields a warning for each sign. `given_names` are the template variables that the operator sets."""
     vocabulary = checkpoint.vocabulary
     unnamed = ({"bos_token", "eos_token"} & format_.template.variables) - given_names
     for name in sorted(unnamed - checkpoint.special_tokens.keys()):

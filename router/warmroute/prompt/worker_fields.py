@@ -11,7 +11,10 @@ from warmroute.request import Conversation, JsonObject
 
 
 def fields_with_ids(chat: Chat, defaults: JsonObject, deferred_tools: list[JsonObject]) -> JsonObject:
-    """The worker renders nothing. Its parsers read the tools and arguments, and count the past calls."""
+    """For a worker that gets our ids, and so needs only what its output parsers read.
+
+    That is the tools, the template arguments, the last message, and the past calls, which they count.
+    """
     stubs = chat.call_stubs
     last = chat.messages[-1]
     ending = {"role": last["role"], "content": last["content"]}
@@ -24,6 +27,7 @@ def fields_with_ids(chat: Chat, defaults: JsonObject, deferred_tools: list[JsonO
 
 
 def fields_to_render(chat: Chat, defaults: JsonObject, conversation: Conversation) -> JsonObject:
+    """For a worker that renders the prompt itself."""
     fields = _common_fields(chat, defaults, [wire_message(message) for message in chat.messages], chat.tools)
     asked = {
         "documents": chat.arguments.get("documents"),
@@ -36,7 +40,10 @@ def fields_to_render(chat: Chat, defaults: JsonObject, conversation: Conversatio
 
 
 def with_thinking_ended(fields: JsonObject, continued: JsonObject) -> JsonObject:
-    """What continues text is text. Some reasoning parsers know that only from the switch, not the prompt."""
+    """Turns thinking off when the reply continues an answer's text.
+
+    Some reasoning parsers look only at that switch, and would report the continuation as reasoning.
+    """
     text = "".join(texts_of(continued))
     if continued["role"] != "assistant" or not text or text.count("<think>") > text.count("</think>"):
         return fields
@@ -46,7 +53,7 @@ def with_thinking_ended(fields: JsonObject, continued: JsonObject) -> JsonObject
 
 
 def with_allowed_tools(fields: JsonObject, names: list[str] | None) -> JsonObject:
-    """The worker builds the grammar of a required call from its tools. The prompt still shows them all."""
+    """Gives the worker only the allowed tools, from which it builds the grammar of a required call."""
     if names is None or fields.get("tool_choice") != "required":
         return fields
     return fields | {"tools": [tool for tool in fields["tools"] if tool["function"]["name"] in names]}
@@ -81,6 +88,7 @@ def _common_fields(
 
 
 def wire_message(message: JsonObject) -> JsonObject:
+    """A normalized message in the form that a worker's chat API accepts."""
     wire = {key: value for key, value in message.items() if key not in ("thinking", "reasoning_content")}
     if "tool_calls" in message:
         wire["tool_calls"] = [_with_text_arguments(call) for call in message["tool_calls"]]

@@ -1,9 +1,10 @@
-"""The tools that Anthropic defines and the client runs, with the schemas that other models need."""
+"""Anthropic's built-in tools that the client runs. Claude knows their schemas; other models must be told."""
 
 from warmroute.api.shapes import invalid
 from warmroute.api.tools import Definition, field
 from warmroute.request import JsonObject
 
+# Built-in tools for which we have no schema.
 _UNDEFINED = ("computer_", "browser_")
 _EDITORS_WITH_UNDO = ("text_editor_20241022", "text_editor_20250124")
 _EDITORS_THAT_INSERT_NEW_STR = (*_EDITORS_WITH_UNDO, "text_editor_20250429")
@@ -65,7 +66,7 @@ def definition_of(tool_type: str, where: str) -> Definition:
 
 
 def _family(tool_type: str) -> str:
-    """The type without its date."""
+    """The type without its date: `bash` for `bash_20250124`."""
     return tool_type.rpartition("_")[0]
 
 

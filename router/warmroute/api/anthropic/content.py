@@ -1,4 +1,4 @@
-"""Anthropic's messages and content blocks, as chat messages."""
+"""Converts Anthropic's messages and content blocks to chat messages."""
 
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal
@@ -24,7 +24,7 @@ _CLAUDE_CODE_NOTES = ("<system-reminder>", "Tool loaded.")
 
 
 class Block(Struct, gc=False):
-    """The fields of every type of block at once: a tagged union would refuse next year's types."""
+    """Has the fields of every type of block, since a tagged union would refuse types that are added later."""
 
     type: str
     text: str | None = None
@@ -72,7 +72,10 @@ class _Source(Struct):
 
 
 def _are_notes_on_results(content: str | list[Block], parts: list[Part]) -> bool:
-    """As a user's turn, Claude Code's own notes would make templates drop the loop's reasoning and cache."""
+    """Whether the text beside tool results is only Claude Code's own notes, which then join the result.
+
+    As a user message they would make templates drop the tool loop's reasoning, and so lose the cached prefix.
+    """
     return (
         not isinstance(content, str)
         and any(block.type == "tool_result" for block in content)
@@ -85,7 +88,7 @@ def _standalone(*parts: Part) -> list[Part]:
 
 
 def _is_unreadable_turn(message: Message) -> bool:
-    """With no parts, it is kept as an empty turn, or the reply before it would pass for a prefill."""
+    """Whether to keep a message with no readable part. Dropped, it could make a reply look like a prefill."""
     blocks = message.content if isinstance(message.content, list) else []
     return message.role == "user" and not any(block.type == "tool_result" for block in blocks)
 
@@ -120,7 +123,8 @@ class ContentReader:
             try:
                 if is_assistant:
                     self._add_output(block)
-                elif block.type == "tool_result":  # ahead of the text, since results must follow their calls
+                # Added before the text, since results must follow their calls.
+                elif block.type == "tool_result":
                     self._add_result(block)
                 else:
                     parts += self._block_parts(block)
@@ -231,7 +235,8 @@ class ContentReader:
     def _tool_change(self, is_added: bool, change: _ToolChange) -> list[Part]:
         if change.definition:
             return [*self._toolbox.define(change.definition, "tool.definition")]
-        if change.type != "tool_reference" or change.name is None:  # one of an MCP server's, run by Anthropic
+        # An MCP server's tool, which Anthropic runs.
+        if change.type != "tool_reference" or change.name is None:
             self._repairs.append("skipped_hosted_tool")
             return []
         return [self._toolbox.load(change.name) if is_added else f"The tool {change.name} was removed."]

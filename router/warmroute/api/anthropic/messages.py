@@ -77,7 +77,7 @@ def count_reply(input_tokens: int) -> bytes:
 
 
 def _fields(body: JsonObject) -> _Body:
-    """Gateways pass on a `tool_choice` as OpenAI spells it."""
+    """Also accepts OpenAI's forms of `tool_choice`, which some gateways pass on unchanged."""
     choice = body.get("tool_choice")
     if isinstance(choice, str):
         body = {**body, "tool_choice": {"type": "any" if choice == "required" else choice}}
@@ -122,7 +122,7 @@ def _conversation(fields: _Body, repairs: list[str]) -> Conversation:
 
 
 def _take_prefill(messages: list[JsonObject]) -> bool:
-    """Whether the last message is the beginning of the reply. An empty beginning is removed."""
+    """Whether the last message is a prefill, which the reply continues. Removes an empty one."""
     if not messages or messages[-1]["role"] != "assistant" or "tool_calls" in messages[-1]:
         return False
     if not messages[-1]["content"]:

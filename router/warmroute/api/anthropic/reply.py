@@ -1,4 +1,4 @@
-"""Anthropic's reply: its events, and the message that they amount to."""
+"""Writes a reply as Anthropic's stream events, or as one whole message."""
 
 from msgspec.json import encode
 
@@ -72,7 +72,7 @@ class MessageWriter:
         return events + _event("content_block_stop", index=index)
 
     def keep_alive(self) -> bytes:
-        # Some versions of Claude Code do not count pings, but all count a delta.
+        # Some versions of Claude Code do not reset their idle timer on a ping, but all do on an empty delta.
         return _event("ping") + (self._delta % b'""' if self._delta else b"")
 
     def end(self, ending: Ending) -> bytes:
@@ -104,12 +104,12 @@ def _input(call: Block) -> JsonObject:
     parsed = parse_object(call.text)
     if parsed is not None:
         return parsed
-    # `input` must be an object. An empty one could pass for a call with no arguments, and be run.
+    # `input` must be an object. For broken JSON, an empty one would be run as a call with no arguments.
     return {} if call.is_cut else {"INVALID_JSON": call.text}
 
 
 def _usage(usage: Usage) -> JsonObject:
-    """Clients add the three input counts up, and each later report overwrites field by field."""
+    """Clients add up the three input counts, so `input_tokens` leaves out the cached tokens."""
     cached = usage.cached_tokens or 0
     written: JsonObject = {
         "input_tokens": usage.prompt_tokens - cached,

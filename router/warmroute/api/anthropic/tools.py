@@ -1,4 +1,4 @@
-"""Anthropic's tools: those at the head of the prompt, and those that a message loads later."""
+"""Anthropic's tools: those listed at the prompt's start, and deferred ones that a message loads later."""
 
 from typing import Literal
 
@@ -46,7 +46,7 @@ class Toolbox:
         self._repairs = repairs
         self._hosted = [tool.name or str(tool.type) for tool in tools if tool.is_hosted]
         skip_hosted(self._hosted, len(tools) - len(self._hosted), repairs)
-        # A tool can wait only while the model has a search tool, of the client's own, to find it with.
+        # A tool can be deferred only if the model can search for it, with a tool that the client runs.
         has_hosted_search = any(name.startswith("tool_search") for name in self._hosted)
         can_defer = not has_hosted_search and not all(tool.defer_loading or tool.is_hosted for tool in tools)
         forced = choice.name if choice else None
@@ -63,14 +63,14 @@ class Toolbox:
                 self.listed.append(function)
 
     def load(self, name: str) -> str:
-        """The text that stands for a reference to a tool."""
+        """Makes a deferred tool callable. Returns the text that replaces the `tool_reference` block."""
         if name not in self._deferred:
             return f"The tool {name} can now be called."
         self.loaded[name] = self._deferred.pop(name)
         return tool_announcement(self.loaded[name])
 
     def define(self, tool: Tool, where: str) -> list[str]:
-        """The text, if any, that stands for a definition in a message."""
+        """Adds a tool that a message defines. Returns the text, if any, that replaces the definition."""
         if tool.is_hosted:
             self._repairs.append("skipped_hosted_tool")
             return []

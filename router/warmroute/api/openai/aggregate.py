@@ -1,4 +1,4 @@
-"""A whole chat or completions reply: the stream, folded into what vLLM would have sent."""
+"""Builds a whole chat or completions reply from the stream, as vLLM would have sent it."""
 
 from collections import defaultdict
 
@@ -122,7 +122,7 @@ def _merge_all(into: JsonObject, fields: JsonObject) -> None:
 
 
 def _merge(into: JsonObject, name: str, value: object) -> None:
-    """Lists grow, as token ids and logprobs do; any other value replaces the last, unless it is null."""
+    """Extends a list (token ids, logprobs) or an object. Any other value but null replaces the old one."""
     held = into.get(name)
     if type(held) is list and type(value) is list:
         held.extend(value)

@@ -56,7 +56,7 @@ class _Part(Struct, gc=False):
 
 class _PastFunction(Struct, gc=False):
     name: str
-    arguments: Any = None  # the renderer mends whatever is here
+    arguments: Any = None  # the renderer repairs broken arguments
 
 
 class _PastCall(Struct, gc=False):
@@ -148,7 +148,7 @@ def parse(body: JsonObject) -> ParsedRequest:
         raise invalid("top_logprobs", "`logprobs` must be true as well.")
     repairs: list[str] = []
     conversation = read_conversation(body, repairs)
-    # For either of these vLLM drops our ids without a word, so it has to be the one that renders.
+    # With either option, vLLM silently ignores our ids. So the worker has to render the prompt.
     conversation.echo = bool(generation.echo or options.return_prompt_text)
     unstreamable = is_unstreamable(generation, bool(envelope.stream))
     if unstreamable and conversation.allowed_tools:
@@ -163,12 +163,12 @@ def parse(body: JsonObject) -> ParsedRequest:
 
 
 def read_conversation(body: JsonObject, repairs: list[str]) -> Conversation:
-    """All in a chat body that decides its prompt."""
+    """Reads the fields of a chat body that decide its prompt."""
     prompt = read(body, _Prompt)
     check_message_count(len(prompt.messages), "messages")
     to_rewrite, declared = _check_messages(prompt.messages)
     check_call_arguments(prompt.messages)
-    for index in to_rewrite:  # the list is a copy of the body's
+    for index in to_rewrite:  # this list is a copy, so the body is not changed
         prompt.messages[index] = plain_message(prompt.messages[index])
     if prompt.continue_final_message and prompt.add_generation_prompt:
         raise invalid("continue_final_message", "It cannot be true together with `add_generation_prompt`.")
@@ -199,7 +199,7 @@ def read_conversation(body: JsonObject, repairs: list[str]) -> Conversation:
 
 
 def _check_messages(messages: list[Any]) -> tuple[set[int], set[str]]:
-    """Returns the places of those that hold what templates do not know, and the tools that they declare."""
+    """Returns the indexes of messages that need `plain_message`, and the tool names that messages declare."""
     to_rewrite, declared = set[int](), set[str]()
     for index, message in enumerate(read_each(messages, _Message, "messages")):
         if message.role not in _ROLES:

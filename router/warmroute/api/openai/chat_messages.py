@@ -1,4 +1,4 @@
-"""The forms of a chat message that templates do not know, rewritten into those that they do."""
+"""Rewrites the parts of a chat message that chat templates do not know."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ THOUGHT_TYPES = ("thinking", "reasoning")
 
 
 def plain_message(message: JsonObject) -> JsonObject:
-    """A copy, in which a refusal and a text file are content, and a reply's thinking is its reasoning."""
+    """Returns a copy in which refusals and text files are content, and thinking parts are `reasoning`."""
     content, is_reply = message.get("content"), message["role"] == "assistant"
     parts: list[Part] = []
     thoughts = [message.get("reasoning_content") or message.get("reasoning")]
@@ -33,7 +33,7 @@ def plain_message(message: JsonObject) -> JsonObject:
 
 
 def _text_of(thought: Any) -> str:
-    """Mistral's form is a list of text parts."""
+    """The text of a thinking part, which Mistral's API gives as a list of text parts."""
     if isinstance(thought, list):
         return "".join(map(_text_of, thought))
     if isinstance(thought, dict):
@@ -42,7 +42,7 @@ def _text_of(thought: Any) -> str:
 
 
 def _file_parts(part: JsonObject) -> list[Part]:
-    """The renderer puts a note in the place of a file that is not text."""
+    """A text file's name and text. Any other file is left for the renderer to replace with a note."""
     file = part.get("file")
     if not isinstance(file, dict) or not isinstance(data := file.get("file_data"), str):
         return [part]

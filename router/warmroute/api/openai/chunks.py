@@ -1,4 +1,4 @@
-"""The events of one or more workers' streams, mended into those of one honest stream."""
+"""Rewrites chat events so that they form one consistent stream, even if they come from several workers."""
 
 from collections import defaultdict
 
@@ -10,7 +10,7 @@ from warmroute.request import JsonObject, Request
 
 
 class _SentChoice:
-    """What the client has of one choice. The SDK's accumulator would join a repeat to the first."""
+    """What the client has been sent of one choice. The SDK would append a repeated role, id or name."""
 
     def __init__(self) -> None:
         self.has_role = False
@@ -19,6 +19,7 @@ class _SentChoice:
         self._closing_deltas: list[JsonObject] = []  # the last event's `function` objects that close a call
 
     def note(self, delta: Delta, written: JsonObject, is_last: bool) -> None:
+        """Removes repeats from `written`, which is the same delta as a JSON object."""
         if self.has_role:
             written.pop("role", None)
         self.has_role |= bool(delta.role)
@@ -26,7 +27,7 @@ class _SentChoice:
             self._note_call(call, written["tool_calls"][position], is_last)
 
     def set_finish_reason(self, written: JsonObject, at_cap: bool) -> None:
-        """Words the end of a choice that has calls, of which the last may have been cut."""
+        """If a call was cut off, reports `length` and leaves the call's JSON unclosed."""
         if at_cap or written["finish_reason"] == "length":
             written["finish_reason"] = "length"
             for function in self._closing_deltas:
@@ -60,7 +61,7 @@ class ChunkRewriter:
         self._is_resumed = bool(self.head)
 
     def rewrite(self, event: JsonObject, chunk: Chunk, first_index: int) -> JsonObject | None:
-        """The event to send, or None if it ends tool calls: only the usage shows whether they are whole."""
+        """Returns the event to send. One that ends tool calls is held until the usage comes: see `held`."""
         if not self.head:
             self.head = {name: event[name] for name in ("id", "object", "created") if name in event}
             self.head["model"] = self._context.model
@@ -74,7 +75,7 @@ class ChunkRewriter:
                 sent.note(choice.delta, written["delta"], is_last=bool(choice.finish_reason))
             if choice.finish_reason and sent.calls:
                 ends_calls = True
-        if self._is_resumed:  # the second worker's prompt is not the client's
+        if self._is_resumed:  # the second worker's prompt includes the reply so far
             for holder in (event, *event["choices"]):
                 holder.pop("prompt_token_ids", None)
         if ends_calls:
@@ -83,6 +84,7 @@ class ChunkRewriter:
         return event
 
     def held(self, usage: Usage) -> list[JsonObject]:
+        """The events that were held back, now that the usage shows whether their calls were cut off."""
         at_cap = reached_cap(self._request, self._context, usage)
         for event in self._held:
             for written in event["choices"]:

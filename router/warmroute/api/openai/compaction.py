@@ -1,4 +1,4 @@
-"""Compaction: the model summarises a conversation, and an item carries the summary in its place."""
+"""Compaction: the model summarises a conversation, and the client sends one item with that in its place."""
 
 from typing import Literal
 
@@ -28,7 +28,7 @@ class Instruction(msgspec.Struct, frozen=True):
 
 class Summary(msgspec.Struct, omit_defaults=True):
     text: str
-    instructions: list[Instruction] = []  # for a client that does not send them again
+    instructions: list[Instruction] = []  # system messages, for a client that does not send them again
 
     @property
     def as_message(self) -> str:
@@ -36,7 +36,7 @@ class Summary(msgspec.Struct, omit_defaults=True):
 
 
 def asking_for_summary(conversation: Conversation) -> Conversation:
-    """The request comes last, and the tools stay, so that all before it is a cache hit."""
+    """Appends the request for a summary. The tools stay listed, so that the prefix is still cached."""
     return msgspec.structs.replace(
         conversation,
         messages=[*conversation.messages, {"role": "user", "content": _ASK}],
@@ -51,7 +51,7 @@ def encode_summary(summary: Summary) -> str:
 
 
 def restore_summary(encoded: str | None) -> Summary:
-    """It stands for all earlier history, so one that cannot be read is never skipped."""
+    """Refuses a summary that cannot be read. Skipping it would silently lose all earlier history."""
     data = decode_state(_PREFIX, encoded or "") or b""
     check_values(data, "The compaction holds")
     try:

@@ -1,4 +1,4 @@
-"""A chat or completions stream: the worker's own bytes, rewritten only where they would mislead."""
+"""Streams chat and completions. Most events go out as the worker's own bytes, without being parsed again."""
 
 from msgspec.json import encode
 
@@ -18,7 +18,7 @@ class Relay:
         self._include_usage = include_usage
         self._context = context
         self._rewriter = ChunkRewriter(request, context)
-        self._is_verbatim = False  # whether this worker's events have the reply's id and indexes
+        self._is_verbatim = False  # whether this worker's events already have the right id and indexes
         self._has_chat_logprobs = request.options.get("logprobs") is True
         self._rename: tuple[bytes, bytes] | None = None
 
@@ -35,7 +35,7 @@ class Relay:
         if self._rename:
             theirs, ours = self._rename
             renamed = payload.replace(theirs, ours, 1)
-            if renamed == payload:  # its JSON is spaced in another way
+            if renamed == payload:  # the worker spaces its JSON differently
                 return self._rewritten(payload, chunk, first_index)
             payload = renamed
         return b"data: " + payload + b"\n\n"

@@ -81,7 +81,7 @@ class _Body(Envelope, kw_only=True):
     chat_template_kwargs: JsonObject | None = None
     truncation: Literal["auto", "disabled"] | None = None
     top_logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None
-    max_tool_calls: Natural | None = None  # it counts the calls of hosted tools, of which there are none
+    max_tool_calls: Natural | None = None  # limits calls of hosted tools, which we never run
     safety_identifier: str | None = None
     prompt_cache_key: str | None = None
 
@@ -108,7 +108,7 @@ class _Compact(Struct):
 
 
 class _PromptHead(Struct):
-    """Of a response object, what shaped its prompt ahead of the input."""
+    """The fields of a response object that shaped the start of its prompt."""
 
     instructions: Any = None
     tools: Any = None
@@ -150,7 +150,7 @@ def input_items(body: JsonObject) -> list[Any]:
 
 
 def parse(body: JsonObject, history: list[JsonObject]) -> ResponseCall:
-    """`history` is the items of the conversation that it continues, or empty."""
+    """`history` holds the items of the conversation that the request continues, if any."""
     call = parse_warm_up(body, history)
     assert isinstance(call.request.input, Conversation)
     check_message_count(len(call.request.input.messages), "input")
@@ -159,12 +159,12 @@ def parse(body: JsonObject, history: list[JsonObject]) -> ResponseCall:
 
 
 def parse_warm_up(body: JsonObject, history: list[JsonObject]) -> ResponseCall:
-    """A request that generates nothing, and so may have no input."""
+    """Like `parse`, but allows an empty input, for a request that generates nothing."""
     return _parse(body, history, carries_instructions=False)
 
 
 def parse_compact(body: JsonObject, history: list[JsonObject]) -> ResponseCall:
-    """Its client keeps nothing but the output, so the summary carries the input's instructions too."""
+    """The client keeps only this route's output, so the summary also carries the input's system messages."""
     read(body, _Compact)
     items = input_items(body)
     check_message_count(len(history) + len(items), "input")
@@ -173,7 +173,7 @@ def parse_compact(body: JsonObject, history: list[JsonObject]) -> ResponseCall:
 
 
 def with_head_of(record: bytes, body: JsonObject) -> JsonObject:
-    """A compaction takes what it leaves out from the response that it follows, whose prompt is cached."""
+    """Completes a compaction request from the previous response, so that its cached prefix is reused."""
     head = msgspec.json.decode(response_of(record), type=_PromptHead)
     return msgspec.structs.asdict(head) | {name: value for name, value in body.items() if value is not None}
 

@@ -1,4 +1,4 @@
-"""The tools that OpenAI defines and the client runs: functions to the model, items to the client."""
+"""OpenAI's built-in tools that the client runs. The model sees functions, and the client typed items."""
 
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
@@ -80,11 +80,11 @@ def _patch(arguments: JsonObject) -> JsonObject:
 class ClientTool(NamedTuple):
     definition: Definition
     id_prefix: str
-    payload_field: str  # of its call's item
+    payload_field: str  # the field of the call's item that holds the arguments
     payload_of: Callable[[JsonObject], JsonObject]
 
     def payload(self, written: str) -> JsonObject:
-        """A typed item has no place for arguments that the model got wrong."""
+        """Converts the model's arguments to the item's typed field. Raises if they do not fit it."""
         arguments = parse_object(written) or {}
         wrapped = arguments.get(self.payload_field)
         try:
@@ -94,7 +94,7 @@ class ClientTool(NamedTuple):
             raise RequestError(message, Fault.WORKER_FAILED) from None
 
     def arguments(self, payload: Any) -> JsonObject:
-        """A past call as the model wrote it: in the schema's order, and without what `payload` filled in."""
+        """Reverses `payload` for a past call: keys in the schema's order, and without filled-in defaults."""
         given = read(payload, JsonObject, self.payload_field)
         ordered = dict.fromkeys(self.definition.fields) | given
         return {
@@ -162,7 +162,7 @@ CLIENT_TOOLS = {
 
 
 def description_of(tool: JsonObject, where: str) -> str | None:
-    """None for a shell in a container, which OpenAI hosts."""
+    """The tool's description, with its skills. None for a shell in a container, which is a hosted tool."""
     environment = read(tool.get("environment") or {}, _Environment, f"{where}.environment")
     if environment.type != "local":
         return None

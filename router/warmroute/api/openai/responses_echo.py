@@ -28,7 +28,7 @@ _DEFAULTS: JsonObject = {
 
 
 def echo(body: JsonObject) -> JsonObject:
-    """The body's fields have been checked."""
+    """Expects a body that has been validated."""
     reasoning, text = body.get("reasoning") or {}, body.get("text") or {}
     summary = reasoning.get("summary")
     return {
@@ -38,13 +38,13 @@ def echo(body: JsonObject) -> JsonObject:
         "reasoning": {"effort": None, **reasoning, "summary": None if summary == "none" else summary},
         "text": {**_without_nulls(text), "format": _format(text.get("format"))},
         "tool_choice": _choice(flat_choice(body.get("tool_choice"))),
-        # Every event that holds the response repeats them, and they are most of it.
+        # Serialized once, since several events repeat the tools, which are most of their size.
         "tools": msgspec.Raw(msgspec.json.encode(list(map(_tool, body.get("tools") or ())))),
     }
 
 
 def with_defaults_of(request: Request, echoed: JsonObject) -> JsonObject:
-    """An alias fills its defaults into the request after it is parsed."""
+    """Updates the echo with the defaults that a model's alias added to the request after parsing."""
     effort = request.input.reasoning_effort if isinstance(request.input, Conversation) else None
     return {
         **echoed,
@@ -73,7 +73,7 @@ def _format(given: JsonObject | None) -> JsonObject:
 
 
 def _choice(given: Any) -> Any:
-    if isinstance(given, dict) and given.get("mode") == "none":  # OpenAI's type for a list has no such mode
+    if isinstance(given, dict) and given.get("mode") == "none":  # OpenAI's `allowed_tools` has no such mode
         return "none"
     return given or "auto"
 

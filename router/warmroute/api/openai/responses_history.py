@@ -1,4 +1,8 @@
-"""What is kept of a response: its record, its turn of the conversation, and the ids of its items."""
+"""Stored responses. A response is kept as a record (its JSON) and a turn (its input and output items).
+
+A chain of responses shares its earlier turns. Joined, the turns are the conversation that the next one
+continues.
+"""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -13,7 +17,7 @@ from warmroute.errors import Fault, RequestError
 from warmroute.pacing import pace
 from warmroute.request import JsonObject
 
-# An item's id holds its response's, so that finding the item takes no index. `i` marks an input item.
+# An item's id contains its response's id, so that no index is needed to find it. `i` marks an input item.
 _ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{32})(i?)([0-9a-f]{4,8})")
 _OUTPUT_SUFFIX = "_call_output"
 
@@ -27,7 +31,7 @@ class StoredTurn(NamedTuple):
 
 class Record(Struct):
     format: Literal[1, 2]
-    items: Raw = Raw(b"")  # format 1 held the whole conversation; format 2 leaves it to the turns
+    items: Raw = Raw(b"")  # only in format 1, which has no turns: the whole conversation
     response: Raw = Raw(b"")
 
 
@@ -64,7 +68,7 @@ def decode_record(record: bytes) -> Record:
 
 
 def joined_items(arrays: Sequence[bytes]) -> bytes:
-    """JSON arrays as one."""
+    """Concatenates JSON arrays without parsing them."""
     return b"[%b]" % b",".join([memoryview(array)[1:-1] for array in arrays if len(array) > len(b"[]")])
 
 
@@ -90,7 +94,7 @@ def output_item_id(prefix: str, response_id: str, index: int) -> str:
 
 
 def owner_of(item_id: object) -> str | None:
-    """The response that an item's id leads to, if we made that id."""
+    """The id of the response that holds this item, or None if the item's id is not one of ours."""
     found = _ITEM_ID.fullmatch(item_id) if isinstance(item_id, str) else None
     return f"resp_{found[1]}" if found else None
 
@@ -101,7 +105,7 @@ def is_input_id(item_id: str) -> bool:
 
 
 def references(items: object) -> dict[int, str]:
-    """The ids of the items that were sent in name only, by their places."""
+    """The ids of the input items that only refer to a stored item, by their index in the input."""
     if not isinstance(items, list):
         return {}
     return {
@@ -112,7 +116,7 @@ def references(items: object) -> dict[int, str]:
 
 
 def resolved(items: list[Any], found: Mapping[str, JsonObject]) -> list[Any]:
-    """The input with each item whole. Empty reasoning that is not stored stays harmless."""
+    """Replaces references by the stored items. Missing reasoning becomes empty; other missing items fail."""
     whole = list(items)
     for index, item_id in references(items).items():
         if item_id in found:
@@ -136,7 +140,7 @@ def named_items(turn: StoredTurn) -> list[JsonObject]:
 
 
 def check_results(items: object, earlier: Sequence[StoredTurn]) -> None:
-    """Refuses a new result whose call is nowhere. As a rule the last turn has it, and no other is read."""
+    """Refuses a tool result that matches no call. Searches from the last turn, which usually has it."""
     wanted: dict[str, int] = {}
     made: set[str] = set()
     for index, item in enumerate(read(items, list[_CallFields], "input") if isinstance(items, list) else ()):
@@ -158,7 +162,7 @@ def check_results(items: object, earlier: Sequence[StoredTurn]) -> None:
 
 
 def input_items_reply(record: bytes, turns: Sequence[StoredTurn], query: Mapping[str, str]) -> bytes:
-    """One page of all that a response answered, which includes the turns before it."""
+    """One page of a response's input items, which include all earlier turns."""
     try:
         page = msgspec.convert(dict(query), _Page, strict=False)
     except msgspec.ValidationError:
@@ -168,7 +172,8 @@ def input_items_reply(record: bytes, turns: Sequence[StoredTurn], query: Mapping
     if page.order == "desc":
         items.reverse()
     if page.after is not None:
-        # The last of that id, or a client's repeated id would make its pages go round for ever.
+        # Continue after the last item with that id. If a client repeated an id, paging would otherwise never
+        # end.
         places = [index for index, item in enumerate(items) if item["id"] == page.after]
         if not places:
             raise RequestError(
@@ -194,7 +199,7 @@ def _input_item_id(item: JsonObject, turn: StoredTurn, index: int) -> str:
 
 
 def _as_listed(item: JsonObject) -> JsonObject:
-    """A list's items have the fields that a request may leave out."""
+    """Adds the fields that a request may leave out, but that a listed item must have."""
     listed = {**item, "type": item.get("type") or "message", "status": item.get("status") or "completed"}
     if listed["type"] == "reasoning":
         listed["summary"] = item.get("summary") or []

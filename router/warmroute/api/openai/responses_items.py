@@ -47,7 +47,7 @@ class _Part(Struct, gc=False):
 
 
 class Item(Struct, gc=False):
-    """The fields of every type of item at once: a tagged union would refuse next year's types."""
+    """Has the fields of every type of item, since a tagged union would refuse types that are added later."""
 
     type: str | None = None
     id: Any = None
@@ -81,8 +81,8 @@ class ItemReader:
         self._repairs = repairs
         self._call_ids: dict[str, str] = {}  # by item id, which a local shell's result may name instead
         self.instructions: dict[Instruction, None] = {}  # the system and developer messages, in order
-        self.restored: list[Instruction] = []  # those of them that only a compaction item holds
-        self.latest_effort: str | None = None  # an item may change these two settings
+        self.restored: list[Instruction] = []  # the instructions that came out of a compaction item
+        self.latest_effort: str | None = None  # a `configuration_update` item may change these two
         self.latest_text: Any = None
         self.wants_compaction = False  # the last item asks for compaction
 
@@ -209,7 +209,8 @@ class ItemReader:
                 parts.append(text)
             elif part.type in ("input_text", "output_text", "text"):
                 raise missing("text", where=f"{where}[{position}]")
-            elif part.encrypted_content is not None:  # a call's argument, which only OpenAI would encrypt
+            # Codex expects OpenAI to encrypt it; from us it is plain text.
+            elif part.encrypted_content is not None:
                 parts.append(part.encrypted_content)
             elif part.type == "input_image" and part.image_url:
                 parts.append(image_part(part.image_url))
@@ -231,6 +232,6 @@ def _unresolved() -> RequestError:
 
 
 def _are_parts(output: list[Any]) -> bool:
-    """A tool's own JSON may have a key named `type` too."""
+    """Tells content parts from a tool's own JSON list, whose objects may have a key `type` too."""
     types = [part.get("type") if isinstance(part, dict) else None for part in output]
     return all(types) and (not types or any(kind in _PART_TYPES for kind in types))

@@ -1,4 +1,4 @@
-"""The logprobs of an answer's tokens. A worker sends them for all tokens, also of reasoning and the end."""
+"""Picks out the logprobs of the answer's text from those of reasoning, calls and the stop token."""
 
 from itertools import accumulate
 
@@ -9,7 +9,7 @@ from warmroute.api.dialect import Encoder
 from warmroute.api.wire import unreadable_reply
 from warmroute.reply import Choice, Chunk
 
-_REPLACEMENT_CHARACTER = "\ufffd".encode()  # how a token that is part of a character may be written
+_REPLACEMENT_CHARACTER = "\ufffd".encode()  # stands for a token that is only part of a character
 
 
 class Alternative(Struct):
@@ -42,13 +42,14 @@ _decode_event = msgspec.json.Decoder(_Event).decode
 
 
 class AnswerLogprobs:
-    """Finds each piece of the answer among the tokens so far, and adds those tokens to `ready`."""
+    """Wraps an encoder. Matches each delta of text to its tokens, and appends their logprobs to `ready`."""
 
     def __init__(self, encoder: Encoder, ready: list[Logprob]) -> None:
         self._encoder = encoder
         self._ready = ready
         self._pending: list[Logprob] = []
-        self._surplus = b""  # the rest of a token in `ready`, which the worker holds back for a stop string
+        # Text of a token in `ready` that the worker has not sent yet, as it may start a stop string.
+        self._surplus = b""
         self.start, self.keep_alive = encoder.start, encoder.keep_alive
         self.resumed, self.finish, self.fail = encoder.resumed, encoder.finish, encoder.fail
 
@@ -72,6 +73,7 @@ class AnswerLogprobs:
             self._pending, self._surplus = [], b""
 
     def _take(self, text: bytes, follows_reasoning: bool, ends_in_token: bool) -> None:
+        """Moves the tokens of `text` from `_pending` to `ready`, and drops the tokens before them."""
         if self._surplus.startswith(text):
             self._surplus = self._surplus[len(text) :]
             return
@@ -81,7 +83,7 @@ class AnswerLogprobs:
             pieces = [piece.replace(_REPLACEMENT_CHARACTER, b"") for piece in pieces]
         joined, starts = b"".join(pieces), list(accumulate(map(len, pieces), initial=0))
         matches = [start for start in starts if joined.startswith(text, start)] or [joined.rfind(text)]
-        if (start := matches[-1 if follows_reasoning else 0]) < 0:  # the tokens are spelt otherwise
+        if (start := matches[-1 if follows_reasoning else 0]) < 0:  # no match: take all pending tokens
             self._ready += self._pending[: len(self._pending) - ends_in_token]
             self._pending = []
             return
@@ -96,4 +98,5 @@ class AnswerLogprobs:
 
 
 def _ends_in_token(choice: Choice) -> bool:
+    """Whether the last token is a stop token, which has a logprob but no text."""
     return choice.finish_reason == "stop" and not isinstance(choice.stop_reason, str)

@@ -1,4 +1,4 @@
-"""The Responses API's reply: its events, and the response that they amount to."""
+"""Writes a reply as the stream events of the Responses API, or as one whole response."""
 
 import time
 from collections.abc import Iterator
@@ -24,7 +24,7 @@ from warmroute.request import JsonObject
 
 
 class ReasoningStyle(NamedTuple):
-    as_summary: bool  # clients that ask for a summary show nothing else, so they get the whole text as one
+    as_summary: bool  # a client that asks for a summary shows nothing else, so it gets all reasoning as one
     encodes_reasoning: bool
 
 
@@ -77,7 +77,7 @@ class ResponseWriter:
         self._delta = b""  # the open item's delta event, with places for the text and the sequence number
         self._item: JsonObject = {}
         self._part_logprobs: list[Logprob] | None = None  # of the open text, if they were asked for
-        self.logprobs: list[Logprob] | None = None  # of text that is about to be written
+        self.logprobs: list[Logprob] | None = None  # filled by AnswerLogprobs before each `extend`
         self.output: list[JsonObject] = []  # the finished items
         self._response: JsonObject = {
             **echoed,
@@ -138,7 +138,7 @@ class ResponseWriter:
         )
 
     def add_item(self, id_prefix: str, fields: JsonObject) -> bytes:
-        """An item that has no deltas."""
+        """Writes a whole item at once, with no delta events."""
         item, index = {"id": self._item_id(id_prefix), **fields}, len(self.output)
         self.output.append(item)
         begun = item | {"status": "in_progress"} if "status" in item else item
@@ -219,7 +219,7 @@ class ResponseWriter:
                 return b""
             done = {"name": self._item["name"], "arguments": block.text}
             return self._event("response.function_call_arguments.done", **self._place, **done)
-        if block.is_cut:  # free text has no closing mark to lack, and Codex runs an item whatever its status
+        if block.is_cut:  # Codex would run cut-off text, whatever the item's status
             return b""
         text = self._item["input"] = custom_input(block.text)
         events = self._event("response.custom_tool_call_input.delta", **self._place, delta=text)
@@ -254,7 +254,7 @@ class SummaryWriter:
     def end(self, ending: Ending) -> bytes:
         if not (text := "".join(self._texts).strip()):
             raise RequestError("The model wrote no summary of the conversation.", Fault.WORKER_FAILED)
-        if ending.is_cut or ending.is_filtered:  # a failure here would leave the client with a full context
+        if ending.is_cut or ending.is_filtered:  # an error would leave the client stuck with a full context
             text += "\n[The summary was cut off here.]"
         encoded = encode_summary(Summary(text, self._instructions))
         events = self._writer.add_item("cmp_", {"type": "compaction", "encrypted_content": encoded})
@@ -262,7 +262,7 @@ class SummaryWriter:
 
 
 def _new_call(origin: Origin) -> tuple[str, JsonObject]:
-    """The prefix of its id, and its fields."""
+    """Returns the prefix of the item's id, and the item's fields."""
     if origin.type == SEARCH:
         return "ts_", {"type": "tool_search_call", "execution": "client", "arguments": {}}
     named = {"name": origin.name} | ({"namespace": origin.namespace} if origin.namespace else {})

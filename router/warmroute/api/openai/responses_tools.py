@@ -1,4 +1,4 @@
-"""The tools of the Responses API, as plain functions for the model, and back."""
+"""Converts the tools of the Responses API to plain functions for the model, and maps their names back."""
 
 from collections import defaultdict
 from typing import Literal, NamedTuple
@@ -25,7 +25,7 @@ CUSTOM_INPUT = "input"  # a custom tool takes free text, which the model writes 
 SEARCH = "tool_search"  # the type, and for the model the name, of a tool that finds further tools
 
 _MAX_REFERRED = 100_000
-_BUILT_IN = ""  # the namespace of the tools that a type alone names, which may clash with the client's own
+_BUILT_IN = ""  # the namespace of built-in tools, whose names may clash with the client's own
 
 
 class _Format(Struct):
@@ -79,7 +79,7 @@ class Origin(NamedTuple):
 
 
 class ToolTable:
-    """Gives each tool one flat name, and finds it again by that name: joined names cannot be split."""
+    """Gives each tool a unique flat name, and remembers its origin: `namespace__name` cannot be split."""
 
     def __init__(self, repairs: list[str]) -> None:
         self._repairs = repairs
@@ -91,20 +91,20 @@ class ToolTable:
         self._members_of: defaultdict[str | None, list[str]] = defaultdict(list)  # by namespace
         self._read_count = self._referred_count = 0
         self.loaded: dict[str, JsonObject] = {}
-        self.allowed: list[str] | None = None  # set by `settle`, if the reply may call only these
+        self.allowed: list[str] | None = None  # set by `resolve`, if the reply may call only these
 
     def declare(self, tools: list[JsonObject], where: str) -> None:
-        """Adds tools to the head of the prompt."""
+        """Adds tools to the list at the start of the prompt."""
         self._listed.update(self._functions(tools, where))
 
     def load(self, tools: list[JsonObject], where: str) -> list[JsonObject]:
-        """Adds tools that a search has found. The message that they came in is to define them."""
+        """Adds tools that a search found. Returns them, for the caller to define in the search's result."""
         functions = self._functions(tools, where)
         self.loaded.update((name, tool) for name, tool in functions.items() if name not in self._listed)
         return list(functions.values())
 
     def update(self, given: object) -> list[str]:
-        """Changes the tools from here on, but not the prompt's head. Returns what to tell the model."""
+        """Changes which tools may be called, but not the prompt's tool list. Returns notes for the model."""
         change, notes = read(given, _Update, "tools"), []
         if change.replace is not None:
             notes.append("No earlier tool can be called any more, unless it is named again here.")
@@ -120,7 +120,7 @@ class ToolTable:
         return [*notes, *map(tool_announcement, defined)]
 
     def resolve(self, given: str | Choice | None) -> tuple[list[JsonObject], ToolChoice]:
-        """The functions at the head, and the choice. Called once, after all tools are known."""
+        """Returns the prompt's tool list and `tool_choice`. Called once, after all tools are known."""
         skip_hosted(self._hosted, len(self._origins), self._repairs)
         listed, usable = list(self._listed.values()), set(self._callable)
         choice: ToolChoice
@@ -163,7 +163,7 @@ class ToolTable:
         namespace = read(given, _Namespace, where)
         tools = (self._read(tool, f"{where}.tools[{index}]") for index, tool in enumerate(namespace.tools))
         members = list(filter(None, tools))
-        if members:  # said once, not for each of what may be hundreds of tools
+        if members:  # the namespace's description goes on its first tool only, as there may be hundreds
             members[0].description = _paragraphs(namespace.description, members[0].description)
         return [(namespace.name, tool) for tool in members]
 
@@ -197,7 +197,7 @@ class ToolTable:
         self._members_of[namespace].append(flat_name)
 
     def _all_referred(self, references: list[_Reference]) -> list[str]:
-        """The known tools among them. A namespace stands for all of its own, so a few bytes can name many."""
+        """The flat names of the tools referred to. Limited, since a namespace can stand for thousands."""
         names: list[str] = []
         for reference in references:
             is_group = reference.type == "namespace"
@@ -216,7 +216,7 @@ class ToolTable:
 
 
 def custom_input(arguments: str) -> str:
-    """A custom call's free text. If the model ignored the schema, all that it wrote."""
+    """Extracts a custom call's free text. If the model ignored the schema, returns all that it wrote."""
     parsed = parse_object(arguments) or {}
     text = parsed.get(CUSTOM_INPUT, next(iter(parsed.values())) if len(parsed) == 1 else None)
     return text if isinstance(text, str) else arguments
@@ -234,7 +234,7 @@ def _function(flat_name: str, tool: _Tool) -> JsonObject:
 
 
 def _joined(name: str, namespace: str | None) -> str:
-    if not namespace or namespace == "functions":  # the default one, whose tools prompts name bare
+    if not namespace or namespace == "functions":  # the default namespace, which prompts do not mention
         return name
     return f"{namespace.removesuffix('__')}__{name}"
 

@@ -11,7 +11,7 @@ from warmroute.api.options import Envelope, Truncation, forward_all
 from warmroute.api.shapes import MAX_PROMPTS, Natural, field_names, invalid, missing, read
 from warmroute.request import JsonObject, PlainPrompts, WorkerRoute
 
-# Each spelling of a score's two sides that vLLM takes. Every version of it takes the first.
+# The names that vLLM accepts for the two texts of a pair. Every version accepts the first.
 _FIELD_PAIRS = (("text_1", "text_2"), ("queries", "documents"), ("queries", "items"), ("data_1", "data_2"))
 
 

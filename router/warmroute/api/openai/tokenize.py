@@ -16,7 +16,7 @@ from warmroute.pacing import pace
 from warmroute.request import JsonObject, Request, WorkerRoute
 
 _VALUES_AT_ONCE = 50_000
-_LONGEST_DECODED_CHARS = 8 << 20  # one call decodes it all, and an id may stand for 128 characters
+_LONGEST_DECODED_CHARS = 8 << 20  # decoding cannot be paused, and one id may give 128 characters
 
 
 class _Tokenize(Struct):
@@ -69,7 +69,7 @@ def detokenize_reply(text: str) -> bytes:
 
 
 def _array(values: Iterable[object]) -> Iterator[bytes]:
-    """As JSON, in pieces: a list of millions of ids would take forty bytes for each."""
+    """Yields a JSON array in pieces, since a list would take forty bytes for each of millions of ids."""
     remaining, separator = iter(values), b""
     yield b"["
     while some := list(islice(remaining, _VALUES_AT_ONCE)):

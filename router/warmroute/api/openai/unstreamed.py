@@ -18,7 +18,7 @@ def merge(bodies: Sequence[bytes], context: ReplyContext, usage: Usage) -> bytes
     billed = usage_object(usage)
     if field != "choices":
         del billed["completion_tokens"]
-    if field == "results":  # a ranking, in which `index` names a document
+    if field == "results":  # a reranking, whose `index` refers to a document and must stay
         entries = replies[0][field]
     else:
         for index, entry in enumerate(entries):

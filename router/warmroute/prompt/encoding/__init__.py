@@ -1,1 +1,1 @@
-"""The parts of the prompt encoder."""
+"""Turns a prompt's text into ids, reusing earlier work. Start with encoder.py."""

@@ -4,16 +4,16 @@ import sys
 import threading
 from collections.abc import Hashable
 
-# Ids as the bytes of an array("I"), and if wanted as JSON numbers that are each followed by a comma.
+# Some ids in two forms: the bytes of an array("I"), and JSON numbers with a comma after each (or b"").
 Fragment = tuple[bytes, bytes]
 
 _ENTRY_OVERHEAD_BYTES = 320  # the objects' headers, and the dictionary's slot
 
 
 class FragmentCache:
-    """Two generations: when the young one fills half the budget, the old one is dropped.
+    """An approximate LRU with two generations. When the young one fills half the budget, the old is dropped.
 
-    What is in use moves to the young one, so a hit there takes one lookup, no lock and no bookkeeping.
+    An entry that is used moves to the young one, where a hit takes one lookup, with no lock or bookkeeping.
     """
 
     def __init__(self, budget_bytes: int) -> None:

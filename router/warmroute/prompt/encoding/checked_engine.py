@@ -1,4 +1,4 @@
-"""Pure text to ids, by the fast engine for as long as it agrees with the reference."""
+"""Encodes pure text with the fast tokenizer, and falls back to the reference if a spot check differs."""
 
 import ctypes
 import logging
@@ -14,7 +14,7 @@ _log = logging.getLogger(__name__)
 
 # The reference is some sixty times slower, so checking one character in 1024 adds about 6%.
 _CHECK_ONE_IN = 1024
-_SHORT_TEXT_CHARS = 2  # a line end or two between control tokens, of which a chat has one for each message
+_SHORT_TEXT_CHARS = 2  # such as the line break after each message, which is worth caching
 _LONGEST_CHECKED_CHARS = 8192
 _SAMPLED_TOKENS = 2000
 _PROBES = (
@@ -47,7 +47,7 @@ class CheckedEngine:
         return self._vocabulary.engine if self._fast is None else "fastokens"
 
     def encode(self, text: str) -> "array[int]":
-        """The caller must not change the array."""
+        """Returns an array that may be shared, so the caller must not change it."""
         if len(text) <= _SHORT_TEXT_CHARS:
             return self._encode_short(text)
         fast = self._fast

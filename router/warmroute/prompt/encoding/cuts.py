@@ -8,14 +8,14 @@ from warmroute.prompt.model.vocabulary import AddedToken, CutRule, Vocabulary
 
 
 def safe_cuts(vocabulary: Vocabulary) -> re.Pattern[str]:
-    """Each match starts at a safe cut, unless it is a control string that has to stay text."""
+    """A pattern that matches at each safe cut. The caller must skip matches at literal control strings."""
     if vocabulary.cut_rule is None:
         return _before_added_tokens(vocabulary.added_tokens)
     return _within_text(vocabulary.cut_rule, vocabulary.added_tokens)
 
 
 def cut_pure_text(text: str, rule: CutRule | None, least_chars: int) -> Iterator[str]:
-    """Text that holds no added token has more safe cuts: in a control string that stays text, for one."""
+    """Cuts pure text into pieces of at least `least_chars`. It has more safe cuts than a whole prompt has."""
     start = 0
     if rule and rule.pure_after:
         not_in_number = "(?<![0-9][0-9])" if rule.groups_digits else ""
@@ -43,10 +43,10 @@ def _within_text(rule: CutRule, added_texts: Collection[str]) -> re.Pattern[str]
 
 
 def _before_added_tokens(tokens: Mapping[str, AddedToken]) -> re.Pattern[str]:
-    """Any tokenizer encodes the text on the two sides of an added token apart.
+    """Matches added tokens, before which any tokenizer can be cut.
 
-    A spelling is certain to be a token only if no other token can start earlier and overlap it, and the text
-    before it is untouched only if no token that starts the same way strips it.
+    Leaves out a token that another one could overlap from the left, and one whose first character also starts
+    a token that strips the white space before it.
     """
     doubtful = {character for text in tokens for character in text[1:]}
     doubtful.update(text[:1] for text, token in tokens.items() if token.lstrip or text[:1].isspace())

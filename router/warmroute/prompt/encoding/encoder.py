@@ -24,7 +24,7 @@ from warmroute.prompt.model.vocabulary import Vocabulary
 
 _WINDOW_CHARS = 4096
 _LONGEST_UNBROKEN_CHARS = 8 << 20  # which can take 2 GB to tokenize
-# No context holds more, and to keep it would only push other prompts out of the cache.
+# A longer text fits no context, and caching it would only push other prompts out.
 _LONGEST_KEPT_CHARS = 8 << 20
 _LONGEST_KEPT_WINDOW_CHARS = 1 << 20
 _SLICE_ERROR_TOKENS = 32  # what cutting a word or a control string at each end of a slice can add
@@ -80,7 +80,7 @@ class PromptEncoder:
         *,
         writes_json: bool = True,
     ) -> Encoded:
-        """The reference's ids, except that control strings at these sorted offsets stay ordinary text."""
+        """The reference's ids, except that control strings at the sorted offsets `literal_at` stay text."""
         fallback_count, writer = self.fallback_count, IdWriter(limit, writes_json=writes_json)
         self._check_roughly(text, literal_at, limit)
         if not literal_at and not self._vocabulary.encodes_piecewise(text) and (whole := self._whole(text)):
@@ -91,7 +91,7 @@ class PromptEncoder:
             self._write(writer, text[start:end], _offsets_within(literal_at, start, end), is_kept=is_kept)
         if (
             fallback_count != self.fallback_count
-        ):  # what the fast engine gave for the earlier windows is in doubt too
+        ):  # the fast engine's ids for earlier windows may be wrong too
             return self.encode(text, literal_at, limit, writes_json=writes_json)
         return writer.finish()
 
@@ -104,9 +104,9 @@ class PromptEncoder:
         *,
         writes_json: bool = True,
     ) -> tuple[Encoded, list[WindowEnd]] | None:
-        """As `encode`, for a prompt that is an earlier one up to a stop, and then `text`. With its new stops.
+        """Like `encode`, for an earlier prompt up to one of its window ends (`beginning`) followed by `text`.
 
-        None if the tokenizer must see the text whole.
+        Also returns the new window ends. Returns None if this tokenizer must see the whole prompt.
         """
         if self._vocabulary.forces_cuts or not self._vocabulary.encodes_piecewise(text):
             return None
@@ -120,7 +120,7 @@ class PromptEncoder:
         return writer.finish(), window_ends
 
     def count_roughly(self, text: str, literal_at: Sequence[int] = ()) -> int:
-        """No more than the tokens of this slice of a prompt, wherever it was cut out."""
+        """A lower bound on the tokens in a slice of a prompt, wherever the slice was cut out."""
         return max(len(self._encode_window(text, literal_at, False)) - _SLICE_ERROR_TOKENS, 0)
 
     def encode_segments(
@@ -129,7 +129,8 @@ class PromptEncoder:
         fallback_count, cache, segments = self.fallback_count, self._cache, list(segments)
         writer, fragments = IdWriter(limit), list[Fragment]()
         for segment in segments:
-            # Keys are tuples here, since a bare string is the key for text whose added tokens count.
+            # Segments are cached under tuples. A bare string is the key of a window, in which added tokens
+            # count.
             if isinstance(segment, str) and len(segment) > self._window_chars:
                 writer.add(_joined(fragments))
                 self._write_pure(writer, segment, limit)
@@ -144,7 +145,7 @@ class PromptEncoder:
         return writer.finish()
 
     def encode_continuation(self, text: str) -> array[int]:
-        """Pure text that goes on from earlier ids, and so gets no leading marker."""
+        """Encodes pure text that follows earlier ids, and so gets no leading marker."""
         ids = array("I")
         for window in self._pure_windows(text):
             ids += self._encode_text(window)
@@ -168,12 +169,12 @@ class PromptEncoder:
     def _write(
         self, writer: IdWriter, text: str, literal_at: Sequence[int], chars_before: int = 0, *, is_kept: bool
     ) -> list[WindowEnd]:
-        """Gives the ends of all windows but the last."""
+        """Encodes `text` by windows, cached if `is_kept`. Returns the ends of all windows but the last."""
         cache, window_ends = self._cache, []
         for start, end in self._windows(text, literal_at):
             window, opens = text[start:end], start + chars_before == 0
             literals = _offsets_within(literal_at, start, end) if literal_at else ()
-            # The next turn will have a longer window at the end, so this one is not worth its memory.
+            # A short last window will be longer in the next turn, so it is not worth caching.
             is_growing = end == len(text) and end - start < self._window_chars
             if is_growing or not is_kept or end - start > _LONGEST_KEPT_WINDOW_CHARS:
                 writer.add_ids(self._encode_window(window, literals, opens))
@@ -187,6 +188,7 @@ class PromptEncoder:
         return window_ends[:-1]
 
     def _check_roughly(self, text: str, literal_at: Sequence[int], limit: TokenLimit | None) -> None:
+        """Refuses a text that is far too long, before memory is spent on its ids."""
         if limit and limit.needs_rough_count(len(text)):
             token_count = 0
             for start in range(0, len(text), PART_CHARS):
@@ -241,13 +243,13 @@ class PromptEncoder:
         return self._engine.encode(_within_limit(text))
 
     def _whole(self, text: str) -> array[int] | None:
-        """The reference's own ids, unless its normalizer has made a control token out of a look-alike."""
+        """Encodes in one call to the reference. None if its normalizer made a control token out of text."""
         ids = self._vocabulary.encode(_within_limit(text))
         written_count = sum(part in self._control_ids for part in self._splitter.split(text))
         return array("I", ids) if sum(id_ in self._control_ids for id_ in ids) <= written_count else None
 
     def _find_text_ids(self, control_strings: Iterable[str]) -> dict[int, list[int]]:
-        """Other ids for each control token that the model itself would make out of text. Most have none."""
+        """Finds control tokens that BPE would form even from pure text, and character ids to use instead."""
         encode, text_ids = self._vocabulary.encode_text, {}
         for text in control_strings:
             id_ = self._vocabulary.added_tokens[text].id
@@ -292,7 +294,7 @@ def _kept(cache: FragmentCache, key: object, ids: array[int], with_json: bool = 
 
 
 def _joined(fragments: list[Fragment]) -> Fragment:
-    """Empties the list."""
+    """Concatenates the fragments, and empties the list."""
     joined = b"".join([each[0] for each in fragments]), b"".join([each[1] for each in fragments])
     fragments.clear()
     return joined

@@ -12,7 +12,7 @@ from warmroute.pacing import pace
 from warmroute.prompt.encoding.cache import Fragment
 from warmroute.prompt.encoding.token_limit import TokenLimit
 
-_STEP_TOKENS = 1 << 16  # as a list, ids take ten times the memory
+_STEP_TOKENS = 1 << 16  # ids converted at once, since a Python list takes ten times the memory
 
 
 class Encoded(msgspec.Struct):
@@ -25,7 +25,7 @@ class Encoded(msgspec.Struct):
 
 
 class WindowEnd(NamedTuple):
-    """The end of a window, from which encoding can go on."""
+    """The end of a window in the text, in the ids and in their JSON. A later turn can go on from there."""
 
     chars: int
     tokens: int
@@ -38,11 +38,11 @@ class IdWriter:
         self.writes_json = writes_json
         self._json = io.BytesIO()
         self._json.write(b"[")
-        self._json_head = memoryview(b"")  # of an earlier prompt, which is copied only once, at the end
+        self._json_head = memoryview(b"")  # the JSON reused from an earlier prompt, copied once in `finish`
         self._limit = limit
 
     def add_beginning(self, earlier: Encoded, window_end: WindowEnd) -> None:
-        """Another prompt's ids up to one of its stops."""
+        """Starts with an earlier prompt's ids, up to one of its window ends."""
         self.ids = earlier.ids[: window_end.tokens]
         if self.writes_json:
             self._json_head = memoryview(earlier.ids_json)[: window_end.json_bytes]

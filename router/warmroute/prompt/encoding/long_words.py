@@ -1,8 +1,9 @@
 """Encodes a very long word in parts. Whole, it takes more than linear time and some 200 bytes a character.
 
-If two neighbouring tokens encode to themselves when joined, no merge crosses between them in any longer word:
-the first merge to do so would also have been the best one for the pair alone. So each part is encoded with
-some text to spare, ends at one of its token boundaries, and the pair at every joint is then checked.
+Each part is encoded with some extra text after it, whose tokens are dropped, so that it ends at a token
+boundary. Each joint is then checked: the two tokens around it, encoded together, must give themselves. That
+proves that no BPE merge crosses the joint in the whole word, since the first merge to cross it would also
+have been the best one for the pair alone. If the check fails, the word is encoded whole.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ from collections.abc import Iterator
 from warmroute.prompt.model.vocabulary import TextEngine, Vocabulary
 
 PART_CHARS = 8192
-_RUN_CHARS = 2048  # of one class of characters, around a joint
+_RUN_CHARS = 2048  # a joint must lie in a run of one class of characters this long
 _SPARE_CHARS = 512  # longer than any token
 _BLANK_RUN = re.compile("|".join(f"{blank}{{{_RUN_CHARS},}}" for blank in " \n\t"))
 
@@ -25,7 +26,7 @@ def encode_in_parts(text: str, vocabulary: Vocabulary, encode: TextEngine) -> ar
     for end in (*_part_ends(text, classes), len(text)):
         part = encode(text[start:end])
         if ids:
-            # These characters are each spelled by one character.
+            # In these runs, a token's text has one character for each character of input.
             before, after = (len(vocabulary.token_text(id_)) for id_ in (ids[-1], part[0]))
             if encode(text[start - before : start + after]) != array("I", [ids[-1], part[0]]):
                 return encode(text)

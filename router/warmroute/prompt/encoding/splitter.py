@@ -16,7 +16,7 @@ _WHITESPACE = (
 )
 _WHITESPACE_RUN = re.compile(f"[{_WHITESPACE}]+")
 
-_SEARCHED_CHARS = 1 << 18  # at once: the interpreter is held meanwhile
+_SEARCHED_CHARS = 1 << 18  # searched in one call, which holds the GIL
 _LONGEST_MATCH_CHARS = 4096
 
 _Part = int | tuple[int, int]  # a token's id, or the start and end of a stretch of text
@@ -29,7 +29,7 @@ def any_of(strings: Iterable[str]) -> re.Pattern[str]:
 
 
 def search_paced(pattern: re.Pattern[str], text: str, at: int) -> re.Match[str] | None:
-    """`pattern.search(text, at)`, for a pattern whose matches are short."""
+    """Like `pattern.search(text, at)`, but calls `pace` on the way. The pattern's matches must be short."""
     while True:
         pace()
         end = at + _SEARCHED_CHARS
@@ -55,7 +55,8 @@ class TokenSplitter:
         self._control_strings = control_strings
         self._longest_chars = max(map(len, control_strings), default=0)
         groups = ([text for text, t in tokens.items() if t.normalized == late] for late in (False, True))
-        # For each pass over the text: all of its tokens, and those that stay tokens even in content.
+        # `tokenizers` finds tokens that are not normalized first, and the others in a second pass. Each pass
+        # has a pattern for all its tokens, and one for those that are not control strings.
         self._passes = [
             (any_of(group), any_of(text for text in group if text not in control_strings))
             for group in groups
@@ -66,7 +67,7 @@ class TokenSplitter:
         self._plain = re.compile(f"({self._passes[0][0].pattern})") if is_plain else None
 
     def split(self, text: str, literal_at: Sequence[int] = ()) -> list[int | str]:
-        """The ids of the tokens, and the text between them."""
+        """Returns the ids of the added tokens, and the text between them. `literal_at` must be sorted."""
         if self._plain and not literal_at:
             pieces = self._plain.split(text)
             pieces[1::2] = [self._tokens[spelling].id for spelling in pieces[1::2]]
@@ -101,7 +102,7 @@ class TokenSplitter:
                 yield match
 
     def _is_literal(self, text: str, found: re.Match[str], literal_at: Sequence[int]) -> bool:
-        """A control string that a literal one holds is literal too."""
+        """Whether the match is a literal control string, or lies inside one."""
         place = bisect_right(literal_at, found.start()) - 1
         while place >= 0 and literal_at[place] + self._longest_chars >= found.end():
             if (holder := self._controls.match(text, literal_at[place])) and holder.end() >= found.end():
@@ -110,6 +111,7 @@ class TokenSplitter:
         return False
 
     def _around(self, matches: Iterable[re.Match[str]], text: str, at: int, end: int) -> list[_Part]:
+        """The matches' ids and the spans between them, without the white space that a token strips."""
         parts: list[_Part] = []
         for match in matches:
             token = self._tokens[match[0]]

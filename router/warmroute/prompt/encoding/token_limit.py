@@ -1,10 +1,11 @@
-"""The point past which a prompt that cannot fit is no longer rendered or counted."""
+"""The size at which we stop rendering and counting a prompt that cannot fit the context."""
 
 from typing import NamedTuple
 
 from warmroute.errors import ContextOverflowError
 
-# A prompt that is only somewhat too long is counted to its end, since agents compact by that count.
+# A prompt that is only somewhat too long is counted in full, since agents use the count in the error to
+# decide how much to compact.
 _SPARE_TOKENS = 100_000
 _MAX_CHARS_PER_TOKEN = 8  # twice what prose and code have
 

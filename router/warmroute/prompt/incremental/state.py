@@ -16,13 +16,13 @@ from warmroute.prompt.messages.normalize import chat_of
 from warmroute.prompt.renderers.base import Format
 from warmroute.request import Conversation, JsonObject
 
-_MESSAGE_BYTES = 64  # its places in lists and tables
-_TOOL_BYTES_PER_BYTE = 6  # schemas are many small objects
+_MESSAGE_BYTES = 64  # the overhead of a message in our lists and dicts
+_TOOL_BYTES_PER_BYTE = 6  # memory per byte of JSON, since schemas are many small objects
 
 
 class KeptHistory(NamedTuple):
     given: list[JsonObject]
-    history: History  # as it was when it had taken them
+    history: History  # its state after it had taken `given`
     size_bytes: int
 
 
@@ -32,7 +32,7 @@ class KeptTools(NamedTuple):
 
 
 class RenderState(NamedTuple):
-    """Never changed, so that forks of a conversation, and threads, can share it."""
+    """What a turn leaves. It is never changed, so that threads and forks of a conversation can share it."""
 
     format_: Format
     history: KeptHistory
@@ -49,12 +49,15 @@ class RenderState(NamedTuple):
 
 
 class RememberedConversation(Conversation, kw_only=True):
-    """The renderer checks what it takes from `memory`, so a copy with other messages renders rightly too."""
+    """A conversation with the state of its previous turn, which the gateway's conversation cache supplies.
+
+    The renderer checks that the state matches, so a copy with other messages still renders correctly.
+    """
 
     memory: RenderState | None
-    settled_count: int  # the leading messages that the next turn will bring again, as the same objects
+    settled_count: int  # how many leading messages the next turn will bring again, as the same objects
     keep: Callable[[RenderState], None]
-    report: Callable[[bool], None] | None = None  # asks for a spot check, and hears whether it passed
+    report: Callable[[bool], None] | None = None  # if set, render from scratch too, and report if both agree
 
     def plain(self) -> Conversation:
         return Conversation(**{name: getattr(self, name) for name in Conversation.__struct_fields__})
@@ -68,9 +71,9 @@ def normalize_new(
     *,
     strict: bool,
 ) -> tuple[Chat, KeptHistory]:
-    """What `normalize` gives, with the work done only for the messages after those that are kept."""
+    """Gives the same chat as `normalize`, but works only on the messages after the `kept` ones."""
     messages, repairs = conversation.messages, Repairs(strict)
-    # What becomes of a message can depend on whether it is the last.
+    # The last message is never kept, since how it is normalized can depend on its being the last.
     settled_count = max(min(conversation.settled_count, len(messages) - 1), 0)
     if kept is None or len(kept.given) > settled_count or not _begins_with(messages, kept.given):
         kept = KeptHistory([], History(traits, media, Repairs(strict)), 0)
@@ -86,13 +89,13 @@ def normalize_new(
 
 
 def same_tools(tools: list[JsonObject] | None, kept: KeptTools | None) -> KeptTools:
-    """Last turn's objects if they spell the same, since the template's JSON for those is kept."""
+    """Returns the previous turn's tool objects if they are equal, since their JSON is cached by identity."""
     serialized = msgspec.json.encode(tools)
     return kept if kept and kept.serialized == serialized else KeptTools(serialized, tools)
 
 
 def deep_size_bytes(values: list[Any]) -> int:
-    """Of JSON values, counting once what they share."""
+    """The memory that JSON values take. An object that they share counts once."""
     found: list[Any] = []
     while values:
         found += values
@@ -108,7 +111,7 @@ def _begins_with(messages: list[JsonObject], given: list[JsonObject]) -> bool:
 
 
 def _system_texts(message: JsonObject) -> list[str]:
-    """Of a system message that is only text. Claude Code's has a billing header that changes each turn."""
+    """A plain system message's texts, without Claude Code's billing header, which changes on each turn."""
     body = message.get("content")
     if message.keys() != {"role", "content"} or message["role"] != "system" or not body:
         return []

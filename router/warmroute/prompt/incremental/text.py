@@ -1,7 +1,7 @@
-"""A template's last output for a conversation, so that the next is encoded only from where it differs.
+"""Keeps a template's last output for a conversation, so that the next is encoded only from where it differs.
 
 The template always runs on all messages, and its output is compared with the kept one. So nothing is assumed
-about how it treats earlier turns: where it rewrites them, the two simply part sooner.
+about how it treats earlier turns: if it rewrites them, the two texts just differ sooner.
 """
 
 import operator
@@ -24,8 +24,8 @@ class KeptText(NamedTuple):
     pieces: list[str]  # as the template wrote them, with marks
     encoded: Encoded
     window_ends: list[WindowEnd]
-    marked_ends: list[int]  # where each stop lies in the joined pieces
-    fallback_count: int  # the encoder's; after another, these ids are in doubt
+    marked_ends: list[int]  # the offset of each window's end in the joined pieces, marks included
+    fallback_count: int  # the encoder's count; if that has risen since, these ids may be wrong
     serialized: SerializedValues
 
     @property
@@ -43,7 +43,7 @@ class KeptText(NamedTuple):
 
 
 class TextSlot:
-    """A format that can use the last text finds it here, and leaves the new one."""
+    """Passes the previous turn's text to a format, which replaces it with the new one."""
 
     def __init__(self, text: KeptText | None) -> None:
         self.text = text
@@ -57,8 +57,9 @@ def render_after(
     limit: TokenLimit | None,
     writes_json: bool,
 ) -> KeptText | None:
-    """None if this text can only be rendered and encoded whole."""
-    if earlier and writes_json and not earlier.encoded.ids_json:  # it has no JSON to go on from
+    """Renders, and encodes only what differs from `earlier`. None if the caller must start from scratch."""
+    # Its ids were kept without the JSON needed now.
+    if earlier and writes_json and not earlier.encoded.ids_json:
         earlier = None
     json_texts, controls = JsonTexts(earlier.serialized if earlier else {}, {}), template.controls
     if not (pieces := template.marked_pieces(variables, json_texts)):
@@ -70,7 +71,7 @@ def render_after(
     if earlier and earlier.fallback_count == fallback_count:
         differing = compress(count(), map(operator.ne, pieces, earlier.pieces))
         same_chars = starts[next(differing, min(len(pieces), len(earlier.pieces)))]
-        # A cut depends on the text just after it too, so a stop holds only if the next window is the same.
+        # A window's end also depends on the text just after it, so the last matching window is encoded again.
         kept_count = max(bisect_right(earlier.marked_ends, same_chars) - 1, 0)
         window_ends, marked_ends = earlier.window_ends[:kept_count], earlier.marked_ends[:kept_count]
     chars, marked_chars = (window_ends[-1].chars, marked_ends[-1]) if window_ends else (0, 0)

@@ -1,1 +1,1 @@
-"""Chat templates: the sandbox, the marks that tell their markup from content, and the fast engine."""
+"""Runs Jinja chat templates safely and quickly, and finds out at load what each one needs of its messages."""

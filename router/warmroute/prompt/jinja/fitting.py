@@ -1,8 +1,24 @@
-"""Fits a template's traits until every text of a conversation reaches the prompt, once and in order.
+"""Finds how messages must be shaped so that a template shows all their text, once and in order.
 
-Each history is normalized and rendered as a request's would be. Where the result is flawed, remedies are
-tried from the least intrusive on, and one is kept if it helps and spoils no history that was sound. So a
-prompt that was right stays as it was, and what no remedy mends is known.
+A chat template is written for tidy conversations, and agents send others: two user messages in a row, a
+system message in mid-conversation, content as a list of parts. A template may raise an error on these. Worse,
+it may silently drop, repeat or move a text. We keep no list of models. Instead we test each template when it
+loads, and record what it needs as `TemplateTraits`, which messages/ then applies to every request:
+
+1. probes.py makes a first guess at the traits, and thinking.py adds those for reasoning.
+2. histories.py supplies about sixty test conversations, the plainest first. Each is normalized under the
+   current traits, as a request would be, and rendered.
+3. tracing.py puts a numbered tag on every text, so the output shows each "flaw": a text that was lost,
+   repeated, moved, or printed as a Python list.
+4. For a conversation with flaws we try "remedies", the least intrusive first. A remedy changes one trait,
+   such as "merge two replies in a row". It is kept if it leaves fewer flaws, and breaks no conversation
+   that already passed. A template that needs no remedy thus keeps exactly the prompts that it gives.
+
+What no remedy fixes is a "gap", and is reported to the operator. If a gap is silent, `TemplatedFormat` traces
+every request in the same way, and refuses one whose text would be affected.
+
+The order of the conversations and of the remedies decides the traits, and so the ids. A change that alters
+any template's prompts needs a new revision in selection.py.
 """
 
 from collections.abc import Iterator
@@ -25,16 +41,14 @@ _TURN_REMEDIES = (
     *("named_results", "joins_replies", "needs_turn", "needs_user", "user_first"),
     *("alternates_past_calls", "joins_calls", "separates_calls"),
 )
-_FILLER = "Go on."  # for a template that refuses an empty user turn, or passes over it
+_FILLER = "Go on."  # for a template that refuses or skips an empty user message
 
 
 class Fit(NamedTuple):
     traits: TemplateTraits
-    gaps: list[str]  # what the template still cannot carry, in words for its operator
-    known_flaws: frozenset[
-        FlawKind
-    ]  # what it still does without a word, so that each request must be checked
-    changes_prompts: bool  # some history renders under both the given traits and these, and differently
+    gaps: list[str]  # what no remedy fixed, in words for the operator
+    known_flaws: frozenset[FlawKind]  # the flaws that remain silently, so each request must be checked
+    changes_prompts: bool  # whether fitting changed the text of a conversation that rendered before
 
 
 class _Outcome(NamedTuple):
@@ -43,11 +57,12 @@ class _Outcome(NamedTuple):
 
     @property
     def flaw_count(self) -> int:
+        """A refusal counts as worse than any number of flaws."""
         return len(self.flaws) if self.text else 1 << 30
 
 
 def fit_traits(template: ChatTemplate, traits: TemplateTraits, *, with_tools: bool, fixed_roles: bool) -> Fit:
-    """`fixed_roles` says that the operator has chosen where later system messages go."""
+    """`fixed_roles` is true if --system-messages has decided where later system messages go."""
     return _Fitting(template, traits, with_tools, fixed_roles).run()
 
 
@@ -65,7 +80,7 @@ class _Fitting:
         self._fit_to({histories.GREETING: ""})
         greeting = self._try(histories.GREETING, self._traits)
         if not greeting.text or greeting.flaws.count(Flaw(FlawKind.LOST, "user")) > 1:
-            # It is no template for conversations, or not for these, and there is nothing to fit.
+            # The template cannot render even the simplest chat, so there is nothing to fit.
             verb = "does not show" if greeting.text else "refuses"
             gap = f"{verb} even a greeting {'with' if self._tools else 'without'} tools"
             return Fit(self._traits, [gap], frozenset(), False)
@@ -88,12 +103,14 @@ class _Fitting:
             if pattern not in self._passing and (outcome := self._try(pattern, self._traits)).flaw_count:
                 known_flaws.update(flaw.kind for flaw in outcome.flaws)
                 gaps.append(f"{outcome.flaws[0].describe()} in {name}" if outcome.text else f"refuses {name}")
-        # A template that repeats even a greeting does so on purpose, and `keep` leaves the order to it.
+        # Not flaws: repeats in a template that repeats even a greeting, which is on purpose, and moves that
+        # the operator accepted with --system-messages.
         known_flaws -= {flaw.kind for flaw in greeting.flaws} & {FlawKind.REPEATED}
         known_flaws -= {FlawKind.MOVED} if self._fixed_roles else set()
         return Fit(self._traits, gaps, frozenset(known_flaws), self._changes_prompts(tried))
 
     def _fit_to(self, names: dict[str, str]) -> None:
+        """Applies remedies until each of these conversations passes, or no remedy helps."""
         for pattern in names:
             flaw_count = self._try(pattern, self._traits).flaw_count
             while flaw_count and (better := self._best_remedy(pattern, flaw_count)):
@@ -102,7 +119,7 @@ class _Fitting:
                 self._passing.append(pattern)
 
     def _best_remedy(self, pattern: str, flaw_count: int) -> tuple[TemplateTraits, int] | None:
-        """The first remedy that mends the history, or else the one that helps most."""
+        """The traits under the first remedy that removes all flaws, or else the most, with the flaws left."""
         best = None
         for changes in self._remedies():
             traits = replace(self._traits, **changes)
@@ -156,6 +173,7 @@ class _Fitting:
             self._traits = replace(self._traits, trims_parts=True)
 
     def _fit_calls(self) -> None:
+        """Detects a template that shows only one of two parallel calls, or names a tool only in its id."""
         twice = self._text(histories.messages_of("uprr"), self._traits)
         if ("Echo0" in twice) != ("Echo1" in twice):
             self._traits = replace(self._traits, parallel_calls=False)
@@ -164,7 +182,7 @@ class _Fitting:
             self._traits = replace(self._traits, kimi_call_ids=True)
 
     def _avoid_name_searches(self) -> None:
-        """Given a result without its tool's name, some templates search the whole conversation for it."""
+        """Gives results their tool's name, if the template would search the whole conversation for it."""
         loop, named = histories.messages_of("u" + "cr" * 24), replace(self._traits, named_results=True)
         if "" != self._text(loop, self._traits) == self._text(loop, named):
             before, after = (

@@ -1,11 +1,11 @@
-"""The conversations that a template is tried with when it loads: text in every position, plainest first."""
+"""The conversations that fitting.py tests a template with, the plainest first."""
 
 from warmroute.prompt.messages.content import text_part
 from warmroute.request import JsonObject
 
-# A letter is a message, and a capital has two text parts: system, developer, user, assistant, call and
-# result. `b` is a call with a text beside it and `p` makes two calls at once. `l` and `o` are a user message
-# and a result so long that a template might shorten them.
+# In a pattern, each letter is one message: (s)ystem, (d)eveloper, (u)ser, (a)ssistant, (c)all or (r)esult.
+# `b` is a call with text beside it, and `p` two parallel calls. `l` is a user message and `o` a result, each
+# so long that a template might shorten it. A capital letter has two text parts instead of a string.
 GREETING = "u"
 PLAIN = {
     GREETING: "a greeting",

@@ -41,7 +41,7 @@ _SAFE_METHODS = {
 
 
 class _Namespace(Namespace):
-    """Jinja2's own runs a method in Python to find each attribute."""
+    """A faster `namespace()`. Jinja2's own runs a Python method for each attribute lookup."""
 
     __getattribute__ = object.__getattribute__
 
@@ -56,12 +56,14 @@ class _Namespace(Namespace):
 
 
 class _InliningGenerator(MeteringGenerator):
+    """Compiles `x.role` to code like `it["role"] if type(it := x) is dict else <Jinja2's usual way>`."""
+
     def visit_Template(self, node: nodes.Template, frame: Frame | None = None) -> None:
         super().visit_Template(node, frame)
         self.writeline("LoopContext, ListLoop, PlainNamespace = environment.runtime")
 
     def enter_frame(self, frame: Frame) -> None:
-        """Each turn of a loop looks up the variables that it may set, and nearly never finds them."""
+        """Skips the slow lookup of a loop's variables in the context, where they are nearly never found."""
         loads = frame.symbols.loads
         sought = {target: name for target, (action, name) in loads.items() if action == VAR_LOAD_RESOLVE}
         if self.get_context_ref() != "context":
@@ -141,7 +143,7 @@ class InliningSandbox(Sandbox):
 
     def __init__(self) -> None:
         super().__init__()
-        self.absent: dict[str, Undefined] = {}  # for each key that the template names
+        self.absent: dict[str, Undefined] = {}  # a ready `Undefined` for each key that the template reads
         self.filters["tojson"] = _tojson
         self.globals["namespace"] = _Namespace
 
@@ -157,7 +159,7 @@ class InliningSandbox(Sandbox):
 
 
 class JsonTexts(NamedTuple):
-    """What `tojson` gave in a conversation's last rendering, and gives in this one.
+    """A cache of `tojson` results: from a conversation's previous rendering, and from this one.
 
     Past calls' arguments come again as the same objects, which neither we nor a template ever change.
     """
@@ -178,7 +180,7 @@ def _tojson(context: Context, value: Any, *args: Any, **options: Any) -> str:
 
 
 def _serialized(value: Any) -> str:
-    """msgspec spells all that JSON holds as Python does, except floats."""
+    """Uses msgspec where it writes the same as Python's `json`, which is for all JSON values but floats."""
     if _is_plain(value):
         return msgspec.json.format(msgspec.json.encode(value), indent=0).decode()
     return tojson(value)

@@ -1,4 +1,4 @@
-"""Templates that requests bring run in a process of their own.
+"""Renders a template that a request brings in a child process, with limits on its time and memory.
 
 The sandbox keeps a template from reaching Python, but not from looping for ever or asking for a terabyte.
 """

@@ -8,7 +8,7 @@ from jinja2.runtime import LoopContext
 
 
 class ListLoop(LoopContext):
-    """Over a list, which the sandbox lets no template change, all follows from `index0`."""
+    """`loop` for a list. The sandbox lets no template change a list, so `index0` is all the state needed."""
 
     _iterable: list[Any]
 
@@ -35,15 +35,15 @@ class ListLoop(LoopContext):
 
 
 def stop_when_done(loop: nodes.For) -> None:
-    """Gives a `break` to a search that sets a flag and then idles through the rest, as Gemma 4's do.
+    """Adds a `break` to a loop that sets a flag and then does nothing for its other items, as Gemma 4's do.
 
-    Once a turn has done nothing because of the flag, nothing can change the flag again.
+    This is safe: once an iteration does nothing because of the flag, nothing can change the flag again.
     """
     if loop.recursive or loop.else_ or loop.test or not (loop.body and isinstance(loop.target, nodes.Name)):
         return
     *settings, branch = loop.body
     changing_names = {"loop", loop.target.name}
-    for setting in settings:  # a variable that is set in a loop lasts for one turn
+    for setting in settings:  # a variable set in a loop lasts for one iteration
         is_local = isinstance(setting, nodes.Assign) and isinstance(setting.target, nodes.Name)
         if not is_local or setting.find(nodes.Call):
             return

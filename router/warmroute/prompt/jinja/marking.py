@@ -1,4 +1,7 @@
-"""Rewrites a template so that the control strings it writes carry the mark, and those it looks for do not."""
+"""Rewrites a template so that each control string that it writes carries the mark (see control.py).
+
+Where the template compares, searches or splits text by a control string, it still sees that string unmarked.
+"""
 
 from functools import lru_cache
 from typing import Any
@@ -15,7 +18,8 @@ _CUTTING_METHODS = frozenset(
     {"split", "rsplit", "partition", "rpartition", "replace", "removeprefix", "removesuffix"}
     | {"strip", "lstrip", "rstrip", "trim"}
 )
-# Templates build tags from clients' keys with these, as in '<' ~ key ~ '>'. '<|' ~ role ~ '|>' is markup.
+# A constant that ends in the start of a control string is marked too, as in '<|' ~ role ~ '|>'. These endings
+# are not, since templates use them to build tags from a client's keys: '<' ~ key ~ '>'.
 _TAG_OPENERS = ("<", "</", "[", "[/")
 
 
@@ -25,7 +29,7 @@ def compile_marked(
     """`marked_variables` will hold marked text when the template is rendered: bos_token, for one."""
 
     def unmarked(value: Any) -> Any:
-        # One character is found far sooner than the mark.
+        # Searching for the mark's first character is much faster than for the whole mark.
         if type(value) is str and controls.mark[0] not in value:
             return value
         if isinstance(value, list):
@@ -35,7 +39,7 @@ def compile_marked(
     marked_needle = lru_cache(maxsize=64)(controls.marked)
 
     def exposed(value: Any, needle: Any) -> Any:
-        """A template may cut text that it has put together itself, at a control string that it marked."""
+        """Unmarks `needle` in `value`, so that a template can split text that it has put together itself."""
         is_text = isinstance(value, str) and isinstance(needle, str)
         return value.replace(marked_needle(needle), needle) if is_text else value
 
@@ -105,6 +109,7 @@ class _Marker(NodeTransformer):
         return nodes.Filter(self.visit(node), _UNMARK, [], [], None, None, lineno=node.lineno)
 
     def _is_markup(self, node: nodes.Node) -> bool:
+        """Whether the expression holds a control string that the template or a trusted variable supplies."""
         if isinstance(node, nodes.Const):
             return isinstance(node.value, str) and self._mark(node.value) != node.value
         if isinstance(node, nodes.Name):

@@ -1,4 +1,4 @@
-"""Counts the turns of a template's loops, so that a slow rendering can be paused, stopped or refused."""
+"""Counts a template's loop iterations ("turns"), so that rendering can be paused, stopped or refused."""
 
 from collections.abc import Iterator
 from itertools import chain, repeat
@@ -25,7 +25,7 @@ class TooManyStepsError(RequestError):
 
 
 def new_meter() -> Iterator[None]:
-    """Most of its steps run no Python code."""
+    """An iterator that each loop turn advances. Most steps run only in C, and every 32nd calls `pace`."""
     return chain.from_iterable(_batches())
 
 
@@ -42,5 +42,5 @@ class MeteringGenerator(CodeGenerator):
         super().visit_For(node, frame)
 
     def visit_ExprStmt(self, node: nodes.ExprStmt, frame: Frame) -> None:
-        """Only ours, since templates are not given Jinja2's `do`."""
+        """Only `visit_For` makes such statements, since templates are not given Jinja2's `do` extension."""
         self.writeline(f"next(context.parent[{METER!r}])", node)

@@ -1,4 +1,7 @@
-"""Finds a template's traits by rendering small conversations with it."""
+"""Makes a first guess at a template's traits, by rendering small conversations with it.
+
+Their texts are words like Alpha and Bravo, which are easy to find in the output.
+"""
 
 import re
 from collections.abc import Callable
@@ -34,7 +37,7 @@ _Render = Callable[..., str]
 
 
 def probe_text(template: ChatTemplate, messages: list[JsonObject], **arguments: object) -> str:
-    """Empty if the template refuses."""
+    """Renders with the reference engine, at a fixed date. Returns "" if the template raises an error."""
     try:
         return template.reference_text(probe_variables(messages, arguments), _NOW)
     except RequestError:
@@ -46,9 +49,9 @@ def probe_variables(messages: list[JsonObject], arguments: JsonObject) -> JsonOb
 
 
 def find_traits(template: ChatTemplate) -> TemplateTraits:
-    """A first reading, which fitting.py and thinking.py refine.
+    """The traits that fitting.py and thinking.py start from.
 
-    Every probe that renders is also a sample on which the template's faster form is verified.
+    Each probe that renders also serves to check the template's fast, marked form against the reference.
     """
     samples: list[JsonObject] = []
 
@@ -102,6 +105,7 @@ def _in_order(text: str, *words: str) -> bool:
 
 
 def quotes(source: str, word: str) -> bool:
+    """Whether the template's source has the word as a string literal."""
     return f'"{word}"' in source or f"'{word}'" in source
 
 
@@ -115,6 +119,7 @@ def _tool_turn(arguments: object, call_id: str) -> list[JsonObject]:
 
 
 def _call_shape(render: _Render) -> tuple[object, str]:
+    """The first form of arguments (object or text) and of call id (long or short) that is shown."""
     shapes = [
         (arguments, call_id)
         for arguments in ({"word": "Echo"}, '{"word": "Echo"}')
@@ -145,7 +150,10 @@ def _shows_in_place(render: _Render, role: str, tool_turn: list[JsonObject]) -> 
 
 
 def _no_user_after(render: _Render, tool_turn: list[JsonObject]) -> frozenset[str]:
-    """Agents do not take turns. A template without tools serves none, and keeps its right to refuse."""
+    """The roles after which the template refuses a user message, as agents send them.
+
+    A template that shows no tool calls is of no use to agents, so its refusals are left as they are.
+    """
     if "Echo" not in render(tool_turn, tools=[SAMPLE_TOOL]):
         return frozenset()
     histories = (tool_turn[:1], tool_turn)
@@ -185,7 +193,7 @@ def _shows_media_in_results(render: _Render, tool_turn: list[JsonObject]) -> boo
 
 
 def _efforts(render: _Render, template: ChatTemplate) -> tuple[str, ...]:
-    """The levels that the template tells apart. Several that read alike count only where it names them."""
+    """The effort levels that the template knows: those that give a text of their own, or that it names."""
     if "reasoning_effort" not in template.variables:
         return EFFORTS
     if "<|channel|>" in template.source:

@@ -21,7 +21,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols])
         self.filters["tojson"] = tojson
         self.globals["raise_exception"] = _raise_exception
-        self.globals[METER] = repeat(None)  # for a rendering that brings none of its own
+        self.globals[METER] = repeat(None)  # the default, which counts nothing
 
 
 class _Generation(Extension):

@@ -1,4 +1,8 @@
-"""One compiled chat template, and the checks that keep its faster and marked forms honest."""
+"""A compiled chat template. Its fast, marked form is checked against plain Jinja2, the "reference".
+
+If they ever differ, it falls back: first from the fast engine to Jinja2, and then from marking the template's
+control strings to marking the content's.
+"""
 
 import logging
 import re
@@ -29,7 +33,7 @@ _READS_THOUGHTS = re.compile(r"""['"]</think>['"]\s+(not\s+)?in\s""")
 
 class Rendered(NamedTuple):
     text: str
-    literal_at: Sequence[int]  # where content spells a control string
+    literal_at: Sequence[int]  # the offsets of control strings that came from content
 
 
 class ChatTemplate:
@@ -53,13 +57,13 @@ class ChatTemplate:
             line = f" at line {error.lineno}" if hasattr(error, "lineno") else ""
             raise SetupError(f"The chat template is not valid Jinja{line}: {error}") from error
         self.date_formats = _date_formats(tree, self.variables)
-        # Each tag with its marked form, if the template looks for reasoning in an assistant's text.
+        # If the template looks for reasoning in an assistant's text: each tag, and its marked form.
         reads_thoughts = _READS_THOUGHTS.search(source)
         self._think_tags = (
             [(tag, controls.marked(tag)) for tag in _THINK_TAGS] if controls and reads_thoughts else []
         )
         self._is_fast = fast
-        self._compiled = self._compile()  # None once marks have proved to change this template's text
+        self._compiled = self._compile()  # None once marking has been seen to change this template's output
 
     @property
     def engine(self) -> str:
@@ -76,7 +80,7 @@ class ChatTemplate:
             return self._render(variables, hides_controls=True)
 
     def marked_pieces(self, variables: JsonObject, json_texts: JsonTexts) -> list[str] | None:
-        """The output as it is written, before the marks are read. None where only `render` can answer."""
+        """The output as the template yields it, with marks. None if `render` must be used instead."""
         variables = self._spot_checked(variables) | {JSON_TEXTS: json_texts}
         if (compiled := self._compiled) is None:
             return None
@@ -90,25 +94,25 @@ class ChatTemplate:
             return None
 
     def literal(self, text: str) -> Rendered:
-        """Content that joins a prompt without passing through the template."""
+        """Wraps content that is added to a prompt without passing through the template."""
         return Rendered(text, self.controls.literal_offsets(text) if self.controls else [])
 
     def reference_text(self, variables: JsonObject, now: datetime | None = None) -> str:
         return self._run(self._reference, self._trusted | self._dated(variables, now))
 
     def loop_turns(self, variables: JsonObject) -> int:
-        """For variables that are known to render."""
+        """Counts the loop iterations of one rendering, which must be known to succeed."""
         meter = count()
         self._reference.render({**self._trusted, **self._dated(variables, None), METER: meter})
         return next(meter)
 
     def verify(self, samples: Iterable[JsonObject]) -> None:
-        """Steps back unless these samples, which spell no control string, render as the reference's do."""
+        """Falls back unless these samples, which hold no control string, render as with the reference."""
         for variables in samples:
             self._check(self._with_mentions_hidden(self._dated(variables, None)), is_free_of_controls=True)
 
     def _spot_checked(self, variables: JsonObject) -> JsonObject:
-        """A check that is interrupted stays due."""
+        """Prepares the variables, and now and then checks a rendering. An interrupted check is repeated."""
         variables = self._with_mentions_hidden(self._dated(variables, None))
         self._unchecked_count += 1
         if self._unchecked_count >= _SPOT_CHECK_INTERVAL:
@@ -117,7 +121,7 @@ class ChatTemplate:
         return variables
 
     def _render(self, variables: JsonObject, *, hides_controls: bool = False) -> Rendered:
-        """`hides_controls` is for a template that refuses content which spells a control string."""
+        """`hides_controls` is for a template that raises an error if content holds a control string."""
         compiled, controls = self._compiled, self.controls
         if controls is None:
             return Rendered(self._run(compiled or self._reference, self._trusted | variables), [])
@@ -130,7 +134,8 @@ class ChatTemplate:
             else:
                 text = self._run(compiled, self._marked_trusted | variables)
             return Rendered(controls.unmarked(text), controls.literal_offsets(text))
-        # The weaker way round: mark the content's control strings, which misses those that a template forms.
+        # The last fallback marks the content's control strings instead. That misses one which the template
+        # forms by joining pieces of content.
         marked = map_strings(variables, lambda text: controls.break_up(text, controls.mark, unfinished=True))
         tags_back = [(new, old) for old, new in self._think_tags]
         text = self._run(self._reference, self._trusted | self._with_think_tags_swapped(marked, tags_back))
@@ -149,7 +154,7 @@ class ChatTemplate:
 
     @staticmethod
     def _with_think_tags_swapped(variables: JsonObject, swaps: list[tuple[str, str]]) -> JsonObject:
-        """Respells the tags of reasoning that a client has left in the text of an assistant message."""
+        """Swaps the <think> tags around reasoning in an assistant's text for those that become tokens."""
         if _TAGGED not in variables:
             return variables
         (opening, new_opening), (closing, new_closing) = swaps
@@ -162,6 +167,7 @@ class ChatTemplate:
         return variables | {"messages": messages}
 
     def _check(self, variables: JsonObject, *, is_free_of_controls: bool) -> None:
+        """Compares one rendering with the reference's, and falls back if they differ."""
         if len(variables.get("messages", ())) > _MAX_CHECKED_MESSAGES:
             return
         try:
@@ -202,7 +208,7 @@ class ChatTemplate:
         return compile_marked(sandbox, self.source, self.controls, marked)
 
     def _dated(self, variables: JsonObject, now: datetime | None) -> JsonObject:
-        """One reading of the clock for all renders of a request, in UTC so that replicas agree."""
+        """Reads the clock once for all renderings of a request, in UTC so that replicas agree."""
         if "strftime_now" not in self.variables or callable(variables.get("strftime_now")):
             return variables
         return variables | {"strftime_now": (now or datetime.now(UTC)).strftime}

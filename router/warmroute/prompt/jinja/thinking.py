@@ -1,4 +1,8 @@
-"""Finds how a template is told to think, and how hard, by what it renders for each word and switch."""
+"""Finds out how a template is told whether to think, and how hard.
+
+Templates use many variable names and words for this. We try the likely ones, and see which change the output.
+A word that no template knows shows what its default branch writes.
+"""
 
 import re
 from collections.abc import Iterator
@@ -27,7 +31,7 @@ _QUESTION = {"role": "user", "content": "Alpha"}
 
 
 def fit_thinking(template: ChatTemplate, traits: TemplateTraits) -> TemplateTraits:
-    """The given traits unchanged, unless they make some request think the wrong way."""
+    """Returns the given traits unchanged, unless they would turn thinking or effort the wrong way."""
     probe = _Probe(template, traits)
     probe.find_switches()
     probe.find_efforts()
@@ -50,6 +54,7 @@ class _Probe:
         self._template = template
 
     def find_switches(self) -> None:
+        """Finds the variables that turn thinking on and off."""
         names = filter(_OTHER_SWITCH.fullmatch, self._template.variables - {*self.traits.thinking_switches})
         found = [
             name
@@ -77,6 +82,7 @@ class _Probe:
                         yield {name: on}, {name: off}
 
     def find_efforts(self) -> None:
+        """Finds the variable that sets the effort, and the template's word for each level."""
         variable = self._effort_variable()
         if variable is None:
             return
@@ -97,6 +103,7 @@ class _Probe:
             self.traits = replace(self.traits, effort_when_on="medium")
 
     def find_prefill(self) -> None:
+        """Finds whether the template leaves its opening <think> unclosed before a reply that is continued."""
         effort = self.traits.effort_words.get("high") or nearest_effort("high", self.traits.efforts)
         arguments = {self.traits.effort_variable: effort}
         if opened := open_thought(self._text(arguments)):
@@ -114,7 +121,7 @@ class _Probe:
         return next((name for name in names if self._text({name: "low"}) != self._text({name: "high"})), None)
 
     def _off_word(self, texts: dict[str, str]) -> str | None:
-        """The effort at which the template does not think, if there is one."""
+        """The effort that turns thinking off, if any. `texts` has the template's output for each word."""
         unnamed = texts[_UNKNOWN_EFFORT]
         prints_any = _UNKNOWN_EFFORT in unnamed.lower()
         others = {texts[level] for level in EFFORTS} - {""}
@@ -123,16 +130,17 @@ class _Probe:
             stands_out = texts[word] != unnamed and not prints_any
             if texts[word] and others - {texts[word]} and (is_beside_effort or stands_out):
                 return word
-        # Or the step that all unnamed words share may be the one without a thought.
+        # Or the default branch, which "none" also takes, may be the one that does not think.
         is_off = unnamed and _thinks(unnamed) < max(map(_thinks, others), default=0)
         return "none" if is_off and texts["none"] == unnamed else None
 
     def _words(self, texts: dict[str, str], off_word: str | None) -> dict[str, str]:
+        """Maps each of our effort levels to the word that selects the nearest of the template's."""
         off_text, unnamed = off_word and texts[off_word], texts[_UNKNOWN_EFFORT]
         named = [
             level for level in self.traits.efforts if level != "none" or off_word or texts[level] != unnamed
         ]
-        # A last `else` names its level only in the text that it writes.
+        # A template's default branch may name its level only in the text that it writes.
         written = _words_in(unnamed).difference(*map(_words_in, set(texts.values()) - {unnamed}))
         named = [
             level
@@ -140,7 +148,7 @@ class _Probe:
             if level in named or (level != "none" and level in written and texts[level] == unnamed)
         ]
         thinking = [level for level in named if level != "none" and texts[level] != off_text]
-        # The step that all unnamed words share is the plain one, where the named ones leave room for it.
+        # The default branch counts as "medium" if the named levels all lie on one side of that.
         ranks = [EFFORTS.index(level) - EFFORTS.index("medium") for level in thinking]
         has_room = all(rank > 0 for rank in ranks) or all(rank < 0 for rank in ranks)
         if has_room and unnamed == texts["medium"] and unnamed not in ("", off_text):
@@ -155,7 +163,7 @@ class _Probe:
     def _text(
         self, arguments: JsonObject, *, thinking: bool = True, more: list[JsonObject] | None = None
     ) -> str:
-        """Without tools and with them, since some templates name the effort in only one case."""
+        """Renders a question with tools and without, as some templates name the effort in only one case."""
         switches: dict[str, Any] = dict.fromkeys(self.traits.thinking_switches, thinking)
         if self.traits.has_thinking_mode:
             switches["thinking_mode"] = "enabled" if thinking else "disabled"

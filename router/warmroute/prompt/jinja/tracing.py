@@ -10,7 +10,8 @@ from warmroute.prompt.messages.content import text_part
 from warmroute.prompt.messages.places import place_of
 from warmroute.request import JsonObject
 
-# Only digits, so that no change of case or escaping hides it; secret, so that no content holds it.
+# A tag has only digits, so that escaping or a change of case leaves it alone. It is random, so that no
+# content holds it.
 _TAG_PREFIX = f"{secrets.randbelow(9 * 10**11) + 10**11}"
 _TAG = re.compile(rf"{_TAG_PREFIX}(\d{{7}})")
 _PRINTED_AS_LIST = re.compile(r"""text\\?['"]: ?\\?['"]\Z""")
@@ -33,17 +34,17 @@ class Flaw(NamedTuple):
 
 
 class Trace:
-    """`messages` are to be rendered in place of those that were given."""
+    """Render `messages`, which are the given ones with tags, and pass the output to `flaws`."""
 
     def __init__(self, messages: list[JsonObject]) -> None:
-        self._places: list[str] = []  # by tag
+        self._places: list[str] = []  # the place of each tag's message, by tag number
         self._in_lists: set[int] = set()
         self.messages = [
             self._tagged(message, place_of(message, index)) for index, message in enumerate(messages)
         ]
 
     def flaws(self, text: str) -> list[Flaw]:
-        """The text beside a call may be left out, since some models were trained without it."""
+        """A missing text beside a call is not a flaw, since some models were trained without it."""
         found = [(int(match[1]), match.start()) for match in _TAG.finditer(text)]
         counts = Counter(tag for tag, _ in found)
         flaws = [
@@ -62,7 +63,7 @@ class Trace:
         return flaws
 
     def _may_lack(self, tag: int, counts: Counter[int]) -> bool:
-        """All of it or none: a template that shows one part beside a call must show the next."""
+        """Text beside a call may be left out only whole: after one part is shown, the next must be too."""
         follows_shown_part = tag - 1 in self._in_lists and self._places[tag - 1] == "call" and counts[tag - 1]
         return self._places[tag] == "call" and not counts[tag] and not follows_shown_part
 

@@ -22,7 +22,7 @@ _MAX_NESTING = 128
 
 
 def standard_tool(tool: JsonObject) -> JsonObject:
-    """The fields that vLLM shows a template, in its order."""
+    """The tool with the fields that vLLM passes to a template, in vLLM's order."""
     given = tool["function"]
     function = {
         "name": given["name"],
@@ -36,7 +36,7 @@ def standard_tool(tool: JsonObject) -> JsonObject:
 
 
 def parse_arguments(arguments: Any) -> JsonObject | None:
-    """None if they are not a JSON object."""
+    """Returns None unless the arguments are a JSON object, or the text of one."""
     if isinstance(arguments, dict):
         return arguments
     if not isinstance(arguments, str):
@@ -55,11 +55,12 @@ def arguments_text(arguments: Any) -> str:
 
 
 def short_call_id(call_id: str) -> str:
+    """An id of nine letters and digits, as Mistral's templates demand."""
     return call_id if _SHORT_ID.fullmatch(call_id) else xxhash.xxh3_64_hexdigest(call_id.encode())[:9]
 
 
 def call_stub(call: JsonObject) -> JsonObject:
-    """All that a worker needs of a past call if it does not render."""
+    """A past call without its arguments, which a worker does not need unless it renders."""
     return {
         "id": call["id"],
         "type": "function",
@@ -68,14 +69,14 @@ def call_stub(call: JsonObject) -> JsonObject:
 
 
 def kimi_call_id(call_id: str, name: str, number: int) -> str:
-    """Kimi writes a call's tool nowhere but in its id."""
+    """An id of the form `functions.NAME:N`. Kimi's template shows the tool's name nowhere else."""
     stem, _, digits = call_id.rpartition(":")
     is_own = digits.isdecimal() and stem in (name, f"functions.{name}")
     return call_id if is_own else f"functions.{name}:{number}"
 
 
 def one_call_a_turn(messages: list[JsonObject]) -> list[JsonObject]:
-    """Parallel calls as turns of their own, each followed by its result."""
+    """Splits parallel calls into one assistant message each, followed by that call's result."""
     turns: list[JsonObject] = []
     later_calls: deque[JsonObject] = deque()  # each waits for the result of the one before it
     later_ids: set[str | None] = set()
@@ -83,7 +84,8 @@ def one_call_a_turn(messages: list[JsonObject]) -> list[JsonObject]:
         if message["role"] == "tool":
             if later_calls and turns[-1]["role"] == "tool":
                 turns.append(later_calls.popleft())
-            # Such templates take a result for that of the call before it, so pass the calls that have none.
+            # These templates pair a result with the call just before it. So first add the calls that have no
+            # result.
             call_id = message.get("tool_call_id")
             while later_calls and call_id in later_ids and turns[-1]["tool_calls"][0]["id"] != call_id:
                 turns.append(later_calls.popleft())

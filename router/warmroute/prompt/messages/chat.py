@@ -12,48 +12,52 @@ _TOLERATED_REPAIRS = ("unknown_", "skipped_")
 
 
 class TemplateTraits(Struct, frozen=True, kw_only=True):
-    """What a format needs of its messages. A Jinja template's traits are found by trying it."""
+    """How messages must be shaped for one format. For a Jinja template, jinja/fitting.py finds these out.
+
+    A "reply" is an assistant message without tool calls, and an "instruction" a system or developer message.
+    """
 
     has_developer_role: bool = False
-    inline_roles: frozenset[str] = frozenset()  # of system and developer, those it can show mid-conversation
-    no_user_after: frozenset[str] = frozenset()  # roles that a user message must join, and cannot follow
+    inline_roles: frozenset[str] = frozenset()  # the instruction roles that may stand mid-conversation
+    no_user_after: frozenset[str] = frozenset()  # after these roles, user text is merged into that message
     parallel_calls: bool = True  # Llama 3's templates refuse more than one call in a turn
     empty_replies: bool = True  # Mistral's refuse a reply with no text and no call
-    reasoning_alone: bool = True  # some of them even if it has reasoning
-    text_beside_reasoned_calls: bool = True  # gpt-oss's template has one place for both
+    reasoning_alone: bool = True  # whether it takes a reply that has only reasoning
+    text_beside_reasoned_calls: bool = True  # gpt-oss's template takes a call's text or its reasoning
     media_in_results: bool = True
     content: Literal["string", "either", "parts"] = "string"
     arguments: Literal["object", "string"] = "object"
-    short_call_ids: bool = False  # Mistral's nine letters and digits
+    short_call_ids: bool = False  # Mistral's templates demand nine letters and digits
     efforts: tuple[str, ...] = EFFORTS
     thinking_switches: tuple[str, ...] = ("enable_thinking",)
-    has_thinking_mode: bool = False  # MiniMax-M3's switch, which takes words
-    verbatim: bool = False  # tools, arguments and parts of results stay as sent: the format has its own rules
-    # Places (see places.py) that show one text only: as a string, or as a list of one part.
+    has_thinking_mode: bool = False  # MiniMax-M3's `thinking_mode`, which is "enabled" or "disabled"
+    verbatim: bool = False  # pass tools, arguments and results on as sent; the format has its own rules
+    # Places (see places.py) where the template shows only one text, so that parts must be joined: into a
+    # string, or into a list of one part.
     string_places: frozenset[str] = frozenset()
     part_places: frozenset[str] = frozenset()
-    trims_parts: bool = False  # so a line break between two parts would be lost
-    system_in_user: bool = False  # the opening instructions show only as the start of a user turn
-    needs_turn: bool = False  # after a lone system message
-    needs_user: bool = False  # somewhere in the conversation
+    trims_parts: bool = False  # it strips each part, so a line break between two would be lost
+    system_in_user: bool = False  # opening instructions must be put into the first user message
+    needs_turn: bool = False  # a lone system message needs a user message after it
+    needs_user: bool = False  # there must be a user message somewhere
     user_first: bool = False
-    filler: str = ""  # the text of a user turn that is there only because the format demands one
-    joins_replies: bool = False  # two in a row, neither with a call
-    joins_calls: bool = False  # to the reply just before them
-    separates_calls: bool = False  # from an assistant message next to them, by a user turn
-    alternates_past_calls: bool = False  # Mistral's count user turns and replies, and pass over calls
-    results_before: frozenset[str] = frozenset()  # roles that cannot follow a call that lacks its result
-    results_follow_calls: bool = False  # with no instructions between them
+    filler: str = ""  # the text of a user message that we add only because the template needs one
+    joins_replies: bool = False  # merge two replies in a row
+    joins_calls: bool = False  # merge a message with calls into the reply before it
+    separates_calls: bool = False  # put a user message between calls and an assistant message beside them
+    alternates_past_calls: bool = False  # user messages and replies must alternate, not counting calls
+    results_before: frozenset[str] = frozenset()  # before these roles, add a result for each open call
+    results_follow_calls: bool = False  # no instruction may stand between a call and its result
     shows_results: bool = True
-    named_results: bool = False  # each needs the name of its tool
+    named_results: bool = False  # each tool result needs its tool's name
     kimi_call_ids: bool = False  # functions.NAME:N, where N counts the conversation's calls
     effort_variable: str = "reasoning_effort"
     effort_words: dict[str, str] = {}  # the format's word for each effort; if empty, the nearest of `efforts`
-    off_by_effort: bool = False  # no switch turns thinking off
-    effort_when_on: str | None = None  # for a format that does not think unless it is given an effort
-    prefill_skips_thought: bool = False  # a reply opens with a thought, and a continued one does not end it
-    no_result_after: frozenset[str] = frozenset()  # roles that a late result cannot follow, unless with calls
-    when_thinking: dict[bool, JsonObject] = {}  # the arguments for on and off, where no plain switch works
+    off_by_effort: bool = False  # thinking is turned off by an effort, not by a switch
+    effort_when_on: str | None = None  # the default effort, for a format that does not think without one
+    prefill_skips_thought: bool = False  # the template leaves <think> unclosed before a prefill
+    no_result_after: frozenset[str] = frozenset()  # after these roles, a result becomes user text
+    when_thinking: dict[bool, JsonObject] = {}  # the arguments for on and off, if no plain switch works
 
 
 class Chat(Struct, kw_only=True):
@@ -70,7 +74,7 @@ class Chat(Struct, kw_only=True):
 
 
 class Repairs:
-    """The kinds of item mended in one request. In strict mode the first one is an error instead."""
+    """Collects the kinds of repair made to one request. In strict mode, the first one raises instead."""
 
     def __init__(self, strict: bool) -> None:
         self.kinds: list[str] = []
@@ -83,6 +87,6 @@ class Repairs:
 
 
 def refuse_repairs(kinds: list[str]) -> None:
-    """Strict mode, for what a dialect has mended before the renderer sees the request."""
+    """Applies strict mode to the repairs that a dialect made before the renderer saw the request."""
     if broken := sorted({kind for kind in kinds if not kind.startswith(_TOLERATED_REPAIRS)}):
         raise RequestError(f"The request needs repair ({', '.join(broken)}), and this server is strict.")

@@ -1,4 +1,4 @@
-"""Message content: text parts, media, and the line that would spoil every prefix."""
+"""Helpers for a message's content, which is a string or a list of text and media parts."""
 
 import re
 from typing import Any
@@ -11,6 +11,7 @@ from warmroute.request import JsonObject
 
 Content = str | list[JsonObject]
 
+# Claude Code starts its system prompt with this line. It changes on each turn, so no prefix would be cached.
 BILLING_HEADER = "x-anthropic-billing-header"
 _TEXT_KEYS = {
     "text": "text",
@@ -20,7 +21,7 @@ _TEXT_KEYS = {
     "thinking": "thinking",
     "tool_reference": "name",
 }
-_DIGEST_REPEATS = 16  # about the tokens of a small image, so that it fills blocks that routing can find
+_DIGEST_REPEATS = 16  # about as many tokens as a small image, so that it fills whole cache blocks
 _MEDIUM = re.compile("image|video|audio")
 _VISION_KEY = re.compile("vision|visual|image|video|^img_|^vit_")
 _AUDIO_KEY = re.compile("audio|speech|whisper|sound")
@@ -72,7 +73,7 @@ def medium_of(part: JsonObject) -> str:
 
 
 def holds_data(medium: Any) -> bool:
-    """Whether the value of a field such as `image_url` has more than options."""
+    """Whether a field such as `image_url` has data or a URL, and not only options."""
     if isinstance(medium, dict):
         return any(value for key, value in medium.items() if key not in ("detail", "format", "uuid"))
     return bool(medium)
@@ -83,7 +84,7 @@ def without_billing_header(text: str) -> str:
 
 
 def simplest(parts: list[JsonObject], *, join: bool) -> Content:
-    """A string wherever that says the same, so that equivalent shapes render alike."""
+    """Returns a string for one text part, or with `join` for several, so that both forms render alike."""
     if (join or len(parts) < 2) and all(part["type"] == "text" for part in parts):
         return "\n".join(part["text"] for part in parts)
     return parts

@@ -1,7 +1,7 @@
-"""Normalizes and repairs a conversation's messages.
+"""Normalizes and repairs a conversation's messages, as the template's traits demand.
 
-What happens to a message depends only on what comes before it, so that the prefix stays put as a
-conversation grows.
+What happens to a message depends only on the messages before it. So the prompt's start does not change as a
+conversation grows, and stays cached.
 """
 
 import copy
@@ -20,7 +20,7 @@ _EARLIER_RESULT = "[Result of an earlier tool call]"
 
 
 class History:
-    """Takes the client's messages in order and builds new ones; the client's are never changed."""
+    """Builds the normalized messages: call `take` for the client's in order, then `finish`."""
 
     def __init__(self, traits: TemplateTraits, media: frozenset[str], repairs: Repairs) -> None:
         self.messages: list[JsonObject] = []
@@ -31,17 +31,18 @@ class History:
         self._repairs = repairs
         self._calls: dict[str | None, JsonObject] = {}  # by the client's id
         self._last_calls: list[JsonObject] = []  # those of the last assistant message
-        self._answered_ids: set[str] = set()  # of these
+        self._answered_ids: set[str] = set()  # the ids of `_last_calls` that have a result
         self._unanswered_count = 0
         self._has_user = False
         self._reply_is_due = False  # a user has spoken since the last reply without calls
+        # True until the first message that is not a system or developer message.
         self._in_preamble = True
         self._moved_media: list[JsonObject] = []  # taken out of tool results, for a user turn after them
-        self._held: list[Content] = []  # folded text that waits for a user or tool turn to join
-        self._additions: dict[int, list[Content]] = {}  # by message; joined at the end, in linear time
+        self._held: list[Content] = []  # content that waits to be put before the next user or tool message
+        self._additions: dict[int, list[Content]] = {}  # to append, by message; joined once, in `finish`
 
     def fork(self, repairs: Repairs) -> "History":
-        """A copy that goes on from here. The two share messages, which is why none is changed once added."""
+        """Returns a copy that can take other messages. Both share the earlier ones, which never change."""
         other = copy.copy(self)
         for name, value in vars(self).items():
             if isinstance(value, list | dict | set):
@@ -125,7 +126,8 @@ class History:
             )
             return content.text_part(f"[{medium} omitted: this model cannot read it]")
         self.has_media = True
-        # vLLM shows any other field to the template. By `uuid` it would serve any client's cached medium.
+        # Other fields are dropped: vLLM would show them to the template, and for a `uuid` it would use a
+        # medium that any client has put in its cache.
         kept = {key: value for key, value in part.items() if medium in key or key == "detail"}
         if not any(content.holds_data(value) for key, value in kept.items() if key != "detail"):
             raise RequestError(
@@ -177,6 +179,7 @@ class History:
         self._in_preamble = False
 
     def _place_reply(self, message: JsonObject) -> None:
+        """Appends an assistant message, merged or after a filler message if the template needs that."""
         traits = self._traits
         has_calls = traits.shows_results and "tool_calls" in message
         last = self.messages[-1] if self.messages else {"role": None}
@@ -184,7 +187,7 @@ class History:
         if follows_reply and (traits.joins_calls if has_calls else traits.joins_replies):
             self._append_to_last(message["content"])
             self.messages[-1] = last | message | {"content": last["content"]}
-            self._reply_is_due |= has_calls  # the reply that was counted has become a call
+            self._reply_is_due |= has_calls  # that reply is now a call, so one is due again
             return
         if (
             (traits.user_first and not self._has_user)
@@ -195,6 +198,7 @@ class History:
         self.messages.append(message)
 
     def _answer_open_calls(self, next_role: str) -> None:
+        """Adds a placeholder result for each open call, if the template needs one before `next_role`."""
         if self._unanswered_count <= 0 or next_role not in self._traits.results_before:
             return
         if self.messages[-1]["role"] not in ("assistant", "tool"):  # too late: a result cannot stand here
@@ -262,6 +266,7 @@ class History:
         self._add_turn(message)
 
     def _add_instruction(self, message: JsonObject, given: JsonObject) -> None:
+        """Adds a system or developer message, merged into a neighbour if it cannot stand here."""
         traits = self._traits
         is_renamed = message["role"] == "developer" and not traits.has_developer_role
         if is_renamed:
@@ -289,7 +294,10 @@ class History:
         self.messages.append(message)
 
     def _fold(self, body: Content) -> None:
-        """Joins the turn before if it can: a new user turn makes some templates drop earlier reasoning."""
+        """Appends content to the last user or tool message, or else holds it for the next one.
+
+        A new user message would make some templates drop earlier reasoning, and so lose the cached prefix.
+        """
         if not self._held and self.messages and self.messages[-1]["role"] in ("user", "tool"):
             self._append_to_last(body)
         elif body:
@@ -300,5 +308,6 @@ class History:
         self._additions.setdefault(len(self.messages) - 1, []).append(body)
 
     def _release_held(self) -> None:
+        """Puts held content into a user message of its own, when there is no other to take it."""
         if self._held:
             self._add_user({"role": "user", "content": ""})

@@ -1,6 +1,7 @@
-"""Tells a thought that a client has left in an assistant's text from a mere mention of its tags.
+"""Tells reasoning that a client left in an assistant's text from a mere mention of <think> or </think>.
 
-Many templates cut such a text at every closing tag, and keep only the last piece.
+Many templates drop all text before the last </think>, which would lose part of a reply that mentions the tag.
+So we put a separator into each mention before rendering, and remove it from the output.
 """
 
 import re
@@ -10,14 +11,15 @@ from warmroute.prompt.messages.content import Content
 from warmroute.request import JsonObject
 
 OPENING, CLOSING = "<think>", "</think>"
-SEPARATOR = f"^{secrets.randbelow(10**18):018d}^"  # printable, caseless and without spaces, as the mark is
+SEPARATOR = f"^{secrets.randbelow(10**18):018d}^"  # survives tojson, upper and trim, as a mark does
 
-# A model ends its thought on a new line or right after its last word. It names the tag as one names a word.
+# The tag that ends reasoning follows a line break or a word directly. A mention follows a space or a bracket,
+# or stands in quotes.
 _UNQUOTED_CLOSING = re.compile(r"""(?<![ \t`(])(?!(?<=")</think>"|(?<=')</think>')</think>""")
 
 
 def with_closing_tag(messages: list[JsonObject]) -> list[int]:
-    """The places of the assistant messages that spell it."""
+    """The indexes of the assistant messages whose text contains </think>."""
     return [
         at
         for at, message in enumerate(messages)
@@ -31,7 +33,7 @@ def with_closing_tag(messages: list[JsonObject]) -> list[int]:
 
 
 def with_mentions_hidden(content: Content) -> Content:
-    """A wedge in every tag but those of a thought that opens the content."""
+    """Puts the separator into every tag, except the pair around reasoning at the start of the content."""
     if isinstance(content, str):
         return _hidden_after_thought(content)
     return [

@@ -1,4 +1,4 @@
-"""A client's conversation, made into the chat that a format takes."""
+"""Turns a client's conversation into the chat that a format takes."""
 
 from warmroute.errors import RequestError
 from warmroute.prompt.messages.calls import standard_tool
@@ -8,7 +8,8 @@ from warmroute.request import Conversation, JsonObject
 
 # The request's own fields decide these; vLLM overrides them too.
 _IGNORED_ARGUMENTS = ("add_generation_prompt", "continue_final_message")
-# These would be taken by transformers' own function, or by Kimi-K3's as markup, and not by a template.
+# Names that a client may not set as template arguments. They are parameters of transformers'
+# `apply_chat_template`, or of Kimi-K3's renderer, and would never reach a template.
 REFUSED_ARGUMENTS = frozenset(
     {"chat_template", "messages", "conversation", "tools", "image_prompts"}
     | {"tokenize", "tokenizer_kwargs", "padding", "truncation", "max_length", "return_tensors", "return_dict"}
@@ -26,7 +27,7 @@ def normalize(
 
 
 def chat_of(conversation: Conversation, traits: TemplateTraits, history: History, repairs: Repairs) -> Chat:
-    """`history` has taken all of the conversation's messages, and is finished."""
+    """Expects a `history` that has taken all of the conversation's messages, and is finished."""
     if not history.messages:
         raise RequestError("messages must hold at least one message.", param="messages")
     last = conversation.messages[-1]
@@ -49,12 +50,13 @@ def chat_of(conversation: Conversation, traits: TemplateTraits, history: History
 
 
 def nearest_effort(effort: str, levels: tuple[str, ...]) -> str:
-    """Of two levels equally near, the higher."""
+    """The level closest to `effort`. Of two that are equally close, the higher."""
     wanted = EFFORTS.index(effort)
     return min(reversed(levels), key=lambda level: abs(EFFORTS.index(level) - wanted))
 
 
 def _template_arguments(conversation: Conversation, traits: TemplateTraits) -> JsonObject:
+    """The client's template arguments, plus its thinking and effort under this template's own names."""
     arguments = dict(conversation.template_arguments)
     if arguments:
         if refused := sorted(REFUSED_ARGUMENTS.intersection(arguments)):

@@ -1,4 +1,8 @@
-"""The places that a message can have in a template, each of which may want its content in another form."""
+"""Gives each message's content the form that the template takes in its place: a string, or a list of parts.
+
+A "place" is a role, refined: templates treat a later system message, and an assistant message with calls,
+apart.
+"""
 
 from warmroute.prompt.messages.chat import TemplateTraits
 from warmroute.prompt.messages.content import as_parts, simplest, text_part
@@ -28,7 +32,7 @@ def with_joined_texts(messages: list[JsonObject], traits: TemplateTraits) -> lis
 
 
 def with_parts(messages: list[JsonObject], traits: TemplateTraits) -> list[JsonObject]:
-    """Makes a list of the content wherever the template takes no string."""
+    """Turns content into a list of parts wherever the template does not take a string."""
     listed = traits.part_places
     if traits.content == "parts":
         listed |= frozenset(PLACES) - traits.string_places - {"tool"}

@@ -26,7 +26,7 @@ class Checkpoint(msgspec.Struct, kw_only=True, frozen=True):
     processor_template: str | None
     special_tokens: dict[str, str]  # bos_token, eos_token and the like, as templates see them
     stop_ids: tuple[int, ...]
-    context_tokens: int | None  # a worker's own limit counts over this one
+    context_tokens: int | None  # a worker's own limit takes precedence
     vocabulary: Vocabulary
 
 
@@ -35,7 +35,7 @@ def load_checkpoint(settings: RenderSettings) -> Checkpoint:
     has_own_tokenizer = settings.tokenizer in (None, settings.model)
     tokenizer_files = files if has_own_tokenizer else ModelFiles(settings.tokenizer or "")
     gguf = GgufFile(files.file) if files.file and files.is_gguf else None
-    # A GGUF's architecture has llama.cpp's names, so the original model's configuration counts over it.
+    # A GGUF names its architecture as llama.cpp does, so the original model's configuration takes precedence.
     config_files = tokenizer_files if gguf else files
     config = (gguf.config() if gguf else {}) | _read_config(config_files)
     named_type = config.get("model_type") or _text_config(config).get("model_type")

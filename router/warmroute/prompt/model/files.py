@@ -83,7 +83,7 @@ def read_text(path: Path) -> str:
 
 
 def read_template(path: Path) -> str:
-    """Jinja takes any text, so the files that are plainly no template have to be told here."""
+    """Refuses a file that is plainly not a template, since Jinja would accept any text."""
     source = read_text(_refuse_pointer(path))
     if not source.strip():
         raise SetupError(f"{path} is empty, where a chat template should be")
@@ -148,7 +148,7 @@ class _HubRepository:
                 )
             )
         except errors.LocalEntryNotFoundError as error:
-            if _http_status(error.__cause__) != 404:  # a mirror's plain word that there is no such file
+            if _http_status(error.__cause__) != 404:  # a mirror answers 404 for a file that does not exist
                 self._go_on_from_cache(name, error)
         except errors.EntryNotFoundError:
             pass
@@ -167,7 +167,7 @@ class _HubRepository:
         return None
 
     def _go_on_from_cache(self, name: str, error: Exception) -> None:
-        """Without the hub, a model that was downloaded before is taken to have only its cached files."""
+        """The hub cannot be reached. Goes on with the cached files if there are any, and otherwise raises."""
         if self._is_unreachable:
             return
         if not self._was_cached and (status := _http_status(error.__cause__)) in (401, 403):

@@ -1,4 +1,4 @@
-"""One face for a tokenizer.json, a GGUF and a rank file."""
+"""One interface to a tokenizer, whether it comes from a tokenizer.json, a GGUF or a rank file."""
 
 import abc
 import hashlib
@@ -11,7 +11,8 @@ import msgspec
 
 from warmroute.errors import SetupError
 
-# Encodes pure text as `Vocabulary.encode_text` does.
+# "Pure text" is text in which no added token is looked for. A TextEngine encodes it as
+# `Vocabulary.encode_text` does.
 TextEngine = Callable[[str], "array[int]"]
 
 
@@ -31,28 +32,30 @@ class AddedToken(msgspec.Struct, frozen=True):
 
 
 class CutRule(msgspec.Struct, frozen=True):
-    """Pure text encodes the same when cut between one of `before` and one of `after`, bar `except_pairs`."""
+    """Where pure text can be cut without changing its ids: between a `before` and an `after` character."""
 
     before: str  # the inside of a regular expression's character class
     after: str  # the characters themselves
     except_pairs: frozenset[str] = frozenset()
-    # Classes of ASCII characters. A long run of one lies in one word, and a cut in it moves no word's end.
+    # Classes of ASCII characters whose long runs lie within one pre-tokenized word. See
+    # encoding/long_words.py.
     word_classes: tuple[str, ...] = ()
-    # More of `after`. They are too common in added tokens to cut at before those have been found.
+    # More `after` characters, for use once added tokens have been split off, since many of those contain
+    # them.
     pure_after: str = ""
     pure_except_pairs: frozenset[str] = frozenset()
-    groups_digits: bool = True  # so there is no cut between two of them
+    groups_digits: bool = True  # digits are tokenized in groups, so no cut may fall between two
 
 
 class LeadingMarker(msgspec.Struct, frozen=True):
-    """What the tokenizer puts before a stretch of text, so that its first word is spelled like the others."""
+    """What the tokenizer puts before a text, such as "▁", so that its first word is like later ones."""
 
     text: str
     unless_before: tuple[str, ...] = ()
     only_at_start: bool = False
 
     def before(self, text: str, *, at_start: bool) -> str:
-        """For text that opens the prompt or follows an added token."""
+        """Returns the text with the marker, if it gets one. For text at the start or after an added token."""
         is_left_out = text.startswith(self.unless_before) or (self.only_at_start and not at_start)
         return text if is_left_out else self.text + text
 
@@ -67,7 +70,7 @@ class Vocabulary(abc.ABC):
     suffix_ids: tuple[int, ...] = ()
     unknown_id: int | None = None
     leading_marker: LeadingMarker | None = None
-    # What the maker's code knows of a bare rank file, for a folder whose configuration does not say.
+    # Defaults from the model maker's code, for a rank file whose folder does not configure them.
     named_tokens: Mapping[str, str] = MappingProxyType({})  # bos_token and eos_token
     ending_tokens: tuple[str, ...] = ()  # all that end a reply
     forces_cuts = False  # whether `forced_cuts` ever gives any
@@ -105,11 +108,11 @@ class Vocabulary(abc.ABC):
         return None
 
     def forced_cuts(self, text: str) -> list[int]:
-        """The offsets at which the reference cuts long text before all else. They change the ids."""
+        """The offsets at which the reference tokenizer splits a long text first. They change the ids."""
         return []
 
     def encodes_piecewise(self, text: str) -> bool:
-        """Whether finding the added tokens by their spelling, and encoding what is between, is exact."""
+        """Whether encoding the pieces between this text's added tokens gives the reference's ids."""
         return True
 
 

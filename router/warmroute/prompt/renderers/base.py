@@ -25,7 +25,7 @@ class EncodeOptions(NamedTuple):
 
 class Format(ABC):
     name: str
-    revision: int  # raised whenever the same input gives other ids
+    revision: int  # increase it whenever the same input gives other ids
     traits: TemplateTraits
     is_exact = True  # if not, the worker renders, and the ids only identify the prefix
     fingerprint = ""  # whatever else decides the ids, such as a template
@@ -42,11 +42,11 @@ class Format(ABC):
         return None
 
     def pinned_arguments(self) -> JsonObject:
-        """Template arguments that keep a worker's clock out of what it renders."""
+        """Template arguments that fix the date, so that a worker's clock does not affect its prompt."""
         return {}
 
     def reply_segments(self, chat: Chat, reasoning: str, content: str) -> Sequence[Segment] | None:
-        """An unfinished reply as it follows the prompt. None where its markup is not certain."""
+        """An unfinished reply with its markup, to append to the prompt. None if the markup is uncertain."""
         return None
 
     def suits_canary(self, chat: Chat) -> bool:

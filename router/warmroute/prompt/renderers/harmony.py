@@ -27,7 +27,7 @@ from warmroute.request import JsonObject
 
 _RANK_COUNT = 199_998
 _MARKERS = "<|start|><|channel|><|message|><|end|><|call|>"
-# What the library writes is kept, within these bounds on its size.
+# The preambles that the library writes are cached, up to this number and size.
 _KEPT_PREAMBLES, _LONGEST_KEPT_PREAMBLE_CHARS = 32, 128 * 1024
 
 
@@ -41,7 +41,7 @@ _Turn = tuple[_Header, str]
 
 
 class HarmonyFormat(Format):
-    """The library writes the preamble once. Texts go through our encoder, for its cache."""
+    """The library writes the preamble (system and developer messages). Our cached encoder does the rest."""
 
     def __init__(self, vocabulary: Vocabulary, encoder: PromptEncoder, defaults: JsonObject) -> None:
         self._encoding = _load_encoding(vocabulary)
@@ -90,9 +90,9 @@ class HarmonyFormat(Format):
         return tuple(self._encoding.render_conversation(harmony.Conversation.from_messages(messages)))
 
     def _frame(self, header: _Header) -> tuple[Markup, int]:
-        """What comes before a message's text, and the id after it.
+        """Returns the header before a message's text, and the id after it.
 
-        Versions of the library place a recipient differently. This is where the model's template has it.
+        Versions of the library put `to=` in different places. We put it where the model's own template does.
         """
         start, channel, message, end, call = self._markers
         name = f"functions.{header.function}"
@@ -150,13 +150,13 @@ def _assistant_turns(message: JsonObject, *, is_open: bool) -> Iterator[_Turn]:
 
 
 def _without_old_analysis(turns: list[_Turn]) -> list[_Turn]:
-    """The model keeps its reasoning only until it has given a final answer."""
+    """Drops the reasoning before the last final answer, as the model was trained."""
     last_final = max((at for at, (header, _) in enumerate(turns) if header.channel == "final"), default=-1)
     return [turn for at, turn in enumerate(turns) if at > last_final or turn[0].channel != "analysis"]
 
 
 def _load_encoding(vocabulary: Vocabulary) -> harmony.HarmonyEncoding:
-    """The library would download its ranks. It gets the model's own instead, and checks their hash."""
+    """Gives the library the model's own ranks, which it would otherwise download. It checks their hash."""
     if vocabulary.size <= _RANK_COUNT:
         raise SetupError("the vocabulary is not gpt-oss's")
     with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, TIKTOKEN_ENCODINGS_BASE=folder):

@@ -54,7 +54,7 @@ def family_of(checkpoint: Checkpoint) -> str | None:
 
 
 def load_format(family: str, checkpoint: Checkpoint, encoder: PromptEncoder, defaults: JsonObject) -> Format:
-    """Through the makers' library where there is one. Otherwise the workers render."""
+    """Uses the model maker's library if there is one and it is installed. Otherwise the workers render."""
     format_ = None
     try:
         format_ = _library_format(family, checkpoint, encoder, defaults)
@@ -65,7 +65,7 @@ def load_format(family: str, checkpoint: Checkpoint, encoder: PromptEncoder, def
     except SetupError as error:
         _log.warning("Workers will render this model's prompts: %s.", error)
     format_ = format_ or OutlineFormat(encoder)
-    # The same with or without the library, which a worker may have where the router has not.
+    # These decide `render_version`, which must not depend on whether the library is installed.
     format_.name, format_.revision = family, _REVISIONS[family]
     format_.traits = _mistral_traits(_mistral_version(checkpoint)) if family == "mistral" else _TRAITS[family]
     return format_
@@ -95,7 +95,7 @@ def _mistral_traits(version: int) -> TemplateTraits:
 
 
 def _mistral_version(checkpoint: Checkpoint) -> int:
-    """Without the library, which may not be installed."""
+    """Reads the tokenizer's version without the library, which may not be installed."""
     file = _mistral_file(checkpoint)
     text = b"" if file is None else file.read_bytes() if file.suffix == ".json" else file.name.encode()
     found = re.search(rb'(?:"version":\s*"|tokenizer\.model\.)v(\d+)', text)

@@ -26,13 +26,14 @@ TRAITS = TemplateTraits(
     thinking_switches=("enable_thinking", "thinking"),
     verbatim=True,
 )
-# Not tokens of K3, but its tokenizer class makes ids past the vocabulary of the first seven.
+# These are not tokens of K3, but its tokenizer class turns the first seven into ids past the vocabulary.
 OTHER_CONTROL_STRINGS = frozenset(
     {"<|im_end|>", "<|im_user|>", "<|im_assistant|>", "<|im_system|>", "<|im_middle|>"}
     | {"<|start_header_id|>", "<|end_header_id|>", "<|kimi_image_placeholder|>"}
 )
 
 _MARKERS = ("<|open|>", "<|close|>", "<|sep|>", "<|end_of_msg|>")
+# The revisions of Moonshot's renderer that this file reproduces, by the SHA-256 of their source.
 KNOWN_RENDERERS = {
     "b9cb7ae100fed34b9337f80dacee5abbf7e261fe9b74bc0e76366701d46f5333": "launch",
     "49ff03305fdc4be26867972788d36150b67f8a9e852e62bb7959d87482223676": "current",

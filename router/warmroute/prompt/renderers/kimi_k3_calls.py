@@ -65,6 +65,7 @@ def _member(key: str, value: Any, spelling: str | None) -> Member:
 
 
 def _scan(text: str) -> list[Member]:
+    """Parses a JSON object's members by hand, to keep the source text of each value."""
     opening = _OPENING.match(text)
     if not opening:
         raise ValueError("not an object")

@@ -57,7 +57,7 @@ class MistralFormat(Format):
 
 
 def _is_empty_reply(message: JsonObject) -> bool:
-    """The library refuses one, which would end the conversation for good."""
+    """The library refuses an empty reply, so a history that has one could never be continued."""
     return message["role"] == "assistant" and not message["content"] and "tool_calls" not in message
 
 

@@ -9,7 +9,7 @@ from warmroute.prompt.renderers.base import EncodeOptions, Format
 
 
 class OutlineFormat(Format):
-    """Its ids are never sent. They grow as the real prompt grows, which is all that affinity needs."""
+    """Its ids are never sent. They only share prefixes as the real prompts do, which is all routing needs."""
 
     is_exact = False
 

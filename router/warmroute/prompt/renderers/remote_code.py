@@ -20,7 +20,7 @@ _PRINTED_FIELD = '{% if NAME is defined and NAME is not callable %}"NAME": {{ NA
 
 
 class OwnCode:
-    """The checkpoint's tokenizer object. It makes no promise about threads, so calls take turns."""
+    """The checkpoint's tokenizer object. It may not be thread-safe, so calls hold a lock."""
 
     def __init__(self, settings: RenderSettings) -> None:
         self._tokenizer = load_own_tokenizer(settings)
@@ -47,16 +47,17 @@ class OwnCode:
             raise RequestError(problem, param="messages") from error
 
     def prepare(self, names: frozenset[str], defaults: JsonObject, variables: JsonObject) -> JsonObject:
-        """The variables of these names that the code would hand to a template.
+        """Returns the template variables as the checkpoint's code would change them before rendering.
 
-        It is given a template that prints them, so that the real one still runs under our guard.
+        We give the code a template that prints these `names` as JSON. The real template then still runs in
+        our sandbox, with marks.
         """
         fields = "".join(_PRINTED_FIELD.replace("NAME", name) for name in sorted(names))
         printer = f'{_CAPTURED}{{ {fields}"": null}}'
         options = {name: value for name, value in (defaults | variables).items() if name != "messages"}
         text = self.apply(variables["messages"], **options, chat_template=printer, tokenize=False)
         if not (isinstance(text, str) and text.startswith(_CAPTURED)):
-            return variables  # the code has its own way with this request
+            return variables  # the code did not use our template for this request
         prepared: JsonObject = json.loads(text.removeprefix(_CAPTURED))
         return variables | {name: value for name, value in prepared.items() if value != defaults.get(name)}
 

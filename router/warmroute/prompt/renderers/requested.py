@@ -15,7 +15,7 @@ _SAMPLE = Chat(messages=[{"role": "user", "content": "Alpha"}])
 
 
 class RequestedFormat(Format):
-    """It is not probed for traits, which would multiply what a hostile template can cost."""
+    """Its traits are not probed, since each probe would run an untrusted template once more."""
 
     name = TemplatedFormat.name
     revision = TemplatedFormat.revision

@@ -22,6 +22,7 @@ from warmroute.prompt.model.vocabulary import Vocabulary
 from warmroute.prompt.renderers.base import EncodeOptions, Format
 from warmroute.request import JsonObject
 
+# Placeholders that are put into a message, to find its place in the template's output.
 _CUT = "WARMROUTE_CONTINUES_HERE"
 _REASONING, _CONTENT = "WARMROUTE_REASONING", "WARMROUTE_CONTENT"
 _TWO_DATES = (datetime(2025, 1, 1, tzinfo=UTC), datetime(2026, 6, 15, 12, 30, 30, tzinfo=UTC))
@@ -30,9 +31,10 @@ Prepare = Callable[[JsonObject], JsonObject]
 
 
 class TemplatedFormat(Format):
-    """`prepare` is the checkpoint's own code that runs before its template, if it has any.
+    """Renders a chat with its template, and encodes the text.
 
-    `harms` are what the template is known to do to some conversations' text. Each request is then checked.
+    `prepare` is the checkpoint's own code that runs before the template, if it has any. If fitting left any
+    `known_flaws`, each request is traced, and refused if it would suffer from one.
     """
 
     name = "jinja"
@@ -117,7 +119,7 @@ class TemplatedFormat(Format):
         return rendered
 
     def _continue_after_thought(self, chat: Chat, continued: Rendered) -> Rendered:
-        """Until the prompt ends the thought, the worker's parser takes all that follows for reasoning."""
+        """Closes the open <think> before a prefill, or the worker would parse the reply as reasoning."""
         *earlier, last = chat.messages
         text = simplest(as_parts(last["content"]), join=True)
         if not (earlier and text and isinstance(text, str)) or last["role"] != "assistant":
@@ -131,7 +133,7 @@ class TemplatedFormat(Format):
         if closing in text and not thought:
             thought, _, text = text.replace(opening, "", 1).partition(closing)
             thought, text = thought.strip("\n"), text.lstrip("\n")
-        elif opening in text:  # it is the thought that the client wants continued
+        elif opening in text:  # the client wants the reasoning itself continued
             return continued
         if continued.text.count(closing) > prompt.count(closing):
             return continued
@@ -171,6 +173,7 @@ class TemplatedFormat(Format):
         return (found[1], found[2]) if found and text.startswith(prompt) else None
 
     def _markup(self, markup: str) -> list[Segment]:
+        """Splits text that the template wrote into the ids of added tokens and the text between them."""
         added = self._vocabulary.added_tokens
         tokens = {token for token in added if token.strip() and token in markup}
         pieces = re.split(f"({any_of(tokens).pattern})", markup)
@@ -188,7 +191,7 @@ def template_variables(chat: Chat) -> JsonObject:
 
 
 def render_chat(chat: Chat, render: Callable[[Chat], Rendered]) -> Rendered:
-    """For a message that is to be continued, the text ends where that message's content does."""
+    """Renders the chat. If its last message is to be continued, cuts the text where that content ends."""
     if not chat.continue_final_message:
         return render(chat)
     *earlier, last = chat.messages
@@ -221,7 +224,7 @@ def _with_arguments_first(message: JsonObject) -> JsonObject:
 
 
 def _before(markup: str, text: str) -> str:
-    """The markup without its closing whitespace, if the worker's parser has left that on the text."""
+    """Strips from the markup's end the white space that the worker's parser left at the text's start."""
     gap = markup[len(markup.rstrip()) :]
     while not text.startswith(gap):
         gap = gap[:-1]

@@ -18,8 +18,8 @@ if TYPE_CHECKING:
     import fastokens  # type: ignore[import-untyped]
     import tokenizers
 
-# SmolLM2's two passes as one, which fastokens runs five times as fast. A digit is a piece of its own, so
-# whitespace that meets one has come to the end of its text.
+# SmolLM2 splits at digits and then by GPT-2's pattern. This does both at once, which fastokens runs five
+# times as fast. Each digit is a piece of its own, so white space before one matches as at a text's end.
 _DIGITS_THEN_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+|\s+(?![^\s\p{N}])|\s+"
 
 

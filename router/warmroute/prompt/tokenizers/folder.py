@@ -35,7 +35,7 @@ class TokenizerFolder:
         self._config |= (files.json("special_tokens_map.json") or {}) if is_older else {}
 
     def templates(self) -> dict[str, str]:
-        """Template files count over the configuration's templates, as in transformers."""
+        """Template files take precedence over the configuration's templates, as in transformers."""
         names = {f"{_NAMED_TEMPLATES}/tool_use.jinja", *self._files.names(f"{_NAMED_TEMPLATES}/*.jinja")}
         found = {"default": self._files.template("chat_template.jinja")}
         found |= {Path(name).stem: self._files.template(name) for name in sorted(names)}
@@ -57,7 +57,7 @@ class TokenizerFolder:
         return {key: text for key, text in spellings.items() if text}
 
     def stop_values(self, vocabulary: Vocabulary) -> dict[str, object]:
-        """The tokenizer's own word on what ends a reply, by key and unchecked."""
+        """The stop ids that the tokenizer's configuration gives, by key. The caller validates them."""
         value = self._config.get("eos_token") or list(vocabulary.ending_tokens)
         ids = []
         for entry in value if isinstance(value, list) else [value]:

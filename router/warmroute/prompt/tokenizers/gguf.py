@@ -1,4 +1,4 @@
-"""A GGUF's tokenizer, templates and configuration, put as a model folder would put them."""
+"""Reads a GGUF's tokenizer, templates and configuration, in the forms that a model folder has them."""
 
 from pathlib import Path
 from typing import Any, TypeVar
@@ -49,7 +49,7 @@ class GgufFile:
         types = self._get("tokenizer.ggml.token_type", list[int], [_NORMAL] * len(tokens))
         if len(types) != len(tokens):
             raise SetupError(f"{self.path} has {len(tokens)} tokens but {len(types)} token types")
-        # Of two tokens with one spelling, the first is the one that text reaches.
+        # If two tokens have the same text, encoding gives the first.
         vocab = {token: id_ for id_, token in reversed(list(enumerate(tokens)))}
         kind = self._get("tokenizer.ggml.model", str)
         if kind == "gpt2":
@@ -117,7 +117,7 @@ class GgufFile:
         return [merge.split(" ", 1) for merge in self._get("tokenizer.ggml.merges", list[str])]
 
     def _merges_by_score(self, vocab: dict[str, int], types: list[int]) -> list[list[str]]:
-        """SentencePiece joins whichever neighbours make the best-scored token."""
+        """Derives BPE merges, since SentencePiece joins the neighbours that make the best-scored token."""
         scores = self._get("tokenizer.ggml.scores", list[float])
         if len(scores) != len(types):
             raise SetupError(f"{self.path} has {len(types)} tokens but {len(scores)} scores")

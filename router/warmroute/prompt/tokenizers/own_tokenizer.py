@@ -43,7 +43,7 @@ def load_own_tokenizer(settings: RenderSettings) -> Any:
 
 
 def source_digest(tokenizer: Any) -> str:
-    """Of the class's file and of those that it imports from beside it."""
+    """A hash of the tokenizer class's file, and of the files that it imports from the same folder."""
     from transformers.dynamic_module_utils import get_relative_import_files
 
     module = Path(inspect.getfile(type(tokenizer)))
@@ -52,7 +52,7 @@ def source_digest(tokenizer: Any) -> str:
 
 
 class OwnVocabulary(Vocabulary):
-    """For files that only the checkpoint's class can read. It promises nothing, so calls take turns."""
+    """For files that only the checkpoint's class can read. It may not be thread-safe, hence the lock."""
 
     engine = "remote-code"
     cut_rule = None
@@ -97,7 +97,7 @@ class OwnVocabulary(Vocabulary):
         return self._ids.get(token_text)
 
     def encodes_piecewise(self, text: str) -> bool:
-        # Whole, the class would make ids of the tokens that the model has no row for.
+        # Given the whole text, the class would make ids of tokens that the model has no embedding for.
         return any(token in text for token in self.dropped_tokens)
 
     def _encode(self, text: str, **options: bool) -> list[int]:

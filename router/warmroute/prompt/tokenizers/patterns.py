@@ -44,17 +44,18 @@ DEEPSEEK3_WORDS = (
 FALCON_SYMBOLS = r"[\p{P}\$\+<=>\^~\|`]+"
 FALCON_DIGITS = "[0-9][0-9][0-9]"
 
-# Why a cut after a letter or digit and before a space or one of these marks is safe. No branch of any
-# pattern above matches across such a pair: of all marks, only an apostrophe can follow a letter in a match.
-# None looks behind, and the only lookahead follows whitespace, so each side matches alone as in the whole.
-# A word pattern always ends a piece there, merges stay within pieces, and NFC composes none of these marks.
+# It is safe to cut after a letter or digit, and before a space or one of these punctuation marks. No pattern
+# above matches across such a pair, since only an apostrophe can follow a letter within a match. No pattern
+# looks behind, and the only lookahead follows white space, so each side matches alone as it does in the
+# whole. BPE merges stay within a match, and NFC composes none of these marks.
 _WORD_ENDS = "0-9A-Za-zа-яぁ-ん\u4e00-\u9fa5가-힣"
 _MARKS = ' \n,."/，。'
 SYMBOLS = '!"#$%&()*+,-./:;<=>?@[\\]^_`{|}~'  # those of ASCII, but for the apostrophe
 _SYMBOL_CLASS = re.escape(
     SYMBOLS.replace("/", "")
 )  # some patterns also take slashes after a word's line ends
-# The word patterns, each with the runs in which it goes on as it would start: see CutRule.word_classes.
+# For each pattern that splits words: the classes of characters in whose runs a match could start anywhere and
+# still end at the same place. See CutRule.word_classes.
 _WORD_PATTERNS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys((GPT2, QWEN2, QWEN35, LLAMA3), ("A-Za-z", _SYMBOL_CLASS)),
     **dict.fromkeys((O200K, TEKKEN, KIMI), ("a-z", _SYMBOL_CLASS)),
@@ -64,7 +65,7 @@ _OTHER_PATTERNS = {DIGIT, NUMBER, THREE_DIGITS, DEEPSEEK3_IDEOGRAPHS, FALCON_SYM
 
 
 def cut_rule_for(patterns: Sequence[str]) -> CutRule | None:
-    """Where text that these patterns split, one after the other, can be cut. Patterns are compared whole."""
+    """The safe cuts for text that these patterns split in turn. None unless we know each pattern exactly."""
     escaped = {pattern.replace("\r", r"\r").replace("\n", r"\n") for pattern in patterns}
     others = escaped - _OTHER_PATTERNS
     if len(others) != 1 or (word_classes := _WORD_PATTERNS.get(others.pop())) is None:

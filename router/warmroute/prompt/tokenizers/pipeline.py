@@ -1,4 +1,4 @@
-"""What a tokenizer.json does to text before its model sees it, and what follows from that."""
+"""The normalizers and pre-tokenizers of a tokenizer.json, and where they allow text to be cut."""
 
 import re
 import string
@@ -32,7 +32,7 @@ class Pipeline(msgspec.Struct, frozen=True):
 
     @classmethod
     def of(cls, definition: JsonObject) -> "Pipeline":
-        """The steps in one spelling, whichever release of `tokenizers` wrote them."""
+        """Reads the steps into one canonical form, whichever release of `tokenizers` wrote them."""
         return cls(
             _steps(definition.get("normalizer"), "normalizers"),
             _steps(definition.get("pre_tokenizer"), "pretokenizers"),
@@ -54,7 +54,7 @@ class Pipeline(msgspec.Struct, frozen=True):
         }
 
     def without_leading_marker(self) -> "tuple[Pipeline, LeadingMarker | None]":
-        """The same pipeline with the marker taken out of it, if its shape is one that allows that."""
+        """Splits off the step that puts a space or "▁" before a text, if we can apply that step ourselves."""
         first, *others = self.pre_tokenizers or [{"type": None}]
         if self.normalizers == [PREPEND_MARK, MARK_SPACES]:
             return Pipeline([MARK_SPACES], self.pre_tokenizers), LeadingMarker(SPACE_MARK)
@@ -117,7 +117,7 @@ def _isolates_matches(split: JsonObject) -> bool:
 
 
 def _unmerged_pairs(vocab: Mapping[str, int]) -> CutRule | None:
-    """A merge that joined two characters would make a token that holds both. Elsewhere a cut is safe."""
+    """Allows a cut between two characters that no token holds side by side, as no merge can join them."""
     if any(character not in vocab for character in _ALPHANUMERIC):
         return None
     tokens = "\0".join(vocab)

@@ -1,4 +1,4 @@
-"""What a rank file does not say about itself: its split pattern and its control tokens."""
+"""What a tiktoken rank file does not say about itself: its split pattern and its control tokens."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -72,7 +72,7 @@ _LLAMA4_CONTROLS = (
     | _numbered(200016, "python_start", "python_end", "finetune_right_pad")
 )
 
-# By the start of the digest of the ranks, since several makers use the same file names.
+# Keyed by the first digits of the ranks' hash, since several model makers use the same file names.
 _FAMILIES = {
     "332b46072e5cac33": _KIMI,
     "22f34fd1831c4608": _QWEN,

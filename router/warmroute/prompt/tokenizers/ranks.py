@@ -22,7 +22,7 @@ from warmroute.prompt.model.vocabulary import (
 from warmroute.prompt.tokenizers import fastokens_engine, patterns
 from warmroute.prompt.tokenizers.rank_families import TEKKEN_CONTROLS, RankFamily, identify_family
 
-# Meta's and Moonshot's tokenizers cut text at these lengths, in code points, to spare tiktoken.
+# Meta's and Moonshot's tokenizers cut text at these lengths, in code points, since tiktoken fails on longer.
 _WINDOW_CHARS = 400_000
 _RUN_CHARS = 25_000
 _LONG_RUN = re.compile(rf"(?<!\S)\S{{{_RUN_CHARS + 1},}}|(?<!\s)\s{{{_RUN_CHARS + 1},}}")
@@ -184,7 +184,7 @@ class _TiktokenVocabulary(Vocabulary):
 
 
 def _cuts_in_long_runs(text: str, start: int, end: int) -> Iterable[int]:
-    # A run that is too long covers a whole stretch of half its length, and ordinary text has no such stretch.
+    # A quick test first: a run that is too long must cover one of these half-length stretches entirely.
     step = _RUN_CHARS // 2
     if all(_RUN_END.search(text, at, at + step) for at in range(start, end - step + 1, step)):
         return

@@ -116,6 +116,7 @@ class _TokenizersVocabulary(Vocabulary):
         return tokenizer
 
     def _added_around_text(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """The ids that `add_special_tokens` puts before a text, and after it."""
         encoding = self._reference.encode("a", add_special_tokens=True)
         own = [index for index, sequence in enumerate(encoding.sequence_ids) if sequence is not None]
         start, end = (own[0], own[-1] + 1) if own else (len(encoding.ids), len(encoding.ids))
@@ -134,7 +135,7 @@ def _ordinary_ids(model: JsonObject) -> dict[str, int]:
 
 
 def _added_tokens(definition: JsonObject, declared: Mapping[str, AddedToken]) -> dict[str, AddedToken]:
-    """As in transformers, the configuration's word on a token counts over the tokenizer file's."""
+    """As in transformers, a token in tokenizer_config.json takes precedence over one in tokenizer.json."""
     listed = definition.get("added_tokens") or ()
     return {entry["content"]: msgspec.convert(entry, AddedToken) for entry in listed} | dict(declared)
 
