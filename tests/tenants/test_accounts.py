@@ -76,7 +76,7 @@ class Replica:
         return json.loads(await self.reports.usage(parameters))
 
     async def execute(self, statement):
-        await self.accounts.database.lane().run(
+        await self.accounts.database.new_thread().run(
             lambda connection: connection.exec_driver_sql(statement).close()
         )
 
@@ -109,9 +109,11 @@ async def replica():
 
 
 async def test_the_migrations_make_the_tables_that_the_code_uses(replica, location):
-    lane = (await replica(location)).accounts.database.lane()
+    thread = (await replica(location)).accounts.database.new_thread()
     assert (
-        await lane.run(lambda connection: compare_metadata(MigrationContext.configure(connection), METADATA))
+        await thread.run(
+            lambda connection: compare_metadata(MigrationContext.configure(connection), METADATA)
+        )
         == []
     )
     assert set(Cause) <= set(MISS_CAUSES)
@@ -163,7 +165,7 @@ async def test_only_digests_are_stored_also_of_keys_that_an_operator_brings(repl
     def dump(connection):
         return repr([connection.execute(table.select()).all() for table in METADATA.tables.values()])
 
-    stored = await one.accounts.database.lane().run(dump)
+    stored = await one.accounts.database.new_thread().run(dump)
     assert made["id"] in stored and made["key"] not in stored and "brought" not in stored
 
 
@@ -277,7 +279,7 @@ def test_a_bad_report_is_refused(parameters):
 async def test_a_batch_whose_answer_was_lost_is_counted_once(replica, location):
     one = await replica(location)
     one.serve("filed-key")
-    await one.accounts.database.lane().run(partial(write_batch, batch=one.accounts.ledger.next_batch()))
+    await one.accounts.database.new_thread().run(partial(write_batch, batch=one.accounts.ledger.next_batch()))
     one.serve("filed-key")
     await asyncio.gather(one.accounts.write(), one.accounts.write())
     assert [(row["requests"], row["cost"]) for row in await one.usage()] == [(2, 40)]
@@ -325,8 +327,9 @@ def test_a_budget_resets_when_it_says(period, day, reset):
     budgets.check("red", reset)
 
 
-def test_the_buffer_is_bounded():
-    ledger = Ledger(Settings(server=ServerSettings(), models=[]), most_groups=2)
+def test_the_buffer_is_bounded(monkeypatch):
+    monkeypatch.setattr("warmroute.tenants.ledger._MOST_GROUPS", 2)
+    ledger = Ledger(Settings(server=ServerSettings(), models=[]))
     for key_id in "abcab":
         ledger.add(UsageGroup("2030-01-01", "red", key_id, "m"), 10**30, 0, 0, {})
     assert (ledger.unwritten_requests, ledger.dropped_requests) == (4, 1)

@@ -16,16 +16,27 @@ def limits(**fields):
     return Settings(server=ServerSettings(), models=[], tenants=[tenant])
 
 
+def admit(quotas, tenant, prompt_tokens, now):
+    """As the gateway does it."""
+    ticket = quotas.open(tenant, now)
+    try:
+        ticket.charge_prompt(prompt_tokens, now)
+    except RequestError:
+        ticket.settle(0, 0, now)
+        raise
+    return ticket
+
+
 def retry_after_s(quotas, prompt_tokens, now):
     with pytest.raises(RequestError) as refusal:
-        quotas.admit(RED, prompt_tokens, now)
+        admit(quotas, RED, prompt_tokens, now)
     assert refusal.value.fault is Fault.RATE_LIMITED
     return refusal.value.retry_after_s
 
 
 def admits(quotas, prompt_tokens, now):
     try:
-        quotas.admit(RED, prompt_tokens, now).close(0, now)
+        admit(quotas, RED, prompt_tokens, now).settle(prompt_tokens, 0, now)
     except RequestError:
         return False
     return True
@@ -36,12 +47,12 @@ def test_the_request_rate_allows_a_burst_and_then_one_at_a_time():
     assert [admits(quotas, 1, 0) for _ in range(4)] == [True, True, True, False]
     assert retry_after_s(quotas, 1, 5) == pytest.approx(15)
     assert [admits(quotas, 1, 20) for _ in range(2)] == [True, False]
-    quotas.admit(Tenant(name="blue"), 1, 20)
+    admit(quotas, Tenant(name="blue"), 1, 20)
 
 
 def test_output_tokens_count_and_a_refusal_does_not():
     quotas = Quotas(limits(tokens_per_minute=600, requests_per_minute=2))
-    quotas.admit(RED, 100, 0).close(400, 0)
+    admit(quotas, RED, 100, 0).settle(100, 400, 0)
     assert retry_after_s(quotas, 200, 0) == pytest.approx(10)
     assert admits(quotas, 100, 0)
 
@@ -49,36 +60,38 @@ def test_output_tokens_count_and_a_refusal_does_not():
 def test_a_prompt_above_the_allowance_passes_alone_and_is_paid_off():
     quotas = Quotas(limits(tokens_per_minute=600))
     assert admits(quotas, 1200, 0)
-    assert retry_after_s(quotas, 1200, 0) == pytest.approx(120)
+    assert retry_after_s(quotas, 1200, 0) == pytest.approx(60.1)  # refused unread, until one token would fit
+    assert retry_after_s(quotas, 1200, 61) == pytest.approx(59)
+    assert admits(quotas, 1200, 120)
 
 
 def test_a_request_that_never_ran_gets_its_prompt_back():
     quotas = Quotas(limits(tokens_per_minute=600))
-    quotas.admit(RED, 600, 0).close(0, 0, ran=False)
+    admit(quotas, RED, 600, 0).settle(0, 0, 0)
     assert [admits(quotas, 600, 0) for _ in range(2)] == [True, False]
 
 
-def test_closing_a_ticket_twice_frees_one_place():
+def test_settling_a_ticket_twice_frees_one_place():
     quotas = Quotas(limits(max_concurrency=2))
-    first, _ = quotas.admit(RED, 1, 0), quotas.admit(RED, 1, 0)
-    first.close(0, 0)
-    first.close(0, 0)
-    quotas.admit(RED, 1, 0)
+    first, _ = admit(quotas, RED, 1, 0), admit(quotas, RED, 1, 0)
+    first.settle(1, 0, 0)
+    first.settle(1, 0, 0)
+    admit(quotas, RED, 1, 0)
     assert retry_after_s(quotas, 1, 0) == 1
 
 
 def test_a_reload_keeps_what_is_used():
     quotas = Quotas(limits(max_concurrency=5))
-    ticket = quotas.admit(RED, 1, 0)
+    ticket = admit(quotas, RED, 1, 0)
     quotas.reconfigure(limits(max_concurrency=1))
     assert not admits(quotas, 1, 0)
-    ticket.close(0, 0)
+    ticket.settle(1, 0, 0)
     assert admits(quotas, 1, 0)
 
 
 def test_a_peers_open_requests_count_until_it_is_forgotten():
     ours, theirs = Quotas(limits(max_concurrency=1)), Quotas(limits(max_concurrency=1))
-    theirs.admit(RED, 1, 0)
+    admit(theirs, RED, 1, 0)
     ours.take_in("peer", theirs.report(0), 0)
     assert not admits(ours, 1, 0)
     ours.forget("peer")
@@ -136,7 +149,7 @@ def test_counting_has_a_rate_of_its_own():
 
 def test_the_retry_of_a_refused_prompt_is_not_rendered_until_it_would_fit():
     quotas = Quotas(limits(tokens_per_minute=600, requests_per_minute=2))
-    quotas.admit(RED, 400, 0).close(0, 0)
+    admit(quotas, RED, 400, 0).settle(400, 0, 0)
     ticket = quotas.open(RED, 0, body_bytes=1200)
     with pytest.raises(RequestError):
         ticket.charge_prompt(300, 0)
@@ -148,19 +161,19 @@ def test_the_retry_of_a_refused_prompt_is_not_rendered_until_it_would_fit():
 
 def test_a_refund_does_not_pay_off_other_requests():
     quotas = Quotas(limits(tokens_per_minute=30_000))
-    first = quotas.admit(RED, 20_000, 0)
-    quotas.admit(RED, 30_000, 40)
-    first.close(0, 41, ran=False)
+    first = admit(quotas, RED, 20_000, 0)
+    admit(quotas, RED, 30_000, 40)
+    first.settle(0, 0, 41)
     assert retry_after_s(quotas, 20_000, 41) == pytest.approx(39)
 
 
 @given(st.permutations(range(4)))
 def test_refunds_in_any_order_leave_what_others_used(order):
     quotas = Quotas(limits(tokens_per_minute=600))
-    tickets = [quotas.admit(RED, 100, 0) for _ in order]
-    quotas.admit(RED, 300, 15)
+    tickets = [admit(quotas, RED, 100, 0) for _ in order]
+    admit(quotas, RED, 300, 15)
     for position in order:
-        tickets[position].close(0, 15, ran=False)
+        tickets[position].settle(0, 0, 15)
     assert retry_after_s(quotas, 600, 15) == pytest.approx(30)
 
 

@@ -22,11 +22,12 @@ _CHANGED_SPENDING = _changed(spending, SpendingRow._fields)
 
 
 def read_changes(connection: Connection, known_revision: int | None, month: str) -> Changes:
-    """All since `known_revision`. A row that is newer than the result's revision comes again next time."""
+    """All changes since `known_revision`. A row that is written meanwhile may come again next time."""
     revision = connection.execute(READ_REVISION).scalar_one()
     if revision == known_revision:
         return Changes(revision, is_whole=False)
-    after = -1 if known_revision is None or revision < known_revision else known_revision  # a backup is back
+    # A lower revision than we know means that a backup was restored, so everything is read again.
+    after = -1 if known_revision is None or revision < known_revision else known_revision
     bounds = {"after": after, "month": month}
     return Changes(
         revision,
@@ -46,7 +47,7 @@ def put_tenant(connection: Connection, row: TenantRow, keys: list[KeyRow] | None
             _import_key(connection, key, revision)
         left_out = api_keys.c.is_imported & api_keys.c.digest.not_in([key.digest for key in keys])
         _revoke(connection, (api_keys.c.tenant == row.name) & left_out, entry.unix_s, revision)
-    record(connection, [entry])
+    write_audit(connection, [entry])
 
 
 def delete_tenant(connection: Connection, name: str, entry: AuditEntry) -> None:
@@ -55,7 +56,7 @@ def delete_tenant(connection: Connection, name: str, entry: AuditEntry) -> None:
     if not connection.execute(deletion).rowcount:
         raise _no_such_tenant(name)
     _revoke(connection, api_keys.c.tenant == name, entry.unix_s, revision)
-    record(connection, [entry])
+    write_audit(connection, [entry])
 
 
 def add_key(connection: Connection, key: KeyRow, is_tenant_in_file: bool, entry: AuditEntry) -> None:
@@ -63,12 +64,12 @@ def add_key(connection: Connection, key: KeyRow, is_tenant_in_file: bool, entry:
     if not is_tenant_in_file and not connection.execute(select(tenants).where(_is_live(key.tenant))).first():
         raise _no_such_tenant(key.tenant)
     connection.execute(api_keys.insert(), key._asdict() | {"revision": revision})
-    record(connection, [entry])
+    write_audit(connection, [entry])
 
 
-def change_key(connection: Connection, key_id: str, values: dict[str, Any], entry: AuditEntry) -> KeyRow:
-    """A revoked key stays as it is, and only revoking it again is no error."""
-    revision = next_revision(connection)
+def change_key(connection: Connection, values: dict[str, Any], entry: AuditEntry) -> KeyRow:
+    """Changes the key that `entry` is about. A revoked key cannot change, but may be revoked again."""
+    key_id, revision = entry.subject, next_revision(connection)
     query = select(*(api_keys.c[name] for name in KeyRow._fields)).where(api_keys.c.id == key_id)
     if (found := connection.execute(query).first()) is None:
         raise RequestError(f"No key has the id {key_id!r}.", Fault.NOT_FOUND)
@@ -79,11 +80,11 @@ def change_key(connection: Connection, key_id: str, values: dict[str, Any], entr
         return key
     connection.execute(api_keys.update().where(api_keys.c.id == key_id).values(**values, revision=revision))
     entry.details = {"tenant": key.tenant, "name": key.name} | entry.details
-    record(connection, [entry])
+    write_audit(connection, [entry])
     return key._replace(**values)
 
 
-def record(connection: Connection, entries: list[AuditEntry]) -> None:
+def write_audit(connection: Connection, entries: list[AuditEntry]) -> None:
     for entry in entries:
         details = msgspec.json.encode(entry.details).decode()
         connection.execute(audit.insert(), msgspec.structs.asdict(entry) | {"details": details})

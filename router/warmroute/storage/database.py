@@ -15,7 +15,7 @@ from alembic.util import CommandError
 from sqlalchemy import URL, Connection, Engine, create_engine, event, make_url
 from sqlalchemy.exc import ArgumentError, DBAPIError, SQLAlchemyError
 
-from warmroute.errors import SetupError
+from warmroute.errors import Fault, RequestError, SetupError
 from warmroute.storage.rows import DatabaseError
 
 _Result = TypeVar("_Result")
@@ -30,7 +30,7 @@ _POSTGRES_DEFAULTS = {
     "keepalives_interval": "2",
     "tcp_user_timeout": "15000",
 }
-# The server answered, or the file was opened, and waiting will not help.
+# Errors that waiting will not mend: a wrong password, a missing database, a damaged file.
 _LASTING_REFUSAL = re.compile(
     r"authentication failed|no password supplied|does not exist|already exists|pg_hba|permission denied"
     r"|invalid connection option|invalid \w+ value|unable to open|not a database|readonly|malformed"
@@ -42,20 +42,20 @@ class Database:
 
     def __init__(self, location: str) -> None:
         self.engine = _postgres_engine(location) if "://" in location else _sqlite_engine(location)
-        self._lanes: list[Lane] = []
+        self._threads: list[DatabaseThread] = []
 
-    def lane(self) -> "Lane":
-        self._lanes.append(Lane(self.engine))
-        return self._lanes[-1]
+    def new_thread(self) -> "DatabaseThread":
+        self._threads.append(DatabaseThread(self.engine))
+        return self._threads[-1]
 
     def close(self) -> None:
-        for lane in self._lanes:
-            lane.close()
+        for thread in self._threads:
+            thread.close()
         self.engine.dispose()
 
 
-class Lane:
-    """A thread that runs transactions in order. Unlike an executor's, it does not hold up the exit."""
+class DatabaseThread:
+    """A thread that runs transactions in order. Unlike ThreadPoolExecutor's, it never delays the exit."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
@@ -68,6 +68,19 @@ class Lane:
         future: Future[_Result] = Future()
         self._calls.put((future, work))
         return await asyncio.wrap_future(future)
+
+    async def run_for_request(
+        self, work: Callable[[Connection], _Result], timeout_s: float, hint: str = ""
+    ) -> _Result:
+        """As `run`, but a failure becomes the caller's 503. `hint` ends the message of a time-out."""
+        try:
+            async with asyncio.timeout(timeout_s):
+                return await self.run(work)
+        except TimeoutError:
+            message = f"The database did not answer in {timeout_s:g} s.{hint}"
+        except DatabaseError as error:
+            message = f"The database failed: {error}"
+        raise RequestError(message, Fault.UNAVAILABLE)
 
     def close(self) -> None:
         self._calls.put(None)
@@ -83,7 +96,7 @@ class Lane:
             with self._engine.begin() as connection:
                 result = work(connection)
         except SQLAlchemyError as error:
-            cause = error.orig if isinstance(error, DBAPIError) else error  # without the statement
+            cause = error.orig if isinstance(error, DBAPIError) else error  # the driver's omits the statement
             future.set_exception(DatabaseError(str(cause).strip().partition("\n")[0]))
         except Exception as error:
             future.set_exception(error)
@@ -114,7 +127,7 @@ def _sqlite_engine(path: str) -> Engine:
     engine = create_engine(url, connect_args={"timeout": 3})
 
     @event.listens_for(engine, "connect")
-    def let_readers_pass_writers(connection: Any, _: object) -> None:
+    def let_readers_run_beside_a_writer(connection: Any, _: object) -> None:
         connection.execute("PRAGMA journal_mode = WAL")
 
     return engine

@@ -39,7 +39,7 @@ class SpendingRow(NamedTuple):
 
 class Changes(Struct):
     revision: int
-    is_whole: bool  # it replaces all that the reader has
+    is_whole: bool  # True: this is everything, and replaces what the reader has
     tenants: list[TenantRow] = []
     keys: list[KeyRow] = []
     spending: list[SpendingRow] = []
@@ -61,9 +61,9 @@ class UsageGroup(NamedTuple):
 
 
 class Batch(Struct):
-    """It is written whole or not at all, and once however often it is sent."""
+    """Usage and audit entries for one transaction. A batch counts once, however often it is sent."""
 
-    writer: str
+    writer: str  # a random id of the router process
     number: int
     usage: dict[UsageGroup, list[float]]  # in the order of SUMS
     audit: list[AuditEntry] = []
@@ -73,4 +73,4 @@ class UsageQuery(Struct, kw_only=True):
     groups: tuple[str, ...]  # fields of UsageGroup
     first_day: str | None = None
     last_day: str | None = None
-    only: dict[str, str] = {}  # by field of UsageGroup
+    only: dict[str, str] = {}  # filters, by field of UsageGroup

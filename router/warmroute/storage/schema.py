@@ -32,13 +32,13 @@ def _primary(*names: str) -> list[Column[Any]]:
     return [Column(name, Text, primary_key=True) for name in names]
 
 
-def _revised() -> Column[int]:
+def _revision_column() -> Column[int]:
     return Column("revision", BigInteger, nullable=False, index=True)
 
 
 # One row. Each write raises it and stamps the rows that it changes, so that routers read only what is new.
 head = Table("head", METADATA, Column("revision", BigInteger, nullable=False))
-tenants = Table("tenants", METADATA, *_primary("name"), Column("settings", Text), _revised())
+tenants = Table("tenants", METADATA, *_primary("name"), Column("settings", Text), _revision_column())
 api_keys = Table(
     "api_keys",
     METADATA,
@@ -50,7 +50,7 @@ api_keys = Table(
     Column("expires_unix_s", Double),
     Column("revoked_unix_s", Double),
     Column("is_imported", Boolean, nullable=False),
-    _revised(),
+    _revision_column(),
 )
 audit = Table(
     "audit",
@@ -62,7 +62,7 @@ audit = Table(
     Column("details", Text, nullable=False),
     Column("address", Text),
 )
-# A key's days of one month lie side by side, so a report sums them as it reads, and sorts only the sums.
+# The primary key puts a key's days of one month side by side, so that a report can sum them as it reads.
 key_usage = Table(
     "key_usage",
     METADATA,
@@ -73,8 +73,13 @@ key_usage = Table(
 # The same sums without the keys, which most reports do not ask for.
 tenant_usage = Table("tenant_usage", METADATA, *_primary("day", "tenant", "model"), *_sums())
 spending = Table(
-    "spending", METADATA, *_primary("tenant", "period"), Column("cost", Double, nullable=False), _revised()
+    "spending",
+    METADATA,
+    *_primary("tenant", "period"),
+    Column("cost", Double, nullable=False),
+    _revision_column(),
 )
+# The last batch that each router process has written, so that a retried batch is not counted twice.
 writers = Table("writers", METADATA, *_primary("id"), Column("last_batch", BigInteger, nullable=False))
 
 _RAISE_REVISION = head.update().values(revision=head.c.revision + 1)  # RHEL 9's SQLite has no RETURNING
@@ -84,8 +89,8 @@ READ_REVISION = head.select()
 def upsert(
     connection: Connection, table: Table, rows: Sequence[Sequence[Any]], add: tuple[str, ...] = ()
 ) -> None:
-    """Inserts rows, given in the columns' order. In one that exists, `add` grows and the rest is replaced."""
-    # Many rows to a statement, since the driver hands over the interpreter's lock for each statement.
+    """Inserts rows. In a row that exists, the columns in `add` are added to and the others replaced."""
+    # Many rows to a statement, since the driver releases the GIL for each statement and waits to get it back.
     start, one_row, end = _upsert_text(table, add, "?" if connection.dialect.name == "sqlite" else "%s")
     step = _MOST_PARAMETERS // len(table.columns)
     for first in range(0, len(rows), step):
@@ -96,7 +101,7 @@ def upsert(
 
 @cache
 def _upsert_text(table: Table, add: tuple[str, ...], placeholder: str) -> tuple[str, str, str]:
-    """Both databases take this form. SQLAlchemy needs milliseconds to build it, for each batch."""
+    """SQL that both databases take. SQLAlchemy would need milliseconds to build it for each batch."""
     names, primary = table.columns.keys(), [column.name for column in table.primary_key]
     changes = [
         f"{name} = {table.name}.{name} + excluded.{name}" if name in add else f"{name} = excluded.{name}"

@@ -7,13 +7,13 @@ from typing import Any
 
 from sqlalchemy import BigInteger, Connection, FromClause, bindparam, cast, func, select
 
-from warmroute.storage.accounts import record
+from warmroute.storage.accounts import write_audit
 from warmroute.storage.rows import COSTS, SUMS, Batch, UsageQuery
 from warmroute.storage.schema import key_usage, next_revision, spending, tenant_usage, upsert, writers
 
 _COST = SUMS.index("cost")
 _LAST_BATCH = select(writers.c.last_batch).where(writers.c.id == bindparam("writer"))
-# Apart, since SQLite reads the whole table for a query that has both.
+# Two subqueries, since SQLite reads the whole table for one query with both min and max.
 _MONTH_BOUNDS = select(
     select(func.min(key_usage.c.month)).scalar_subquery(),
     select(func.max(key_usage.c.month)).scalar_subquery(),
@@ -23,7 +23,7 @@ _MONTH_BOUNDS = select(
 def write_batch(connection: Connection, batch: Batch) -> None:
     revision = next_revision(connection)
     last_batch = connection.execute(_LAST_BATCH, {"writer": batch.writer}).scalar()
-    if batch.number <= (last_batch or 0):  # it was committed, and the answer was lost
+    if batch.number <= (last_batch or 0):  # a retry of a batch that was committed after all
         return
     upsert(connection, writers, [(batch.writer, batch.number)])
     by_key = []
@@ -39,7 +39,7 @@ def write_batch(connection: Connection, batch: Batch) -> None:
     upsert(connection, tenant_usage, [(*group, *sums) for group, sums in by_tenant.items()], add=SUMS)
     spent = [(*group, cost, revision) for group, cost in costs.items() if cost]
     upsert(connection, spending, spent, add=("cost",))
-    record(connection, batch.audit)
+    write_audit(connection, batch.audit)
 
 
 def read_usage(connection: Connection, query: UsageQuery, limit: int) -> Sequence[Sequence[Any]]:
@@ -54,9 +54,10 @@ def read_usage(connection: Connection, query: UsageQuery, limit: int) -> Sequenc
         conditions.append(table.c.month.in_(_months(connection, query)))
     stored_order = [column.name for column in table.primary_key]
     statement: Any
-    if set(query.groups) >= set(stored_order) - {"month"}:  # each row is a group
+    if set(query.groups) >= set(stored_order) - {"month"}:  # each row is a group of its own
         statement = select(*(table.c[name] for name in (*query.groups, *SUMS))).where(*conditions)
     elif table is key_usage and "day" not in query.groups:
+        # First sum in the order of the primary key, which needs no sorting. Then group those few sums.
         prefix = stored_order[: max(map(stored_order.index, query.groups)) + 1]
         by_month = select(*_summed(table, prefix)).where(*conditions).group_by(*prefix).subquery()
         statement = select(*_summed(by_month, query.groups)).group_by(*query.groups)
@@ -77,7 +78,7 @@ def _summed(source: FromClause, groups: Sequence[str]) -> list[Any]:
 
 
 def _months(connection: Connection, query: UsageQuery) -> list[str]:
-    """Those that the query covers, from the ledger's first to its last."""
+    """The months that the query covers, between the ledger's first and its last."""
     first, last = connection.execute(_MONTH_BOUNDS).one()
     if first is None:
         return []

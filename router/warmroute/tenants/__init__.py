@@ -1,1 +1,1 @@
-"""Who may ask, and for how much: keys and quotas."""
+"""Who may call, and how much they may use: keys, quotas, budgets and the usage ledger."""

@@ -31,18 +31,17 @@ class Tenant(Struct, frozen=True, kw_only=True):
     priority: int = _NORMAL  # 0 high, 1 normal, 2 low
     may_raise_priority: bool = False
     models: tuple[str, ...] = ("*",)
-    cache_scope: str | None = None  # None is the cache that needs no salt
+    cache_scope: str | None = None  # who shares its cached prefixes. None: all requests that have no salt
     key_id: str = ""  # of the key that was presented, on a router with a database
 
     @classmethod
     def of(cls, declared: TenantSettings) -> "Tenant":
+        scope = f"group:{declared.cache_group}" if declared.cache_group else f"tenant:{declared.name}"
         return cls(
             name=declared.name,
             priority=_PRIORITIES[declared.priority],
             models=tuple(declared.models),
-            cache_scope=f"group:{declared.cache_group}"
-            if declared.cache_group
-            else f"tenant:{declared.name}",
+            cache_scope=scope,
         )
 
     def may_use(self, model: str) -> bool:
@@ -70,42 +69,43 @@ _ANYONE = Tenant(name=_DEFAULT_TENANT, may_raise_priority=True)
 
 
 class Access:
-    """Headers are looked up as aiohttp's are, whatever their case."""
+    """Checks callers' keys. `headers` must ignore the case of names, as aiohttp's do."""
 
     def __init__(
         self, settings: Settings, stored_holder: Callable[[list[bytes]], Tenant | None] = lambda digests: None
     ) -> None:
         self._stored_holder = stored_holder  # looks among the database's keys
         self._bound_host = settings.server.host  # a reload cannot move the socket
-        self._open_doors = _open_doors(settings, self._bound_host)
+        self._keyless = _keyless(settings, self._bound_host)
         self.reconfigure(settings)
 
     @property
     def requires_key(self) -> bool:
-        return _API not in self._open_doors
+        return _API not in self._keyless
 
     def check(self, settings: Settings) -> None:
         """Raises the SetupError that `reconfigure` would, and changes nothing."""
         _check_keys(settings, self._bound_host)
-        # An empty or half-written file is valid TOML, and looks just like the wish to have no keys.
-        if opened := _open_doors(settings, self._bound_host) - self._open_doors:
+        # A reload never opens the router: an empty or half-written file is valid TOML with no keys in it.
+        if opened := _keyless(settings, self._bound_host) - self._keyless:
             raise SetupError(
                 f"these settings would open {' and '.join(sorted(opened))} to callers without a key, which "
                 "takes a restart. To shut a tenant out, keep its table with keys = []"
             )
 
     def is_laxer_than(self, settings: Settings) -> bool:
-        return _open_doors(settings, self._bound_host) < self._open_doors
+        """Whether these settings ask for a key somewhere that we do not."""
+        return _keyless(settings, self._bound_host) < self._keyless
 
     def reconfigure(self, settings: Settings) -> None:
         self.check(settings)
-        self._open_doors = _open_doors(settings, self._bound_host)
+        self._keyless = _keyless(settings, self._bound_host)
         self._tenants = {key_digest(key): tenant for key, tenant in _key_holders(settings)}
         admin_key = settings.server.admin_key
         self._admin_digest = None if admin_key is None else key_digest(admin_key)
 
     def tenant(self, headers: Mapping[str, str]) -> Tenant:
-        if _API in self._open_doors:
+        if _API in self._keyless:
             return _ANYONE
         # Only digests are compared, so the time taken says nothing of how near a guess came to a key.
         digests = _presented_digests(headers)
@@ -116,7 +116,7 @@ class Access:
             return tenant
         raise _unauthenticated("API key", presented=bool(digests))
 
-    def is_declared(self, digest: bytes) -> bool:
+    def is_in_settings(self, digest: bytes) -> bool:
         return digest in self._tenants or digest == self._admin_digest
 
     def check_admin(self, headers: Mapping[str, str]) -> None:
@@ -124,7 +124,7 @@ class Access:
             digests = _presented_digests(headers)
             if not any(hmac.compare_digest(digest, self._admin_digest) for digest in digests):
                 raise _unauthenticated("admin key", presented=bool(digests))
-        elif _ADMIN not in self._open_doors:
+        elif _ADMIN not in self._keyless:
             raise RequestError(
                 "The admin routes are off. Start the router with --admin-key to use them.", Fault.FORBIDDEN
             )
@@ -139,8 +139,8 @@ def check_exposure(settings: Settings) -> None:
     _check_keys(settings, settings.server.host)
 
 
-def _open_doors(settings: Settings, host: str) -> set[str]:
-    """What needs no key. A tenant shuts both, even if it has no key left."""
+def _keyless(settings: Settings, host: str) -> set[str]:
+    """Which of the API and /admin need no key. With any tenant both do, even if it has no key left."""
     server = settings.server
     if server.api_key or settings.tenants or server.database:
         return set()
@@ -149,7 +149,7 @@ def _open_doors(settings: Settings, host: str) -> set[str]:
 
 def _check_keys(settings: Settings, host: str) -> None:
     server = settings.server
-    if _open_doors(settings, host) and not (server.allow_unauthenticated or is_loopback(host)):
+    if _keyless(settings, host) and not (server.allow_unauthenticated or is_loopback(host)):
         raise SetupError(
             f"host {host!r} is beyond loopback and no API key is set: "
             "give --api-key, or --allow-unauthenticated to let in anyone who can reach the port"
@@ -183,7 +183,7 @@ def _check_sendable(key: str, described: str) -> None:
 
 
 def declared_tenants(settings: Settings) -> dict[str, tuple[TenantSettings, Tenant]]:
-    """By name, with the holders of `api_key` as one of them."""
+    """The settings' tenants by name. The holders of `api_key` count as one more."""
     tenants = {declared.name: (declared, Tenant.of(declared)) for declared in settings.tenants}
     if keys := settings.server.api_key:
         tenants[_DEFAULT_TENANT] = (

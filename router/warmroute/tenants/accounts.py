@@ -24,8 +24,7 @@ _log = logging.getLogger(__name__)
 
 _INTERVAL_S = 0.5
 _PATIENCE_S = 5.0  # at the start, at the end, and before a silent database counts as down
-
-_Step = Callable[[], Awaitable[None]]
+_REQUEST_PATIENCE_S = 2.0
 
 
 class Accounts:
@@ -34,10 +33,11 @@ class Accounts:
         self.keyring = KeyRing(settings)
         self.budgets = Budgets()
         self.ledger = Ledger(settings)
-        # Apart, so that revocations still arrive while writes wait for a lock or a full disk.
-        self._reader, self._writer = self.database.lane(), self.database.lane()
+        # Two threads, so that revocations still arrive while writes wait for a lock or a full disk.
+        self._reader, self._writer = self.database.new_thread(), self.database.new_thread()
         self._quotas = quotas
         self._revision: int | None = None  # None: migrate, and read everything
+        # Two steps repeat in the background. Their names complete "the database cannot be ...".
         self._due = {"read": asyncio.Event(), "written": asyncio.Event()}
         self._done_up_to = dict.fromkeys(self._due, 0.0)  # when each step's last success began
         self._problems: dict[str, str] = {}
@@ -55,11 +55,11 @@ class Accounts:
             async with asyncio.timeout(_PATIENCE_S):
                 await self.read()
         except TimeoutError:
-            self._note("read", "it does not answer")
+            self._note_problem("read", "it does not answer")
         except DatabaseError as error:
             if is_lasting(error):
                 raise SetupError(f"the database cannot be used: {error}") from None
-            self._note("read", str(error))
+            self._note_problem("read", str(error))
         self._tasks = [
             asyncio.create_task(self._repeat("read", self.read)),
             asyncio.create_task(self._repeat("written", self.write)),
@@ -81,14 +81,20 @@ class Accounts:
         self._settings = settings
         self.keyring.reconfigure(settings)
         self.ledger.reconfigure(settings)
-        self._follow_tenants()
+        self._apply_limits()
 
     def hurry(self, step: str, since_s: float) -> bool:
-        """Whether the database is about to be "read" or "written" for the first time since then."""
+        """Has a step run now, unless it has run since `since_s` or is failing. True if it is yet to run."""
         is_behind = self._done_up_to[step] < since_s and step not in self._problems
         if is_behind:
             self._due[step].set()
         return is_behind
+
+    async def try_briefly(self, step: Callable[[], Awaitable[None]]) -> None:
+        """Runs `read` or `write` so that an answer is up to date, but goes on if the database is down."""
+        with contextlib.suppress(DatabaseError, TimeoutError):
+            async with asyncio.timeout(_REQUEST_PATIENCE_S):
+                await step()
 
     async def read(self) -> None:
         try:
@@ -99,30 +105,31 @@ class Accounts:
                 partial(read_changes, known_revision=self._revision, month=day[:7])
             )
         except DatabaseError:
-            self._revision = None  # what comes back may be another database
+            self._revision = None  # the database that answers next may be another one
             raise
         self._revision = changes.revision
         self.keyring.apply(changes)
         if changes.tenants or changes.is_whole:
-            self._follow_tenants()
+            self._apply_limits()
+        # The database lacks what our ledger has not sent yet, so add that to its figures.
         unsent = self.ledger.unsent_costs() if changes.spending else {}
         for tenant, period, cost in changes.spending:
             self.budgets.learn(tenant, period, cost + unsent.get((tenant, period), 0.0))
         self.budgets.forget_before(day)
 
     async def write(self) -> None:
-        """All that the ledger holds now."""
-        for _ in range(2):  # a batch from before, and then the open one
+        """Writes all that the ledger holds now."""
+        for _ in range(2):  # a batch whose write failed earlier, and then the open one
             if batch := self.ledger.next_batch():
                 await self._writer.run(partial(write_batch, batch=batch))
                 self.ledger.note_written(batch)
 
-    def _follow_tenants(self) -> None:
+    def _apply_limits(self) -> None:
         tenants = self.keyring.tenant_settings()
         self._quotas.reconfigure(msgspec.structs.replace(self._settings, tenants=tenants))
         self.budgets.reconfigure(tenants)
 
-    async def _repeat(self, name: str, step: _Step) -> None:
+    async def _repeat(self, name: str, step: Callable[[], Awaitable[None]]) -> None:
         due = self._due[name]
         while True:
             with contextlib.suppress(TimeoutError):
@@ -130,11 +137,13 @@ class Accounts:
                     await due.wait()
             due.clear()
             began_s = time.monotonic()
-            alarm = asyncio.get_running_loop().call_later(_PATIENCE_S, self._note, name, "it does not answer")
+            alarm = asyncio.get_running_loop().call_later(
+                _PATIENCE_S, self._note_problem, name, "it does not answer"
+            )
             try:
                 await step()
             except Exception as error:  # whatever it is, revocations must go on arriving
-                self._note(name, str(error) or repr(error))
+                self._note_problem(name, str(error) or repr(error))
             else:
                 self._done_up_to[name] = began_s
                 if self._problems.pop(name, None):
@@ -142,7 +151,7 @@ class Accounts:
             finally:
                 alarm.cancel()
 
-    def _note(self, name: str, problem: str) -> None:
+    def _note_problem(self, name: str, problem: str) -> None:
         if name not in self._problems:
             _log.error(
                 "the database cannot be %s, so known keys go on working and usage waits: %s", name, problem

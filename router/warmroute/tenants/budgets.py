@@ -1,38 +1,35 @@
 """What each tenant has spent today and this month, and the refusal of one that has spent its budget."""
 
+import time
+from collections import defaultdict
 from collections.abc import Iterable
 from datetime import date, timedelta
-from functools import lru_cache
 
 from warmroute.errors import Fault, RequestError
 from warmroute.settings import TenantSettings
 
-_DAY_S = 86_400
-
 
 def day_of(unix_s: float) -> str:
-    """In UTC. Its first seven characters name the month."""
-    return _day_name(unix_s // _DAY_S)
-
-
-@lru_cache(maxsize=1)
-def _day_name(number: float) -> str:
-    return (date(1970, 1, 1) + timedelta(days=number)).isoformat()
+    """The day in UTC, such as 2030-01-31. Its first seven characters name the month."""
+    return time.strftime("%Y-%m-%d", time.gmtime(unix_s))
 
 
 def reset_time(period: str, day: str) -> str:
+    """When the next "day" or "month" begins."""
     today = date.fromisoformat(day)
-    later = today + timedelta(days=1) if period == "day" else (today.replace(day=28) + timedelta(days=4))
-    return f"{later if period == 'day' else later.replace(day=1)}T00:00:00Z"
+    next_month = (today.replace(day=28) + timedelta(days=4)).replace(day=1)
+    return f"{today + timedelta(days=1) if period == 'day' else next_month}T00:00:00Z"
 
 
 class Budgets:
     """Spending only grows, so this process's own count and the database's are both lower bounds on it."""
 
     def __init__(self) -> None:
-        self._limits: dict[str, tuple[float, str]] = {}
-        self._spent: dict[str, dict[str, float]] = {}  # by period, then by tenant
-        self._holds: dict[str, tuple[int, float]] = {}  # how many open requests, and their prompts' price
+        self._limits: dict[str, tuple[float, str]] = {}  # by tenant: its budget, and "day" or "month"
+        # By the name of a day or a month, and then by tenant.
+        self._spent: defaultdict[str, defaultdict[str, float]] = defaultdict(lambda: defaultdict(float))
+        # By tenant: how many requests are open, and what their prompts would cost if nothing were cached.
+        self._holds: dict[str, tuple[int, float]] = {}
 
     def reconfigure(self, tenants: Iterable[TenantSettings]) -> None:
         self._limits = {
@@ -40,7 +37,7 @@ class Budgets:
         }
 
     def spent(self, tenant: str, period: str, day: str) -> float:
-        return self._spent.get(day if period == "day" else day[:7], {}).get(tenant, 0.0)
+        return self._spent[day if period == "day" else day[:7]].get(tenant, 0.0)
 
     def check(self, tenant: str, day: str) -> None:
         if (limit := self._limits.get(tenant)) is None:
@@ -73,17 +70,12 @@ class Budgets:
 
     def spend(self, tenant: str, cost: float, day: str) -> None:
         for period in (day, day[:7]):
-            spent = self._of_period(period)
-            spent[tenant] = spent.get(tenant, 0.0) + cost
+            self._spent[period][tenant] += cost
 
     def learn(self, tenant: str, period: str, cost: float) -> None:
-        """What all replicas have spent together, at the least."""
-        spent = self._of_period(period)
-        spent[tenant] = max(spent.get(tenant, 0.0), cost)
+        """Takes the database's figure for all replicas together, unless we already know a higher one."""
+        self._spent[period][tenant] = max(self._spent[period][tenant], cost)
 
     def forget_before(self, day: str) -> None:
         for period in [period for period in self._spent if period < day[: len(period)]]:
             del self._spent[period]
-
-    def _of_period(self, period: str) -> dict[str, float]:
-        return self._spent.get(period) or self._spent.setdefault(period, {})

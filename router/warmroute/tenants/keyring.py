@@ -2,7 +2,6 @@
 
 import logging
 import time
-from collections.abc import Mapping
 
 import msgspec
 
@@ -28,31 +27,25 @@ class KeyRing:
         self._stored: dict[str, tuple[TenantSettings, Tenant]] = {}
         self.reconfigure(settings)
 
-    @property
-    def in_file(self) -> Mapping[str, object]:
-        return self._in_file
-
     def tenant_settings(self) -> list[TenantSettings]:
         """The file's tenants hide stored ones of the same name."""
-        return [settings for settings, _ in (self._stored | self._in_file).values()]
+        return [settings for settings, _ in (self._stored | self.in_file).values()]
 
     def reconfigure(self, settings: Settings) -> None:
-        self._in_file = declared_tenants(settings)
+        self.in_file = declared_tenants(settings)
 
     def apply(self, changes: Changes) -> None:
         if changes.is_whole:
             self.keys, self._by_digest, self._stored = {}, {}, {}
         for name, encoded in changes.tenants:
             self._stored.pop(name, None)
-            if encoded is not None:
-                try:
-                    settings = msgspec.json.decode(encoded, type=TenantSettings)
-                except msgspec.DecodeError as error:
-                    _log.error(
-                        "tenant %s is shut out, since its stored settings are unreadable: %s", name, error
-                    )
-                else:
-                    self._stored[name] = settings, Tenant.of(settings)
+            if encoded is None:  # it was deleted
+                continue
+            try:
+                settings = msgspec.json.decode(encoded, type=TenantSettings)
+                self._stored[name] = settings, Tenant.of(settings)
+            except msgspec.DecodeError as error:
+                _log.error("tenant %s is shut out, since its stored settings are unreadable: %s", name, error)
         for key in changes.keys:
             self.keys[key.id] = self._by_digest[key.digest] = key
         self.is_loaded = True
@@ -62,16 +55,16 @@ class KeyRing:
             return "revoked"
         if key.expires_unix_s is not None and key.expires_unix_s <= time.time():
             return "expired"
-        return "active" if key.tenant in self._stored or key.tenant in self._in_file else "orphaned"
+        return "active" if key.tenant in self._stored or key.tenant in self.in_file else "orphaned"
 
     def holder(self, digests: list[bytes]) -> Tenant | None:
-        """Of the first key that works. A key that has stopped working is refused with the reason."""
+        """The tenant of the first key that works. A key that has stopped working is refused, with why."""
         if digests and not self.is_loaded:  # a 401 would make the client give up on a good key
             raise RequestError("The router has not been able to read its keys yet.", Fault.UNAVAILABLE)
         state = None
         for digest in digests:
             if (key := self._by_digest.get(digest)) and (state := self.state_of(key)) == "active":
-                _, tenant = self._in_file.get(key.tenant) or self._stored[key.tenant]
+                _, tenant = self.in_file.get(key.tenant) or self._stored[key.tenant]
                 return msgspec.structs.replace(tenant, key_id=key.id)
         if state:
             raise RequestError(_REFUSALS[state], Fault.UNAUTHENTICATED)

@@ -11,7 +11,7 @@ from warmroute.storage.rows import MISS_CAUSES, SUMS, AuditEntry, Batch, UsageGr
 
 _log = logging.getLogger(__name__)
 
-_MOST_GROUPS = 50_000  # some 25 MB, and five days of 10,000 keys
+_MOST_GROUPS = 50_000  # that may wait for the database: some 25 MB, or five days of 10,000 keys
 _MOST_AUDIT_ENTRIES = 1000
 _MOST_TOKENS = 2**31  # an endpoint's absurd count must not overflow a column, and block every later batch
 _FREE = Price()
@@ -19,17 +19,16 @@ _COST = SUMS.index("cost")
 
 
 class Ledger:
-    def __init__(self, settings: Settings, most_groups: int = _MOST_GROUPS) -> None:
+    def __init__(self, settings: Settings) -> None:
         self.dropped_requests = 0
-        self._most_groups = most_groups
         self._open = Batch(secrets.token_hex(8), 1, {})
-        self._sealed: Batch | None = None  # it may have been committed, so nothing is added to it
+        self._sending: Batch | None = None  # it may already be committed, so nothing is added to it
         self._is_dropping = False
         self.reconfigure(settings)
 
     @property
     def unwritten_requests(self) -> int:
-        batches = [self._open, self._sealed] if self._sealed else [self._open]
+        batches = [self._open, self._sending] if self._sending else [self._open]
         return int(sum(sums[0] for batch in batches for sums in batch.usage.values()))
 
     def reconfigure(self, settings: Settings) -> None:
@@ -54,33 +53,26 @@ class Ledger:
         price = self.prices.get(group.model, _FREE)
         cached_price = price.input if price.cached is None else price.cached
         uncached_tokens = prompt_tokens - cached_tokens
-        cost = (
-            uncached_tokens * price.input + cached_tokens * cached_price + output_tokens * price.output
-        ) / 1e6
+        input_cost = uncached_tokens * price.input + cached_tokens * cached_price
+        cost = (input_cost + output_tokens * price.output) / 1e6
         miss_price = max(price.input - cached_price, 0.0) / 1e6
+        # A changed prompt is the client's doing, new text is no miss, and every other miss is the fleet's.
         by_client = missed.get("changed", 0)
         by_fleet = sum(missed.values()) - by_client - missed.get("new", 0)
-        values = [
-            1,
-            prompt_tokens,
-            cached_tokens,
-            output_tokens,
-            cost,
-            by_client * miss_price,
-            by_fleet * miss_price,
-        ]
+        costs = cost, by_client * miss_price, by_fleet * miss_price
+        values = [1, prompt_tokens, cached_tokens, output_tokens, *costs]  # in the order of SUMS
         values += [missed.get(cause, 0) for cause in MISS_CAUSES]
         usage = self._open.usage
         if sums := usage.get(group):
             sums[:] = map(add, sums, values)
-        elif len(usage) < self._most_groups:
+        elif len(usage) < _MOST_GROUPS:
             usage[group] = values
         else:
             self._drop()
         return cost
 
     def note(self, entry: AuditEntry) -> None:
-        """For a change that is made whether or not the database is up."""
+        """Queues the audit entry of a change that does not wait for the database, such as a drain."""
         if len(self._open.audit) < _MOST_AUDIT_ENTRIES:
             self._open.audit.append(entry)
         else:
@@ -89,18 +81,18 @@ class Ledger:
             )
 
     def next_batch(self) -> Batch | None:
-        """The same one, until `note_written` is told of it."""
-        if self._sealed is None and (self._open.usage or self._open.audit):
-            self._sealed, self._open = self._open, Batch(self._open.writer, self._open.number + 1, {})
+        """The batch to write. It stays the same until `note_written` is called with it."""
+        if self._sending is None and (self._open.usage or self._open.audit):
+            self._sending, self._open = self._open, Batch(self._open.writer, self._open.number + 1, {})
             self._is_dropping = False
-        return self._sealed
+        return self._sending
 
     def note_written(self, batch: Batch) -> None:
-        if batch is self._sealed:
-            self._sealed = None
+        if batch is self._sending:
+            self._sending = None
 
     def unsent_costs(self) -> dict[tuple[str, str], float]:
-        """By tenant and period: what the database cannot have yet."""
+        """The costs that have not been sent to the database, by tenant and by day or month."""
         costs: defaultdict[tuple[str, str], float] = defaultdict(float)
         for group, sums in self._open.usage.items():
             costs[group.tenant, group.day] += sums[_COST]

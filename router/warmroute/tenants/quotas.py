@@ -26,7 +26,7 @@ class TenantReport(Struct, array_like=True):
 
 
 class _Charge(Struct, gc=False):
-    undrained: float
+    undrained: float  # what is left of it in the bucket, and so can still be refunded
 
 
 class _Meter:
@@ -42,7 +42,7 @@ class _Meter:
     def wait_s(self, amount: int, now: float) -> float:
         if self.per_minute is None:
             return 0.0
-        # More than the whole allowance passes when the bucket is empty, and is paid off afterwards.
+        # An amount above the whole allowance passes once the bucket is empty, and later requests then wait.
         excess = self._drain(now) + min(amount, self.per_minute) - self.per_minute
         return max(excess, 0.0) * 60 / self.per_minute
 
@@ -54,7 +54,7 @@ class _Meter:
         return self._raise(amount)
 
     def refund(self, charge: _Charge, amount: float, now: float) -> None:
-        """What has drained stays spent: to give it back would pay off later requests."""
+        """Gives back only what has not drained yet. The rest would come out of other requests' charges."""
         self._drain(now)
         amount = min(amount, charge.undrained)
         charge.undrained -= amount
@@ -68,6 +68,7 @@ class _Meter:
         return MeterReport(charged, level)
 
     def take_in(self, report: MeterReport, now: float, *, catch_up: bool) -> None:
+        """Adds a peer's charges. With `catch_up`, also rises to the level that the peer has."""
         level = self._drain(now)
         change = max(report.charged, report.level - level) if catch_up else report.charged
         if change > 0:
@@ -111,11 +112,11 @@ class _Account:
         self.open_count = 0
         self.requests = _Meter()
         self.tokens = _Meter()
-        self.countings = _Meter()  # apart, since agents count tokens several times for each turn
+        self.countings = _Meter()  # requests to count tokens, of which agents make several for each turn
         self.refused = _RefusedPrompt(0, 0, 0.0)
 
     def expected_tokens(self, body_bytes: int, now: float) -> int:
-        """A body as big as one that was just refused is most likely a retry, and not worth rendering."""
+        """A guess before the body is read: 1, unless it looks like the retry of a prompt just refused."""
         is_retry = now < self.refused.until and 0 < self.refused.body_bytes <= body_bytes
         return self.refused.tokens if is_retry else 1
 
@@ -124,22 +125,16 @@ class _Account:
 
 
 class Ticket:
-    """One admitted request. Closing it a second time does nothing."""
+    """One admitted request. Settling it a second time does nothing."""
 
     __slots__ = ("_account", "_body_bytes", "_prompt_charge", "_prompt_tokens", "_request_charge")
 
-    def __init__(
-        self,
-        account: _Account | None,
-        prompt_tokens: int,
-        request_charge: _Charge | None = None,
-        body_bytes: int = 0,
-    ) -> None:
-        self._account = account
-        self._prompt_tokens = prompt_tokens
-        self._prompt_charge = _Charge(prompt_tokens)
-        self._request_charge = request_charge or _Charge(0.0)
+    def __init__(self, account: _Account | None, request_charge: _Charge, body_bytes: int) -> None:
+        self._account = account  # None for a tenant without limits, and once the ticket is settled
+        self._request_charge = request_charge
         self._body_bytes = body_bytes
+        self._prompt_tokens = 0
+        self._prompt_charge = _Charge(0.0)
 
     def charge_prompt(self, tokens: int, now: float) -> None:
         """Replaces an earlier charge. If it refuses, the request has cost its tenant nothing."""
@@ -154,7 +149,7 @@ class Ticket:
         self._prompt_tokens, self._prompt_charge = tokens, account.tokens.charge(tokens, now)
 
     def settle(self, reached_tokens: int, output_tokens: int, now: float) -> None:
-        """Closes it. Of the prompt, only the tokens that reached a worker stay charged."""
+        """Ends the request. Of the prompt, only the tokens that reached a worker stay charged."""
         account, self._account = self._account, None
         if account is not None:
             account.open_count -= 1
@@ -162,22 +157,15 @@ class Ticket:
             account.tokens.refund(self._prompt_charge, max(unsent_tokens, 0), now)
             account.tokens.charge(output_tokens + max(-unsent_tokens, 0), now)
 
-    def close(self, output_tokens: int, now: float, *, ran: bool = True) -> None:
-        """A request that no worker ran gets its prompt tokens back."""
-        if ran:
-            self.settle(self._prompt_tokens + min(output_tokens, 0), max(output_tokens, 0), now)
-        else:
-            self.settle(0, 0, now)
 
-
-_UNLIMITED = Ticket(None, 0)
+_UNLIMITED = Ticket(None, _Charge(0.0), 0)
 
 
 class Quotas:
     def __init__(self, settings: Settings) -> None:
         self._accounts: dict[str, _Account] = {}
         self._in_use: set[str] = set()  # so that a report does not walk thousands of idle tenants
-        self._open_by_peer: dict[str, dict[str, int]] = {}
+        self._open_by_peer: dict[str, dict[str, int]] = {}  # each peer's open requests, by tenant
         self.reconfigure(settings)
 
     def reconfigure(self, settings: Settings) -> None:
@@ -197,16 +185,19 @@ class Quotas:
         account = self._accounts.get(tenant.name)
         if account is None:
             return _UNLIMITED
-        return self._open(account, account.expected_tokens(body_bytes, now), now, counting, body_bytes)
-
-    def admit(self, tenant: Tenant, prompt_tokens: int, now: float) -> Ticket:
-        """Charges a request and its prompt, or refuses it and charges nothing."""
-        account = self._accounts.get(tenant.name)
-        if account is None:
-            return _UNLIMITED
-        ticket = self._open(account, prompt_tokens, now, False, 0)
-        ticket.charge_prompt(prompt_tokens, now)
-        return ticket
+        elsewhere = sum(counts.get(account.name, 0) for counts in self._open_by_peer.values())
+        if account.max_concurrency and account.open_count + elsewhere >= account.max_concurrency:
+            raise _limited(account.name, f"{account.max_concurrency} requests open at once", 1.0)
+        meter = account.countings if counting else account.requests
+        request_wait_s = max(account.requests.wait_s(1, now), meter.wait_s(1, now))
+        token_wait_s = account.tokens.wait_s(1 if counting else account.expected_tokens(body_bytes, now), now)
+        if token_wait_s > request_wait_s:
+            raise account.token_refusal(token_wait_s)
+        if request_wait_s:
+            raise _limited(account.name, f"{meter.per_minute} requests a minute", request_wait_s)
+        account.open_count += 1
+        self._in_use.add(account.name)
+        return Ticket(account, meter.charge(1, now), body_bytes)
 
     def report(self, now: float) -> dict[str, TenantReport]:
         """For the other replicas. Each charge is in one report only, and idle tenants are in none."""
@@ -221,7 +212,7 @@ class Quotas:
         return reports
 
     def take_in(self, peer: str, reports: Mapping[str, TenantReport], now: float) -> None:
-        catch_up = peer not in self._open_by_peer  # its earlier charges never reached us
+        catch_up = peer not in self._open_by_peer  # a new peer, whose earlier charges never reached us
         self._open_by_peer[peer] = {name: report.open_count for name, report in reports.items()}
         for name, report in reports.items():
             if account := self._accounts.get(name):
@@ -232,21 +223,6 @@ class Quotas:
 
     def forget(self, peer: str) -> None:
         self._open_by_peer.pop(peer, None)
-
-    def _open(self, account: _Account, tokens: int, now: float, counting: bool, body_bytes: int) -> Ticket:
-        elsewhere = sum(counts.get(account.name, 0) for counts in self._open_by_peer.values())
-        if account.max_concurrency and account.open_count + elsewhere >= account.max_concurrency:
-            raise _limited(account.name, f"{account.max_concurrency} requests open at once", 1.0)
-        meter = account.countings if counting else account.requests
-        request_wait_s = max(account.requests.wait_s(1, now), meter.wait_s(1, now))
-        token_wait_s = account.tokens.wait_s(1 if counting else tokens, now)
-        if token_wait_s > request_wait_s:
-            raise account.token_refusal(token_wait_s)
-        if request_wait_s:
-            raise _limited(account.name, f"{meter.per_minute} requests a minute", request_wait_s)
-        account.open_count += 1
-        self._in_use.add(account.name)
-        return Ticket(account, 0, meter.charge(1, now), body_bytes)
 
     def _account_for(self, tenant: TenantSettings) -> _Account:
         account = self._accounts.get(tenant.name) or _Account(tenant.name)

@@ -1,12 +1,12 @@
 """An operator's changes to tenants and keys: checked, committed with an audit entry, and read back."""
 
-import asyncio
 import contextlib
 import re
 import secrets
 import time
 from collections.abc import Callable
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any, TypeVar
 
 import msgspec
@@ -16,8 +16,7 @@ from warmroute.errors import Fault, RequestError
 from warmroute.request import JsonObject
 from warmroute.settings import TenantSettings
 from warmroute.storage import accounts as statements
-from warmroute.storage.database import Lane
-from warmroute.storage.rows import AuditEntry, DatabaseError, KeyRow, TenantRow
+from warmroute.storage.rows import AuditEntry, KeyRow, TenantRow
 from warmroute.tenants.access import Access, is_sendable, key_digest
 from warmroute.tenants.accounts import Accounts
 from warmroute.tenants.budgets import day_of, reset_time
@@ -25,13 +24,12 @@ from warmroute.tenants.budgets import day_of, reset_time
 _Result = TypeVar("_Result")
 
 _CHANGE_TIMEOUT_S = 5.0
-_READ_TIMEOUT_S = 2.0
-_READ_ONLY = ("source", "spent", "resets_at")  # so that what GET gave can be edited and sent back
+_READ_ONLY = ("source", "spent", "resets_at")  # ignored, so that a GET's reply can be edited and sent back
 _LONGEST_NAME = 200
 _HIGHEST_LIMIT = 10**15
 _MOST_IMPORTED_KEYS = 1000
-_LATEST_UNIX_S = 32_503_680_000  # the year 3000; more is milliseconds by mistake
-_TENANT_NAME = re.compile(r"(?!\.\.?$)[A-Za-z0-9_.-]{1,64}")  # no URL can hold the two names left out
+_LATEST_UNIX_S = 32_503_680_000  # the year 3000; a later time is most likely in milliseconds
+_TENANT_NAME = re.compile(r"(?!\.\.?$)[A-Za-z0-9_.-]{1,64}")  # not "." or "..", which no URL path can hold
 
 
 class _KeyChange(msgspec.Struct, forbid_unknown_fields=True):
@@ -45,13 +43,13 @@ class _NewKey(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class Registry:
-    """`address` is the caller's, for the audit trail."""
+    """Serves /admin/tenants, /admin/keys and /admin/audit. `address` is the caller's, for the audit trail."""
 
     def __init__(self, accounts: Accounts, access: Access) -> None:
         self._accounts = accounts
         self._keyring = accounts.keyring
         self._access = access
-        self._lane = accounts.database.lane()
+        self._thread = accounts.database.new_thread()
 
     async def tenants(self) -> list[JsonObject]:
         await self._catch_up()
@@ -105,9 +103,8 @@ class Registry:
 
     async def expire_key(self, key_id: str, body: JsonObject, address: str | None) -> JsonObject:
         expires_unix_s = _unix_s_of(_convert(body, _KeyChange).expires_at)
-        entry = AuditEntry(
-            time.time(), "key.expire", key_id, {"expires_at": _time_text(expires_unix_s)}, address
-        )
+        details = {"expires_at": _time_text(expires_unix_s)}
+        entry = AuditEntry(time.time(), "key.expire", key_id, details, address)
         return await self._change_key({"expires_unix_s": expires_unix_s}, entry)
 
     async def revoke_key(self, key_id: str, address: str | None) -> JsonObject:
@@ -115,14 +112,9 @@ class Registry:
         return await self._change_key({"revoked_unix_s": entry.unix_s}, entry)
 
     async def audit(self, before_id: int, limit: int) -> list[JsonObject]:
-        with contextlib.suppress(DatabaseError, TimeoutError):
-            async with asyncio.timeout(_READ_TIMEOUT_S):
-                await self._accounts.write()
-        entries = await ask(
-            self._lane,
-            lambda connection: statements.read_audit(connection, before_id, limit),
-            _CHANGE_TIMEOUT_S,
-        )
+        await self._accounts.try_briefly(self._accounts.write)
+        read = partial(statements.read_audit, before_id=before_id, limit=limit)
+        entries = await self._thread.run_for_request(read, _CHANGE_TIMEOUT_S)
         return [
             {"id": number, "time": _time_text(entry.unix_s), "action": entry.action, "subject": entry.subject}
             | {"details": entry.details, "address": entry.address}
@@ -164,7 +156,7 @@ class Registry:
                 "A key has a space, a line end or a character that is not ASCII.", param="keys"
             )
         digests = {key_digest(key) for key in tenant.keys}
-        if any(map(self._access.is_declared, digests)):
+        if any(map(self._access.is_in_settings, digests)):
             raise RequestError("One of the keys is in the router's settings already.", param="keys")
         return [
             KeyRow(_key_id(), each, tenant.name, "imported", time.time(), is_imported=True)
@@ -174,38 +166,21 @@ class Registry:
     async def _change_key(self, values: dict[str, Any], entry: AuditEntry) -> JsonObject:
         if not re.fullmatch(r"key_[0-9a-f]{16}", entry.subject):
             raise RequestError("No key has this id. An id starts with key_.", Fault.NOT_FOUND)
-        key = await self._change(
-            lambda connection: statements.change_key(connection, entry.subject, values, entry)
+        return self.describe_key(
+            await self._change(partial(statements.change_key, values=values, entry=entry))
         )
-        return self.describe_key(key)
 
     async def _change(self, work: Callable[[Connection], _Result]) -> _Result:
-        result = await ask(self._lane, work, _CHANGE_TIMEOUT_S, " The change may or may not have been made.")
+        hint = " The change may or may not have been made."
+        result = await self._thread.run_for_request(work, _CHANGE_TIMEOUT_S, hint)
         await self._catch_up()
         return result
 
     async def _catch_up(self) -> None:
-        """While the database is down, the copy in memory answers."""
-        with contextlib.suppress(DatabaseError, TimeoutError):
-            async with asyncio.timeout(_READ_TIMEOUT_S):
-                await self._accounts.read()
+        """Reads the latest changes. While the database is down, the copy in memory will do."""
+        await self._accounts.try_briefly(self._accounts.read)
         if not self._keyring.is_loaded:
             raise RequestError(f"The database is down: {self._accounts.problem}", Fault.UNAVAILABLE)
-
-
-async def ask(
-    lane: Lane, work: Callable[[Connection], _Result], timeout_s: float, doubt: str = ""
-) -> _Result:
-    """For a caller that waits, and is told if the database fails."""
-    try:
-        async with asyncio.timeout(timeout_s):
-            return await lane.run(work)
-    except TimeoutError:
-        raise RequestError(
-            f"The database did not answer in {timeout_s:g} s.{doubt}", Fault.UNAVAILABLE
-        ) from None
-    except DatabaseError as error:
-        raise RequestError(f"The database failed: {error}", Fault.UNAVAILABLE) from None
 
 
 def _convert(body: JsonObject, kind: type[_Result]) -> _Result:

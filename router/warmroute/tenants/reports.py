@@ -1,7 +1,6 @@
 """Reports from the usage ledger, as JSON or CSV."""
 
 import asyncio
-import contextlib
 import csv
 import io
 import re
@@ -13,19 +12,17 @@ from typing import Any
 import msgspec
 
 from warmroute.errors import Fault, RequestError
-from warmroute.storage.rows import COSTS, COUNTS, SUMS, DatabaseError, UsageQuery
+from warmroute.storage.rows import COSTS, COUNTS, SUMS, UsageQuery
 from warmroute.storage.usage import read_usage
 from warmroute.tenants.access import FILE_KEY_PREFIX, Tenant
 from warmroute.tenants.accounts import Accounts
-from warmroute.tenants.registry import ask
 
 _GROUPS = {"tenant": "tenant", "key": "key_id", "model": "model", "day": "day"}
 _FILTERS = ("tenant", "key_id", "model")
 _PARAMETERS = ("group_by", "from", "to", "format", *_FILTERS)
 _MOST_ROWS = 400_000  # a month of 10,000 keys by day
-_PIECE_ROWS = 200  # one long call would hold the interpreter, and with it the event loop
-_WRITE_TIMEOUT_S = 2.0
-_REPORT_TIMEOUT_S = 30.0
+_PIECE_ROWS = 200  # encoding all rows in one call would hold the GIL, and stall the event loop
+_TIMEOUT_S = 30.0
 # Where a spreadsheet would start a formula. In some countries it splits cells at semicolons.
 _FORMULA = re.compile(r"(?:^|(?<=;))(?=[\s\"]*[=+\-@＝＋－＠])")
 
@@ -33,23 +30,22 @@ _FORMULA = re.compile(r"(?:^|(?<=;))(?=[\s\"]*[=+\-@＝＋－＠])")
 class Reports:
     def __init__(self, accounts: Accounts) -> None:
         self._accounts = accounts
-        # Apart, so that key holders cannot keep the operator waiting.
-        self._operator_lane, self._holder_lane = accounts.database.lane(), accounts.database.lane()
+        # Two threads, so that key holders cannot keep the operator waiting.
+        self._operator_thread, self._holder_thread = (
+            accounts.database.new_thread(),
+            accounts.database.new_thread(),
+        )
 
     async def usage(self, parameters: Mapping[str, str], holder: Tenant | None = None) -> bytes:
-        """Of every key, or of the `holder`'s alone."""
+        """The usage of every key, or only that of the key which `holder` presented."""
         query, is_csv = parse_query(parameters), parameters.get("format") == "csv"
         if holder:
             query.only |= {"tenant": holder.name, "key_id": holder.key_id}
-        with contextlib.suppress(
-            DatabaseError, TimeoutError
-        ):  # so that it holds this process's latest replies
-            async with asyncio.timeout(_WRITE_TIMEOUT_S):
-                await self._accounts.write()
-        lane = self._holder_lane if holder else self._operator_lane
+        await self._accounts.try_briefly(self._accounts.write)  # so that our latest requests are in it
+        thread = self._holder_thread if holder else self._operator_thread
         try:
-            rows = await ask(
-                lane, lambda connection: read_usage(connection, query, _MOST_ROWS + 1), _REPORT_TIMEOUT_S
+            rows = await thread.run_for_request(
+                partial(read_usage, query=query, limit=_MOST_ROWS + 1), _TIMEOUT_S
             )
         except RequestError:
             if holder:  # the cause names the database's address
@@ -57,15 +53,13 @@ class Reports:
             raise
         if len(rows) > _MOST_ROWS:
             raise RequestError(f"The report has more than {_MOST_ROWS:,} rows. Ask for fewer days or groups.")
-        names = [
-            name for group in query.groups for name in (("key", group) if group == "key_id" else (group,))
-        ]
-        return await asyncio.to_thread(
-            _as_csv if is_csv else _as_json, [*names, *SUMS], self._pieces(query, rows)
-        )
+        names = [*query.groups, *SUMS]
+        if "key_id" in names:
+            names.insert(names.index("key_id"), "key")
+        return await asyncio.to_thread(_as_csv if is_csv else _as_json, names, self._pieces(query, rows))
 
     def _pieces(self, query: UsageQuery, rows: Sequence[Sequence[Any]]) -> Iterator[list[Iterable[Any]]]:
-        """The columns of a few rows at a time, which costs far less than a list for each row."""
+        """Yields a few rows at a time, as columns, which costs far less than a list for each row."""
         first_cost = len(query.groups) + len(COUNTS)
         key_name = cache(self._key_name)
         for first in range(0, len(rows), _PIECE_ROWS):
