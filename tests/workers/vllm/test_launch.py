@@ -20,14 +20,15 @@ from warmroute_workers.vllm.install import Vllm, find_vllm
 from warmroute_workers.vllm.parsers import Parsers
 
 
-def prepare(folder, *flags, on_cpu=False, render=None, template=None, moves=(), known=(), **worker):
+def prepare(
+    folder, *flags, on_cpu=False, render=None, template=None, moves=(), known=(), config=(), **worker
+):
     return launch.prepare(
         Vllm(Path("/opt/env/bin/vllm"), on_cpu),
         render or RenderSettings(model="org/model"),
         WorkerSettings(**worker),
         VllmFlags(flags),
-        parsers=Parsers("hermes", "qwen3"),
-        template=template,
+        model=launch.Model(dict(config), template, Parsers("hermes", "qwen3")),
         folder=folder,
         known_flags=known,
         moves=Moves(**dict(moves)),
@@ -212,20 +213,34 @@ async def test_packed_ids_are_taken_off_the_body_wherever_it_is_cut():
         assert (addon._packed_ids.get(), scope["headers"]) == (ids, [])
 
 
+def checked_ids(request):
+    ids = request.kv_transfer_params.pop("prompt_token_ids")
+    if max(ids) > 1000:
+        raise ValueError("not in the vocabulary")
+    return ids
+
+
 @pytest.mark.parametrize(
-    ("version", "function", "expected"),
-    [("0.35.1", True, True), ("0.37.0", True, False), ("0.35.0", False, False)],
+    ("function", "make_prompt", "expected"),
+    [
+        (checked_ids, lambda ids: ids, True),
+        (checked_ids, lambda ids: [1, *ids], False),
+        (lambda request: request.kv_transfer_params["prompt_token_ids"], lambda ids: ids, False),
+        (lambda request: None, lambda ids: ids or [9], False),
+        (lambda request: (checked_ids(request), {}), lambda result: result[0], False),
+    ],
+    ids=["as today", "adds a token", "checks the vocabulary elsewhere", "ignores ids", "returns more"],
 )
-def test_a_vllm_that_we_have_not_read_is_left_alone(monkeypatch, version, function, expected):
-    renderer = Namespace(**({"_reused_prompt_token_ids": print} if function else {}))
-    modules = {
-        "vllm": Namespace(__version__=version),
-        "numpy": Namespace(),
-        "vllm.renderers.online_renderer": renderer,
-    }
-    monkeypatch.setattr(addon, "importlib", Namespace(import_module=modules.get))
-    assert addon._accept_packed_ids() == expected
-    assert (getattr(renderer, "_reused_prompt_token_ids", print) is not print) == expected
+async def test_packed_ids_are_offered_only_if_a_trial_runs_them(monkeypatch, function, make_prompt, expected):
+    async def render_chat(request):
+        return [], [{"prompt_token_ids": make_prompt(renderer._reused_prompt_token_ids(request))}]
+
+    renderer = Namespace(_reused_prompt_token_ids=function, ChatCompletionRequest=Namespace)
+    monkeypatch.setitem(sys.modules, "vllm.renderers.online_renderer", renderer)
+    state = Namespace(online_renderer=Namespace(render_chat=render_chat))
+    assert await addon._accept_packed_ids(state) == expected
+    assert (renderer._reused_prompt_token_ids is not function) == expected
+    assert addon._packed_ids.get(None) is None
 
 
 def test_the_weights_id_follows_the_weights_and_not_their_place(tmp_path):

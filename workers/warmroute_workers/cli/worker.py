@@ -89,7 +89,7 @@ def _run_vllm(
     # Whatever can fail quickly does so before vLLM's slow start.
     [port] = claim_ports(worker.host, [worker.port])
     worker = msgspec.structs.replace(worker, port=port)
-    template, parsers = _read_model(render, engine)
+    model = _read_model(render, engine)
     patience_s = flags.patience_s
     vllm = find_vllm(engine.vllm, _say)
     moves = connectors.with_tier(moves, vllm.on_cpu)
@@ -102,15 +102,14 @@ def _run_vllm(
             render,
             worker,
             flags,
-            parsers=parsers,
-            template=template,
+            model=model,
             folder=folder,
             known_flags=known_flags(vllm.command),
             moves=moves,
         )
         _say(
             f"Starting {vllm.command} at {http_url(worker.host, port)}, with tool-call parser "
-            f"{parsers.tools or 'none'} and reasoning parser {parsers.reasoning or 'none'}."
+            f"{model.parsers.tools or 'none'} and reasoning parser {model.parsers.reasoning or 'none'}."
         )
         for line in connectors.notices(moves, prepared.environment):
             _say(line)
@@ -122,10 +121,9 @@ def _run_vllm(
             connectors.remove_tiers(prepared.boot_id)
 
 
-def _read_model(render: RenderSettings, engine: EngineSettings) -> tuple[str | None, Parsers]:
-    """The text of the operator's template, if there is one, and the parsers."""
+def _read_model(render: RenderSettings, engine: EngineSettings) -> launch.Model:
     renderer = load_renderer(render)
     parsers, caveats = choose_parsers(renderer, engine.tool_call_parser, engine.reasoning_parser)
     for caveat in caveats:
         _say(caveat)
-    return renderer.server_template, parsers
+    return launch.Model(renderer.checkpoint.config, renderer.server_template, parsers)

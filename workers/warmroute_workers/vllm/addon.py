@@ -10,6 +10,7 @@ import hashlib
 import importlib
 import json
 import os
+import struct
 import sys
 import uuid
 from argparse import Namespace
@@ -31,8 +32,6 @@ VERSION_COMMAND = [sys.executable, "-m", "warmroute_workers.vllm.version"]
 # vLLM in which none of this takes effect finds no valid JSON, or no valid ids, and refuses the request.
 PACKED_IDS_HEADER, PACKED = "x-warmroute-packed-ids", "packed"
 _ID_BYTES = 4
-# Packed ids replace a private function, so they are offered only in versions whose source we have read.
-_VERSIONS_READ = ("0.32.", "0.35.", "0.36.")
 _packed_ids: contextvars.ContextVar[bytearray] = contextvars.ContextVar("packed_ids")
 _WEIGHT_FILES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
 # Even a fine-tune that changes a tenth of the weights is all but sure to change a sample.
@@ -118,7 +117,8 @@ async def _describe_vllm(state: Any) -> dict[str, Any]:
     tool_parser = arguments.tool_call_parser if arguments.enable_auto_tool_choice else None
     reasoning_parser = arguments.reasoning_parser or arguments.structured_outputs_config.reasoning_parser
     version = output.decode().split()[-1]
-    abilities = _abilities(state) | {"packed_ids": _accept_packed_ids(), "weights_id": _weights_id(state)}
+    abilities = _abilities(state)
+    abilities |= {"packed_ids": await _accept_packed_ids(state), "weights_id": _weights_id(state)}
     return describe(version, "vllm", tool_parser, reasoning_parser or None, **abilities)
 
 
@@ -184,15 +184,16 @@ def _weights_id(state: Any) -> str | None:
     return digest.hexdigest()[:16]
 
 
-def _accept_packed_ids() -> bool:
-    """Has vLLM take the request's packed ids in place of PACKED. Returns whether it could."""
+async def _accept_packed_ids(state: Any) -> bool:
+    """Has vLLM take the request's packed ids in place of PACKED. Returns whether it could.
+
+    That replaces a private function of vLLM's, so the replacement stays only if a trial request works.
+    """
     try:
-        version, numpy = importlib.import_module("vllm").__version__, importlib.import_module("numpy")
+        numpy = importlib.import_module("numpy")
         renderer: Any = importlib.import_module("vllm.renderers.online_renderer")
         checked_ids = renderer._reused_prompt_token_ids
     except (ImportError, AttributeError):
-        return False
-    if not version.startswith(_VERSIONS_READ) or sys.byteorder != "little":
         return False
 
     def reused_ids(request: Any, *arguments: Any, **named: Any) -> Any:
@@ -204,7 +205,29 @@ def _accept_packed_ids() -> bool:
         return checked_ids(request, *arguments, **named) and array("I", packed).tolist()
 
     renderer._reused_prompt_token_ids = reused_ids
-    return True
+    if await _runs_packed_ids(state, renderer):
+        return True
+    renderer._reused_prompt_token_ids = checked_ids
+    return False
+
+
+async def _runs_packed_ids(state: Any, renderer: Any) -> bool:
+    """Whether vLLM makes a prompt of exactly the packed ids, and refuses one outside its vocabulary."""
+
+    async def prompt_of(ids: list[int]) -> Any:
+        before = _packed_ids.set(bytearray(struct.pack(f"<{len(ids)}I", *ids)))
+        try:
+            request = renderer.ChatCompletionRequest(
+                messages=[{"role": "user", "content": ""}], kv_transfer_params={"prompt_token_ids": PACKED}
+            )
+            _, [prompt] = await state.online_renderer.render_chat(request)
+            return prompt["prompt_token_ids"]
+        except Exception:  # another version of vLLM can fail in any way
+            return None
+        finally:
+            _packed_ids.reset(before)
+
+    return await prompt_of([5, 7, 6]) == [5, 7, 6] and await prompt_of([5, 2**31, 6]) is None
 
 
 def _without_ids(scope: _Message, receive: _Receive, count: int) -> tuple[_Message, _Receive]:

@@ -11,6 +11,10 @@ _SHORT_NAMES = {
     "-dpl": "--data-parallel-size-local",
     "-asc": "--api-server-count",
     "-pcp": "--prefill-context-parallel-size",
+    "-n": "--nnodes",
+    "-dpa": "--data-parallel-address",
+    "-sc": "--speculative-config",
+    "-ac": "--attention-config",
 }
 _MULTIPLIERS = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
 
@@ -21,16 +25,19 @@ class VllmFlags:
     def __init__(self, arguments: Sequence[str] = ()) -> None:
         self.arguments = list(arguments)
         self._values: dict[str, list[str]] = {}
+        self._typed: dict[str, list[str]] = {}
         values: list[str] | None = None
         for argument in arguments:
             if argument.startswith("-") and not argument[1:2].isdigit():
                 name, equals, value = argument.partition("=")
-                name = _SHORT_NAMES.get(name, name.partition(".")[0].replace("_", "-"))
+                name = name.partition(".")[0].replace("_", "-")
+                name = _SHORT_NAMES.get(name, name)
                 values = self._values[name] = [value] if equals else []
             elif values is None:
                 raise SetupError(f"unexpected argument {argument!r}; the model goes in --model")
             else:
                 values.append(argument)
+            self._typed.setdefault(name, []).append(argument)
 
     @property
     def names(self) -> list[str]:
@@ -45,6 +52,10 @@ class VllmFlags:
 
     def text(self, name: str) -> str | None:
         return next(iter(self.values(name)), None)
+
+    def as_typed(self, name: str) -> str:
+        """All uses of a flag with their values, for one that takes JSON, whole or key by key."""
+        return " ".join(self._typed.get(name, []))
 
     def number(self, name: str, default: int) -> int:
         """A whole number, which may end in one of vLLM's multipliers, as in 32k."""

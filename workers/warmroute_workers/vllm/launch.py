@@ -6,13 +6,13 @@ import shutil
 import uuid
 from collections.abc import Collection
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from warmroute.cli.options import to_flags
 from warmroute.errors import SetupError
 from warmroute.settings import RenderSettings, WorkerSettings
 from warmroute_workers.network import is_loopback
-from warmroute_workers.vllm import addon, connectors, cpu_tier
+from warmroute_workers.vllm import addon, connectors, cpu_tier, state_models
 from warmroute_workers.vllm.connectors import Moves
 from warmroute_workers.vllm.flags import VllmFlags
 from warmroute_workers.vllm.install import Vllm
@@ -36,14 +36,15 @@ _NO_MOVES = Moves()
 _PRIVATE = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 # Otherwise vLLM's processes talk over the machine's outward address, without authentication.
 _LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_LOOPBACK_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
-_CPU_FLAGS = {
-    "--dtype": "float32",  # without hardware for it, bfloat16 is five times slower
-    "--enforce-eager": "",
-    "--block-size": "32",
-    "--max-num-seqs": "16",
-    "--max-model-len": "auto",
-    "--kv-cache-memory-bytes": "1G",  # or it takes nearly all of the machine's memory
-}
+_CPU_BLOCK_TOKENS = 32  # the least that the CPU kernels take
+
+
+class Model(NamedTuple):
+    """What the model's files decide."""
+
+    config: dict[str, Any]  # config.json
+    template: str | None  # the text that --chat-template stands for
+    parsers: Parsers
 
 
 class Launch(NamedTuple):
@@ -73,13 +74,12 @@ def prepare(
     worker: WorkerSettings,
     flags: VllmFlags,
     *,
-    parsers: Parsers,
-    template: str | None,
+    model: Model,
     folder: Path,
     known_flags: Collection[str],
     moves: Moves = _NO_MOVES,
 ) -> Launch:
-    """`template` is the text that `render.chat_template` stands for. `folder` gets files and sockets."""
+    """`folder` gets files and sockets. `known_flags` are those that this vLLM takes."""
     # A copy on PYTHONPATH needs no installation, and shows vLLM nothing else of our environment.
     shutil.copy(addon.__file__, folder / f"{_ADDON_MODULE}.py")
     shutil.copy(cpu_tier.__file__, folder / f"{connectors.CPU_TIER_MODULE}.py")
@@ -88,18 +88,21 @@ def prepare(
     defaults = {
         "--host": worker.host,
         "--port": str(worker.port),
-        **_render_flags(render, template, folder),
-        **_parser_flags(parsers),
+        **_render_flags(render, model.template, folder),
+        **_parser_flags(model.parsers),
         "--enable-prefix-caching": "",
         "--enable-prompt-tokens-details": "",
         "--kv-events-config": _events_config(worker.events_port, flags.ranks, folder),
         **({connectors.FLAG: json.dumps(transfer)} if transfer else {}),
         "--scheduling-policy": "priority",  # requests of one priority are still served in their order
         "--disable-uvicorn-access-log": "",  # the router logs each request, and probes every second
-        **(_CPU_FLAGS if vllm.on_cpu else {}),
+        **(_cpu_flags(model) if vllm.on_cpu else {}),
     }
     if _ACCEPT_IDS in known_flags:
         defaults[_ACCEPT_IDS] = ""
+    if state_models.MATCH_UNIT in known_flags:
+        block_tokens = _CPU_BLOCK_TOKENS if vllm.on_cpu else None
+        defaults |= state_models.match_unit_flags(model.config, flags, block_tokens)
     command = [str(vllm.command), "serve", render.model, f"--middleware={_ADDON_MODULE}.Addon"]
     for name, value in defaults.items():
         if not flags.decides(name):
@@ -136,6 +139,18 @@ def _parser_flags(parsers: Parsers) -> dict[str, str]:
     if parsers.tools:
         flags |= {"--enable-auto-tool-choice": "", "--tool-call-parser": parsers.tools}
     return flags
+
+
+def _cpu_flags(model: Model) -> dict[str, str]:
+    return {
+        # Without hardware for it, bfloat16 is five times slower.
+        "--dtype": "bfloat16" if state_models.needs_bfloat16_on_cpu(model.config) else "float32",
+        "--enforce-eager": "",
+        "--block-size": str(_CPU_BLOCK_TOKENS),
+        "--max-num-seqs": "16",
+        "--max-model-len": "auto",
+        "--kv-cache-memory-bytes": "1G",  # or it takes nearly all of the machine's memory
+    }
 
 
 def _events_config(port: int | None, ranks: int, folder: Path) -> str:

@@ -29,6 +29,8 @@ _BY_MODEL_TYPE = {
     "deepseek_v4": Parsers("deepseek_v4", "deepseek_v4"),
     "deepseek_v41": Parsers("deepseek_v41", "deepseek_v41"),
     "muse_glimmer": Parsers("muse_glimmer", "muse_glimmer"),
+    "qwen4_moe": Parsers("qwen4", "qwen4"),
+    "ergo": Parsers("ergo", "ergo"),
 }
 _WITHOUT_TEMPLATE = {
     "kimi_linear": _BY_MODEL_TYPE["kimi_k3"],
