@@ -1,75 +1,52 @@
-"""Writing the log from a thread, so that a reader who stalls costs lines and not the router."""
+"""Writes the log from a thread, so that a stalled reader loses lines and does not stop the router."""
 
 import logging
 import os
 import select
-import threading
 import time
-from collections import deque
+from logging.handlers import QueueHandler, QueueListener
+from queue import Queue
+from typing import Any
 
 _MAX_WAITING_LINES = 4096
-_GATHER_S = 0.005
-_LAST_WAIT_S = 1.0
+_FLUSH_TIMEOUT_S = 1.0
 
 
-class LogWriter(logging.Handler):
+class LogWriter(QueueHandler):
+    queue: Queue[Any]
+
     def __init__(self, descriptor: int) -> None:
-        super().__init__()
+        super().__init__(Queue())
         self._descriptor = descriptor
-        self._writer: threading.Thread | None
-        self._begin()
-        os.register_at_fork(after_in_child=self._begin)
+        self._start()
+        os.register_at_fork(after_in_child=self._start)  # a forked process has none of its parent's threads
 
-    def emit(self, record: logging.LogRecord) -> None:
-        if len(self._lines) >= _MAX_WAITING_LINES:
-            self.dropped_count += 1
-            return
-        try:
-            self._lines.append(self._line(record))
-        except Exception:
-            self.dropped_count += 1  # `handleError` would write to the same pipe, and wait
-        if self._writer is None:
-            self._writer = threading.Thread(target=self._write_forever, name="log", daemon=True)
-            self._writer.start()
-        if not self._has_lines.is_set():
-            self._has_lines.set()
-
-    def flush(self) -> None:
-        """Waits for the lines so far, but not for ever."""
-        end_s = time.monotonic() + _LAST_WAIT_S
-        while self._lines and time.monotonic() < end_s:
-            time.sleep(_GATHER_S)
-
-    def _begin(self) -> None:
-        self.dropped_count = self._reported_count = 0
-        self._lines: deque[bytes] = deque()
-        self._has_lines = threading.Event()
-        self._writer = None
-
-    def _line(self, record: logging.LogRecord) -> bytes:
+    def prepare(self, record: logging.LogRecord) -> bytes:
         return f"{self.format(record)}\n".encode(errors="backslashreplace")
 
-    def _write_forever(self) -> None:
-        while self._has_lines.wait():
-            time.sleep(_GATHER_S)
-            self._has_lines.clear()
-            while self._lines:
-                self._write_some()
-            if unreported_count := self.dropped_count - self._reported_count:
-                self._reported_count += unreported_count
-                message = f"{unreported_count} lines of the log were dropped, since nobody read them in time"
-                record = {"msg": message, "levelname": "WARNING", "levelno": logging.WARNING}
-                self._write(self._line(logging.makeLogRecord(record)))
+    def handleError(self, record: logging.LogRecord) -> None:
+        """Called when the queue is full. The default would write to the same stalled pipe, and wait."""
+        self.dropped_count += 1
 
-    def _write_some(self) -> None:
-        """Whole lines, and so few that a pipe does not mix them with another process's."""
-        data, count = self._lines[0], 1
-        while count < len(self._lines) and len(data) + len(self._lines[count]) <= select.PIPE_BUF:
-            data, count = data + self._lines[count], count + 1
-        if not self._write(data):
-            self.dropped_count += count
-        for _ in range(count):
-            self._lines.popleft()
+    def flush(self) -> None:
+        deadline = time.monotonic() + _FLUSH_TIMEOUT_S
+        while self.queue.unfinished_tasks and time.monotonic() < deadline:
+            time.sleep(0.005)
+
+    def _start(self) -> None:
+        self.dropped_count = self._reported_count = 0
+        self.queue = Queue(_MAX_WAITING_LINES)
+        listener = QueueListener(self.queue)
+        listener.handle = self._write_line  # type: ignore[assignment]
+        listener.start()
+
+    def _write_line(self, line: bytes) -> None:
+        if not self._write(line):
+            self.dropped_count += 1
+        elif self.queue.empty() and (count := self.dropped_count - self._reported_count):
+            self._reported_count += count
+            message = f"{count} lines of the log were dropped, since nobody read them in time"
+            self._write(self.prepare(logging.makeLogRecord({"msg": message, "levelname": "WARNING"})))
 
     def _write(self, data: bytes) -> bool:
         while data:

@@ -1,6 +1,5 @@
 """Log lines: JSON for machines, or text for a terminal. Either way a value cannot start a new line."""
 
-import io
 import logging
 import re
 import sys
@@ -17,15 +16,12 @@ _PLAIN_WORD = re.compile(r"[\w./:+@-]+", re.ASCII)
 
 def configure_logs(level: str, log_format: str) -> None:
     as_text = log_format == "text" or (log_format == "auto" and sys.stderr.isatty())
-    try:
-        handler: logging.Handler = LogWriter(sys.stderr.fileno())
-    except io.UnsupportedOperation:  # a program that embeds the router has replaced it
-        handler = logging.StreamHandler(sys.stderr)
+    handler = LogWriter(sys.stderr.fileno())
     handler.setFormatter(TextFormatter() if as_text else JsonFormatter())
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     logging.captureWarnings(True)
     logging.getLogger("warmroute").setLevel(level.upper())
-    # No line shows these, and every request's line would look them up.
+    # Our lines show no thread, process or source file, so spare each request the work of looking them up.
     logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
     logging._srcfile = None  # as the logging manual's section on optimization says
     # aiohttp logs a malformed request with its bytes, which may hold a key.
@@ -35,7 +31,11 @@ def configure_logs(level: str, log_format: str) -> None:
 class JsonFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         stamp = f"{time.strftime('%Y-%m-%dT%H:%M:%S', time.gmtime(record.created))}.{int(record.msecs):03d}Z"
-        line = {"time": stamp, "level": record.levelname.lower(), "message": _whole_text(record.getMessage())}
+        line = {
+            "time": stamp,
+            "level": record.levelname.lower(),
+            "message": _without_surrogates(record.getMessage()),
+        }
         return msgspec.json.encode(line | _fields(record)).decode()
 
 
@@ -61,5 +61,5 @@ def _word(value: object) -> str:
     return value if isinstance(value, str) and _PLAIN_WORD.fullmatch(value) else ascii(value)
 
 
-def _whole_text(text: str) -> str:
+def _without_surrogates(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
