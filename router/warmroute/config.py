@@ -125,7 +125,7 @@ def _checked_table(table: Table, section: type[msgspec.Struct], place: str) -> T
 
 
 def _tables(file: Table, name: str, *, upstream: bool = False) -> list[tuple[str, Table]]:
-    """Each table of one kind, with where it stands."""
+    """Each [[name]] table, with its place for error messages. `upstream` picks those of upstreams."""
     tables = enumerate(file.get(name, []))
     return [
         (f"{name}[{position}].", table) for position, table in tables if ("upstream" in table) == upstream
@@ -133,7 +133,7 @@ def _tables(file: Table, name: str, *, upstream: bool = False) -> list[tuple[str
 
 
 def _checked_keys(table: Table, known: Collection[str], place: str) -> Table:
-    """The table with its keys spelt as fields, since people copy them from flags."""
+    """Refuses unknown keys. Dashes become underscores, since people copy keys from flags."""
     checked: Table = {}
     for key, value in table.items():
         name = key.replace("-", "_")
@@ -147,7 +147,7 @@ def _checked_keys(table: Table, known: Collection[str], place: str) -> Table:
 
 
 def _model_tables(file: Table, overrides: Table) -> list[tuple[str, Table]]:
-    """Each model's keys, with where they stand. Keys at the top are defaults for the [[models]] tables."""
+    """Each model's keys, with its place. Keys at the top of the file are defaults for [[models]]."""
     common = _pick(ModelSettings, file)
     tables = _tables(file, "models")
     if not tables:
@@ -160,6 +160,7 @@ def _model_tables(file: Table, overrides: Table) -> list[tuple[str, Table]]:
 
 
 def _chosen_model(tables: list[Table], name: str | None) -> Table:
+    """The [[models]] table for a command that works on one model."""
     if name is None:
         if len(tables) > 1:
             raise SetupError("the file has several [[models]] tables; choose one with --model")
@@ -176,6 +177,7 @@ def _pick(section: type[msgspec.Struct], table: Table) -> Table:
 
 
 def _overrides(section: type[msgspec.Struct], flags: Mapping[str, Any]) -> Table:
+    """The values that flags and variables give, which take the place of the file's."""
     values: Table = {}
     for field in section_fields(section):
         value = flags.get(field.name)
@@ -197,7 +199,7 @@ def _parse(text: str, field: inspect.Field, source: str) -> Any:
         except msgspec.DecodeError as error:
             raise SetupError(f"{source}: {error}") from None
     if isinstance(kind, inspect.ListType):
-        # An event source has a comma of its own.
+        # Commas and spaces separate items, except that a kv_events value has a comma of its own.
         return re.findall(r"\S+" if field.name == "kv_events" else r"[^\s,]+", text)
     if isinstance(kind, inspect.BoolType):
         return {"yes": True, "on": True, "no": False, "off": False}.get(text.lower(), text)

@@ -119,7 +119,7 @@ class AliasSettings(Struct, kw_only=True, forbid_unknown_fields=True):
 
 
 class TenantSettings(Struct, kw_only=True, forbid_unknown_fields=True):
-    """A holder of API keys. Given in the TOML file only."""
+    """A holder of API keys. Given in the TOML file, or stored in the database through /admin."""
 
     name: Annotated[str, Meta(pattern=r"^[A-Za-z0-9_.-]{1,64}$"), _doc("Shown in logs and metrics.")]
     keys: Annotated[list[Name], _doc("Its API keys. With none, it is shut out.")]

@@ -194,8 +194,8 @@ async def test_adapters_in_a_later_format_or_of_other_models_stay_on_redis(bench
     with redis.client() as client:
         client.hset("warmroute:v1:adapters", mapping=foreign)
         ours = await replica(bench, redis.url, await bench.stock())
-        ours.fleet.lora.take(Adapter("blue", None, 1))
-        ours.fleet.lora.take(Adapter("green", None, 2))
+        ours.fleet.adapters.merge(Adapter("blue", None, 1))
+        ours.fleet.adapters.merge(Adapter("green", None, 2))
         await ours.shared.share_admin_changes()
         assert client.hgetall("warmroute:v1:adapters") == foreign | {
             b'["tiny","green"]': b'{"format":1,"model":"tiny","name":"green","path":null,"version":2}'

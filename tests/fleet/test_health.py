@@ -163,7 +163,7 @@ async def test_poisonous_requests_eject_nobody(bench):
 
 async def test_failing_what_others_serve_ejects_though_the_trial_passes(bench):
     worker = await bench.judged(await bench.stock(), "ready")
-    before = worker.judgement_count
+    before = worker.health_changes
     for _ in range(2):
         worker.note_success()
         worker.note_served_elsewhere(before)
@@ -248,7 +248,7 @@ async def test_the_routers_own_lack_of_descriptors_judges_no_worker(bench, monke
         raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
 
     worker = await bench.judged(await bench.stock(), "ready")
-    judgements = worker.judgement_count
+    judgements = worker.health_changes
     with monkeypatch.context() as patch:
         patch.setattr(socket.socket, "__init__", no_descriptor)
         await worker.prober.aclose()
@@ -257,4 +257,4 @@ async def test_the_routers_own_lack_of_descriptors_judges_no_worker(bench, monke
         worker.failures_in_a_row = 2  # so that the watchdog tries it too
         await until(lambda: caplog.text.count("was not probed") >= 3)
     assert raised.value.fault is Fault.OVERLOADED
-    assert (worker.state, worker.judgement_count) == ("ready", judgements)
+    assert (worker.state, worker.health_changes) == ("ready", judgements)

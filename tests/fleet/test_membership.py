@@ -92,7 +92,7 @@ async def test_adapters_are_followed(bench):
     fleet = await bench.fleet(first, second)
     await until(lambda: set(states(fleet).values()) == {"ready"})
     second.adapters.append("blue")
-    await until(lambda: fleet.adapters == {"blue": {second.url}})
+    await until(lambda: fleet.adapters.names == {"blue": {second.url}})
 
 
 async def test_a_name_is_looked_up_by_the_system(bench):

@@ -1,4 +1,4 @@
-"""`warmroute diff`: where the prompts of two requests part, and so where a cache stops helping."""
+"""`warmroute diff`: where the prompts of two requests first differ, and so where a cache stops helping."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -124,12 +124,12 @@ def _compare_prompts(renderer: Renderer, second: Conversation, a: Prompt, b: Pro
 def _compare_chats(a: Chat, b: Chat) -> list[str]:
     lines = []
     for name in ("tools", "arguments", "tool_choice", "response_format"):
-        lines += _contrast(
+        lines += _describe_difference(
             "template arguments" if name == "arguments" else name, getattr(a, name), getattr(b, name)
         )
     for index, (left, right) in enumerate(zip(a.messages, b.messages, strict=False)):
-        if contrast := _contrast(f"message {index} ({right['role']})", left, right):
-            return lines + contrast
+        if difference := _describe_difference(f"message {index} ({right['role']})", left, right):
+            return lines + difference
     if len(a.messages) == len(b.messages):
         return [*lines, "The requests have the same messages."]
     return [
@@ -138,7 +138,7 @@ def _compare_chats(a: Chat, b: Chat) -> list[str]:
     ]
 
 
-def _contrast(subject: str, a: Any, b: Any) -> list[str]:
+def _describe_difference(subject: str, a: Any, b: Any) -> list[str]:
     """Compared as JSON text, since the order of keys reaches the prompt."""
     left, right = (msgspec.json.encode(value).decode() for value in (a, b))
     if left == right:

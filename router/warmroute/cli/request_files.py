@@ -33,11 +33,11 @@ def _documents(text: str) -> Iterator[str]:
     end = 0
     while found := _START.search(text, end):
         start = found.start(2)
-        end = _sound_end(text, start) or _broken_end(text, start, indent_chars=len(found[1]))
+        end = _end_of_valid_json(text, start) or _end_of_broken_json(text, start, indent_chars=len(found[1]))
         yield text[start:end]
 
 
-def _sound_end(text: str, start: int) -> int | None:
+def _end_of_valid_json(text: str, start: int) -> int | None:
     try:
         _, end = _read_document(text, start)
     except (ValueError, RecursionError):
@@ -45,7 +45,7 @@ def _sound_end(text: str, start: int) -> int | None:
     return end if _LINE_END.match(text, end) else None
 
 
-def _broken_end(text: str, start: int, indent_chars: int) -> int:
-    """It goes on over the lines that are indented further, or that close a bracket."""
-    sibling = re.compile(rf"\n[ \t]{{0,{indent_chars}}}[^\s\]}}]").search(text, start)
-    return sibling.start() if sibling else len(text)
+def _end_of_broken_json(text: str, start: int, indent_chars: int) -> int:
+    """A broken request includes the following lines that are indented further or close a bracket."""
+    next_start = re.compile(rf"\n[ \t]{{0,{indent_chars}}}[^\s\]}}]").search(text, start)
+    return next_start.start() if next_start else len(text)

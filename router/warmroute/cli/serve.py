@@ -15,7 +15,7 @@ from warmroute.settings import ModelSettings, ServerSettings, Settings
 @settings_options(ModelSettings, ServerSettings)
 def command(**flags: Any) -> None:
     """Route requests to workers that are running, or will be."""
-    # It would kill a router that is still loading. Blocked, it waits until the router can reload.
+    # SIGHUP would kill a router that is still loading, so it is blocked until the router can reload.
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
     from warmroute.gateway.http.cors import check_origins
     from warmroute.gateway.process.supervisor import run_processes

@@ -84,12 +84,12 @@ class AdminChanges:
         foreign = dict(stored)
         for change in _decoded(stored, _AdapterChange):
             if fleet := self._fleets.get(change.model):
-                fleet.lora.take(Adapter(change.name, change.path, change.version))
+                fleet.adapters.merge(Adapter(change.name, change.path, change.version))
                 del foreign[change.field]
         ours = (
             _AdapterChange(1, model, adapter.name, adapter.path, adapter.version)
             for model, fleet in self._fleets.items()
-            for adapter in fleet.lora.entries.values()
+            for adapter in fleet.adapters.entries.values()
         )
         return _encoded(ours) | foreign
 

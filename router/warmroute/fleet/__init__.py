@@ -1,1 +1,1 @@
-"""Talking to workers and to other replicas."""
+"""Finding, verifying, watching and talking to the workers and upstreams of a model."""

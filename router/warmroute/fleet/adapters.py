@@ -20,7 +20,7 @@ from warmroute.request import JsonObject
 _log = logging.getLogger(__name__)
 
 _LOADED_NAME = re.compile(r"(?P<name>.+)@wr(?P<version>[0-9a-f]{1,15})")
-_SPREAD_MARGIN = 2  # open requests by which every holder must exceed another worker before that one loads it
+_SPREAD_MARGIN = 2  # another worker loads an adapter when all its holders have this many more requests
 _RETRY_S = 30.0
 _MAX_DELETIONS_KEPT = 1024
 
@@ -48,16 +48,14 @@ class Adapters:
     def __init__(self, workers: Mapping[str, Worker], longest_wait_s: float) -> None:
         # These two are replaced whole, never changed, since threads read them.
         self.entries: dict[str, Adapter] = {}
-        self.names: dict[str, frozenset[str]] = {}  # the holders of each adapter that clients can ask for
-        self.longest_wait_s = longest_wait_s  # for which a request may still want replaced weights
+        self.names: dict[str, frozenset[str]] = {}  # each name that clients can use, and its workers' URLs
+        self.longest_wait_s = longest_wait_s  # how long a queued request may still need replaced weights
         self._workers = workers
         self._is_closed = False
         self._holders: dict[str, frozenset[str]] = {}  # by loaded name
-        self._homes: dict[
-            str, set[str]
-        ] = {}  # by name, the workers that should have it again after a restart
+        self._homes: dict[str, set[str]] = {}  # by name: the workers that get it again after a restart
         self._tasks: dict[tuple[str, str], asyncio.Task[str | None]] = {}  # by URL and loaded name
-        self._failures: dict[tuple[str, str], tuple[float, object]] = {}  # when, and in which boot
+        self._failures: dict[tuple[str, str], tuple[float, object]] = {}  # likewise: when, and in which boot
 
     def loaded_name(self, name: str) -> str:
         entry = self.entries.get(name)
@@ -74,48 +72,51 @@ class Adapters:
 
     async def register(self, name: str, path: str) -> None:
         """Nothing changes unless a worker can load it."""
-        adapter = self._next(name, path)
+        adapter = self._new_version(name, path)
         homes = self._homes.get(name, set())
         candidates = sorted(self._candidates(adapter, ()), key=lambda worker: worker.url not in homes)
         if not candidates:
             raise RequestError("No worker can take traffic, so none can load it.", Fault.UNAVAILABLE)
         if problem := await self._load_on_first(adapter, candidates):
             raise RequestError(f"No worker can load it. {problem}", param="path")
-        self.take(adapter)
+        self.merge(adapter)
 
     async def delete(self, name: str) -> None:
         if self.loaded_name(name) == name:
             raise RequestError(f"No adapter is registered as {name!r}.", Fault.NOT_FOUND, param="name")
-        self.take(self._next(name, None))
+        self.merge(self._new_version(name, None))
         if unloads := [task for (_, loaded), task in self._tasks.items() if public_name(loaded) == name]:
             await asyncio.wait(unloads)
 
-    def take(self, adapter: Adapter) -> None:
+    def merge(self, adapter: Adapter) -> None:
         """Takes in a change made here or on another replica, unless a later one is known."""
-        if self._note(adapter):
+        if self._keep_if_later(adapter):
             self.review()
 
-    async def place(self, loaded_name: str, excluded: Collection[str] = ()) -> None:
-        """A request wants the adapter. It waits only if no worker that it may go to has it."""
+    async def place(self, loaded_name: str, excluded: Collection[str]) -> None:
+        """Loads the adapter on one more worker if its holders are busy. Waits only if no worker has it."""
         adapter = self.entries.get(public_name(loaded_name))
         if adapter is None or adapter.path is None or adapter.loaded_name != loaded_name:
             return
         holders, others = self._serving_holders(adapter, excluded), self._candidates(adapter, excluded)
         if not holders:
             await self._load_on_first(adapter, others)
-        elif others and min(map(_load, holders)) >= _load(others[0]) + _SPREAD_MARGIN:
+        elif (
+            others and min(map(_requests_per_rank, holders)) >= _requests_per_rank(others[0]) + _SPREAD_MARGIN
+        ):
             self._start_loading(others[0], adapter)
 
     def review(self) -> None:
         """Brings what workers hold into line with what is registered. Call it when either has changed."""
         self._read_workers()
-        given = {name: urls for name, urls in self._holders.items() if not _LOADED_NAME.fullmatch(name)}
-        self.names = given | {each.name: self.holders(each.loaded_name) for each in self._registered()}
+        preloaded = {name: urls for name, urls in self._holders.items() if not _LOADED_NAME.fullmatch(name)}
+        self.names = preloaded | {each.name: self.holders(each.loaded_name) for each in self._registered()}
         if not self._is_closed:
             self._restore()
             self._unload_obsolete()
 
     def _restore(self) -> None:
+        """Loads each adapter on the workers that have lost it, or on one worker if none has it."""
         for adapter in self._registered():
             homes = self._homes.setdefault(adapter.name, set())
             homes |= self.holders(adapter.loaded_name)
@@ -142,11 +143,11 @@ class Adapters:
     def _registered(self) -> list[Adapter]:
         return [each for each in self.entries.values() if each.path]
 
-    def _next(self, name: str, path: str | None) -> Adapter:
+    def _new_version(self, name: str, path: str | None) -> Adapter:
         last = self.entries.get(name)
         return Adapter(name, path, max(time.time_ns() // 1000, last.version + 1 if last else 0))
 
-    def _note(self, adapter: Adapter) -> bool:
+    def _keep_if_later(self, adapter: Adapter) -> bool:
         if not adapter.is_later_than(self.entries.get(adapter.name)):
             return False
         entries = self.entries | {adapter.name: adapter}
@@ -170,7 +171,7 @@ class Adapters:
             # A router that has restarted without Redis finds its registrations here.
             for name, path in worker.info.model.adapter_paths:
                 if found := _LOADED_NAME.fullmatch(name):
-                    self._note(Adapter(found["name"], path, int(found["version"], 16)))
+                    self._keep_if_later(Adapter(found["name"], path, int(found["version"], 16)))
         self._holders = holders
         now = time.monotonic()
         self._failures = {key: each for key, each in self._failures.items() if now - each[0] < _RETRY_S}
@@ -203,7 +204,12 @@ class Adapters:
             if worker.url not in self.holders(name) and not self._has_failed(worker, name)
         ]
         return sorted(
-            lacking, key=lambda each: ((each.url, name) not in self._tasks, _load(each), _adapter_count(each))
+            lacking,
+            key=lambda each: (
+                (each.url, name) not in self._tasks,
+                _requests_per_rank(each),
+                _adapter_count(each),
+            ),
         )
 
     def _has_failed(self, worker: Worker, loaded_name: str) -> bool:
@@ -211,7 +217,7 @@ class Adapters:
         return failure is not None and failure[1] == (worker.info and worker.info.boot)
 
     async def _load_on_first(self, adapter: Adapter, workers: list[Worker]) -> str | None:
-        """Returns why the first of them could not, if none could."""
+        """Tries the workers in turn until one loads it. If none does, returns the first one's reason."""
         first_problem = None
         for worker in workers:
             # Others may be waiting for the same load, so a client that leaves does not end it.
@@ -245,7 +251,7 @@ class Adapters:
         return None
 
 
-def _load(worker: Worker) -> float:
+def _requests_per_rank(worker: Worker) -> float:
     requests = sum(target.inflight + target.peer_inflight for target in worker.targets)
     return requests / max(len(worker.ranks), 1)
 

@@ -44,7 +44,7 @@ class Exchange(ReplyReader):
                 reason = f"executed {usage.prompt_tokens} prompt tokens where it was sent {len(prompt.ids)}"
                 raise WorkerError(FailureKind.WRONG_PROMPT, reason)
         except WorkerError as error:
-            error.judgement = worker.judgement_count
+            error.health_changes = worker.health_changes
             if error.kind in (FailureKind.OTHER_VERSION, FailureKind.WRONG_PROMPT):
                 worker.note_mismatch(f"it {error.reason}")
             elif not self._was_aborted:

@@ -27,7 +27,7 @@ from warmroute.settings import ModelSettings
 
 _log = logging.getLogger(__name__)
 
-_DNS_ROUNDS = 5  # in probe intervals
+_DNS_ROUNDS = 5  # probe intervals between two look-ups
 _WORKERS_NAMED_IN_REFUSAL = 4
 
 
@@ -40,7 +40,7 @@ class Fleet:
         self.takes_packed_ids = False  # every ready worker does
         self.engine = usual_engine()  # a ready worker's, for questions that come before one is chosen
         self.context_tokens: int | None = None
-        self.lora = Adapters(self.workers, settings.max_queue_wait_s)
+        self.adapters = Adapters(self.workers, settings.max_queue_wait_s)
         self._settings = settings
         self._render_version = renderer.render_version
         self._scheduler = scheduler
@@ -53,32 +53,27 @@ class Fleet:
         self._drained: set[str] = set()
         self._warnings: list[str] = []
         self._roster_changed = asyncio.Event()
-        self._upkeep: asyncio.Task[None] | None = None
+        self._resolver: asyncio.Task[None] | None = None
         self._closing: set[asyncio.Task[None]] = set()
 
-    @property
-    def adapters(self) -> dict[str, frozenset[str]]:
-        """For each adapter that clients can ask for, the workers that hold it."""
-        return self.lora.names
-
     async def start(self) -> None:
-        self._upkeep = asyncio.create_task(self._keep_up())
+        self._resolver = asyncio.create_task(self._resolve_forever())
         self._follow_roster()
 
     async def close(self) -> None:
-        upkeep, self._upkeep = self._upkeep, None
-        if upkeep:
-            upkeep.cancel()
-            await asyncio.wait([upkeep])
+        resolver, self._resolver = self._resolver, None
+        if resolver:
+            resolver.cancel()
+            await asyncio.wait([resolver])
         await self._roster.close()
-        await self.lora.close()
+        await self.adapters.close()
         await asyncio.gather(*(monitor.close() for monitor in self._monitors.values()), *self._closing)
 
     def reconfigure(self, settings: ModelSettings) -> None:
         """Raises SetupError before it changes anything."""
         self._roster.reconfigure(settings)
         self._settings = settings
-        self.lora.longest_wait_s = settings.max_queue_wait_s
+        self.adapters.longest_wait_s = settings.max_queue_wait_s
         self._roster_changed.set()
         self._follow_roster()
 
@@ -108,7 +103,7 @@ class Fleet:
     def refusal(self) -> RequestError:
         """Why no worker can take traffic."""
         workers = sorted(self.workers.values(), key=lambda worker: worker.state is not WorkerState.MISMATCH)
-        reasons = [_standing(worker) for worker in workers[:_WORKERS_NAMED_IN_REFUSAL]]
+        reasons = [_why_unavailable(worker) for worker in workers[:_WORKERS_NAMED_IN_REFUSAL]]
         if len(workers) > len(reasons):
             reasons.append(f"{len(workers) - len(reasons)} more are in /admin/workers")
         reasons += [f"{name} has no address yet" for name in self._roster.unresolved_names()]
@@ -128,7 +123,7 @@ class Fleet:
             raise RequestError(f"{address.url} is not one of the workers.", Fault.NOT_FOUND, param="url")
         return members or []
 
-    async def _keep_up(self) -> None:
+    async def _resolve_forever(self) -> None:
         while True:
             self._roster_changed.clear()
             await self._roster.resolve()
@@ -139,22 +134,22 @@ class Fleet:
                         await self._roster_changed.wait()
 
     def _follow_roster(self) -> None:
-        if self._upkeep is None:
+        """Gives each member of the roster a worker and a monitor, and removes those of former members."""
+        if self._resolver is None:  # not started, or closed
             return
         members = self._roster.members()
         if not self._roster.unresolved_names():
             self._drained &= members.keys()
         for key, entry in members.items():
-            self._enlist(key, entry)
+            self._add_or_update(key, entry)
         for key in self._monitors.keys() - members.keys():
-            self._dismiss(key)
-        self._take_stock()
+            self._remove_when_idle(key)
+        self._update_availability()
 
-    def _enlist(self, key: str, entry: Entry) -> None:
+    def _add_or_update(self, key: str, entry: Entry) -> None:
         monitor = self._monitors.get(key)
-        worker = (
-            monitor.worker if monitor else Worker(entry.address, self._settings.served_name, self._take_stock)
-        )
+        model_name = self._settings.served_name
+        worker = monitor.worker if monitor else Worker(entry.address, model_name, self._update_availability)
         worker.authorization = entry.address.authorization(self._settings.worker_api_key)
         worker.prefill_only = entry.prefill_only
         worker.drained_because = "drained by the operator" if key in self._drained else entry.leaving
@@ -166,7 +161,7 @@ class Fleet:
                 worker, self._settings, entry.events, self._verifier, self._scheduler
             )
 
-    def _dismiss(self, key: str) -> None:
+    def _remove_when_idle(self, key: str) -> None:
         worker = self._monitors[key].worker
         worker.drained_because = "removed; it leaves when its open requests have ended"
         if worker.inflight or worker.lent:
@@ -180,7 +175,8 @@ class Fleet:
         closing.add_done_callback(self._closing.discard)
         _log.info("worker %s has left", worker.url)
 
-    def _take_stock(self) -> None:
+    def _update_availability(self) -> None:
+        """Call it when any worker has changed. It tells the scheduler, and updates the fleet's summary."""
         self._compare_workers()
         ready = [
             each for each in self.workers.values() if each.state is WorkerState.READY and each.serves_replies
@@ -195,7 +191,7 @@ class Fleet:
         if models:  # with every worker down, what was last known is still the best answer
             lengths = [model.context_tokens for model in models.values() if model.context_tokens]
             self.context_tokens = min(lengths, default=None)
-        self.lora.review()
+        self.adapters.review()
         self._on_change()
 
     def _tell_scheduler(self, worker: Worker) -> None:
@@ -224,7 +220,7 @@ class Fleet:
             for url, info in verified.items()
             if workers[url].state is WorkerState.READY and workers[url].serves_replies
         ]
-        warnings = mixed_settings(serving) + self._obstacles_to_moves(disputed)
+        warnings = mixed_settings(serving) + self._kv_move_warnings(disputed)
         for warning in warnings:
             if warning not in self._warnings:
                 _log.warning("%s: %s", self._settings.served_name, warning)
@@ -232,7 +228,7 @@ class Fleet:
         for worker in self.workers.values():
             worker.fleet_warnings = warnings if worker.state is WorkerState.READY else []
 
-    def _obstacles_to_moves(self, disputed: frozenset[str]) -> list[str]:
+    def _kv_move_warnings(self, disputed: frozenset[str]) -> list[str]:
         ready = [each for each in self.workers.values() if each.state is WorkerState.READY]
         serving = [each.traits for each in ready if each.serves_replies]
         warnings = [
@@ -252,7 +248,7 @@ def _parse(url: str) -> Address:
         raise RequestError(str(error), param="url") from None
 
 
-def _standing(worker: Worker) -> str:
+def _why_unavailable(worker: Worker) -> str:
     if worker.state is WorkerState.READY and not worker.serves_replies:
         return f"{worker.url} only prefills"
     if worker.state is not WorkerState.MISMATCH:

@@ -1,4 +1,9 @@
-"""Looks after one worker for as long as it is in the fleet: is it alive, and is it still the one verified?"""
+"""Looks after one worker for as long as it is in the fleet.
+
+Each round of probes checks that the worker is alive. Some rounds also read its load, or look for signs of
+a restart. A worker that is new, has restarted or was down is verified before it gets traffic, and one that
+was ejected is verified again after a growing pause. A watchdog for each rank notices hangs.
+"""
 
 import asyncio
 import contextlib
@@ -6,7 +11,7 @@ import logging
 import random
 import time
 
-import msgspec
+from msgspec.structs import replace
 
 from warmroute.fleet.client.address import EventSource
 from warmroute.fleet.client.probe import ProbeError, ProbeTimeoutError, RouterOverloadedError
@@ -23,11 +28,11 @@ from warmroute.settings import ModelSettings
 
 _log = logging.getLogger(__name__)
 
-# In probe intervals.
+# Counted in rounds of probes, each `probe_interval_s` long.
 _SCRAPE_ROUNDS = 2
 _IDENTITY_ROUNDS = 5
 _LONGEST_BACK_OFF_ROUNDS = 30
-_ROUNDS_TO_FORGIVE = 60
+_ROUNDS_TO_RESET_BACK_OFF = 60
 
 _HEALTH_TIMEOUT_S = 4.0
 _SILENCE_WHEN_DOWN_S = 2.0  # a worker that shuts down gracefully closes its port but finishes its streams
@@ -52,13 +57,13 @@ class Monitor:
         self._prober = worker.prober
         self._prober.authorization = worker.authorization
         self._watchdogs: list[Watchdog] = []
-        self._mirrored: WorkerInfo | None = None  # what the ranks were built for
-        self._is_stale = True  # not verified, or perhaps no longer the worker that was
+        self._ranks_info: WorkerInfo | None = None  # what the worker said when its ranks were built
+        self._needs_verifying = True  # it is new, or may have restarted
         self._lost_connections = 0
-        self._strikes = 0
+        self._retry_count = 0
         self._retry_at: float | None = None
         self._ready_since = 0.0
-        self._scrape_at = self._identify_at = 0.0
+        self._scrape_at = self._check_identity_at = 0.0
         self._logged_warnings: list[str] = []
         self._tasks = [asyncio.create_task(self._probe_forever()), asyncio.create_task(self._watch_forever())]
 
@@ -66,7 +71,7 @@ class Monitor:
         self._settings = settings
         if (given_events, self.worker.authorization) != (self._given_events, self._prober.authorization):
             self._given_events, self._prober.authorization = given_events, self.worker.authorization
-            self._is_stale = True
+            self._needs_verifying = True
 
     async def close(self) -> None:
         for task in self._tasks:
@@ -90,27 +95,29 @@ class Monitor:
     async def _pause(self) -> None:
         # Jitter keeps the probes of many workers from landing together.
         pause_s = self._settings.probe_interval_s * random.uniform(0.9, 1.1)
-        if self.worker.info is None and self._is_stale:  # it is loading its model, and someone is waiting
+        if (
+            self.worker.info is None and self._needs_verifying
+        ):  # it is loading its model, and someone is waiting
             pause_s /= 4
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(pause_s):
-                await self.worker.attention.wait()
-        self.worker.attention.clear()
-        self._look_at_engines()
+                await self.worker.probe_now.wait()
+        self.worker.probe_now.clear()
+        self._run_watchdogs()
 
     async def _watch_forever(self) -> None:
-        """Runs apart from the probes, which a sick worker can hold up."""
+        """Runs the watchdogs, and ends the requests of a dead worker. A sick one can hold up the probes."""
         progress_count, progress_at = self.worker.progress_count, time.monotonic()
         while True:
             await asyncio.sleep(min(self._settings.probe_interval_s, self._settings.stall_timeout_s / 4))
-            self._look_at_engines()
+            self._run_watchdogs()
             now = time.monotonic()
             if self.worker.progress_count != progress_count or not self.worker.exchanges:
                 progress_count, progress_at = self.worker.progress_count, now
             elif self.worker.health is WorkerState.DOWN and now - progress_at >= _SILENCE_WHEN_DOWN_S:
                 self.worker.abort_exchanges("is down")
 
-    def _look_at_engines(self) -> None:
+    def _run_watchdogs(self) -> None:
         for watchdog in self._watchdogs:
             if self.worker.health is WorkerState.READY or self.worker.exchanges:
                 watchdog.look(time.monotonic(), self._settings.stall_timeout_s)
@@ -124,17 +131,17 @@ class Monitor:
         except RouterOverloadedError:
             raise
         except ProbeError as error:
-            worker.judge(WorkerState.DOWN, str(error))
-            self._is_stale, self._retry_at = True, None
+            worker.set_health(WorkerState.DOWN, str(error))
+            self._needs_verifying, self._retry_at = True, None
             return
         try:
             await self._refresh()
         except ProbeError:  # liveness alone decides whether it is down
             worker.doubt()
-        if self._is_stale or self._is_due_another_chance():
+        if self._needs_verifying or self._is_retry_due():
             await self._verify()
         if not any(watchdog.is_suspicious for watchdog in self._watchdogs):
-            worker.trust(doubts)
+            worker.clear_doubts(doubts)
 
     async def _check_alive(self) -> None:
         progress_count = self.worker.progress_count
@@ -142,6 +149,7 @@ class Monitor:
         try:
             answer = await self._prober.ask(self.worker.engine.health_path, timeout_s=timeout_s)
         except ProbeTimeoutError:
+            # A busy worker may be slow to answer. It is down only if nothing else shows life either.
             self.worker.doubt()
             try:
                 if self.worker.progress_count == progress_count:
@@ -156,22 +164,22 @@ class Monitor:
     async def _refresh(self) -> None:
         """Reads its load, and looks for signs of a restart."""
         info, now = self.worker.info, time.monotonic()
-        if info is None or self._is_stale:
+        if info is None or self._needs_verifying:
             return
         reconnected = self._prober.lost_connections != self._lost_connections
         self._lost_connections = self._prober.lost_connections
-        if reconnected and info.boot is None:
-            self._is_stale = True
-        # A worker in doubt is asked everything, so that a restart shows before it is trusted again.
+        if reconnected and info.boot is None:  # a lost connection is then the only sign of a restart
+            self._needs_verifying = True
+        # Peers depend on a worker that moves KV, so a restart must show before its doubts are cleared.
         asks_all = reconnected or bool(self.worker.doubts and (self.worker.role or self.worker.side_channel))
         if info.has_metrics and (asks_all or now >= self._scrape_at):
             self._scrape_at = now + (_SCRAPE_ROUNDS - 0.5) * self._settings.probe_interval_s
-            self._take_report(info, await self.worker.engine.read_report(self._prober))
-        if asks_all or now >= self._identify_at or self.worker.health is WorkerState.MISMATCH:
-            self._identify_at = now + (_IDENTITY_ROUNDS - 0.5) * self._settings.probe_interval_s
-            await self._identify(info)
+            self._apply_report(info, await self.worker.engine.read_report(self._prober))
+        if asks_all or now >= self._check_identity_at or self.worker.health is WorkerState.MISMATCH:
+            self._check_identity_at = now + (_IDENTITY_ROUNDS - 0.5) * self._settings.probe_interval_s
+            await self._check_identity(info)
 
-    def _take_report(self, info: WorkerInfo, report: LoadReport) -> None:
+    def _apply_report(self, info: WorkerInfo, report: LoadReport) -> None:
         if report.started_at_s not in (info.started_at_s, None) and info.boot == info.started_at_s:
             self._note_restart()
         for rank in self.worker.ranks:
@@ -185,85 +193,77 @@ class Monitor:
                     kv_usage=min(load.kv_usage, 1.0),
                 )
 
-    async def _identify(self, info: WorkerInfo) -> None:
+    async def _check_identity(self, info: WorkerInfo) -> None:
         if await self.worker.engine.read_add_on(self._prober) != info.add_on:
             self._note_restart()
             return
         known, adapter_changes = info.model, self.worker.adapter_changes
         model = await read_model(self._prober, self._settings)
-        if (
-            msgspec.structs.replace(model, adapters=known.adapters, adapter_paths=known.adapter_paths)
-            != known
-        ):
+        if replace(model, adapters=known.adapters, adapter_paths=known.adapter_paths) != known:
             self._note_restart()
-        elif model != known and adapter_changes == self.worker.adapter_changes:  # else the list may be stale
-            self.worker.learn(msgspec.structs.replace(info, model=model))
+        elif model != known and adapter_changes == self.worker.adapter_changes:  # or the list predates ours
+            self.worker.update_info(replace(info, model=model))
 
     def _note_restart(self) -> None:
-        self._is_stale = True
+        self._needs_verifying = True
         if self.worker.health is WorkerState.READY:
-            self.worker.judge(WorkerState.STARTING, "it has restarted")
+            self.worker.set_health(WorkerState.STARTING, "it has restarted")
 
-    def _is_due_another_chance(self) -> bool:
+    def _is_retry_due(self) -> bool:
         now, interval_s = time.monotonic(), self._settings.probe_interval_s
         if self.worker.health is WorkerState.READY:
-            if now - self._ready_since > _ROUNDS_TO_FORGIVE * interval_s:
-                self._strikes = 0
+            if now - self._ready_since > _ROUNDS_TO_RESET_BACK_OFF * interval_s:
+                self._retry_count = 0
             return False
         if self._retry_at is None:
-            self._strikes += 1
-            self._retry_at = now + min(2 ** min(self._strikes, 8), _LONGEST_BACK_OFF_ROUNDS) * interval_s
+            self._retry_count += 1
+            self._retry_at = now + min(2 ** min(self._retry_count, 8), _LONGEST_BACK_OFF_ROUNDS) * interval_s
         return now >= self._retry_at
 
     async def _verify(self) -> None:
         worker = self.worker
         was_down = worker.health is WorkerState.DOWN
-        self._is_stale, self._retry_at = False, None
+        self._needs_verifying, self._retry_at = False, None
         try:
             info = await read_info(self._prober, self._settings, self._given_events)
-            # A trial waits behind the worker's other work. But one lost in a hang must not delay the next.
-            timeout_s = self._settings.stall_timeout_s * (min(self._strikes / 3, 2) or 2)
+            # The test request waits behind the worker's other work, so it gets a long time. The first retries
+            # get less, so that a request which is lost in a hang does not delay the next for long.
+            timeout_s = self._settings.stall_timeout_s * (min(self._retry_count / 3, 2) or 2)
             verdict = await self._verifier.verify(self._prober, info, timeout_s=timeout_s)
         except RouterOverloadedError:
-            self._is_stale = True
+            self._needs_verifying = True
             raise
         except ProbeError as error:
-            worker.judge(WorkerState.EJECTED if worker.info else WorkerState.DOWN, str(error))
+            worker.set_health(WorkerState.EJECTED if worker.info else WorkerState.DOWN, str(error))
             return
-        self._lost_connections = (
-            self._prober.lost_connections if info.boot is None else self._lost_connections
-        )
-        verdict.trial = verdict.trial or worker.verdict.trial  # open requests are still watched
+        if info.boot is None:
+            self._lost_connections = self._prober.lost_connections
+        verdict.trial = verdict.trial or worker.verdict.trial  # the watchdogs need one for its open requests
         worker.engine = self._verifier.engine_for(info)
         worker.verdict, worker.render_version = verdict, verdict.render_version
         if verdict.fault:
-            worker.judge(WorkerState.MISMATCH, verdict.fault)
-            worker.learn(info)
+            worker.set_health(WorkerState.MISMATCH, verdict.fault)
+            worker.update_info(info)
             return
-        if not self._still_mirrors(info, was_down):
+        if not self._ranks_are_current(info, was_down):
             await self._build_ranks(info)
-        if info.has_metrics:  # what others have sent it, before the first request is placed
+        if info.has_metrics:  # learn what others have sent it, before we place the first request
             with contextlib.suppress(ProbeError):
-                self._take_report(info, await worker.engine.read_report(self._prober))
+                self._apply_report(info, await worker.engine.read_report(self._prober))
         self._ready_since = time.monotonic()
-        worker.learn(info)
-        worker.judge(WorkerState.READY)
+        worker.update_info(info)
+        worker.set_health(WorkerState.READY)
 
-    def _still_mirrors(self, info: WorkerInfo, was_down: bool) -> bool:
-        old = self._mirrored
+    def _ranks_are_current(self, info: WorkerInfo, was_down: bool) -> bool:
+        old = self._ranks_info
         if old is None or (was_down and info.boot is None):
             return False
-        return (old.engine, old.boot, old.cache, old.ranks) == (
-            info.engine,
-            info.boot,
-            info.cache,
-            info.ranks,
-        )
+        return all(getattr(old, name) == getattr(info, name) for name in ("engine", "boot", "cache", "ranks"))
 
     async def _build_ranks(self, info: WorkerInfo) -> None:
         worker, cache = self.worker, info.cache
         if worker.health is WorkerState.READY:
-            worker.judge(WorkerState.STARTING, "its cache is being read again")
+            worker.set_health(WorkerState.STARTING, "its cache is being read again")
         await self._drop_ranks()
         for number, source in info.ranks.items():
             index = CacheIndex(
@@ -279,7 +279,7 @@ class Monitor:
             self._scheduler.set_available(target, False)
             worker.ranks.append(Rank(number, target, source, worker.engine))
         self._watchdogs = [Watchdog(worker, rank, self._prober) for rank in worker.ranks]
-        self._mirrored = info
+        self._ranks_info = info
         # A subscriber misses what is published before it has joined.
         deadline = time.monotonic() + _FEED_CONNECT_S
         while not all(feed.connected for feed in worker.feeds) and time.monotonic() < deadline:
@@ -291,7 +291,7 @@ class Monitor:
             watchdog.stop()
         for target in self.worker.targets:
             self._scheduler.remove_target(target)
-        self.worker.ranks, self._watchdogs, self._mirrored = [], [], None
+        self.worker.ranks, self._watchdogs, self._ranks_info = [], [], None
         await asyncio.gather(*(feed.close() for feed in feeds))
 
     def _log_new_warnings(self) -> None:

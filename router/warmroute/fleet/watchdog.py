@@ -1,7 +1,7 @@
 """Finds engines that hang or fail while /health stays green.
 
-Neither silence nor failed requests prove anything: a prefill may be long, a request poisonous.
-Both only start a trial, and the worker is judged by that.
+Neither silence nor failed requests prove anything: a prefill may be long, and a request may be at fault.
+Either one only starts a trial, the smallest request that runs the engine, and its result decides.
 """
 
 import asyncio
@@ -15,8 +15,9 @@ _FAILURES_BEFORE_TRIAL = 2
 _SILENCE_BEFORE_TRIAL = 1 / 3  # of the stall timeout; the trial gets the rest
 _BUSY_STATUSES = (429, 503)
 # An engine compiles a kernel when it first meets a shape, and shows no progress meanwhile.
-_YOUTH_S = 30 * 60
-_STALLS_ALLOWED_IN_YOUTH = 4
+# So an engine that started recently may stall for several times the stall timeout.
+_WARM_UP_S = 30 * 60
+_WARM_UP_STALL_FACTOR = 4
 
 
 class Watchdog:
@@ -30,7 +31,7 @@ class Watchdog:
         self._looked_at = 0.0
         self._silent_s = 0.0  # adds up over requests, since impatient clients may each wait only a little
         self._trial: asyncio.Task[Answer | ProbeError] | None = None
-        self._trial_s = 0.0
+        self._trial_s = 0.0  # how long the trial has run without progress
         self._made_at_s = time.time()
 
     @property
@@ -39,9 +40,9 @@ class Watchdog:
 
     def look(self, now: float, stall_timeout_s: float) -> None:
         trial_after_s = stall_timeout_s * _SILENCE_BEFORE_TRIAL
-        progressed = self._keep_time(now, trial_after_s)
+        progressed = self._update_silence(now, trial_after_s)
         is_failing = self._worker.failures_in_a_row >= _FAILURES_BEFORE_TRIAL
-        patience_s = stall_timeout_s * (_STALLS_ALLOWED_IN_YOUTH if self._may_compile() else 1)
+        patience_s = stall_timeout_s * (_WARM_UP_STALL_FACTOR if self._may_compile() else 1)
         patience_s += self._rank.longest_step_s()
         if self._trial is None:
             if is_failing or self._silent_s >= trial_after_s:
@@ -53,7 +54,7 @@ class Watchdog:
         elif progressed and not is_failing:
             self._drop_trial()
         elif trial_after_s + self._trial_s >= patience_s:
-            self._judge_hung(f"it answers /health but has produced no token for {patience_s:.0f} s")
+            self._eject_as_hung(f"it answers /health but has produced no token for {patience_s:.0f} s")
 
     def stop(self) -> None:
         self._drop_trial()
@@ -63,21 +64,21 @@ class Watchdog:
         info = self._worker.info
         if info is None or (info.add_on and info.add_on.simulated):
             return False
-        return time.time() - (info.started_at_s or self._made_at_s) < _YOUTH_S
+        return time.time() - (info.started_at_s or self._made_at_s) < _WARM_UP_S
 
     def _drop_trial(self) -> None:
         if self._trial:
             self._trial.cancel()
         self._trial = None
 
-    def _keep_time(self, now: float, longest_gap_s: float) -> bool:
+    def _update_silence(self, now: float, longest_gap_s: float) -> bool:
         """Returns whether the rank has made progress since the last look."""
         worker, rank = self._worker, self._rank
-        # Reply bytes are counted for the whole worker, where one rank's would hide another's hang.
+        # `progress_count` covers the whole worker, so with several ranks it would hide one rank's hang.
         has_own_signs = len(worker.ranks) > 1 and rank.load is not None
         signs = (*rank.engine_signs(), 0 if has_own_signs else worker.progress_count)
         progressed, self._signs = signs != self._signs, signs
-        # After a long gap it is the router that stood still.
+        # A long gap between two looks means that the router stood still, so it counts only in part.
         elapsed_s, self._looked_at = min(now - self._looked_at, longest_gap_s), now
         if progressed:
             self._silent_s = self._trial_s = 0.0
@@ -95,7 +96,7 @@ class Watchdog:
         except ProbeError as error:
             return error
         finally:
-            self._worker.attention.set()
+            self._worker.probe_now.set()
 
     def _judge_trial(self, outcome: Answer | ProbeError, *, progressed: bool, is_overdue: bool) -> None:
         if isinstance(outcome, RouterOverloadedError):
@@ -111,14 +112,14 @@ class Watchdog:
             progressed or self._worker.exchanges or (load and load.running)
         )
         if is_overdue:
-            self._judge_hung(f"it produces no tokens, and {problem}")
+            self._eject_as_hung(f"it produces no tokens, and {problem}")
         elif not is_full and self._worker.health is WorkerState.READY:
-            self._worker.judge(WorkerState.EJECTED, f"it fails even the smallest request: {problem}")
+            self._worker.set_health(WorkerState.EJECTED, f"it fails even the smallest request: {problem}")
 
-    def _judge_hung(self, reason: str) -> None:
+    def _eject_as_hung(self, reason: str) -> None:
         self.stop()
         if self._worker.health is WorkerState.READY:
-            self._worker.judge(
+            self._worker.set_health(
                 WorkerState.EJECTED, f"hung: {reason}. If it was only slow, raise stall_timeout_s"
             )
         self._worker.abort_exchanges("hangs")

@@ -1,4 +1,8 @@
-"""One worker as the router sees it. The gateway reports on it, and its monitor passes judgement."""
+"""One worker as the router sees it.
+
+The gateway reports how requests fare on it. But a failed request may be the request's own fault, so that
+only puts the worker in doubt, and wakes its monitor. The monitor's probes then decide its health.
+"""
 
 import asyncio
 import enum
@@ -55,23 +59,25 @@ class Worker:
         self.verdict = Verdict()
         self.ranks: list[Rank] = []
 
-        self.exchanges: set[Abortable] = set()
-        self.progress_count = 0
+        # Written as requests run.
+        self.exchanges: set[Abortable] = set()  # the open requests
+        self.progress_count = 0  # rises whenever a reply brings something
         self.failures_in_a_row = 0
-        self.judgement_count = 0
-        self.adapter_changes = 0
         self.doubts = 0  # signs of trouble since a round of probes last found it well
-        self.attention = asyncio.Event()  # wakes the monitor before its next round
+        self.probe_now = asyncio.Event()  # wakes the monitor before its next round
+        self._proven_failures = 0  # requests that failed here, and that another worker then served
 
-        self.health = WorkerState.STARTING  # by probes and traffic alone
-        self.drained_because: str | None = None
-        self.objection: str | None = None  # from comparing it with the other workers
-        self.fleet_warnings: list[str] = []
-        self.disputed_adapters: frozenset[str] = (
-            frozenset()
-        )  # names that stand for several paths in the fleet
+        # Written by its monitor.
+        self.health = WorkerState.STARTING  # `state` adds what the fleet has decided
+        self.health_changes = 0
         self._health_reason = "not probed yet"
-        self._proven_failures = 0
+
+        # Written by its fleet.
+        self.drained_because: str | None = None
+        self.objection: str | None = None  # why it must not serve beside the other workers
+        self.fleet_warnings: list[str] = []
+        self.disputed_adapters: frozenset[str] = frozenset()  # those that workers load from different paths
+        self.adapter_changes = 0
         self._on_change = on_change
 
     @property
@@ -94,7 +100,7 @@ class Worker:
 
     @property
     def inflight(self) -> int:
-        # A lease comes before its exchange, and an exchange may outlive a restarted worker's targets.
+        # Neither count is enough: the scheduler counts a request before it is sent, and forgets at a restart.
         return max(len(self.exchanges), sum(target.inflight for target in self.targets))
 
     @property
@@ -107,9 +113,10 @@ class Worker:
         info, channel = self.info, self.side_channel
         if info is None:
             return Traits()
+        # KV moves only between workers of equal kv_format, so two more conditions go into that.
         # A worker that we reach on loopback is out of reach for peers elsewhere.
         reach = " on loopback" if is_loopback(self.address.host) else ""
-        # A hand-over is not checked, so it would carry one adapter's KV to another of the same name.
+        # And nothing else would keep an adapter's KV from going to other weights of the same name.
         adapters = sorted(each for each in info.model.adapter_paths if each[0] in self.disputed_adapters)
         return Traits(
             max_sequences=info.max_sequences,
@@ -130,7 +137,7 @@ class Worker:
 
     @property
     def is_sound(self) -> bool:
-        """Whether it is alive and verified, drained or not."""
+        """Whether it is alive, verified and fits the fleet. It may be draining."""
         return self.health is WorkerState.READY and not self.objection
 
     @property
@@ -141,7 +148,7 @@ class Worker:
         return Pull(host, told.port) if told and host else None
 
     def pull_source(self, rank: int | None) -> Pull | None:
-        """Where to pull a target's KV from. None if it is in doubt: a puller waits 30 s for a dead one."""
+        """Where to pull a rank's KV from. None if in doubt, since a pull from a dead worker takes 30 s."""
         channel = self.side_channel
         source = next((each for each in self.ranks if each.target.rank == rank), None)
         if channel is None or source is None or self.doubts or not self.is_sound:
@@ -152,17 +159,17 @@ class Worker:
 
     async def set_adapter(self, name: str, path: str | None) -> None:
         """Loads a LoRA adapter, or without a path unloads it. Raises ProbeError."""
-        objection = await self.engine.set_adapter(self.prober, name, path)
-        # Another replica may have been quicker.
-        if objection and (name in await read_adapter_names(self.prober)) != bool(path):
-            raise ProbeError(objection)
+        refusal = await self.engine.set_adapter(self.prober, name, path)
+        # A refusal is no failure if another replica has just made the same change.
+        if refusal and (name in await read_adapter_names(self.prober)) != bool(path):
+            raise ProbeError(refusal)
         self.adapter_changes += 1
         if self.info:
             model = self.info.model
             names = model.adapters | {name} if path else model.adapters - {name}
             paths = frozenset(each for each in model.adapter_paths if each[0] != name)
             paths |= {(name, path)} if path else set()
-            self.learn(replace(self.info, model=replace(model, adapters=names, adapter_paths=paths)))
+            self.update_info(replace(self.info, model=replace(model, adapters=names, adapter_paths=paths)))
 
     @property
     def warnings(self) -> list[str]:
@@ -177,49 +184,49 @@ class Worker:
         self.failures_in_a_row = self._proven_failures = 0
 
     def note_failure(self, reason: str) -> None:
-        """A request failed here. The request may be to blame, so this only has the worker looked at."""
+        """A request failed here. The request may be to blame, so this only has the worker probed."""
         _log.debug("worker %s failed a request: %s", self.url, one_line(reason))
         self.failures_in_a_row += 1
         self.doubt()
-        self.attention.set()
+        self.probe_now.set()
 
     def doubt(self) -> None:
-        """It still gets requests, which can be tried elsewhere, but no peer is made to depend on it."""
+        """A worker in doubt still gets requests, which can be retried, but no peer pulls KV from it."""
         self.doubts += 1
         if self.doubts == 1:
             self._on_change()
 
-    def trust(self, doubts: int) -> None:
-        """A round of probes found it well. It began at this count, and says nothing of later doubts."""
-        if self.doubts and self.doubts == doubts:
+    def clear_doubts(self, doubts_before_probes: int) -> None:
+        """Call it when probes have found it well. The doubts stay if another came while the probes ran."""
+        if self.doubts and self.doubts == doubts_before_probes:
             self.doubts = 0
             self._on_change()
 
-    def note_served_elsewhere(self, judgement: int) -> None:
-        """A request that failed here was not to blame. That counts unless the worker has recovered since."""
-        if self.health is not WorkerState.READY or judgement != self.judgement_count:
+    def note_served_elsewhere(self, health_changes_at_failure: int) -> None:
+        """Another worker served a request that failed here. That counts, unless it has recovered since."""
+        if self.health is not WorkerState.READY or health_changes_at_failure != self.health_changes:
             return
         self._proven_failures += 1
         if self._proven_failures >= _PROVEN_FAILURES_TO_EJECT:
-            self.judge(WorkerState.EJECTED, "it fails requests that other workers serve")
+            self.set_health(WorkerState.EJECTED, "it fails requests that other workers serve")
 
     def note_mismatch(self, reason: str) -> None:
         """It answered 409, or ran another number of tokens than it was sent."""
         if self.health is WorkerState.READY:
-            self.judge(WorkerState.MISMATCH, one_line(reason))
-            self.attention.set()
+            self.set_health(WorkerState.MISMATCH, one_line(reason))
+            self.probe_now.set()
 
-    def judge(self, health: WorkerState, reason: str = "") -> None:
+    def set_health(self, health: WorkerState, reason: str = "") -> None:
         if (health, reason) == (self.health, self._health_reason):
             return
         self.health, self._health_reason = health, reason
-        self.judgement_count += 1
+        self.health_changes += 1
         self.failures_in_a_row = self._proven_failures = 0
         level = logging.INFO if health in (WorkerState.READY, WorkerState.STARTING) else logging.WARNING
         _log.log(level, "worker %s is %s%s", self.url, health, reason and f": {reason}")
         self._on_change()
 
-    def learn(self, info: WorkerInfo) -> None:
+    def update_info(self, info: WorkerInfo) -> None:
         self.info = info
         self.model_name = info.model.name
         self.context_tokens = info.model.context_tokens or _UNKNOWN_CONTEXT_TOKENS
@@ -230,7 +237,7 @@ class Worker:
             exchange.abort(reason)
 
     def describe(self) -> JsonObject:
-        # Any replica may be asked, by an operator who waits for a drained worker to fall idle.
+        # `inflight` includes other replicas' requests, since operators wait for it to reach 0 after a drain.
         peer_inflight = sum(target.peer_inflight for target in self.targets)
         row = {
             "url": self.url,

@@ -56,7 +56,7 @@ class EventSource(msgspec.Struct, frozen=True):
     topic: str = ""
 
     def seen_from(self, worker: Address, port_offset: int = 0) -> "EventSource":
-        """The endpoints that reach the worker's sockets from here."""
+        """The endpoints as we must dial them: a wildcard host becomes the worker's own."""
         replay = self.replay_endpoint and _reachable(self.replay_endpoint, worker.host, port_offset)
         return EventSource(_reachable(self.endpoint, worker.host, port_offset), replay or None, self.topic)
 
@@ -105,7 +105,7 @@ def parse_event_source(given: str) -> EventSource:
 
 
 def reachable_source(told: EventSource, worker: Address) -> EventSource | None:
-    """What can be used from here of the sockets that a worker says it has."""
+    """Those of the sockets that a worker lists which we can reach. None if not the main one."""
 
     def is_usable(endpoint: str | None) -> bool:
         return endpoint is not None and is_endpoint(endpoint) and not is_foreign_loopback(endpoint, worker)
@@ -121,7 +121,7 @@ def tcp_endpoint(host: str, port: int) -> str:
 
 
 def host_for_peers(told: str | None, worker: Address) -> str | None:
-    """Where other workers reach a host that a worker says it listens on. None if they cannot."""
+    """The host at which peers reach a worker that says it listens on `told`. None if they cannot."""
     if not told or told in _WILDCARD_HOSTS:
         return worker.host
     return None if is_loopback(told) and not is_loopback(worker.host) else told

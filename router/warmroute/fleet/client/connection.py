@@ -35,7 +35,7 @@ class Connection(asyncio.Protocol):
         self._is_complete = False
         self._is_reusable = False
         self._pieces: list[bytes] = []
-        self.on_body = self._pieces.append  # the parser's callback, with no Python frame
+        self.on_body = self._pieces.append  # the parser calls this, and runs no Python code for it
         self._parser = httptools.HttpResponseParser(self)
 
     def send(self, head: bytes, body: Sequence[bytes | memoryview], receiver: Receiver) -> None:
@@ -46,7 +46,7 @@ class Connection(asyncio.Protocol):
             self._transport.writelines([head, *body])
 
     def leave(self, receiver: Receiver, *, linger: bool) -> None:
-        """Stop a reply. Closing is what makes vLLM abort; a reply that is all but over may linger."""
+        """Stops a reply by closing, which makes vLLM abort. `linger` first gives it time to end by itself."""
         if self._receiver is not receiver:
             return
         if linger:
@@ -85,7 +85,7 @@ class Connection(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._idle.pop(self, None)
-        del self._parser  # which refers back to us
+        del self._parser  # it refers back to us, and the cycle would wait for the garbage collector
         self._end()
 
     def on_headers_complete(self) -> None:
@@ -108,7 +108,7 @@ class ConnectionPool:
         self._address = address
         self._tls = ssl.create_default_context() if address.tls else None
         self._headers = f"host: {address.host_header}\r\ncontent-type: application/json\r\n"
-        self._idle: dict[Connection, float] = {}  # since when; the newest is last
+        self._idle: dict[Connection, float] = {}  # when each became idle; the newest is last
 
     def head(self, path: str, headers: dict[str, str], body_bytes: int) -> bytes:
         """The start of a POST. The caller vouches that no header value holds a line break."""
@@ -124,7 +124,7 @@ class ConnectionPool:
             if asyncio.get_running_loop().time() - since < MAX_IDLE_S:
                 return connection
             connection.close()
-            self.close()
+            self.close()  # the others have been idle even longer
         return None
 
     async def connect(self) -> Connection:

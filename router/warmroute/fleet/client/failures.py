@@ -8,7 +8,7 @@ from typing import Any
 from warmroute.errors import ContextOverflowError, Fault, RequestError
 
 _CLIENT_STATUSES = (400, 413, 415, 422)
-_OUR_OWN_LACK = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
+_OUT_OF_RESOURCES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 
 
 class FailureKind(enum.StrEnum):
@@ -26,7 +26,7 @@ class WorkerError(Exception):
         super().__init__(reason)
         self.kind = kind
         self.reason = reason
-        self.judgement = 0  # the worker's `judgement_count` when it failed
+        self.health_changes = 0  # the worker's `health_changes` when it failed
 
 
 def classify_status(
@@ -47,13 +47,13 @@ def classify_status(
     return WorkerError(kind, f"answered with status {status}")
 
 
-def is_our_own_lack(error: OSError) -> bool:
+def is_out_of_resources(error: OSError) -> bool:
     """Whether the router lacked a descriptor or memory for a connection, which is no worker's fault."""
-    return error.errno in _OUR_OWN_LACK
+    return error.errno in _OUT_OF_RESOURCES
 
 
 def classify_connect_error(error: OSError) -> RequestError | WorkerError:
-    if is_our_own_lack(error):
+    if is_out_of_resources(error):
         message = f"The router is overloaded: it cannot open a connection ({error.strerror})."
         return RequestError(message, Fault.OVERLOADED, retry_after_s=1)
     return WorkerError(FailureKind.UNREACHABLE, f"cannot be reached ({error.strerror or 'timed out'})")

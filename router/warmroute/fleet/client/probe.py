@@ -12,7 +12,7 @@ from yarl import URL
 
 from warmroute.fleet.client.address import Address
 from warmroute.fleet.client.connection import CONNECT_TIMEOUT_S, MAX_IDLE_S
-from warmroute.fleet.client.failures import is_our_own_lack
+from warmroute.fleet.client.failures import is_out_of_resources
 from warmroute.request import JsonObject
 
 _T = TypeVar("_T")
@@ -115,7 +115,7 @@ class Prober:
             raise ProbeTimeoutError(f"{path} did not answer in time") from None
         except aiohttp.ClientConnectorError as error:
             cause = error.__cause__ if isinstance(error.__cause__, OSError) else error
-            if is_our_own_lack(cause):
+            if is_out_of_resources(cause):
                 raise RouterOverloadedError(f"the router cannot open a connection: {_cause(cause)}") from None
             raise ProbeError(f"cannot connect: {_cause(cause)}") from None
         except (aiohttp.ClientError, HttpProcessingError, OSError):
@@ -157,7 +157,7 @@ class Prober:
         self._was_reused = True
 
     async def _note_new_connection(self, *_: object) -> None:
-        # A server that never keeps a connection has not lost one.
+        # A new connection after a reused one means that it was lost. Some servers never keep one open.
         self.lost_connections += self._was_reused
         self._was_reused = False
 

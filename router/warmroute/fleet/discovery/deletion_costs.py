@@ -6,8 +6,8 @@ from warmroute.fleet.discovery.pods import Pod
 
 _MAX_COST = 2**31 - 1
 _LEAST_CHANGE = 0.2  # of the larger value
-_REST_S = 15.0  # after any replica has written to a pod
-_LEARNING_S = 120.0  # a new router has not yet met the conversations that others have counted
+_REST_S = 15.0  # the least time between two writes to a pod, by any replica
+_LEARNING_S = 120.0  # a new router knows few conversations, so at first it lowers no other replica's figure
 
 
 class DeletionCosts:
@@ -19,6 +19,7 @@ class DeletionCosts:
         self._written: set[str] = set()
 
     def due(self, losses_s: Iterable[tuple[Pod, float]], now_s: float) -> list[tuple[Pod, int]]:
+        """The pods whose cost should be written now, each with its new cost."""
         seen, due = {}, []
         for pod, loss_s in losses_s:
             uid, cost = pod.metadata.uid, round(min(loss_s * 1000, _MAX_COST))

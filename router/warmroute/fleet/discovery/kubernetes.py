@@ -46,7 +46,7 @@ class _Refusal(Exception):
 
 
 class PodWatch:
-    """While the API server cannot be followed, the last answer stands."""
+    """Watches one Service. While the API server cannot be reached, the last list of pods stands."""
 
     def __init__(
         self, name: Address, on_answer: Callable[[list[Place]], None], loss_s: Callable[[Place], float]
@@ -65,8 +65,8 @@ class PodWatch:
         while True:
             try:
                 async with await _connect() as connection:
-                    await self._use(client.CoreV1Api(connection))
-            except Exception as error:  # the library passes on those of YAML, TLS, HTTP and login helpers
+                    await self._watch_and_write_costs(client.CoreV1Api(connection))
+            except Exception as error:  # the library lets through errors of YAML, TLS, HTTP and login helpers
                 if not self._failure_count:
                     cause = str(error) or type(error).__name__
                     _log.warning(
@@ -75,14 +75,14 @@ class PodWatch:
                 self._failure_count += 1
             await asyncio.sleep(min(self._failure_count / 2, _LONGEST_RETRY_S))
 
-    async def _use(self, api: Any) -> None:
-        pricing = asyncio.create_task(self._keep_costs_current(api))
+    async def _watch_and_write_costs(self, api: Any) -> None:
+        writing_costs = asyncio.create_task(self._keep_costs_current(api))
         try:
             while True:
                 await self._watch(api)
                 await asyncio.sleep(0.5)  # a proxy may end every watch at once
         finally:
-            pricing.cancel()
+            writing_costs.cancel()
 
     async def _watch(self, api: Any) -> None:
         found = await _read(_call(api.read_namespaced_service, self._service, self._namespace))
@@ -108,7 +108,7 @@ class PodWatch:
                 self._failure_count = 0
             async for line in events.content:
                 event = msgspec.json.decode(line, type=_Event)
-                if event.type == "ERROR":  # as when our version is too old: the next list mends it
+                if event.type == "ERROR":  # as when our resource version is too old; a new list mends it
                     return
                 self._table.update(
                     msgspec.json.decode(event.object, type=Pod), is_deleted=event.type == "DELETED"
@@ -125,7 +125,7 @@ class PodWatch:
                 try:
                     await self._write_cost(api, pod, cost)
                 except (aiohttp.ClientError, OSError):
-                    break  # the watch tells of a lost server
+                    break  # the watch logs that the server is gone
                 except _Refusal as refusal:
                     if refusal.code in (400, 403, 422):  # RBAC, or an admission policy
                         await self._note_refused_cost(refusal)
@@ -158,7 +158,7 @@ async def _connect() -> client.ApiClient:
 
 
 async def _call(method: Any, *arguments: object, **options: Any) -> aiohttp.ClientResponse:
-    """The reply unread, since the library takes milliseconds of the event loop to build each pod."""
+    """Returns the raw reply, since the library would take milliseconds to build each pod's object."""
     timeout_s = _CALL_TIMEOUT_S + options.get("timeout_seconds", 0)
     response: aiohttp.ClientResponse = await method(
         *arguments, **options, _preload_content=False, _request_timeout=timeout_s

@@ -81,7 +81,7 @@ class Service(Struct):
 
 
 class Place(NamedTuple):
-    """Where one worker of a name is."""
+    """One of the addresses that a dns+ or k8s+ name stands for."""
 
     ip: str
     port: int
@@ -89,7 +89,7 @@ class Place(NamedTuple):
 
 
 class PodTable:
-    """A pod counts from when it is first ready until it has ended, so a lapse does not cost its index."""
+    """A pod is a worker from when it is first ready until it ends, so it keeps its index if it lapses."""
 
     def __init__(self, port: int) -> None:
         self.pods: dict[str, Pod] = {}  # by uid

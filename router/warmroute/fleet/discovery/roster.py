@@ -1,4 +1,7 @@
-"""Which workers belong in a fleet: those configured, those added through /admin, and those of a name."""
+"""Which workers belong in a fleet: those configured, those added through /admin, and those of a name.
+
+A name is a dns+ or k8s+ URL, which stands for every address that it resolves to.
+"""
 
 import asyncio
 import importlib
@@ -71,8 +74,8 @@ class Roster:
         self._configured = check_workers(settings)
         self._added: dict[str, Entry] = {}
         self._removed: set[str] = set()
-        self._answers: dict[str, list[Place]] = {}
-        self._failing: set[str] = set()
+        self._resolved: dict[str, list[Place]] = {}  # what each name last resolved to
+        self._failing: set[str] = set()  # names whose failure has been logged
 
     def reconfigure(self, settings: ModelSettings) -> None:
         """Workers that were added stay. Removed ones come back if the settings still name them."""
@@ -109,10 +112,10 @@ class Roster:
             return [key] if key in self.members() else None
         if key not in self._entries():
             return None
-        return [_at(address, place).base_url for place in self._answers.get(key, [])]
+        return [_at(address, place).base_url for place in self._resolved.get(key, [])]
 
     def unresolved_names(self) -> list[str]:
-        return [name.url for name in self._names() if name.base_url not in self._answers]
+        return [name.url for name in self._names() if name.base_url not in self._resolved]
 
     async def resolve(self) -> None:
         for name in self._names():
@@ -131,12 +134,12 @@ class Roster:
         from warmroute.fleet.discovery.kubernetes import PodWatch
 
         return PodWatch(
-            name, partial(self._take_answer, name), lambda place: self._loss_s(_at(name, place).url)
+            name, partial(self._note_pods, name), lambda place: self._loss_s(_at(name, place).url)
         )
 
-    def _take_answer(self, name: Address, places: list[Place]) -> None:
-        if places != self._answers.get(name.base_url):
-            self._answers[name.base_url] = places
+    def _note_pods(self, name: Address, places: list[Place]) -> None:
+        if places != self._resolved.get(name.base_url):
+            self._resolved[name.base_url] = places
             self._forget_unlisted()
             self._on_change()
 
@@ -144,7 +147,7 @@ class Roster:
         key = name.base_url
         try:
             async with asyncio.timeout(_LOOK_UP_TIMEOUT_S):
-                self._answers[key] = [Place(ip, name.port) for ip in await _look_up(name.host)]
+                self._resolved[key] = [Place(ip, name.port) for ip in await _look_up(name.host)]
             self._failing.discard(key)
         except OSError as error:
             if key not in self._failing:
@@ -163,18 +166,18 @@ class Roster:
         for key, entry in entries.items():
             if not _is_name(entry.address):
                 yield key, entry
-            for place in self._answers.get(key, []):
+            for place in self._resolved.get(key, []):
                 address = _at(entry.address, place)
                 if address.base_url not in entries:
                     yield address.base_url, replace(entry, address=address, leaving=place.leaving)
 
     def _forget_unlisted(self) -> None:
-        # An address that has left DNS may come back as another machine.
         names = {name.base_url for name in self._names()}
-        self._answers = {key: places for key, places in self._answers.items() if key in names}
+        self._resolved = {key: places for key, places in self._resolved.items() if key in names}
         self._failing &= names
         for key in self._watches.keys() - names:
             self._watches.pop(key).task.cancel()
+        # An address that has left DNS may come back as another machine, which nobody has removed.
         self._removed &= {*self._configured, *(key for key, _ in self._listed())}
 
 

@@ -31,7 +31,7 @@ class _Deletion(msgspec.Struct, forbid_unknown_fields=True):
 
 async def list_adapters(gateway: Gateway, ctx: RequestContext) -> web.StreamResponse:
     pools = gateway.catalog.pools.values()
-    rows = [row | {"model": pool.name} for pool in pools for row in pool.fleet.lora.describe()]
+    rows = [row | {"model": pool.name} for pool in pools for row in pool.fleet.adapters.describe()]
     return await send_json(gateway, ctx, rows)
 
 
@@ -46,7 +46,7 @@ async def register_adapter(gateway: Gateway, ctx: RequestContext) -> web.StreamR
         raise RequestError(
             f"{given.name!r} already names a model, an alias or another's adapter.", param="name"
         )
-    await pool.fleet.lora.register(given.name, given.path)
+    await pool.fleet.adapters.register(given.name, given.path)
     gateway.audit("adapter.add", given.name, {"model": pool.name, "path": given.path}, ctx.http.remote)
     await gateway.replication.share_admin_changes()
     return await list_adapters(gateway, ctx)
@@ -54,12 +54,12 @@ async def register_adapter(gateway: Gateway, ctx: RequestContext) -> web.StreamR
 
 async def delete_adapter(gateway: Gateway, ctx: RequestContext) -> web.StreamResponse:
     given = await _read(gateway, ctx, _Deletion)
-    if not any(given.name in pool.fleet.adapters for pool in gateway.catalog.pools.values()):
+    if not any(given.name in pool.fleet.adapters.names for pool in gateway.catalog.pools.values()):
         raise RequestError(
             f"No adapter is registered as {given.name[:200]!r}.", Fault.NOT_FOUND, param="name"
         )
     pool = _pool(gateway, given.model, given.name)
-    await pool.fleet.lora.delete(given.name)
+    await pool.fleet.adapters.delete(given.name)
     gateway.audit("adapter.remove", given.name, {"model": pool.name}, ctx.http.remote)
     await gateway.replication.share_admin_changes()
     return await list_adapters(gateway, ctx)
@@ -77,7 +77,7 @@ def _pool(gateway: Gateway, model: str | None, adapter: str) -> Pool:
     pools = gateway.catalog.pools
     names = [model] if model else list(pools)
     if len(names) > 1:
-        names = [name for name, pool in pools.items() if adapter in pool.fleet.adapters]
+        names = [name for name, pool in pools.items() if adapter in pool.fleet.adapters.names]
     if len(names) != 1 or names[0] not in pools:
         raise RequestError(f"Name one of the models that have workers: {', '.join(pools)}.", param="model")
     return pools[names[0]]
@@ -88,4 +88,6 @@ def _other_names(gateway: Gateway, own: Pool) -> set[str]:
     names = {name for each in settings.models for name in (each.served_name, *each.alias)}
     names |= {name for each in settings.upstreams for name in (each.served_name, *each.alias)}
     names |= {each.name for each in settings.aliases}
-    return names.union(*(pool.fleet.adapters for pool in gateway.catalog.pools.values() if pool is not own))
+    return names.union(
+        *(pool.fleet.adapters.names for pool in gateway.catalog.pools.values() if pool is not own)
+    )

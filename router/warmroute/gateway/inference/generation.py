@@ -84,7 +84,7 @@ class Generation:
         )
         max_tokens, _ = prepared.token_cap(self._prompt, self._generated_tokens)
         if prepared.adapter:
-            await pool.fleet.lora.place(prepared.adapter, self._failures)
+            await pool.fleet.adapters.place(prepared.adapter, self._failures)
         try:
             return await pool.acquire(prepared.job(self._prompt, max_tokens, set(self._failures), only))
         except RequestError as error:
@@ -140,7 +140,7 @@ class Generation:
         for url, error in self._failures.items():
             worker = self._prepared.pool.fleet.workers.get(url)
             if worker and error.kind in (FailureKind.BROKEN, FailureKind.UNREACHABLE):
-                worker.note_served_elsewhere(error.judgement)
+                worker.note_served_elsewhere(error.health_changes)
         self._usage = billed = self._billed(usage)
         if (pool := self._prepared.pool).capture and self._prepared.reads_cache:
             pool.capture.record(

@@ -138,7 +138,7 @@ def prepare_for(
         request.input.truncate_prompt_tokens = pool.context_tokens - _least_reply_tokens(request)
     prompts = _render(pool, request, pool.context_tokens if must_fit else None, writes_json)
     salt = tenant.salt(request.cache_salt)
-    adapter = adapter and pool.fleet.lora.loaded_name(adapter)
+    adapter = adapter and pool.fleet.adapters.loaded_name(adapter)
     return PreparedRequest(
         request=request, prompts=prompts, tenant=tenant, pool=pool, adapter=adapter, salt=salt
     )

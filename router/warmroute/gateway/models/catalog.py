@@ -87,7 +87,7 @@ class Catalog:
         """The names that a tenant can ask for, without the wildcards."""
         names: dict[str, Model] = {}
         for model in self._models.values():
-            adapters = model.fleet.adapters if isinstance(model, Pool) else {}
+            adapters = model.fleet.adapters.names if isinstance(model, Pool) else {}
             for name in (model.name, *adapters, *model.settings.alias):
                 if tenant.may_use(model.name) or (name in adapters and tenant.may_use(name)):
                     names[name] = model
@@ -133,7 +133,9 @@ class Catalog:
         if model := self.pools.get(name) or self.upstreams.get(name):
             yield Choice(model)
             return
-        if adapters := [Choice(pool, name) for pool in self.pools.values() if name in pool.fleet.adapters]:
+        if adapters := [
+            Choice(pool, name) for pool in self.pools.values() if name in pool.fleet.adapters.names
+        ]:
             yield from adapters
             return
         aliases: list[tuple[str, Choice | WeightedAlias]] = list(self._aliases.items())

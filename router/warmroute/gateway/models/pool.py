@@ -90,7 +90,7 @@ class Pool:
         """None stands for all workers."""
         if adapter is None:
             return among
-        holders = self.fleet.lora.holders(adapter)
+        holders = self.fleet.adapters.holders(adapter)
         return holders if among is None else holders & among
 
     def worker_of(self, lease: Lease) -> Worker:

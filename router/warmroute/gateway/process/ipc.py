@@ -16,7 +16,7 @@ from warmroute.settings import Settings
 STARTED = "started"
 _ANSWER_TIMEOUT_S = 2.0
 
-Answerer = Callable[[str], bytes]
+Answerer = Callable[[str], bytes]  # answers the questions on one topic
 
 
 class ProcessGroup:
@@ -31,7 +31,7 @@ class ProcessGroup:
     ) -> None:
         self.number = number
         self.count = count
-        self._paths = [folder / f"{sibling}.sock" for sibling in range(count)] if folder else []
+        self._paths = [folder / f"{each}.sock" for each in range(count)] if folder else []
         self._supervisor = supervisor
         self._answerers: Mapping[str, Answerer] = {}
         self._server: asyncio.Server | None = None
@@ -41,7 +41,7 @@ class ProcessGroup:
         """Call it once SIGHUP is handled: from now on, the supervisor passes that signal on."""
         self._answerers = answerers
         if self._paths:
-            self._paths[self.number].unlink(missing_ok=True)  # of the process that we replace
+            self._paths[self.number].unlink(missing_ok=True)  # left by the process that we replace
             self._server = await asyncio.start_unix_server(self._answer, str(self._paths[self.number]))
         self._tell_supervisor(STARTED)
 
@@ -59,7 +59,7 @@ class ProcessGroup:
         return {number: answer for number, answer in enumerate(answers) if answer}
 
     async def metrics(self) -> bytes:
-        """Those who ask at once share one page, since it needs no key and takes a while to write."""
+        """Callers of /metrics at the same time share one page, since it is slow and needs no key."""
         if self._next_page is None or self._next_page.done():
             self._next_page = asyncio.create_task(self._write_page())
         return await asyncio.shield(self._next_page)
@@ -70,10 +70,10 @@ class ProcessGroup:
             return pages[self.number]
         return await asyncio.to_thread(generate_latest, _MergedPages(pages))
 
-    def _tell_supervisor(self, news: object) -> None:
+    def _tell_supervisor(self, message: object) -> None:
         if self._supervisor:
-            with contextlib.suppress(OSError):  # it has died, and we are about to drain
-                self._supervisor.send(news)
+            with contextlib.suppress(OSError):  # the supervisor has died, and we are about to drain
+                self._supervisor.send(message)
 
     async def _ask(self, number: int, topic: str, argument: str) -> bytes:
         if number == self.number:

@@ -6,7 +6,7 @@ from typing import Any
 
 from warmroute.errors import SetupError
 
-# "localhost" names ::1 even where IPv6 is off.
+# "localhost" resolves to ::1 even where IPv6 is off. An address that fails with one of these is skipped.
 _FAMILY_IS_OFF = (errno.EAFNOSUPPORT, errno.EADDRNOTAVAIL)
 
 

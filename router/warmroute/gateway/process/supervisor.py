@@ -51,26 +51,26 @@ def run_processes(settings: Settings, serve: Serve) -> None:
 
 
 class _Child:
-    """One life of one of the processes."""
+    """A router process, from its start to its death. It sends its messages through a pipe."""
 
-    def __init__(self, process: BaseProcess, news: Connection) -> None:
+    def __init__(self, process: BaseProcess, pipe: Connection) -> None:
         self.process = process
-        self.news = news
-        self.born_at = time.monotonic()
+        self.pipe = pipe
+        self.spawned_at = time.monotonic()
         self.has_started = False
         self.refusal: SetupError | None = None
 
-    def read_news(self) -> Settings | None:
-        """Returns its settings if it has reloaded them."""
+    def read_messages(self) -> Settings | None:
+        """Notes whether it has started or refused to. Returns its settings if it has reloaded them."""
         settings = None
         with contextlib.suppress(EOFError, OSError):
-            while self.news.poll():
-                news = self.news.recv()
-                self.has_started |= news == STARTED
-                if isinstance(news, SetupError):
-                    self.refusal = news
-                elif isinstance(news, Settings):
-                    settings = news
+            while self.pipe.poll():
+                message = self.pipe.recv()
+                self.has_started |= message == STARTED
+                if isinstance(message, SetupError):
+                    self.refusal = message
+                elif isinstance(message, Settings):
+                    settings = message
         return settings
 
     def send(self, signal_number: int) -> None:
@@ -80,9 +80,11 @@ class _Child:
 
 @dataclass
 class _Slot:
+    """The place of one process, which a replacement takes over."""
+
     number: int
     child: _Child | None = None
-    owes_reload: bool = False
+    needs_reload: bool = False
     spawn_at: float = 0.0
     restart_delay_s: float | None = None  # None until the first child here has died
 
@@ -110,7 +112,7 @@ class _Supervisor:
             while not self._stop_signal():
                 for slot in self._slots:
                     if slot.child:
-                        self._tend(slot, slot.child)
+                        self._check_child(slot, slot.child)
                     elif time.monotonic() >= slot.spawn_at:
                         slot.child = self._spawn(slot.number)
                 time.sleep(_POLL_S)
@@ -118,39 +120,40 @@ class _Supervisor:
             self._drain()
 
     def _stop_signal(self) -> int | None:
+        """Handles the signals that have come. Returns the first that asks us to stop."""
         while self._signals:
             if (received := self._signals.popleft()) != signal.SIGHUP:
                 return received
             for slot in self._slots:
-                slot.owes_reload = True
+                slot.needs_reload = True
         return None
 
-    def _tend(self, slot: _Slot, child: _Child) -> None:
-        has_died = not child.process.is_alive()  # read first, so that its last words are in
-        if settings := child.read_news():
+    def _check_child(self, slot: _Slot, child: _Child) -> None:
+        has_died = not child.process.is_alive()  # before the pipe is read, so that no last message is missed
+        if settings := child.read_messages():
             self._settings = settings
-            for other in self._slots:
-                other.owes_reload |= other.child is not None and not other.child.has_started
+            for other in self._slots:  # one that is still starting was forked with the old settings
+                other.needs_reload |= other.child is not None and not other.child.has_started
         if has_died:
             self._note_death(slot, child)
-        elif child.has_started and slot.owes_reload:
-            slot.owes_reload = False
+        elif child.has_started and slot.needs_reload:
+            slot.needs_reload = False
             child.send(signal.SIGHUP)
 
     def _note_death(self, slot: _Slot, child: _Child) -> None:
         cause = child.refusal or SetupError(f"a router process ended with status {child.process.exitcode}")
         if slot.restart_delay_s is None and not child.has_started:
-            raise cause
+            raise cause  # the first process here never started, so a replacement would not either
         now = time.monotonic()
-        delay_s = 0.0 if now - child.born_at > _STABLE_AFTER_S else slot.restart_delay_s or 0.0
+        delay_s = 0.0 if now - child.spawned_at > _STABLE_AFTER_S else slot.restart_delay_s or 0.0
         _log.error("replacing process %d in %g s: %s", slot.number, delay_s, cause)
-        child.news.close()
+        child.pipe.close()
         slot.child, slot.spawn_at = None, now + delay_s
         slot.restart_delay_s = min(2 * delay_s or 0.5, _MAX_RESTART_DELAY_S)
 
     def _spawn(self, number: int) -> _Child:
         context = multiprocessing.get_context("fork")
-        news, to_supervisor = context.Pipe(duplex=False)
+        pipe, to_supervisor = context.Pipe(duplex=False)
         process = context.Process(target=self._run_child, args=(number, to_supervisor, os.getpid()))
         # Blocked until the child has dropped our handlers, which would swallow a signal meant for it.
         signal.pthread_sigmask(signal.SIG_BLOCK, _FORWARDED_SIGNALS)
@@ -159,15 +162,14 @@ class _Supervisor:
         finally:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, _FORWARDED_SIGNALS)
             to_supervisor.close()
-        return _Child(process, news)
+        return _Child(process, pipe)
 
     def _run_child(self, number: int, supervisor: Connection, supervisor_pid: int) -> None:
         os.setpgid(0, 0)  # or Ctrl-C would arrive twice, from the terminal and from the supervisor
         for signal_number in _FORWARDED_SIGNALS:
             signal.signal(signal_number, signal.SIG_DFL)
-        signal.pthread_sigmask(
-            signal.SIG_UNBLOCK, (signal.SIGTERM, signal.SIGINT)
-        )  # SIGHUP waits for `serve`
+        # SIGHUP stays blocked until the router is able to reload.
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, (signal.SIGTERM, signal.SIGINT))
         threading.Thread(target=_stop_when_orphaned, args=(supervisor_pid,), daemon=True).start()
         processes = ProcessGroup(self._folder, number, len(self._slots), supervisor)
         try:
