@@ -9,10 +9,12 @@ import msgspec
 
 from tests.support.shared import REPOSITORY
 from warmroute.fleet.engines.vllm.events import decode_batch_lazily
+from warmroute.routing.cache.groups import CacheLayout
 from warmroute.routing.cache.index import CacheIndex
 from warmroute.routing.cache.keys import KeyCache, root_key
 from warmroute_workers.sim.block_pool import Cleared, Removed, TierRemoved, TierStored
-from warmroute_workers.sim.engine import Engine, EngineRequest
+from warmroute_workers.sim.engine import Engine
+from warmroute_workers.sim.engine_request import EngineRequest
 
 MODEL = "m"
 CLEARED = {"type": "AllBlocksCleared"}
@@ -47,7 +49,7 @@ class Rig:
 
     def __init__(self, block_tokens, block_count, *, has_events=True, max_step_tokens=8192, tier_blocks=0):
         self.engine = Engine(
-            block_tokens=block_tokens,
+            CacheLayout.plain(block_tokens),
             block_count=block_count,
             max_step_tokens=max_step_tokens,
             tier_blocks=tier_blocks,

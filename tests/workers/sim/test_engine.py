@@ -4,10 +4,25 @@ from random import Random
 
 import pytest
 
+from warmroute.routing.cache.groups import CacheLayout
 from warmroute_workers.replay.virtual import Clock, VirtualWorker
 from warmroute_workers.sim.block_pool import Cleared, Removed
-from warmroute_workers.sim.engine import Engine, EngineRequest
+from warmroute_workers.sim.engine import Engine
+from warmroute_workers.sim.engine_request import EngineRequest
+from warmroute_workers.sim.layouts import parse_layout
 from warmroute_workers.sim.step_times import StepTimes
+
+PLAIN = CacheLayout.plain(4)
+LAYOUTS = [
+    "full",
+    "full,drafter",
+    "2xstate,full",
+    "state,full,block=8,unit=4",
+    "state,full,block=8,unit=4,drafter",
+    "window=6,full",
+    "window=6@4,full@8",
+    "chunked=8,full",
+]
 
 
 def request(prompt_tokens, output_tokens=1, first_hash=0):
@@ -25,7 +40,7 @@ def run(engine, *requests):
 
 
 def test_a_long_prompt_is_chunked_while_others_decode():
-    engine = Engine(block_tokens=4, block_count=100, max_step_tokens=10)
+    engine = Engine(PLAIN, block_count=100, max_step_tokens=10)
     short, long = request(4, 10), request(33, 1, first_hash=100)
     steps = run(engine, short, long)
     assert [step.started for step in steps[:4]] == [[short], [], [], [long]]
@@ -33,14 +48,14 @@ def test_a_long_prompt_is_chunked_while_others_decode():
 
 
 def test_the_last_token_of_a_prompt_is_always_computed():
-    engine, again, longer = Engine(block_tokens=4, block_count=100), request(16), request(17)
+    engine, again, longer = Engine(PLAIN, block_count=100), request(16), request(17)
     for each in request(16), again, longer:
         run(engine, each)
     assert (again.cached_tokens, longer.cached_tokens) == (12, 16)
 
 
 def test_blocks_are_evicted_by_last_use_and_tail_first():
-    engine = Engine(block_tokens=4, block_count=9)
+    engine = Engine(PLAIN, block_count=9)
     for each in request(12), request(12, first_hash=10), request(13):
         run(engine, each)
     [step] = run(engine, request(28, first_hash=20))
@@ -48,13 +63,13 @@ def test_blocks_are_evicted_by_last_use_and_tail_first():
 
 
 def test_a_prompt_waits_until_all_of_it_fits():
-    engine, first, second = Engine(block_tokens=4, block_count=11), request(24, 3), request(24, 1, 100)
+    engine, first, second = Engine(PLAIN, block_count=11), request(24, 3), request(24, 1, 100)
     steps = run(engine, first, second)
     assert [step.started for step in steps] == [[first], [], [], [second]]
 
 
 def test_the_newest_request_is_preempted_and_starts_only_once():
-    engine, old, new = Engine(block_tokens=4, block_count=9), request(12, 12), request(12, 12, 100)
+    engine, old, new = Engine(PLAIN, block_count=9), request(12, 12), request(12, 12, 100)
     steps = run(engine, old, new)
     assert engine.preemptions == 1
     assert [each for step in steps for each in step.started] == [old, new]
@@ -63,7 +78,7 @@ def test_the_newest_request_is_preempted_and_starts_only_once():
 
 
 def test_an_abort_frees_the_blocks_and_a_reset_waits_for_it():
-    engine, running = Engine(block_tokens=4, block_count=9), request(12, 12)
+    engine, running = Engine(PLAIN, block_count=9), request(12, 12)
     engine.add(running)
     engine.step()
     assert not engine.reset_cache()
@@ -75,11 +90,12 @@ def test_an_abort_frees_the_blocks_and_a_reset_waits_for_it():
 @pytest.mark.parametrize("sizes", [(0, 1), (1, 0), (30, 3)])
 def test_an_impossible_request_is_refused(sizes):
     with pytest.raises(ValueError, match="A request"):
-        Engine(block_tokens=4, block_count=9).add(request(*sizes))
+        Engine(PLAIN, block_count=9).add(request(*sizes))
 
 
-@pytest.mark.parametrize("seed", range(5))
-def test_skipping_through_decode_steps_changes_no_time(seed):
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("seed", range(3))
+def test_skipping_through_decode_steps_changes_no_time(seed, layout):
     class Plodding(Engine):
         def quiet_steps(self):
             return 0
@@ -90,7 +106,8 @@ def test_skipping_through_decode_steps_changes_no_time(seed):
         def on_step(_, step):
             times.update((each.owner, clock.now) for each in step.finished)
 
-        worker = VirtualWorker(0, kind(block_tokens=4, block_count=400, max_step_tokens=64), clock, on_step)
+        engine = kind(parse_layout(layout, 4), block_count=400, max_step_tokens=64)
+        worker = VirtualWorker(0, engine, clock, on_step)
         for number in range(30):
             each = request(chance.randint(1, 100), chance.randint(1, 60), 1000 * number)
             each.owner = number
@@ -103,7 +120,7 @@ def test_skipping_through_decode_steps_changes_no_time(seed):
 
 @pytest.mark.parametrize(("prompt_tokens", "tokens_per_s"), [(8192, 42_000), (120_000, 15_000)])
 def test_default_prefill_speeds_are_those_of_the_calibration(prompt_tokens, tokens_per_s):
-    engine = Engine(block_tokens=512, block_count=900, times=StepTimes())
+    engine = Engine(CacheLayout.plain(512), block_count=900, times=StepTimes())
     steps = run(engine, EngineRequest(prompt_tokens, 1, []))
     assert prompt_tokens / sum(step.duration_s for step in steps) == pytest.approx(tokens_per_s, rel=0.05)
 
@@ -125,7 +142,7 @@ def run_in_time(engines, *arrivals):
 
 @pytest.mark.parametrize(("policy", "order"), [(True, [2, 0, 1]), (False, [0, 1, 2])])
 def test_priority_orders_the_line_only_under_its_policy(policy, order):
-    engine = Engine(block_tokens=4, block_count=99, max_running=1, priority_policy=policy)
+    engine = Engine(PLAIN, block_count=99, max_running=1, priority_policy=policy)
     requests = [request(8, 2, 100 * number) for number in range(3)]
     requests[2].priority = -1
     started = [each for step in run(engine, *requests) for each in step.started]
@@ -133,7 +150,7 @@ def test_priority_orders_the_line_only_under_its_policy(policy, order):
 
 
 def test_the_lowest_priority_is_preempted_however_old():
-    engine = Engine(block_tokens=4, block_count=9, priority_policy=True)
+    engine = Engine(PLAIN, block_count=9, priority_policy=True)
     old, new = request(12, 12), request(12, 12, 100)
     old.priority = 1
     engine.add(old)
@@ -142,7 +159,7 @@ def test_the_lowest_priority_is_preempted_however_old():
 
 
 def test_a_tier_hit_is_loaded_while_others_pass_and_can_cover_the_whole_prompt():
-    engine = Engine(block_tokens=4, block_count=12, tier_blocks=30, times=StepTimes(tier_token_s=0.1))
+    engine = Engine(PLAIN, block_count=12, tier_blocks=30, times=StepTimes(tier_token_s=0.1))
     again, twin, other = request(16), request(17), request(4, 1, 500)
     evicting = request(40, 1, 100)
     times = run_in_time(
@@ -154,10 +171,10 @@ def test_a_tier_hit_is_loaded_while_others_pass_and_can_cover_the_whole_prompt()
 
 
 def test_the_tier_takes_prompts_only_and_evicts_tails_first():
-    engine = Engine(block_tokens=4, block_count=99, tier_blocks=5)
+    engine = Engine(PLAIN, block_count=99, tier_blocks=5)
     run(engine, request(13, 20))
     run(engine, request(13, 20, 100))
-    assert [block in engine.tier for block in (0, 1, 2, 100, 102, 103)] == [
+    assert [engine.tier.count([block]) == 1 for block in (0, 1, 2, 100, 102, 103)] == [
         True,
         True,
         False,
@@ -169,7 +186,7 @@ def test_the_tier_takes_prompts_only_and_evicts_tails_first():
 
 def test_children_of_one_parent_pull_it_once():
     times = StepTimes(peer_token_s=0.1)
-    engines = [Engine(block_tokens=4, block_count=99, tier_blocks=30, times=times) for _ in range(2)]
+    engines = [Engine(PLAIN, block_count=99, tier_blocks=30, times=times) for _ in range(2)]
     children = [request(22), request(23)]
     pulls = [(1, 1, child, lambda workers: {"pull_from": workers[0]}) for child in children]
     first_tokens = run_in_time(engines, (0, 0, request(17)), *pulls)
@@ -178,7 +195,7 @@ def test_children_of_one_parent_pull_it_once():
 
 
 def test_a_prefill_leg_holds_its_blocks_until_the_decoder_has_copied_them():
-    engines = [Engine(block_tokens=4, block_count=9, times=StepTimes(peer_token_s=0.1)) for _ in range(2)]
+    engines = [Engine(PLAIN, block_count=9, times=StepTimes(peer_token_s=0.1)) for _ in range(2)]
     prefill, decode, crowded_out = request(22), request(22, 5), request(22, 1, 100)
     prefill.keeps_blocks = True
     second_leg = (1, 1, decode, lambda workers: {"hand_over": (workers[0], prefill)})
@@ -187,10 +204,13 @@ def test_a_prefill_leg_holds_its_blocks_until_the_decoder_has_copied_them():
     assert [engine.kv_usage for engine in engines] == [0, 0]
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_any_mix_of_loads_priorities_and_aborts_ends_with_every_block_free(seed):
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("seed", range(10))
+def test_any_mix_of_loads_priorities_and_aborts_ends_with_every_block_free(seed, layout):
     chance = Random(seed)
-    engine = Engine(block_tokens=4, block_count=30, max_step_tokens=16, priority_policy=True, tier_blocks=50)
+    engine = Engine(
+        parse_layout(layout, 4), block_count=30, max_step_tokens=16, priority_policy=True, tier_blocks=50
+    )
     unfinished, load = [], None
     for turn in range(5000):
         if turn < 300 and chance.random() < 0.2:
@@ -201,7 +221,7 @@ def test_any_mix_of_loads_priorities_and_aborts_ends_with_every_block_free(seed)
         if unfinished and chance.random() < 0.03:
             engine.abort(unfinished.pop(chance.randrange(len(unfinished))))
         if load and chance.random() < 0.3:
-            engine.finish_load(load, failed=chance.random() < 0.2)
+            engine.finish_load(load)
         step = engine.step()
         load = step.load or load
         for each in step.finished:

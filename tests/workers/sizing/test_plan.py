@@ -8,9 +8,11 @@ from xml.etree import ElementTree
 import pytest
 from click.testing import CliRunner
 
+from warmroute.routing.cache.groups import CacheLayout
 from warmroute_workers.__main__ import main
 from warmroute_workers.replay.workload import Conversation, Turn, block_keys
-from warmroute_workers.sim.engine import Engine, EngineRequest
+from warmroute_workers.sim.engine import Engine
+from warmroute_workers.sim.engine_request import EngineRequest
 from warmroute_workers.sim.step_times import StepTimes
 from warmroute_workers.sizing.fit import FITTED, Decode, Prefill, fit, held_out_errors
 from warmroute_workers.sizing.growth import doubled
@@ -24,7 +26,7 @@ def timings_of(times):
     """From the engine itself, so that the fit's own formula is checked too."""
 
     def steps_s(batch, tokens, output_tokens):
-        engine, seconds = Engine(block_tokens=512, block_count=9999, times=times), []
+        engine, seconds = Engine(CacheLayout.plain(512), block_count=9999, times=times), []
         for _ in range(batch):
             engine.add(EngineRequest(tokens, output_tokens, []))
         while engine.busy:

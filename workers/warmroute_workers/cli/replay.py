@@ -22,6 +22,8 @@ from warmroute_workers.replay.simulation import POLICIES, Setup, Simulation
 from warmroute_workers.replay.summary import Summary, as_table
 from warmroute_workers.replay.traces import read_trace, trace_settings
 from warmroute_workers.replay.workload import Conversation, count_turns, reshape
+from warmroute_workers.sim.block_needs import BlockNeeds
+from warmroute_workers.sim.layouts import parse_layout
 from warmroute_workers.sim.step_times import KV_TOKEN_BYTES, StepTimes
 
 _GENERATED_REQUESTS = 3000
@@ -94,8 +96,9 @@ def build_setup(settings: ReplaySettings) -> Setup:
     if settings.peer_gbps:
         times = msgspec.structs.replace(times, peer_token_s=KV_TOKEN_BYTES / (settings.peer_gbps * 1e9))
     tier_tokens = settings.cpu_tier_tokens
-    if 0 < tier_tokens < settings.block_tokens:
-        raise SetupError(f"--cpu-tier-tokens must hold at least one block of {settings.block_tokens} tokens.")
+    block_tokens = parse_layout(settings.cache_layout, settings.block_tokens).block_tokens
+    if 0 < tier_tokens < block_tokens:
+        raise SetupError(f"--cpu-tier-tokens must hold at least one block of {block_tokens} tokens.")
     if settings.peer_gbps and not tier_tokens and not settings.prefill_workers:
         tier_tokens = settings.cache_tokens
         click.echo(
@@ -104,6 +107,7 @@ def build_setup(settings: ReplaySettings) -> Setup:
     return Setup(
         workers=[times] * (len(settings.url) or settings.workers + settings.prefill_workers),
         block_tokens=settings.block_tokens,
+        cache_layout=settings.cache_layout,
         cache_tokens=settings.cache_tokens,
         max_step_tokens=settings.max_step_tokens,
         replicas=settings.replicas,
@@ -125,8 +129,11 @@ def load_traffic(trace: str, settings: ReplaySettings) -> list[Conversation]:
         conversations = GENERATORS[trace](settings.requests or _GENERATED_REQUESTS, settings.seed)
     else:
         raise SetupError(f"{trace} is neither a file nor one of the workloads {', '.join(GENERATORS)}.")
-    usable_tokens = settings.cache_tokens - settings.cache_tokens % settings.block_tokens
-    limit = min(settings.context_tokens, usable_tokens)
+    layout = parse_layout(settings.cache_layout, settings.block_tokens)
+    needs = BlockNeeds(layout, settings.max_step_tokens)
+    limit = min(
+        settings.context_tokens, needs.longest_request_tokens(settings.cache_tokens // layout.block_tokens)
+    )
     conversations, too_long = reshape(
         conversations,
         shrink=settings.shrink,
@@ -154,7 +161,7 @@ def _replay_live(
     endpoint = Endpoint(
         urls=settings.url,
         rule=RIVALS[name](setup.rival_facts(), setup.seed) if name in RIVALS else None,
-        block_tokens=settings.block_tokens,
+        block_tokens=setup.layout.block_tokens,
         model=settings.served_model_name,
         api_key=settings.url_api_key,
         chat=settings.route == "chat",

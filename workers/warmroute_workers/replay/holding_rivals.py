@@ -11,7 +11,7 @@ from msgspec import Struct
 from warmroute_workers.replay.rivals import FleetFacts
 from warmroute_workers.replay.routers import Fleet, Flight, Router
 from warmroute_workers.sim.block_pool import CacheEvent
-from warmroute_workers.sim.engine import EngineRequest
+from warmroute_workers.sim.engine_request import EngineRequest
 
 _STICKY_IDLE_S = 30.0
 _STICKY_SESSION_TOKENS = 58_000  # 8 sessions in the default cache

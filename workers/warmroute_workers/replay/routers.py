@@ -12,8 +12,9 @@ from warmroute.routing.scheduler import POLL_INTERVAL_S, Job, Lease, Scheduler, 
 from warmroute_workers.replay.rivals import Rival
 from warmroute_workers.replay.virtual import Clock
 from warmroute_workers.replay.workload import TracePrefix
-from warmroute_workers.sim.block_pool import CacheEvent, Removed, Stored, TierRemoved, TierStored
-from warmroute_workers.sim.engine import Engine, EngineRequest
+from warmroute_workers.sim.block_pool import CacheEvent, Cleared, Removed, Stored, TierRemoved, TierStored
+from warmroute_workers.sim.engine import Engine
+from warmroute_workers.sim.engine_request import EngineRequest
 
 _SCRAPE_INTERVAL_S = 2.0
 # From a change in one replica to the others' knowing it. Through a nearby Redis it takes less.
@@ -60,7 +61,9 @@ class RivalRouter:
         self._rival = rival
 
     def note_events(self, worker: int, events: list[CacheEvent]) -> None:
-        self._rival.note_events(worker, events)
+        """The rivals read full attention's events, and no other group's."""
+        full = self._fleet.engines[worker].layout.full_group
+        self._rival.note_events(worker, [e for e in events if isinstance(e, Cleared) or e.group == full])
 
     def submit(self, flight: Flight) -> None:
         keys = flight.prefix.keys(self._fleet.engines[0].block_tokens)
@@ -150,11 +153,16 @@ class SchedulerRouter:
             self._poll(scheduler)
 
     def note_events(self, worker: int, events: list[CacheEvent]) -> None:
+        full = self._fleet.engines[worker].layout.full_group
         for target in self._targets.get(worker, ()):
             index = target.index
             for event in events:
+                if isinstance(event, Cleared) or event.group != full or getattr(event, "is_partial", False):
+                    continue
                 if isinstance(event, Stored):
-                    parent = event.request.block_hashes[event.first_block - 1] if event.first_block else None
+                    engine = self._fleet.engines[worker]
+                    before = event.first_block * engine.block_tokens // engine.hash_tokens
+                    parent = event.request.block_hashes[before - 1] if before else None
                     index.store(parent, event.hashes, event.hashes, self._clock.now)
                 elif isinstance(event, Removed):
                     index.remove(event.hashes)

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from warmroute.settings import Count, Seconds
+from warmroute_workers.sim.layouts import LAYOUT_HELP
 
 Factor = Annotated[float, Meta(gt=0, le=1e6)]
 
@@ -28,8 +29,9 @@ class ReplaySettings(Struct, kw_only=True, forbid_unknown_fields=True):
     shrink: Annotated[Factor, _doc("Divide all token counts by this, for small workers.")] = 1.0
     context_tokens: Annotated[Count, _doc("Leave out requests longer than this.")] = 131_072
 
-    cache_tokens: Annotated[Count, _doc("Each worker's KV cache.")] = 467_000
+    cache_tokens: Annotated[Count, _doc("Each worker's KV cache: its blocks times their size.")] = 467_000
     block_tokens: Annotated[Count, _doc("The block size. Small blocks are slow to simulate.")] = 512
+    cache_layout: Annotated[str, _doc(LAYOUT_HELP)] = "full"
     max_step_tokens: Annotated[Count, _doc("vLLM's max_num_batched_tokens.")] = 8192
     step_times: Annotated[dict[str, float], _doc("Step times to change, as a JSON object.")] = {}
     replicas: Annotated[Count, _doc("How many routers share the traffic under `warmroute`.")] = 1

@@ -7,6 +7,7 @@ from math import inf
 from msgspec import Struct
 from msgspec.structs import replace
 
+from warmroute.routing.cache.groups import CacheLayout
 from warmroute.routing.scheduler import Traits
 from warmroute_workers.replay.holding_rivals import HOLDING_RIVALS
 from warmroute_workers.replay.rivals import RIVALS, FleetFacts
@@ -15,7 +16,10 @@ from warmroute_workers.replay.summary import Summary, Timing, TokenGaps, summari
 from warmroute_workers.replay.virtual import Clock, VirtualWorker
 from warmroute_workers.replay.workload import Conversation, TracePrefix, Turn, block_keys, first_starts
 from warmroute_workers.sim.block_pool import CacheEvent
-from warmroute_workers.sim.engine import Engine, EngineRequest, Step
+from warmroute_workers.sim.engine import Engine, Step
+from warmroute_workers.sim.engine_request import EngineRequest
+from warmroute_workers.sim.kv_cache import tokens_per_hash
+from warmroute_workers.sim.layouts import parse_layout
 from warmroute_workers.sim.step_times import StepTimes
 
 POLICIES = ("warmroute", *RIVALS, *HOLDING_RIVALS)
@@ -27,7 +31,8 @@ class Setup(Struct, frozen=True, kw_only=True):
 
     workers: Sequence[StepTimes]
     block_tokens: int = 512
-    cache_tokens: int = 467_000
+    cache_layout: str = "full"  # as `parse_layout` reads it
+    cache_tokens: int = 467_000  # the pool's blocks times their size
     max_step_tokens: int = 8192
     event_delay_s: float = 0.01
     replicas: int = 1
@@ -41,13 +46,18 @@ class Setup(Struct, frozen=True, kw_only=True):
     prefill_split: str = "auto"
     window_s: tuple[float, float] | None = None  # measure only this stretch, and send nothing after it
 
+    @property
+    def layout(self) -> CacheLayout:
+        return parse_layout(self.cache_layout, self.block_tokens)
+
     def engine(self, times: StepTimes) -> Engine:
+        layout = self.layout
         return Engine(
-            block_tokens=self.block_tokens,
-            block_count=self.cache_tokens // self.block_tokens + 1,
+            layout,
+            block_count=self.cache_tokens // layout.block_tokens + 1,
             times=times,
             max_step_tokens=self.max_step_tokens,
-            tier_blocks=self.cpu_tier_tokens // self.block_tokens,
+            tier_blocks=self.cpu_tier_tokens // layout.block_tokens,
         )
 
     def traits(self, number: int, engine: Engine) -> Traits:
@@ -62,9 +72,9 @@ class Setup(Struct, frozen=True, kw_only=True):
     def rival_facts(self, engines: Sequence[Engine] = ()) -> FleetFacts:
         tokens = self.max_step_tokens
         tokens_per_s = tokens / self.workers[0].duration_s(tokens, 0, tokens * tokens / 2)
-        blocks = self.cache_tokens // self.block_tokens
-        tier_blocks = self.cpu_tier_tokens // self.block_tokens
-        return FleetFacts(len(self.workers), self.block_tokens, blocks, tokens_per_s, engines, tier_blocks)
+        size = self.layout.block_tokens
+        blocks, tier_blocks = self.cache_tokens // size, self.cpu_tier_tokens // size
+        return FleetFacts(len(self.workers), size, blocks, tokens_per_s, engines, tier_blocks)
 
 
 class _Client(Struct, eq=False):
@@ -86,6 +96,7 @@ class Simulation:
         self.engines: list[Engine] = []
         self.timings: list[Timing] = []
         self._setup = setup
+        self._hash_tokens = tokens_per_hash(setup.layout)
         self._workers: list[VirtualWorker] = []
         for times in setup.workers:
             self._start_worker(times)
@@ -115,7 +126,7 @@ class Simulation:
         return replace(summary, token_gap_p99_s=gap_s, pulls=self._pulls, splits=self._splits)
 
     def send(self, flight: Flight, worker: int) -> None:
-        turn, block_tokens = flight.client.turn, self._setup.block_tokens
+        turn, block_tokens = flight.client.turn, self._hash_tokens
         hashes = flight.prefix.keys(block_tokens).tolist()
         # Unless the trace says that a reply comes back in the next prompt, its blocks only take room.
         full_blocks = (turn.prompt_tokens + turn.output_tokens) // block_tokens
@@ -132,7 +143,7 @@ class Simulation:
         )
 
     def send_first_leg(self, flight: Flight, worker: int) -> None:
-        hashes = flight.prefix.keys(self._setup.block_tokens).tolist()
+        hashes = flight.prefix.keys(self._hash_tokens).tolist()
         request = EngineRequest(flight.prefix.token_count, 1, hashes, flight, keeps_blocks=True)
         flight.first_leg = worker, request
         self._splits += 1
@@ -171,7 +182,8 @@ class Simulation:
         if self.clock.now < self._stop_at:
             client.sent_at = self.clock.now
             client.turns_left -= 1
-            self._submit(Flight(TracePrefix(client.turn), client, finish_reason=client.turn.finish_reason))
+            prefix = TracePrefix(client.turn, self._hash_tokens)
+            self._submit(Flight(prefix, client, finish_reason=client.turn.finish_reason))
 
     def _submit(self, flight: Flight) -> None:
         self.deliver_events()

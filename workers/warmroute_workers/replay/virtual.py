@@ -6,7 +6,8 @@ from heapq import heappop, heappush
 from itertools import count
 from typing import Any
 
-from warmroute_workers.sim.engine import Engine, EngineRequest, Load, Step
+from warmroute_workers.sim.engine import Engine, Load, Step
+from warmroute_workers.sim.engine_request import EngineRequest
 
 # From the router to an idle engine's first step.
 _WAKE_S = 0.002
@@ -70,15 +71,15 @@ class VirtualWorker:
     def _start_pull(self) -> None:
         """One pull at a time, so that requests with a common prefix fetch it once."""
         engine, (request, source) = self.engine, self._pulls[0]
-        first = engine.local_blocks(request)
-        wanted = request.block_hashes[first : request.prompt_tokens // engine.block_tokens]
-        count = source.engine.tier.count(wanted) if source.engine.tier else 0
-        duration_s = count * engine.block_tokens * engine.times.peer_token_s
-        self._clock.at(self._clock.now + duration_s, self._end_pull, (first, count))
+        start = engine.local_tokens(request)
+        end = source.engine.cache.tier_reach(request.block_hashes, request.prompt_tokens, start)
+        self._clock.at(
+            self._clock.now + (end - start) * engine.times.peer_token_s, self._end_pull, (start, end)
+        )
 
-    def _end_pull(self, blocks: tuple[int, int]) -> None:
+    def _end_pull(self, positions: tuple[int, int]) -> None:
         request, _ = self._pulls.popleft()
-        self.engine.receive(request, *blocks)
+        self.engine.receive(request, *positions)
         self._between_steps(self.engine.add, request)
         if self._pulls:
             self._start_pull()

@@ -61,12 +61,16 @@ class Streams:
 
 
 class TracePrefix:
-    """A turn's prompt as the router's index sees it."""
+    """A turn's prompt as the router's index sees it.
 
-    __slots__ = ("_keys", "_pieces", "token_count")
+    As in the engine, a block that spans several `hash_tokens` goes by the key of its last.
+    """
+
+    __slots__ = ("_hash_tokens", "_keys", "_pieces", "token_count")
     exact = True
 
-    def __init__(self, turn: Turn) -> None:
+    def __init__(self, turn: Turn, hash_tokens: int = 0) -> None:
+        self._hash_tokens = hash_tokens
         self.token_count = turn.prompt_tokens
         self._pieces = turn.pieces
         self._keys: dict[int, array[int]] = {}
@@ -74,7 +78,12 @@ class TracePrefix:
     def keys(self, block_tokens: int) -> "array[int]":
         keys = self._keys.get(block_tokens)
         if keys is None:
-            keys = self._keys[block_tokens] = block_keys(self._pieces, block_tokens)
+            count = block_tokens // (self._hash_tokens or block_tokens)
+            if count > 1:
+                keys = self.keys(self._hash_tokens)[count - 1 :: count]
+            else:
+                keys = block_keys(self._pieces, block_tokens)
+            self._keys[block_tokens] = keys
         return keys
 
 

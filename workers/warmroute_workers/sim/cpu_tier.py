@@ -3,48 +3,46 @@
 from collections import OrderedDict
 from collections.abc import Sequence
 from itertools import groupby, takewhile
-from typing import Any
 
 from warmroute_workers.sim.block_pool import CacheEvent, TierRemoved, TierStored
 
+_HASH_BITS = 64
+
 
 class CpuTier:
+    """All cache groups share its capacity."""
+
     def __init__(self, capacity_blocks: int) -> None:
         self.capacity_blocks = capacity_blocks
         self._blocks: OrderedDict[int, None] = OrderedDict()
         self._events: list[CacheEvent] = []
 
-    @property
-    def block_count(self) -> int:
-        return len(self._blocks)
-
-    def __contains__(self, block_hash: int) -> bool:
-        return block_hash in self._blocks
-
-    def count(self, hashes: Sequence[int]) -> int:
+    def count(self, hashes: Sequence[int], group: int = 0) -> int:
         """How many of the leading blocks are here. Changes nothing."""
-        return len(list(takewhile(self._blocks.__contains__, hashes)))
+        return len(list(takewhile(self._blocks.__contains__, _keys(group, hashes))))
 
-    def store(self, request: Any, first_block: int, hashes: Sequence[int]) -> None:
-        blocks, hashes = self._blocks, hashes[: self.capacity_blocks]
+    def store(self, run: TierStored) -> None:
+        """Announces only those of the run's blocks that were not here."""
+        blocks, keys = self._blocks, _keys(run.group, run.hashes[: self.capacity_blocks])
         stored, start = [], 0
-        for is_held, group in groupby(map(blocks.__contains__, hashes)):
-            end = start + len(list(group))
+        for is_held, alike in groupby(map(blocks.__contains__, keys)):
+            end = start + len(list(alike))
             if not is_held:
-                stored.append(TierStored(request, first_block + start, hashes[start:end]))
+                first, hashes = run.first_block + start, run.hashes[start:end]
+                stored.append(TierStored(run.request, first, hashes, run.group, run.is_partial))
             start = end
         for event in stored:
-            blocks.update(dict.fromkeys(event.hashes))
-        self.touch(hashes)
+            blocks.update(dict.fromkeys(_keys(run.group, event.hashes)))
+        self.touch(run)
         if (excess := len(blocks) - self.capacity_blocks) > 0:
-            self._events.append(TierRemoved([blocks.popitem(last=False)[0] for _ in range(excess)]))
+            self._announce_removal([blocks.popitem(last=False)[0] for _ in range(excess)])
         self._events += stored
 
-    def touch(self, hashes: Sequence[int]) -> None:
+    def touch(self, run: TierStored) -> None:
         """Tail first, so that the start of a prompt is the last to go."""
         blocks = self._blocks
-        for block_hash in filter(blocks.__contains__, reversed(hashes)):
-            blocks.move_to_end(block_hash)
+        for key in filter(blocks.__contains__, reversed(_keys(run.group, run.hashes))):
+            blocks.move_to_end(key)
 
     def clear(self) -> None:
         """As in vLLM, no event says so."""
@@ -53,3 +51,15 @@ class CpuTier:
     def take_events(self) -> list[CacheEvent]:
         events, self._events = self._events, []
         return events
+
+    def _announce_removal(self, keys: list[int]) -> None:
+        if not max(keys) >> _HASH_BITS:
+            self._events.append(TierRemoved(keys))
+            return
+        for group, alike in groupby(keys, lambda key: key >> _HASH_BITS):
+            self._events.append(TierRemoved([key % (1 << _HASH_BITS) for key in alike], group))
+
+
+def _keys(group: int, hashes: Sequence[int]) -> Sequence[int]:
+    """The group's number goes above the hash, so that a plain model's hashes serve as they are."""
+    return [group << _HASH_BITS | each for each in hashes] if group else hashes

@@ -14,7 +14,7 @@ from collections.abc import AsyncIterator
 import xxhash
 
 from warmroute.request import JsonObject
-from warmroute_workers.sim.engine import EngineRequest
+from warmroute_workers.sim.engine_request import EngineRequest
 from warmroute_workers.sim.server.body import TransferParams, VllmError
 from warmroute_workers.sim.server.options import SimOptions
 from warmroute_workers.sim.server.rank import Rank, Sequence
@@ -28,7 +28,7 @@ class Connector:
     def __init__(self, rank: Rank, options: SimOptions, faults: Faults, model: str) -> None:
         self.port = 0
         self._rank, self._engine, self._options, self._faults = rank, rank.engine, options, faults
-        self._kv_format = f"{model} {options.block_tokens}"
+        self._kv_format = f"{model} {rank.engine.layout}"
         self._engine_id = str(uuid.uuid4())
         self._leases: dict[str, tuple[EngineRequest, asyncio.TimerHandle]] = {}
         self._gone: set[tuple[str, int]] = set()
@@ -39,10 +39,7 @@ class Connector:
         if question.kv_format != self._kv_format or question.engine_id not in (None, self._engine_id):
             yield Answer(refused=True)
         elif question.request_id is None:
-            tier = self._engine.tier if self._options.peer_pull else None
-            held = question.hashes[: tier.count(question.hashes) if tier else 0]
-            wrong = (at for at, each in enumerate(held) if each in self._rank.wrong_blocks)
-            yield Answer(block_count=len(held), wrong_from=next(wrong, None))
+            yield self._answer_pull(question) if self._options.peer_pull else Answer()
         elif lease := self._leases.pop(question.request_id, None):
             request, expiry = lease
             expiry.cancel()  # a decoder renews the lease for as long as its request waits
@@ -59,10 +56,11 @@ class Connector:
         loop = asyncio.get_running_loop()
         expiry = loop.call_later(self._options.hand_over_lease_s, self._expire, request_id)
         self._leases[request_id] = request, expiry
+        block_count = -(-request.computed_tokens // self._engine.block_tokens)
         return {
             "do_remote_prefill": True,
             "do_remote_decode": False,
-            "remote_block_ids": [list(range(1, request.allocated_blocks + 1))],
+            "remote_block_ids": [list(range(1, block_count + 1))],
             "remote_engine_id": self._engine_id,
             "remote_request_id": request_id,
             "remote_host": host,
@@ -129,19 +127,20 @@ class Connector:
         request.handed_over, sequence.on_loaded = True, connection.aclose
         if answer.contents != _contents(sequence):
             sequence.has_wrong_kv = True
-            on_gpu = len(engine.pool.match(request.block_hashes))
+            on_gpu = engine.cache.find_hit(request).tokens // engine.hash_tokens
             self._rank.wrong_blocks.update(request.block_hashes[on_gpu:])
 
     async def _pull(self, request: EngineRequest, host: str, port: int) -> None:
         engine, timeout_s = self._engine, self._options.peer_timeout_s
-        first = engine.local_blocks(request)
-        hashes = list(request.block_hashes[first : request.prompt_tokens // engine.block_tokens])
-        if not hashes:
+        held, size = engine.local_tokens(request), engine.hash_tokens
+        hashes = list(request.block_hashes[: request.prompt_tokens // size])
+        if held >= len(hashes) * size:
             return
+        question = Question(
+            kv_format=self._kv_format, hashes=hashes, prompt_tokens=request.prompt_tokens, held_tokens=held
+        )
         try:
-            async with ask(
-                host, port, Question(kv_format=self._kv_format, hashes=hashes), timeout_s
-            ) as answer:
+            async with ask(host, port, question, timeout_s) as answer:
                 self._gone.discard((host, port))
         except TimeoutError:
             return
@@ -150,12 +149,18 @@ class Connector:
                 await asyncio.sleep(_GONE_FACTOR * timeout_s)
             self._gone.add((host, port))
             return
-        tokens = answer.block_count * engine.block_tokens
-        await asyncio.sleep(tokens * engine.times.peer_token_s * self._options.time_scale)
-        engine.receive(request, first, answer.block_count)
-        self._rank.wrong_blocks.difference_update(hashes)
+        reach = max(answer.reach_tokens, held)
+        await asyncio.sleep((reach - held) * engine.times.peer_token_s * self._options.time_scale)
+        engine.receive(request, held, reach)
+        self._rank.wrong_blocks.difference_update(hashes[held // size :])
         if answer.wrong_from is not None:
-            self._rank.wrong_blocks.update(hashes[answer.wrong_from : answer.block_count])
+            self._rank.wrong_blocks.update(hashes[answer.wrong_from : reach // size])
+
+    def _answer_pull(self, question: Question) -> Answer:
+        hashes, held, size = question.hashes, question.held_tokens, self._engine.hash_tokens
+        reach = self._engine.cache.tier_reach(hashes, question.prompt_tokens, held)
+        wrong = (at for at in range(held // size, reach // size) if hashes[at] in self._rank.wrong_blocks)
+        return Answer(reach_tokens=reach, wrong_from=next(wrong, None))
 
     def _expire(self, request_id: str) -> None:
         self._rank.moves.expired_leases += 1

@@ -9,7 +9,7 @@ import msgspec
 from aiohttp import web
 
 from warmroute.request import JsonObject
-from warmroute_workers.sim.engine import EngineRequest
+from warmroute_workers.sim.engine_request import EngineRequest
 from warmroute_workers.sim.server.adapters import Adapter
 from warmroute_workers.sim.server.body import TransferParams, VllmError
 from warmroute_workers.sim.server.connector import Connector

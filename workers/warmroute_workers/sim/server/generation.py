@@ -76,7 +76,8 @@ class Generation(Struct, kw_only=True):
         try:
             self.check_model(body)
             if chat:
-                prompts = [chat_ids(self.renderer, body, ignore_ids=faults.ignore_ids)]
+                accepts_ids = (self.options.accepts_ids or self.options.role) and not faults.ignore_ids
+                prompts = [chat_ids(self.renderer, body, ignore_ids=not accepts_ids)]
             else:
                 prompts = plain_ids(self.renderer, body, body.prompt)
             plans = self.planner.plan(body, prompts, chat=chat)

@@ -25,8 +25,8 @@ _COUNTERS: dict[str, Callable[[Rank], float]] = {
 
 
 class Metrics(Collector):
-    def __init__(self, ranks: Sequence[Rank], model: str, options: SimOptions | None = None) -> None:
-        self._ranks, self._model, self._options = ranks, model, options or SimOptions()
+    def __init__(self, ranks: Sequence[Rank], model: str, options: SimOptions) -> None:
+        self._ranks, self._model, self._options = ranks, model, options
         self._registry = CollectorRegistry()
         self._registry.register(self)
 
@@ -44,11 +44,13 @@ class Metrics(Collector):
         cache = GaugeMetricFamily("vllm:cache_config_info", "Simulated.")
         for number, rank in enumerate(self._ranks):
             block_tokens, block_count = rank.engine.block_tokens, rank.engine.pool.usable_blocks + 1
+            context_tokens = self._options.context_tokens or block_tokens
             labels = {
                 "engine": number,
                 "block_size": block_tokens,
                 "num_gpu_blocks": block_count,
-                "kv_cache_size_tokens": block_count * block_tokens,
+                "kv_cache_size_tokens": rank.engine.cache.needs.stated_tokens(block_count, context_tokens),
+                "prefix_match_unit": rank.engine.layout.match_unit_tokens or None,
                 "enable_prefix_caching": True,
                 "hash_block_size": None,
                 "sliding_window": None,

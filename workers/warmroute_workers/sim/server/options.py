@@ -14,7 +14,9 @@ _Count = Annotated[int, Meta(gt=0)]
 class SimOptions(Struct, kw_only=True, forbid_unknown_fields=True):
     time_scale: float = 1.0
     block_tokens: _Count = 16
+    cache_layout: str = "full"  # as `parse_layout` reads it
     block_count: Annotated[int, Meta(gt=1)] | None = None  # None: about what an H100 has for an 8B model
+    match_unit_tokens: _Count | None = None  # None: the layout's
     context_tokens: _Count | None = None  # None: the model's, as far as the cache can hold it
     max_step_tokens: _Count = 8192
     max_running: _Count = 1024
@@ -37,6 +39,7 @@ class SimOptions(Struct, kw_only=True, forbid_unknown_fields=True):
     hand_over_lease_s: float = 30.0
     peer_timeout_s: float = 10.0  # not scaled by `time_scale`
     recomputes_failed_loads: bool = True  # as `warmroute worker` sets vLLM up; by default it answers 500
+    accepts_ids: bool = True  # vLLM 0.36 ignores them without --enable-prompt-token-ids, or a role
     packed_ids: bool = True
     weights_id: str | None = "0" * 16  # the simulation has no weights, so all its workers have the same
 
@@ -47,11 +50,13 @@ _NUMBERS = {
     "--max-model-len": "context_tokens",
     "--max-num-batched-tokens": "max_step_tokens",
     "--max-num-seqs": "max_running",
+    "--prefix-match-unit": "match_unit_tokens",
     "--data-parallel-size": "ranks",
     "--replay-batches": "replay_batches",
 }
 _SWITCHES = {
     "--no-enable-prompt-tokens-details": "reports_cached_tokens",
+    "--no-enable-prompt-token-ids": "accepts_ids",
     "--no-addon": "addon",
     "--no-kv-events": "events",
     "--no-kv-event-sources": "lists_event_sources",
@@ -71,6 +76,8 @@ def with_flags(options: SimOptions, flags: VllmFlags) -> tuple[SimOptions, list[
             changes["adapters"] = [module.partition("=")[0] for module in flags.values(name)]
         elif name == "--scheduling-policy":
             changes["priority_policy"] = flags.text(name) == "priority"
+        elif name == "--cache-layout":
+            changes["cache_layout"] = flags.text(name)
         elif name == "--api-key":
             changes["api_key"] = flags.text(name)
         else:

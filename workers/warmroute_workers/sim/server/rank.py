@@ -2,15 +2,15 @@
 
 import asyncio
 from array import array
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
 
-import xxhash
 from msgspec import Struct
 
-from warmroute.request import JsonObject
-from warmroute_workers.sim.block_pool import CacheEvent, Removed, Stored, TierRemoved, TierStored
-from warmroute_workers.sim.engine import Engine, EngineRequest, Load, Step
+from warmroute_workers.sim.block_pool import CacheEvent, TierStored
+from warmroute_workers.sim.engine import Engine, Load, Step
+from warmroute_workers.sim.engine_request import EngineRequest
 from warmroute_workers.sim.server.adapters import Adapter
+from warmroute_workers.sim.server.events import as_vllm, block_hashes
 from warmroute_workers.sim.server.publisher import Publisher
 from warmroute_workers.sim.server.script import Faults
 
@@ -76,7 +76,7 @@ class Rank:
         return self.start(self.request_for(sequence))
 
     def request_for(self, sequence: Sequence) -> EngineRequest:
-        hashes = _block_hashes(sequence, self.engine.block_tokens)
+        hashes = block_hashes(sequence, self.engine.layout)
         output_tokens = len(sequence.ids) - sequence.prompt_tokens
         request = EngineRequest(sequence.prompt_tokens, output_tokens, hashes, sequence, sequence.reads_cache)
         request.priority = sequence.priority
@@ -99,7 +99,7 @@ class Rank:
         """Wrong blocks beyond the hit are computed afresh, unless they are being handed over."""
         if not self.wrong_blocks or not request.reads_cache:
             return False
-        hit = self.engine.local_blocks(request)
+        hit = self.engine.local_tokens(request) // self.engine.hash_tokens
         if not request.owner.has_wrong_kv and self.wrong_blocks.isdisjoint(request.block_hashes[:hit]):
             self.wrong_blocks.difference_update(request.block_hashes[hit:])
             return False
@@ -165,7 +165,7 @@ class Rank:
             if isinstance(event, TierStored) and event.request.generated_tokens:  # else it came from a peer
                 self.moves.stored_tokens += size * len(event.hashes)
         if self.publisher:
-            batch = [each for event in events for each in _as_vllm(event, size)]
+            batch = [each for event in events for each in as_vllm(event, self.engine.layout)]
             self.publisher.publish(batch, drop=faults.drop_events, garble=faults.garble_events)
 
     def _count(self, request: EngineRequest) -> None:
@@ -185,55 +185,3 @@ class Rank:
             moves.handed_over_tokens += loaded
         else:
             moves.loaded_tokens += loaded
-
-
-def _block_hashes(sequence: Sequence, block_tokens: int) -> list[int]:
-    """Deliberately not the router's keys, which must treat a worker's hashes as opaque."""
-    data, size = sequence.ids.tobytes(), block_tokens * sequence.ids.itemsize
-    path = sequence.weights and sequence.weights.path
-    previous = xxhash.xxh64_intdigest(ascii((sequence.adapter, path, sequence.salt)).encode())
-    return [
-        previous := xxhash.xxh64_intdigest(data[start : start + size], previous)
-        for start in range(0, len(data) - size + 1, size)
-    ]
-
-
-def _as_vllm(event: CacheEvent, block_tokens: int) -> Iterator[JsonObject]:
-    if isinstance(event, Stored):
-        yield _stored(event, block_tokens)
-    elif isinstance(event, Removed):
-        for block_hash in event.hashes:
-            yield {"type": "BlockRemoved", "block_hashes": [block_hash], "medium": "GPU", "group_idx": 0}
-    elif isinstance(event, TierStored):
-        # One event for each block, in no useful order, and without the keys that hold a salt.
-        for at in reversed(range(len(event.hashes))):
-            one = _stored(
-                Stored(event.request, event.first_block + at, event.hashes[at : at + 1]), block_tokens
-            )
-            del one["extra_keys"]
-            yield one | {"medium": "CPU"}
-    elif isinstance(event, TierRemoved):
-        yield {"type": "BlockRemoved", "block_hashes": event.hashes, "medium": "CPU", "group_idx": 0}
-    else:
-        yield {"type": "AllBlocksCleared"}
-
-
-def _stored(event: Stored, block_tokens: int) -> JsonObject:
-    sequence: Sequence = event.request.owner
-    first, end = event.first_block, event.first_block + len(event.hashes)
-    extra_keys = [[sequence.adapter] if sequence.adapter else None] * len(event.hashes)
-    if sequence.salt and first == 0:
-        extra_keys[0] = [*(extra_keys[0] or []), sequence.salt]
-    return {
-        "type": "BlockStored",
-        "block_hashes": event.hashes,
-        "parent_block_hash": event.request.block_hashes[first - 1] if first else None,
-        "token_ids": sequence.ids[first * block_tokens : end * block_tokens].tolist(),
-        "block_size": block_tokens,
-        "lora_id": sequence.weights.number if sequence.weights else None,
-        "medium": "GPU",
-        "lora_name": sequence.adapter,
-        "extra_keys": extra_keys,
-        "group_idx": 0,
-        "kv_cache_spec_kind": "full_attention",
-    }

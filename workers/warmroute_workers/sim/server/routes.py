@@ -16,7 +16,7 @@ from warmroute_workers.sim.server.scoring import Scoring
 from warmroute_workers.sim.server.script import Faults, Reply
 from warmroute_workers.vllm import addon
 
-_VLLM_VERSION = "0.32.0+simulated"
+_VLLM_VERSION = "0.36.0+simulated"
 _LARGEST_BODY_BYTES = 256 << 20
 
 

@@ -17,15 +17,17 @@ class Question(Struct, kw_only=True):
     """A pull names hashes. A hand-over names a request, and holds its blocks until the socket closes."""
 
     kv_format: str
-    hashes: list[int] = []
+    hashes: list[int] = []  # of the whole prompt
+    prompt_tokens: int = 0
+    held_tokens: int = 0  # what the asker has already
     engine_id: str | None = None
     request_id: str | None = None
 
 
 class Answer(Struct, kw_only=True):
     refused: bool = False
-    block_count: int = 0
-    wrong_from: int | None = None  # the first of those blocks that holds wrong KV
+    reach_tokens: int = 0  # how far the pull takes the asker
+    wrong_from: int | None = None  # the index of the first pulled hash whose block holds wrong KV
     contents: str | None = None  # a digest of the prompt that a hand-over's blocks were computed from
 
 

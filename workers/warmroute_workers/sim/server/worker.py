@@ -8,8 +8,11 @@ from aiohttp import web
 
 from warmroute.errors import SetupError
 from warmroute.prompt.renderer import Renderer
+from warmroute.routing.cache.groups import CacheLayout
 from warmroute_workers.network import http_url, private_folder
+from warmroute_workers.sim.block_needs import BlockNeeds
 from warmroute_workers.sim.engine import Engine
+from warmroute_workers.sim.layouts import parse_layout
 from warmroute_workers.sim.server.adapters import Adapters
 from warmroute_workers.sim.server.connector import Connector
 from warmroute_workers.sim.server.generation import Generation
@@ -36,13 +39,17 @@ async def serving(
     """Serves while the block runs, and gives the worker's URL. Open streams break at its end."""
     async with contextlib.AsyncExitStack() as stack:
         control = Control()
-        block_count, context_tokens = _sizes(renderer, options)
+        unit = f",unit={options.match_unit_tokens}" if options.match_unit_tokens else ""
+        layout = parse_layout(options.cache_layout + unit, options.block_tokens)
+        block_count, context_tokens = _sizes(renderer, options, layout)
         token_bytes = options.kv_token_bytes or _kv_token_bytes(renderer)
-        block_bytes = token_bytes * options.block_tokens
+        block_bytes = token_bytes * layout.block_tokens
         tier_bytes = options.cpu_tier_bytes or (2 * block_count * block_bytes if options.peer_pull else None)
         if tier_bytes and tier_bytes < block_bytes:
             raise SetupError(f"a CPU tier of {tier_bytes} bytes cannot hold one block of {block_bytes}")
-        options = msgspec.structs.replace(options, kv_token_bytes=token_bytes, cpu_tier_bytes=tier_bytes)
+        options = msgspec.structs.replace(
+            options, kv_token_bytes=token_bytes, cpu_tier_bytes=tier_bytes, context_tokens=context_tokens
+        )
         planner = Planner(
             writer=Writer(renderer, parses_reasoning=bool(options.reasoning_parser)),
             control=control,
@@ -54,7 +61,7 @@ async def serving(
         ranks = []
         for number in range(options.ranks):
             engine = Engine(
-                block_tokens=options.block_tokens,
+                layout,
                 block_count=block_count,
                 max_step_tokens=options.max_step_tokens,
                 max_running=options.max_running,
@@ -83,11 +90,14 @@ async def serving(
         yield await _listen(stack, Routes(generation).application(), host, port)
 
 
-def _sizes(renderer: Renderer, options: SimOptions) -> tuple[int, int]:
+def _sizes(renderer: Renderer, options: SimOptions, layout: CacheLayout) -> tuple[int, int]:
     """The number of blocks and the context length, each fitted to the other unless it is given."""
     context_tokens = options.context_tokens or renderer.checkpoint.context_tokens or _UNSTATED_CONTEXT_TOKENS
-    block_count = options.block_count or -(-max(_CACHE_TOKENS, context_tokens) // options.block_tokens) + 1
-    cache_tokens = (block_count - 1) * options.block_tokens
+    needs = BlockNeeds(layout, options.max_step_tokens)
+    block_count = options.block_count or needs.peak_blocks(max(_CACHE_TOKENS, context_tokens)) + 1
+    cache_tokens = needs.longest_request_tokens(block_count - 1)
+    if not cache_tokens:
+        raise SetupError(f"a cache of {block_count} blocks is too small for one request of this layout")
     if options.context_tokens and context_tokens > cache_tokens:
         raise SetupError(f"--max-model-len is {context_tokens}, but the cache holds {cache_tokens} tokens")
     return block_count, min(context_tokens, cache_tokens)

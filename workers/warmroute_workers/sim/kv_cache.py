@@ -1,0 +1,255 @@
+"""The simulated engine's KV cache: the groups' one pool on the GPU, and the CPU tier behind it.
+
+It keeps what vLLM 0.36 keeps by default. Window and state groups cache a checkpoint at a prompt's last
+boundary, and at a junction, which is where full attention matched further than the hit.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from math import gcd
+
+from msgspec import Struct
+
+from warmroute.routing.cache.groups import CacheLayout
+from warmroute_workers.sim.block_needs import BlockNeeds
+from warmroute_workers.sim.block_pool import Block, BlockPool, CacheEvent, TierStored
+from warmroute_workers.sim.block_tables import (
+    TABLES,
+    Prompt,
+    StateTable,
+    Table,
+    first_read_block,
+    whole_block_hashes,
+)
+from warmroute_workers.sim.cpu_tier import CpuTier
+from warmroute_workers.sim.engine_request import EngineRequest
+from warmroute_workers.sim.stale_states import StaleStates
+
+
+class Hit(Struct):
+    tokens: int
+    junction: int  # 0 without one
+    blocks: list[list[Block]]  # what each group has for it
+
+
+class _Holding(Struct):
+    prompt: Prompt
+    tables: list[Table]
+    hit_tokens: int
+    junction: int
+    resumed_at: int  # the hit with what was loaded
+    # After a load from the CPU tier, vLLM leaves what the GPU had out of the tier's order of use.
+    offloads_from: int
+
+
+def tokens_per_hash(layout: CacheLayout) -> int:
+    return layout.match_unit_tokens or gcd(*(group.block_tokens for group in layout.groups))
+
+
+class KvCache:
+    def __init__(self, layout: CacheLayout, block_count: int, tier_blocks: int, max_step_tokens: int) -> None:
+        self.layout = layout
+        self.hash_tokens = tokens_per_hash(layout)
+        self.pool = BlockPool(block_count - 1, len(layout.groups))  # vLLM reserves a null block
+        self.tier = CpuTier(tier_blocks) if tier_blocks else None
+        self.needs = BlockNeeds(layout, max_step_tokens)
+        self._smallest_block_tokens = min(group.block_tokens for group in layout.groups)
+        self._state_groups = [number for number, group in enumerate(layout.groups) if group.kind == "state"]
+        self._stale_states = StaleStates(self.pool, self._state_groups)
+        self._holdings: dict[EngineRequest, _Holding] = {}
+        self.max_request_tokens = self.needs.longest_request_tokens(self.pool.usable_blocks)
+
+    def __contains__(self, request: EngineRequest) -> bool:
+        """Whether the request holds blocks."""
+        return request in self._holdings
+
+    def find_hit(self, request: EngineRequest) -> Hit:
+        """What the GPU has of the request's tokens. Changes nothing."""
+        layout, pool, hashes = self.layout, self.pool, request.block_hashes
+        longest = layout.reusable_tokens(request.known_tokens) if request.reads_cache else 0
+        full_tokens = longest = min(longest, len(hashes) * self.hash_tokens)
+        blocks: list[list[Block]] = [[] for _ in layout.groups]
+        if (full := layout.full_group) is not None:
+            blocks[full], full_tokens = self._match_full(full, hashes, longest)
+
+        def find(number: int, end: int) -> Block | None:
+            return pool.find(number, hashes[end // self.hash_tokens - 1])
+
+        tokens = layout.hit_tokens(full_tokens, lambda number, end: find(number, end) is not None)
+        for number, group in enumerate(layout.groups):
+            if group.kind != "full":
+                blocks[number] = [
+                    b for end in reversed(group.needed_ends(tokens)) if (b := find(number, end))
+                ]
+                continue
+            if number != full:
+                blocks[number] = self._match_full(number, hashes, full_tokens)[0]
+            del blocks[number][-(-tokens // group.block_tokens) :]
+        return Hit(tokens, full_tokens if full is not None and full_tokens > tokens else 0, blocks)
+
+    def has_room(self, request: EngineRequest, hit: Hit) -> bool:
+        """Whether the whole prompt fits, beside what other requests hold."""
+        needed = self.needs.peak_blocks(request.known_tokens + self.layout.lookahead_tokens)
+        free = self.pool.free_blocks
+        return needed <= free or needed - sum(b.holders > 0 for each in hit.blocks for b in each) <= free
+
+    def start(self, request: EngineRequest, hit: Hit, loaded_tokens: int) -> None:
+        """Holds the hit's blocks, and those into which `loaded_tokens` more will be copied."""
+        layout, prompt_tokens = self.layout, request.prompt_tokens
+        last_unit = max(prompt_tokens - 1, 0) // self.hash_tokens * self.hash_tokens
+        checkpoints = {end - end % layout.boundary_tokens for end in (last_unit, prompt_tokens, hit.junction)}
+        prompt = Prompt(request, self.hash_tokens, layout.lookahead_tokens, last_unit, checkpoints)
+        computed = min(hit.tokens + loaded_tokens, request.known_tokens - 1)
+        tables = []
+        for number, group in enumerate(layout.groups):
+            tables.append(table := TABLES[group.kind](self.pool, number, group, prompt))
+            table.hold_hit(hit.blocks[number], hit.tokens, computed)
+        offloads_from = hit.tokens if loaded_tokens and not request.handed_over else 0
+        self._holdings[request] = _Holding(prompt, tables, hit.tokens, hit.junction, computed, offloads_from)
+        request.computed_tokens = hit.tokens
+        if loaded_tokens:
+            for table, group in zip(tables, layout.groups, strict=True):
+                end = request.known_tokens if group.kind == "full" else computed
+                self.pool.allocate(table.missing_blocks(computed, end))
+                table.extend(computed, end)
+
+    def chunk_end(self, request: EngineRequest, budget_tokens: int) -> int:
+        """How far a prompt gets in this step. A state is written only where a step ends."""
+        start, goal = request.computed_tokens, request.known_tokens
+        end = min(goal, start + budget_tokens)
+        if not self._state_groups:
+            return end
+        holding, size = self._holdings[request], self.layout.boundary_tokens
+        if end < goal and (end - end % size > start or size <= self.needs.max_step_tokens):
+            end = max(end - end % size, start)
+        stops = [each - each % size for each in (goal - 1, holding.junction)]
+        stops.append(start + -start % size)
+        if self.layout.match_unit_tokens:
+            stops.append(holding.prompt.last_unit)
+        return min((stop for stop in stops if start < stop < end), default=end)
+
+    def grow(self, request: EngineRequest, start: int, end: int) -> bool:
+        """Readies the request's blocks for a step that computes these tokens. False if too few are free."""
+        tables, missing = self._holdings[request].tables, 0
+        for table in tables:
+            table.drop_unread(start)
+            missing += table.missing_blocks(start, end)
+        if missing:
+            if missing > self.pool.free_blocks:
+                return False
+            self.pool.allocate(missing)
+            for table in tables:
+                table.extend(start, end)
+        layout = self.layout
+        if layout.lookahead_tokens and end >= request.known_tokens:
+            # The last hash covers the token that this step samples, so it comes in an event of its own.
+            self._cache(request, end, end - layout.lookahead_tokens)
+        self._cache(request, end, end)
+        for table in tables:
+            table.release_copied()
+        # The step after a prompt frees what only the prompt read. After that, work is due at block edges.
+        is_prompt = layout.is_hybrid and (start < request.prompt_tokens or end - start > 1)
+        request.next_stop = end + (1 if is_prompt else -end % self._smallest_block_tokens or 1)
+        return True
+
+    def release(self, request: EngineRequest) -> None:
+        """A second call does nothing."""
+        if (holding := self._holdings.pop(request, None)) is None:
+            return
+        for table in holding.tables:
+            table.release_copied()
+            table.release()
+        request.computed_tokens = 0
+        states = [table for table in holding.tables if isinstance(table, StateTable)]
+        if states and request.generated_tokens == request.output_tokens:
+            positions = holding.hit_tokens, states[0].latest_checkpoint, holding.junction
+            self._stale_states.note_turn(*(holding.prompt.hash_at(at) if at else None for at in positions))
+
+    def clear(self, *, with_tier: bool) -> bool:
+        if not self.pool.clear():
+            return False
+        self._stale_states = StaleStates(self.pool, self._state_groups)
+        if with_tier and self.tier:
+            self.tier.clear()
+        return True
+
+    def take_events(self) -> list[CacheEvent]:
+        events = self.pool.take_events()
+        return events + self.tier.take_events() if self.tier else events
+
+    def tier_reach(self, hashes: Sequence[int], prompt_tokens: int, start: int) -> int:
+        """How far the CPU tier takes a request that has its first `start` tokens. Changes nothing."""
+        layout, tier = self.layout, self.tier
+        if tier is None:
+            return start
+
+        def holds(number: int, end: int) -> bool:
+            return end <= start or tier.count([hashes[end // self.hash_tokens - 1]], number) > 0
+
+        # Unlike a hit on the GPU, a load of full attention alone can cover the prompt's last token.
+        longest = layout.reusable_tokens(prompt_tokens + (not layout.is_hybrid))
+        full_tokens = longest = min(longest, len(hashes) * self.hash_tokens)
+        if (full := layout.full_group) is not None:
+            size, whole = (
+                layout.block_tokens,
+                whole_block_hashes(hashes, self.hash_tokens, layout.groups[full]),
+            )
+            reach = (start // size + tier.count(whole[start // size : longest // size], full)) * size
+            full_tokens = self._with_partial(reach, longest, lambda end: holds(full, end))
+        return layout.hit_tokens(full_tokens, holds, start)
+
+    def receive(self, request: EngineRequest, start: int, end: int) -> None:
+        """Takes into the CPU tier what a peer has sent of a prompt."""
+        if self.tier is None:
+            raise ValueError("A pull arrives through the CPU tier, and this engine has none.")
+        for run in self._runs(request, start, end):
+            self.tier.store(run)
+
+    def offloaded_runs(self, request: EngineRequest) -> Iterator[TierStored]:
+        """What goes to the CPU tier: the prompt's blocks and checkpoints, and none of the reply."""
+        holding, layout = self._holdings[request], self.layout
+        ends = {request.prompt_tokens - request.prompt_tokens % layout.boundary_tokens}
+        if layout.is_hybrid:
+            kept = holding.prompt.checkpoints | layout.checkpoint_positions(request.prompt_tokens)
+            ends = {end for end in kept if holding.resumed_at <= end <= request.prompt_tokens}
+        for end in sorted(ends):
+            if end <= len(request.block_hashes) * self.hash_tokens:
+                yield from self._runs(request, holding.offloads_from, end)
+
+    def _cache(self, request: EngineRequest, end: int, hashed_tokens: int) -> None:
+        hashed_tokens = min(hashed_tokens, len(request.block_hashes) * self.hash_tokens)
+        hashed_tokens -= hashed_tokens % self.layout.step_tokens
+        for table in self._holdings[request].tables:
+            table.cache(end, hashed_tokens)
+
+    def _runs(self, request: EngineRequest, start: int, end: int) -> Iterator[TierStored]:
+        """The blocks that take a request from `start` to `end`."""
+        if end <= start:
+            return
+        for number, group in enumerate(self.layout.groups):
+            size, unit = group.block_tokens, end // self.hash_tokens - 1
+            first = max(first_read_block(group, end), start // size)
+            if hashes := whole_block_hashes(request.block_hashes, self.hash_tokens, group)[
+                first : end // size
+            ]:
+                yield TierStored(request, first, hashes, number)
+            if end % size:
+                yield TierStored(request, unit, [request.block_hashes[unit]], number, True)
+
+    def _match_full(self, number: int, hashes: Sequence[int], longest: int) -> tuple[list[Block], int]:
+        """A full group's blocks for the start of a prompt, and how many tokens they hold."""
+        pool, group = self.pool, self.layout.groups[number]
+        whole = whole_block_hashes(hashes, self.hash_tokens, group)[: longest // group.block_tokens]
+        blocks = pool.match(whole, number)
+
+        def add_partial(end: int) -> bool:
+            blocks.extend(found := pool.match([hashes[end // self.hash_tokens - 1]], number))
+            return bool(found)
+
+        return blocks, self._with_partial(len(blocks) * group.block_tokens, longest, add_partial)
+
+    def _with_partial(self, whole_tokens: int, longest: int, ends_at: Callable[[int], bool]) -> int:
+        """Extends a match of whole blocks by the longest partial one that follows them."""
+        if not (unit := self.layout.match_unit_tokens):
+            return whole_tokens
+        furthest = min(whole_tokens + self.layout.block_tokens - unit, longest)
+        return next(filter(ends_at, range(furthest, whole_tokens, -unit)), whole_tokens)
