@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import operator
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
@@ -19,6 +20,7 @@ WHOLE_CHOICE = {"index": 0, "message": {"role": "assistant", "content": "Hello"}
 CONFIG = """
 admin_key = "root"
 probe_interval_s = 0.1
+database = "{database}"
 
 [[models]]
 model = "{model}"
@@ -77,6 +79,7 @@ class Site:
         self._fields = {
             "model": cluster.settings.model,
             "worker": self.worker.url,
+            "database": cluster.folder / "accounts.db",
             "closed_port": free_port(),
         }
         self.write()
@@ -108,7 +111,7 @@ class Site:
 @pytest.fixture(scope="module")
 def running_site(tmp_path_factory):
     with (
-        Cluster(tiny_model(tmp_path_factory.mktemp("model"))) as cluster,
+        Cluster(tiny_model(tmp_path_factory.mktemp("model"), config={"vision_config": {}})) as cluster,
         endpoint() as one,
         endpoint() as two,
     ):
@@ -177,6 +180,24 @@ def test_lists_embeddings_and_counts_go_through(site):
     ]
     assert counts[0] == counts[1] and counts[0]["input_tokens"] > 0
     assert b"upstream model" in site.router.post("/tokenize", {"model": "hosted", "prompt": "a"}).body
+
+
+@pytest.mark.parametrize("model", ["relayed", "sim"])
+def test_counting_is_free_also_where_a_server_has_to_be_asked(site, model):
+    def used():
+        rows = site.router.get("/v1/usage").json()
+        return rows, [
+            site.router.metric(f"warmroute_{name}_tokens_total") for name in ("prompt", "completion")
+        ]
+
+    image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"}}
+    body = {"model": model, "messages": [{"role": "user", "content": [image]}]}
+    before, asked_count = used(), len(site.worker.requests())
+    answer = site.router.post("/v1/messages/count_tokens", body)
+    assert answer.json()["input_tokens"] > 0, answer.body
+    assert len(site.worker.requests()) == asked_count + 1
+    assert used() == before
+    assert site.ask(model).status == 200 and all(map(operator.ne, used(), before))
 
 
 def test_a_tool_loop_reaches_it_in_openai_s_shape_and_calls_come_back_apart(site):

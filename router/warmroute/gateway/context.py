@@ -1,4 +1,4 @@
-"""One client request while it is open. All that its record and its reply's headers say is written here."""
+"""One client request while it is open, with its record and the headers that its reply will have."""
 
 import logging
 import os
@@ -12,38 +12,41 @@ from aiohttp import web
 
 from warmroute.errors import Fault, RequestError, without_frames
 from warmroute.gateway.executor.executor import UNBOUNDED_BYTES
-from warmroute.gateway.record import Candidate, Failure, Fallback, Record
-from warmroute.reply import Usage
+from warmroute.gateway.record import Candidate, Fallback, Record
+from warmroute.gateway.reply_stream import ReplyStream
+from warmroute.prompt.renderer import Renderer
 from warmroute.request import Prompt, PromptMode
-from warmroute.routing.misses import Miss
 from warmroute.routing.scheduler import Lease
 from warmroute.tenants.access import Tenant
 from warmroute.tenants.billing import Bill
 
 _log = logging.getLogger(__name__)
 
-HUNG_UP_STATUS = 499  # nginx's, for logs and metrics only
 _SOURCE_HEADER = "x-warmroute-kv-source"
 _LONGEST_PARAM = 120
 _SAFE_REQUEST_ID = re.compile(r"[\w.:=+-]{1,128}", re.ASCII)
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
 
 
+class NeedsThreadError(Exception):
+    """Work has to start again, now that `work_bytes` says that it may be slow."""
+
+
 class RequestContext:
     tenant: Tenant  # set once the key is checked
-    now_s = staticmethod(time.monotonic)
 
     def __init__(self, http: web.BaseRequest, route: str, path_id: str) -> None:
         self.http = http
         self.path_id = path_id
-        self.started_s = self.now_s()
+        self.started_s = time.monotonic()
         self.bill: Bill | None = None  # set once it is admitted
+        self.stream: ReplyStream | None = None  # set if the reply is streamed
+        self.error: RequestError | None = None  # what the client is told, if the request has failed
         self.body_bytes = 0
-        self.known_bytes = 0  # of the body, which an earlier turn has parsed and rendered
+        self.known_bytes = 0  # the part of the body that the conversation cache has parsed and rendered
         self.body_repairs: list[str] = []
         self.may_be_slow = False  # at any size: a client's template, or a model's own code
-        self.opening: int | None = None  # unused, and kept for old callers
-        self.placed_s: float | None = None  # after arrival
+        self.placed_s: float | None = None  # the time from its arrival to its first lease
         # A client may use one request id twice, so replies and workers get one of our own.
         self.reply_id = os.urandom(12).hex()
         given_id = http.headers.get("x-request-id")
@@ -53,12 +56,23 @@ class RequestContext:
         self.trace_headers = _trace_headers(http)
 
     def elapsed_s(self) -> float:
-        return self.now_s() - self.started_s
+        return time.monotonic() - self.started_s
 
     @property
     def work_bytes(self) -> int:
-        """The size that chooses the request's lane."""
+        """The size by which the executor decides where the request is parsed and rendered."""
         return UNBOUNDED_BYTES if self.may_be_slow else self.body_bytes - self.known_bytes
+
+    def check_may_run(self, renderer: Renderer) -> None:
+        """A model's own code is slow and takes a lock, so work that was started as quick must not call it."""
+        if renderer.runs_model_code and not self.may_be_slow:
+            self.may_be_slow = True
+            raise NeedsThreadError
+
+    def settle_bill(self) -> None:
+        if self.bill:
+            self.bill.reached_tokens = self.record.charged_prompt_tokens
+            self.bill.settle()
 
     def note_tenant(self, tenant: Tenant) -> None:
         self.tenant, self.record.tenant = tenant, tenant.name
@@ -78,26 +92,23 @@ class RequestContext:
         self.reply_headers["x-warmroute-render-version"] = render_version
 
     def note_fallback(self, model: str, error: RequestError) -> None:
-        """Nothing that this model did is told of the next one, but for its workers' failures."""
+        """Clears what the record and headers say of this model, except its workers' failures."""
         record = self.record
         record.fallbacks.append(Fallback(model, error.reason))
         record.worker = record.predicted_cached_tokens = record.cached_tokens = record.first_token_s = None
         record.kv_move = record.kv_source = None
         record.costs, record.missed_tokens, record.tier_tokens = [], {}, {}
-        self.note_work(0, 0)
+        record.charged_prompt_tokens = record.completion_tokens = 0
         for name in [name for name in self.reply_headers if name.startswith("x-warmroute-")]:
             del self.reply_headers[name]
 
-    def note_endpoint(self, url: str) -> None:
+    def note_worker(self, url: str) -> None:
         self.record.worker = self.reply_headers["x-warmroute-worker"] = url
 
-    def note_upstream_hit(self, cached_tokens: int) -> None:
-        self.record.cached_tokens = (self.record.cached_tokens or 0) + cached_tokens
-
     def note_placement(self, lease: Lease, prompt: Prompt) -> None:
-        record, worker = self.record, lease.target.worker
+        record = self.record
         predicted_tokens = min(lease.predicted_cached_tokens, prompt.billed_tokens())
-        record.worker = worker
+        self.note_worker(lease.target.worker)
         if record.cached_tokens is None:
             record.predicted_cached_tokens = predicted_tokens
         record.costs = [Candidate.of(cost, lease) for cost in lease.costs]
@@ -105,7 +116,6 @@ class RequestContext:
         self.reply_headers.pop(_SOURCE_HEADER, None)
         if self.placed_s is None:
             self.placed_s, record.queue_s = self.elapsed_s(), lease.waited_s
-        self.reply_headers["x-warmroute-worker"] = worker
         self.reply_headers["x-warmroute-predicted-cached-tokens"] = str(predicted_tokens)
 
     def note_move(self, kind: str, source: str) -> None:
@@ -121,36 +131,11 @@ class RequestContext:
         if self.record.first_token_s is None:
             self.record.first_token_s = self.elapsed_s()
 
-    def note_worker_failure(self, url: str, kind: str, reason: str) -> None:
-        self.record.failures.append(Failure(url, kind, reason))
-
     def note_repair(self, kind: str) -> None:
         self.record.repairs = {**self.record.repairs, kind: self.record.repairs.get(kind, 0) + 1}
 
-    def note_continuation(self) -> None:
-        self.record.continuations += 1
-
-    def note_cache_use(self, predicted_tokens: int, cached_tokens: int, miss: Miss) -> None:
-        self.record.add_cache_use(predicted_tokens, cached_tokens, miss)
-
-    def note_work(self, prompt_tokens: int, completion_tokens: int) -> None:
-        """What workers did for it, however it ends."""
-        self.record.charged_prompt_tokens, self.record.completion_tokens = prompt_tokens, completion_tokens
-
-    def note_usage(self, usage: Usage) -> None:
-        self.record.prompt_tokens = usage.prompt_tokens
-
-    def note_status(self, status: int) -> None:
-        self.record.status = status
-
-    def note_hang_up(self) -> None:
-        self.record.status, self.record.outcome = HUNG_UP_STATUS, "hung_up"
-
-    def note_end(self) -> None:
-        self.record.duration_s = self.elapsed_s()
-
     def note_failure(self, exception: Exception) -> RequestError:
-        """What the client is told of an exception."""
+        """Records an exception as the outcome, and returns what the client is told of it."""
         if isinstance(exception, RequestError):
             error = without_frames(exception)
         else:
@@ -158,6 +143,7 @@ class RequestContext:
             error = RequestError(f"The router failed on request {self.record.id}.", Fault.INTERNAL)
         self.record.outcome, self.record.reason = error.fault.value, error.reason
         self.record.param = error.param and error.param[:_LONGEST_PARAM]
+        self.error = error
         return error
 
 
@@ -169,7 +155,7 @@ def _as_header(name: str) -> str:
 def _tier_tokens(lease: Lease) -> dict[str, int]:
     hit, plan = lease.claim.hit, lease.plan
     places = {"gpu": hit.gpu_tokens, "cpu": hit.cpu_tokens, "disk": hit.disk_tokens}
-    if plan is not None:  # after a split, all that counts as cached was so on the prefill worker
+    if plan is not None:  # after a split, the cached tokens were all on the prefill worker
         places = (
             {"peer": lease.predicted_cached_tokens} if plan.prefill else places | {"peer": plan.moved_tokens}
         )

@@ -32,7 +32,7 @@ class RequestLog:
             self._tracer.begin(ctx)
 
     def end(self, ctx: RequestContext) -> None:
-        ctx.note_end()
+        ctx.record.duration_s = ctx.elapsed_s()
         if self._tracer:
             asyncio.get_running_loop().call_soon(self._tracer.end, ctx)
         if not self._ended:

@@ -7,54 +7,61 @@ from typing import NamedTuple
 
 from aiohttp import web
 
+from warmroute.api.anthropic import messages
+from warmroute.api.openai import chat, completions, embeddings, scoring
 from warmroute.gateway.context import RequestContext
-from warmroute.gateway.handlers import accounts, adapters, admin, inference
+from warmroute.gateway.conversation_cache import dialects
+from warmroute.gateway.handlers import accounts, adapters, admin, counting, inference
 from warmroute.gateway.responses import routes as responses
-from warmroute.gateway.responses.websocket import RunTurn, serve_socket
+from warmroute.gateway.responses.websocket import ServeTurn, serve_socket
 from warmroute.gateway.state import Gateway
+from warmroute.request import JsonObject
 
-Handler = Callable[[Gateway, RequestContext], Awaitable[web.StreamResponse]]
-SocketHandler = Callable[[Gateway, RequestContext, RunTurn], Awaitable[web.StreamResponse]]
+# Bytes are a JSON body, or the end of the request's stream if it has one. The dispatcher sends them.
+Reply = web.Response | bytes | JsonObject | list[JsonObject]
+Handler = Callable[[Gateway, RequestContext], Awaitable[Reply]]
+SocketHandler = Callable[[Gateway, RequestContext, ServeTurn], Awaitable[web.StreamResponse]]
 
 
 class Guard(enum.Enum):
+    """What the dispatcher checks before it calls a route's handler."""
+
     OPEN = enum.auto()
-    CLIENT = enum.auto()  # takes a tenant's key, and is logged and counted
-    ADMIN = enum.auto()
+    ADMIN = enum.auto()  # the admin key
+    CLIENT = enum.auto()  # a tenant's key; such requests are logged
+    COUNTING = enum.auto()  # as CLIENT, and the tenant's separate rate for requests that cost nothing
+    GENERATING = enum.auto()  # as CLIENT, and the tenant's rates and budget
 
 
 class Route(NamedTuple):
     guard: Guard
     handlers: dict[str, Handler]  # by HTTP method
-    upgrades: SocketHandler | None = None  # for a GET that asks for a WebSocket
+    websocket: SocketHandler | None = None  # for a GET that asks for one
 
 
-CLIENT_ROUTES = {
-    "/v1/chat/completions": Route(Guard.CLIENT, {"POST": inference.chat_completions}),
-    "/v1/completions": Route(Guard.CLIENT, {"POST": inference.text_completions}),
-    "/v1/embeddings": Route(Guard.CLIENT, {"POST": inference.embed}),
-    **dict.fromkeys(("/v1/rerank", "/v2/rerank", "/rerank"), Route(Guard.CLIENT, {"POST": inference.rerank})),
-    **dict.fromkeys(("/v1/score", "/score"), Route(Guard.CLIENT, {"POST": inference.score})),
-    "/v1/messages": Route(Guard.CLIENT, {"POST": inference.create_message}),
-    "/v1/messages/count_tokens": Route(Guard.CLIENT, {"POST": inference.count_message_tokens}),
-    "/v1/responses": Route(Guard.CLIENT, {"POST": responses.create_response}, upgrades=serve_socket),
-    "/v1/responses/compact": Route(Guard.CLIENT, {"POST": responses.compact}),
-    "/v1/responses/input_tokens": Route(Guard.CLIENT, {"POST": responses.count_input_tokens}),
+def _generating(parse: inference.Parse, dialect: dialects.Dialect | None = None) -> Route:
+    return Route(Guard.GENERATING, {"POST": partial(inference.generate, parse, dialect)})
+
+
+ROUTES = {
+    "/v1/chat/completions": _generating(chat.parse, dialects.CHAT),
+    "/v1/completions": _generating(completions.parse),
+    "/v1/embeddings": _generating(embeddings.parse),
+    **dict.fromkeys(("/v1/rerank", "/v2/rerank", "/rerank"), _generating(scoring.parse_rerank)),
+    **dict.fromkeys(("/v1/score", "/score"), _generating(scoring.parse_score)),
+    "/v1/messages": _generating(messages.parse, dialects.MESSAGES),
+    "/v1/messages/count_tokens": Route(Guard.COUNTING, {"POST": counting.count_message_tokens}),
+    "/v1/responses": Route(Guard.GENERATING, {"POST": responses.create}, websocket=serve_socket),
+    "/v1/responses/compact": Route(Guard.GENERATING, {"POST": responses.compact}),
+    "/v1/responses/input_tokens": Route(Guard.COUNTING, {"POST": responses.count_input_tokens}),
     "/v1/responses/": Route(
-        Guard.CLIENT,
-        {
-            "GET": responses.get_response,
-            "DELETE": responses.delete_response,
-            "POST": responses.cancel_response,
-        },
+        Guard.CLIENT, {"GET": responses.get, "DELETE": responses.delete, "POST": responses.cancel}
     ),
     "/v1/models": Route(Guard.CLIENT, {"GET": inference.list_models}),
     "/v1/models/": Route(Guard.CLIENT, {"GET": inference.get_model}),
-    "/tokenize": Route(Guard.CLIENT, {"POST": inference.tokenize_prompt}),
-    "/detokenize": Route(Guard.CLIENT, {"POST": inference.detokenize_ids}),
-}
-
-OPERATOR_ROUTES = {
+    "/v1/usage": Route(Guard.COUNTING, {"GET": accounts.own_usage}),
+    "/tokenize": Route(Guard.COUNTING, {"POST": counting.tokenize_prompt}),
+    "/detokenize": Route(Guard.COUNTING, {"POST": counting.detokenize_ids}),
     "": Route(Guard.OPEN, {"GET": admin.home}),
     "/health": Route(Guard.OPEN, {"GET": admin.health}),
     "/ready": Route(Guard.OPEN, {"GET": admin.ready}),
@@ -72,7 +79,6 @@ OPERATOR_ROUTES = {
     "/admin/keys/": Route(Guard.ADMIN, {"PATCH": accounts.expire_key, "DELETE": accounts.revoke_key}),
     "/admin/usage": Route(Guard.ADMIN, {"GET": accounts.usage}),
     "/admin/audit": Route(Guard.ADMIN, {"GET": accounts.audit}),
-    "/v1/usage": Route(Guard.CLIENT, {"GET": accounts.own_usage}),
     "/admin/adapters": Route(
         Guard.ADMIN,
         {"GET": adapters.list_adapters, "POST": adapters.register_adapter, "DELETE": adapters.delete_adapter},
@@ -89,3 +95,14 @@ OPERATOR_ROUTES = {
     "/admin/workers/drain": Route(Guard.ADMIN, {"POST": partial(admin.change_worker, "drain")}),
     "/admin/workers/undrain": Route(Guard.ADMIN, {"POST": partial(admin.change_worker, "undrain")}),
 }
+_ID_PREFIXES = tuple(path for path in ROUTES if path.endswith("/"))
+
+
+def match(path: str) -> tuple[Route | None, str, str]:
+    """A path's route, its name in logs and metrics, and the id at its end."""
+    if path in ROUTES:
+        return ROUTES[path], path, ""
+    for prefix in _ID_PREFIXES:
+        if path.startswith(prefix):
+            return ROUTES[prefix], prefix, path.removeprefix(prefix)
+    return None, "unknown", ""

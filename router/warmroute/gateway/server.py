@@ -16,12 +16,12 @@ import uvloop
 from warmroute.errors import SetupError
 from warmroute.fleet.worker import WorkerState
 from warmroute.gateway.dispatch import Dispatcher
+from warmroute.gateway.gauges import StateCollector
 from warmroute.gateway.handlers.admin import process_answers
 from warmroute.gateway.http.connections import Connections
 from warmroute.gateway.process.ipc import ProcessGroup
 from warmroute.gateway.request_log import RequestLog
 from warmroute.gateway.state import Gateway, load_renderers
-from warmroute.gateway.telemetry.gauges import ServerCollector
 from warmroute.prompt.renderer import Renderer
 from warmroute.settings import ServerSettings, Settings
 
@@ -66,7 +66,7 @@ async def _run(
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGHUP])  # one may have waited for the model
         await _await_first_probes(gateway, stop)
         connections = Connections(lambda: gateway.settings.server.max_connections)
-        gateway.metrics.registry.register(ServerCollector(connections, lambda: gateway.conversations))
+        gateway.metrics.registry.register(StateCollector(gateway, connections))
         connections.listen(sockets, Dispatcher(gateway, request_log, connections), tls)
         stack.push_async_callback(connections.close)
         await stop.wait()

@@ -21,7 +21,6 @@ from warmroute.gateway.http.drain import Drain
 from warmroute.gateway.models.catalog import Catalog, check_catalog
 from warmroute.gateway.models.pool import Pool
 from warmroute.gateway.process.ipc import ProcessGroup
-from warmroute.gateway.telemetry.gauges import StateCollector
 from warmroute.gateway.telemetry.metrics import Metrics
 from warmroute.gateway.telemetry.recent import RecentRecords
 from warmroute.prompt.renderer import Renderer, load_renderer
@@ -74,7 +73,6 @@ class Gateway:
         self.drain = Drain()
         self.recent = RecentRecords()
         self.metrics = Metrics()
-        self.metrics.registry.register(StateCollector(self.catalog, self.body_reader, self.replication))
         self.accounts: Accounts | None = None
         self.registry: Registry | None = None
         self.reports: Reports | None = None
@@ -82,7 +80,6 @@ class Gateway:
             self._open_database(settings.server.database)
         self._read_settings = read_settings
         self._reloading = asyncio.Lock()
-        self._retiring: dict[Pool, asyncio.Task[None]] = {}
         self._reloads: set[asyncio.Task[None]] = set()
 
     @property
@@ -91,12 +88,12 @@ class Gateway:
             return False
         return bool(self.catalog.upstreams) or any(pool.fleet.ready for pool in self.catalog.pools.values())
 
-    def admit(self, ctx: RequestContext, *, counting: bool = False) -> Bill:
+    def admit(self, ctx: RequestContext, *, counting: bool) -> Bill:
         """Call it before the body is read. A `counting` request only counts or converts tokens."""
         if self.accounts and not counting:
             self.accounts.budgets.check(ctx.tenant.name, day_of(time.time()))
         body_bytes = ctx.http.content_length or 0
-        ticket = self.quotas.open(ctx.tenant, ctx.now_s(), counting=counting, body_bytes=body_bytes)
+        ticket = self.quotas.open(ctx.tenant, time.monotonic(), counting=counting, body_bytes=body_bytes)
         return Bill(ctx.tenant, ctx.record, ticket, self.accounts, self.replication.changed)
 
     def audit(self, action: str, subject: str, details: JsonObject, address: str | None = None) -> None:
@@ -113,11 +110,9 @@ class Gateway:
         await self.replication.start()
 
     async def close(self) -> None:
-        pools = [*self.catalog.pools.values(), *self._retiring]
-        for task in (*self._retiring.values(), *self._reloads):
+        for task in self._reloads:
             task.cancel()
         await self.replication.close()
-        await asyncio.gather(*(pool.close() for pool in pools))
         await self.catalog.close()
         self.executor.close()
         if self.capture:
@@ -185,14 +180,12 @@ class Gateway:
 
     def _open_database(self, location: str) -> None:
         # SQLAlchemy and Alembic cost half a second and tens of megabytes.
-        from warmroute.gateway.telemetry.ledger_gauges import LedgerCollector
         from warmroute.tenants import accounts, registry, reports
 
         self.accounts = accounts.Accounts(location, self.settings, self.quotas)
         self.access = Access(self.settings, self.accounts.keyring.holder)
         self.registry = registry.Registry(self.accounts, self.access)
         self.reports = reports.Reports(self.accounts)
-        self.metrics.registry.register(LedgerCollector(self.accounts))
 
     def _follow_keys(self, settings: Settings) -> None:
         self.access.reconfigure(settings)  # first, since it may refuse
@@ -218,21 +211,11 @@ class Gateway:
                 self.metrics.add_model(pool.name)
                 await pool.start()
             pools[pool.name] = pool
-        for name, pool in self.catalog.pools.items():
-            if name not in pools:
-                self.replication.detach(name)
-                self._retiring[pool] = asyncio.create_task(self._retire(pool))
-        self.catalog.pools = pools
-        self.catalog.follow(settings)
+        for name in self.catalog.pools.keys() - pools.keys():
+            self.replication.detach(name)
+        self.catalog.follow(settings, pools)
         for upstream in settings.upstreams:
             self.metrics.add_model(upstream.served_name)
-
-    async def _retire(self, pool: Pool) -> None:
-        await asyncio.sleep(1)  # a request that is being rendered has no lease yet
-        while not pool.is_idle:
-            await asyncio.sleep(1)
-        await pool.close()
-        del self._retiring[pool]
 
 
 def load_renderers(settings: Settings, loaded: set[str]) -> dict[str, Renderer]:

@@ -5,7 +5,9 @@ from warmroute.gateway.telemetry.metrics import Metrics
 
 def record(**fields):
     served = {"model": "m", "tenant": "t", "prompt_mode": "ids", "worker": "w", "prompt_tokens": 100}
-    return Record(id="a", route="/v1/messages", started_unix_s=0, **served | fields)
+    return Record(
+        id="a", route="/v1/messages", started_unix_s=0, **served | {"charged_prompt_tokens": 100} | fields
+    )
 
 
 def counted(*records):

@@ -5,8 +5,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
-from xxhash import xxh3_64_intdigest
-
 from warmroute.gateway.executor.loop_share import LoopShare
 from warmroute.gateway.executor.thread_share import HUGE_BYTES, ThreadShare
 from warmroute.pacing import Interrupted, set_pacer
@@ -18,15 +16,6 @@ UNBOUNDED_BYTES = HUGE_BYTES + 1  # the size to give for work that may be slow a
 _LONGEST_ON_LOOP_S = 0.01
 
 
-def opening_of(body: bytes) -> int | None:
-    """A name for the first third to half of a big body, which the next turns of its conversation repeat."""
-    if not _INLINE_BYTES < len(body) <= HUGE_BYTES:
-        return None
-    half = len(body) // 2
-    low_bits = half.bit_length() - 2
-    return xxh3_64_intdigest(memoryview(body)[: half >> low_bits << low_bits])
-
-
 class Executor:
     """Work that calls `pace` must be repeatable: if it proves slow on the loop, a thread does it again."""
 
@@ -34,8 +23,8 @@ class Executor:
         self._loop = LoopShare()
         self._threads = ThreadShare()
 
-    async def run(self, size_bytes: int, work: Callable[[], _Result], opening: int | None = None) -> _Result:
-        """`size_bytes` is what is new in the request. `opening` is unused, and stays for old callers."""
+    async def run(self, size_bytes: int, work: Callable[[], _Result]) -> _Result:
+        """`size_bytes` is what is new in the request."""
         return await (self._threads.run if size_bytes > _INLINE_BYTES else self._try_on_loop)(
             size_bytes, work
         )

@@ -1,22 +1,19 @@
 """The routes for tenants, keys, usage and the audit trail. All need --database."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import time
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 import msgspec
 from aiohttp import web
 
 from warmroute.errors import Fault, RequestError
 from warmroute.gateway.context import RequestContext
-from warmroute.gateway.handlers.bodies import read_json, send_json
+from warmroute.gateway.handlers.bodies import read_json
 from warmroute.gateway.state import Gateway
-
-if TYPE_CHECKING:
-    from warmroute.tenants.access import Tenant
+from warmroute.request import JsonObject
+from warmroute.tenants.access import Tenant
 
 _Part = TypeVar("_Part")
 
@@ -25,86 +22,86 @@ _PROCESS_PATIENCE_S = 1.0
 _LAST_AUDIT_ID = 2**31 - 1
 
 
-async def list_tenants(gateway: Gateway, ctx: RequestContext) -> web.StreamResponse:
-    return await send_json(gateway, ctx, await _given(gateway.registry).tenants())
+async def list_tenants(gateway: Gateway, ctx: RequestContext) -> list[JsonObject]:
+    return await _with_database(gateway.registry).tenants()
 
 
-async def get_tenant(gateway: Gateway, ctx: RequestContext) -> web.StreamResponse:
-    for tenant in await _given(gateway.registry).tenants():
+async def get_tenant(gateway: Gateway, ctx: RequestContext) -> JsonObject:
+    for tenant in await _with_database(gateway.registry).tenants():
         if tenant["name"] == ctx.path_id:
-            return await send_json(gateway, ctx, tenant)
+            return tenant
     raise RequestError("No tenant has this name.", Fault.NOT_FOUND)
 
 
-async def put_tenant(gateway: Gateway, ctx: RequestContext) -> web.StreamResponse:
-    registry = _given(gateway.registry)
+async def put_tenant(gateway: Gateway, ctx: RequestContext) -> JsonObject:
+    registry = _with_database(gateway.registry)
     body = await read_json(gateway, ctx) if ctx.http.can_read_body else {}
-    return await _changed(gateway, ctx, await registry.put_tenant(ctx.path_id, body, ctx.http.remote))
+    return await _changed(gateway, await registry.put_tenant(ctx.path_id, body, ctx.http.remote))
 
 
-async def delete_tenant(gateway: Gateway, ctx: RequestContext) -> web.StreamResponse:
-    await _given(gateway.registry).delete_tenant(ctx.path_id, ctx.http.remote)
-    return await _changed(gateway, ctx, {"name": ctx.path_id, "deleted": True})
+async def delete_tenant(gateway: Gateway, ctx: RequestContext) -> JsonObject:
+    await _with_database(gateway.registry).delete_tenant(ctx.path_id, ctx.http.remote)
+    return await _changed(gateway, {"name": ctx.path_id, "deleted": True})
 
 
-async def list_keys(gateway: Gateway, ctx: RequestContext) -> web.StreamResponse:
-    registry = _given(gateway.registry)
+async def list_keys(gateway: Gateway, ctx: RequestContext) -> bytes:
+    registry = _with_database(gateway.registry)
     keys = await registry.keys(ctx.http.query.get("tenant") or None)
-    body = await asyncio.to_thread(lambda: msgspec.json.encode([registry.describe_key(key) for key in keys]))
-    return await send_json(gateway, ctx, body)
+    return await asyncio.to_thread(lambda: msgspec.json.encode([registry.describe_key(key) for key in keys]))
 
 
-async def create_key(gateway: Gateway, ctx: RequestContext) -> web.StreamResponse:
-    created = await _given(gateway.registry).create_key(await read_json(gateway, ctx), ctx.http.remote)
+async def create_key(gateway: Gateway, ctx: RequestContext) -> JsonObject:
+    created = await _with_database(gateway.registry).create_key(
+        await read_json(gateway, ctx), ctx.http.remote
+    )
     ctx.reply_headers["cache-control"] = "no-store"
-    return await _changed(gateway, ctx, created)
+    return await _changed(gateway, created)
 
 
-async def expire_key(gateway: Gateway, ctx: RequestContext) -> web.StreamResponse:
-    registry = _given(gateway.registry)
+async def expire_key(gateway: Gateway, ctx: RequestContext) -> JsonObject:
+    registry = _with_database(gateway.registry)
     key = await registry.expire_key(ctx.path_id, await read_json(gateway, ctx), ctx.http.remote)
-    return await _changed(gateway, ctx, key)
+    return await _changed(gateway, key)
 
 
-async def revoke_key(gateway: Gateway, ctx: RequestContext) -> web.StreamResponse:
-    key = await _given(gateway.registry).revoke_key(ctx.path_id, ctx.http.remote)
-    return await _changed(gateway, ctx, key)
+async def revoke_key(gateway: Gateway, ctx: RequestContext) -> JsonObject:
+    key = await _with_database(gateway.registry).revoke_key(ctx.path_id, ctx.http.remote)
+    return await _changed(gateway, key)
 
 
-async def audit(gateway: Gateway, ctx: RequestContext) -> web.StreamResponse:
+async def audit(gateway: Gateway, ctx: RequestContext) -> list[JsonObject]:
     before_id = _number(ctx, "before", _LAST_AUDIT_ID, _LAST_AUDIT_ID)
     limit = _number(ctx, "limit", 100, _MOST_AUDIT_ENTRIES)
-    return await send_json(gateway, ctx, await _given(gateway.registry).audit(before_id, limit))
+    return await _with_database(gateway.registry).audit(before_id, limit)
 
 
-async def usage(gateway: Gateway, ctx: RequestContext) -> web.StreamResponse:
+async def usage(gateway: Gateway, ctx: RequestContext) -> web.Response | bytes:
     return await _report(gateway, ctx, None)
 
 
-async def own_usage(gateway: Gateway, ctx: RequestContext) -> web.StreamResponse:
-    with gateway.admit(ctx, counting=True):
-        return await _report(gateway, ctx, ctx.tenant)
+async def own_usage(gateway: Gateway, ctx: RequestContext) -> web.Response | bytes:
+    return await _report(gateway, ctx, ctx.tenant)
 
 
-async def _report(gateway: Gateway, ctx: RequestContext, holder: Tenant | None) -> web.StreamResponse:
+async def _report(gateway: Gateway, ctx: RequestContext, holder: Tenant | None) -> web.Response | bytes:
     query = ctx.http.query
     parameters = {name: ",".join(query.getall(name)) for name in query}
     await _await_processes(gateway, "written")
-    body = await _given(gateway.reports).usage(parameters, holder)
+    body = await _with_database(gateway.reports).usage(parameters, holder)
     if parameters.get("format") != "csv":
-        return await send_json(gateway, ctx, body)
+        return body
     headers = ctx.reply_headers | {"content-disposition": 'attachment; filename="usage.csv"'}
     return web.Response(body=body, content_type="text/csv", charset="utf-8", headers=headers)
 
 
-async def _changed(gateway: Gateway, ctx: RequestContext, answer: object) -> web.StreamResponse:
-    """The caller's next request may reach another process behind this port."""
+async def _changed(gateway: Gateway, answer: JsonObject) -> JsonObject:
+    """Answers once the other processes know of the change, since the next request may reach one."""
     await _await_processes(gateway, "read")
-    return await send_json(gateway, ctx, answer)
+    return answer
 
 
 async def _await_processes(gateway: Gateway, step: str) -> None:
-    """So that the processes behind one port answer as one router."""
+    """Waits until every process has "read" the accounts anew, or has "written" its usage."""
     asked = f"{step} {time.monotonic()}"
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(_PROCESS_PATIENCE_S):
@@ -112,7 +109,7 @@ async def _await_processes(gateway: Gateway, step: str) -> None:
                 await asyncio.sleep(0.01)
 
 
-def _given(part: _Part | None) -> _Part:
+def _with_database(part: _Part | None) -> _Part:
     if part is None:
         raise RequestError("This route needs a database. Start the router with --database.", Fault.NOT_FOUND)
     return part

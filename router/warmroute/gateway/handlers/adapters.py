@@ -1,18 +1,16 @@
 """/admin/adapters: the LoRA adapters that the router keeps loaded on a model's workers."""
 
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 import msgspec
-from aiohttp import web
 
 from warmroute.errors import Fault, RequestError
 from warmroute.fleet.adapters import public_name
 from warmroute.gateway.context import RequestContext
-from warmroute.gateway.handlers.bodies import read_json, send_json
+from warmroute.gateway.handlers.admin import chosen_pool, read_arguments
 from warmroute.gateway.models.pool import Pool
 from warmroute.gateway.state import Gateway
-
-_T = TypeVar("_T")
+from warmroute.request import JsonObject
 
 _Path = Annotated[str, msgspec.Meta(pattern=r"^[^\x00-\x1f]{1,4096}\Z")]
 
@@ -29,15 +27,14 @@ class _Deletion(msgspec.Struct, forbid_unknown_fields=True):
     model: str | None = None
 
 
-async def list_adapters(gateway: Gateway, ctx: RequestContext) -> web.StreamResponse:
+async def list_adapters(gateway: Gateway, ctx: RequestContext) -> list[JsonObject]:
     pools = gateway.catalog.pools.values()
-    rows = [row | {"model": pool.name} for pool in pools for row in pool.fleet.adapters.describe()]
-    return await send_json(gateway, ctx, rows)
+    return [row | {"model": pool.name} for pool in pools for row in pool.fleet.adapters.describe()]
 
 
-async def register_adapter(gateway: Gateway, ctx: RequestContext) -> web.StreamResponse:
-    given = await _read(gateway, ctx, _Registration)
-    pool = _pool(gateway, given.model, given.name)
+async def register_adapter(gateway: Gateway, ctx: RequestContext) -> list[JsonObject]:
+    given = await read_arguments(gateway, ctx, _Registration)
+    pool = chosen_pool(gateway, given.model, lambda pool: given.name in pool.fleet.adapters.names)
     if public_name(given.name) != given.name:
         raise RequestError(
             "The router gives such names to adapters on workers. Choose another.", param="name"
@@ -52,35 +49,17 @@ async def register_adapter(gateway: Gateway, ctx: RequestContext) -> web.StreamR
     return await list_adapters(gateway, ctx)
 
 
-async def delete_adapter(gateway: Gateway, ctx: RequestContext) -> web.StreamResponse:
-    given = await _read(gateway, ctx, _Deletion)
+async def delete_adapter(gateway: Gateway, ctx: RequestContext) -> list[JsonObject]:
+    given = await read_arguments(gateway, ctx, _Deletion)
     if not any(given.name in pool.fleet.adapters.names for pool in gateway.catalog.pools.values()):
         raise RequestError(
             f"No adapter is registered as {given.name[:200]!r}.", Fault.NOT_FOUND, param="name"
         )
-    pool = _pool(gateway, given.model, given.name)
+    pool = chosen_pool(gateway, given.model, lambda pool: given.name in pool.fleet.adapters.names)
     await pool.fleet.adapters.delete(given.name)
     gateway.audit("adapter.remove", given.name, {"model": pool.name}, ctx.http.remote)
     await gateway.replication.share_admin_changes()
     return await list_adapters(gateway, ctx)
-
-
-async def _read(gateway: Gateway, ctx: RequestContext, shape: type[_T]) -> _T:
-    given = dict(ctx.http.query) | (await read_json(gateway, ctx) if ctx.http.can_read_body else {})
-    try:
-        return msgspec.convert(given, shape)
-    except msgspec.ValidationError as error:
-        raise RequestError(str(error)) from None
-
-
-def _pool(gateway: Gateway, model: str | None, adapter: str) -> Pool:
-    pools = gateway.catalog.pools
-    names = [model] if model else list(pools)
-    if len(names) > 1:
-        names = [name for name, pool in pools.items() if adapter in pool.fleet.adapters.names]
-    if len(names) != 1 or names[0] not in pools:
-        raise RequestError(f"Name one of the models that have workers: {', '.join(pools)}.", param="model")
-    return pools[names[0]]
 
 
 def _other_names(gateway: Gateway, own: Pool) -> set[str]:

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from functools import cache
 from importlib import resources
+from typing import TypeVar
 
 import msgspec
 from aiohttp import web
@@ -14,11 +15,13 @@ from prometheus_client import generate_latest
 from warmroute.cluster.worker_changes import WorkerAction
 from warmroute.errors import Fault, RequestError, SetupError
 from warmroute.gateway.context import RequestContext
-from warmroute.gateway.handlers.bodies import read_json, send_json
+from warmroute.gateway.handlers.bodies import read_json
 from warmroute.gateway.models.pool import Pool
 from warmroute.gateway.state import Gateway
 from warmroute.gateway.telemetry.recent import Digest, ended_unix_s, summarize_window
 from warmroute.request import JsonObject
+
+_Arguments = TypeVar("_Arguments")
 
 _WINDOW_S = 60.0
 _RECORDS_SHOWN = 25
@@ -39,13 +42,13 @@ class _WorkerChange(msgspec.Struct, forbid_unknown_fields=True):
     kv_events: str | None = None
 
 
-async def health(gateway: Gateway, ctx: RequestContext) -> web.StreamResponse:
-    return await send_json(gateway, ctx, {"status": "ok"})
+async def health(gateway: Gateway, ctx: RequestContext) -> JsonObject:
+    return {"status": "ok"}
 
 
-async def ready(gateway: Gateway, ctx: RequestContext) -> web.StreamResponse:
+async def ready(gateway: Gateway, ctx: RequestContext) -> JsonObject:
     if gateway.is_ready:
-        return await send_json(gateway, ctx, {"status": "ready"})
+        return {"status": "ready"}
     if gateway.drain.has_begun:
         raise RequestError("The router is shutting down.", Fault.UNAVAILABLE)
     if gateway.accounts and not gateway.accounts.keyring.is_loaded:
@@ -56,19 +59,19 @@ async def ready(gateway: Gateway, ctx: RequestContext) -> web.StreamResponse:
     raise RequestError(" ".join(reasons), Fault.UNAVAILABLE)
 
 
-async def metrics(gateway: Gateway, ctx: RequestContext) -> web.StreamResponse:
+async def metrics(gateway: Gateway, ctx: RequestContext) -> web.Response:
     headers = {"content-type": "text/plain; version=0.0.4; charset=utf-8"}
     return web.Response(body=await gateway.processes.metrics(), headers=headers)
 
 
-async def home(gateway: Gateway, ctx: RequestContext) -> web.StreamResponse:
+async def home(gateway: Gateway, ctx: RequestContext) -> web.Response | JsonObject:
     """Claude Code probes this with HEAD, and people open it in a browser."""
     if "text/html" in ctx.http.headers.get("accept", ""):
         return web.Response(status=302, headers={"location": "status"})
-    return await send_json(gateway, ctx, {"name": "warmroute", "status_page": "/status"})
+    return {"name": "warmroute", "status_page": "/status"}
 
 
-async def status_page(gateway: Gateway, ctx: RequestContext) -> web.StreamResponse:
+async def status_page(gateway: Gateway, ctx: RequestContext) -> web.Response:
     if not ctx.path_id and ctx.http.path.endswith("/"):  # its links are relative, for proxies' sake
         return web.Response(status=302, headers={"location": "../status"})
     name = ctx.path_id or "index.html"
@@ -80,62 +83,52 @@ async def status_page(gateway: Gateway, ctx: RequestContext) -> web.StreamRespon
     )
 
 
-async def status(gateway: Gateway, ctx: RequestContext) -> web.StreamResponse:
+async def status(gateway: Gateway, ctx: RequestContext) -> JsonObject:
     answers = await gateway.processes.ask("recent")
     digests = [msgspec.json.decode(answer, type=Digest) for answer in answers.values()]
     records = sorted((each for digest in digests for each in digest.records), key=ended_unix_s, reverse=True)
     now_s = time.time()
-    return await send_json(
-        gateway,
-        ctx,
-        {
-            "now_unix_s": now_s,
-            "started_unix_s": gateway.started_unix_s,
-            "ready": gateway.is_ready,
-            "draining": gateway.drain.has_begun,
-            "redis_up": gateway.replication.redis_up,
-            "peer_count": gateway.replication.peer_count,
-            "database": _describe_database(gateway),
-            "models": [_describe_model(pool) for pool in gateway.catalog.pools.values()],
-            "upstreams": [upstream.describe() for upstream in gateway.catalog.upstreams.values()],
-            "fallbacks": {
-                model.served_name: model.fallback
-                for models in (gateway.settings.models, gateway.settings.upstreams)
-                for model in models
-                if model.fallback
-            },
-            "window": summarize_window(digests, gateway.started_unix_s, now_s),
-            "recent": records[:_RECORDS_SHOWN],
+    return {
+        "now_unix_s": now_s,
+        "started_unix_s": gateway.started_unix_s,
+        "ready": gateway.is_ready,
+        "draining": gateway.drain.has_begun,
+        "redis_up": gateway.replication.redis_up,
+        "peer_count": gateway.replication.peer_count,
+        "database": _describe_database(gateway),
+        "models": [_describe_model(pool) for pool in gateway.catalog.pools.values()],
+        "upstreams": [upstream.describe() for upstream in gateway.catalog.upstreams.values()],
+        "fallbacks": {
+            model.served_name: model.fallback
+            for models in (gateway.settings.models, gateway.settings.upstreams)
+            for model in models
+            if model.fallback
         },
-    )
+        "window": summarize_window(digests, gateway.started_unix_s, now_s),
+        "recent": records[:_RECORDS_SHOWN],
+    }
 
 
-async def explain_request(gateway: Gateway, ctx: RequestContext) -> web.StreamResponse:
+async def explain_request(gateway: Gateway, ctx: RequestContext) -> bytes:
     for answer in (await gateway.processes.ask("request", ctx.path_id)).values():
-        return await send_json(gateway, ctx, answer)
+        return answer
     raise RequestError("No recent request that has ended has this id on this router.", Fault.NOT_FOUND)
 
 
-async def list_workers(gateway: Gateway, ctx: RequestContext) -> web.StreamResponse:
-    return await send_json(
-        gateway, ctx, [row for pool in gateway.catalog.pools.values() for row in _rows(pool)]
-    )
+async def list_workers(gateway: Gateway, ctx: RequestContext) -> list[JsonObject]:
+    return [row for pool in gateway.catalog.pools.values() for row in _rows(pool)]
 
 
-async def change_worker(action: WorkerAction, gateway: Gateway, ctx: RequestContext) -> web.StreamResponse:
-    given = dict(ctx.http.query) | (await read_json(gateway, ctx) if ctx.http.can_read_body else {})
-    try:
-        change = msgspec.convert(given, _WorkerChange)
-    except msgspec.ValidationError as error:
-        raise RequestError(str(error)) from None
-    model = _model_of(gateway, change)
+async def change_worker(action: WorkerAction, gateway: Gateway, ctx: RequestContext) -> list[JsonObject]:
+    change = await read_arguments(gateway, ctx, _WorkerChange)
+    model = chosen_pool(gateway, change.model, lambda pool: change.url in pool.fleet.workers).name
     await gateway.replication.change_worker(model, action, change.url, change.kv_events)
     without_password = re.sub(r"[^/]*@", "", change.url)
     gateway.audit(f"worker.{action}", without_password, {"model": model}, ctx.http.remote)
     return await list_workers(gateway, ctx)
 
 
-async def reload(gateway: Gateway, ctx: RequestContext) -> web.StreamResponse:
+async def reload(gateway: Gateway, ctx: RequestContext) -> JsonObject:
     async def reload_all() -> None:
         await gateway.reload()
         await gateway.processes.ask("reload", str(gateway.processes.number))
@@ -144,7 +137,7 @@ async def reload(gateway: Gateway, ctx: RequestContext) -> web.StreamResponse:
         await asyncio.shield(reload_all())  # a caller that hangs up must not leave it half done
     except SetupError as error:
         raise RequestError(f"The running configuration stays: {error}") from None
-    return await send_json(gateway, ctx, {"status": "reloaded"})
+    return {"status": "reloaded"}
 
 
 def process_answers(gateway: Gateway) -> dict[str, Callable[[str], bytes]]:
@@ -176,14 +169,24 @@ def process_answers(gateway: Gateway) -> dict[str, Callable[[str], bytes]]:
     }
 
 
-def _model_of(gateway: Gateway, change: _WorkerChange) -> str:
+async def read_arguments(gateway: Gateway, ctx: RequestContext, shape: type[_Arguments]) -> _Arguments:
+    """An admin route takes its arguments from the query, the body, or both."""
+    given = dict(ctx.http.query) | (await read_json(gateway, ctx) if ctx.http.can_read_body else {})
+    try:
+        return msgspec.convert(given, shape)
+    except msgspec.ValidationError as error:
+        raise RequestError(str(error)) from None
+
+
+def chosen_pool(gateway: Gateway, model: str | None, is_meant: Callable[[Pool], bool]) -> Pool:
+    """The pool that is named, or the only one, or the only one for which `is_meant` holds."""
     pools = gateway.catalog.pools
-    names = [change.model] if change.model else list(pools)
-    if len(names) > 1:
-        names = [name for name, pool in pools.items() if change.url in pool.fleet.workers]
-    if len(names) != 1 or names[0] not in pools:
-        raise RequestError(f"Name one of the models: {', '.join(pools)}.", param="model")
-    return names[0]
+    found = [pool for name, pool in pools.items() if not model or name == model]
+    if len(found) > 1:
+        found = list(filter(is_meant, found))
+    if len(found) != 1:
+        raise RequestError(f"Name one of the models that have workers: {', '.join(pools)}.", param="model")
+    return found[0]
 
 
 def _rows(pool: Pool) -> list[JsonObject]:

@@ -1,28 +1,24 @@
-"""JSON in and out of a client's request."""
+"""Reading a request's JSON body, through the conversation cache where a dialect has one."""
 
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple, TypeVar
-
-import msgspec
-from aiohttp import web
 
 from warmroute.api.body import decode_counting
 from warmroute.api.dialect import ParsedRequest
 from warmroute.gateway.context import RequestContext
 from warmroute.gateway.conversation_cache.dialects import Dialect
 from warmroute.gateway.conversation_cache.lookup import CacheLookup
-from warmroute.gateway.http.streaming import send_whole
 from warmroute.gateway.state import Gateway
 from warmroute.request import JsonObject
 
 _Parsed = TypeVar("_Parsed", bound=ParsedRequest)
 
-_TINY_BYTES = 4096  # decoded sooner than it could be given a turn
+_TINY_BYTES = 4096  # decoding this takes less time than handing it to the executor
 
 
 class Body(NamedTuple):
-    """With a `lookup`, one stand-in may take the place of the messages that the conversation cache has."""
+    """With a `lookup`, `fields` may have one divider in place of the messages that are cached."""
 
     fields: JsonObject
     lookup: CacheLookup | None = None
@@ -53,13 +49,5 @@ async def decode(gateway: Gateway, ctx: RequestContext, dialect: Dialect | None,
     gateway.body_reader.hold_values(ctx, value_count)
     ctx.body_repairs = ctx.body_repairs or repairs
     ctx.known_bytes = min(len(raw) - lookup.work_bytes, ctx.body_bytes) if lookup else 0
-    pools = gateway.catalog.pools.values()
-    ctx.may_be_slow = bool(fields.get("chat_template")) or any(
-        pool.renderer.runs_model_code for pool in pools
-    )
+    ctx.may_be_slow = bool(fields.get("chat_template"))
     return Body(fields, lookup)
-
-
-async def send_json(gateway: Gateway, ctx: RequestContext, value: object) -> web.StreamResponse:
-    body = value if isinstance(value, bytes) else msgspec.json.encode(value)
-    return await send_whole(ctx, body, gateway.settings.server.client_timeout_s)

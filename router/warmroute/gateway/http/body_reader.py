@@ -1,6 +1,7 @@
-"""Reading request bodies within the limits on size, memory and patience."""
+"""Reading request bodies within the limits on size, memory and time."""
 
 import asyncio
+import time
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
@@ -21,14 +22,6 @@ class BodyReader:
         self.settings = settings
         self.memory = Allowance()  # in bytes: a body is kept until its reply ends, for retries
         self._value_bytes: dict[RequestContext, int] = {}  # what decoding added to a body's size
-
-    @property
-    def held_bytes(self) -> int:
-        return self.memory.total
-
-    @held_bytes.setter
-    def held_bytes(self, size_bytes: int) -> None:
-        self.memory.add("", size_bytes - self.memory.total)
 
     async def read(self, ctx: RequestContext) -> bytes:
         """The body, decompressed. It counts against the router's memory until `release`."""
@@ -61,14 +54,14 @@ class BodyReader:
             self.memory.add(ctx.record.tenant or "", -size_bytes)
 
     async def _next_piece(self, ctx: RequestContext) -> bytes:
-        patience_s = self.settings.client_timeout_s
+        timeout_s = self.settings.client_timeout_s
         # Neither a silence nor a trickle may hold a connection for ever.
-        deadline_s = ctx.started_s + patience_s + ctx.body_bytes / _SLOWEST_BYTES_PER_S
+        deadline_s = ctx.started_s + timeout_s + ctx.body_bytes / _SLOWEST_BYTES_PER_S
         try:
-            async with asyncio.timeout(min(patience_s, deadline_s - ctx.now_s())):
+            async with asyncio.timeout(min(timeout_s, deadline_s - time.monotonic())):
                 return await ctx.http.content.readany()
         except TimeoutError:
-            message = f"The request body arrived too slowly (the limit is {patience_s:g} s)."
+            message = f"The request body arrived too slowly (the limit is {timeout_s:g} s)."
             raise RequestError(message, Fault.SLOW_SENDER) from None
 
     def hold(self, ctx: RequestContext, size_bytes: int) -> None:
@@ -83,7 +76,7 @@ class BodyReader:
         if added_bytes > 0:
             self._value_bytes[ctx] = self._value_bytes.get(ctx, 0) + added_bytes
             self.memory.add(ctx.record.tenant or "", added_bytes)
-            if self.held_bytes > value_count * _BYTES_PER_VALUE:  # alone, it would be refused for ever
+            if self.memory.total > value_count * _BYTES_PER_VALUE:  # alone, it would be refused for ever
                 self._check_memory(ctx)
 
     def _check_memory(self, ctx: RequestContext) -> None:

@@ -1,5 +1,7 @@
 """One prompt on one lease. Whatever happens, the lease is released here."""
 
+import time
+
 import msgspec
 
 from warmroute.errors import Fault, RequestError
@@ -9,7 +11,7 @@ from warmroute.fleet.reply_reader import Events, as_events
 from warmroute.fleet.worker import Worker
 from warmroute.gateway.context import RequestContext
 from warmroute.gateway.inference.kv_move import KvMove
-from warmroute.gateway.inference.prepared import PreparedRequest
+from warmroute.gateway.inference.rendered import RenderedRequest
 from warmroute.gateway.inference.stream_buffer import StreamBuffer
 from warmroute.gateway.inference.swallowed import was_swallowed
 from warmroute.reply import WorkerUsage
@@ -24,11 +26,11 @@ class Attempt:
     """Without a stream buffer the worker is asked for a whole reply, which is left in `body`."""
 
     def __init__(
-        self, ctx: RequestContext, prepared: PreparedRequest, lease: Lease, buffer: StreamBuffer | None
+        self, ctx: RequestContext, prepared: RenderedRequest, lease: Lease, buffer: StreamBuffer | None
     ) -> None:
-        self.lease = lease
+        self._lease = lease
         self.body = b""
-        self.event_count = 0
+        self._event_count = 0
         self._ctx = ctx
         self._prepared = prepared
         self._pool = prepared.pool
@@ -39,30 +41,25 @@ class Attempt:
         self._first_event_s = 0.0
 
     @property
-    def has_run(self) -> bool:
-        return bool(self.event_count or self.body)
+    def _has_run(self) -> bool:
+        return bool(self._event_count or self.body)
 
     @property
     def has_reached_worker(self) -> bool:
         """Whether a worker may have done the prompt's work, even if nothing came back."""
-        return self.has_run or self._was_taken or bool(self._move and self._move.has_reached_worker)
+        return self._has_run or self._was_taken or bool(self._move and self._move.has_reached_worker)
 
     @property
     def output_tokens(self) -> int:
         """As far as events tell, for a reply whose usage never came."""
-        return self.event_count + max(self.event_count - _LONE_EVENTS, 0) * (self._tokens_per_event - 1)
+        return self._event_count + max(self._event_count - _LONE_EVENTS, 0) * (self._tokens_per_event - 1)
 
     async def run(self, prompt: Prompt, generated_tokens: int, request_id: str) -> WorkerUsage:
         """`generated_tokens` of the prompt are the reply so far, from a worker that failed."""
         usage, pool, buffer = None, self._pool, self._buffer
         try:
-            worker = pool.worker_of(self.lease)
-            outgoing = self._prepared.ask(prompt, worker.model_name, generated_tokens, request_id)
-            outgoing.rank, outgoing.priority = self.lease.target.rank, self.lease.job.priority
-            outgoing.trace_headers = self._ctx.trace_headers
-            outgoing.stream_interval = pool.pace.tokens_per_event(
-                worker.url, pool.settings.stream_interval_ms / 1000
-            )
+            worker = pool.worker_of(self._lease)
+            outgoing = self._request_for(worker, prompt, generated_tokens, request_id)
             usage = self._move and await self._with_moved_kv(worker, outgoing, self._move)
             usage = usage or await self._exchange(worker, outgoing, worker.engine.write(outgoing))
             if (
@@ -71,18 +68,39 @@ class Attempt:
                 and was_swallowed(outgoing.request, unseen, usage, buffer.tool_names)
             ):
                 usage = await self._ask_for_it_whole(worker, outgoing, buffer, usage)
-            elif self.event_count:
+            elif self._event_count:
                 output_tokens = (usage.completion_tokens or 0) // outgoing.request.choice_count
-                pool.pace.observe(worker.url, output_tokens, self._ctx.now_s() - self._first_event_s)
+                pool.pace.observe(worker.url, output_tokens, time.monotonic() - self._first_event_s)
             return usage
         finally:
             pool.release(
-                self.lease,
-                ran=self.has_run,
+                self._lease,
+                ran=self._has_run,
                 output_tokens=(usage and usage.completion_tokens) or 0,
                 cached_tokens=usage.cached_tokens if usage and self._prepared.reads_cache else None,
                 finish_reason=buffer.finish_reason if buffer and usage else None,
             )
+
+    def _request_for(
+        self, worker: Worker, prompt: Prompt, generated_tokens: int, request_id: str
+    ) -> WorkerRequest:
+        prepared, pool = self._prepared, self._pool
+        return WorkerRequest(
+            request=prepared.request,
+            prompt=prompt,
+            model_name=worker.model_name,
+            request_id=request_id,
+            render_version=pool.renderer.render_version,
+            adapter=prepared.adapter,
+            max_tokens=prepared.token_cap(prompt, generated_tokens)[0],
+            generated_tokens=generated_tokens,
+            salt=prepared.salt,
+            stop_ids=pool.renderer.stop_ids,
+            rank=self._lease.target.rank,
+            priority=self._lease.job.priority,
+            stream_interval=pool.pace.tokens_per_event(worker.url, pool.settings.stream_interval_ms / 1000),
+            trace_headers=self._ctx.trace_headers,
+        )
 
     async def _with_moved_kv(self, worker: Worker, plain: WorkerRequest, move: KvMove) -> WorkerUsage | None:
         """None if the move has failed unseen, and the worker is to compute the prompt."""
@@ -145,10 +163,10 @@ class Attempt:
         return usage
 
     def _on_events(self, events: Events) -> None:
-        if not self.event_count:
-            self._first_event_s = self._ctx.now_s()
-            self._pool.first_token(self.lease)
+        if not self._event_count:
+            self._first_event_s = time.monotonic()
+            self._pool.first_token(self._lease)
             self._ctx.note_first_token()
-        self.event_count += len(events)
+        self._event_count += len(events)
         assert self._buffer is not None
         self._buffer.add(events)

@@ -7,7 +7,7 @@ token ids instead would make every reply echo its whole prompt.
 
 from warmroute.errors import Fault, RequestError
 from warmroute.fleet.reply_reader import Events
-from warmroute.gateway.inference.prepared import PreparedRequest
+from warmroute.gateway.inference.rendered import RenderedRequest
 from warmroute.request import Conversation, Request
 
 
@@ -46,7 +46,7 @@ class Received:
         self._must_go_on_reasoning = bool(self.reasoning) and not self.content
 
 
-def obstacle(prepared: PreparedRequest, received: Received) -> str | None:
+def obstacle(prepared: RenderedRequest, received: Received) -> str | None:
     """Why the stream cannot be continued, if the request or its reply so far rule that out."""
     request, options = prepared.request, prepared.request.options
     if request.choice_count > 1 or len(prepared.prompts) > 1:

@@ -13,7 +13,8 @@ from warmroute.fleet.client.failures import FailureKind, WorkerError
 from warmroute.fleet.engines.worker_request import HandOver, PrefillLeg, Pull, WorkerRequest
 from warmroute.fleet.worker import Worker
 from warmroute.gateway.context import RequestContext
-from warmroute.gateway.inference.prepared import PreparedRequest
+from warmroute.gateway.inference.rendered import RenderedRequest
+from warmroute.gateway.record import Failure
 from warmroute.reply import WorkerUsage
 from warmroute.routing.lease import Lease, Plan
 
@@ -22,7 +23,7 @@ _LATE_FACTOR, _LATE_S = 4, 10.0
 
 
 class KvMove:
-    def __init__(self, ctx: RequestContext, prepared: PreparedRequest, lease: Lease, plan: Plan) -> None:
+    def __init__(self, ctx: RequestContext, prepared: RenderedRequest, lease: Lease, plan: Plan) -> None:
         self.has_reached_worker = False
         self._ctx = ctx
         self._pool = prepared.pool
@@ -75,10 +76,12 @@ class KvMove:
             async with asyncio.timeout(patience_s):
                 usage = await exchange.run_and_judge(source.engine.write(outgoing), outgoing.prompt)
         except TimeoutError:
-            self._ctx.note_worker_failure(source.url, FailureKind.BUSY.value, "was late with the prompt")
+            self._ctx.record.failures.append(
+                Failure(source.url, FailureKind.BUSY.value, "was late with the prompt")
+            )
             return None
         except WorkerError as error:
-            self._ctx.note_worker_failure(source.url, error.kind.value, error.reason)
+            self._ctx.record.failures.append(Failure(source.url, error.kind.value, error.reason))
             return None
         except RequestError:  # if the request is at fault, its own worker will say so
             return None

@@ -1,35 +1,24 @@
-"""The events of one prompt on their way to the delivery, over as many workers as it takes."""
+"""The events of one prompt on their way to the delivery, from as many servers as it takes."""
 
-from collections.abc import Collection, Sized
-from typing import Protocol
+from collections.abc import Collection
 
 from warmroute.fleet.reply_reader import Events
 from warmroute.gateway.inference.continuation import Received
 from warmroute.gateway.inference.delivery import Delivery
 from warmroute.gateway.inference.swallowed import says_something
-from warmroute.request import Request
-
-
-class _Prepared(Protocol):
-    request: Request
-
-    @property
-    def prompts(self) -> Sized: ...
 
 
 class StreamBuffer:
-    """It keeps back what the client need not see yet, since until it has, a failure costs it nothing."""
+    """Holds back what the client need not see yet, since a reply that it has not seen can start over."""
 
-    def __init__(
-        self, delivery: Delivery, prepared: _Prepared, position: int, tool_names: Collection[str] = ()
-    ) -> None:
-        request = prepared.request
+    def __init__(self, delivery: Delivery, position: int, tool_names: Collection[str]) -> None:
+        request = delivery.request
         self.tool_names = tool_names
         self._delivery = delivery
         self._first_index = position * request.choice_count
         self._has_one_choice = request.choice_count == 1
-        # A fold that other prompts share could not start over.
-        self._holds_all = not request.stream and len(prepared.prompts) > 1
+        # Several prompts share one encoder, which cannot start over for just one of them.
+        self._holds_all = not request.stream and delivery.context.prompt_count > 1
         self._received = Received() if request.stream else None
         self._held: Events = []
         self._is_flowing = False
@@ -55,6 +44,10 @@ class StreamBuffer:
         return None if self._is_flowing else self._held
 
     @property
+    def has_reached_client(self) -> bool:
+        return self._is_flowing and self._received is not None
+
+    @property
     def finish_reason(self) -> str | None:
         return self._held[-1][1].choices[0].finish_reason if self._held else None
 
@@ -62,7 +55,7 @@ class StreamBuffer:
         self._pass_on(self._held)
 
     def rewind(self) -> Received | None:
-        """The worker has failed. Returns what the client has, or None if the reply can start over."""
+        """After a failure: returns what the client has, or None if the reply can start over."""
         self._held = []
         if self._is_flowing and self._received is None:
             self._delivery.start_over()

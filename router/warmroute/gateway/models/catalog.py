@@ -35,26 +35,24 @@ class Catalog:
         self.pools: dict[str, Pool] = {}
         self.upstreams: dict[str, UpstreamPool] = {}
         self._aliases: dict[str, WeightedAlias] = {}
-        self._retiring: set[asyncio.Task[None]] = set()
+        self._retiring: dict[Model, asyncio.Task[None]] = {}
 
-    def follow(self, settings: Settings) -> None:
-        """Takes the upstream models and the weighted aliases. `check_catalog` has passed them."""
-        old = self.upstreams
-        kept = {name: pool for name, pool in old.items() if pool.settings in settings.upstreams}
+    def follow(self, settings: Settings, pools: dict[str, Pool]) -> None:
+        """Takes settings that `check_catalog` has passed. A model that is dropped closes once it is idle."""
+        old_models = self._models.values()
+        kept = {name: pool for name, pool in self.upstreams.items() if pool.settings in settings.upstreams}
+        self.pools = pools
         self.upstreams = {
             each.served_name: kept.get(each.served_name) or UpstreamPool(each) for each in settings.upstreams
         }
         self._aliases = {each.name: WeightedAlias(each) for each in settings.aliases}
-        for name in old.keys() - kept.keys():
-            task = asyncio.create_task(old[name].close_when_idle())
-            self._retiring.add(task)
-            task.add_done_callback(self._retiring.discard)
+        for model in set(old_models).difference(self._models.values()):
+            self._retiring[model] = asyncio.create_task(self._retire(model))
 
     async def close(self) -> None:
-        for task in self._retiring:
+        for task in self._retiring.values():
             task.cancel()
-        closing = [pool.close() for pool in self.upstreams.values()]
-        await asyncio.gather(*closing, *self._retiring, return_exceptions=True)
+        await asyncio.gather(*(model.close() for model in (*self._models.values(), *self._retiring)))
 
     def choose(self, request: Request, tenant: Tenant) -> Choice:
         """The model for a request. A weighted alias also fills in its defaults."""
@@ -73,10 +71,9 @@ class Catalog:
         names.pop(choice.model.name, None)
         return [Choice(models[name]) for name in names if name in models and tenant.may_use(name)]
 
-    def find(self, name: str | None, tenant: Tenant) -> tuple[Pool, str | None]:
-        """The pool for a request's `model`, and the adapter if the name is an adapter's."""
-        model, adapter = self._choices_of(name, tenant)[0]
-        return pool_of(model), adapter
+    def pool(self, name: str | None, tenant: Tenant) -> Pool:
+        """The pool that a name most likely leads to. An upstream model is refused."""
+        return pool_of(self._choices_of(name, tenant)[0].model)
 
     def card(self, name: str, tenant: Tenant) -> Card:
         models = [choice.model for choice in self._choices_of(name, tenant)]
@@ -99,6 +96,13 @@ class Catalog:
     @property
     def _models(self) -> dict[str, Model]:
         return {**self.pools, **self.upstreams}
+
+    async def _retire(self, model: Model) -> None:
+        await asyncio.sleep(1)  # a request that is still being prepared does not show as work yet
+        while not model.is_idle:
+            await asyncio.sleep(1)
+        await model.close()
+        del self._retiring[model]
 
     def _choices_of(self, name: str | None, tenant: Tenant) -> list[Choice]:
         """All that a name may lead to, the likeliest first."""

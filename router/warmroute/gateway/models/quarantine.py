@@ -18,7 +18,7 @@ class Quarantine:
         self._confined: dict[int, tuple[float, frozenset[str]]] = {}  # oldest first
 
     def confine(
-        self, request: Request, prompt: Prompt, workers: frozenset[str], now_s: float, tenant: str = ""
+        self, request: Request, prompt: Prompt, workers: frozenset[str], now_s: float, tenant: str
     ) -> None:
         fingerprint = _fingerprint(request, prompt, tenant)
         self._confined.pop(fingerprint, None)
@@ -27,7 +27,7 @@ class Quarantine:
             del self._confined[next(iter(self._confined))]
 
     def workers_for(
-        self, request: Request, prompt: Prompt, now_s: float, tenant: str = ""
+        self, request: Request, prompt: Prompt, now_s: float, tenant: str
     ) -> frozenset[str] | None:
         while self._confined:
             oldest = next(iter(self._confined))

@@ -1,7 +1,5 @@
 """One model behind OpenAI-compatible endpoints. Their caches are unknown, so a conversation keeps to one."""
 
-import asyncio
-
 import aiohttp
 
 from warmroute.fleet.engines.openai import OpenAiEngine
@@ -29,6 +27,10 @@ class UpstreamPool:
         self._session = self._session or open_session()
         return self._session
 
+    @property
+    def is_idle(self) -> bool:
+        return not any(endpoint.inflight for endpoint in self.endpoints.values())
+
     def in_order(self, conversation_key: int) -> list[Upstream]:
         urls = by_preference(conversation_key, dict.fromkeys(self.endpoints, 1.0))
         return sorted((self.endpoints[url] for url in urls), key=lambda endpoint: endpoint.is_cooling_down)
@@ -36,15 +38,6 @@ class UpstreamPool:
     def describe(self) -> JsonObject:
         endpoints = [endpoint.describe() for endpoint in self.endpoints.values()]
         return {"name": self.name, "upstream_model": self.model_name, "endpoints": endpoints}
-
-    async def close_when_idle(self) -> None:
-        """Cancelled, it closes at once."""
-        try:
-            await asyncio.sleep(1)  # a request that is being parsed has not been sent yet
-            while any(endpoint.inflight for endpoint in self.endpoints.values()):
-                await asyncio.sleep(1)
-        finally:
-            await self.close()
 
     async def close(self) -> None:
         session, self._session = self._session, None

@@ -6,6 +6,8 @@ from collections.abc import Callable
 
 from aiohttp import WSMsgType, web
 
+from warmroute.api.dialect import Encoder
+from warmroute.gateway.reply_stream import ReplyStream
 from warmroute.settings import ServerSettings
 
 _MAX_UNSENT_BYTES = 32 << 20
@@ -38,9 +40,9 @@ class ArrivalMeter(asyncio.Protocol):
 class FrameQueue:
     """`add` never waits, so a worker's socket callback can call it."""
 
-    def __init__(self, socket: web.WebSocketResponse, patience_s: float) -> None:
+    def __init__(self, socket: web.WebSocketResponse, timeout_s: float) -> None:
         self.socket = socket
-        self._patience_s = patience_s
+        self._timeout_s = timeout_s
         self._frames: deque[bytes] = deque()
         self._unsent_bytes = 0
         self._is_overrun = False
@@ -66,7 +68,7 @@ class FrameQueue:
             while self._frames:
                 frame = self._frames.popleft()
                 try:
-                    async with asyncio.timeout(self._patience_s):
+                    async with asyncio.timeout(self._timeout_s):
                         await self.socket.send_frame(frame, WSMsgType.TEXT)
                 except TimeoutError:
                     raise ConnectionResetError from None
@@ -77,32 +79,14 @@ class FrameQueue:
             self._is_empty.set()
 
 
-class FrameStream:
+class FrameStream(ReplyStream):
     """One reply's server-sent events, each as a frame."""
 
-    def __init__(
-        self,
-        queue: FrameQueue,
-        settings: ServerSettings,
-        opening: bytes,
-        start: Callable[[], bytes],
-        keep_alive: Callable[[], bytes],
-    ) -> None:
+    def __init__(self, queue: FrameQueue, settings: ServerSettings, opening: bytes, encoder: Encoder) -> None:
         """`opening` starts each event's JSON object."""
-        self.is_open = False
-        self.is_closed = False
+        super().__init__(encoder, settings.keep_alive_interval_s)
         self._queue = queue
         self._opening = opening
-        self._start = start
-        self._keep_alive = keep_alive
-        self._interval_s = settings.keep_alive_interval_s / 2
-        self._is_quiet = False
-        self._timer = asyncio.get_running_loop().call_later(self._interval_s, self._tick)
-
-    def open(self) -> None:
-        if not self.is_open:
-            self.is_open = True
-            self.write(self._start())
 
     def write(self, data: bytes) -> None:
         for event in data.split(b"\n\n")[:-1]:
@@ -113,14 +97,3 @@ class FrameStream:
         self.write(data)
         await self._queue.flush()
         return self._queue.socket
-
-    def close(self) -> None:
-        self.is_closed = True
-        self._timer.cancel()
-
-    def _tick(self) -> None:
-        if self._is_quiet:
-            self.open()
-            self.write(self._keep_alive())
-        self._is_quiet = True
-        self._timer = asyncio.get_running_loop().call_later(self._interval_s, self._tick)

@@ -1,4 +1,4 @@
-"""Keeping a finished response before its client can ask for it, and finding what a request refers to."""
+"""Storing a finished response, and finding the responses and items that a request refers to."""
 
 import asyncio
 from collections import defaultdict
@@ -7,7 +7,6 @@ from functools import partial
 
 import msgspec
 
-from warmroute.api.dialect import ParsedRequest
 from warmroute.api.openai import responses_history as history
 from warmroute.api.openai.responses import ResponseCall
 from warmroute.api.openai.responses_history import StoredTurn
@@ -17,21 +16,17 @@ from warmroute.gateway.state import Gateway
 from warmroute.request import JsonObject
 
 
-async def store_reply(gateway: Gateway, ctx: RequestContext, parsed: ParsedRequest) -> None:
-    if isinstance(parsed, ResponseCall) and parsed.store:
-        record, turns = await gateway.executor.run_if_huge(ctx.body_bytes, partial(_to_store, parsed))
+async def store_reply(gateway: Gateway, ctx: RequestContext, parsed: ResponseCall) -> None:
+    """Call it before the reply's end is sent, since the client may refer to the response at once."""
+    if parsed.store:
+        record, turns = await gateway.executor.run_if_huge(
+            ctx.body_bytes, lambda: (history.new_record(parsed.response()), parsed.turns())
+        )
         await gateway.replication.store.put(ctx.tenant.name, parsed.response_id, record, turns)
 
 
-async def stored_record(gateway: Gateway, ctx: RequestContext, response_id: str) -> bytes:
-    record = await gateway.replication.store.get(ctx.tenant.name, response_id)
-    if record is None:
-        raise no_such_response(response_id, None)
-    return record
-
-
 async def stored_conversation(
-    gateway: Gateway, ctx: RequestContext, response_id: str, param: str | None = None
+    gateway: Gateway, ctx: RequestContext, response_id: str, param: str | None = "previous_response_id"
 ) -> tuple[bytes, list[StoredTurn]]:
     """A response's record and turns, which then count as part of the request's body."""
     found = await gateway.replication.store.get_with_turns(ctx.tenant.name, response_id)
@@ -72,10 +67,6 @@ async def with_whole_items(
 def no_such_response(response_id: str, param: str | None) -> RequestError:
     message = f"Response with id {response_id[:200]!r} not found: it was not stored, or has expired."
     return RequestError(message, Fault.NOT_FOUND, param=param)
-
-
-def _to_store(parsed: ResponseCall) -> tuple[bytes, list[StoredTurn]]:
-    return history.new_record(parsed.response()), parsed.turns()
 
 
 async def _items_of(

@@ -8,7 +8,7 @@ from functools import partial
 import msgspec
 from aiohttp import WSCloseCode, WSMsgType, web
 
-from warmroute.api.dialect import ReplyContext
+from warmroute.api.dialect import Encoder, ReplyContext
 from warmroute.api.errors import CONNECTION_LIMIT_EVENT, socket_error_event
 from warmroute.api.openai import responses
 from warmroute.api.openai import responses_history as history
@@ -26,8 +26,8 @@ from warmroute.gateway.responses.history import parse_after, parser_of
 from warmroute.gateway.state import Gateway
 from warmroute.reply import Usage
 
-# Runs one turn of a WebSocket as a request of its own, and returns the error that ended it.
-RunTurn = Callable[[Callable[[RequestContext], Awaitable[None]]], Awaitable[RequestError | None]]
+# Admits one turn of a socket, runs it and logs it, as the dispatcher does for an HTTP request.
+ServeTurn = Callable[[RequestContext, Callable[[], Awaitable[bytes]]], Awaitable[object]]
 
 _LIFETIME_S = 3600.0  # as OpenAI's, whose clients reconnect
 _CLOSE_WAIT_S = 1.0
@@ -48,14 +48,13 @@ class _Event(msgspec.Struct):
 class _Turn:
     """One `response.create`, as far as it has come."""
 
-    def __init__(self) -> None:
+    def __init__(self, ctx: RequestContext) -> None:
+        self.ctx = ctx
         self.opening = b"{"  # of each event, which repeats the request's `stream_id`
         self.previous_id: str | None = None
         self.parsed: ResponseCall | None = None
-        self.stream: FrameStream | None = None
-        self.task: asyncio.Task[RequestError | None] | None = None
+        self.task: asyncio.Future[object] | None = None
         self.is_interrupted = False
-        self.has_succeeded = False
 
     def parse(self, parse: Callable[[], ResponseCall]) -> ResponseCall:
         self.parsed = parse()
@@ -63,14 +62,14 @@ class _Turn:
 
     def interrupt(self, response_id: str | None) -> None:
         """One that comes too late, or names another response, changes nothing."""
-        is_flowing = self.stream and self.stream.is_open and not self.stream.is_closed
+        is_flowing = self.ctx.stream and self.ctx.stream.is_open and not self.ctx.stream.is_stopped
         is_named = self.parsed and response_id in (None, self.parsed.response_id)
         if self.task and is_flowing and is_named and not self.is_interrupted:
             self.is_interrupted = True
             self.task.cancel()
 
 
-async def serve_socket(gateway: Gateway, ctx: RequestContext, run_turn: RunTurn) -> web.StreamResponse:
+async def serve_socket(gateway: Gateway, ctx: RequestContext, serve_turn: ServeTurn) -> web.StreamResponse:
     settings = gateway.settings.server
     socket = web.WebSocketResponse(
         timeout=_CLOSE_WAIT_S, max_msg_size=(settings.max_body_mib << 20) + 1, compress=False
@@ -80,7 +79,7 @@ async def serve_socket(gateway: Gateway, ctx: RequestContext, run_turn: RunTurn)
     socket.headers.update(ctx.reply_headers)
     await socket.prepare(ctx.http)
     try:
-        await _Connection(gateway, ctx, socket, run_turn).serve()
+        await _Connection(gateway, ctx, socket, serve_turn).serve()
     except ConnectionError:
         if ctx.http.transport:
             ctx.http.transport.abort()
@@ -90,15 +89,15 @@ async def serve_socket(gateway: Gateway, ctx: RequestContext, run_turn: RunTurn)
 
 class _Connection:
     def __init__(
-        self, gateway: Gateway, ctx: RequestContext, socket: web.WebSocketResponse, run_turn: RunTurn
+        self, gateway: Gateway, ctx: RequestContext, socket: web.WebSocketResponse, serve_turn: ServeTurn
     ) -> None:
         self._gateway = gateway
         self._ctx = ctx
         self._socket = socket
-        self._run_turn = run_turn
+        self._serve_turn = serve_turn
         self._out = FrameQueue(socket, gateway.settings.server.client_timeout_s)
         self._waiting: asyncio.Queue[bytes] = asyncio.Queue(_MAX_WAITING)
-        self._turn = _Turn()
+        self._turn: _Turn | None = None
         self._remembered: Sequence[StoredTurn] = ()
         self._remembered_bytes = 0
         self._arriving_bytes = 0  # of a frame that is not whole yet
@@ -151,7 +150,8 @@ class _Connection:
             self._hold(-self._arriving_bytes)
             self._arriving_bytes = 0
             if interruption := _interruption(raw):
-                self._turn.interrupt(interruption.response_id)
+                if self._turn:
+                    self._turn.interrupt(interruption.response_id)
                 continue
             self._hold(len(raw))
             await self._waiting.put(raw)
@@ -173,42 +173,35 @@ class _Connection:
         self._hold(-len(raw))  # its turn counts it from here on
         if self._gateway.drain.has_begun:
             return
-        self._turn = turn = _Turn()
-        turn.task = asyncio.ensure_future(self._run_turn(partial(self._create, turn, raw)))
-        if error := await turn.task:
-            self._out.add(turn.opening + socket_error_event(error)[1:])
+        ctx = RequestContext(self._ctx.http, self._ctx.record.route, "")
+        self._turn = turn = _Turn(ctx)
+        turn.task = asyncio.ensure_future(self._serve_turn(ctx, partial(self._create, turn, raw)))
+        await turn.task
+        if ctx.error and not (ctx.stream and ctx.stream.is_open):  # an open stream has told of it already
+            self._out.add(turn.opening + socket_error_event(ctx.error)[1:])
             await self._out.flush()
-        if not turn.has_succeeded and self._is_remembered(turn.previous_id):
+        if ctx.error and self._is_remembered(turn.previous_id):
             self._remember(())
-        self._turn = _Turn()
+        self._turn = None
 
-    async def _create(self, turn: _Turn, raw: bytes, ctx: RequestContext) -> None:
-        gateway = self._gateway
-        with pipeline.admitted(gateway, ctx):
-            gateway.body_reader.hold(ctx, len(raw))
-            body = await decode(gateway, ctx, dialects.RESPONSES, raw)
-            event = read(body.fields, _Event)
-            if event.stream_id is not None:
-                turn.opening = b'{"stream_id":%b,' % msgspec.json.encode(event.stream_id[:256])
-            if event.type != "response.create":
-                raise invalid("type", f"Expected `response.create`, got {event.type[:80]!r:.80}.")
-            fields = {name: value for name, value in body.fields.items() if name not in _SOCKET_FIELDS}
-            body = Body(fields | {"stream": True}, body.lookup)
-            turn.previous_id = responses.previous_response_id(fields)
-            earlier = await self._earlier(ctx, turn.previous_id)
-            last_bytes = await (self._warm_up if event.generate is False else self._generate)(
-                turn, ctx, body, earlier
-            )
-        assert turn.parsed
-        assert turn.stream
-        ctx.note_status(200)
-        if ctx.record.outcome == "ok":
-            turn.has_succeeded = True
-            is_unstored = not turn.parsed.store  # the store has the others, and knows if one is deleted
-            self._remember(
-                await gateway.executor.run_if_huge(len(raw), turn.parsed.turns) if is_unstored else ()
-            )
-        await turn.stream.end(last_bytes)
+    async def _create(self, turn: _Turn, raw: bytes) -> bytes:
+        gateway, ctx = self._gateway, turn.ctx
+        gateway.body_reader.hold(ctx, len(raw))
+        body = await decode(gateway, ctx, dialects.RESPONSES, raw)
+        event = read(body.fields, _Event)
+        if event.stream_id is not None:
+            turn.opening = b'{"stream_id":%b,' % msgspec.json.encode(event.stream_id[:256])
+        if event.type != "response.create":
+            raise invalid("type", f"Expected `response.create`, got {event.type[:80]!r:.80}.")
+        fields = {name: value for name, value in body.fields.items() if name not in _SOCKET_FIELDS}
+        turn.previous_id = responses.previous_response_id(fields)
+        earlier = await self._earlier(ctx, turn.previous_id)
+        respond = self._warm_up if event.generate is False else self._generate
+        parsed, last_bytes = await respond(turn, Body(fields | {"stream": True}, body.lookup), earlier)
+        await store.store_reply(gateway, ctx, parsed)
+        # A stored response is looked up again for the next turn, since it may be deleted meanwhile.
+        self._remember(() if parsed.store else await gateway.executor.run_if_huge(len(raw), parsed.turns))
+        return last_bytes
 
     async def _earlier(self, ctx: RequestContext, previous_id: str | None) -> Sequence[StoredTurn]:
         if previous_id is None:
@@ -216,37 +209,35 @@ class _Connection:
         if self._is_remembered(previous_id):
             self._gateway.body_reader.hold(ctx, self._remembered_bytes)  # for the parsed copy
             return self._remembered
-        _, turns = await store.stored_conversation(self._gateway, ctx, previous_id, "previous_response_id")
+        _, turns = await store.stored_conversation(self._gateway, ctx, previous_id)
         return turns
 
     async def _generate(
-        self, turn: _Turn, ctx: RequestContext, body: Body, earlier: Sequence[StoredTurn]
-    ) -> bytes:
-        gateway = self._gateway
+        self, turn: _Turn, body: Body, earlier: Sequence[StoredTurn]
+    ) -> tuple[ResponseCall, bytes]:
+        gateway, ctx = self._gateway, turn.ctx
         if earlier:
-            await gateway.executor.run_if_huge(
-                ctx.body_bytes - history.size_bytes(earlier), partial(_check_results, body, earlier)
-            )
+            new_bytes = ctx.body_bytes - history.size_bytes(earlier)
+            await gateway.executor.run_if_huge(new_bytes, partial(_check_results, body, earlier))
         parse = partial(turn.parse, await parser_of(gateway, ctx, body, earlier, self._remembered))
         try:
-            return (await pipeline.run(gateway, ctx, parse, partial(self._open, turn))).last_bytes
+            return await pipeline.run(gateway, ctx, parse, partial(self._new_stream, turn))
         except asyncio.CancelledError:
-            if not (turn.is_interrupted and turn.task and turn.parsed) or turn.task.uncancel():
+            task = asyncio.current_task()
+            if not (turn.is_interrupted and task and turn.parsed) or task.uncancel():  # the client has left
                 raise
-        last_bytes = turn.parsed.writers[-1].interrupt()
-        await store.store_reply(self._gateway, ctx, turn.parsed)
-        return last_bytes
+        return turn.parsed, turn.parsed.writers[-1].interrupt()
 
     async def _warm_up(
-        self, turn: _Turn, ctx: RequestContext, body: Body, earlier: Sequence[StoredTurn]
-    ) -> bytes:
-        """It is not rendered: many templates refuse a conversation that has no user yet."""
-        executor = self._gateway.executor
-        fields = await executor.run_if_huge(ctx.body_bytes, body.whole)
-        fields = await store.with_whole_items(self._gateway, ctx, fields, self._remembered)
+        self, turn: _Turn, body: Body, earlier: Sequence[StoredTurn]
+    ) -> tuple[ResponseCall, bytes]:
+        """An empty response for later turns to continue. It may lack a user message, so is not rendered."""
+        gateway, ctx = self._gateway, turn.ctx
+        fields = await gateway.executor.run_if_huge(ctx.body_bytes, body.whole)
+        fields = await store.with_whole_items(gateway, ctx, fields, self._remembered)
         parse = partial(parse_after, earlier, responses.parse_warm_up, fields)
-        turn.parsed = parsed = await executor.run(ctx.body_bytes, parse)
-        model, adapter = self._gateway.catalog.choose(parsed.request, ctx.tenant)
+        parsed = await gateway.executor.run(ctx.body_bytes, parse)
+        model, adapter = gateway.catalog.choose(parsed.request, ctx.tenant)
         ctx.note_model(model.name, adapter)
         context = ReplyContext(
             request_id=ctx.reply_id,
@@ -255,17 +246,13 @@ class _Connection:
             created_s=int(ctx.record.started_unix_s),
             prompt_tokens=0,
         )
-        encoder = parsed.encoder(context)
-        stream = self._open(turn, encoder.start, encoder.keep_alive)
+        ctx.stream = stream = self._new_stream(turn, parsed.encoder(context))
         stream.open()
-        stream.close()
-        last_bytes = encoder.finish(Usage(0, 0))
-        await store.store_reply(self._gateway, ctx, parsed)
-        return last_bytes
+        stream.stop()
+        return parsed, stream.encoder.finish(Usage(0, 0))
 
-    def _open(self, turn: _Turn, start: Callable[[], bytes], keep_alive: Callable[[], bytes]) -> FrameStream:
-        turn.stream = FrameStream(self._out, self._gateway.settings.server, turn.opening, start, keep_alive)
-        return turn.stream
+    def _new_stream(self, turn: _Turn, encoder: Encoder) -> FrameStream:
+        return FrameStream(self._out, self._gateway.settings.server, turn.opening, encoder)
 
     def _is_remembered(self, response_id: str | None) -> bool:
         return bool(self._remembered) and self._remembered[-1].response_id == response_id

@@ -114,6 +114,8 @@ class Metrics:
         if record.outcome != "ok":
             unfinished.inc(record.charged_prompt_tokens)
             return  # no usage came, so counting the prompt would count it as a miss
+        if not record.charged_prompt_tokens:  # it only counted tokens, which is free
+            return
         count(self._prompt_tokens, model, record.tenant).inc(record.prompt_tokens)
         count(self._cached_tokens, model, record.tenant).inc(record.cached_tokens or 0)
         if (predicted := record.predicted_cached_tokens) is None:  # an upstream's cache is not known

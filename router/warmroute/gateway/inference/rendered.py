@@ -1,13 +1,12 @@
 """A request that is ready for a worker: checked, rendered, and tied to a model and a cache."""
 
+from collections.abc import Sequence
 from functools import partial
 
 import msgspec
 
 from warmroute.api.truncation import fit_turns
 from warmroute.errors import ContextOverflowError, RequestError
-from warmroute.fleet.engines.worker_request import WorkerRequest
-from warmroute.gateway.models.catalog import Catalog
 from warmroute.gateway.models.pool import Pool
 from warmroute.prompt.incremental.state import RememberedConversation
 from warmroute.prompt.messages.chat import refuse_repairs
@@ -17,7 +16,7 @@ from warmroute.routing.scheduler import Job
 from warmroute.tenants.access import Tenant
 
 
-class PreparedRequest(msgspec.Struct, kw_only=True):
+class RenderedRequest(msgspec.Struct, kw_only=True):
     request: Request
     prompts: list[Prompt]
     tenant: Tenant
@@ -29,6 +28,18 @@ class PreparedRequest(msgspec.Struct, kw_only=True):
     @property
     def conversation(self) -> Conversation | None:
         return self.request.input if isinstance(self.request.input, Conversation) else None
+
+    @property
+    def messages(self) -> Sequence[JsonObject]:
+        return self.request.input.messages if isinstance(self.request.input, Conversation) else ()
+
+    @property
+    def worker_model(self) -> str:
+        return self.adapter or self.pool.name
+
+    @property
+    def reply_cap(self) -> tuple[int | None, bool]:
+        return self.token_cap(self.prompts[0], 0)
 
     @property
     def billed_tokens(self) -> int:
@@ -58,7 +69,7 @@ class PreparedRequest(msgspec.Struct, kw_only=True):
             ):
                 raise ContextOverflowError(len(prompt.ids), context_tokens)
 
-    def token_cap(self, prompt: Prompt, generated_tokens: int = 0) -> tuple[int | None, bool]:
+    def token_cap(self, prompt: Prompt, generated_tokens: int) -> tuple[int | None, bool]:
         """The `max_tokens` for a worker, and whether it is the context that ends a long reply."""
         wanted = self.request.max_tokens
         if wanted is None:
@@ -94,58 +105,28 @@ class PreparedRequest(msgspec.Struct, kw_only=True):
             streams=not self.request.unstreamable,
         )
 
-    def ask(
-        self, prompt: Prompt, model_name: str, generated_tokens: int, request_id: str = ""
-    ) -> WorkerRequest:
-        """What a worker's engine needs to write its request."""
-        return WorkerRequest(
-            request=self.request,
-            prompt=prompt,
-            model_name=model_name,
-            request_id=request_id,
-            render_version=self.pool.renderer.render_version,
-            adapter=self.adapter,
-            max_tokens=self.token_cap(prompt, generated_tokens)[0],
-            generated_tokens=generated_tokens,
-            salt=self.salt,
-            stop_ids=self.pool.renderer.stop_ids,
-        )
 
-    def worker_body(self, prompt: Prompt, model_name: str, generated_tokens: int) -> list[bytes]:
-        call = self.pool.fleet.engine.write(self.ask(prompt, model_name, generated_tokens))
-        return [bytes(piece) for piece in call.body]
-
-
-def prepare_request(request: Request, tenant: Tenant, catalog: Catalog) -> PreparedRequest:
-    """Find the model and render all of the request, however long."""
-    return prepare_for(*catalog.find(request.model, tenant), request, tenant, must_fit=False)
-
-
-def prepare_for(
-    pool: Pool,
-    adapter: str | None,
-    request: Request,
-    tenant: Tenant,
-    *,
-    must_fit: bool,
-    writes_json: bool = True,
-) -> PreparedRequest:
-    """It awaits nothing, so that a big request can run in a thread. With `must_fit` it may stop early."""
+def render(
+    pool: Pool, adapter: str | None, request: Request, tenant: Tenant, *, counting: bool
+) -> RenderedRequest:
+    """Unless it is for `counting`, rendering stops early on a prompt that is far too long."""
     if pool.settings.strict:
         refuse_repairs(request.repairs)
     _check_option_ids(request.options, pool.renderer.checkpoint.vocabulary.size)
     if request.input.truncate_prompt_tokens == -1 and pool.context_tokens:  # the workers' may be the shorter
         request.input.truncate_prompt_tokens = pool.context_tokens - _least_reply_tokens(request)
-    prompts = _render(pool, request, pool.context_tokens if must_fit else None, writes_json)
+    prompts = _prompts(pool, request, counting)
     salt = tenant.salt(request.cache_salt)
     adapter = adapter and pool.fleet.adapters.loaded_name(adapter)
-    return PreparedRequest(
+    return RenderedRequest(
         request=request, prompts=prompts, tenant=tenant, pool=pool, adapter=adapter, salt=salt
     )
 
 
-def _render(pool: Pool, request: Request, context_tokens: int | None, writes_json: bool) -> list[Prompt]:
+def _prompts(pool: Pool, request: Request, counting: bool) -> list[Prompt]:
     asked, renderer = request.input, pool.renderer
+    context_tokens = None if counting else pool.context_tokens
+    writes_json = not counting  # ids that are only counted go to no worker
     if request.route.scores_pairs:  # many pairs, each a prompt of its own: our ids only weigh the work
         assert isinstance(asked, PlainPrompts)
         return [Prompt(mode=PromptMode.WORKER, ids=renderer.render_plain(asked)[0].ids, ids_json=b"")]
@@ -153,11 +134,11 @@ def _render(pool: Pool, request: Request, context_tokens: int | None, writes_jso
         return renderer.render_plain(asked, context_tokens, writes_json=writes_json)
     if isinstance(asked, RememberedConversation):  # counted or not, its next turn starts from these ids
         writes_json = not pool.fleet.takes_packed_ids
-    render = partial(renderer.render, context_tokens=context_tokens, writes_json=writes_json)
+    render_chat = partial(renderer.render, context_tokens=context_tokens, writes_json=writes_json)
     if asked.drops_old_turns and context_tokens:
-        request.input, prompt = fit_turns(asked, context_tokens, request.max_tokens, render)
+        request.input, prompt = fit_turns(asked, context_tokens, request.max_tokens, render_chat)
         return [prompt]
-    return [render(asked)]
+    return [render_chat(asked)]
 
 
 def _least_reply_tokens(request: Request) -> int:

@@ -6,14 +6,11 @@ from collections.abc import Callable, Iterator
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from warmroute.cluster.replication import Replication
 from warmroute.fleet.rank import Rank
 from warmroute.fleet.worker import WorkerState
-from warmroute.gateway.conversation_cache.cache import ConversationCache
-from warmroute.gateway.http.body_reader import BodyReader
 from warmroute.gateway.http.connections import Connections
-from warmroute.gateway.models.catalog import Catalog
 from warmroute.gateway.models.pool import Pool
+from warmroute.gateway.state import Gateway
 from warmroute.gateway.telemetry.log_writer import dropped_line_count
 
 # A name that ends in _total is a counter. A reading of None leaves the series out.
@@ -60,48 +57,40 @@ _POOL_READINGS: dict[str, tuple[str, Callable[[Pool], float]]] = {
 
 
 class StateCollector(Collector):
-    def __init__(self, catalog: Catalog, body_reader: BodyReader, replication: Replication) -> None:
-        self._catalog = catalog
-        self._body_reader = body_reader
-        self._replication = replication
+    def __init__(self, gateway: Gateway, connections: Connections) -> None:
+        self._gateway = gateway
+        self._connections = connections
 
     def collect(self) -> Iterator[Metric]:
-        pools = list(self._catalog.pools.values())
+        pools = list(self._gateway.catalog.pools.values())
         yield from _model_families(pools)
         yield from _worker_families(pools)
-        replication = self._replication
-        for name, text, value in (
-            ("open_body_bytes", "Bodies of open requests.", self._body_reader.held_bytes),
-            ("stored_response_bytes", "Responses kept in this process.", replication.stored_bytes),
-            ("redis_up", "1 if Redis answers.", replication.redis_up),
-            ("redis_losses_total", "Times that Redis was found emptied.", replication.redis_losses),
-            ("replica_peers", "Other replicas heard from.", replication.peer_count),
-        ):
+        for name, text, value in _router_readings(self._gateway, self._connections):
             if value is not None:
                 family = _family(name, text)
                 family.add_metric([], value)
                 yield family
 
 
-class ServerCollector(Collector):
-    def __init__(self, connections: Connections, conversations: Callable[[], ConversationCache]) -> None:
-        self._connections = connections
-        self._conversations = conversations  # a reload may replace the cache
-
-    def collect(self) -> Iterator[Metric]:
-        connections, conversations = self._connections, self._conversations()
-        for name, text, value in (
-            ("connections", "Open connections of clients.", connections.count),
-            ("connection_limit", "How many may have a request open.", connections.limit),
-            ("connections_evicted_total", "Idle ones closed to make room.", connections.closed_for_room),
-            ("log_lines_dropped_total", "Lines that nobody read in time.", dropped_line_count()),
-            ("conversation_cache_bytes", "Memory in kept conversations.", conversations.used_bytes),
-            ("conversation_cache_hits_total", "Requests that extended one.", conversations.hit_count),
-            ("conversation_cache_step_backs_total", "Failed spot checks.", conversations.failed_check_count),
-        ):
-            family = _family(name, text)
-            family.add_metric([], value)
-            yield family
+def _router_readings(gateway: Gateway, connections: Connections) -> Iterator[tuple[str, str, float | None]]:
+    replication, conversations = gateway.replication, gateway.conversations
+    yield "open_body_bytes", "Bodies of open requests.", gateway.body_reader.memory.total
+    yield "stored_response_bytes", "Responses kept in this process.", replication.stored_bytes
+    yield "redis_up", "1 if Redis answers.", replication.redis_up
+    yield "redis_losses_total", "Times that Redis was found emptied.", replication.redis_losses
+    yield "replica_peers", "Other replicas heard from.", replication.peer_count
+    yield "connections", "Open connections of clients.", connections.count
+    yield "connection_limit", "How many may have a request open.", connections.limit
+    yield "connections_evicted_total", "Idle ones closed to make room.", connections.closed_for_room
+    yield "log_lines_dropped_total", "Lines that nobody read in time.", dropped_line_count()
+    yield "conversation_cache_bytes", "Memory in kept conversations.", conversations.used_bytes
+    yield "conversation_cache_hits_total", "Requests that extended one.", conversations.hit_count
+    yield "conversation_cache_step_backs_total", "Failed spot checks.", conversations.failed_check_count
+    if accounts := gateway.accounts:
+        unwritten, dropped = accounts.ledger.unwritten_requests, accounts.ledger.dropped_requests
+        yield "database_up", "1 if it can be read and written.", accounts.problem is None
+        yield "usage_unwritten_requests", "Requests whose usage waits for the database.", unwritten
+        yield "usage_dropped_requests_total", "Requests whose usage found the buffer full.", dropped
 
 
 def _model_families(pools: list[Pool]) -> Iterator[Metric]:

@@ -1,0 +1,54 @@
+"""The two back ends, workers and upstreams, behind the two steps in which they differ."""
+
+import time
+from typing import Any
+
+import msgspec
+
+from warmroute.gateway.context import RequestContext
+from warmroute.gateway.inference.delivery import Delivery
+from warmroute.gateway.inference.generation import Generation
+from warmroute.gateway.inference.rendered import RenderedRequest, render
+from warmroute.gateway.inference.upstream import ForwardedRequest, UpstreamGeneration
+from warmroute.gateway.inference.workers import WorkerGeneration
+from warmroute.gateway.models.catalog import Choice
+from warmroute.gateway.models.upstream_pool import UpstreamPool
+from warmroute.request import PromptMode, Request
+
+PreparedRequest = RenderedRequest | ForwardedRequest
+
+
+def prepare(ctx: RequestContext, choice: Choice, request: Request, *, counting: bool) -> PreparedRequest:
+    """Work for the executor. For `counting`, the prompt need not fit, and the reply will be one token."""
+    started_s, (model, adapter) = time.monotonic(), choice
+    request.repairs += ctx.body_repairs
+    ctx.note_model(model.name, adapter)
+    if isinstance(model, UpstreamPool):
+        forwarded = ForwardedRequest(model, _for_one_token(request) if counting else request, ctx.tenant.name)
+        ctx.note_prompt(PromptMode.WORKER, forwarded.billed_tokens, request.repairs)
+        return forwarded
+    ctx.check_may_run(model.renderer)
+    rendered = render(model, adapter, request, ctx.tenant, counting=counting)
+    prompt = rendered.prompts[0]
+    ctx.note_prompt(prompt.mode, rendered.billed_tokens, request.repairs + prompt.repairs)
+    ctx.note_rendering(model.renderer.render_version, time.monotonic() - started_s)
+    if counting:
+        rendered.request = _for_one_token(request)
+    else:
+        rendered.check_fit()
+        rendered.hash_blocks()
+    return rendered
+
+
+def generations(
+    ctx: RequestContext, prepared: PreparedRequest, delivery: Delivery | None
+) -> list[Generation[Any]]:
+    """One for each of the request's prompts. Without a delivery, their replies come whole."""
+    positions = range(len(prepared.prompts))
+    if isinstance(prepared, ForwardedRequest):
+        return [UpstreamGeneration(ctx, prepared, position, delivery) for position in positions]
+    return [WorkerGeneration(ctx, prepared, position, delivery) for position in positions]
+
+
+def _for_one_token(request: Request) -> Request:
+    return msgspec.structs.replace(request, stream=False, unstreamable=True, max_tokens=1, options={})

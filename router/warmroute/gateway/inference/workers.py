@@ -1,0 +1,134 @@
+"""Generating on workers: the scheduler leases one, and a stream that breaks can go on elsewhere."""
+
+import asyncio
+import time
+from functools import partial
+
+from warmroute.errors import Fault, RequestError
+from warmroute.fleet.client.failures import FailureKind, WorkerError
+from warmroute.gateway.context import RequestContext
+from warmroute.gateway.inference.attempt import Attempt
+from warmroute.gateway.inference.continuation import Received, obstacle
+from warmroute.gateway.inference.delivery import Delivery
+from warmroute.gateway.inference.generation import Generation
+from warmroute.gateway.inference.rendered import RenderedRequest
+from warmroute.reply import Usage, WorkerUsage
+from warmroute.request import PromptMode
+from warmroute.routing.misses import Sighting
+from warmroute.routing.scheduler import Lease
+
+_MESSAGES_EXPLAINED_INLINE = 64  # finding the message that changed costs some 40 µs for each
+
+
+class WorkerGeneration(Generation[Lease]):
+    _server_word = "worker"
+
+    def __init__(
+        self, ctx: RequestContext, prepared: RenderedRequest, position: int, delivery: Delivery | None
+    ) -> None:
+        self._prepared = prepared
+        self._pool = prepared.pool
+        self._position = position
+        self._original = prepared.prompts[position]
+        self._prompt = self._original  # after a broken stream, followed by the reply so far
+        self._sighting: Sighting | None = None
+        tool_names = [tool["function"]["name"] for tool in self._prompt.worker_fields.get("tools", ())]
+        super().__init__(ctx, position, delivery, tool_names)
+
+    @property
+    def _generated_tokens(self) -> int:
+        """Tokens of the reply that earlier workers made, which are now part of the prompt."""
+        return len(self._prompt.ids) - len(self._original.ids)
+
+    async def _choose(self) -> tuple[str, Lease]:
+        prepared, pool = self._prepared, self._pool
+        only = pool.quarantine.workers_for(
+            prepared.request, self._original, time.monotonic(), prepared.tenant.name
+        )
+        max_tokens, _ = prepared.token_cap(self._prompt, self._generated_tokens)
+        if prepared.adapter:
+            await pool.fleet.adapters.place(prepared.adapter, self._failures)
+        try:
+            lease = await pool.acquire(prepared.job(self._prompt, max_tokens, set(self._failures), only))
+        except RequestError as error:
+            if error.fault is not Fault.UNAVAILABLE:
+                raise
+            raise self._why_no_worker(is_quarantined=only is not None) from None
+        if self._position == 0:
+            self._ctx.note_placement(lease, self._original)
+        if self._sighting is None and prepared.reads_cache:
+            self._sighting = pool.misses.observe(lease, prepared.messages)
+        if self._sighting:
+            self._sighting.note_placement(lease)
+        return lease.target.worker, lease
+
+    async def _ask(self, lease: Lease) -> WorkerUsage:
+        attempt, reply_id = Attempt(self._ctx, self._prepared, lease, self._buffer), self._ctx.reply_id
+        request_id = f"{reply_id}-{self._position}" if self._position else reply_id
+        try:
+            usage = await attempt.run(self._prompt, self._generated_tokens, request_id)
+        finally:
+            self.output_tokens += attempt.output_tokens
+            if attempt.has_reached_worker:  # whether or not the client waited for the answer
+                self.charged_prompt_tokens = self._original.billed_tokens()
+        self.body = attempt.body
+        is_ours = self._original.mode is PromptMode.IDS  # otherwise only the worker can count it
+        usage.prompt_tokens = self._original.billed_tokens(None if is_ours else usage.prompt_tokens)
+        if generated_tokens := self._generated_tokens:
+            usage.completion_tokens = generated_tokens + (usage.completion_tokens or 0)
+            usage.completion_tokens_details = None
+        return usage
+
+    def _continue_from(self, received: Received, error: WorkerError) -> str | None:
+        prepared = self._prepared
+        if error.kind is FailureKind.WRONG_PROMPT:
+            return "what was sent so far answers another prompt"
+        if why_not := obstacle(prepared, received):
+            return why_not
+        reasoning, content = "".join(received.reasoning), "".join(received.content)
+        prompt = self._pool.renderer.resume(prepared.conversation, self._original, reasoning, content)
+        if prompt is None:
+            return "its prompt cannot be extended exactly"
+        self._prompt = prompt
+        return None if prepared.has_room(prompt, self._generated_tokens) else "it has no tokens left"
+
+    def _quarantine(self, broken_urls: frozenset[str]) -> None:
+        request, tenant = self._prepared.request, self._prepared.tenant
+        self._pool.quarantine.confine(request, self._original, broken_urls, time.monotonic(), tenant.name)
+
+    async def _note_success(self, lease: Lease, usage: Usage) -> None:
+        prepared, pool = self._prepared, self._pool
+        # This worker has answered, so the others' failures were their own and not the request's.
+        for url, error in self._failures.items():
+            worker = pool.fleet.workers.get(url)
+            if worker and error.kind in (FailureKind.BROKEN, FailureKind.UNREACHABLE):
+                worker.note_served_elsewhere(error.health_changes)
+        if pool.capture and prepared.reads_cache:
+            pool.capture.record(
+                pool.name,
+                pool.scheduler.targets,
+                lease,
+                output_tokens=usage.completion_tokens,
+                cached_tokens=usage.cached_tokens,
+                finish_reason=self._buffer.finish_reason if self._buffer else None,
+            )
+        if self._sighting and usage.cached_tokens is not None:
+            starts = partial(prepared.message_starts, self._original)
+            explain = partial(self._sighting.explain, lease, usage.prompt_tokens, usage.cached_tokens, starts)
+            is_slow = len(prepared.messages) > _MESSAGES_EXPLAINED_INLINE and self._sighting.may_have_changed
+            miss = await asyncio.to_thread(explain) if is_slow else explain()
+            predicted_tokens = min(lease.predicted_cached_tokens, usage.prompt_tokens)
+            self._ctx.record.add_cache_use(predicted_tokens, usage.cached_tokens, miss)
+
+    def _why_no_worker(self, *, is_quarantined: bool) -> RequestError:
+        fleet = self._pool.fleet
+        if self._has_failed_as(FailureKind.BUSY):
+            return RequestError("Every worker is full.", Fault.OVERLOADED, retry_after_s=2)
+        if not fleet.ready and not self._has_failed_as(FailureKind.BROKEN):
+            return fleet.refusal()
+        if self._failures:
+            return self._none_left()
+        if is_quarantined:
+            message = "Two workers have just failed on this very request, and it is kept from the others."
+            return RequestError(message, Fault.UNAVAILABLE, retry_after_s=30)
+        return RequestError("No worker that has this adapter can take traffic.", Fault.UNAVAILABLE)
