@@ -17,6 +17,7 @@ from tests.benchmarks.scheduling_points import TRACE_FILES
 from tests.support.newest_vllm import LAYOUTS
 from tests.support.piped_engine import piped_engine
 from warmroute.fleet.engines.vllm.events import decode_batch_lazily
+from warmroute.routing.cache.groups import CacheGroup, CacheLayout
 from warmroute.routing.cache.index import CacheIndex
 from warmroute.routing.cache.keys import KeyCache, root_key
 from warmroute.routing.scheduler import Job, Scheduler
@@ -45,8 +46,9 @@ class Routed:
 
     def __init__(self, engine, layout):
         blocks = POOL_TOKENS // layout.block_tokens
-        stated_tokens = engine.start(layout, blocks=blocks, context_tokens=CONTEXT_TOKENS)
-        index = CacheIndex(MODEL, layout.block_tokens, blocks, True, capacity_tokens=stated_tokens)
+        engine.start(layout, blocks=blocks, context_tokens=CONTEXT_TOKENS)
+        told = CacheLayout((CacheGroup("full", layout.block_tokens),), layout.match_unit or 0)  # by /metrics
+        index = CacheIndex(MODEL, layout.block_tokens, blocks, True, layout=told)
         self._engine, self._scheduler, self._keys, self._now = engine, Scheduler(), KeyCache(), 0.0
         self.target = self._scheduler.add_target("worker", None, index)
 

@@ -53,7 +53,7 @@ class Client:
         self._sent_keys.update(prefix.keys(BLOCK))
         lease = SimpleNamespace(
             job=SimpleNamespace(prefix=prefix),
-            target=SimpleNamespace(index=SimpleNamespace(block_tokens=BLOCK)),
+            target=SimpleNamespace(index=CacheIndex(MODEL, BLOCK, 100, False)),
             predicted_cached_tokens=cached,
             best_cached_tokens=max(cached, elsewhere),
         )

@@ -124,17 +124,18 @@ def test_a_hit_in_the_cpu_tier_is_worth_less_than_on_the_gpu_and_more_than_none(
     assert prefill_s[warm] < prefill_s[offloaded] < prefill_s[cold]
 
 
-def test_a_hybrid_cache_is_believed_as_far_as_its_replies_bear_out():
+def test_a_hybrid_cache_counts_only_up_to_a_checkpoint():
     desk, tokens = Desk(0), range(6400)
     hybrid, plain = desk.add(has_events=True), desk.add(has_events=True)
-    window = stored([900], range(64), group_idx=1, kv_cache_spec_kind="sliding_window")
-    tell(hybrid.index, stored(range(100), tokens, group_idx=0, kv_cache_spec_kind="full_attention"), window)
+    state = stored([99], tokens, block_size=64, group_idx=1, kv_cache_spec_kind="mamba")
+    tell(hybrid.index, stored(range(100), tokens, group_idx=0, kv_cache_spec_kind="full_attention"), state)
     tell(plain.index, stored(range(50), tokens[:3200]))
 
-    lease = desk.submit(prefix_of([*tokens, 0]))
+    lease = desk.submit(prefix_of([*tokens[:6000], 0]))
+    assert (lease.target, lease.predicted_cached_tokens) == (plain, 3200)
+    desk.finish(lease)
+    lease = desk.submit(prefix_of([*tokens, 0]), excluded={plain.worker})
     assert (lease.target, lease.predicted_cached_tokens) == (hybrid, 6400)
-    desk.finish(lease, cached_tokens=640)
-    assert desk.submit(prefix_of([*tokens, 0])).target is plain
 
 
 def test_workers_of_different_block_sizes_each_keep_their_conversations():

@@ -22,7 +22,6 @@ from warmroute.fleet.rank import Rank
 from warmroute.fleet.verify.verification import Verifier
 from warmroute.fleet.watchdog import Watchdog
 from warmroute.fleet.worker import Worker, WorkerState
-from warmroute.routing.cache.index import CacheIndex
 from warmroute.routing.scheduler import Scheduler
 from warmroute.settings import ModelSettings
 
@@ -261,20 +260,12 @@ class Monitor:
         return all(getattr(old, name) == getattr(info, name) for name in ("engine", "boot", "cache", "ranks"))
 
     async def _build_ranks(self, info: WorkerInfo) -> None:
-        worker, cache = self.worker, info.cache
+        worker = self.worker
         if worker.health is WorkerState.READY:
             worker.set_health(WorkerState.STARTING, "its cache is being read again")
         await self._drop_ranks()
         for number, source in info.ranks.items():
-            index = CacheIndex(
-                self._settings.served_name,
-                cache.block_tokens,
-                cache.capacity_blocks,
-                bool(source),
-                info.cpu_tier_blocks,
-                capacity_tokens=info.capacity_tokens,
-                reserved_blocks=info.reserved_blocks,
-            )
+            index = info.new_index(self._settings.served_name, number, self._verifier.attention_chunk_tokens)
             target = self._scheduler.add_target(worker.url, info.place_of(number), index)
             self._scheduler.set_available(target, False)
             worker.ranks.append(Rank(number, target, source, worker.engine))

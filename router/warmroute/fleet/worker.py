@@ -10,6 +10,7 @@ import logging
 from collections.abc import Callable
 from typing import Protocol
 
+import msgspec
 from msgspec.structs import replace
 
 from warmroute.fleet.client.address import Address, host_for_peers
@@ -292,6 +293,7 @@ def _describe_rank(rank: Rank) -> JsonObject:
         "rank": rank.number,
         "inflight": rank.target.inflight,
         "inflight_tokens": rank.target.context_tokens,
+        "cache_layout": msgspec.to_builtins(rank.target.index.layout),
         "indexed_blocks": rank.target.index.block_count,
         "offloaded_blocks": rank.target.index.offloaded_block_count,
         "cpu_tier_tokens": rank.target.index.cpu_tier_tokens,

@@ -121,6 +121,7 @@ def patience_s(
     new_tokens = prompt_tokens - cost.cached_tokens
     if prefill_share <= _SPARE_SHARE or new_tokens <= _COLD_SHARE * prompt_tokens:
         return 0.0
+    new_tokens += cost.target.checkpoint_tokens(demand, 0)
     evicted = cost.target.evicted_tokens(new_tokens)
     turn_chance = turn_pauses.resume_chance if turn_pauses else None
     live_tokens = cost.target.memory.wanted_part(

@@ -106,7 +106,7 @@ class CostModel:
             if work > least_work:
                 # Other prefill stalls some worker wherever it runs, but this need not have run at all.
                 delay_s += (1 + batch) * (work - least_work) * unit_s
-            evicted = target.evicted_tokens(prompt_tokens - start)
+            evicted = target.evicted_tokens(prompt_tokens - start + target.checkpoint_tokens(demand, 0))
             wanted = (
                 target.memory.wanted_part(evicted, return_chance, now, None, turn_chance) if evicted else 0.0
             )

@@ -59,4 +59,5 @@ class Charge(Struct, eq=False):
     timed: bool = True  # the time to its first token shows the worker's speed
     expected_s: float = 0.0  # from its dispatch to its first token
     place: int = 0  # the target's sequences once it was sent
+    checkpoint_tokens: int = 0  # the memory that a hybrid model's checkpoints take, also after it ends
     overflow_class: int | None = None  # its priority, if it was sent to a target that had no room

@@ -146,6 +146,7 @@ class LoadTracker:
             charge.streams = charge.timed = False
         self.open_count += 1
         claim = target.index.dispatched(job.prefix, now, moved=moved)
+        charge.checkpoint_tokens = target.checkpoint_tokens(demand, cached_tokens)
         return Lease(job, target, cached_tokens, cached_tokens, now - demand.arrived_at, [], claim, charge)
 
     def _load(self, hit: Hit) -> Transfer:

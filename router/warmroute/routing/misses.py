@@ -41,6 +41,7 @@ class Cause(enum.StrEnum):
     TIER_EVICTED = "tier_evicted"  # from the CPU tier too
     LOST = "lost"  # the worker that had it was reset, restarted or drained, or is down
     MOVE_FAILED = "move_failed"  # it was to come from disk or from another worker, and did not
+    CHECKPOINT = "checkpoint"  # full attention had it, and another cache group could not resume there
 
 
 class Miss(Struct):
@@ -87,6 +88,7 @@ class Sighting(Struct):
     home: _Home | None = None
     own_trail: _Trail | None = None
     moving_tokens: int = 0  # the hit that a read from disk, a pull or a hand-over was to give
+    full_attention_tokens: int = 0  # how far a hit would have gone if no checkpoint were needed
 
     @property
     def may_have_changed(self) -> bool:
@@ -98,6 +100,13 @@ class Sighting(Struct):
         self.home = _Home(weakref.ref(lease.target), lease.target.index.reset_count)
         if self.own_trail:
             self.own_trail.home = self.home
+        hits = [lease.claim.hit]
+        former = self.former_home.target() if self.former_home else None
+        if former and former is not lease.target and former.available and former.index.layout.is_hybrid:
+            hits.append(former.index.hit(self.prefix))
+        self.full_attention_tokens = max(
+            (hit.tokens + hit.unserved_tokens for hit in hits if hit.unserved_tokens), default=0
+        )
         if lease.plan or lease.claim.hit.disk_tokens:  # a load from the CPU tier fails only by eviction
             self.moving_tokens = lease.predicted_cached_tokens
 
@@ -110,7 +119,8 @@ class Sighting(Struct):
         if self.home:  # a reset that was announced meanwhile came before this prompt
             self.home.reset_count = lease.target.index.reset_count
         # Each cause explains up to here.
-        reach = {Cause.MOVE_FAILED: self.moving_tokens, Cause.BUSY: covered, gone: self.seen_tokens}
+        reach = {Cause.MOVE_FAILED: self.moving_tokens, Cause.BUSY: covered}
+        reach |= {Cause.CHECKPOINT: self.full_attention_tokens, gone: self.seen_tokens}
         if lease.best_cached_tokens > lease.predicted_cached_tokens:
             reach[Cause.BUSY] = lease.best_cached_tokens
         if not self.prefix.exact and cached_tokens > 0.9 * self.seen_tokens:
@@ -163,7 +173,13 @@ class MissAnalyst:
         marks = prefix.tokens_from(depth * size)[::TOKEN_BYTES].translate(_MARK_OF_BYTE)
         known_marks = trail.marks[offset * size : (offset + 1) * size + _TAIL_TOKENS] if trail else b""
         alike = sum(takewhile(bool, map(eq, marks[:size], known_marks)))
-        sighting = Sighting(prefix, min(depth, (prefix.token_count - 1) // size) * size, depth * size + alike)
+        layout, parted_at = lease.target.index.layout, depth * size + alike
+        hittable_tokens = min(
+            depth * size,
+            max(parted_at - layout.lookahead_tokens, 0),
+            layout.reusable_tokens(prefix.token_count),
+        )
+        sighting = Sighting(prefix, hittable_tokens - hittable_tokens % layout.step_tokens, parted_at)
         if messages:
             leaves_halfway = len(known_marks) - alike > _TAIL_TOKENS
             extended_count = trail.message_count if trail and not leaves_halfway else 0

@@ -30,7 +30,7 @@ class PeerRequest(Struct, array_like=True):
     first_token_age_s: float | None
     ended: bool
     ran: bool
-    keys: dict[int, bytes]  # by block size; empty after its first report
+    keys: dict[int, bytes]  # by `_keys_name`; empty after its first report
     exact: bool = True
     timed: bool = True  # the time to its first token shows the worker's speed
 
@@ -46,8 +46,12 @@ class _ReportedPrefix:
         self.exact = request.exact
         self._keys = {size: array("Q", packed) for size, packed in request.keys.items()}
 
-    def keys(self, block_tokens: int) -> Sequence[int]:
-        return self._keys.get(block_tokens, array("Q"))
+    def keys(self, block_tokens: int, lookahead_tokens: int = 0) -> Sequence[int]:
+        return self._keys.get(_keys_name(block_tokens, lookahead_tokens), array("Q"))
+
+
+def _keys_name(block_tokens: int, lookahead_tokens: int) -> int:
+    return block_tokens + (lookahead_tokens << 32)
 
 
 class _Peer:
@@ -78,8 +82,13 @@ class Peers:
         else:
             del self._open[lease]
 
-    def export(self, block_sizes: set[int], now: float) -> PeerReport:
+    def export(self, targets: Sequence[Target], now: float) -> PeerReport:
         self._exporting = True
+        block_sizes = {(self._ledger.lineage.block_tokens, 0)}
+        for layout in {target.index.layout for target in targets}:
+            block_sizes |= {
+                (size, layout.lookahead_tokens) for size in (layout.block_tokens, layout.step_tokens)
+            }
         requests = [self._describe(lease, number, block_sizes, now) for lease, number in self._open.items()]
         for lease in self._unreported:
             if lease.released:
@@ -117,7 +126,9 @@ class Peers:
         for peer_id in [name for name, peer in self._peers.items() if now - peer.heard_at > PEER_TTL_S]:
             self.forget(peer_id, now)
 
-    def _describe(self, lease: Lease, number: int, block_sizes: set[int], now: float) -> PeerRequest:
+    def _describe(
+        self, lease: Lease, number: int, block_sizes: set[tuple[int, int]], now: float
+    ) -> PeerRequest:
         charge, prefix = lease.charge, lease.job.prefix
         sizes = block_sizes if lease in self._unreported else ()
         return PeerRequest(
@@ -131,7 +142,7 @@ class Peers:
             None if charge.first_token_at is None else now - charge.first_token_at,
             lease.released,
             self._unreported.get(lease, True),
-            {size: array("Q", prefix.keys(size)).tobytes() for size in sizes},
+            {_keys_name(*size): array("Q", prefix.keys(*size)).tobytes() for size in sizes},
             prefix.exact,
             charge.timed and charge.transfer is None,
         )

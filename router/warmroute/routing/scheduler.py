@@ -223,8 +223,7 @@ class Scheduler:
     def export(self, now: float) -> PeerReport:
         """Our open requests, for the other replicas. Block keys go into one report only."""
         self._advance(now)
-        block_sizes = {target.index.block_tokens for target in self._targets}
-        return self._peers.export(block_sizes, now)
+        return self._peers.export(self._targets, now)
 
     def absorb(self, peer_id: str, report: PeerReport, now: float) -> None:
         self._peers.absorb(peer_id, report, self._targets, now)

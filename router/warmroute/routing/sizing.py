@@ -49,7 +49,7 @@ class Sizing:
         wanted_tokens = memory.held_tokens + memory.wanted_part(
             memory.idle_tokens, chance, now, None, turn_chance
         )
-        cached_tokens = max(index.block_count * index.block_tokens, index.cpu_tier_tokens)
+        cached_tokens = max(index.gpu_tokens, index.cpu_tier_tokens)
         tokens = wanted_tokens + _STALE_WORTH * max(cached_tokens - wanted_tokens, 0)
         usual_tokens = max(int(self._speeds.prompt_tokens), 1000)
         return tokens * prefill_work(0, usual_tokens) / usual_tokens * self._speeds.prefill.unit_s

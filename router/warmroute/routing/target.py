@@ -33,7 +33,7 @@ class Target:
         self.traits = Traits()
         self.described = False  # `traits` come from the worker
         self.slots = Slots()
-        self.gpu_tokens = _gpu_tokens(index)
+        self.gpu_tokens = index.gpu_capacity_tokens
         self.memory = Memory(_retained_tokens(index))
         self.prefill = Speed(fleet.prefill)
         self.decode = Speed(fleet.decode)
@@ -98,10 +98,18 @@ class Target:
         )
         return foreign_s + abs(self.prefill_work * unit_s - done_s)
 
+    def checkpoint_tokens(self, demand: _Demand, cached_tokens: int) -> int:
+        """The memory that the job's checkpoints would take here, which is none for a plain model."""
+        layout, job = self.index.layout, demand.job
+        if not layout.other_groups:
+            return 0
+        return layout.checkpoint_tokens(cached_tokens, job.prefix.token_count, int(demand.output_tokens))
+
     def shortfall_tokens(self, demand: _Demand) -> int:
         """The memory that running requests must free before the job fits."""
         memory, job = self.memory, demand.job
         needed = job.prefix.token_count + int(demand.output_tokens) * job.choice_count
+        needed += self.checkpoint_tokens(demand, 0)
         shortfall = needed + memory.held_tokens + self.foreign_tokens - self.gpu_tokens
         return max(shortfall - memory.held_part(demand.visit.tip), 0) if shortfall > 0 else 0
 
@@ -149,7 +157,7 @@ class Target:
         """Takes the request's slots and memory."""
         self.sequences += charge.choice_count
         self.context_tokens += charge.prompt_tokens * charge.choice_count
-        self.memory.hold(charge.visit.tip, block_tokens, charge.extra_tokens)
+        self.memory.hold(charge.visit.tip, block_tokens, charge.extra_tokens, charge.checkpoint_tokens)
         if self.sequences > self._peak_sequences:
             self._peak_sequences = self.sequences
         if self.memory.held_tokens > self._peak_held_tokens:
@@ -170,7 +178,7 @@ class Target:
             charge.expected_s = start_s + charge.work * self.prefill.unit_s
             charge.place = self.sequences
         self._prefills[charge] = None
-        self._sent_tokens += charge.new_tokens
+        self._sent_tokens += charge.new_tokens + charge.checkpoint_tokens
         self.prefilling += 1
         self.prefill_backlog_tokens += charge.new_tokens
         self.prefill_work += charge.work
@@ -252,9 +260,9 @@ class Target:
     def refresh(self, now: float) -> None:
         """Catches up with the index and with prefills that no event ends, and drops a stale report."""
         index = self.index
-        self.gpu_tokens = _gpu_tokens(index)
+        self.gpu_tokens = index.gpu_capacity_tokens
         self.memory.capacity_tokens = _retained_tokens(index)
-        gpu_tokens = index.block_count * index.block_tokens
+        gpu_tokens = index.gpu_tokens
         tier_tokens = max(index.cpu_tier_tokens, index.disk_tier_tokens)
         self.has_unknown_blocks = max(gpu_tokens, tier_tokens) > self._sent_tokens
         self.memory.limit_idle(gpu_tokens + tier_tokens)
@@ -281,11 +289,6 @@ class Target:
             self.decode.observe(work, max(elapsed_s - stalled_s, elapsed_s / 4))
 
 
-def _gpu_tokens(index: CacheIndex) -> int:
-    return max(index.usable_blocks, 1) * index.block_tokens
-
-
 def _retained_tokens(index: CacheIndex) -> int:
     """How much the worker keeps before it loses a prompt for good. A disk tier never evicts."""
-    gpu_tokens = _gpu_tokens(index)
-    return max(gpu_tokens + index.disk_tier_tokens, index.cpu_tier_capacity_tokens)
+    return max(index.gpu_capacity_tokens + index.disk_tier_tokens, index.cpu_tier_capacity_tokens)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from msgspec import Struct
 
 # Each has a column, so a new cause needs a migration.
-MISS_CAUSES = ("new", "changed", "busy", "evicted", "tier_evicted", "lost", "move_failed")
+MISS_CAUSES = ("new", "changed", "busy", "evicted", "tier_evicted", "lost", "move_failed", "checkpoint")
 COUNTS = ("requests", "prompt_tokens", "cached_tokens", "completion_tokens")
 COSTS = ("cost", "client_miss_cost", "fleet_miss_cost")
 SUMS = (*COUNTS, *COSTS, *(f"missed_{cause}_tokens" for cause in MISS_CAUSES))

@@ -120,51 +120,35 @@ def test_the_last_token_is_always_computed(index):
 
 @pytest.mark.parametrize("has_tokens", [True, False])
 def test_a_slower_tier_keeps_what_the_device_has_evicted(index, has_tokens):
-    offload = stored([1, 2, 3], TOKENS if has_tokens else [], medium="CPU")
-    tell(index, stored([1, 2, 3], TOKENS), offload, offload | {"medium": "STORAGE"}, removed(3), removed(2))
-    assert (index.cached_tokens(PROMPT), index.offloaded_tokens(PROMPT)) == (4, 8)
+    offloads = [
+        stored([at + 1], TOKENS[4 * at : 4 * at + 4] if has_tokens else [], at or None, medium=medium)
+        for medium in ("CPU", "STORAGE")
+        for at in range(3)
+    ]
+    tell(index, stored([1, 2, 3], TOKENS), *offloads, removed(3), removed(2))
+    assert on_gpu_and_in_tiers(index) == (4, 8)
     tell(index, removed(3, medium="CPU"), removed(2, medium="CPU"), removed(3, medium="STORAGE"))
-    assert (index.cached_tokens(PROMPT), index.offloaded_tokens(PROMPT)) == (4, 4)
+    assert on_gpu_and_in_tiers(index) == (4, 4)
 
 
 def test_a_slower_tier_can_announce_blocks_that_the_device_never_had(index):
     tell(index, stored([1], TOKENS[:4], medium="CPU"), stored([2, 3], TOKENS[4:], 1, medium="CPU"))
     tell(index, stored([8], [], medium="CPU"))
-    assert (index.cached_tokens(PROMPT), index.offloaded_tokens(PROMPT)) == (0, 12)
+    assert on_gpu_and_in_tiers(index) == (0, 12)
     assert index.offloaded_block_count == 3
 
 
-def tell_hybrid(index):
-    tell(index, stored([3], TOKENS, block_size=4, group_idx=0, kv_cache_spec_kind="mamba"))
-    tell(index, stored([1, 2, 3], TOKENS, group_idx=1, kv_cache_spec_kind="full_attention"))
-
-
-def test_only_the_full_attention_group_is_mirrored(index):
-    tell_hybrid(index)
-    tell(index, removed(3, group_idx=0))
-    assert index.cached_tokens(PROMPT) == 12
-    tell(index, removed(3, group_idx=1))
-    assert index.cached_tokens(PROMPT) == 8
-
-
-def test_a_hybrid_models_match_is_corrected_by_what_it_reports(index):
-    def report(cached_tokens):
-        index.settled(index.dispatched(PROMPT, 0), 0, ran=True, cached_tokens=cached_tokens)
-
-    tell_hybrid(index)
-    report(4)
-    assert index.cached_tokens(PROMPT) == 4
-    for _ in range(5):
-        report(12)
-    assert index.cached_tokens(PROMPT) == 12
+def on_gpu_and_in_tiers(index):
+    hit = index.hit(PROMPT)
+    return hit.gpu_tokens, hit.cpu_tokens + hit.disk_tokens
 
 
 def test_a_model_with_only_sliding_windows_is_followed_by_history():
     index = CacheIndex(MODEL, 4, 6, True)
     tell(index, stored([3], TOKENS, block_size=4, kv_cache_spec_kind="sliding_window"))
-    for prefix in (PROMPT, prefix_of([7] * 9)):
+    for prefix, cached_tokens in (PROMPT, 12), (prefix_of([7] * 9), 0):
         index.settled(index.dispatched(prefix, 0), 0, ran=True, cached_tokens=0)
-    assert index.cached_tokens(PROMPT) == 8
+        assert index.cached_tokens(PROMPT) == cached_tokens  # the window is evicted with the prompt's end
 
 
 @pytest.mark.parametrize("block_tokens", [4, 1056])
@@ -255,5 +239,6 @@ def test_contradictory_events_and_replies_leave_a_working_index(actions):
             )
         for probe in (prefix_of([0] * 7), prefix_of([1, 1, 0, 0, 1])):
             cached_tokens = index.cached_tokens(probe)
-            assert 0 <= cached_tokens <= cached_tokens + index.offloaded_tokens(probe) < probe.token_count
+            assert 0 <= cached_tokens < probe.token_count
+            assert cached_tokens <= index.hit(probe).tokens <= probe.token_count
         assert 0 <= index.block_count <= index.capacity_blocks

@@ -7,6 +7,8 @@ import pytest
 from tests.support.kv_events import MODEL, payload_of, prefix_of, stored
 from warmroute.fleet.engines.vllm.events import decode_batch_lazily
 from warmroute.routing.cache.event_reader import EventReader
+from warmroute.routing.cache.groups import CacheLayout
+from warmroute.routing.cache.layout_reader import LayoutReader
 
 BLOCK = 16
 IDS = random.Random(0).choices([5, 200, 300, 70_000, 150_000], k=6400)
@@ -26,7 +28,7 @@ def held(reader, prefix):
 
 @pytest.fixture
 def reader():
-    return EventReader(MODEL, BLOCK, 1000)
+    return EventReader(MODEL, LayoutReader(CacheLayout.plain(BLOCK), 0), 1000)
 
 
 def test_each_chunk_of_a_prefill_is_recognised(reader):

@@ -72,7 +72,7 @@ def test_a_tier_hit_is_whole_chunks_and_may_be_the_whole_prompt(prompt_tokens, h
     index, tokens = CacheIndex(MODEL, 4, 100, True), list(range(16))
     tell(index, stored([1, 2, 3, 4], tokens), *(stored([last], [], medium="CPU") for last in (4, 2)), CLEARED)
     assert index.hit(prefix_of(tokens[:prompt_tokens])) == hit
-    assert index.offloaded_tokens(prefix_of([*tokens, 0])) == 16
+    assert index.hit(prefix_of([*tokens, 0])).cpu_tokens == 16
 
 
 def test_a_pull_stops_at_a_gap_and_never_reads_the_disk():

@@ -75,7 +75,8 @@ class TracePrefix:
         self._pieces = turn.pieces
         self._keys: dict[int, array[int]] = {}
 
-    def keys(self, block_tokens: int) -> "array[int]":
+    def keys(self, block_tokens: int, lookahead_tokens: int = 0) -> "array[int]":
+        """A trace does not say at which token two prompts part, so a drafter's lookahead changes no key."""
         keys = self._keys.get(block_tokens)
         if keys is None:
             count = block_tokens // (self._hash_tokens or block_tokens)

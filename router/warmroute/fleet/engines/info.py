@@ -5,6 +5,8 @@ from typing import Annotated, Literal
 import msgspec
 
 from warmroute.fleet.client.address import EventSource
+from warmroute.routing.cache.groups import CacheGroup, CacheLayout
+from warmroute.routing.cache.index import CacheIndex
 
 ASSUMED_BLOCK_TOKENS = 16
 ASSUMED_CACHE_TOKENS = 1 << 20  # generous: too small a guess would hold requests back for no reason
@@ -51,9 +53,11 @@ class ServedModel(msgspec.Struct, frozen=True):
 
 class CacheShape(msgspec.Struct, frozen=True):
     block_tokens: int
-    capacity_blocks: int  # of each rank
+    capacity_blocks: int  # of each rank, for all cache groups together
     is_reported: bool  # False if the sizes are our guess
     prefix_caching: bool
+    match_unit_tokens: int = 0
+    drops_last_block: bool = False  # as far as can be told before a reply shows it
 
 
 class Parsers(msgspec.Struct, frozen=True):
@@ -83,6 +87,26 @@ class WorkerInfo(msgspec.Struct, frozen=True, kw_only=True):
     def boot(self) -> str | float | None:
         """A value that differs after each restart. None if the worker offers none."""
         return (self.add_on and self.add_on.boot_id) or self.started_at_s
+
+    def new_index(self, model_name: str, rank: int, chunk_tokens: int | None = None) -> CacheIndex:
+        """An empty mirror of one rank's cache. Its events will show the cache's groups."""
+        cache = self.cache
+        layout = CacheLayout(
+            (CacheGroup("full", cache.block_tokens),),
+            cache.match_unit_tokens,
+            drops_last_block=cache.drops_last_block,
+        )
+        return CacheIndex(
+            model_name,
+            cache.block_tokens,
+            cache.capacity_blocks,
+            bool(self.ranks[rank]),
+            self.cpu_tier_blocks,
+            capacity_tokens=self.capacity_tokens,
+            reserved_blocks=self.reserved_blocks,
+            layout=layout,
+            chunk_tokens=chunk_tokens,
+        )
 
     def place_of(self, rank: int) -> int | None:
         """How a request names a rank. A second machine may report ranks 4 to 7, but takes them as 0 to 3."""

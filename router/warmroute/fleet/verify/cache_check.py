@@ -4,7 +4,9 @@ import asyncio
 import secrets
 import time
 from array import array
+from collections import Counter
 from collections.abc import Callable
+from math import gcd
 
 import msgspec
 
@@ -15,11 +17,14 @@ from warmroute.fleet.engines.smallest import SmallestRequest
 from warmroute.fleet.events.feed import EventFeed
 from warmroute.fleet.verify.verification import Finding, Level
 from warmroute.reply import WorkerUsage
-from warmroute.routing.cache.index import CacheIndex
+from warmroute.routing.cache.groups import CacheGroup, CacheLayout
 from warmroute.routing.cache.keys import KeyCache, root_key
 
 _EVENT_WAIT_S = 3.0
 _BLOCKS = 3
+_COARSE_STEP_TOKENS = 256  # below this, a finer match unit saves too little to pay for its memory
+_MATCH_UNIT_TOKENS = 64
+_RETENTION_TOKENS = 8192
 
 
 async def check_cache(
@@ -43,7 +48,7 @@ async def check_cache(
 
     findings = []
     if source := info.ranks[rank]:
-        index = CacheIndex(trial.model_name, info.cache.block_tokens, info.cache.capacity_blocks, True)
+        index = info.new_index(trial.model_name, rank)
         prefix = KeyCache().prefix(root_key(trial.model_name, None, salt), array("I", trial.ids))
         feed = EventFeed(index, source.endpoint, source.replay_endpoint, source.topic, engine.decode_events)
         feed.start()
@@ -52,6 +57,8 @@ async def check_cache(
             await send()
             await _wait_until(lambda: not feed.connected or index.cached_tokens(prefix) > 0)
             findings.append(_judge_events(feed, source.endpoint, index.cached_tokens(prefix) > 0))
+            if index.block_count:
+                findings += describe_cache(index.layout)
         finally:
             await feed.close()
     else:
@@ -60,6 +67,41 @@ async def check_cache(
     return (
         [Finding(each.level, f"rank {rank}: {each.text}") for each in findings] if is_parallel else findings
     )
+
+
+def describe_cache(layout: CacheLayout) -> list[Finding]:
+    """What kind of cache a worker has, and what would make it hit more."""
+    kinds = [_describe_group(group, count) for group, count in Counter(layout.groups).items()]
+    text = f"its cache has {', and '.join(kinds)}. A hit is a multiple of {layout.step_tokens:,} tokens"
+    findings = [Finding(Level.OK, text + (", and needs a checkpoint there" if layout.is_hybrid else ""))]
+    others = {group.kind for group in layout.other_groups.values()}
+    advice = []
+    if others - {"full"} == {"state"} and layout.step_tokens >= _COARSE_STEP_TOKENS:
+        advice.append(
+            f"each turn computes up to {layout.step_tokens:,} tokens again. It would hit more with "
+            f"--prefix-match-unit {gcd(layout.step_tokens, _MATCH_UNIT_TOKENS)}"
+        )
+    if layout.drops_last_block:
+        advice.append("with EAGLE or MTP it computes the last block of each hit again. vLLM 0.33 does not")
+    findings += [Finding(Level.WARNING, each) for each in advice]
+    if "window" in others and "state" not in others:
+        interval = -(-_RETENTION_TOKENS // layout.boundary_tokens) * layout.boundary_tokens
+        text = (
+            "by default a prompt that parts from another halfway finds no checkpoint. If many misses have "
+            f"the cause checkpoint, trade memory for hits: --prefix-cache-retention-interval {interval}"
+        )
+        findings.append(Finding(Level.OK, text))
+    return findings
+
+
+def _describe_group(group: CacheGroup, count: int) -> str:
+    kind = {
+        "full": "full attention",
+        "window": f"a sliding window of {group.span_tokens:,} tokens",
+        "chunked": "chunked attention",
+        "state": "recurrent state",
+    }[group.kind]
+    return f"{count} group{'s' * (count > 1)} of {kind} in blocks of {group.block_tokens:,}"
 
 
 def _judge_events(feed: EventFeed, endpoint: str, announced: bool) -> Finding:

@@ -81,6 +81,7 @@ class Verifier:
     def __init__(self, renderer: Renderer) -> None:
         self._renderer = renderer
         self._parity = Parity(renderer)
+        self.attention_chunk_tokens = renderer.checkpoint.attention_chunk_tokens
 
     def engine_for(self, info: WorkerInfo) -> Engine:
         return engine_for(info, self._renderer.checkpoint)

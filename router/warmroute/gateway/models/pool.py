@@ -83,7 +83,7 @@ class Pool:
         root = root_key(self.name, adapter, salt)
         prefix = self.keys.prefix(root, prompt.ids, exact=prompt.mode is PromptMode.IDS)
         for target in self.scheduler.targets[:1]:
-            prefix.keys(target.index.block_tokens)
+            target.index.keys(prefix)
         return prefix
 
     def workers_with(self, adapter: str | None, among: frozenset[str] | None) -> frozenset[str] | None:

@@ -27,6 +27,7 @@ class Checkpoint(msgspec.Struct, kw_only=True, frozen=True):
     special_tokens: dict[str, str]  # bos_token, eos_token and the like, as templates see them
     stop_ids: tuple[int, ...]
     context_tokens: int | None  # a worker's own limit takes precedence
+    attention_chunk_tokens: int | None  # of a model with chunked local attention
     vocabulary: Vocabulary
 
 
@@ -72,6 +73,7 @@ def load_checkpoint(settings: RenderSettings) -> Checkpoint:
         special_tokens={**vocabulary.named_tokens, **tokenizer.special_tokens()},
         stop_ids=tuple(sorted(set(_checked_ids(stop_values, vocabulary.size)))),
         context_tokens=_context_tokens(config),
+        attention_chunk_tokens=_positive(config, "attention_chunk_size"),
         vocabulary=vocabulary,
     )
 

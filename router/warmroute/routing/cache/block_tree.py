@@ -101,6 +101,13 @@ class BlockTree:
             depth += shared
         return depth
 
+    def handles_along(self, keys: Sequence[int]) -> list[Handle | None]:
+        """The handles of a prompt's leading blocks, with None for a block that no event has named."""
+        handles: list[Handle | None] = []
+        for run, _, shared in self._path(keys):
+            handles += run.handles[:shared]
+        return handles
+
     def key_of(self, handle: Handle) -> int | None:
         run = self._by_handle.get(handle)
         return run.keys[run.offset_of(handle)] if run else None

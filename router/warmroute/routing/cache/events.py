@@ -21,6 +21,9 @@ class BlockStored(msgspec.Struct, tag=True, gc=False):
     extra_keys: list[list[Any] | None] | None = None
     group_idx: int | None = None
     kv_cache_spec_kind: str | None = None
+    kv_cache_spec_sliding_window: int | None = None
+    # With a drafter: for each block, the tokens after it that its hash covers.
+    lookahead_token_ids: list[list[TokenId]] | None = None
 
 
 class LazyBlockStored(BlockStored, tag="BlockStored"):

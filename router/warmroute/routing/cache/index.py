@@ -1,8 +1,24 @@
 """The mirror of one worker's prefix cache.
 
-Events say what is there. Our own dispatches say what will be, and in what order it will go. Each
-reply's `cached_tokens` is the check. A block that we sent and that no event names is kept as history,
-so one mechanism covers events that are late, stopped or absent, and blocks older than the router.
+It answers one question: how many tokens of this prompt would the worker report as cached, if the prompt
+were sent now? Three sources feed it.
+
+1. KV events say which blocks are there. They name a block by the worker's own hash, its *handle*. We name
+   it by a *key*, our own hash of the prompt up to there, so that a lookup needs only the prompt.
+2. Our own dispatches say which blocks will be there, and in what order they will be evicted, which events
+   do not tell. A `Claim` stands for one dispatch, from `dispatched` until `settled`.
+3. Each reply's `cached_tokens` checks the prediction, and corrects what has drifted.
+
+A block that we sent and that no event has named is *assumed*, and is evicted in the order that the worker
+would use. This *history* covers events that are late, stopped or absent, and blocks older than the router.
+
+    tree          the blocks of full attention on the GPU          block_tree.py
+    checkpoints   the blocks of a hybrid model's other groups      checkpoints.py
+    tiers         both kinds, in host memory and on disk           tiers.py
+
+A lookup first matches the prompt against the tree. For a plain model that match is the hit. Otherwise the
+rule in groups.py finds the longest part of the match that the other groups can serve too. Then the tiers
+extend the hit, by the same rule.
 """
 
 from __future__ import annotations
@@ -12,15 +28,21 @@ from collections.abc import Iterable, Sequence
 from msgspec import Struct
 
 from warmroute.routing.cache.block_tree import ALIAS, ASSUMED, BlockTree, Handle, Run
+from warmroute.routing.cache.checkpoints import ExpectedCheckpoints
 from warmroute.routing.cache.due_events import Footprint, Silence
 from warmroute.routing.cache.event_reader import EventReader
 from warmroute.routing.cache.events import Event
+from warmroute.routing.cache.groups import CacheLayout
+from warmroute.routing.cache.hybrid_hits import HybridLookup
 from warmroute.routing.cache.keys import Prefix, TokenPrefix
+from warmroute.routing.cache.layout_reader import LayoutReader
 from warmroute.routing.cache.offload import CPU, STORAGE
-from warmroute.routing.cache.tier_history import TierHistory
+from warmroute.routing.cache.tiers import Tiers
 
-_HIT_SHARE_DECAY = 0.9
 _REPLY_KEY_MASK = 0x5DEECE66D1CE4E5B  # turns the key of a prompt's end into one for its reply
+_USUAL_CHUNK_TOKENS = 8192  # of chunked attention, in Llama 4
+# So many hits in a row must be exactly one block short to show a drafter. One alone may be an eviction.
+_SHORT_HITS_OF_A_DRAFTER = 2
 
 
 class Hit(Struct, frozen=True, gc=False):
@@ -29,6 +51,8 @@ class Hit(Struct, frozen=True, gc=False):
     gpu_tokens: int = 0
     cpu_tokens: int = 0
     disk_tokens: int = 0
+    # Full attention has this many tokens more, which another group has no checkpoint for.
+    unserved_tokens: int = 0
 
     @property
     def tokens(self) -> int:
@@ -43,14 +67,15 @@ class Claim(Struct, eq=False):
     announced_before: int  # where the count of announced blocks will stand when its own begin
     hit: Hit = Hit()
     moved: bool = False  # KV comes from another worker, so the reply's count says nothing of this cache
+    checkpoint_keys: Sequence[int] = ()  # where it will leave checkpoints
 
 
 class CacheIndex:
     """What one data-parallel rank of one worker has cached.
 
-    `capacity_blocks` includes the `reserved_blocks`, which the engine never fills. `capacity_tokens`, if the
-    worker tells it, holds even if events show another block size. An engine computes the last
-    `recomputed_tokens` of each prompt. The CPU tier's size is learnt, unless `cpu_tier_blocks` gives it.
+    `capacity_blocks` is the pool that all groups share. It includes the `reserved_blocks`, which the engine
+    never fills. `capacity_tokens`, for a worker that tells its size so, holds even if events show another
+    block size. `layout` is what is known before the first event, if that is more than the block size.
     """
 
     def __init__(
@@ -63,65 +88,74 @@ class CacheIndex:
         *,
         capacity_tokens: int | None = None,
         reserved_blocks: int = 1,
-        recomputed_tokens: int = 1,
+        layout: CacheLayout | None = None,
+        chunk_tokens: int | None = None,
     ) -> None:
         self.capacity_blocks = capacity_blocks
         self.has_events = has_events
-        self._reader = EventReader(model, block_tokens, capacity_blocks, cpu_tier_blocks)
-        self.block_tokens = block_tokens
+        told = layout or CacheLayout.plain(block_tokens)
+        self._layouts = LayoutReader(told, chunk_tokens or _USUAL_CHUNK_TOKENS)
+        self._reader = EventReader(model, self._layouts, capacity_blocks, cpu_tier_blocks)
+        self.block_tokens = told.block_tokens
         self.reset_count = 0  # how often all was forgotten, by the worker or by us
         self._capacity_tokens = capacity_tokens
         self._reserved_blocks = reserved_blocks
-        self._recomputed_tokens = recomputed_tokens
-        self._told_tier_tokens = cpu_tier_blocks * block_tokens
+        self._told_tier_blocks = cpu_tier_blocks
+        self._expected = ExpectedCheckpoints(capacity_blocks + cpu_tier_blocks)
+        self._short_hits = 0
         self.clear()
 
     def clear(self) -> None:
-        """Forget everything: the worker has restarted, or events are lost for good."""
+        """Forget all blocks: the worker has restarted, or events are lost for good."""
         self._reader.reset()
         self.reset_count += 1
         self._forget_tier_history()
         self._doomed: dict[Run, int] | None = None
         self._last = Footprint()
         self._silence = Silence()
-        self._promised_blocks = self._hit_blocks = 0.0
+
+    @property
+    def layout(self) -> CacheLayout:
+        return self._layouts.layout
 
     @property
     def block_count(self) -> int:
-        return min(len(self._tree) - self._overflow(), self.capacity_blocks)
+        """The blocks of all groups."""
+        return min(len(self._tree) + self._other_blocks - self._overflow(), self.capacity_blocks)
 
     @property
     def usable_blocks(self) -> int:
         return max(self.capacity_blocks - self._reserved_blocks, 1)
 
     @property
+    def gpu_tokens(self) -> int:
+        return self._as_tokens(self.block_count)
+
+    @property
+    def gpu_capacity_tokens(self) -> int:
+        """Like all sizes in tokens here, it counts a checkpoint as the tokens that would fill its blocks."""
+        return self._as_tokens(self.usable_blocks)
+
+    @property
     def has_spare_room(self) -> bool:
-        """Whether the cache is too empty to have evicted. A hybrid model's count proves nothing."""
-        return not self._reader.is_hybrid and 2 * self.block_count < self.usable_blocks
+        """Whether the cache is too empty to have evicted."""
+        return 2 * self.block_count < self.usable_blocks
 
     @property
     def has_cpu_tier(self) -> bool:
-        return self.cpu_tier_capacity_tokens > 0
+        return self._tiers.cpu_capacity_blocks > 0
 
     @property
     def cpu_tier_tokens(self) -> int:
-        named = self._reader.offloaded.block_count(CPU) if self._hears_tiers else 0
-        return (named + self._tier_history.block_count) * self.block_tokens
+        return self._as_tokens(self._tiers.cpu_blocks)
 
     @property
     def cpu_tier_capacity_tokens(self) -> int:
-        """0 without a tier. One that has not yet evicted is taken to be half full."""
-        offloaded = self._reader.offloaded
-        if self._told_tier_tokens:
-            return self._told_tier_tokens
-        if not offloaded.has_heard:
-            return self._tier_history.capacity_blocks * self.block_tokens
-        blocks = offloaded.cpu_capacity_blocks or max(2 * offloaded.block_count(CPU), 1)
-        return blocks * self.block_tokens
+        return self._as_tokens(self._tiers.cpu_capacity_blocks)
 
     @property
     def disk_tier_tokens(self) -> int:
-        return self._reader.offloaded.block_count(STORAGE) * self.block_tokens
+        return self._as_tokens(self._reader.offloaded.block_count(STORAGE))
 
     @property
     def offloaded_block_count(self) -> int:
@@ -137,38 +171,38 @@ class CacheIndex:
         """Whether the request that ended last stored blocks which no event has announced yet."""
         return self._last.due_blocks(self._reader.announced_total) > 0
 
+    def keys(self, prefix: Prefix) -> Sequence[int]:
+        """The prompt's keys, one for each full-attention block."""
+        return prefix.keys(self.block_tokens, self._layouts.layout.lookahead_tokens)
+
     def cached_tokens(self, prefix: Prefix) -> int:
-        """What the worker will find on its device if the prompt is sent now."""
-        return self._gpu_tokens(prefix, self._match(prefix))
+        """What the worker will find on its GPU if the prompt is sent now."""
+        return self._hit(prefix, self._match(prefix), with_tiers=False).gpu_tokens
 
     def hit(self, prefix: Prefix) -> Hit:
         """What the worker will report as cached if the prompt is sent now."""
-        return self._with_tiers(prefix, self._gpu_tokens(prefix, self._match(prefix)))
+        return self._hit(prefix, self._match(prefix), with_tiers=self._tiers.exist)
 
     def pullable_tokens(self, prefix: Prefix, start_tokens: int = 0) -> int:
         """How far a peer that has the prompt up to `start_tokens` gets by pulling from this CPU tier."""
-        start = start_tokens // self.block_tokens
-        end = self._cpu_reach(prefix.keys(self.block_tokens), start)
-        return end * self.block_tokens if end - start >= self._reader.offloaded.chunk_blocks else start_tokens
-
-    def offloaded_tokens(self, prefix: Prefix) -> int:
-        """The tokens after the cached ones that a slower tier can supply."""
-        offloaded = self._reader.offloaded
-        if not offloaded.has_heard:
-            return 0
-        matched = self._match(prefix)
-        further = offloaded.count_from(prefix.keys(self.block_tokens), matched)
-        return (self._hit(prefix, matched + further) - self._hit(prefix, matched)) * self.block_tokens
+        return self._load(prefix, self._lookup(prefix), start_tokens, with_storage=False)[0]
 
     def dispatched(self, prefix: Prefix, now: float, *, moved: bool = False) -> Claim:
         """Count a prompt as cached from now on. The claim must be settled once."""
         announced_before = self._last.announced_once_in(self._reader.announced_total, now)
         matched = self._match(prefix)
-        hit = self._with_tiers(prefix, self._gpu_tokens(prefix, matched))
+        hit = self._hit(prefix, matched, with_tiers=self._tiers.exist)
         claim = Claim(prefix, matched, announced_before, hit, moved)
         self._assume(claim, now)
+        if self.layout.is_hybrid and (lookup := self._lookup(prefix)):
+            positions = self.layout.checkpoint_positions(prefix.token_count)
+            if hit.unserved_tokens:  # vLLM keeps a checkpoint at such a junction, for the next prompt
+                junction = hit.tokens + hit.unserved_tokens - self.layout.drops_last_block
+                positions.add(junction - junction % self.layout.boundary_tokens)
+            claim.checkpoint_keys = lookup.checkpoint_keys([at for at in positions if at > hit.tokens])
+            self._expected.add(claim.checkpoint_keys)
         if self.has_events and isinstance(prefix, TokenPrefix) and prefix.exact:
-            self._reader.expect(claim, prefix, self._hit(prefix, matched))
+            self._reader.expect(claim, prefix, hit.gpu_tokens // self.block_tokens)
         self._changed()
         return claim
 
@@ -176,32 +210,35 @@ class CacheIndex:
         self, claim: Claim, now: float, *, ran: bool, cached_tokens: int | None, output_tokens: int = 0
     ) -> None:
         """End a claim. `ran` says that its prefill finished; `cached_tokens` is the worker's own figure."""
-        keys = claim.prefix.keys(self.block_tokens)
+        keys, size = self.keys(claim.prefix), self.block_tokens
+        self._expected.end(claim.checkpoint_keys, ran=ran)
         if not ran:
             self._tree.withdraw(keys, claim.matched_blocks)
             self._reader.stop_expecting(claim, events_due=False)
             self._changed()
             return
-        promised = self._hit(claim.prefix, claim.matched_blocks)
         if claim.moved or not claim.prefix.exact:
             cached_tokens = None
-        reported = promised if cached_tokens is None else cached_tokens // self.block_tokens
-        # With a tier, a hit beyond the promise was loaded, and the device announces those blocks.
-        hit = min(reported, promised) if self.has_cpu_tier else reported
-        self._last = self._footprint(claim, hit, output_tokens, now)
+        predicted = claim.hit.gpu_tokens // size
+        reported = None if cached_tokens is None else cached_tokens // size
+        # With a tier, a hit beyond the prediction was loaded, and the GPU announces those blocks.
+        found = predicted if reported is None else min(reported, predicted) if self.has_cpu_tier else reported
+        self._last = self._footprint(claim, found, output_tokens, now)
         events_due = self.awaits_events
         if events_due and self._reader.announced_total <= claim.announced_before:
             self._silence.note_request(now)
+            self._tiers.is_silent = self._silence.has_lasted
         if cached_tokens is not None:
-            self._check(claim, promised, hit)
-        self._note_tier_use(claim, promised, None if cached_tokens is None else reported, now)
+            self._correct(claim, cached_tokens, predicted, found)
+        self._tiers.note_use(keys, predicted, claim.hit.tokens // size, reported, now)
         if self._on_history:
-            self._remember(claim, reported > promised, now)
+            self._remember(claim, (reported or 0) > predicted, now)
         elif events_due or not claim.prefix.exact:
             self._assume(claim, now)  # again, since late removals for earlier requests may have hit it
         else:
             self._tree.touch(keys, now)
-        self._reader.stop_expecting(claim, events_due=events_due)
+        # The count of due blocks does not cover a partial one.
+        self._reader.stop_expecting(claim, events_due=events_due or self.layout.step_tokens < size)
         self._changed()
 
     def apply(self, events: Iterable[Event], now: float) -> None:
@@ -218,13 +255,14 @@ class CacheIndex:
                 self.capacity_blocks = max(self.capacity_blocks, cache_tokens // self.block_tokens)
             self._forget_tier_history()
         if self._reader.offloaded.has_heard and not had_heard:
-            self._tier_history.clear()
+            self._tiers.history.clear()
         self._heard()
+
+    # Replay knows each block's key, and gives these in place of events.
 
     def store(
         self, parent: Handle | None, handles: Sequence[Handle], keys: Sequence[int], now: float
     ) -> None:
-        """A store event whose keys the caller knows, as replay does."""
         self._reader.announced_total += len(keys)
         self._tree.store(parent, handles, keys, now)
         self._heard()
@@ -234,70 +272,29 @@ class CacheIndex:
         self._heard()
 
     def store_in_tier(self, handles: Sequence[Handle], keys: Sequence[int]) -> None:
-        """The same for the CPU tier."""
         if not self._reader.offloaded.has_heard:
-            self._tier_history.clear()
+            self._tiers.history.clear()
         self._reader.offloaded.store(CPU, zip(handles, keys, strict=True))
 
     def remove_from_tier(self, handles: Sequence[Handle]) -> None:
         self._reader.offloaded.remove(CPU, handles)
 
-    @property
-    def _hears_tiers(self) -> bool:
-        return self._reader.offloaded.has_heard and not self._silence.has_lasted
+    def store_checkpoints(self, group: int, handles: Sequence[Handle], *, in_tier: bool = False) -> None:
+        """Blocks of another group than the first full one, or a partial block of any group."""
+        if in_tier:
+            self._reader.offloaded.store_checkpoints(CPU, group, handles)
+        else:
+            self._reader.store_checkpoints(group, handles, self.layout.groups[group].block_tokens)
 
-    def _gpu_tokens(self, prefix: Prefix, matched_blocks: int) -> int:
-        blocks = self._hit(prefix, matched_blocks)
-        if self._hit_blocks < self._promised_blocks:
-            blocks = round(blocks * self._hit_blocks / self._promised_blocks)
-        return blocks * self.block_tokens
+    def remove_checkpoints(self, group: int, handles: Sequence[Handle], *, in_tier: bool = False) -> None:
+        if in_tier:
+            self._reader.offloaded.remove_checkpoints(CPU, group, handles)
+        else:
+            self._reader.checkpoints.remove(group, handles)
 
-    def _with_tiers(self, prefix: Prefix, gpu_tokens: int) -> Hit:
-        offloaded, size = self._reader.offloaded, self.block_tokens
-        if not offloaded.has_heard and not self._tier_history.capacity_blocks:
-            return Hit(gpu_tokens)
-        # Unlike a hit on the device, a load can cover the last token.
-        keys, start = prefix.keys(size), gpu_tokens // size
-        end = cpu_end = self._cpu_reach(keys, start)
-        if self._hears_tiers:
-            end = offloaded.reach(keys, cpu_end, with_storage=True)
-        if end - start < offloaded.chunk_blocks:
-            return Hit(gpu_tokens)
-        if self._hit_blocks < self._promised_blocks:  # a hybrid model, whose matches are upper bounds
-            end = max(round(end * self._hit_blocks / self._promised_blocks), start)
-            cpu_end = min(cpu_end, end)
-        return Hit(gpu_tokens, (cpu_end - start) * size, (end - cpu_end) * size)
-
-    def _cpu_reach(self, keys: Sequence[int], depth: int) -> int:
-        depth = max(depth, self._tier_history.match(keys))
-        return self._reader.offloaded.reach(keys, depth, with_storage=False) if self._hears_tiers else depth
-
-    def _forget_tier_history(self) -> None:
-        self._tier_history = TierHistory(self.capacity_blocks, self._told_tier_tokens // self.block_tokens)
-
-    def _note_tier_use(self, claim: Claim, promised: int, reported: int | None, now: float) -> None:
-        """History stands in for a tier that sends no events, and for blocks older than our listening."""
-        history, offloaded, size = self._tier_history, self._reader.offloaded, self.block_tokens
-        keys = claim.prefix.keys(size)
-        surprise = reported if reported is not None and reported > claim.hit.tokens // size else 0
-        history.is_kept = history.is_kept or surprise > 0 or offloaded.has_heard
-        if not history.is_kept:
-            return
-        capacity = self.cpu_tier_capacity_tokens // size
-        if self._hears_tiers:
-            history.touch(keys, now)
-            if surprise and not offloaded.count_from(keys[:surprise], surprise - 1):
-                history.remember(keys[:surprise], now)
-            is_sized = self._told_tier_tokens > 0
-            history.leave_room(
-                capacity - offloaded.block_count(CPU) if is_sized else capacity + self.usable_blocks
-            )
-            return
-        if offloaded.has_heard:
-            history.leave_room(capacity)
-        elif reported is not None:
-            history.learn(keys, promised, reported)
-        history.remember(keys, now)
+    def name_partial_block(self, handle: Handle, key: int) -> None:
+        """`key` is the prompt's key at the block's end, in blocks of the layout's match unit."""
+        self._reader.inner_blocks.name_partial(handle, key)
 
     @property
     def _tree(self) -> BlockTree:
@@ -305,17 +302,60 @@ class CacheIndex:
 
     @property
     def _on_history(self) -> bool:
-        return not self.has_events or self._silence.has_lasted or self._reader.lacks_full_attention
+        return not self.has_events or self._silence.has_lasted or self.layout.full_group is None
+
+    @property
+    def _other_blocks(self) -> int:
+        layouts = self._layouts
+        if not layouts.layout.is_hybrid or self._on_history:
+            return 0
+        return self._reader.checkpoints.block_count(layouts.numbers[at] for at in layouts.layout.other_groups)
+
+    def _as_tokens(self, blocks: int) -> int:
+        return int(blocks * self.layout.tokens_per_pool_block)
 
     def _match(self, prefix: Prefix) -> int:
         tree = self._reader.tree
         if self._doomed is None:
             self._doomed = tree.doomed(self._overflow())
-        return tree.match(prefix.keys(self.block_tokens), self._doomed)
+        return tree.match(self.keys(prefix), self._doomed)
 
-    def _hit(self, prefix: Prefix, matched_blocks: int) -> int:
-        """The end of a prompt is always computed, and so is the block that holds it."""
-        return min(matched_blocks, max(prefix.token_count - self._recomputed_tokens, 0) // self.block_tokens)
+    def _lookup(self, prefix: Prefix) -> HybridLookup | None:
+        """None for a plain model, where the rule comes down to the match of full attention."""
+        layouts = self._layouts
+        if not (layouts.layout.other_groups or layouts.layout.drops_last_block):
+            return None
+        due, on_history = self.awaits_events, self._on_history
+        return HybridLookup(
+            prefix, layouts, self._reader, self._expected, are_events_due=due, is_on_history=on_history
+        )
+
+    def _hit(self, prefix: Prefix, matched_blocks: int, *, with_tiers: bool) -> Hit:
+        if lookup := self._lookup(prefix):
+            gpu_end, full_end = lookup.on_device(matched_blocks)
+        else:
+            reusable_tokens = self._layouts.layout.reusable_tokens(prefix.token_count)
+            gpu_end = full_end = min(matched_blocks * self.block_tokens, reusable_tokens)
+        if not with_tiers:
+            return Hit(gpu_end, 0, 0, full_end - gpu_end)
+        cpu_end, loadable_end = end, _ = self._load(prefix, lookup, gpu_end, with_storage=False)
+        if self._reader.offloaded.block_count(STORAGE):
+            end, loadable_end = self._load(prefix, lookup, gpu_end, with_storage=True)
+        return Hit(gpu_end, cpu_end - gpu_end, end - cpu_end, max(full_end, loadable_end) - end)
+
+    def _load(
+        self, prefix: Prefix, lookup: HybridLookup | None, start_tokens: int, *, with_storage: bool
+    ) -> tuple[int, int]:
+        """Where a load from the tiers ends, and where it would if only full attention counted."""
+        size = self.block_tokens
+        end_blocks = self._tiers.reach(self.keys(prefix), start_tokens // size, with_storage=with_storage)
+        if lookup:
+            return lookup.in_tier(start_tokens, end_blocks, with_storage=with_storage)
+        end = max(end_blocks * size, start_tokens)  # unlike a hit on the GPU, it can cover the last token
+        return end, end
+
+    def _forget_tier_history(self) -> None:
+        self._tiers = Tiers(self._reader.offloaded, self.capacity_blocks, self._told_tier_blocks)
 
     def _overflow(self) -> int:
         """The blocks that the worker must evict for what we have sent, and has not yet said so."""
@@ -323,36 +363,51 @@ class CacheIndex:
         unannounced = tree.assumed
         if not self._on_history:
             unannounced += self._last.due_room(self._reader.announced_total)
-        return max(min(tree.announced + unannounced - self.usable_blocks, unannounced), 0)
+        return max(
+            min(tree.announced + self._other_blocks + unannounced - self.usable_blocks, unannounced), 0
+        )
 
     def _assume(self, claim: Claim, now: float) -> None:
-        self._tree.assume(claim.prefix.keys(self.block_tokens), ASSUMED if claim.prefix.exact else ALIAS, now)
+        self._tree.assume(self.keys(claim.prefix), ASSUMED if claim.prefix.exact else ALIAS, now)
 
-    def _footprint(self, claim: Claim, hit_blocks: int, output_tokens: int, now: float) -> Footprint:
-        prompt_tokens = claim.prefix.token_count
+    def _footprint(self, claim: Claim, found_blocks: int, output_tokens: int, now: float) -> Footprint:
+        layout, prompt_tokens = self.layout, claim.prefix.token_count
         prompt_blocks = prompt_tokens // self.block_tokens
         # The last token sampled is never computed.
-        full_blocks, rest = divmod(prompt_tokens + max(output_tokens - 1, 0), self.block_tokens)
+        computed_tokens = prompt_tokens + max(output_tokens - 1, 0)
+        full_blocks, rest = divmod(computed_tokens, self.block_tokens)
         footprint = Footprint(now, reply_blocks=full_blocks - prompt_blocks, ends_in_partial_block=rest > 0)
         if claim.prefix.exact:
-            footprint.announced_after = claim.announced_before + full_blocks - hit_blocks
-            footprint.copied_last_block = claim.matched_blocks == prompt_blocks == hit_blocks + 1
+            hashed_tokens = min(computed_tokens, prompt_tokens + output_tokens - layout.lookahead_tokens)
+            stored_blocks = (hashed_tokens - hashed_tokens % layout.step_tokens) // self.block_tokens
+            footprint.announced_after = claim.announced_before + stored_blocks - found_blocks
+            footprint.copied_last_block = claim.matched_blocks == prompt_blocks == found_blocks + 1
             footprint.last_step_allocated = rest == 1 and output_tokens > 1
         return footprint
 
-    def _check(self, claim: Claim, promised: int, hit: int) -> None:
-        if self._reader.is_hybrid:
-            # The other groups keep only some checkpoints, so a match is an upper bound.
-            self._promised_blocks = self._promised_blocks * _HIT_SHARE_DECAY + promised
-            self._hit_blocks = self._hit_blocks * _HIT_SHARE_DECAY + min(hit, promised)
-        elif 1 < promised - hit <= self._reader.announced_total - claim.announced_before:
-            # Their removal never reached us, so the new copies are the only ones. One block short is
-            # no drift: speculative decoding recomputes the last block that it finds.
-            self._tree.drop_spare_copies(claim.prefix.keys(self.block_tokens), hit, promised)
+    def _correct(self, claim: Claim, cached_tokens: int, predicted_blocks: int, found_blocks: int) -> None:
+        """Learns from a reply whose hit differs from the prediction."""
+        layout, hit = self.layout, claim.hit
+        surplus_tokens = cached_tokens - hit.tokens
+        if hit.tokens or surplus_tokens:
+            is_one_short = surplus_tokens == -layout.step_tokens and not layout.lookahead_tokens
+            self._short_hits = self._short_hits + 1 if is_one_short else 0
+        if layout.drops_last_block and surplus_tokens == hit.unserved_tokens == layout.step_tokens:
+            self._layouts.note_drop_of_last_block(False)
+        elif self._short_hits == _SHORT_HITS_OF_A_DRAFTER and not layout.drops_last_block:
+            self._layouts.note_drop_of_last_block(True)
+        if layout.is_hybrid and surplus_tokens and (lookup := self._lookup(claim.prefix)):
+            for key in lookup.checkpoint_keys([hit.tokens]):
+                self._expected.past.pop(key, None)
+            for key in lookup.checkpoint_keys([cached_tokens]):
+                self._expected.remember(key)
+        elif 1 < predicted_blocks - found_blocks <= self._reader.announced_total - claim.announced_before:
+            # The removal of these blocks never reached us, so the copies just announced are the only ones.
+            self._tree.drop_spare_copies(self.keys(claim.prefix), found_blocks, predicted_blocks)
 
     def _remember(self, claim: Claim, hit_last_reply: bool, now: float) -> None:
         """Do to the mirror what the request did to the cache, since no event will."""
-        keys = claim.prefix.keys(self.block_tokens)
+        keys = self.keys(claim.prefix)
         if hit_last_reply and 0 < claim.matched_blocks <= len(keys):
             self._tree.forget(keys[claim.matched_blocks - 1] ^ _REPLY_KEY_MASK)  # now it has real keys
         if keys and self._last.reply_blocks:
@@ -363,6 +418,7 @@ class CacheIndex:
 
     def _heard(self) -> None:
         self._silence.end()
+        self._tiers.is_silent = False
         self._changed()
 
     def _changed(self) -> None:

@@ -50,8 +50,11 @@ class Prefix(Protocol):
     def exact(self) -> bool:
         """If not, the tokens only identify the prompt, and the worker executes others."""
 
-    def keys(self, block_tokens: int) -> Sequence[int]:
-        """An unsigned 64-bit key for each full block. Equal keys imply equal prompts up to there."""
+    def keys(self, block_tokens: int, lookahead_tokens: int = 0) -> Sequence[int]:
+        """An unsigned 64-bit key for each full block. Equal keys imply equal prompts up to there.
+
+        With `lookahead_tokens`, a key also covers so many tokens after its block, as a drafter's cache does.
+        """
 
 
 class TokenPrefix:
@@ -65,12 +68,15 @@ class TokenPrefix:
         self.exact = exact
         self._cache = cache
         self._ids = ids
-        self._keys: dict[int, array[int]] = {}
+        self._keys: dict[tuple[int, int], array[int]] = {}
 
-    def keys(self, block_tokens: int) -> array[int]:
-        keys = self._keys.get(block_tokens)
+    def keys(self, block_tokens: int, lookahead_tokens: int = 0) -> array[int]:
+        keys = self._keys.get((block_tokens, lookahead_tokens))
         if keys is None:
-            keys = self._keys[block_tokens] = self._cache._chain(self.root, self._ids, block_tokens)
+            root, tokens = self.root, memoryview(self._ids).cast("B")
+            if ahead_bytes := lookahead_tokens * TOKEN_BYTES:  # the blocks shift, and the root takes the rest
+                root, tokens = block_key(root, bytes(tokens[:ahead_bytes])), tokens[ahead_bytes:]
+            keys = self._keys[block_tokens, lookahead_tokens] = self._cache._chain(root, tokens, block_tokens)
         return keys
 
     def ids_between(self, start: int, stop: int) -> array[int]:
@@ -94,8 +100,7 @@ class KeyCache:
     def prefix(self, root: int, ids: array[int], *, exact: bool = True) -> TokenPrefix:
         return TokenPrefix(self, root, ids, exact)
 
-    def _chain(self, parent: int, ids: array[int], block_tokens: int) -> array[int]:
-        tokens = memoryview(ids).cast("B")
+    def _chain(self, parent: int, tokens: memoryview, block_tokens: int) -> array[int]:
         span_bytes = max(_SPAN_TOKENS // block_tokens, 1) * block_tokens * TOKEN_BYTES
         spanned_bytes = len(tokens) - len(tokens) % span_bytes
         keys = array("Q")

@@ -16,6 +16,11 @@ class _Tier:
     def __init__(self) -> None:
         self.keys: OrderedDict[Handle, int | None] = OrderedDict()  # None until the device names the block
         self.handles: dict[int, Handle] = {}
+        # A hybrid model's checkpoints and partial blocks, each with the number of its group.
+        self.checkpoints: OrderedDict[tuple[int, Handle], None] = OrderedDict()
+
+    def __len__(self) -> int:
+        return len(self.keys) + len(self.checkpoints)
 
     def add(self, keys: dict[Handle, int | None]) -> None:
         if self.keys.keys().isdisjoint(keys):
@@ -49,6 +54,7 @@ class OffloadedBlocks:
         self.cpu_capacity_blocks = 0  # known once the tier has evicted
         self.unconfirmed: set[Handle] = set()  # their keys are guesses, or unknown
         self._before_reset: set[Handle] = set()
+        self._checkpoints_before_reset: set[tuple[int, Handle]] = set()
         self._most_cpu_blocks = 0
 
     def __len__(self) -> int:
@@ -56,7 +62,7 @@ class OffloadedBlocks:
         return len(storage) + (sum(key not in storage for key in cpu) if storage else len(cpu))
 
     def block_count(self, medium: str) -> int:
-        return len(self._tier(medium).keys) * self.named_every
+        return len(self._tier(medium)) * self.named_every
 
     def count_from(self, keys: Sequence[int], depth: int) -> int:
         """How many consecutive blocks of a prompt are here, from block `depth` on."""
@@ -67,6 +73,30 @@ class OffloadedBlocks:
         holds = self._holds if with_storage and self._storage.handles else self._cpu.handles.__contains__
         return _reach(keys, depth, self.chunk_blocks, holds)
 
+    def handles_of(self, keys: Iterable[int]) -> list[Handle | None]:
+        cpu, storage = self._cpu.handles, self._storage.handles
+        return [cpu.get(key, storage.get(key)) for key in keys] if storage else list(map(cpu.get, keys))
+
+    def has_checkpoint(self, group: int, handle: Handle | None, *, with_storage: bool) -> bool:
+        entry = group, handle
+        return entry in self._cpu.checkpoints or (with_storage and entry in self._storage.checkpoints)
+
+    def store_checkpoints(self, medium: str, group: int, handles: Iterable[Handle]) -> None:
+        checkpoints = self._tier(medium).checkpoints
+        self.has_heard = True
+        entries = dict.fromkeys((group, handle) for handle in handles)
+        checkpoints.update(entries)
+        self._checkpoints_before_reset.difference_update(entries)
+        self._most_cpu_blocks = max(self._most_cpu_blocks, len(self._cpu))
+        while len(checkpoints) > self._max_blocks:
+            checkpoints.popitem(last=False)
+
+    def remove_checkpoints(self, medium: str, group: int, handles: Iterable[Handle]) -> None:
+        if medium == CPU:
+            self.cpu_capacity_blocks = self._most_cpu_blocks * self.named_every
+        for handle in handles:
+            self._tier(medium).checkpoints.pop((group, handle), None)
+
     def key_of(self, handle: Handle) -> int | None:
         key = self._cpu.keys.get(handle)
         return self._storage.keys.get(handle) if key is None else key
@@ -75,8 +105,7 @@ class OffloadedBlocks:
         tier = self._tier(medium)
         self.has_heard = True
         tier.add(dict(blocks))
-        if tier is self._cpu:
-            self._most_cpu_blocks = max(self._most_cpu_blocks, len(tier.keys))
+        self._most_cpu_blocks = max(self._most_cpu_blocks, len(self._cpu))
         while len(tier.keys) > self._max_blocks:
             self.remove(medium, [next(iter(tier.keys))])
 
@@ -109,6 +138,7 @@ class OffloadedBlocks:
     def note_reset(self) -> None:
         """One kind of reset empties the CPU tier and the other keeps it. Only later events tell which."""
         self._before_reset = set(self._cpu.keys)
+        self._checkpoints_before_reset = set(self._cpu.checkpoints)
 
     def settle_reset(self, stored: Iterable[Handle]) -> None:
         """The CPU tier announces no chunk that it holds, so one from before a reset shows it was emptied."""
@@ -116,6 +146,8 @@ class OffloadedBlocks:
             gone, self._before_reset = self._before_reset, set()
             for handle in gone:
                 self._cpu.drop(handle)
+            for entry in self._checkpoints_before_reset:
+                self._cpu.checkpoints.pop(entry, None)
             self.unconfirmed -= gone.difference(self._storage.keys)
 
     def _tier(self, medium: str) -> _Tier:

@@ -31,7 +31,7 @@ class OwnPrompts:
         self._ended: deque[_Prompt] = deque(maxlen=_ENDED_PROMPTS_KEPT)
 
     def __iter__(self) -> Iterator[TokenPrefix]:
-        return (prompt.prefix for prompt in (*self._open.values(), *self._ended))
+        return (prompt.prefix for prompt in (*self._ended, *self._open.values()))
 
     def add(self, claim: Hashable, prefix: TokenPrefix, cached_blocks: int) -> None:
         self._open[claim] = _Prompt(prefix, cached_blocks)

@@ -38,7 +38,8 @@ class Memory:
             span = span.parent
         return tokens
 
-    def hold(self, span: Span, block_tokens: int, extra_tokens: int) -> None:
+    def hold(self, span: Span, block_tokens: int, extra_tokens: int, checkpoint_tokens: int = 0) -> None:
+        """`extra_tokens` are freed at the release. `checkpoint_tokens` stay cached with the prompt's end."""
         self.held_tokens += extra_tokens
         while span.parent is not None:
             copy = span.copies.get(self)
@@ -51,7 +52,7 @@ class Memory:
                 copy.cohort.tokens -= revived
                 self.idle_tokens -= revived
             copy.holders += 1
-            copy.tokens = len(span.keys) * block_tokens
+            copy.tokens, checkpoint_tokens = len(span.keys) * block_tokens + checkpoint_tokens, 0
             self.held_tokens += copy.tokens
             span = span.parent
         self._evict(self.held_tokens + self.idle_tokens - self.capacity_tokens)

@@ -66,7 +66,11 @@ def test_a_garbled_page_gives_no_error_and_no_impossible_figure(pieces):
 
 @pytest.mark.parametrize(
     ("labels", "blocks"),
-    [('num_gpu_blocks="200"', 100), ('num_gpu_blocks="200",kv_cache_size_tokens="960"', 60)],
+    [
+        ('num_gpu_blocks="200"', 100),
+        ('num_gpu_blocks="200",kv_cache_size_tokens="960"', 100),  # a hybrid model states fewer tokens
+        ('kv_cache_size_tokens="960"', 60),
+    ],
 )
 async def test_capacity_is_for_one_rank(labels, blocks):
     page = 'vllm:num_requests_running{engine="0"} 0\nvllm:num_requests_running{engine="1"} 0\n'

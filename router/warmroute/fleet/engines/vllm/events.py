@@ -29,6 +29,7 @@ class _LooseBatch(msgspec.Struct, array_like=True):
 
 
 _FIELDS = {kind.__name__: kind.__struct_fields__ for kind in (BlockStored, BlockRemoved, AllBlocksCleared)}
+_FIELDS["BlockStored"] = _FIELDS["BlockStored"][:-1]  # its last field came after the time of arrays
 _decode_maps = msgspec.msgpack.Decoder(Batch).decode
 _decode_loosely = msgspec.msgpack.Decoder(_LooseBatch).decode
 _decode_lazily = msgspec.msgpack.Decoder(_LazyBatch).decode

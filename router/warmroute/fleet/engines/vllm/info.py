@@ -62,13 +62,12 @@ async def read_info(prober: Prober, settings: RenderSettings, given_events: Even
         vllm_version=version,
         started_at_s=read_start_time(page),
         has_metrics=bool(page),
-        cache=_cache_shape(config, len(ranks)),
+        cache=_cache_shape(config, len(ranks), _drops_last_block(page, version)),
         ranks={rank: listed.get(rank) for rank in ranks},
         engine_version=version,
         parsers=Parsers(add_on.tool_parser, add_on.reasoning_parser) if add_on else None,
         max_sequences=add_on.max_sequences if add_on else None,
         priority_sign=1 if add_on and add_on.priority_policy else 0,
-        capacity_tokens=_count(config, "kv_cache_size_tokens") or None,
         cpu_tier_blocks=_count(tier, "cpu_num_chunks") * _count(tier, "cpu_blocks_per_chunk"),
         kv_format=f"{weights} {version} {config.get('cache_dtype')} {config.get('prefix_caching_hash_algo')}",
     )
@@ -90,17 +89,26 @@ async def _read_event_sources(prober: Prober) -> dict[int, EventSource]:
     return sources
 
 
-def _cache_shape(config: dict[str, str], rank_count: int) -> CacheShape:
+def _cache_shape(config: dict[str, str], rank_count: int, drops_last_block: bool) -> CacheShape:
     block_tokens = _count(config, "block_size") or ASSUMED_BLOCK_TOKENS
-    # vLLM adds up the blocks of all ranks, but gives the size in tokens for one.
-    blocks = _count(config, "kv_cache_size_tokens") // block_tokens
-    blocks = blocks or _count(config, "num_gpu_blocks") // rank_count
+    # vLLM adds up the blocks of all ranks. Its size in tokens is for one rank, but a hybrid model holds that
+    # many only in requests of the full context length.
+    blocks = _count(config, "num_gpu_blocks") // rank_count
+    blocks = blocks or _count(config, "kv_cache_size_tokens") // block_tokens
     return CacheShape(
         block_tokens=block_tokens,
         capacity_blocks=blocks or max(ASSUMED_CACHE_TOKENS // block_tokens, 1),
         is_reported=bool(_count(config, "block_size") and blocks),
         prefix_caching=config.get("enable_prefix_caching") != "False",
+        match_unit_tokens=_count(config, "prefix_match_unit"),
+        drops_last_block=drops_last_block,
     )
+
+
+def _drops_last_block(page: bytes, version: str | None) -> bool:
+    """Before 0.33, EAGLE and MTP compute a hit's last block again. The index corrects this for n-grams."""
+    release = re.match(r"0\.(\d{1,4})\.", version or "")
+    return bool(release and int(release[1]) < 33 and b"\nvllm:spec_decode_num_drafts" in page)
 
 
 def _count(config: dict[str, str], label: str) -> int:

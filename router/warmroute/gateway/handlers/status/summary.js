@@ -15,6 +15,7 @@ export const CAUSES = [
   ["busy", "Busy", "cached on a worker that cost more"],
   ["evicted", "Evicted", "pushed out of the GPU's memory"],
   ["tier_evicted", "Evicted from tier", "pushed out of host memory too"],
+  ["checkpoint", "No checkpoint", "cached, but the model's window or state was not kept there"],
   ["lost", "Lost", "its worker left, restarted or was reset"],
   ["move_failed", "Move failed", "a load or a pull did not happen"],
 ];

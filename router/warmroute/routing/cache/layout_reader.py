@@ -1,0 +1,81 @@
+"""Learns a worker's cache layout from its store events, each of which describes its own group."""
+
+from msgspec.structs import replace
+
+from warmroute.routing.cache.events import BlockStored, token_count_of
+from warmroute.routing.cache.groups import CacheGroup, CacheLayout, GroupKind
+
+# Every kind needs at least the block that ends at a hit, as a state does. So an unknown one counts as that.
+_KINDS: dict[str | None, GroupKind] = {
+    None: "full",
+    "full_attention": "full",
+    "mla_attention": "full",
+    "sink_full_attention": "full",
+    "sliding_window": "window",
+    "sliding_window_mla": "window",
+    "chunked_local_attention": "chunked",
+}
+_MAX_GROUPS = 256  # a bound on memory, against garbled events
+
+
+class LayoutReader:
+    """`told` is what is known before any event. Events do not give the length of a chunked group's chunks."""
+
+    def __init__(self, told: CacheLayout, chunk_tokens: int) -> None:
+        self.layout = told
+        self.numbers = list(range(len(told.groups)))  # that events give the layout's groups; some send none
+        self._told = told
+        self._chunk_tokens = chunk_tokens
+        self._unit_tokens = told.match_unit_tokens
+        self._groups = dict(enumerate(told.groups)) if told.is_hybrid else {}
+        if not told.is_hybrid:  # the unit counts only once a state group shows itself
+            self.layout = replace(told, match_unit_tokens=0)
+
+    def read(self, event: BlockStored) -> CacheGroup | None:
+        """The group of an event from the GPU, or None if the event makes no sense."""
+        number, size = event.group_idx or 0, event.block_size or 0
+        group = self._groups.get(number)
+        if group and size == group.block_tokens and not event.lookahead_token_ids:
+            return group
+        kind = _KINDS.get(event.kv_cache_spec_kind, "state")
+        is_whole = token_count_of(event) == size * len(event.block_hashes) > 0
+        if size <= 0 or not 0 <= number < _MAX_GROUPS or (kind == "full" and not is_whole):
+            return None
+        known = group, self._unit_tokens, self.layout.lookahead_tokens
+        group = self._groups[number] = self._with_size(group or self._new_group(kind, event, size), size)
+        lookahead_tokens = len(event.lookahead_token_ids[0]) if event.lookahead_token_ids else known[2]
+        if (group, self._unit_tokens, lookahead_tokens) != known:
+            self._rebuild(lookahead_tokens)
+        return group
+
+    def note_drop_of_last_block(self, drops: bool) -> None:
+        """Only replies can tell this."""
+        self.layout = replace(self.layout, drops_last_block=drops)
+
+    def _new_group(self, kind: GroupKind, event: BlockStored, size: int) -> CacheGroup:
+        if kind == "chunked":
+            return CacheGroup(kind, size, self._chunk_tokens)
+        if kind == "window" and (event.kv_cache_spec_sliding_window or 0) > 0:
+            return CacheGroup(kind, size, event.kv_cache_spec_sliding_window or 0)
+        # A group may announce a partial block before any whole one, so the told size counts as seen.
+        is_partial = size == self._unit_tokens or kind != "full"
+        block_tokens = self._told.block_tokens if is_partial and self._told.block_tokens % size == 0 else size
+        return CacheGroup("full" if kind == "full" else "state", block_tokens)
+
+    def _with_size(self, group: CacheGroup, size: int) -> CacheGroup:
+        """Of two sizes in one group, the smaller is that of its partial blocks."""
+        smaller, larger = sorted((size, group.block_tokens))
+        if group.kind == "state" and smaller < larger and larger % smaller == 0:
+            self._unit_tokens = smaller
+        return replace(group, block_tokens=larger)
+
+    def _rebuild(self, lookahead_tokens: int) -> None:
+        self.numbers = sorted(self._groups)
+        groups = tuple(self._groups[number] for number in self.numbers)
+        has_states = any(group.kind == "state" for group in groups)
+        self.layout = CacheLayout(
+            groups,
+            self._unit_tokens if has_states else 0,
+            lookahead_tokens,
+            self.layout.drops_last_block and not lookahead_tokens,
+        )
