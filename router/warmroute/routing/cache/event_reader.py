@@ -98,7 +98,7 @@ class EventReader:
 
     def store_checkpoints(self, group: int, handles: Sequence[Handle], block_tokens: int) -> None:
         self.checkpoints.store(group, handles)
-        if block_tokens < self.block_tokens and len(handles) > 1:
+        if block_tokens < self.block_tokens or self._tree_group is None:  # its first event may yet come
             self.inner_blocks.link(handles)
 
     def _clear_device(self) -> None:
