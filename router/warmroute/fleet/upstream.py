@@ -1,4 +1,4 @@
-"""One OpenAI-compatible endpoint: the requests to it, and how long it must be left alone."""
+"""One OpenAI-compatible endpoint: the requests to it, and its health."""
 
 import email.utils
 import math

@@ -80,7 +80,7 @@ class Record(Struct, kw_only=True):
     fallbacks: list[Fallback] = []  # the models that were tried before `model`
 
     def add_cache_use(self, predicted_tokens: int, cached_tokens: int, miss: Miss) -> None:
-        """One prompt's share. The first replaces the prediction that was made at its placement."""
+        """Adds one prompt's figures. The first call replaces the prediction that was noted at placement."""
         earlier_tokens = 0 if self.cached_tokens is None else self.predicted_cached_tokens or 0
         self.predicted_cached_tokens = earlier_tokens + predicted_tokens
         self.cached_tokens = (self.cached_tokens or 0) + cached_tokens

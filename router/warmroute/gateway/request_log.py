@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 _request_log = logging.getLogger("warmroute.request")
 
-# Done for many requests in a row, this work runs from the processor's caches and costs under half as much.
+# Requests are logged in batches, which keeps this code in the processor's caches and halves its cost.
 _DELAY_S = 0.025
 _LOGGED_AT_ZERO = ("cached_tokens", "diverged_at_message")
 
@@ -25,7 +25,7 @@ class RequestLog:
     def __init__(self, gateway: Gateway, tracer: "Tracer | None") -> None:
         self._gateway = gateway
         self._tracer = tracer
-        self._ended: list[tuple[Record, bool]] = []
+        self._ended: list[tuple[Record, bool]] = []  # each with whether the status page shows it
 
     def begin(self, ctx: RequestContext) -> None:
         if self._tracer:
@@ -42,15 +42,15 @@ class RequestLog:
     def flush(self) -> None:
         ended, self._ended = self._ended, []
         is_logged = _request_log.isEnabledFor(logging.INFO)
-        for record, is_decision in ended:
+        for record, is_shown in ended:
             self._gateway.metrics.observe(record)
-            if is_decision:
+            if is_shown:
                 self._gateway.recent.add(record)
             if is_logged:
                 _request_log.info("request", extra={"fields": _logged_fields(record)})
 
     def up_to_date(self, answer: Answerer) -> Answerer:
-        """The same answer, with every request in it that has ended."""
+        """Wraps an answer to another process, so that it includes the requests that are not logged yet."""
 
         def flushed_first(argument: str) -> bytes:
             self.flush()

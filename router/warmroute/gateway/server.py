@@ -63,7 +63,7 @@ async def _run(
         await gateway.processes.start({topic: request_log.up_to_date(answer) for topic, answer in answers})
         stack.push_async_callback(gateway.processes.close)
         await gateway.agree_on_keys()
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGHUP])  # one may have waited for the model
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGHUP])  # blocked while the model loaded
         await _await_first_probes(gateway, stop)
         connections = Connections(lambda: gateway.settings.server.max_connections)
         gateway.metrics.registry.register(StateCollector(gateway, connections))
@@ -85,7 +85,7 @@ def _handle_signals(gateway: Gateway) -> tuple[asyncio.Event, asyncio.Event]:
 
 
 async def _await_first_probes(gateway: Gateway, stop: asyncio.Event) -> None:
-    """Workers that are up take moments to verify, and until then every request would be refused."""
+    """Waits briefly for running workers to be verified, since until then every request would be refused."""
     loop, pools = asyncio.get_running_loop(), gateway.catalog.pools.values()
     end_s = loop.time() + (_MULTI_PROCESS_FIRST_PROBE_S if gateway.processes.count > 1 else _FIRST_PROBE_S)
     while loop.time() < end_s and not stop.is_set():

@@ -51,7 +51,7 @@ _FIXED_SERVER_KEYS = (
     "log_format",
     "otlp_endpoint",
 )
-# Another rendering would refuse every running worker at once. It rolls out on routers of its own.
+# A change to rendering would make every running worker mismatch at once, so it needs new routers.
 _FIXED_MODEL_KEYS = tuple(name for name in RenderSettings.__struct_fields__ if name != "served_model_name")
 
 
@@ -89,7 +89,7 @@ class Gateway:
         return bool(self.catalog.upstreams) or any(pool.fleet.ready for pool in self.catalog.pools.values())
 
     def admit(self, ctx: RequestContext, *, counting: bool) -> Bill:
-        """Call it before the body is read. A `counting` request only counts or converts tokens."""
+        """Checks the tenant's limits, before the body is read. A `counting` request needs no budget."""
         if self.accounts and not counting:
             self.accounts.budgets.check(ctx.tenant.name, day_of(time.time()))
         body_bytes = ctx.http.content_length or 0
@@ -121,13 +121,16 @@ class Gateway:
             await self.accounts.close()
 
     async def agree_on_keys(self) -> None:
-        """Each process reads the file itself, and one may find it broken just after another found keys."""
+        """Makes sure that no process stays open while another asks for keys.
+
+        Each process reads the file itself, and one may find it broken just after another found keys in it.
+        """
         if self.processes.count > 1:
             for answer in (await self.processes.ask("keys", self.trade_keys("").decode())).values():
                 self.trade_keys(answer.decode())
 
     def trade_keys(self, encoded: str) -> bytes:
-        """Takes a sibling's keys if they shut what is open here, and returns ours."""
+        """Takes another process's keys if it requires a key where we do not, and returns ours."""
         if encoded and self.access.is_laxer_than(theirs := msgspec.json.decode(encoded, type=Settings)):
             keys = {"api_key": theirs.server.api_key, "admin_key": theirs.server.admin_key}
             server = msgspec.structs.replace(self.settings.server, **keys)
@@ -157,7 +160,7 @@ class Gateway:
                 settings.server.conversation_cache_mib != self.body_reader.settings.conversation_cache_mib
             )
             if is_resized or self.catalog.pools.keys() - {model.served_name for model in settings.models}:
-                # Its entries would keep a removed model's renderer in memory.
+                # The cache's entries would keep a removed model's renderer in memory.
                 self.conversations = ConversationCache(settings.server.conversation_cache_mib << 20)
             self.body_reader.settings = settings.server
             self.replication.reconfigure(settings.server)
@@ -179,7 +182,7 @@ class Gateway:
         task.add_done_callback(self._reloads.discard)
 
     def _open_database(self, location: str) -> None:
-        # SQLAlchemy and Alembic cost half a second and tens of megabytes.
+        # Imported late, since SQLAlchemy and Alembic cost half a second and tens of megabytes.
         from warmroute.tenants import accounts, registry, reports
 
         self.accounts = accounts.Accounts(location, self.settings, self.quotas)

@@ -1,1 +1,1 @@
-"""The conversation cache: a turn is decoded, parsed and rendered only where it is new."""
+"""The conversation cache: only what is new in a turn is decoded, parsed and rendered. See lookup.py."""

@@ -9,9 +9,9 @@ from warmroute.gateway.conversation_cache.table import Table
 
 _log = logging.getLogger(__name__)
 _SPOT_CHECK_INTERVAL = 256
-_SMALLEST_BODY_BYTES = 8 << 10  # below this, keeping costs more than it saves
+_SMALLEST_BODY_BYTES = 8 << 10  # below this, caching costs more than it saves
 _LARGEST_BODY_BYTES = 16 << 20
-_BYTES_PER_BODY_BYTE = 4  # at the least: the body, its messages, the template's text and the ids
+_BYTES_PER_BODY_BYTE = 4  # an entry holds at least the body, its messages, the template's text and the ids
 
 
 class ConversationCache:
@@ -42,7 +42,7 @@ class ConversationCache:
         return CacheLookup(dialect, raw, found.end(), entry, partial(table.put, scope), report)
 
     def _report(self, is_same: bool) -> None:
-        """A check stays due until one has been made."""
+        """Takes the result of a spot check. Until one has reported, every hit is checked."""
         self._hits_until_check = _SPOT_CHECK_INTERVAL - 1
         if not is_same:
             self.failed_check_count += 1

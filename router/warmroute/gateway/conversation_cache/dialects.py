@@ -1,8 +1,7 @@
 """What the cache must know of each dialect's list of messages, which it calls items.
 
-An item is plain if its reader makes the same of it wherever it stands, given the same tools, and keeps no
-note of it. Any other is read again on every turn, for what it leaves behind. Plain kinds are listed by name,
-so a kind that a dialect learns later is safe without a change here.
+An item is plain if it becomes the same messages wherever it stands, and does not affect how later items are
+parsed. Plain kinds are listed by name, so a kind that a dialect learns later is safe without a change here.
 """
 
 import re
@@ -21,8 +20,8 @@ _RESULT_ITEMS = tuple(f"{kind}_output" for kind in _OUTPUT_ITEMS[1:])
 _TOOL_ITEMS = ("additional_tools", "tool_search_call", "tool_search_output", "configuration_update")
 
 
-class Sent(Struct, rename={"items": "messages"}):
-    """A body's items as bytes, and its other fields that bear on how they are read."""
+class RawBody(Struct, rename={"items": "messages"}):
+    """A body's items as bytes, and the other fields that affect how the items are parsed."""
 
     items: list[Raw]
     tools: Raw = Raw()
@@ -30,21 +29,21 @@ class Sent(Struct, rename={"items": "messages"}):
     previous_response_id: Raw = Raw()
 
     @property
-    def bearing(self) -> list[bytes]:
+    def context(self) -> list[bytes]:
         return [bytes(self.tools), bytes(self.tool_choice), bytes(self.previous_response_id)]
 
 
-class _SentInput(Sent, rename={"items": "input"}):
+class _RawInputBody(RawBody, rename={"items": "input"}):
     items: list[Raw]
 
 
 class Dialect(NamedTuple):
     field: str
-    opening: re.Pattern[bytes]  # of the list, in a body's bytes
-    split: Callable[[bytes], Sent]  # raises ValueError
+    opening: re.Pattern[bytes]  # finds the start of the list in a body's bytes
+    split: Callable[[bytes], RawBody]  # raises ValueError
     is_plain: Callable[[JsonObject], bool]
     is_output: Callable[[JsonObject], bool]  # part of an assistant's turn
-    looks_back: Callable[[JsonObject], bool]  # it may be read differently for a plain item before it
+    looks_back: Callable[[JsonObject], bool]  # how it is parsed may depend on a plain item before it
 
 
 def _opening(field: str) -> re.Pattern[bytes]:
@@ -83,18 +82,18 @@ def _is_output_item(item: JsonObject) -> bool:
 CHAT = Dialect(
     "messages",
     _opening("messages"),
-    Decoder(Sent).decode,
+    Decoder(RawBody).decode,
     lambda item: "tools" not in item,
     _is_reply,
     lambda _: False,
 )
 MESSAGES = Dialect(
-    "messages", _opening("messages"), Decoder(Sent).decode, _is_plain_message, _is_reply, lambda _: False
+    "messages", _opening("messages"), Decoder(RawBody).decode, _is_plain_message, _is_reply, lambda _: False
 )
 RESPONSES = Dialect(
     "input",
     _opening("input"),
-    Decoder(_SentInput).decode,
+    Decoder(_RawInputBody).decode,
     _is_plain_item,
     _is_output_item,
     lambda item: not _is_plain_item(item) and item.get("type") not in _TOOL_ITEMS,

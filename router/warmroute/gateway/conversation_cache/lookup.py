@@ -1,12 +1,25 @@
-"""One request's way through the conversation cache.
+"""One request's way through the conversation cache, and how that cache works.
 
-The part of the body that is kept is cut out before the JSON is decoded. The dialect's own parser then reads
-the new items between dividers, which are user messages with a secret text:
+An agent resends its whole conversation on every turn, perhaps 140,000 tokens to add 500. The cache keeps
+what was made of the earlier turns, so that only the new part is decoded, parsed and rendered.
 
-    divider, kept items that are not plain, divider, new items up to the cut, divider, the last items
+A body holds a list of *items*: `messages`, or `input` in the Responses API. Clients may still edit the
+latest items, so the list is *cut* where the last assistant turn begins. The items before the cut are
+*settled*. An `Entry` keeps their bytes as sent, the messages that they became, and the renderer's state.
 
-The dividers show which of the parser's messages came from which items, so that the kept messages can be put
-in their place. Whatever goes wrong on this way, the whole body is read instead, and gives the error.
+A later body hits an entry if its list begins with the same bytes. Those bytes are removed before the JSON
+is decoded. The dialect's ordinary parser then reads the rest, between *dividers*, which are user messages
+with a random text:
+
+    divider, cached items that are not plain, divider, newly settled items, divider, items after the cut
+
+The dividers come out of the parser as messages, and so show which messages came from which items. The
+cached messages replace the first part, and the second part is added to them for the next turn's entry.
+An item is *plain* if it has no effect beyond its own messages. Any other, such as one that declares tools,
+must be parsed again on every turn for that effect (see dialects.py).
+
+The cache must never change a result. If anything is unusual or fails, the whole body is parsed instead,
+which also gives the client the right error. Some hits are checked against a whole parse (see cache.py).
 """
 
 import gc
@@ -26,7 +39,7 @@ from warmroute.api.body import decode_counting
 from warmroute.api.dialect import ParsedRequest
 from warmroute.api.openai.responses import ResponseCall
 from warmroute.errors import RequestError
-from warmroute.gateway.conversation_cache.dialects import Dialect, Sent
+from warmroute.gateway.conversation_cache.dialects import Dialect, RawBody
 from warmroute.gateway.conversation_cache.table import Entry
 from warmroute.prompt.incremental.state import RememberedConversation, RenderState, deep_size_bytes
 from warmroute.request import Conversation, JsonObject, Request
@@ -36,9 +49,10 @@ _Parsed = TypeVar("_Parsed", bound=ParsedRequest)
 _DIVIDER = {"role": "user", "content": secrets.token_hex(16)}
 _DIVIDER_BYTES = msgspec.json.encode(_DIVIDER) + b","
 _NO_SEPARATOR = re.compile(rb"[^ \t\r\n,]")
-_MOST_VALUES = 150_000  # so that no limit on a body's values or messages can be passed a turn at a time
-_MARKED_ITEMS = 6  # how far from the end a client may put a cache marker that it will move
-# New bytes are weighed as a cold body's quarter, and kept ones by the template's run over them.
+# Limits are checked only on the new part, so a body that could come near one is not cached.
+_MOST_VALUES = 150_000
+_MARKED_ITEMS = 6  # clients move a `cache_control` marker along, among this many last items
+# On a hit, a new byte counts as a 4th of a byte of an unknown body, and a cached byte as a 256th.
 _NEW_BYTES_PER_WORK_BYTE, _KEPT_BYTES_PER_WORK_BYTE = 4, 256
 
 
@@ -54,7 +68,10 @@ class CacheLookup:
         put: Callable[[Entry, Entry | None], None],
         report: Callable[[bool], None] | None,
     ) -> None:
-        """`start` is the offset just inside the list. With `report`, this turn is to be spot-checked."""
+        """`start` is the offset just inside the list's bracket. `put` stores an entry in place of another.
+
+        With `report`, this turn is checked against a whole parse, and `report` is told if they agree.
+        """
         self._dialect = dialect
         self._raw = raw
         self._start = start
@@ -62,9 +79,8 @@ class CacheLookup:
         self._put = put
         self._report = report
         self._new_bytes = len(raw) - (len(entry.raw) if entry else 0)
-        self._sent: Sent | None = None  # on a hit, with only the new items
+        self._raw_body: RawBody | None = None  # on a hit, with only the new items
         self._items: list[Any] | None = None  # the new ones; None if they cannot be kept
-        self._value_count = 0
 
     @property
     def work_bytes(self) -> int:
@@ -74,21 +90,21 @@ class CacheLookup:
         return self._new_bytes // _NEW_BYTES_PER_WORK_BYTE + len(self._entry.raw) // _KEPT_BYTES_PER_WORK_BYTE
 
     def decode(self) -> tuple[JsonObject, list[str], int]:
-        """As `decode_counting`, except that one divider may stand for the list's first items."""
+        """As `decode_counting`, except that on a hit one divider stands for the cached items."""
         decoded = self._decode_new(self._entry) if self._entry else None
         if decoded is None:
             self._entry = None
             decoded = decode_counting(self._raw)
-        body, repairs, self._value_count = decoded
+        body, repairs, value_count = decoded
         items = body.get(self._dialect.field)
-        if isinstance(items, list) and not repairs and self._value_count <= _MOST_VALUES:
+        if isinstance(items, list) and not repairs and value_count <= _MOST_VALUES:
             self._items = items[1:] if self._entry else items
         return decoded
 
     def parse(self, parse: Callable[[JsonObject], _Parsed], body: JsonObject) -> _Parsed:
         """What `parse` gives for the whole body, with a conversation that the renderer can go on from."""
         try:
-            parsed = self._spliced(parse, body)
+            parsed = self._parse_new(parse, body)
         except RequestError:
             parsed = None
         if parsed is None:
@@ -101,7 +117,7 @@ class CacheLookup:
         return parsed
 
     def whole(self, body: JsonObject) -> JsonObject:
-        """The decoded body with its kept items back in place."""
+        """The decoded body with its cached items back in place."""
         if self._entry is None:
             return body
         kept = msgspec.json.decode(b"".join((b"[", _without_comma(self._entry.raw), b"]")))
@@ -112,34 +128,35 @@ class CacheLookup:
         shortened = b"".join((raw[: self._start], _DIVIDER_BYTES, raw[self._start + len(entry.raw) :]))
         try:
             body, _, value_count = decoded = decode_counting(shortened)
-            sent = self._dialect.split(shortened)
+            raw_body = self._dialect.split(shortened)
         except (RequestError, ValueError):
             return None
         items = body.get(field)
         if not (
             isinstance(items, list)
-            and items[:1] == [_DIVIDER]  # so the bytes were cut from the real list, and not from a namesake
+            and items[:1] == [_DIVIDER]  # or the bytes were cut from a nested list of the same name
             and all(isinstance(item, dict) and not self._dialect.looks_back(item) for item in items)
-            and sent.bearing == entry.bearing
+            and raw_body.context == entry.context
             and entry.value_count + value_count <= _MOST_VALUES
         ):
             return None
-        self._sent = replace(sent, items=sent.items[1:])
-        self._new_bytes = sum(map(len, sent.items))
+        self._raw_body = replace(raw_body, items=raw_body.items[1:])
+        self._new_bytes = sum(map(len, raw_body.items))
         return decoded
 
-    def _spliced(self, parse: Callable[[JsonObject], _Parsed], body: JsonObject) -> _Parsed | None:
+    def _parse_new(self, parse: Callable[[JsonObject], _Parsed], body: JsonObject) -> _Parsed | None:
+        """Parses only the new items. Returns None if the whole body has to be parsed instead."""
         dialect, entry, items = self._dialect, self._entry, self._items
         if items is None or not _are_same(items, body.get(dialect.field), skipped=entry is not None):
             return None  # the handler has filled in stored items, which may be deleted before the next turn
-        cut = self._cut(items)
+        cut = self._find_cut(items)
         if entry is None and cut == 0:
             return None
         try:
-            sent = self._sent or dialect.split(self._raw)
+            raw_body = self._raw_body or dialect.split(self._raw)
         except ValueError:  # a byte order mark
             return None
-        if (cut_offset := self._offset(sent.items[:cut])) is None:
+        if (cut_offset := self._offset(raw_body.items[:cut])) is None:
             return None
         settled, last = items[:cut], items[cut:]
         replayed = entry.replayed if entry else []
@@ -150,33 +167,36 @@ class CacheLookup:
         is_summary = isinstance(parsed, ResponseCall) and parsed.outlasting is not None
         if is_summary or not isinstance(conversation, Conversation):
             return None
-        read = conversation.messages
-        first, second, third = (at for at, message in enumerate(read) if message == _DIVIDER)
-        kept_messages = (entry.messages if entry else []) + read[second + 1 : third]
+        messages = conversation.messages
+        first, second, third = (at for at, message in enumerate(messages) if message == _DIVIDER)
+        kept_messages = (entry.messages if entry else []) + messages[second + 1 : third]
 
-        others = [item for item in settled if not dialect.is_plain(item)]
+        not_plain = [item for item in settled if not dialect.is_plain(item)]
         repairs = entry.repairs if entry else Counter[str]()
         new_repairs = Counter(request.repairs)
-        if new_repairs:  # those of the settled plain items are the ones that go when these items do
-            without = parse(body | {dialect.field: [_DIVIDER, *replayed, *others, _DIVIDER, *last]})
+        if new_repairs:
+            # Parse again without the newly cached items. The repairs that vanish are theirs, so cache those.
+            without = parse(body | {dialect.field: [_DIVIDER, *replayed, *not_plain, _DIVIDER, *last]})
             new_repairs -= Counter(without.request.repairs)
         request.repairs += repairs.elements()
         if isinstance(parsed, ResponseCall):
-            # They are only ever written out again, so the kept ones can stay bytes.
+            # The items are needed only to store the response, so the cached ones can stay as bytes.
             parsed.items[:] = [Raw(_without_comma(entry.raw)), *items] if entry else items
-        bearing = entry.bearing if entry else sent.bearing
-        replayed = replayed + others
+        context = entry.context if entry else raw_body.context
+        replayed = replayed + not_plain
         next_entry = Entry(
             raw=memoryview(self._raw)[self._start : cut_offset],
-            bearing=bearing,
+            context=context,
             messages=kept_messages,
             replayed=replayed,
             repairs=repairs + new_repairs,
             value_count=(entry.value_count if entry else 0) + _value_count(settled),
-            size_bytes=len(self._raw) + sum(map(len, bearing)) + deep_size_bytes(replayed),
+            size_bytes=len(self._raw) + sum(map(len, context)) + deep_size_bytes(replayed),
         )
         request.input = RememberedConversation(
-            **asdict(replace(conversation, messages=read[:first] + kept_messages + read[third + 1 :])),
+            **asdict(
+                replace(conversation, messages=messages[:first] + kept_messages + messages[third + 1 :])
+            ),
             memory=entry.memory if entry else None,
             settled_count=first + len(kept_messages),
             keep=partial(_keep, self._put, next_entry, entry),
@@ -184,8 +204,8 @@ class CacheLookup:
         )
         return parsed
 
-    def _cut(self, items: list[Any]) -> int:
-        """The index of the item that starts the last assistant turn that is done with, or else 0."""
+    def _find_cut(self, items: list[Any]) -> int:
+        """The index at which the last assistant turn begins, ahead of any cache marker. 0 if none does."""
         dialect, end = self._dialect, len(items) - 1
         if not all(isinstance(item, dict) for item in items):
             return 0
@@ -199,7 +219,7 @@ class CacheLookup:
         return 0
 
     def _offset(self, items: list[Raw]) -> int | None:
-        """Where the item after these new ones starts in the body. None if they are not where they seemed."""
+        """The offset in the body after these new items. None if their bytes are not where expected."""
         at = self._start + (len(self._entry.raw) if self._entry else 0)
         for item in items:
             at = _after_separator(self._raw, at)
@@ -221,6 +241,7 @@ def _keep(
 
 
 def _are_same(items: list[Any], given: Any, *, skipped: bool) -> bool:
+    """Whether `given` holds these very objects, after one divider if `skipped`."""
     return (
         isinstance(given, list)
         and len(given) == len(items) + skipped
@@ -244,6 +265,7 @@ def _without_comma(items: memoryview) -> memoryview:
 
 
 def _value_count(values: list[Any]) -> int:
+    """About how many JSON values are nested in these. The collector's walk is the fastest that Python has."""
     count = 0
     while values:
         count += len(values)

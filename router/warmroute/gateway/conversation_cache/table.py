@@ -1,4 +1,4 @@
-"""The kept conversations, found by the bytes that a body's list of messages begins with."""
+"""The cached conversations, found by the bytes that a body's list of messages begins with."""
 
 import threading
 from collections import Counter, OrderedDict
@@ -9,7 +9,8 @@ import msgspec
 from warmroute.prompt.incremental.state import RenderState
 from warmroute.request import JsonObject
 
-# Conversations share openings, so each is filed under bytes near its end, at a depth that can be tried.
+# Many conversations begin alike, so an entry is filed under a sample of bytes from near its end. The sample
+# ends at a multiple of _STEP_BYTES, so that a lookup has few places to try.
 _STEP_BYTES = 1024
 _SAMPLE_BYTES = 256
 _MOST_PER_KEY = 16
@@ -23,17 +24,17 @@ class Entry(msgspec.Struct, eq=False, kw_only=True):
     """A conversation up to its cut: the start of the last assistant turn, which clients no longer change."""
 
     raw: memoryview  # the items before the cut as they were sent, each with the comma after it
-    bearing: list[bytes]  # see Sent
+    context: list[bytes]  # see RawBody.context
     messages: list[JsonObject]  # what the dialect made of those items
     replayed: list[JsonObject]  # the items among them that are not plain
-    repairs: Counter[str]  # that the plain ones needed
+    repairs: Counter[str]  # the repairs that the plain items needed
     value_count: int
-    size_bytes: int  # of all but the memory
+    size_bytes: int  # of everything but `memory`
     memory: RenderState | None = None
 
 
 class Table:
-    """The least recently used go first. Threads may share it."""
+    """The least recently used entries are dropped first. Threads may share it."""
 
     def __init__(self, budget_bytes: int) -> None:
         self.largest_bytes = budget_bytes // _LARGEST_SHARE
@@ -59,8 +60,8 @@ class Table:
         with self._lock:
             if replaced and replaced in self._by_age:
                 self._remove(replaced)
-            for twin in [other for other in self._filed.get(key, ()) if other.raw == entry.raw]:
-                self._remove(twin)
+            for duplicate in [other for other in self._filed.get(key, ()) if other.raw == entry.raw]:
+                self._remove(duplicate)
             if size_bytes > self.largest_bytes:
                 return
             if len(filed := self._filed.get(key, ())) == _MOST_PER_KEY:

@@ -141,7 +141,7 @@ async def reload(gateway: Gateway, ctx: RequestContext) -> JsonObject:
 
 
 def process_answers(gateway: Gateway) -> dict[str, Callable[[str], bytes]]:
-    """What this process tells the others behind the same port."""
+    """How this process answers the others behind the same port, by topic."""
 
     def recent(_: str) -> bytes:
         return msgspec.json.encode(gateway.recent.digest(time.time() - _WINDOW_S, _RECORDS_SHOWN))

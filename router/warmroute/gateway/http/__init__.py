@@ -1,1 +1,1 @@
-"""A client's HTTP request: its context, its body and its reply."""
+"""HTTP itself: connections, request bodies, streams and their limits."""

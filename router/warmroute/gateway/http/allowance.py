@@ -5,7 +5,7 @@ _RESERVE_SHARE = 8
 
 
 class Allowance:
-    """Past the limit, tenants that hold under a 32nd of it may take an eighth more between them."""
+    """An eighth more than the limit is in reserve, for tenants that hold under a 32nd of the limit."""
 
     def __init__(self) -> None:
         self.total = 0

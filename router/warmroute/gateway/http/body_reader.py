@@ -12,9 +12,9 @@ from warmroute.gateway.http.allowance import Allowance
 from warmroute.gateway.http.decompression import Decompressor
 from warmroute.settings import ServerSettings
 
-_SLOWEST_BYTES_PER_S = 64 << 10  # what a sender earns in time beyond client_timeout_s
+_SLOWEST_BYTES_PER_S = 64 << 10  # a body may take client_timeout_s, plus its time at this rate
 _SLOW_TO_JOIN_BYTES = 4 << 20
-_BYTES_PER_VALUE = 64  # an empty dict, or a short string
+_BYTES_PER_VALUE = 64  # the memory of a decoded empty dict or short string
 
 
 class BodyReader:
@@ -46,7 +46,7 @@ class BodyReader:
         if decompressor:
             decompressor.finish()
         if ctx.body_bytes > _SLOW_TO_JOIN_BYTES:
-            return await asyncio.to_thread(b"".join, pieces)  # which lets go of the interpreter
+            return await asyncio.to_thread(b"".join, pieces)  # a big join releases the GIL
         return b"".join(pieces)
 
     def release(self, ctx: RequestContext) -> None:
@@ -65,6 +65,7 @@ class BodyReader:
             raise RequestError(message, Fault.SLOW_SENDER) from None
 
     def hold(self, ctx: RequestContext, size_bytes: int) -> None:
+        """Counts more bytes as part of the request's body, and refuses it if a limit is passed."""
         ctx.body_bytes += size_bytes
         self.memory.add(ctx.record.tenant or "", size_bytes)
         self._check_size(ctx.body_bytes)
@@ -76,7 +77,7 @@ class BodyReader:
         if added_bytes > 0:
             self._value_bytes[ctx] = self._value_bytes.get(ctx, 0) + added_bytes
             self.memory.add(ctx.record.tenant or "", added_bytes)
-            if self.memory.total > value_count * _BYTES_PER_VALUE:  # alone, it would be refused for ever
+            if self.memory.total > value_count * _BYTES_PER_VALUE:  # if it is alone, a retry could not help
                 self._check_memory(ctx)
 
     def _check_memory(self, ctx: RequestContext) -> None:

@@ -20,7 +20,7 @@ _log = logging.getLogger(__name__)
 
 _IDLE_CONNECTION_S = 620.0  # above the usual load balancers', so that they close first
 _BACKLOG = 4096
-# The event loop's own server accepts one in each pass, which leaves a probe behind a crowd for seconds.
+# The event loop's own server accepts one connection per pass, so a health probe could wait for seconds.
 _MOST_ACCEPTED_AT_ONCE = 256
 _GRACE_S = 0.25  # for a new connection to send its request
 _PAUSE_S = 0.05
@@ -29,7 +29,7 @@ _SPARE_CONNECTIONS = 4  # for probes, and for telling clients of the overload
 
 
 class Connections:
-    """When all places are taken, a new connection gets the place of one that has no request open."""
+    """At the limit, a new connection replaces one that has no request open."""
 
     def __init__(self, max_connections: Callable[[], int]) -> None:
         self.closed_for_room = 0
@@ -40,7 +40,7 @@ class Connections:
         self._listeners: list[socket.socket] = []
         self._open: set[web.RequestHandler] = set()
         self._opening: dict[web.RequestHandler, asyncio.Task[object]] = {}
-        # Each holds since when, the oldest first.
+        # Connections that have sent no request yet, and those between requests: since when, oldest first.
         self._silent: dict[web.RequestHandler, float] = {}
         self._idle: dict[web.RequestHandler, float] = {}
         self._batch_size = 1
@@ -126,10 +126,10 @@ class Connections:
                 self._make_room()
                 self._pause(listener, str(error))
                 return
-            self._admit(client)
+            self._add(client)
         self._batch_size = min(2 * batch_size, _MOST_ACCEPTED_AT_ONCE)
 
-    def _admit(self, client: socket.socket) -> None:
+    def _add(self, client: socket.socket) -> None:
         loop, connection = asyncio.get_running_loop(), self._server()
         self._open.add(connection)
         self._silent[connection] = time.monotonic()
@@ -146,7 +146,7 @@ class Connections:
         self._opening[connection].add_done_callback(opened)
 
     def _make_room(self) -> bool:
-        """The newest that never spoke goes first, so that those from before a crowd keep their places."""
+        """Closes one connection. The newest silent one goes first, which spares those from before a flood."""
         before_s = time.monotonic() - _GRACE_S
         silent = (each for each, since_s in reversed(self._silent.items()) if since_s < before_s)
         idle = (each for each, since_s in self._idle.items() if since_s < before_s and _has_sent_all(each))

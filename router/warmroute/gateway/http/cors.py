@@ -19,11 +19,11 @@ def check_origins(settings: ServerSettings) -> None:
 
 
 def cors_headers(http: web.BaseRequest, settings: ServerSettings) -> dict[str, str]:
-    """For every reply of a client route, once some origin is listed."""
+    """The headers for every reply of a client route, if `cors_origin` is set."""
     origin = http.headers.get("Origin")
     if origin is None or not _is_listed(origin, settings):
         return {"vary": "origin"}
-    # Keys travel in headers, not in cookies, so credentials are never allowed, and * can stand for names.
+    # Keys travel in headers, not in cookies, so credentials are never allowed, and * exposes all headers.
     return {"vary": "origin", "access-control-allow-origin": origin, "access-control-expose-headers": "*"}
 
 

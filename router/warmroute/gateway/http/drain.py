@@ -8,7 +8,7 @@ from warmroute.errors import Fault, RequestError
 
 _Result = TypeVar("_Result")
 
-_LAST_WORDS_S = 2.0
+_ERROR_GRACE_S = 2.0  # for requests that were cut short to send their errors
 
 
 class Drain:
@@ -18,7 +18,7 @@ class Drain:
         self._working: set[asyncio.Task[Any]] = set()
 
     async def within(self, work: Awaitable[_Result]) -> _Result:
-        """Work that outlasts the drain ends in an error, where a closed socket could pass for success."""
+        """Work that outlasts the drain ends in an error, since a closed socket could pass for success."""
         task = asyncio.current_task()
         assert task is not None
         self._working.add(task)
@@ -37,7 +37,7 @@ class Drain:
         await self._wait_until(loop.time() + timeout_s, hurry)
         while self._working:
             self._working.pop().cancel()
-        await self._wait_until(loop.time() + _LAST_WORDS_S, asyncio.Event())
+        await self._wait_until(loop.time() + _ERROR_GRACE_S, asyncio.Event())
 
     async def _wait_until(self, end_s: float, hurry: asyncio.Event) -> None:
         while self.open_count and asyncio.get_running_loop().time() < end_s and not hurry.is_set():

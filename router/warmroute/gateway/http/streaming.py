@@ -1,4 +1,4 @@
-"""The way out to a client: late headers, keep-alives, and an end to clients that stop reading."""
+"""Sending a reply over HTTP, whole or as a stream, and disconnecting a client that stops reading it."""
 
 import asyncio
 import time
@@ -12,7 +12,7 @@ from warmroute.settings import ServerSettings
 
 _MAX_UNREAD_BYTES = 32 << 20
 _CHECK_EVERY_BYTES = 1 << 20
-_NEVER_WAITS_BYTES = 32 << 10  # below aiohttp's high-water mark
+_NEVER_WAITS_BYTES = 32 << 10  # aiohttp writes a body of this size without waiting for the client
 _STREAM_HEADERS = {
     "content-type": "text/event-stream",
     "cache-control": "no-cache",

@@ -1,1 +1,1 @@
-"""A prepared request on its way through workers, and its reply on the way back."""
+"""A request's way to workers or an upstream, and its reply's way back."""

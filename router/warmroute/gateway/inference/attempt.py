@@ -1,4 +1,4 @@
-"""One prompt on one lease. Whatever happens, the lease is released here."""
+"""One try of one prompt on one leased worker. Whatever happens, the lease is released here."""
 
 import time
 
@@ -19,7 +19,7 @@ from warmroute.request import Prompt
 from warmroute.routing.scheduler import Lease
 
 _REFUSALS = (FailureKind.UNREACHABLE, FailureKind.BUSY, FailureKind.OTHER_VERSION)
-_LONE_EVENTS = 2  # the role and the first token go at once, whatever the interval
+_UNBATCHED_EVENTS = 2  # a worker sends the role and the first token alone, whatever the stream interval
 
 
 class Attempt:
@@ -51,8 +51,10 @@ class Attempt:
 
     @property
     def output_tokens(self) -> int:
-        """As far as events tell, for a reply whose usage never came."""
-        return self._event_count + max(self._event_count - _LONE_EVENTS, 0) * (self._tokens_per_event - 1)
+        """An estimate from the count of events, for a reply whose usage never came."""
+        return self._event_count + max(self._event_count - _UNBATCHED_EVENTS, 0) * (
+            self._tokens_per_event - 1
+        )
 
     async def run(self, prompt: Prompt, generated_tokens: int, request_id: str) -> WorkerUsage:
         """`generated_tokens` of the prompt are the reply so far, from a worker that failed."""
@@ -103,7 +105,7 @@ class Attempt:
         )
 
     async def _with_moved_kv(self, worker: Worker, plain: WorkerRequest, move: KvMove) -> WorkerUsage | None:
-        """None if the move has failed unseen, and the worker is to compute the prompt."""
+        """Returns None if the move failed before the client saw a token. The worker then computes it all."""
         if (source := await move.begin(plain)) is None:
             return None
         outgoing = msgspec.structs.replace(plain, kv_move=source)
@@ -130,6 +132,7 @@ class Attempt:
     async def _ask_for_it_whole(
         self, worker: Worker, streamed: WorkerRequest, buffer: StreamBuffer, first: WorkerUsage
     ) -> WorkerUsage:
+        """The worker's stream parser let nothing through, so use its parser of whole replies."""
         self._ctx.note_repair("swallowed_reply")
         outgoing = msgspec.structs.replace(streamed, whole_reply=True)
         usage = await self._exchange(worker, outgoing, worker.engine.write(outgoing))

@@ -30,7 +30,7 @@ class Received:
                 continue
             if reasoning := delta.reasoning or delta.reasoning_content:
                 if self._is_reasoning_over:
-                    raise _lost_its_place()
+                    raise _wrong_channel()
                 self._must_go_on_reasoning = False
                 self.reasoning.append(reasoning)
             if delta.content:
@@ -38,10 +38,13 @@ class Received:
             if delta.tool_calls:
                 self.has_tool_call = True
             if self._must_go_on_reasoning and (delta.content or delta.tool_calls):
-                raise _lost_its_place()
+                raise _wrong_channel()
 
     def expect_same_channel(self) -> None:
-        """Reasoning parsers differ on a prompt that ends in mid-reply, so the next worker is watched."""
+        """The next worker must go on reasoning if the last one was, and answering if it was answering.
+
+        Not every reasoning parser gets that right for a prompt that ends in mid-reply.
+        """
         self._is_reasoning_over = bool(self.content)
         self._must_go_on_reasoning = bool(self.reasoning) and not self.content
 
@@ -85,7 +88,7 @@ def _ends_inside_a_stop(text: str, stops: str | list[str]) -> bool:
     return False
 
 
-def _lost_its_place() -> RequestError:
+def _wrong_channel() -> RequestError:
     return RequestError(
         "The worker failed, and the next one could not tell the reply's reasoning from its answer.",
         Fault.WORKER_FAILED,

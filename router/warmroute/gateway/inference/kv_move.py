@@ -1,4 +1,4 @@
-"""The first leg of a plan: naming a peer to pull from, or having a prefill worker compute the prompt.
+"""Getting a prompt's KV from another worker: a peer that has it cached, or a prefill worker.
 
 A move only saves time. Whatever goes wrong with it, the lease's own worker computes the prompt.
 """
@@ -33,7 +33,7 @@ class KvMove:
         self._source = prepared.pool.fleet.workers.get(plan.source.worker)
 
     async def begin(self, outgoing: WorkerRequest) -> Pull | HandOver | None:
-        """What the second leg is to be sent with. None if the move is given up."""
+        """Where the leased worker is to get the KV from. None if the move is given up."""
         source, plan = self._source, self._plan
         self._ctx.note_move("split" if plan.prefill else "pull", plan.source.worker)
         move: Pull | HandOver | None = None
@@ -53,7 +53,7 @@ class KvMove:
         self._ctx.note_failed_move()
 
     def conclude(self, usage: WorkerUsage) -> None:
-        """A pull that finds nothing is answered like any request, and only the cached tokens tell."""
+        """A pull that finds nothing gives no error, so only the count of cached tokens shows it."""
         own_tokens = self._lease.predicted_cached_tokens - self._plan.moved_tokens
         if (
             self._plan.prefill is None
@@ -62,18 +62,18 @@ class KvMove:
         ):
             self._ctx.note_failed_move()
 
-    async def _prefill(self, source: Worker, second_leg: WorkerRequest) -> HandOver | None:
+    async def _prefill(self, source: Worker, main_request: WorkerRequest) -> HandOver | None:
         target = self._plan.source
         outgoing = msgspec.structs.replace(
-            second_leg, model_name=source.model_name, request_id=f"{second_leg.request_id}-prefill"
+            main_request, model_name=source.model_name, request_id=f"{main_request.request_id}-prefill"
         )
         outgoing.rank, outgoing.kv_move = target.rank, PrefillLeg()
         # Until a speed is learnt nothing counts as late, and the watchdog alone ends a hung worker.
         is_timed = target.learnt_prefill_tokens_per_s is not None
-        patience_s = _LATE_FACTOR * target.backlog_s(time.monotonic()) + _LATE_S if is_timed else None
+        timeout_s = _LATE_FACTOR * target.backlog_s(time.monotonic()) + _LATE_S if is_timed else None
         exchange = self._pool.exchange(source, 1, None)
         try:
-            async with asyncio.timeout(patience_s):
+            async with asyncio.timeout(timeout_s):
                 usage = await exchange.run_and_judge(source.engine.write(outgoing), outgoing.prompt)
         except TimeoutError:
             self._ctx.record.failures.append(

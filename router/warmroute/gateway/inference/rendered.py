@@ -47,7 +47,7 @@ class RenderedRequest(msgspec.Struct, kw_only=True):
 
     @property
     def reads_cache(self) -> bool:
-        """Whether `cached_tokens` tells what a worker held. For the prompt's logprobs it recomputes all."""
+        """Whether a worker uses its cache. For a prompt's logprobs, it computes all of the prompt again."""
         return not (self.request.unstreamable or self.request.options.get("echo"))
 
     @property
@@ -58,7 +58,7 @@ class RenderedRequest(msgspec.Struct, kw_only=True):
         return self.pool.renderer.message_starts(self.conversation, prompt) if self.conversation else []
 
     def check_fit(self) -> None:
-        """In worker mode our count is no more than a guess, so there the worker decides."""
+        """Refuses a prompt that is too long. In worker mode our count is a guess, so the worker decides."""
         context_tokens = self.pool.context_tokens
         reply_tokens = _least_reply_tokens(self.request)
         for prompt in self.prompts:
@@ -86,7 +86,7 @@ class RenderedRequest(msgspec.Struct, kw_only=True):
         return (cap is None or cap > 0) and (context_tokens is None or len(prompt.ids) < context_tokens)
 
     def hash_blocks(self) -> None:
-        """Do now, in the thread that rendered, what the scheduler would do on the event loop."""
+        """Hashes the first prompt in the executor, so that the scheduler need not on the event loop."""
         self.first_prefix = self.pool.prefix(self.prompts[0], self.adapter, self.salt)
 
     def job(
@@ -113,7 +113,8 @@ def render(
     if pool.settings.strict:
         refuse_repairs(request.repairs)
     _check_option_ids(request.options, pool.renderer.checkpoint.vocabulary.size)
-    if request.input.truncate_prompt_tokens == -1 and pool.context_tokens:  # the workers' may be the shorter
+    # -1 means the context length, and the workers' may be shorter than the model's.
+    if request.input.truncate_prompt_tokens == -1 and pool.context_tokens:
         request.input.truncate_prompt_tokens = pool.context_tokens - _least_reply_tokens(request)
     prompts = _prompts(pool, request, counting)
     salt = tenant.salt(request.cache_salt)
@@ -127,12 +128,12 @@ def _prompts(pool: Pool, request: Request, counting: bool) -> list[Prompt]:
     asked, renderer = request.input, pool.renderer
     context_tokens = None if counting else pool.context_tokens
     writes_json = not counting  # ids that are only counted go to no worker
-    if request.route.scores_pairs:  # many pairs, each a prompt of its own: our ids only weigh the work
+    if request.route.scores_pairs:  # the worker builds each pair's prompt, so our ids only size the work
         assert isinstance(asked, PlainPrompts)
         return [Prompt(mode=PromptMode.WORKER, ids=renderer.render_plain(asked)[0].ids, ids_json=b"")]
     if isinstance(asked, PlainPrompts):
         return renderer.render_plain(asked, context_tokens, writes_json=writes_json)
-    if isinstance(asked, RememberedConversation):  # counted or not, its next turn starts from these ids
+    if isinstance(asked, RememberedConversation):  # even after a count, the next turn reuses these ids
         writes_json = not pool.fleet.takes_packed_ids
     render_chat = partial(renderer.render, context_tokens=context_tokens, writes_json=writes_json)
     if asked.drops_old_turns and context_tokens:

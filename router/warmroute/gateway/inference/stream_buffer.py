@@ -5,7 +5,7 @@ from collections.abc import Collection
 from warmroute.fleet.reply_reader import Events
 from warmroute.gateway.inference.continuation import Received
 from warmroute.gateway.inference.delivery import Delivery
-from warmroute.gateway.inference.swallowed import says_something
+from warmroute.gateway.inference.swallowed import has_content
 
 
 class StreamBuffer:
@@ -19,9 +19,9 @@ class StreamBuffer:
         self._has_one_choice = request.choice_count == 1
         # Several prompts share one encoder, which cannot start over for just one of them.
         self._holds_all = not request.stream and delivery.context.prompt_count > 1
-        self._received = Received() if request.stream else None
+        self._received = Received() if request.stream else None  # a whole reply has none
         self._held: Events = []
-        self._is_flowing = False
+        self._is_flowing = False  # whether any event has been passed on
 
     def add(self, events: Events) -> None:
         # The finish reason waits for the usage, which proves that the right prompt ran.
@@ -30,7 +30,7 @@ class StreamBuffer:
             return self._pass_on(events)
         ready, last = (events[:-1], events[-1:]) if ends_reply else (events, [])
         if self._holds_all or not (
-            self._is_flowing or any(says_something(chunk, self.tool_names) for _, chunk in ready)
+            self._is_flowing or any(has_content(chunk, self.tool_names) for _, chunk in ready)
         ):
             self._held += events
         else:

@@ -1,4 +1,4 @@
-"""Replies that a worker's stream parser has swallowed. Its parser of whole replies keeps the same text."""
+"""Noticing a swallowed reply: the model wrote tokens, but the server's stream parser let none through."""
 
 from collections.abc import Collection
 
@@ -9,10 +9,11 @@ from warmroute.request import Request, WorkerRoute
 _HEADER_TOKENS = 4  # a reply that is cut this early may be all control tokens, or half a character
 
 
-def says_something(chunk: Chunk, tool_names: Collection[str] = ()) -> bool:
-    """Some stream parsers take a JSON answer with a "name" for a call to it, and drop the rest.
+def has_content(chunk: Chunk, tool_names: Collection[str] = ()) -> bool:
+    """Whether an event carries text, reasoning or a tool call.
 
-    So among declared `tool_names`, a call to another says nothing until it has arguments.
+    Some stream parsers mistake a JSON answer that has a "name" for a tool call, and drop the rest of it.
+    So a call to a tool that is not among `tool_names` counts only once it has arguments.
     """
     for choice in chunk.choices:
         delta = choice.delta or Delta()
@@ -29,12 +30,12 @@ def says_something(chunk: Chunk, tool_names: Collection[str] = ()) -> bool:
 def was_swallowed(
     request: Request, events: Events, usage: WorkerUsage, tool_names: Collection[str] = ()
 ) -> bool:
-    """Whether a whole stream carries nothing, though it counts tokens that its ending does not explain."""
+    """Whether a finished stream is empty, though its usage counts more tokens than stopping takes."""
     if request.route is not WorkerRoute.CHAT or request.options.get("include_reasoning") is False:
         return False
     explained_tokens = 0
     for _, chunk in events:
-        if says_something(chunk, tool_names):
+        if has_content(chunk, tool_names):
             return False
         for choice in chunk.choices:
             if isinstance(choice.stop_reason, str):  # a stop string, which is not shown

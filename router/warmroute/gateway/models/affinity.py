@@ -1,4 +1,4 @@
-"""Keeping a conversation with one of several choices, with no table: every replica works out the same."""
+"""Keeping a conversation on one model or endpoint. It is a hash, so all replicas agree with no table."""
 
 import math
 from collections.abc import Mapping
@@ -20,7 +20,7 @@ def conversation_key(request: Request, tenant_name: str) -> int:
             if has_user and message.get("role") == "assistant":
                 break
             has_user |= message.get("role") == "user"
-            opening.append(_said(message))
+            opening.append(_text_of(message))
     else:
         opening.append(request.input.prompts[0][:_OPENING_LENGTH])
     return xxh3_64_intdigest(msgspec.json.encode(opening))
@@ -36,7 +36,7 @@ def by_preference(key: int, weights: Mapping[str, float]) -> list[str]:
     return sorted((name for name in weights if weights[name]), key=distance)
 
 
-def _said(message: JsonObject) -> str:
+def _text_of(message: JsonObject) -> str:
     """Clients write one text as a string in one turn, and as a part in the next."""
     content = message.get("content") or ""
     if not isinstance(content, list):

@@ -8,12 +8,12 @@ from warmroute.errors import SetupError
 from warmroute.request import Conversation, JsonObject, Request
 from warmroute.settings import AliasSettings
 
-# Ways of saying one thing, so a client that uses any of them is spared the defaults of all.
+# These all switch thinking, so a client that sets one of them gets the default of none.
 _THINKING_ARGUMENTS = frozenset({"enable_thinking", "thinking", "thinking_mode", "reasoning_effort"})
 
 
 class _Defaults(Sampling, kw_only=True, forbid_unknown_fields=True):
-    """Chat's names, which then hold in every dialect."""
+    """The fields have their names from Chat Completions, but apply in every dialect."""
 
     max_tokens: Positive | None = None
     reasoning_effort: str | None = None
@@ -32,7 +32,7 @@ class WeightedAlias:
         self._sampling = {name: value for name, value in given if name in Sampling.__struct_fields__}
 
     def fill_in(self, request: Request) -> None:
-        """What the client has said stays."""
+        """Adds the defaults. A value that the client has given stays."""
         if not request.route.generates:
             return
         defaults, asked = self._defaults, request.input

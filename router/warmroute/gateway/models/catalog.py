@@ -31,7 +31,7 @@ class Card(NamedTuple):
 
 class Catalog:
     def __init__(self) -> None:
-        # Each is replaced whole, never changed, since threads read them.
+        # Threads read these three, so each is replaced whole and never changed.
         self.pools: dict[str, Pool] = {}
         self.upstreams: dict[str, UpstreamPool] = {}
         self._aliases: dict[str, WeightedAlias] = {}
@@ -64,7 +64,7 @@ class Catalog:
         return Choice(self._models[name])
 
     def fallbacks(self, choice: Choice, tenant: Tenant) -> list[Choice]:
-        """Only those that this model lists itself, so that prompts go nowhere by way of another's list."""
+        """Only the model's own list counts. A fallback's list could send prompts where nobody meant to."""
         if choice.adapter or not choice.model.settings.fallback:  # no other model has the adapter's weights
             return []
         models, names = self._models, dict.fromkeys(choice.model.settings.fallback)

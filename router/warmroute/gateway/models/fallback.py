@@ -35,7 +35,7 @@ class ModelChain:
             or error.fault in _TENANT_LIMITS
             or (is_first and error.fault not in _CANNOT_ANSWER)
         ):
-            self.failures.clear()  # this error is the one to tell
+            self.failures.clear()  # so that the client hears this error, and no earlier one
             return False
         self.failures.append((self._choices[len(self.failures)], without_frames(error)))
         return len(self.failures) < len(self._choices)

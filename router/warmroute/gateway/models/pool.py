@@ -1,4 +1,4 @@
-"""One model at work: its renderer, its workers, and the waiting for a place on one of them."""
+"""One model that has workers: its renderer, its fleet, and the event loop's side of its scheduler."""
 
 import asyncio
 import time
@@ -21,7 +21,7 @@ from warmroute.routing.misses import MissAnalyst
 from warmroute.routing.scheduler import POLL_INTERVAL_S, Job, Lease, Scheduler
 from warmroute.settings import ModelSettings
 
-_STALLS_TO_LOSE_A_REPLY = 20
+_STALLS_TO_LOSE_A_REPLY = 20  # one silent reply is given up after this many times `stall_timeout_s`
 
 
 class Pool:
@@ -87,7 +87,7 @@ class Pool:
         return prefix
 
     def workers_with(self, adapter: str | None, among: frozenset[str] | None) -> frozenset[str] | None:
-        """None stands for all workers."""
+        """The workers in `among` that have the adapter. None stands for all workers."""
         if adapter is None:
             return among
         holders = self.fleet.adapters.holders(adapter)
@@ -102,8 +102,8 @@ class Pool:
     def exchange(self, worker: Worker, choice_count: int, on_events: OnEvents | None) -> Exchange:
         if worker.url not in self._connections:
             self._connections[worker.url] = ConnectionPool(worker.address)
-        patience_s = _STALLS_TO_LOSE_A_REPLY * self.settings.stall_timeout_s
-        return Exchange(worker, self._connections[worker.url], choice_count, on_events, patience_s)
+        timeout_s = _STALLS_TO_LOSE_A_REPLY * self.settings.stall_timeout_s
+        return Exchange(worker, self._connections[worker.url], choice_count, on_events, timeout_s)
 
     async def acquire(self, job: Job) -> Lease:
         lease = self.scheduler.submit(job, time.monotonic()) or await self._wait(job)
@@ -170,7 +170,7 @@ class Pool:
         return decision
 
     def _load_fell(self) -> None:
-        """One poll serves all that ends in a turn of the loop, as when a crowd hangs up."""
+        """Schedules one poll for all the requests that end in this pass of the event loop."""
         self._replication.changed()
         if self.scheduler.queue_length and not self._is_poll_due:
             self._is_poll_due = True

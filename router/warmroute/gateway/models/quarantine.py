@@ -12,7 +12,7 @@ _MAX_CONFINED = 1024
 
 
 class Quarantine:
-    """A suspect is confined to the workers that it has met, where an innocent one succeeds once they mend."""
+    """Such a request may only go to those same workers. If it was harmless, it succeeds when they recover."""
 
     def __init__(self) -> None:
         self._confined: dict[int, tuple[float, frozenset[str]]] = {}  # oldest first
@@ -38,7 +38,7 @@ class Quarantine:
         return None
 
     def forget_departed(self, members: Set[str]) -> None:
-        """A suspect whose workers have all left the fleet could never be cleared."""
+        """Releases requests whose workers have all left the fleet, since they could never succeed."""
         kept = self._confined.items()
         self._confined = {
             fingerprint: entry for fingerprint, entry in kept if not members.isdisjoint(entry[1])

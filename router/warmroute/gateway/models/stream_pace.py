@@ -1,14 +1,14 @@
-"""How many tokens a worker may gather into one event, without a reader seeing it."""
+"""How many tokens a worker may put into one event, before a reader would notice the delay."""
 
 from collections.abc import Set
 
 _MOST_TOKENS_PER_EVENT = 8  # more saves the router next to nothing
 _FEWEST_TIMED_TOKENS = 8
-_FADING = 0.3
+_NEW_TIME_WEIGHT = 0.3
 
 
 class StreamPace:
-    """A worker's pace is believed at once when it slows, and by degrees when it quickens."""
+    """Tracks each worker's time per token. A slower time is taken at once, and a faster one gradually."""
 
     def __init__(self) -> None:
         self._token_s: dict[str, float] = {}
@@ -17,7 +17,7 @@ class StreamPace:
         if output_tokens >= _FEWEST_TIMED_TOKENS:
             seen_s = since_first_token_s / (output_tokens - 1)
             known_s = self._token_s.get(url, seen_s)
-            self._token_s[url] = max(seen_s, known_s + _FADING * (seen_s - known_s))
+            self._token_s[url] = max(seen_s, known_s + _NEW_TIME_WEIGHT * (seen_s - known_s))
 
     def tokens_per_event(self, url: str, interval_s: float) -> int:
         """One, until the worker has been timed."""

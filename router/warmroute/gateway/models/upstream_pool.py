@@ -32,6 +32,7 @@ class UpstreamPool:
         return not any(endpoint.inflight for endpoint in self.endpoints.values())
 
     def in_order(self, conversation_key: int) -> list[Upstream]:
+        """The endpoints as this conversation prefers them, with those that have just failed last."""
         urls = by_preference(conversation_key, dict.fromkeys(self.endpoints, 1.0))
         return sorted((self.endpoints[url] for url in urls), key=lambda endpoint: endpoint.is_cooling_down)
 

@@ -14,7 +14,7 @@ _MAX_UNSENT_BYTES = 32 << 20
 
 
 class ArrivalMeter(asyncio.Protocol):
-    """Tells of bytes as they come, since aiohttp holds a whole frame before anyone hears of it."""
+    """Counts bytes as they arrive, since aiohttp buffers a whole frame before it hands it on."""
 
     def __init__(self, inner: asyncio.Protocol, admit: Callable[[int], bool]) -> None:
         self._inner = inner

@@ -1,7 +1,7 @@
 """A Responses request that leaves its history to the router, through the conversation cache.
 
-The cache knows a conversation by the bytes of its body. So the body that the client would have sent, had it
-resent everything, is put together from the stored turns' bytes, and only its new end is read and rendered.
+The cache knows a conversation by the bytes of its body. So we build, from the stored turns' bytes, the body
+that the client would have sent with its whole history. Only its new end then has to be parsed and rendered.
 """
 
 from collections.abc import Callable, Sequence
@@ -63,6 +63,6 @@ def _parse_resent(resent: Body, earlier: Sequence[StoredTurn], fields: JsonObjec
     try:
         parsed = resent.parse(lambda whole: responses.parse(whole | repeated, []))
     except RequestError:
-        return parse_after(earlier, responses.parse, fields)  # whose error counts items as the client does
+        return parse_after(earlier, responses.parse, fields)  # so the error numbers items as they were sent
     parsed.earlier, parsed.items = earlier, responses.input_items(fields)
     return parsed

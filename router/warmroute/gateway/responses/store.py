@@ -55,7 +55,7 @@ async def with_whole_items(
     for response_id, item_ids in wanted.items():
         if response_id is not None:
             items = await _items_of(gateway, ctx, response_id, item_ids, at_hand.get(response_id))
-            # Each mention counts, since each is rendered.
+            # An item that is named twice counts twice, since it is rendered twice.
             gateway.body_reader.hold(ctx, sum(items[name][1] for name in item_ids if name in items))
             found.update((name, items[name][0]) for name in item_ids if name in items)
     whole = await gateway.executor.run_if_huge(
@@ -72,8 +72,8 @@ def no_such_response(response_id: str, param: str | None) -> RequestError:
 async def _items_of(
     gateway: Gateway, ctx: RequestContext, response_id: str, item_ids: list[str], turn: StoredTurn | None
 ) -> dict[str, tuple[JsonObject, int]]:
-    """A response's items with their sizes, by id. Its output needs no more than its record."""
-    await asyncio.sleep(0)  # the store in this process never waits, and a body may name many responses
+    """A response's items with their sizes, by id. For output items, its record is enough."""
+    await asyncio.sleep(0)  # let others run: a body may name many responses, and the local store never waits
     store = gateway.replication.store
     if turn is None and any(map(history.is_input_id, item_ids)):
         stored = await store.get_with_turns(ctx.tenant.name, response_id)

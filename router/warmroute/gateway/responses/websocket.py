@@ -33,8 +33,8 @@ _LIFETIME_S = 3600.0  # as OpenAI's, whose clients reconnect
 _CLOSE_WAIT_S = 1.0
 _DRAIN_CHECK_S = 5.0  # how soon an idle client hears of a drain; one that sends a request hears at once
 _MAX_WAITING = 16
-_SMALL_BYTES = 256 << 10  # behind a bigger request that waits, nothing more is read
-_CONTROL_BYTES = 1024
+_SMALL_BYTES = 256 << 10  # while a bigger request waits for its turn, the socket is not read
+_CONTROL_BYTES = 1024  # the most for an interruption or a closing frame
 _SOCKET_FIELDS = ("type", "generate", "stream_id")
 
 
@@ -61,7 +61,7 @@ class _Turn:
         return self.parsed
 
     def interrupt(self, response_id: str | None) -> None:
-        """One that comes too late, or names another response, changes nothing."""
+        """An interruption that comes too late, or names another response, changes nothing."""
         is_flowing = self.ctx.stream and self.ctx.stream.is_open and not self.ctx.stream.is_stopped
         is_named = self.parsed and response_id in (None, self.parsed.response_id)
         if self.task and is_flowing and is_named and not self.is_interrupted:
@@ -101,14 +101,14 @@ class _Connection:
         self._remembered: Sequence[StoredTurn] = ()
         self._remembered_bytes = 0
         self._arriving_bytes = 0  # of a frame that is not whole yet
-        self._held_bytes = 0  # those, the waiting requests and the remembered turns
+        self._held_bytes = 0  # that frame, the waiting requests and the remembered turns
         self._is_overloaded = asyncio.Event()
         self._is_serving = True
 
     async def serve(self) -> None:
         """Until the client leaves, which aborts its turn, or the connection's time is up."""
         if transport := self._ctx.http.transport:
-            transport.set_protocol(ArrivalMeter(self._ctx.http.protocol, self._admit))
+            transport.set_protocol(ArrivalMeter(self._ctx.http.protocol, self._accept_bytes))
         jobs = (self._read(), self._answer(), self._out.send_for_ever(), self._tell_of_overload())
         tasks = list(map(asyncio.create_task, jobs))
         try:
@@ -121,8 +121,8 @@ class _Connection:
             self._is_serving = False
             await asyncio.gather(*tasks, return_exceptions=True)
 
-    def _admit(self, size_bytes: int) -> bool:
-        """Once bytes have been dropped, no later ones make sense."""
+    def _accept_bytes(self, size_bytes: int) -> bool:
+        """Whether to read bytes that have arrived. Once some are dropped, all later ones must be."""
         if self._is_overloaded.is_set() or (not self._is_serving and size_bytes > _CONTROL_BYTES):
             return False
         self._arriving_bytes += size_bytes

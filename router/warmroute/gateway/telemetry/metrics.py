@@ -110,7 +110,7 @@ class Metrics:
     def _observe_tokens(self, record: Record, model: str) -> None:
         count = self._count
         count(self._output_tokens, model, record.tenant).inc(record.completion_tokens)
-        unfinished = count(self._unfinished_tokens, model, record.tenant)  # at zero, until it is needed
+        unfinished = count(self._unfinished_tokens, model, record.tenant)  # this starts the series at zero
         if record.outcome != "ok":
             unfinished.inc(record.charged_prompt_tokens)
             return  # no usage came, so counting the prompt would count it as a miss

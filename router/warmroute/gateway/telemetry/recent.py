@@ -74,7 +74,7 @@ def ended_unix_s(record: Record) -> float:
 
 
 def summarize_window(digests: list[Digest], since_unix_s: float, now_unix_s: float) -> JsonObject:
-    """Sums over the time for which every process has all its records: in all, by worker and by step."""
+    """Totals, by worker and by step of time, over the period for which every process has its records."""
     since_unix_s = max(since_unix_s, *(digest.complete_since_unix_s for digest in digests))
     samples = [each for digest in digests for each in digest.samples if each.ended_unix_s > since_unix_s]
     by_worker: defaultdict[str, list[Sample]] = defaultdict(list)
