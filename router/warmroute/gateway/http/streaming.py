@@ -95,32 +95,25 @@ class EventStream(ReplyStream):
             self._transport.abort()
 
 
-class _ReaderWatch:
-    """Aborts the connection of a client that has stopped reading the end of its reply."""
-
-    def __init__(self, transport: asyncio.Transport, interval_s: float) -> None:
-        self._transport = transport
-        self._interval_s = interval_s
-        self._check_later(float("inf"))
-
-    def _check_later(self, unread_bytes: float) -> None:
-        self.timer = asyncio.get_running_loop().call_later(self._interval_s, self._check, unread_bytes)
-
-    def _check(self, unread_before_bytes: float) -> None:
-        unread_bytes = self._transport.get_write_buffer_size()
-        if unread_bytes >= unread_before_bytes:
-            self._transport.abort()
-        else:
-            self._check_later(unread_bytes)
-
-
 async def _end_reply(
     http: web.BaseRequest, response: web.StreamResponse, data: bytes, timeout_s: float
 ) -> None:
-    if http.transport is None:
+    """Writes the last bytes, and aborts the connection if the client stops reading them."""
+    if (transport := http.transport) is None:
         raise ConnectionResetError
-    watch = _ReaderWatch(http.transport, timeout_s / 2)
+
+    timer: asyncio.TimerHandle
+
+    def check(unread_before_bytes: float) -> None:
+        nonlocal timer
+        if (unread_bytes := transport.get_write_buffer_size()) >= unread_before_bytes:
+            transport.abort()
+        else:
+            timer = loop.call_later(timeout_s / 2, check, unread_bytes)
+
+    loop = asyncio.get_running_loop()
+    timer = loop.call_later(timeout_s / 2, check, float("inf"))
     try:
         await response.write_eof(data)
     finally:
-        watch.timer.cancel()
+        timer.cancel()

@@ -1,7 +1,7 @@
 """A WebSocket's frames: counted on their way in, and queued, with keep-alives, on their way out."""
 
 import asyncio
-from collections import deque
+import contextlib
 from collections.abc import Callable
 
 from aiohttp import WSMsgType, web
@@ -43,40 +43,25 @@ class FrameQueue:
     def __init__(self, socket: web.WebSocketResponse, timeout_s: float) -> None:
         self.socket = socket
         self._timeout_s = timeout_s
-        self._frames: deque[bytes] = deque()
+        self._frames: asyncio.Queue[bytes | None] = asyncio.Queue()  # None: frames were dropped from here on
         self._unsent_bytes = 0
-        self._is_overrun = False
-        self._has_frames = asyncio.Event()
-        self._is_empty = asyncio.Event()
 
     def add(self, frame: bytes) -> None:
-        self._is_overrun |= self._unsent_bytes > _MAX_UNSENT_BYTES
-        if not self._is_overrun:
-            self._frames.append(frame)
+        self._frames.put_nowait(frame if self._unsent_bytes <= _MAX_UNSENT_BYTES else None)
         self._unsent_bytes += len(frame)
-        self._has_frames.set()
-        self._is_empty.clear()
 
     async def flush(self) -> None:
-        if self._unsent_bytes:
-            await self._is_empty.wait()
+        await self._frames.join()
 
     async def send_for_ever(self) -> None:
         """Raises ConnectionError once the client has left, or is too far behind."""
-        while True:
-            await self._has_frames.wait()
-            while self._frames:
-                frame = self._frames.popleft()
-                try:
-                    async with asyncio.timeout(self._timeout_s):
-                        await self.socket.send_frame(frame, WSMsgType.TEXT)
-                except TimeoutError:
-                    raise ConnectionResetError from None
+        with contextlib.suppress(TimeoutError):
+            while (frame := await self._frames.get()) is not None:
+                async with asyncio.timeout(self._timeout_s):
+                    await self.socket.send_frame(frame, WSMsgType.TEXT)
                 self._unsent_bytes -= len(frame)
-            if self._is_overrun:
-                raise ConnectionResetError
-            self._has_frames.clear()
-            self._is_empty.set()
+                self._frames.task_done()
+        raise ConnectionResetError
 
 
 class FrameStream(ReplyStream):
