@@ -57,7 +57,7 @@ class Scaled(Simulation):
             self.starting.popleft()
             self._start_worker(self._setup.workers[0])
             number = len(self.engines) - 1
-            self.router.add_worker(number, self._setup.traits(number, self.engines[number]))
+            self.router.add_worker(number, self._setup.capabilities(number, self.engines[number]))
         self.deliver_events()
         serving = list(scheduler.targets)
         self.wishes.append(min(max(self.wish(), 1), MOST_WORKERS))

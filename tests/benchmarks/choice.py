@@ -12,7 +12,8 @@ from collections import deque
 from statistics import median
 
 from warmroute.routing.cache.index import CacheIndex
-from warmroute.routing.scheduler import Job, Scheduler
+from warmroute.routing.job import Job
+from warmroute.routing.scheduler import Scheduler
 from warmroute_workers.replay.workload import TracePrefix, Turn
 
 BLOCK_TOKENS, H100_BLOCKS = 16, 29_205

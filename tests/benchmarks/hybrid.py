@@ -20,7 +20,8 @@ from warmroute.fleet.engines.vllm.events import decode_batch_lazily
 from warmroute.routing.cache.groups import CacheGroup, CacheLayout
 from warmroute.routing.cache.index import CacheIndex
 from warmroute.routing.cache.keys import KeyCache, root_key
-from warmroute.routing.scheduler import Job, Scheduler
+from warmroute.routing.job import Job
+from warmroute.routing.scheduler import Scheduler
 from warmroute_workers.replay.traces import read_trace
 from warmroute_workers.replay.workload import reshape
 

@@ -16,7 +16,7 @@ from warmroute.cluster.replica import Replica
 from warmroute.errors import Fault, RequestError, SetupError
 from warmroute.fleet.adapters import Adapter
 from warmroute.routing.cache.keys import KeyCache, root_key
-from warmroute.routing.scheduler import Job
+from warmroute.routing.job import Job
 from warmroute.settings import ServerSettings, Settings, TenantSettings
 from warmroute.tenants.access import Tenant
 from warmroute.tenants.quotas import Quotas

@@ -6,7 +6,8 @@ import pytest
 
 from tests.support.fleets import Bench, reaches, rounds, until
 from warmroute.fleet.engines.worker_request import Pull
-from warmroute.routing.scheduler import Target, Traits
+from warmroute.routing.capabilities import Capabilities
+from warmroute.routing.target import Target
 
 
 @pytest.fixture
@@ -33,8 +34,10 @@ async def test_what_a_worker_tells_reaches_its_targets(bench):
     channel = {"host": "10.0.0.7", "port": 5600}
     stock = await with_add_on(bench, ranks=2, max_sequences=8, role="both", peer_pull=channel)
     worker = await bench.judged(stock, "ready")
-    expected = Traits(max_sequences=8, role="both", peer_pull=True, kv_format=worker.traits.kv_format)
-    assert [target.traits for target in worker.targets] == [expected, expected]
+    expected = Capabilities(
+        max_sequences=8, role="both", peer_pull=True, kv_format=worker.capabilities.kv_format
+    )
+    assert [target.capabilities for target in worker.targets] == [expected, expected]
     assert [worker.pull_source(rank) for rank in (0, 1, 2)] == [
         Pull("10.0.0.7", 5600),
         Pull("10.0.0.7", 5601),
@@ -44,7 +47,7 @@ async def test_what_a_worker_tells_reaches_its_targets(bench):
 
 async def test_a_stock_worker_is_no_source(bench):
     worker = await bench.judged(await bench.stock(), "ready")
-    assert (worker.pull_source(None), worker.targets[0].traits.peer_pull) == (None, False)
+    assert (worker.pull_source(None), worker.targets[0].capabilities.peer_pull) == (None, False)
 
 
 async def test_a_side_channel_on_another_machines_loopback_is_never_named(bench, monkeypatch):
@@ -95,7 +98,7 @@ async def test_a_prefill_worker_alone_makes_no_fleet_ready(bench, role, is_liste
     stock = await with_add_on(bench, role=role)
     fleet = await (bench.fleet(prefill_worker=[stock.url]) if is_listed else bench.fleet(stock))
     worker = await reaches(fleet.workers[stock.url], "ready")
-    assert (worker.targets[0].traits.role, worker.targets[0].available) == ("prefill", True)
+    assert (worker.targets[0].capabilities.role, worker.targets[0].available) == ("prefill", True)
     assert not fleet.ready and "only prefills" in fleet.refusal().message
 
 
@@ -119,7 +122,7 @@ async def test_kv_never_moves_between_other_weights_or_releases(bench):
     stocks[3].overrides["/version"] = {"version": "0.35.0"}
     fleet = await bench.fleet(*stocks)
     workers = [await reaches(fleet.workers[stock.url], "ready") for stock in stocks]
-    first, *others = [worker.targets[0].traits.kv_format for worker in workers]
+    first, *others = [worker.targets[0].capabilities.kv_format for worker in workers]
     assert [other == first for other in others] == [True, False, False]
 
 
@@ -142,12 +145,12 @@ async def test_kv_never_moves_between_workers_with_other_weights_under_one_adapt
         hold(stock, path)
     fleet = await bench.fleet(*stocks)
     workers = [await reaches(fleet.workers[stock.url], "ready") for stock in stocks]
-    first, *others = [worker.targets[0].traits.kv_format for worker in workers]
+    first, *others = [worker.targets[0].capabilities.kv_format for worker in workers]
     assert [other == first for other in others] == [True, False]
     assert any("adapter 'blue' from different paths" in warning for warning in workers[0].warnings)
 
     hold(stocks[2], "/v1")
-    await until(lambda: len({worker.targets[0].traits.kv_format for worker in workers}) == 1)
+    await until(lambda: len({worker.targets[0].capabilities.kv_format for worker in workers}) == 1)
     assert not any("different paths" in warning for warning in workers[0].warnings)
 
 

@@ -11,8 +11,9 @@ from warmroute.prompt.renderer import load_renderer
 from warmroute.request import Conversation
 from warmroute.routing.cache.index import CacheIndex
 from warmroute.routing.cache.keys import KeyCache
+from warmroute.routing.job import Job
 from warmroute.routing.misses import MissAnalyst
-from warmroute.routing.scheduler import Job, Scheduler
+from warmroute.routing.scheduler import Scheduler
 from warmroute.settings import RenderSettings
 
 BLOCK = 16

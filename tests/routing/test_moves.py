@@ -8,9 +8,9 @@ from msgspec.structs import replace
 from tests.routing.test_scheduler_properties import assert_at_rest
 from tests.support.scheduling import Desk, prompt
 from warmroute.errors import RequestError
-from warmroute.routing.scheduler import Traits
+from warmroute.routing.capabilities import Capabilities
 
-PULLS = Traits(peer_pull=True)
+PULLS = Capabilities(peer_pull=True)
 NEXT_TURN = (64_500, 1)
 
 
@@ -23,7 +23,7 @@ def drained(tier_tokens=64_000):
     """A conversation whose home is draining, and one other worker."""
     desk = Desk(2)
     for target in desk.targets:
-        desk.scheduler.set_traits(target, PULLS)
+        desk.scheduler.set_capabilities(target, PULLS)
     home = desk.ask(prompt((64_000, 1)))
     offload(home, prompt((tier_tokens, 1)))
     desk.scheduler.set_available(home, False)
@@ -34,7 +34,9 @@ def drained(tier_tokens=64_000):
 def apart(decoders=2, **options):
     desk = Desk(decoders + 1, **options)
     for target in desk.targets:
-        desk.scheduler.set_traits(target, Traits(role="prefill" if target is desk.targets[-1] else "decode"))
+        desk.scheduler.set_capabilities(
+            target, Capabilities(role="prefill" if target is desk.targets[-1] else "decode")
+        )
     return desk, desk.targets[-1]
 
 
@@ -58,8 +60,8 @@ def test_only_what_the_cpu_tier_holds_is_pulled():
         lambda scheduler, home: scheduler.set_doubted(home, True),
         lambda scheduler, home: scheduler.set_draining(home, False),
         lambda scheduler, home: scheduler.remove_target(home),
-        lambda scheduler, home: scheduler.set_traits(home, Traits()),
-        lambda scheduler, home: scheduler.set_traits(home, replace(PULLS, kv_format="fp8")),
+        lambda scheduler, home: scheduler.set_capabilities(home, Capabilities()),
+        lambda scheduler, home: scheduler.set_capabilities(home, replace(PULLS, kv_format="fp8")),
     ],
 )
 def test_a_source_in_doubt_or_of_another_kind_is_never_named(spoil):

@@ -8,7 +8,9 @@ from hypothesis import strategies as st
 
 from tests.support.scheduling import Desk, Watched, prompt
 from warmroute.errors import RequestError
-from warmroute.routing.scheduler import Job, Lease, Traits
+from warmroute.routing.capabilities import Capabilities
+from warmroute.routing.job import Job
+from warmroute.routing.lease import Lease
 from warmroute_workers.replay import generated
 from warmroute_workers.replay.workload import TracePrefix, reshape
 
@@ -76,8 +78,8 @@ class Run:
     def describe(self, pick):
         for number, target in enumerate(self.scheduler.targets, pick):
             role = ("decode", "prefill", "both")[number % 3]
-            self.scheduler.set_traits(
-                target, Traits(max_sequences=pick % 4 or None, role=role, peer_pull=True)
+            self.scheduler.set_capabilities(
+                target, Capabilities(max_sequences=pick % 4 or None, role=role, peer_pull=True)
             )
 
     def prefilled(self, pick):

@@ -5,7 +5,7 @@ import pytest
 from tests.support.scheduling import Desk, Watched, prompt
 from warmroute.errors import Fault, RequestError
 from warmroute.routing.estimates.pauses import Pauses
-from warmroute.routing.scheduler import Job
+from warmroute.routing.job import Job
 from warmroute_workers.replay import generated
 from warmroute_workers.replay.workload import Conversation, Turn
 

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.scheduling import Desk, Watched, prompt
-from warmroute.routing.scheduler import Traits
+from warmroute.routing.capabilities import Capabilities
 from warmroute_workers.replay import generated
 from warmroute_workers.replay.workload import Conversation, Turn
 
@@ -38,7 +38,7 @@ def test_prompts_that_never_return_need_compute_and_no_memory():
 def test_a_queue_for_slots_asks_for_workers_at_once_and_ranks_count_as_one():
     desk = Desk(0)
     for rank in range(2):
-        desk.scheduler.set_traits(desk.add(worker="a", rank=rank), Traits(max_sequences=4))
+        desk.scheduler.set_capabilities(desk.add(worker="a", rank=rank), Capabilities(max_sequences=4))
     for _ in range(40):
         desk.submit(prompt(10))
     assert desk.scheduler.wanted_workers(desk.now) == 5

@@ -6,8 +6,9 @@ from random import Random
 import pytest
 
 from tests.support.scheduling import Desk, prompt
+from warmroute.routing.capabilities import Capabilities
 from warmroute.routing.cost import CostModel
-from warmroute.routing.scheduler import Job, Traits
+from warmroute.routing.job import Job
 
 HIGH, NORMAL, LOW = range(3)
 STEP_S = 0.01
@@ -19,7 +20,9 @@ class Stock:
     def __init__(self, slots, *, tells):
         self.desk = Desk(1)
         self.scheduler = self.desk.scheduler
-        self.scheduler.set_traits(self.desk.targets[0], Traits(max_sequences=slots if tells else None))
+        self.scheduler.set_capabilities(
+            self.desk.targets[0], Capabilities(max_sequences=slots if tells else None)
+        )
         self.slots, self.waiting, self.running, self.started = slots, deque(), {}, []
 
     def submit(self, tokens, **fields):
@@ -92,7 +95,7 @@ def test_a_better_class_takes_the_first_slot_on_any_worker():
     for freed in 0, 1:
         desk = Desk(2)
         for target in desk.targets:
-            desk.scheduler.set_traits(target, Traits(max_sequences=1))
+            desk.scheduler.set_capabilities(target, Capabilities(max_sequences=1))
         leases = [desk.submit(prompt(20), priority=LOW) for _ in range(20)]
         for lease in leases[:2]:
             desk.scheduler.first_token(lease, desk.now)

@@ -11,7 +11,8 @@ from tests.support.stock import StockWorker
 from warmroute.fleet.fleet import Fleet
 from warmroute.prompt.renderer import load_renderer
 from warmroute.routing.cache.keys import KeyCache, root_key
-from warmroute.routing.scheduler import Job, Scheduler
+from warmroute.routing.job import Job
+from warmroute.routing.scheduler import Scheduler
 from warmroute.settings import ModelSettings
 
 

@@ -3,7 +3,8 @@
 import itertools
 
 from warmroute.routing.cache.index import CacheIndex
-from warmroute.routing.scheduler import POLL_INTERVAL_S, Job, Scheduler
+from warmroute.routing.job import Job
+from warmroute.routing.scheduler import POLL_INTERVAL_S, Scheduler
 from warmroute_workers.replay.simulation import Setup, Simulation
 from warmroute_workers.replay.workload import TracePrefix, Turn
 from warmroute_workers.sim.step_times import StepTimes

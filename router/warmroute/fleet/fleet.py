@@ -195,9 +195,9 @@ class Fleet:
         self._on_change()
 
     def _tell_scheduler(self, worker: Worker) -> None:
-        scheduler, traits = self._scheduler, worker.traits
+        scheduler, capabilities = self._scheduler, worker.capabilities
         for target in worker.targets:
-            scheduler.set_traits(target, traits)
+            scheduler.set_capabilities(target, capabilities)
             scheduler.set_doubted(target, bool(worker.doubts))
             scheduler.set_draining(target, worker.is_sound and worker.state is WorkerState.DRAINING)
             scheduler.set_available(target, worker.state is WorkerState.READY)
@@ -230,13 +230,13 @@ class Fleet:
 
     def _kv_move_warnings(self, disputed: frozenset[str]) -> list[str]:
         ready = [each for each in self.workers.values() if each.state is WorkerState.READY]
-        serving = [each.traits for each in ready if each.serves_replies]
+        serving = [each.capabilities for each in ready if each.serves_replies]
         warnings = [
             one_line(f"the workers load adapter {name!r} from different paths; KV moves only if they agree")
             for name in sorted(disputed)
         ]
         for worker in ready if serving else ():
-            if not worker.serves_replies and (cause := why_no_hand_over(worker.traits, serving)):
+            if not worker.serves_replies and (cause := why_no_hand_over(worker.capabilities, serving)):
                 warnings.append(f"prefill worker {worker.url} gets no prompts: {cause}")
         return warnings
 

@@ -4,7 +4,7 @@ from warmroute.fleet.client.address import EventSource
 from warmroute.fleet.engines.base import Engine
 from warmroute.fleet.engines.info import RankLoad
 from warmroute.fleet.events.feed import EventFeed
-from warmroute.routing.scheduler import Target
+from warmroute.routing.target import Target
 
 # Prefill runs in chunks, and nothing can be seen of an engine until it ends one.
 _LARGEST_CHUNK_TOKENS = 8192

@@ -24,7 +24,8 @@ from warmroute.fleet.rank import Rank
 from warmroute.fleet.verify.verification import Level, Verdict
 from warmroute.loopback import is_loopback
 from warmroute.request import JsonObject
-from warmroute.routing.scheduler import Target, Traits
+from warmroute.routing.capabilities import Capabilities
+from warmroute.routing.target import Target
 
 _log = logging.getLogger(__name__)
 
@@ -110,16 +111,16 @@ class Worker:
         return sum(target.lent for target in self.targets)
 
     @property
-    def traits(self) -> Traits:
+    def capabilities(self) -> Capabilities:
         info, channel = self.info, self.side_channel
         if info is None:
-            return Traits()
+            return Capabilities()
         # KV moves only between workers of equal kv_format, so two more conditions go into that.
         # A worker that we reach on loopback is out of reach for peers elsewhere.
         reach = " on loopback" if is_loopback(self.address.host) else ""
         # And nothing else would keep an adapter's KV from going to other weights of the same name.
         adapters = sorted(each for each in info.model.adapter_paths if each[0] in self.disputed_adapters)
-        return Traits(
+        return Capabilities(
             max_sequences=info.max_sequences,
             role=self.role,
             peer_pull=channel is not None,

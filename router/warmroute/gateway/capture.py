@@ -20,7 +20,8 @@ from msgspec import Struct
 
 from warmroute.errors import SetupError
 from warmroute.routing.cache.keys import shared_blocks
-from warmroute.routing.scheduler import Lease, Target
+from warmroute.routing.lease import Lease
+from warmroute.routing.target import Target
 
 _log = logging.getLogger(__name__)
 
@@ -109,7 +110,7 @@ class Capture:
             return
         index, prefix = lease.target.index, lease.job.prefix
         duration_s = time.monotonic() - lease.charge.dispatched_at + lease.waited_s
-        roles = [target.traits.role for target in targets if target.available]
+        roles = [target.capabilities.role for target in targets if target.available]
         prefilling = roles.count("prefill")
         sizes = index.block_tokens, index.usable_blocks * index.block_tokens, index.cpu_tier_capacity_tokens
         line = RequestLine(

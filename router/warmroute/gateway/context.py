@@ -16,7 +16,7 @@ from warmroute.gateway.record import Candidate, Fallback, Record
 from warmroute.gateway.reply_stream import ReplyStream
 from warmroute.prompt.renderer import Renderer
 from warmroute.request import Prompt, PromptMode
-from warmroute.routing.scheduler import Lease
+from warmroute.routing.lease import Lease
 from warmroute.tenants.access import Tenant
 from warmroute.tenants.billing import Bill
 

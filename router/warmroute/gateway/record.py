@@ -2,8 +2,8 @@
 
 from msgspec import Struct
 
+from warmroute.routing.lease import Cost, Lease
 from warmroute.routing.misses import Miss
-from warmroute.routing.scheduler import Cost, Lease
 
 
 class Failure(Struct):

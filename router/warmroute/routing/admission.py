@@ -125,7 +125,7 @@ def patience_s(
     evicted = cost.target.evicted_tokens(new_tokens)
     turn_chance = turn_pauses.resume_chance if turn_pauses else None
     live_tokens = cost.target.memory.wanted_part(
-        evicted, pauses.resume_chance, now, demand.visit.tip, turn_chance
+        evicted, pauses.resume_chance, now, demand.prefix_path.tip, turn_chance
     )
     live_share = live_tokens / new_tokens
     return _PATIENCE * cost.prefill_s * (live_share - _LIVE_SHARE) * (prefill_share - _SPARE_SHARE)

@@ -62,7 +62,7 @@ class CostModel:
         best_cached = max(reaches)
         common_tokens, free_tokens = self._common_tokens(demand)
         has_home = best_cached > common_tokens
-        move_s = _MOVE_S if has_home and not demand.visit.has_many_siblings else 0.0
+        move_s = _MOVE_S if has_home and not demand.prefix_path.has_many_siblings else 0.0
         least_work = prefill_work(max(best_cached, free_tokens), prompt_tokens)
         fleet_unit_s = self._speeds.prefill.unit_s
         crowding_unit_s = _CROWDING_WEIGHT * least_work * fleet_unit_s
@@ -158,10 +158,10 @@ class CostModel:
         A start deserves as large a share of the targets as it has of the traffic. Until it has that,
         computing it once more is an investment and not this job's cost.
         """
-        common = demand.visit.common
+        common = demand.prefix_path.common
         if common is None:
             return 0, 0
         tokens = common.end * self._lineage.block_tokens
         copies = [copy.holders or (copy.cohort and copy.cohort.tokens) for copy in common.copies.values()]
-        scarce = sum(map(bool, copies)) + 0.5 < demand.visit.common_share * self.target_count
+        scarce = sum(map(bool, copies)) + 0.5 < demand.prefix_path.common_share * self.target_count
         return tokens, min(tokens, demand.job.prefix.token_count - 1) if scarce else 0

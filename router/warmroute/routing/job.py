@@ -43,7 +43,7 @@ class Transfer(Struct, eq=False):
 class Charge(Struct, eq=False):
     """One request's entry in a target's ledger."""
 
-    visit: PrefixPath
+    prefix_path: PrefixPath
     prompt_tokens: int
     new_tokens: int
     work: float

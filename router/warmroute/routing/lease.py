@@ -25,7 +25,7 @@ class Cost(Struct, eq=False):
     first_leg: "Cost | None" = None  # on `source`, if that would compute the prompt
 
     @property
-    def computer(self) -> Target:
+    def prefill_target(self) -> Target:
         """The target that would compute the prompt, and so the one whose turn the job waits for."""
         return self.target if self.first_leg is None else self.first_leg.target
 
@@ -35,7 +35,7 @@ class Demand(Struct, eq=False):
 
     job: Job
     arrived_at: float
-    visit: PrefixPath
+    prefix_path: PrefixPath
     output_tokens: float  # expected, for each choice
     # The rest is set while it waits.
     rank: float = 0.0
@@ -53,7 +53,10 @@ class Demand(Struct, eq=False):
     @property
     def is_under_way(self) -> bool:
         """Whether the job is the next turn of a conversation, and does not just share a start with others."""
-        return not self.visit.has_many_siblings and 2 * self.visit.known_tokens > self.job.prefix.token_count
+        return (
+            not self.prefix_path.has_many_siblings
+            and 2 * self.prefix_path.known_tokens > self.job.prefix.token_count
+        )
 
 
 class Plan(Struct, eq=False):

@@ -9,10 +9,10 @@ from warmroute.routing.lease import Cost, Demand, Lease, Plan
 from warmroute.routing.target import Target
 
 # After a failed move, its source is passed over for long enough that a health probe can judge it.
-_SHUN_S = 5.0
+_COOLDOWN_S = 5.0
 # A pull that comes this much later than computing would have ended has waited for a source that hangs.
 _LATE_S = 5.0
-_LATE_SHUN_S = 30.0
+_LATE_COOLDOWN_S = 30.0
 
 
 class LoadTracker:
@@ -29,17 +29,17 @@ class LoadTracker:
         output_tokens = self.speeds.output_tokens
         if job.max_tokens is not None and job.max_tokens < output_tokens:
             output_tokens = job.max_tokens
-        visit = self.lineage.enter(job.prefix.keys(self.lineage.block_tokens), now)
-        if (common := visit.common) is not None and not common.idle_since:
+        prefix_path = self.lineage.enter(job.prefix.keys(self.lineage.block_tokens), now)
+        if (common := prefix_path.common) is not None and not common.idle_since:
             # Siblings that come while their start is first computed gain nothing from copies of it.
             work = prefill_work(0, common.end * self.lineage.block_tokens)
             if now - common.first_seen_at < work * self.speeds.prefill.unit_s:
-                visit.common = None
-        return Demand(job, now, visit, output_tokens)
+                prefix_path.common = None
+        return Demand(job, now, prefix_path, output_tokens)
 
     def abandon(self, demand: Demand, now: float) -> None:
         demand.stop_awaiting()
-        self.lineage.leave(demand.visit.tip, now)
+        self.lineage.leave(demand.prefix_path.tip, now)
 
     def open(
         self, demand: Demand, target: Target, cached_tokens: int, now: float, source: Target | None = None
@@ -62,8 +62,8 @@ class LoadTracker:
         """Charges both legs. The second holds its slot and memory, and starts at `prefilled`."""
         assert cost.first_leg is not None
         source, prompt_tokens = cost.first_leg.target, demand.job.prefix.token_count
-        self.lineage.share(demand.visit.tip)
-        first_demand = Demand(demand.job, demand.arrived_at, demand.visit, 1.0)
+        self.lineage.share(demand.prefix_path.tip)
+        first_demand = Demand(demand.job, demand.arrived_at, demand.prefix_path, 1.0)
         first_leg = self.open(first_demand, source, cost.cached_tokens, now)
         first_leg.charge.streams = first_leg.charge.timed = True  # its reply is its first token
         lease = self._lease(demand, cost.target, prompt_tokens, now, moved=True)
@@ -86,7 +86,7 @@ class LoadTracker:
         charge, hit, source = lease.charge, lease.claim.hit, lease.plan.source
         source.borrowers.discard(charge)
         if failed:
-            _shun(source, now + _SHUN_S)
+            _cool_down(source, now + _COOLDOWN_S)
         lease.plan, lease.predicted_cached_tokens = None, hit.tokens
         if charge.first_token_at is None:
             lease.target.end_prefill(charge)
@@ -102,7 +102,7 @@ class LoadTracker:
             plan.source.borrowers.discard(charge)
             computing_s = prefill_work(0, charge.prompt_tokens) * lease.target.prefill.unit_s
             if now - charge.dispatched_at > charge.expected_s + computing_s + _LATE_S:
-                _shun(plan.source, now + _LATE_SHUN_S)
+                _cool_down(plan.source, now + _LATE_COOLDOWN_S)
         lease.target.note_first_token(charge, now)
 
     def close(
@@ -125,16 +125,16 @@ class LoadTracker:
         lease.target.index.settled(
             lease.claim, now, ran=ran, cached_tokens=cached_tokens, output_tokens=reply_tokens
         )
-        self.lineage.leave(lease.charge.visit.tip, now, turn_ended)
+        self.lineage.leave(lease.charge.prefix_path.tip, now, turn_ended)
         self.open_count -= 1
         self.idle_since = now
 
     def _lease(self, demand: Demand, target: Target, cached_tokens: int, now: float, *, moved: bool) -> Lease:
         job = demand.job
         prompt_tokens = job.prefix.token_count
-        past_blocks = max(prompt_tokens - demand.visit.tip.end * self.lineage.block_tokens, 0)
+        past_blocks = max(prompt_tokens - demand.prefix_path.tip.end * self.lineage.block_tokens, 0)
         charge = Charge(
-            demand.visit,
+            demand.prefix_path,
             prompt_tokens,
             prompt_tokens - cached_tokens,
             prefill_work(cached_tokens, prompt_tokens),
@@ -170,10 +170,10 @@ class LoadTracker:
         is_split = plan is not None and plan.prefill is not None
         missed = 0 if is_split or cached_tokens is None else lease.predicted_cached_tokens - cached_tokens
         if plan is not None and missed >= transfer.tokens:
-            _shun(plan.source, now + _SHUN_S)
+            _cool_down(plan.source, now + _COOLDOWN_S)
         if transfer.measured_s is not None and 10 * missed < transfer.tokens:
             transfer.speed.observe(transfer.tokens, transfer.measured_s)
 
 
-def _shun(source: Target, until: float) -> None:
-    source.shunned_until = max(source.shunned_until, until)
+def _cool_down(source: Target, until: float) -> None:
+    source.cooldown_until = max(source.cooldown_until, until)

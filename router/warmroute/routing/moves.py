@@ -32,7 +32,7 @@ class Lender(Struct):
 
 
 def can_pull(target: Target, source: Target) -> bool:
-    return target is not source and target.traits.peer_pull and _alike(target, source)
+    return target is not source and target.capabilities.peer_pull and _alike(target, source)
 
 
 class Moves:
@@ -45,10 +45,14 @@ class Moves:
         self._stand_ins: list[Target] = []
 
     def survey(self, targets: Sequence[Target]) -> None:
-        lenders = [target for target in targets if target.traits.peer_pull]
-        self._lenders_aside = [each for each in lenders if each.draining or each.traits.role == "prefill"]
-        self._prefillers = [each for each in targets if each.available and each.traits.role == "prefill"]
-        self._stand_ins = [each for each in targets if each.available and each.traits.role == "both"]
+        lenders = [target for target in targets if target.capabilities.peer_pull]
+        self._lenders_aside = [
+            each for each in lenders if each.draining or each.capabilities.role == "prefill"
+        ]
+        self._prefillers = [
+            each for each in targets if each.available and each.capabilities.role == "prefill"
+        ]
+        self._stand_ins = [each for each in targets if each.available and each.capabilities.role == "both"]
         self.has_lenders = len(lenders) > 1
         self.has_prefillers = bool(self._prefillers or self._stand_ins)
 
@@ -68,7 +72,7 @@ class Moves:
         sources = [
             target
             for target, tokens in reaches.items()
-            if tokens > least and target.traits.peer_pull and _may_serve(target, job, now)
+            if tokens > least and target.capabilities.peer_pull and _may_serve(target, job, now)
         ]
         # One that is still receiving or computing prompts may have this one in name only.
         sources.sort(key=lambda each: (-reaches[each], bool(each.incoming), each.prefill_work, each.lent))
@@ -160,12 +164,14 @@ def _may_serve(source: Target, job: Job, now: float) -> bool:
 
 def _can_hand_over(source: Target, target: Target) -> bool:
     return (
-        target.traits.role in ("both", "decode") and target.worker != source.worker and _alike(target, source)
+        target.capabilities.role in ("both", "decode")
+        and target.worker != source.worker
+        and _alike(target, source)
     )
 
 
 def _alike(target: Target, source: Target) -> bool:
     return (
-        target.traits.kv_format == source.traits.kv_format
+        target.capabilities.kv_format == source.capabilities.kv_format
         and target.index.block_tokens == source.index.block_tokens
     )

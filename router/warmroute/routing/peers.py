@@ -61,8 +61,8 @@ class _Peer:
 
 
 class Peers:
-    def __init__(self, ledger: LoadTracker) -> None:
-        self._ledger = ledger
+    def __init__(self, load: LoadTracker) -> None:
+        self._load = load
         self._peers: dict[str, _Peer] = {}
         self._exporting = False
         self._count = 0
@@ -84,7 +84,7 @@ class Peers:
 
     def export(self, targets: Sequence[Target], now: float) -> PeerReport:
         self._exporting = True
-        block_sizes = {(self._ledger.lineage.block_tokens, 0)}
+        block_sizes = {(self._load.lineage.block_tokens, 0)}
         for layout in {target.index.layout for target in targets}:
             block_sizes |= {
                 (size, layout.lookahead_tokens) for size in (layout.block_tokens, layout.step_tokens)
@@ -150,12 +150,12 @@ class Peers:
     def _open_for(self, request: PeerRequest, target: Target, now: float) -> Lease:
         job = Job(_ReportedPrefix(request), choice_count=request.choice_count)
         dispatched_at = now - request.age_s
-        demand = self._ledger.arrive(job, dispatched_at)
+        demand = self._load.arrive(job, dispatched_at)
         target.peer_inflight += 1
-        lease = self._ledger.open(demand, target, request.cached_tokens, dispatched_at)
+        lease = self._load.open(demand, target, request.cached_tokens, dispatched_at)
         lease.charge.timed = request.timed
         return lease
 
     def _close(self, lease: Lease, now: float, *, ran: bool) -> None:
         lease.target.peer_inflight -= 1
-        self._ledger.close(lease, now, ran=ran, output_tokens=0, cached_tokens=None)
+        self._load.close(lease, now, ran=ran, output_tokens=0, cached_tokens=None)

@@ -7,9 +7,10 @@ from random import Random
 from warmroute.errors import Fault, RequestError
 from warmroute.routing import admission
 from warmroute.routing.cache.index import CacheIndex
+from warmroute.routing.capabilities import Capabilities
 from warmroute.routing.cost import CostModel
 from warmroute.routing.job import Job
-from warmroute.routing.lease import Cost, Demand, Lease, Plan
+from warmroute.routing.lease import Cost, Demand, Lease
 from warmroute.routing.load import LoadTracker
 from warmroute.routing.moves import Moves
 from warmroute.routing.peers import PeerReport, Peers
@@ -18,9 +19,6 @@ from warmroute.routing.queue import WaitQueue, count_ahead
 from warmroute.routing.shortlist import shortlist
 from warmroute.routing.sizing import Sizing
 from warmroute.routing.target import Target
-from warmroute.routing.traits import Traits
-
-__all__ = ["POLL_INTERVAL_S", "Cost", "Job", "Lease", "Plan", "Scheduler", "Target", "Traits"]
 
 # The longest that a queued job waits for a change that no event tells of. Less costs CPU while jobs wait.
 POLL_INTERVAL_S = 0.05
@@ -54,17 +52,15 @@ class Scheduler:
         self._targets: list[Target] = []
         self._available: list[Target] = []
         self._serving: list[Target] = []  # the available ones that serve replies
-        self._ledger = LoadTracker()
-        self._peers = Peers(self._ledger)
-        self._model = CostModel(
-            self._ledger.lineage, self._ledger.speeds, Random(seed), self._ledger.transfers
-        )
-        self._moves = Moves(self._ledger.transfers)
+        self._load = LoadTracker()
+        self._peers = Peers(self._load)
+        self._model = CostModel(self._load.lineage, self._load.speeds, Random(seed), self._load.transfers)
+        self._moves = Moves(self._load.transfers)
         self._planner = Planner(self._model, self._moves)
         self._is_shared = False  # by tenants or classes, so that the order of requests matters
         self._queue = WaitQueue(max_wait_s)
         self._hold = admission.Hold()
-        self._sizing = Sizing(self._ledger.lineage, self._ledger.speeds)
+        self._sizing = Sizing(self._load.lineage, self._load.speeds)
         self._displaced: dict[Job, RequestError] = {}
         self._were_open: set[Target] = set()
         self._queued_s: dict[Target, float] = {}  # the prefill that waits for each target
@@ -90,7 +86,7 @@ class Scheduler:
         self._queue.max_wait_s = seconds
 
     def add_target(self, worker: str, rank: int | None, index: CacheIndex) -> Target:
-        target = Target(worker, rank, index, self._ledger.speeds)
+        target = Target(worker, rank, index, self._load.speeds)
         self._targets.append(target)
         self._fleet_changed()
         return target
@@ -107,9 +103,9 @@ class Scheduler:
             target.available = available
             self._fleet_changed()
 
-    def set_traits(self, target: Target, traits: Traits) -> None:
-        if target.traits != traits or not target.described:
-            target.traits, target.described = traits, True
+    def set_capabilities(self, target: Target, capabilities: Capabilities) -> None:
+        if target.capabilities != capabilities or not target.described:
+            target.capabilities, target.described = capabilities, True
             self._fleet_changed()
 
     def set_draining(self, target: Target, draining: bool) -> None:
@@ -131,7 +127,7 @@ class Scheduler:
         targets = self._eligible(job)
         if not targets:
             raise _unavailable()
-        demand = self._ledger.arrive(job, now)
+        demand = self._load.arrive(job, now)
         if self.policy == "round_robin":
             return self._take_turns(demand, targets, now)
         if not self._queue.demands:
@@ -168,20 +164,20 @@ class Scheduler:
 
     def first_token(self, lease: Lease, now: float) -> None:
         if lease.charge.first_token_at is None and not lease.released:
-            self._ledger.first_token(lease, now)
+            self._load.first_token(lease, now)
 
     def prefilled(self, lease: Lease, now: float, cached_tokens: int | None = None) -> None:
         """The first leg of the lease's split has answered, and the second is sent now."""
         if (first_leg := lease.open_first_leg) is not None:
-            self._ledger.first_token(first_leg, now)
+            self._load.first_token(first_leg, now)
             self._end_first_leg(lease, now, ran=True, cached_tokens=cached_tokens)
-            self._ledger.start_second_leg(lease, now)
+            self._load.start_second_leg(lease, now)
 
     def drop_move(self, lease: Lease, now: float, failed: bool = False) -> None:
         """The target computes the prompt after all. If the move `failed`, its source is shunned."""
         if lease.plan is not None and not lease.released:
             self._end_first_leg(lease, now, ran=False)
-            self._ledger.drop_move(lease, now, failed=failed)
+            self._load.drop_move(lease, now, failed=failed)
 
     def release(
         self,
@@ -199,7 +195,7 @@ class Scheduler:
         if self._queue.demands and lease.target.sequences >= lease.target.slots.limit(now):
             self._queue.note_scarce_slot(now)
         ended = finish_reason == "stop"
-        self._ledger.close(
+        self._load.close(
             lease, now, ran=ran, output_tokens=output_tokens, cached_tokens=cached_tokens, turn_ended=ended
         )
         lease.target.inflight -= 1
@@ -212,7 +208,7 @@ class Scheduler:
     def wanted_workers(self, now: float) -> int:
         """How many workers like today's the traffic of all replicas needs, prefill workers aside."""
         self._advance(now)
-        targets = [target for target in self._targets if target.traits.role != "prefill"]
+        targets = [target for target in self._targets if target.capabilities.role != "prefill"]
         return self._sizing.wanted_workers(targets, list(self._queue.demands.values()), now)
 
     def loss_cost_s(self, worker: str, now: float) -> float:
@@ -233,12 +229,12 @@ class Scheduler:
 
     def _fleet_changed(self) -> None:
         self._available = [target for target in self._targets if target.available]
-        self._serving = [target for target in self._available if target.traits.role != "prefill"]
+        self._serving = [target for target in self._available if target.capabilities.role != "prefill"]
         self._model.target_count = max(len(self._serving), 1)
         self._queue.front_length = 32 + 8 * len(self._serving)
         self._moves.survey(self._targets)
         for target in self._targets:
-            told = target.traits.max_sequences or None
+            told = target.capabilities.max_sequences or None
             target.slots.describe(told, probed=self._is_shared and target.described and told is None)
         self._resize_lineage()
         for demand in self._queue.demands.values():
@@ -252,20 +248,20 @@ class Scheduler:
                 for each in self._targets
             )
             block_tokens = self._targets[0].index.block_tokens
-            self._ledger.lineage.resize(block_tokens, fleet_tokens, self._model.target_count)
+            self._load.lineage.resize(block_tokens, fleet_tokens, self._model.target_count)
 
     def _advance(self, now: float) -> None:
         self._now = now
         if now >= self._expire_at:
-            ledger = self._ledger
+            load = self._load
             elapsed_s = now - self._expire_at + _REFRESH_S
-            ledger.transfers.fade(elapsed_s)
+            load.transfers.fade(elapsed_s)
             gpu_tokens = sum([target.gpu_tokens for target in self._serving])
             self._hold.note_queue(self._queue.prompt_tokens / max(gpu_tokens, 1), elapsed_s)
             self._expire_at = now + _REFRESH_S
             self._peers.expire(now)
-            for pauses in ledger.lineage.pauses, ledger.lineage.turn_pauses:
-                pauses.set_horizon(admission.HORIZON_FACTOR * ledger.speeds.cold_prompt_s)
+            for pauses in load.lineage.pauses, load.lineage.turn_pauses:
+                pauses.set_horizon(admission.HORIZON_FACTOR * load.speeds.cold_prompt_s)
             for target in self._targets:
                 target.refresh(now)
             self._sizing.note_load(self._serving, elapsed_s)
@@ -288,7 +284,7 @@ class Scheduler:
                 deferred += 1
                 due = now - demand.reviewed_at >= _DEFERRED_REVIEW_S * deferred
             elif not due:
-                target = choice.computer
+                target = choice.prefill_target
                 due = reviews > 0 or (
                     target not in ahead_s
                     and (
@@ -342,7 +338,7 @@ class Scheduler:
         demand.deferred = waited_s < patience_s
         if split := self._planner.two_legs(demand, best, costs, ahead_s, self.prefill_split, now):
             costs, best = [*costs, split], split
-        is_first = not demand.deferred and best.computer not in ahead_s
+        is_first = not demand.deferred and best.prefill_target not in ahead_s
         if is_first and admission.can_go(demand, best, now):
             return self._dispatch(demand, best, costs, now)
         if is_overdue or (is_first and admission.may_wait_there(demand, best, now)):
@@ -352,18 +348,18 @@ class Scheduler:
         demand.choice, demand.reviewed_at = best, now
         if not demand.deferred:
             # However long it has lain idle, its cache is not free for the taking.
-            demand.awaited = best.target.memory.await_path(demand.visit.tip)
+            demand.awaited = best.target.memory.await_path(demand.prefix_path.tip)
         delay_s = patience_s - waited_s if demand.deferred else best.wait_s / 2
         demand.review_at = now + max(delay_s, 2 * POLL_INTERVAL_S)
         self._queue.rank(demand, best.prefill_s)
         return None
 
     def _patience_s(self, demand: Demand, cost: Cost, now: float) -> float:
-        ledger = self._ledger
-        if not ledger.open_count and (demand.choice is None or now - ledger.idle_since > _IDLE_S):
+        load = self._load
+        if not load.open_count and (demand.choice is None or now - load.idle_since > _IDLE_S):
             return 0.0
-        prefill_share = ledger.speeds.prefilling_targets(now) / self._model.target_count
-        pauses, turn_pauses = ledger.lineage.pauses, ledger.lineage.turn_pauses
+        prefill_share = load.speeds.prefilling_targets(now) / self._model.target_count
+        pauses, turn_pauses = load.lineage.pauses, load.lineage.turn_pauses
         patience_s = admission.patience_s(demand, cost, pauses, prefill_share, now, turn_pauses)
         # The hold ends in time for the job to have had its turn by the longest wait.
         return min(patience_s, self._hold.longest_s(demand), self._queue.max_wait_s - cost.wait_s)
@@ -383,9 +379,9 @@ class Scheduler:
 
     def _dispatch(self, demand: Demand, cost: Cost, costs: list[Cost], now: float) -> Lease:
         if cost.first_leg is None:
-            lease = self._ledger.open(demand, cost.target, cost.cached_tokens, now, cost.source)
+            lease = self._load.open(demand, cost.target, cost.cached_tokens, now, cost.source)
         else:
-            lease = self._ledger.open_split(demand, cost, now)
+            lease = self._load.open_split(demand, cost, now)
             first_leg = lease.open_first_leg
             assert first_leg is not None
             first_leg.target.inflight += 1
@@ -405,7 +401,7 @@ class Scheduler:
         self, lease: Lease, now: float, *, ran: bool, cached_tokens: int | None = None
     ) -> None:
         if (first_leg := lease.open_first_leg) is not None:
-            self._ledger.close(first_leg, now, ran=ran, output_tokens=0, cached_tokens=cached_tokens)
+            self._load.close(first_leg, now, ran=ran, output_tokens=0, cached_tokens=cached_tokens)
             first_leg.target.inflight -= 1
             self._peers.note_closed(first_leg, ran=ran)
 
@@ -413,7 +409,7 @@ class Scheduler:
         if len(self._queue.demands) >= self.max_queue_length and not demand.job.is_retry:
             displaced = self._queue.displaced_by(demand.job)
             if displaced is None:
-                self._ledger.abandon(demand, now)
+                self._load.abandon(demand, now)
                 raise self._overloaded(now)
             self._displaced[displaced.job] = self._overloaded(now)
             self._drop(displaced, now)
@@ -423,7 +419,7 @@ class Scheduler:
 
     def _drop(self, demand: Demand, now: float) -> None:
         self._queue.remove(demand)
-        self._ledger.abandon(demand, now)
+        self._load.abandon(demand, now)
 
     def _overloaded(self, now: float) -> RequestError:
         longest_wait_s = now - next(iter(self._queue.demands.values())).arrived_at

@@ -40,7 +40,7 @@ def _by_load(targets: Sequence[Target], ahead_s: dict[Target, float]) -> list[Ta
 def _warm(demand: Demand, targets: list[Target]) -> list[Target]:
     """Those that ran the deepest parts of this prompt, and any whose index knows more than our history."""
     warm: list[Target] = []
-    span = demand.visit.tip
+    span = demand.prefix_path.tip
     while span.parent is not None and len(warm) < _WARM:
         if copies := span.copies:
             warm += [target for target in targets if target.memory in copies and target not in warm]
@@ -50,7 +50,7 @@ def _warm(demand: Demand, targets: list[Target]) -> list[Target]:
 
 def _beyond_history(demand: Demand, targets: list[Target]) -> list[Target]:
     """Asks the indexes that hold more than we sent: after a restart, or beside other traffic."""
-    prefix, known_tokens = demand.job.prefix, demand.visit.known_tokens
+    prefix, known_tokens = demand.job.prefix, demand.prefix_path.known_tokens
     cached = {target: target.index.cached_tokens(prefix) for target in targets if target.has_unknown_blocks}
     warmer = [target for target, tokens in cached.items() if tokens > known_tokens]
     return sorted(warmer, key=cached.__getitem__, reverse=True)[:_WARM]

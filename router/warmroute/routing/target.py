@@ -4,12 +4,12 @@ from math import inf
 from typing import Protocol
 
 from warmroute.routing.cache.index import CacheIndex
+from warmroute.routing.capabilities import Capabilities
 from warmroute.routing.estimates.lineage import PrefixPath
-from warmroute.routing.estimates.memory import Memory
+from warmroute.routing.estimates.memory import KvMemory
 from warmroute.routing.estimates.slots import Slots
 from warmroute.routing.estimates.speeds import DECODE_DOUBLING_TOKENS, FleetSpeeds, Speed
 from warmroute.routing.job import Charge, Job
-from warmroute.routing.traits import Traits
 
 # A worker's report of its load counts for this long. Less forgets others' traffic when a scrape is late.
 _REPORT_TTL_S = 5.0
@@ -20,7 +20,7 @@ STEP_TOKENS = 4096
 class _Demand(Protocol):
     job: Job
     arrived_at: float
-    visit: PrefixPath
+    prefix_path: PrefixPath
     output_tokens: float
 
 
@@ -30,17 +30,17 @@ class Target:
         self.rank = rank
         self.index = index
         self.available = True
-        self.traits = Traits()
-        self.described = False  # `traits` come from the worker
+        self.capabilities = Capabilities()
+        self.described = False  # `capabilities` come from the worker
         self.slots = Slots()
         self.gpu_tokens = index.gpu_capacity_tokens
-        self.memory = Memory(_retained_tokens(index))
+        self.memory = KvMemory(_retained_tokens(index))
         self.prefill = Speed(fleet.prefill)
         self.decode = Speed(fleet.decode)
         # As a source of KV for others.
         self.draining = False
         self.doubted = False
-        self.shunned_until = -inf  # a move from it failed or came late
+        self.cooldown_until = -inf  # a move from it failed or came late
         self.borrowers: set[Charge] = set()  # pulls from it that have no first token yet
         # Requests from this router, from its replicas, and from nobody we know.
         self.inflight = 0
@@ -85,7 +85,7 @@ class Target:
 
     def is_trusted(self, now: float) -> bool:
         """Whether it may be named as the source of another worker's KV."""
-        return (self.available or self.draining) and not self.doubted and now >= self.shunned_until
+        return (self.available or self.draining) and not self.doubted and now >= self.cooldown_until
 
     def backlog_s(self, now: float) -> float:
         """The time until the prompts sent here are computed. It grows again while they are overdue."""
@@ -111,7 +111,7 @@ class Target:
         needed = job.prefix.token_count + int(demand.output_tokens) * job.choice_count
         needed += self.checkpoint_tokens(demand, 0)
         shortfall = needed + memory.held_tokens + self.foreign_tokens - self.gpu_tokens
-        return max(shortfall - memory.held_part(demand.visit.tip), 0) if shortfall > 0 else 0
+        return max(shortfall - memory.held_part(demand.prefix_path.tip), 0) if shortfall > 0 else 0
 
     def room_wait_s(self, demand: _Demand, lifetime_s: float, now: float) -> float:
         """The time until the job has a slot and memory, if a request runs for `lifetime_s`."""
@@ -157,7 +157,7 @@ class Target:
         """Takes the request's slots and memory."""
         self.sequences += charge.choice_count
         self.context_tokens += charge.prompt_tokens * charge.choice_count
-        self.memory.hold(charge.visit.tip, block_tokens, charge.extra_tokens, charge.checkpoint_tokens)
+        self.memory.hold(charge.prefix_path.tip, block_tokens, charge.extra_tokens, charge.checkpoint_tokens)
         if self.sequences > self._peak_sequences:
             self._peak_sequences = self.sequences
         if self.memory.held_tokens > self._peak_held_tokens:
@@ -218,7 +218,7 @@ class Target:
             self.slots.note_start(charge.place, sent_at, charge.expected_s, now)
         self._progress_at = now
         self._prefill_clock_s += elapsed_s
-        if self.traits.role != "prefill":
+        if self.capabilities.role != "prefill":
             self._fleet.note_prefill(elapsed_s, now)
         self.end_prefill(charge)
         charge.first_token_at = now
@@ -237,7 +237,9 @@ class Target:
         self._sent_tokens += output_tokens
         self.sequences -= charge.choice_count
         self.context_tokens -= charge.prompt_tokens * charge.choice_count
-        self.memory.release(charge.visit.tip, charge.extra_tokens, now, cached=ran, turn_ended=turn_ended)
+        self.memory.release(
+            charge.prefix_path.tip, charge.extra_tokens, now, cached=ran, turn_ended=turn_ended
+        )
 
     def note_report(self, now: float, running: int, waiting: int, kv_usage: float) -> None:
         """A report is a little old, so only what exceeds our own peak since the last one is foreign."""

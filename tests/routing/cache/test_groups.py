@@ -10,8 +10,9 @@ from tests.support.shared import shared_path
 from warmroute.fleet.engines.vllm.events import decode_batch_lazily
 from warmroute.routing.cache.groups import CacheGroup, CacheLayout
 from warmroute.routing.cache.index import CacheIndex, Hit
+from warmroute.routing.job import Job
 from warmroute.routing.misses import MissAnalyst
-from warmroute.routing.scheduler import Job, Scheduler
+from warmroute.routing.scheduler import Scheduler
 
 TOKENS = list(range(100, 132))
 FULL = {"group_idx": 1, "kv_cache_spec_kind": "full_attention"}

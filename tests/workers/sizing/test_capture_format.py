@@ -15,7 +15,8 @@ from warmroute.errors import SetupError
 from warmroute.gateway import capture as capture_module
 from warmroute.gateway.capture import Capture
 from warmroute.routing.cache.index import CacheIndex
-from warmroute.routing.scheduler import Job, Scheduler
+from warmroute.routing.job import Job
+from warmroute.routing.scheduler import Scheduler
 from warmroute_workers.replay.traces import read_trace, trace_settings
 from warmroute_workers.replay.workload import block_keys
 

@@ -8,7 +8,11 @@ from msgspec import Struct
 
 from warmroute.errors import RequestError
 from warmroute.routing.cache.index import CacheIndex
-from warmroute.routing.scheduler import POLL_INTERVAL_S, Job, Lease, Scheduler, Target, Traits
+from warmroute.routing.capabilities import Capabilities
+from warmroute.routing.job import Job
+from warmroute.routing.lease import Lease
+from warmroute.routing.scheduler import POLL_INTERVAL_S, Scheduler
+from warmroute.routing.target import Target
 from warmroute_workers.replay.rivals import Rival
 from warmroute_workers.replay.virtual import Clock
 from warmroute_workers.replay.workload import TracePrefix
@@ -86,7 +90,7 @@ class SchedulerRouter:
         replicas: int,
         max_wait_s: float,
         seed: int,
-        traits: Sequence[Traits] = (),
+        capabilities: Sequence[Capabilities] = (),
         prefill_split: str = "auto",
     ) -> None:
         self.schedulers = [
@@ -100,16 +104,16 @@ class SchedulerRouter:
         self._reports_due: set[Scheduler] = set()
         self._targets: dict[int, list[Target]] = {}  # by worker, one for each replica
         for number in range(len(fleet.engines)):
-            self.add_worker(number, traits[number] if traits else Traits())
+            self.add_worker(number, capabilities[number] if capabilities else Capabilities())
 
-    def add_worker(self, number: int, traits: Traits) -> None:
+    def add_worker(self, number: int, capabilities: Capabilities) -> None:
         self._targets[number] = []
         engine = self._fleet.engines[number]
         blocks, tier_blocks = engine.pool.usable_blocks + 1, engine.tier.capacity_blocks if engine.tier else 0
         for scheduler in self.schedulers:
             index = CacheIndex("replay", engine.block_tokens, blocks, True, tier_blocks)
             self._targets[number].append(target := scheduler.add_target(str(number), None, index))
-            scheduler.set_traits(target, traits)
+            scheduler.set_capabilities(target, capabilities)
 
     def remove_worker(self, number: int) -> None:
         """It finishes the requests that it has."""

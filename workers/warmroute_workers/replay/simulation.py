@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from warmroute.routing.cache.groups import CacheLayout
-from warmroute.routing.scheduler import Traits
+from warmroute.routing.capabilities import Capabilities
 from warmroute_workers.replay.holding_rivals import HOLDING_RIVALS
 from warmroute_workers.replay.rivals import RIVALS, FleetFacts
 from warmroute_workers.replay.routers import Flight, RivalRouter, Router, SchedulerRouter
@@ -60,14 +60,14 @@ class Setup(Struct, frozen=True, kw_only=True):
             tier_blocks=self.cpu_tier_tokens // layout.block_tokens,
         )
 
-    def traits(self, number: int, engine: Engine) -> Traits:
-        traits = Traits(
+    def capabilities(self, number: int, engine: Engine) -> Capabilities:
+        capabilities = Capabilities(
             max_sequences=engine.max_running, peer_pull=self.peer_pull and engine.tier is not None
         )
         if not self.prefill_workers:
-            return traits
+            return capabilities
         prefills = 0 < len(self.workers) - number <= self.prefill_workers
-        return replace(traits, role="prefill" if prefills else "decode")
+        return replace(capabilities, role="prefill" if prefills else "decode")
 
     def rival_facts(self, engines: Sequence[Engine] = ()) -> FleetFacts:
         tokens = self.max_step_tokens
@@ -166,9 +166,9 @@ class Simulation:
     def _router(self, policy: str) -> Router:
         setup = self._setup
         if policy == "warmroute":
-            traits = [setup.traits(number, engine) for number, engine in enumerate(self.engines)]
+            capabilities = [setup.capabilities(number, engine) for number, engine in enumerate(self.engines)]
             return SchedulerRouter(
-                self, setup.replicas, setup.max_wait_s, setup.seed, traits, setup.prefill_split
+                self, setup.replicas, setup.max_wait_s, setup.seed, capabilities, setup.prefill_split
             )
         if policy in HOLDING_RIVALS:
             return HOLDING_RIVALS[policy](self, setup.rival_facts())

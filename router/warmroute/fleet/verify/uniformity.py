@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from warmroute.fleet.client.probe import one_line
 from warmroute.fleet.engines.info import WorkerInfo
 from warmroute.fleet.verify.verification import Verdict
-from warmroute.routing.scheduler import Traits
+from warmroute.routing.capabilities import Capabilities
 
 
 def mixed_settings(workers: list[tuple[WorkerInfo, Verdict]]) -> list[str]:
@@ -50,7 +50,7 @@ def disputed_adapters(workers: Iterable[WorkerInfo]) -> frozenset[str]:
     return frozenset(name for name, count in Counter(name for name, _ in loaded).items() if count > 1)
 
 
-def why_no_hand_over(prefiller: Traits, serving: Iterable[Traits]) -> str | None:
+def why_no_hand_over(prefiller: Capabilities, serving: Iterable[Capabilities]) -> str | None:
     """Why none of the workers that serve replies can take a prompt over from a prefill worker."""
     formats = {each.kv_format for each in serving if each.role}
     if not formats:

@@ -16,7 +16,7 @@ from warmroute.gateway.inference.stream_buffer import StreamBuffer
 from warmroute.gateway.inference.swallowed import was_swallowed
 from warmroute.reply import WorkerUsage
 from warmroute.request import Prompt
-from warmroute.routing.scheduler import Lease
+from warmroute.routing.lease import Lease
 
 _REFUSALS = (FailureKind.UNREACHABLE, FailureKind.BUSY, FailureKind.OTHER_VERSION)
 _UNBATCHED_EVENTS = 2  # a worker sends the role and the first token alone, whatever the stream interval

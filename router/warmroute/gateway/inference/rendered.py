@@ -12,7 +12,7 @@ from warmroute.prompt.incremental.state import RememberedConversation
 from warmroute.prompt.messages.chat import refuse_repairs
 from warmroute.request import Conversation, JsonObject, PlainPrompts, Prompt, PromptMode, Request
 from warmroute.routing.cache.keys import TokenPrefix
-from warmroute.routing.scheduler import Job
+from warmroute.routing.job import Job
 from warmroute.tenants.access import Tenant
 
 

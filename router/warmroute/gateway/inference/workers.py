@@ -14,8 +14,8 @@ from warmroute.gateway.inference.generation import Generation
 from warmroute.gateway.inference.rendered import RenderedRequest
 from warmroute.reply import Usage, WorkerUsage
 from warmroute.request import PromptMode
+from warmroute.routing.lease import Lease
 from warmroute.routing.misses import Sighting
-from warmroute.routing.scheduler import Lease
 
 _MESSAGES_EXPLAINED_INLINE = 64  # finding the message that changed costs some 40 µs for each
 

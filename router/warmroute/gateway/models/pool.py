@@ -17,8 +17,10 @@ from warmroute.gateway.models.stream_pace import StreamPace
 from warmroute.prompt.renderer import Renderer
 from warmroute.request import Prompt, PromptMode
 from warmroute.routing.cache.keys import KeyCache, TokenPrefix, root_key
+from warmroute.routing.job import Job
+from warmroute.routing.lease import Lease
 from warmroute.routing.misses import MissAnalyst
-from warmroute.routing.scheduler import POLL_INTERVAL_S, Job, Lease, Scheduler
+from warmroute.routing.scheduler import POLL_INTERVAL_S, Scheduler
 from warmroute.settings import ModelSettings
 
 _STALLS_TO_LOSE_A_REPLY = 20  # one silent reply is given up after this many times `stall_timeout_s`

@@ -13,7 +13,7 @@ from warmroute.routing.estimates.lineage import Cohort, Copy, Span
 _COHORTS = 32
 
 
-class Memory:
+class KvMemory:
     def __init__(self, capacity_tokens: int) -> None:
         self.capacity_tokens = capacity_tokens
         self.held_tokens = 0

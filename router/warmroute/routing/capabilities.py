@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 
-class Traits(Struct, frozen=True, kw_only=True):
+class Capabilities(Struct, frozen=True, kw_only=True):
     max_sequences: int | None = None  # that it runs at once; None if it does not tell
     role: Literal["both", "prefill", "decode"] | None = None  # None if it cannot hand a prompt over
     peer_pull: bool = False  # it serves its CPU tier to peers, and pulls from theirs
