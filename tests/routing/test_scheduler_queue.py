@@ -215,7 +215,7 @@ def test_the_cache_of_a_queued_request_is_spared_however_long_it_has_lain():
     desk.ask(prompt((80_000, 1)))
     desk.now += 1000
     desk.submit(prompt(100_000))
-    [target], never = desk.targets, lambda _: 0.0
+    [target], never = desk.targets, lambda cohort, now: 0.0
     job = Job(prompt((80_100, 1)))
     assert desk.scheduler.submit(job, desk.now) is None
     assert target.memory.wanted_part(50_000, never, desk.now) == 50_000

@@ -2,31 +2,32 @@
 
 from math import exp, inf
 
-from warmroute.routing.estimates.pauses import Pauses
+from warmroute.routing.estimates.memory import Chance
 from warmroute.routing.lease import Cost, Demand
 from warmroute.routing.target import STEP_TOKENS, Target
 
 # docs/contributing.md says which of these values matter most in replay.
 
-# A target gets its next prompt this long before it is expected to run dry. Less idles the worker, and more
-# fixes the order earlier.
+# A target gets its next prompt this long before its present ones should end. With less lead the worker
+# idles between prompts. With more, the order of jobs is fixed earlier.
 _LEAD_S = 0.1
-# A job is held to spare others only if more than this share of its prompt is uncached. Less holds turns that
-# are nearly warm, and more lets each evict the next.
+# A job is held only if more than this share of its prompt is uncached. A lower share would hold turns that
+# are nearly warm, and a higher one would let each turn evict the next.
 _COLD_SHARE = 0.3
-# And only if this share of what it would evict is wanted again soon, while prompts take this share of the
-# fleet's time. Both keep a fleet with room to spare from holding anything, at the price of some evictions.
+# It is also held only if this share of what it would evict is wanted again soon, and if prefill takes this
+# share of the fleet's time. Both keep a fleet with room to spare from holding anything.
 _LIVE_SHARE = 0.1
 _SPARE_SHARE = 0.1
-# Memory is kept through a pause of up to this many times what a usual prompt takes to recompute. More
-# makes others wait for those who are slow to come back.
+# A paused conversation's memory is protected for this many times what a usual prompt takes to recompute.
+# A larger factor makes others wait for clients that are slow to come back.
 HORIZON_FACTOR = 10.0
-# Seconds of hold for each second of prefill, past both shares above. More reaches the limit at less harm.
+# Seconds of hold for each second of the job's prefill, scaled by how far both shares above are exceeded.
 _PATIENCE = 3000.0
-# That limit: so long, plus `_HOLD_S` times the cube of the overload. More trades the tail for the mean.
+# The longest hold is the first of these, plus the second times the cube of the overload. Longer holds
+# improve the mean latency, and worsen its tail.
 _LEAST_HOLD_S = 34.0
 _HOLD_S = 32.0
-# The overload is averaged over this long. Less lets one burst lengthen holds, and more is slow to end them.
+# The overload is averaged over this long, so that one burst does not lengthen holds.
 _HOLD_WINDOW_S = 60.0
 # A new conversation has nobody waiting in the middle of a task, so it is held this many times as long.
 _NEW_FACTOR = 1.1
@@ -76,11 +77,10 @@ def can_go(demand: Demand, cost: Cost, now: float) -> bool:
 
 
 def may_wait_there(demand: Demand, cost: Cost, now: float) -> bool:
-    """Whether the job should join the worker's own queue, since others would take each place that frees.
+    """Whether the job should join the worker's own queue, because no slot would ever look free from here.
 
-    Those are jobs of a worse class that were sent at their longest wait, or another replica's, which hears
-    of its own requests' ends before we do, or the choices of a request that has more of them than it found
-    slots.
+    That happens when each freed slot is taken at once: by jobs of a lower class that were sent at their
+    longest wait, by another replica's jobs, or by the waiting choices of a request with a large `n`.
     """
     job, target = demand.job, cost.target
     slots = target.slots
@@ -102,14 +102,7 @@ def _fits(demand: Demand, target: Target, now: float) -> bool:
     return target.has_slot(job, now) and not target.shortfall_tokens(demand)
 
 
-def patience_s(
-    demand: Demand,
-    cost: Cost,
-    pauses: Pauses,
-    prefill_share: float,
-    now: float,
-    turn_pauses: Pauses | None = None,
-) -> float:
+def patience_s(demand: Demand, cost: Cost, resume_chance: Chance, prefill_share: float, now: float) -> float:
     """How long the job should wait rather than evict paused conversations.
 
     `prefill_share` is the part of the fleet's time that goes to prompts. While it is small, recomputing
@@ -123,9 +116,6 @@ def patience_s(
         return 0.0
     new_tokens += cost.target.checkpoint_tokens(demand, 0)
     evicted = cost.target.evicted_tokens(new_tokens)
-    turn_chance = turn_pauses.resume_chance if turn_pauses else None
-    live_tokens = cost.target.memory.wanted_part(
-        evicted, pauses.resume_chance, now, demand.prefix_path.tip, turn_chance
-    )
+    live_tokens = cost.target.memory.wanted_part(evicted, resume_chance, now, demand.prefix_path.tip)
     live_share = live_tokens / new_tokens
     return _PATIENCE * cost.prefill_s * (live_share - _LIVE_SHARE) * (prefill_share - _SPARE_SHARE)

@@ -14,19 +14,19 @@ from warmroute.routing.lease import Cost, Demand
 from warmroute.routing.moves import Lender, can_pull
 from warmroute.routing.target import Target
 
-# Seconds charged for each running request that a second of prefill stalls. It is far below 1, since the
-# prefill stalls some worker wherever it runs. More avoids busy workers, at the price of cache hits.
+# Seconds charged for each running request that a second of prefill stalls. It is far below 1, because the
+# prefill stalls some worker wherever it runs. A higher weight avoids busy workers, and loses cache hits.
 _STALL_WEIGHT = 0.05
-# The share of a reply's expected time that counts. More evens out batches, at the price of first tokens.
+# The share of a reply's expected time that counts. A higher one evens out batches, and delays first tokens.
 _DECODE_WEIGHT = 0.15
-# The share of a new conversation's prefill charged for a full target, or for each recent newcomer there.
-# More spreads conversations evenly, at the price of copies of their shared starts.
+# The share of a new conversation's prefill that is charged for a full target, and for each conversation
+# that has just begun there. A higher one spreads conversations more evenly, and copies their shared starts.
 _CROWDING_WEIGHT = 0.1
-# A conversation that is pulled leaves a copy behind, so each second of the pull counts this many more.
-# Less shortens the tail of first tokens, at the price of memory.
+# A pulled conversation leaves a copy behind, so each second of the pull is charged this many times more.
+# A lower weight shortens the slowest first tokens, and uses more memory.
 _PULL_WEIGHT = 4.0
-# The rest are margins against rough estimates, and were not tuned. A conversation gives up its cache for no
-# smaller gain than this, and leaves an idle target only if that is this many times dearer than another.
+# Two margins against rough estimates, which were not tuned. A conversation leaves its cache only to gain
+# this much, and leaves an idle target only if that target costs this many times as much as another.
 _MOVE_S = 0.1
 _IDLE_HOME_FACTOR = 4.0
 # A pull that would save less than this is not worth the risk that its source fails.
@@ -35,9 +35,9 @@ _LEAST_PULL_GAIN_S = 0.005
 
 class CostModel:
     def __init__(
-        self, lineage: Lineage, speeds: FleetSpeeds, random: Random, transfers: TransferSpeeds | None = None
+        self, lineage: Lineage, speeds: FleetSpeeds, random: Random, transfers: TransferSpeeds
     ) -> None:
-        self._transfers = transfers or TransferSpeeds(speeds.prefill)
+        self._transfers = transfers
         self._lineage = lineage
         self._speeds = speeds
         self._random = random.random
@@ -48,11 +48,10 @@ class CostModel:
         self,
         demand: Demand,
         targets: Sequence[Target],
-        queue_length: int,
         now: float,
         find_lender: Callable[[Sequence[Target], Sequence[Hit]], Lender | None] | None = None,
     ) -> list[Cost]:
-        """On each target, the cheapest plan of one leg. `queue_length` has no effect."""
+        """On each target, the cheapest plan of one leg."""
         job = demand.job
         prefix = job.prefix
         prompt_tokens = prefix.token_count
@@ -68,8 +67,7 @@ class CostModel:
         crowding_unit_s = _CROWDING_WEIGHT * least_work * fleet_unit_s
         token_s = prefill_work(0, prompt_tokens) / max(prompt_tokens, 1) * fleet_unit_s
         output_tokens = demand.output_tokens
-        return_chance = self._lineage.pauses.return_chance
-        turn_chance = self._lineage.turn_pauses.return_chance
+        return_chance = self._lineage.return_chance
         costs = []
         for target, hit, own_tokens in zip(targets, hits, reaches, strict=True):
             unit_s = target.prefill.unit_s
@@ -104,12 +102,10 @@ class CostModel:
                 wait_s += target.room_wait_s(demand, lifetime_s, now)
             delay_s = computing_s * _STALL_WEIGHT * batch
             if work > least_work:
-                # Other prefill stalls some worker wherever it runs, but this need not have run at all.
+                # Prefill that another target's cache would have saved is pure waste, so it counts in full.
                 delay_s += (1 + batch) * (work - least_work) * unit_s
             evicted = target.evicted_tokens(prompt_tokens - start + target.checkpoint_tokens(demand, 0))
-            wanted = (
-                target.memory.wanted_part(evicted, return_chance, now, None, turn_chance) if evicted else 0.0
-            )
+            wanted = target.memory.wanted_part(evicted, return_chance, now) if evicted else 0.0
             eviction_s = token_s * wanted
             at_home = has_home and own_tokens == best_cached
             if move_s and not at_home:
@@ -147,7 +143,10 @@ class CostModel:
         return target.placements * (1 - 0.5 / self.target_count) ** (self._placements - target.placed_at)
 
     def _crowding(self, target: Target) -> float:
-        """Favours empty targets, but none many times running. The random part parts replicas' choices."""
+        """Prefers empty targets, but not one that has just got new conversations.
+
+        The random term keeps replicas from all picking the same target.
+        """
         memory = target.memory
         fill = (memory.held_tokens + memory.idle_tokens) / memory.capacity_tokens
         return fill + self._recent_placements(target) + 0.01 * self._random()

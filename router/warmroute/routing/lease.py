@@ -38,9 +38,9 @@ class Demand(Struct, eq=False):
     prefix_path: PrefixPath
     output_tokens: float  # expected, for each choice
     # The rest is set while it waits.
-    rank: float = 0.0
-    choice: Cost | None = None
-    deferred: bool = False  # it waits for memory anywhere, not for its turn on `choice`
+    rank: float = 0.0  # the lowest goes first
+    choice: Cost | None = None  # the cheapest at its last review
+    is_held: bool = False  # it waits for memory on any target, and not for its turn on `choice`
     reviewed_at: float = 0.0
     review_at: float = 0.0
     awaited: list[tuple[Cohort, int]] = []  # the cached tokens on `choice` that it counts on

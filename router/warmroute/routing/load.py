@@ -1,4 +1,4 @@
-"""Enters a request in the tree, its target's ledger and its index together, and takes it out again."""
+"""Enters a request in the lineage, its target's load and its index together, and takes it out again."""
 
 from warmroute.routing.cache.index import Hit
 from warmroute.routing.estimates.lineage import Lineage
@@ -31,7 +31,7 @@ class LoadTracker:
             output_tokens = job.max_tokens
         prefix_path = self.lineage.enter(job.prefix.keys(self.lineage.block_tokens), now)
         if (common := prefix_path.common) is not None and not common.idle_since:
-            # Siblings that come while their start is first computed gain nothing from copies of it.
+            # While a shared start is first being computed, waiting for it beats computing it elsewhere too.
             work = prefill_work(0, common.end * self.lineage.block_tokens)
             if now - common.first_seen_at < work * self.speeds.prefill.unit_s:
                 prefix_path.common = None

@@ -60,29 +60,29 @@ class _Home(Struct, gc=False):
         if target is None or not target.available:
             return Cause.LOST
         if target.index.reset_count != self.reset_count or target.index.has_spare_room:
-            return Cause.LOST  # room is evidence too, since vLLM announces a reset late
+            return Cause.LOST  # vLLM announces a reset late, and a cache with spare room cannot have evicted
         return Cause.TIER_EVICTED if target.index.has_cpu_tier else Cause.EVICTED
 
 
 class _Trail(Struct, gc=False):
-    """What one line of prompts added to those before it. It is found by the key of its first block."""
+    """The blocks that one conversation added to earlier prompts. It is found by the key of the first."""
 
     keys: array[int]
-    marks: bytearray  # one for each token, to find where in a block two prompts part
+    marks: bytearray  # four bits of each token id, to find where in a block two prompts part
     message_count: int  # of the prompt that ends it
     home: _Home | None = None
 
 
 class Sighting(Struct):
-    """How a prompt stood to earlier ones when it arrived."""
+    """How a prompt compared with earlier ones when it arrived."""
 
     prefix: TokenPrefix
     seen_tokens: int  # what would be cached if nothing were ever evicted
     parted_at: int  # its first token that no earlier prompt had
     previous_tokens: int = 0  # the length of a known turn of this conversation, which it fails to extend
-    # It leaves an earlier prompt halfway: its first user message and its last reply, by position.
+    # If it parts from an earlier prompt halfway: the positions of its first user message and its last reply.
     history: tuple[int, int] | None = None
-    # So many system messages open it, which end as an earlier prompt's did and are not the same.
+    # The number of its opening system messages, if they end like an earlier prompt's but differ before that.
     varied_instructions: int = 0
     former_home: _Home | None = None  # of the earlier prompt that it has most in common with
     home: _Home | None = None

@@ -40,9 +40,9 @@ class Moves:
         self._transfers = transfers
         self.has_lenders = False
         self.has_prefillers = False
-        self._lenders_aside: list[Target] = []  # they serve no replies, so no job is costed on them
+        self._lenders_aside: list[Target] = []  # draining and prefill workers, which get no costs
         self._prefillers: list[Target] = []
-        self._stand_ins: list[Target] = []
+        self._stand_ins: list[Target] = []  # workers that serve replies and could also prefill
 
     def survey(self, targets: Sequence[Target]) -> None:
         lenders = [target for target in targets if target.capabilities.peer_pull]
@@ -74,7 +74,7 @@ class Moves:
             for target, tokens in reaches.items()
             if tokens > least and target.capabilities.peer_pull and _may_serve(target, job, now)
         ]
-        # One that is still receiving or computing prompts may have this one in name only.
+        # A source that is still receiving or computing prompts may not have stored this one yet.
         sources.sort(key=lambda each: (-reaches[each], bool(each.incoming), each.prefill_work, each.lent))
         if start_tokens is None:
             return Lender(sources[0], 0, reaches[sources[0]]) if sources else None

@@ -1,6 +1,6 @@
 """What replicas tell each other: their open requests, with the block keys of those not yet reported.
 
-A peer's request enters our ledger, tree and index as one of our own would, so three routers see what
+A peer's request enters our load, lineage and index as one of our own would, so three routers see what
 one does, a report's interval late. Each report lists all open requests, so a lost one does no lasting harm.
 """
 

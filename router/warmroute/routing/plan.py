@@ -53,7 +53,7 @@ class Planner:
     ) -> list[Cost]:
         may_pull = self._moves.has_lenders and _may_move(demand.job)
         find_lender = partial(self._moves.lender, demand.job, now, pull_start_tokens) if may_pull else None
-        return self._model.costs(demand, targets, 0, now, find_lender)
+        return self._model.costs(demand, targets, now, find_lender)
 
 
 def _may_move(job: Job) -> bool:

@@ -15,12 +15,12 @@ from warmroute.routing.target import Target
 _SIZE_WEIGHT = 20.0
 _rank = attrgetter("rank")
 
-# Jobs that differ only in rank: class, tenant, the workers allowed, whether retried, whether deferred.
+# Jobs that differ only in rank: class, tenant, the workers allowed, whether retried, whether held.
 _Lane = tuple[int, str, frozenset[str] | None, bool, bool]
 
 
 class WaitQueue:
-    """Each lane stays sorted, so that a decision reads the lanes' heads and not the whole queue."""
+    """Jobs wait in sorted lanes, so that a decision reads the lanes' heads and not the whole queue."""
 
     def __init__(self, max_wait_s: float) -> None:
         self.demands: dict[Job, Demand] = {}  # in order of arrival
@@ -31,7 +31,7 @@ class WaitQueue:
         self._lanes: dict[_Lane, list[Demand]] = {}
         self._lane_of: dict[Demand, _Lane] = {}
         self._lengths: Counter[str] = Counter()
-        self._served_s: dict[str, float] = {}  # of the tenants that have jobs waiting
+        self._served_s: dict[str, float] = {}  # seconds of prefill, for each tenant that has jobs waiting
         self._running: dict[str, int] = {}
 
     @property
@@ -40,7 +40,7 @@ class WaitQueue:
 
     def rank(self, demand: Demand, prefill_s: float) -> None:
         demand.rank = demand.arrived_at + min(_SIZE_WEIGHT * prefill_s, self.max_wait_s / 2)
-        if demand.deferred and not demand.is_under_way:
+        if demand.is_held and not demand.is_under_way:
             demand.rank += self.max_wait_s  # memory that frees up goes first to conversations under way
         if demand in self._lane_of:
             self._leave_lane(demand)
@@ -77,9 +77,6 @@ class WaitQueue:
         """A full worker has freed a slot. For the moment, the tenant that holds fewest goes first."""
         self._slots_scarce_until = now + 1.0
 
-    def in_order(self, now: float) -> list[Demand]:
-        return sorted(self.demands.values(), key=lambda demand: self._place(demand, now))
-
     def front(self, now: float) -> list[Demand]:
         """The first jobs of each lane, in order."""
         lanes = self._lanes.values()
@@ -94,12 +91,12 @@ class WaitQueue:
         return list(takewhile(lambda demand: demand.arrived_at <= time, self.demands.values()))
 
     def ahead_of(self, newcomer: Demand, now: float) -> list[Demand]:
-        """Of the jobs at the front."""
+        """Those of the jobs at the front that would go before `newcomer`."""
         place = self._place(newcomer, now)
         return [each for each in self.front(now) if self._place(each, now) <= place]
 
     def displaced_by(self, job: Job) -> Demand | None:
-        """In a full queue, who gives way: the last of a lower class, or of a tenant over its share."""
+        """The job that makes room in a full queue: the last of a lower class, or of a tenant with more."""
         lasts = [lane[-1] for lane in self._lanes.values() if not lane[-1].job.is_retry]
         if not lasts:
             return None
@@ -121,7 +118,7 @@ class WaitQueue:
 
     def _join_lane(self, demand: Demand) -> None:
         job = demand.job
-        lane = self._lane_of[demand] = (job.priority, job.tenant, job.allowed, job.is_retry, demand.deferred)
+        lane = self._lane_of[demand] = (job.priority, job.tenant, job.allowed, job.is_retry, demand.is_held)
         insort(self._lanes.setdefault(lane, []), demand, key=_rank)
 
     def _leave_lane(self, demand: Demand) -> None:
@@ -132,7 +129,7 @@ class WaitQueue:
 
 
 def count_ahead(demand: Demand, ahead_s: dict[Target, float]) -> None:
-    """Adds the time for which a waiting job will take its target's prefill, and a slot if those are short."""
+    """Adds to `ahead_s` the time for which a waiting job will keep its target from later ones."""
     assert demand.choice is not None
     leg = demand.choice.first_leg or demand.choice
     target, seconds = leg.target, leg.prefill_s

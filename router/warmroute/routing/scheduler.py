@@ -1,4 +1,27 @@
-"""Decides where each request goes, and when. Pure: time is an argument, so replay runs this very code."""
+"""Decides where each request goes, and when.
+
+The scheduler is pure: it has no socket, clock or log, and takes the time as an argument. So replay runs this
+very code. One request passes through these objects:
+
+    Job      what the gateway asks for: a prompt's block keys, a priority and a tenant
+    Demand   the job from its arrival on, with its place among earlier prompts and its expected reply
+    Cost     what the job would cost on one target (a worker's rank), in seconds: its own wait and prefill,
+             the delay to others, and the cache that it would evict
+    Lease    its place on the cheapest target. The gateway releases it exactly once
+    Charge   the lease's entry in the target's load, which later costs take into account
+    Claim    the lease's entry in the target's cache index, which counts the prompt as cached from now on
+
+    submit ──> cost on each target ──> may it go now? ── yes ──> Lease ──> first_token ──> release
+                      ^                      │ no
+                      └────── poll ───── the queue
+
+Choosing a target and charging it are one step, so two jobs never both count on the same free room.
+
+A job waits here, and not in a worker's own queue, because here its turn and its target can still change.
+It waits for one of two reasons. Either its cheapest target is busy with other prompts, or the job is
+*held*: it is cold, and would evict conversations that are about to come back (see admission.py).
+No job waits longer than `max_wait_s`.
+"""
 
 from collections.abc import Sequence
 from operator import attrgetter
@@ -9,7 +32,7 @@ from warmroute.routing import admission
 from warmroute.routing.cache.index import CacheIndex
 from warmroute.routing.capabilities import Capabilities
 from warmroute.routing.cost import CostModel
-from warmroute.routing.job import Job
+from warmroute.routing.job import NORMAL_PRIORITY, Job
 from warmroute.routing.lease import Cost, Demand, Lease
 from warmroute.routing.load import LoadTracker
 from warmroute.routing.moves import Moves
@@ -20,17 +43,16 @@ from warmroute.routing.shortlist import shortlist
 from warmroute.routing.sizing import Sizing
 from warmroute.routing.target import Target
 
-# The longest that a queued job waits for a change that no event tells of. Less costs CPU while jobs wait.
+# How often waiting jobs are looked at when nothing else happens. A shorter interval costs more CPU.
 POLL_INTERVAL_S = 0.05
 # How many jobs at the head of the queue are looked at again when a target opens.
 _REVIEW_DEPTH = 4
 # A fleet that has run nothing for this long holds no job back.
 _IDLE_S = 1.0
-# The first held job looks for memory this often. Less ends a needless hold sooner, and costs CPU.
-_DEFERRED_REVIEW_S = 0.5
-# How old the fleet's estimates may be. Less spends more of a request's CPU on a pass over all targets.
+# How often the first held job looks for memory. A shorter interval ends needless holds sooner, for more CPU.
+_HELD_REVIEW_S = 0.5
+# How often the fleet's estimates are refreshed, which takes a pass over all targets.
 _REFRESH_S = 0.25
-_NORMAL = 1
 _total_s = attrgetter("total_s")
 
 Outcome = tuple[Job, Lease | RequestError]
@@ -51,7 +73,7 @@ class Scheduler:
         self.max_queue_length = max_queue_length
         self._targets: list[Target] = []
         self._available: list[Target] = []
-        self._serving: list[Target] = []  # the available ones that serve replies
+        self._serving: list[Target] = []  # the available ones, without those that only prefill
         self._load = LoadTracker()
         self._peers = Peers(self._load)
         self._model = CostModel(self._load.lineage, self._load.speeds, Random(seed), self._load.transfers)
@@ -121,7 +143,7 @@ class Scheduler:
     def submit(self, job: Job, now: float) -> Lease | None:
         """A lease, or None if the job was queued: then `poll` gives its outcome."""
         self._advance(now)
-        if not self._is_shared and (job.tenant or job.priority != _NORMAL):
+        if not self._is_shared and (job.tenant or job.priority != NORMAL_PRIORITY):
             self._is_shared = True
             self._fleet_changed()
         targets = self._eligible(job)
@@ -174,7 +196,7 @@ class Scheduler:
             self._load.start_second_leg(lease, now)
 
     def drop_move(self, lease: Lease, now: float, failed: bool = False) -> None:
-        """The target computes the prompt after all. If the move `failed`, its source is shunned."""
+        """The target computes the prompt after all. If the move `failed`, its source cools down."""
         if lease.plan is not None and not lease.released:
             self._end_first_leg(lease, now, ran=False)
             self._load.drop_move(lease, now, failed=failed)
@@ -242,7 +264,8 @@ class Scheduler:
 
     def _resize_lineage(self) -> None:
         if self._targets:
-            # The tree remembers four times this. A tier counts half, and a huge one not in full.
+            # The lineage remembers four times this many tokens. To bound its memory, a tier counts half,
+            # and only up to seven times the GPU.
             fleet_tokens = sum(
                 (each.gpu_tokens + min(each.memory.capacity_tokens, 7 * each.gpu_tokens)) // 2
                 for each in self._targets
@@ -268,21 +291,24 @@ class Scheduler:
             self._resize_lineage()
 
     def _review_front(self, outcomes: list[Outcome], now: float) -> bool:
-        """Gives the first jobs their turn. Returns whether those that are first now should have theirs."""
+        """Try to dispatch the jobs at the front of the queue.
+
+        Returns True if the front has changed and needs another pass.
+        """
         open_targets = {target for target in self._available if admission.is_open(target, now)}
         reviews = 0 if open_targets <= self._were_open else _REVIEW_DEPTH
         ahead_s: dict[Target, float] = {}
-        deferred, decided = 0, len(outcomes)
+        held_count, decided = 0, len(outcomes)
         front = self._queue.front(now)
         has_more = len(front) < len(self._queue.demands)
         for demand in front:
             choice = demand.choice
             assert choice is not None
             due = now >= demand.review_at
-            if demand.deferred and not due:
-                # The first in line look for memory often, and the rest ever less often.
-                deferred += 1
-                due = now - demand.reviewed_at >= _DEFERRED_REVIEW_S * deferred
+            if demand.is_held and not due:
+                # The first held job looks for memory often, and each later one less often.
+                held_count += 1
+                due = now - demand.reviewed_at >= _HELD_REVIEW_S * held_count
             elif not due:
                 target = choice.prefill_target
                 due = reviews > 0 or (
@@ -297,7 +323,7 @@ class Scheduler:
                 open_targets = {target for target in open_targets if admission.is_open(target, now)}
                 if open_targets and self._queue.tenant_count > 1:
                     return True  # its tenant has had a turn, which changes the order
-            elif not demand.deferred:
+            elif not demand.is_held:
                 reviews -= 1
                 count_ahead(demand, ahead_s)
         self._were_open, self._queued_s = open_targets, ahead_s
@@ -315,7 +341,7 @@ class Scheduler:
         chosen = targets[self._turn % len(targets)]
         self._turn += 1
         candidates = list(dict.fromkeys([chosen, *shortlist(demand, targets, {})]))
-        costs = self._model.costs(demand, candidates, 0, now)
+        costs = self._model.costs(demand, candidates, now)
         return self._dispatch(demand, costs[0], costs, now)
 
     def _ahead_of(self, demand: Demand, costs: list[Cost], now: float) -> dict[Target, float]:
@@ -323,7 +349,7 @@ class Scheduler:
         if self._queued_s:
             self._queue.rank(demand, min(costs, key=_total_s).prefill_s)
             for earlier in self._queue.ahead_of(demand, now):
-                if not earlier.deferred:
+                if not earlier.is_held:
                     count_ahead(earlier, ahead_s)
         return ahead_s
 
@@ -335,10 +361,10 @@ class Scheduler:
         waited_s = now - demand.arrived_at
         is_overdue = waited_s + POLL_INTERVAL_S >= self._queue.max_wait_s
         patience_s = self._patience_s(demand, best, now) if best.eviction_s and not is_overdue else 0.0
-        demand.deferred = waited_s < patience_s
+        demand.is_held = waited_s < patience_s
         if split := self._planner.two_legs(demand, best, costs, ahead_s, self.prefill_split, now):
             costs, best = [*costs, split], split
-        is_first = not demand.deferred and best.prefill_target not in ahead_s
+        is_first = not demand.is_held and best.prefill_target not in ahead_s
         if is_first and admission.can_go(demand, best, now):
             return self._dispatch(demand, best, costs, now)
         if is_overdue or (is_first and admission.may_wait_there(demand, best, now)):
@@ -346,10 +372,10 @@ class Scheduler:
             lease.target.note_overflow(lease.charge, demand.job.priority)
             return lease
         demand.choice, demand.reviewed_at = best, now
-        if not demand.deferred:
+        if not demand.is_held:
             # However long it has lain idle, its cache is not free for the taking.
             demand.awaited = best.target.memory.await_path(demand.prefix_path.tip)
-        delay_s = patience_s - waited_s if demand.deferred else best.wait_s / 2
+        delay_s = patience_s - waited_s if demand.is_held else best.wait_s / 2
         demand.review_at = now + max(delay_s, 2 * POLL_INTERVAL_S)
         self._queue.rank(demand, best.prefill_s)
         return None
@@ -359,8 +385,7 @@ class Scheduler:
         if not load.open_count and (demand.choice is None or now - load.idle_since > _IDLE_S):
             return 0.0
         prefill_share = load.speeds.prefilling_targets(now) / self._model.target_count
-        pauses, turn_pauses = load.lineage.pauses, load.lineage.turn_pauses
-        patience_s = admission.patience_s(demand, cost, pauses, prefill_share, now, turn_pauses)
+        patience_s = admission.patience_s(demand, cost, load.lineage.resume_chance, prefill_share, now)
         # The hold ends in time for the job to have had its turn by the longest wait.
         return min(patience_s, self._hold.longest_s(demand), self._queue.max_wait_s - cost.wait_s)
 
@@ -414,7 +439,7 @@ class Scheduler:
             self._displaced[displaced.job] = self._overloaded(now)
             self._drop(displaced, now)
         self._queue.add(demand)
-        if not demand.deferred:
+        if not demand.is_held:
             count_ahead(demand, self._queued_s)
 
     def _drop(self, demand: Demand, now: float) -> None:

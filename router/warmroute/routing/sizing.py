@@ -5,6 +5,7 @@ from math import ceil, exp
 from statistics import fmean
 
 from warmroute.routing.estimates.lineage import Lineage
+from warmroute.routing.estimates.memory import Chance, KvMemory
 from warmroute.routing.estimates.speeds import DECODE_DOUBLING_TOKENS, FleetSpeeds, prefill_work
 from warmroute.routing.lease import Demand
 from warmroute.routing.target import Target
@@ -25,7 +26,7 @@ class Sizing:
         self._attending_targets = 0.0
 
     def note_load(self, targets: Sequence[Target], elapsed_s: float) -> None:
-        """Of a decode step, only attention is work that more workers would share: each reads all weights."""
+        """Averages the time spent on attention, the only part of decoding that more workers would share."""
         attending = sum(
             [each.context_tokens / (each.context_tokens + DECODE_DOUBLING_TOKENS) for each in targets]
         )
@@ -44,11 +45,9 @@ class Sizing:
         return max(ceil(max(needs) / ranks), 1)
 
     def loss_cost_s(self, target: Target, now: float) -> float:
-        memory, index, lineage = target.memory, target.index, self._lineage
-        chance, turn_chance = lineage.pauses.return_chance, lineage.turn_pauses.return_chance
-        wanted_tokens = memory.held_tokens + memory.wanted_part(
-            memory.idle_tokens, chance, now, None, turn_chance
-        )
+        """The seconds of prefill that would be repeated if this target's cache were lost."""
+        memory, index = target.memory, target.index
+        wanted_tokens = _live_tokens(memory, self._lineage.return_chance, now)
         cached_tokens = max(index.gpu_tokens, index.cpu_tier_tokens)
         tokens = wanted_tokens + _STALE_WORTH * max(cached_tokens - wanted_tokens, 0)
         usual_tokens = max(int(self._speeds.prompt_tokens), 1000)
@@ -56,14 +55,10 @@ class Sizing:
 
     def _for_memory(self, targets: Sequence[Target], waiting: Sequence[Demand], now: float) -> float:
         """Live conversations: those that run, those that wait, and those expected back soon."""
-        chance, turn_chance = self._lineage.pauses.resume_chance, self._lineage.turn_pauses.resume_chance
-        tokens: float = sum(
+        tokens = sum(_live_tokens(target.memory, self._lineage.resume_chance, now) for target in targets)
+        tokens += sum(
             each.job.prefix.token_count - each.choice.cached_tokens for each in waiting if each.choice
         )
-        for memory in (target.memory for target in targets):
-            tokens += memory.held_tokens + memory.wanted_part(
-                memory.idle_tokens, chance, now, None, turn_chance
-            )
         return tokens / fmean(target.memory.capacity_tokens for target in targets)
 
     def _for_compute(self, targets: Sequence[Target], waiting: Sequence[Demand], now: float) -> float:
@@ -71,6 +66,10 @@ class Sizing:
         decoding_share = max(1 - prefilling / len(targets), 0.0)
         queued_s = sum(each.choice.prefill_s for each in waiting if each.choice)
         return prefilling + self._attending_targets * decoding_share + queued_s / _WINDOW_S
+
+
+def _live_tokens(memory: KvMemory, chance: Chance, now: float) -> float:
+    return memory.held_tokens + memory.wanted_part(memory.idle_tokens, chance, now)
 
 
 def _for_running(targets: Sequence[Target], waiting: Sequence[Demand]) -> float:

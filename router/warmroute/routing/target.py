@@ -1,4 +1,21 @@
-"""One (worker, rank) as the scheduler sees it: a ledger of the work on it, and its speeds."""
+"""One rank of one worker as the scheduler sees it: the work that is on it, its memory and its speeds.
+
+A worker reports its load only about once a second, which is too late to place a burst. So the scheduler
+keeps its own account. Each request is a `Charge`, which goes through these steps:
+
+    reserve ──> begin_prefill ──> note_first_token ──> discharge
+    takes slots   joins the prompts   leaves them, and       frees its slots, and leaves
+    and memory    being computed      shows prefill speed    its prompt cached
+
+`charge` takes the first two steps at once. They are apart only when another worker computes the prompt.
+
+Requests come from three places. Ours are charged as they are sent. Those of other replicas arrive in their
+reports, and are charged in the same way. *Foreign* requests, from clients that bypass the routers, show only
+as the part of the worker's report that our account does not explain.
+
+An engine computes prompts one after another, and decodes all replies together. So the wait for a first token
+is the sum of the prefill ahead (`backlog_s`), plus any wait for a slot or for memory (`room_wait_s`).
+"""
 
 from math import inf
 from typing import Protocol
@@ -29,26 +46,21 @@ class Target:
         self.worker = worker
         self.rank = rank
         self.index = index
+        # Set by the fleet, from the worker's health and from what it says of itself.
         self.available = True
-        self.capabilities = Capabilities()
-        self.described = False  # `capabilities` come from the worker
-        self.slots = Slots()
-        self.gpu_tokens = index.gpu_capacity_tokens
-        self.memory = KvMemory(_retained_tokens(index))
-        self.prefill = Speed(fleet.prefill)
-        self.decode = Speed(fleet.decode)
-        # As a source of KV for others.
         self.draining = False
         self.doubted = False
-        self.cooldown_until = -inf  # a move from it failed or came late
-        self.borrowers: set[Charge] = set()  # pulls from it that have no first token yet
-        # Requests from this router, from its replicas, and from nobody we know.
-        self.inflight = 0
-        self.peer_inflight = 0
-        self.foreign_requests = 0
-        self.foreign_waiting = 0
-        self.foreign_tokens = 0
-        # The ledger: the first two kinds together.
+        self.capabilities = Capabilities()
+        self.described = False  # whether `capabilities` come from the worker
+        # Set by the scheduler as it places requests.
+        self.inflight = 0  # from this router
+        self.peer_inflight = 0  # from its replicas
+        self.borrowers: set[Charge] = set()  # pulls from this target that have no first token yet
+        self.cooldown_until = -inf  # after a move from it failed or came late, it is no source of KV
+        # A fading count of the new conversations placed here, as of the fleet's `placed_at`-th.
+        self.placements = 0.0
+        self.placed_at = 0
+        # The account of all routers' requests, kept by the steps of a charge.
         self.sequences = 0
         self.context_tokens = 0
         self.prefilling = 0
@@ -57,11 +69,17 @@ class Target:
         self.incoming: list[Charge] = []  # whose KV is on its way from another worker
         self.transfers_end_at = -inf
         self.overflow: dict[int, int] = {}  # by priority, our unstarted requests for which it had no room
-        # The worker says that requests wait in its own queue.
-        self.backed_up = False
-        # A fading count of the new conversations placed here, as of the fleet's `placed_at`-th.
-        self.placements = 0.0
-        self.placed_at = 0
+        self.memory = KvMemory(_retained_tokens(index))
+        self.slots = Slots()
+        self.prefill = Speed(fleet.prefill)
+        self.decode = Speed(fleet.decode)
+        # From the worker's own reports, by `note_report`.
+        self.foreign_requests = 0
+        self.foreign_waiting = 0
+        self.foreign_tokens = 0
+        self.backed_up = False  # requests wait in its own queue
+        # From the index, by `refresh`.
+        self.gpu_tokens = index.gpu_capacity_tokens
         self.has_unknown_blocks = False  # its cache may hold prompts that we never saw
         self._fleet = fleet
         self._prefills: dict[Charge, None] = {}
@@ -88,7 +106,7 @@ class Target:
         return (self.available or self.draining) and not self.doubted and now >= self.cooldown_until
 
     def backlog_s(self, now: float) -> float:
-        """The time until the prompts sent here are computed. It grows again while they are overdue."""
+        """The time until the prompts sent here are computed. Once they are overdue, it grows again."""
         unit_s = self.prefill.unit_s
         foreign_s = self.foreign_waiting * self._fleet.prefill.mean_work * unit_s
         if not self.prefilling:
@@ -119,7 +137,7 @@ class Target:
         if shortfall := self.shortfall_tokens(demand):
             wait_s = lifetime_s * (1 + 8 * shortfall / self.gpu_tokens)
         if self.sequences >= self.slots.sure and not self.has_slot(demand.job, now):
-            # Replies may be far longer than usual, so the longer it has waited, the less it expects.
+            # Replies may be far longer than usual, so a job that has waited long expects to wait longer.
             wait_s += lifetime_s / self.slots.size + now - demand.arrived_at
         return wait_s
 
@@ -140,7 +158,7 @@ class Target:
         return new_tokens if blank <= 0 else new_tokens - blank if new_tokens > blank else 0
 
     def awaited_s(self, job: Job, now: float) -> float | None:
-        """The time until KV that the job needs has come for an earlier one, if any is on its way."""
+        """If KV that the job needs is already on its way for another job, the time until it has come."""
         keys = job.prefix.keys(self.index.block_tokens)
         for charge in self.incoming:
             assert charge.transfer is not None
@@ -242,7 +260,7 @@ class Target:
         )
 
     def note_report(self, now: float, running: int, waiting: int, kv_usage: float) -> None:
-        """A report is a little old, so only what exceeds our own peak since the last one is foreign."""
+        """A report is a little old, so only the load beyond our own peak since the last one is foreign."""
         self.foreign_requests = max(running + waiting - self._peak_sequences, 0)
         self.foreign_waiting = min(waiting, self.foreign_requests)
         if self.foreign_requests:
@@ -260,7 +278,7 @@ class Target:
         self._reported_at = now
 
     def refresh(self, now: float) -> None:
-        """Catches up with the index and with prefills that no event ends, and drops a stale report."""
+        """Catches up with the index, drops a stale report, and ends the prefill of unstreamed requests."""
         index = self.index
         self.gpu_tokens = index.gpu_capacity_tokens
         self.memory.capacity_tokens = _retained_tokens(index)

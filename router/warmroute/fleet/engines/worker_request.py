@@ -8,8 +8,8 @@ from array import array
 import msgspec
 
 from warmroute.request import JsonObject, Prompt, Request
+from warmroute.routing.job import NORMAL_PRIORITY
 
-NORMAL_PRIORITY = 1
 RANK_HEADER = "x-data-parallel-rank"
 
 Body = list[bytes | memoryview]  # in pieces, so that the ids are never copied
@@ -66,7 +66,7 @@ class WorkerRequest(msgspec.Struct, kw_only=True):
     salt: str | None = None
     stop_ids: tuple[int, ...] | list[int] = ()
     rank: int | None = None  # the data-parallel rank to run on, counted from the worker's first
-    priority: int = NORMAL_PRIORITY  # 0 high, 1 normal, 2 low
+    priority: int = NORMAL_PRIORITY
     stream_interval: int | None = None  # tokens in each event, unless the client has chosen
     trace_headers: dict[str, str] = {}
     kv_move: Pull | PrefillLeg | HandOver | None = None

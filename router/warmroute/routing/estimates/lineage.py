@@ -17,7 +17,7 @@ _NEVER = 1 << 62
 
 
 class Cohort(Struct, eq=False, gc=False):
-    """Tokens that one target's requests let go at about the same time."""
+    """Cached tokens that one target's requests stopped using at about the same time."""
 
     freed_at: float
     tokens: int = 0
@@ -34,7 +34,7 @@ class Copy(Struct, eq=False):
 
 
 class Span(Struct, eq=False):
-    """A run of blocks, `start` to `end`, that no known prompt leaves halfway."""
+    """A run of blocks, `start` to `end`, inside which no two known prompts part."""
 
     parent: "Span | None"
     start: int
@@ -79,7 +79,7 @@ class Lineage:
         self._next_refit = 0
 
     def resize(self, block_tokens: int, fleet_tokens: int, target_count: int) -> None:
-        """The first block size stays. Remembering more than the fleet can cache shows the long pauses."""
+        """Keeps the first block size given. It remembers more than the fleet caches, to see long pauses."""
         self.block_tokens = self.block_tokens or block_tokens
         self._max_blocks = 4 * fleet_tokens // self.block_tokens
         self._target_count = target_count
@@ -119,20 +119,28 @@ class Lineage:
         while self._idle and (self._blocks > self._max_blocks or len(self._idle) > _MAX_IDLE_SPANS):
             self._forget(self._idle.popitem(last=False)[0], now)
 
-    def _pauses_of(self, span: Span) -> Pauses:
-        return self.turn_pauses if span.turn_ended else self.pauses
+    def return_chance(self, cohort: Cohort, now: float) -> float:
+        return self._pauses_of(cohort).return_chance(now - cohort.freed_at)
+
+    def resume_chance(self, cohort: Cohort, now: float) -> float:
+        return self._pauses_of(cohort).resume_chance(now - cohort.freed_at)
+
+    def _pauses_of(self, tokens: Span | Cohort) -> Pauses:
+        return self.turn_pauses if tokens.turn_ended else self.pauses
 
     def _share(self, span: Span) -> float:
-        """Of recent prompts. Only those since its first count, so that a new system prompt soon spreads."""
-        prompts = self._visit_count - span.first_visit + 2  # one more, against chance
+        """The share of recent prompts that have this span.
+
+        Prompts from before it was first seen do not count, so that a new system prompt soon spreads.
+        """
+        prompts = self._visit_count - span.first_visit + 2  # one extra, so that a single visit is not 100%
         return span.visits * (1 - self._fade) / (1 - self._fade**prompts)
 
     def _use(self, span: Span, now: float) -> None:
         if not span.users:
             self._idle.pop(span, None)
             tokens = len(span.keys) * self.block_tokens
-            pauses = self.turn_pauses if span.turn_ended else self.pauses
-            pauses.note_return(now - span.idle_since, tokens, resumed=len(span.children) <= 2)
+            self._pauses_of(span).note_return(now - span.idle_since, tokens, resumed=len(span.children) <= 2)
         span.users += 1
         span.visits = span.visits * self._fade ** (self._visit_count - span.counted_at) + 1
         span.counted_at = self._visit_count

@@ -12,6 +12,9 @@ from warmroute.routing.estimates.lineage import Cohort, Copy, Span
 # Cached tokens are aged in about this many groups. More tells their age better, and costs CPU.
 _COHORTS = 32
 
+# The chance that a cohort is wanted again, as of a time.
+Chance = Callable[[Cohort, float], float]
+
 
 class KvMemory:
     def __init__(self, capacity_tokens: int) -> None:
@@ -22,7 +25,7 @@ class KvMemory:
 
     @property
     def oldest_freed_at(self) -> float:
-        """Lower for a target with more to spare: minus the blank tokens while a good part is blank."""
+        """Sorts targets by the memory that they can spare: the emptiest first, then the longest idle."""
         blank = self.capacity_tokens - self.held_tokens - self.idle_tokens
         if 4 * blank > self.capacity_tokens:
             return -1e9 - blank
@@ -73,18 +76,10 @@ class KvMemory:
                     self.idle_tokens += copy.tokens
             span = span.parent
 
-    def wanted_part(
-        self,
-        tokens: int,
-        chance: Callable[[float], float],
-        now: float,
-        spared: Span | None = None,
-        turn_chance: Callable[[float], float] | None = None,
-    ) -> float:
-        """Of the `tokens` idle longest, how many are wanted again, given the chance at each age.
+    def wanted_part(self, tokens: int, chance: Chance, now: float, spared: Span | None = None) -> float:
+        """Of the `tokens` that have been idle longest, how many are expected to be wanted again.
 
-        What lies on the path to `spared` is passed over, since a job does not evict its own hit.
-        `turn_chance` takes the place of `chance` where the last reply ended its turn.
+        The path to `spared` is passed over, since a job does not evict its own hit.
         """
         own_tokens: dict[Cohort, int] = {}
         while spared is not None:
@@ -95,7 +90,7 @@ class KvMemory:
         for cohort in self._cohorts:
             evictable = cohort.tokens - own_tokens.get(cohort, 0) if own_tokens else cohort.tokens
             if evictable > 0:
-                share = (turn_chance if turn_chance and cohort.turn_ended else chance)(now - cohort.freed_at)
+                share = chance(cohort, now)
                 if cohort.awaited_tokens:
                     share += (1 - share) * min(cohort.awaited_tokens / evictable, 1.0)
                 if evictable >= tokens:
@@ -115,7 +110,7 @@ class KvMemory:
         return marks
 
     def limit_idle(self, tokens: int) -> None:
-        """For a cache that has lost blocks in some other way, such as a reset."""
+        """Catches up with a cache that has lost blocks in some other way, such as a reset."""
         self._evict(self.idle_tokens - tokens)
 
     def _newest_cohort(self, now: float, turn_ended: bool) -> Cohort:
@@ -123,7 +118,7 @@ class KvMemory:
         if cohorts and not cohorts[-1].tokens:
             cohorts.pop()
         elif cohorts:
-            # The two kinds of cohort fill side by side.
+            # Replies that ended a turn and those that called a tool fill separate cohorts.
             newest = cohorts[-1 if cohorts[-1].turn_ended == turn_ended or len(cohorts) == 1 else -2]
             if (
                 newest.turn_ended == turn_ended

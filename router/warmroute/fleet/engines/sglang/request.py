@@ -10,8 +10,9 @@ import msgspec
 
 from warmroute.errors import RequestError
 from warmroute.fleet.engines.info import WorkerInfo
-from warmroute.fleet.engines.worker_request import NORMAL_PRIORITY, Body, WorkerCall, WorkerRequest
+from warmroute.fleet.engines.worker_request import Body, WorkerCall, WorkerRequest
 from warmroute.request import JsonObject, PromptMode, WorkerRoute
+from warmroute.routing.job import NORMAL_PRIORITY
 
 PROMPT_IDS_OPTION = "return_prompt_token_ids"
 

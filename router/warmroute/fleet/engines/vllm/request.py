@@ -6,7 +6,6 @@ import time
 import msgspec
 
 from warmroute.fleet.engines.worker_request import (
-    NORMAL_PRIORITY,
     Body,
     HandOver,
     PrefillLeg,
@@ -15,6 +14,7 @@ from warmroute.fleet.engines.worker_request import (
     WorkerRequest,
 )
 from warmroute.request import JsonObject, PromptMode, WorkerRoute
+from warmroute.routing.job import NORMAL_PRIORITY
 
 VERSION_HEADER = "x-warmroute-render-version"
 
