@@ -140,8 +140,8 @@ class ServerSettings(Struct, kw_only=True, forbid_unknown_fields=True):
 
     host: Annotated[str, _doc("The address to listen on.")] = "127.0.0.1"
     port: Annotated[int, Meta(ge=0, le=65535), _doc("The port to listen on.")] = 8000
-    api_key: Annotated[list[Annotated[str, Meta(min_length=1)]], _doc("A key that clients may use.")] = []
-    admin_key: Annotated[Annotated[str, Meta(min_length=1)] | None, _doc("The key for /admin.")] = None
+    api_key: Annotated[list[Name], _doc("A key that clients may use.")] = []
+    admin_key: Annotated[Name | None, _doc("The key for /admin.")] = None
     allow_unauthenticated: Annotated[bool, _doc("Listen beyond loopback with no API key.")] = False
     tls_cert: Annotated[str | None, _doc("Serve HTTPS with this PEM certificate chain.")] = None
     tls_key: Annotated[str | None, _doc("The certificate's private key.")] = None

@@ -8,7 +8,7 @@ from warmroute.fleet.engines.info import CacheShape, ServedModel, WorkerInfo
 
 def engine(name, *, vocabulary_size=100, config=(), **told):
     info = {
-        "model": ServedModel("m", "m", True, None, frozenset()),
+        "model": ServedModel("m", "m", True, None, {}),
         "add_on": None,
         "vllm_version": None,
         "started_at_s": None,

@@ -32,6 +32,10 @@ _KEYS_AT_ONCE = 256
 _NAMED_ANCESTORS = 32  # each turn names this many before it, so that one round trip reads them all
 _FORMAT = b"2"
 _NONE = b"-"
+_UNAVAILABLE = (
+    "Stored responses are unavailable while Redis is down, full or being refilled. "
+    "Retry, or send the whole conversation without previous_response_id."
+)
 
 
 class _Stored(NamedTuple):
@@ -231,12 +235,12 @@ class SharedResponseStore(ResponseStore):
 
     @contextlib.contextmanager
     def _needing_redis(self) -> Iterator[None]:
-        if not self._link.up:
-            raise _unavailable()
         try:
+            if not self._link.up:
+                raise RedisDownError
             yield
         except RedisDownError:
-            raise _unavailable() from None
+            raise RequestError(_UNAVAILABLE, Fault.UNAVAILABLE, retry_after_s=2) from None
 
 
 def _turn_value(node: TurnNode) -> bytes:
@@ -247,12 +251,3 @@ def _turn_value(node: TurnNode) -> bytes:
 
 def _next_keys(keys: set[str]) -> list[str]:
     return list(islice(keys, _KEYS_AT_ONCE))
-
-
-def _unavailable() -> RequestError:
-    return RequestError(
-        "Stored responses are unavailable while Redis is down, full or being refilled. "
-        "Retry, or send the whole conversation without previous_response_id.",
-        Fault.UNAVAILABLE,
-        retry_after_s=2,
-    )

@@ -166,11 +166,10 @@ class Adapters:
         for worker in self._workers.values():
             if worker.info is None or worker.state is WorkerState.MISMATCH:
                 continue
-            for name in worker.info.model.adapters:
+            for name, path in worker.info.model.adapters.items():
                 holders[name] = holders.get(name, frozenset()) | {worker.url}
-            # A router that has restarted without Redis finds its registrations here.
-            for name, path in worker.info.model.adapter_paths:
-                if found := _LOADED_NAME.fullmatch(name):
+                # A router that has restarted without Redis finds its registrations here.
+                if path and (found := _LOADED_NAME.fullmatch(name)):
                     self._keep_if_later(Adapter(found["name"], path, int(found["version"], 16)))
         self._holders = holders
         now = time.monotonic()

@@ -57,8 +57,8 @@ class Exchange(ReplyReader):
         self, path: str, headers: dict[str, str], body: Sequence[bytes | memoryview]
     ) -> WorkerUsage:
         """Returns the usage of a complete reply, and raises for anything less."""
-        if self._worker.authorization:
-            headers = headers | {"authorization": self._worker.authorization}
+        if self._worker.prober.authorization:
+            headers = headers | {"authorization": self._worker.prober.authorization}
         self._worker.exchanges.add(self)
         self._watchdog = asyncio.get_running_loop().call_later(self._timeout_s, self._check_progress)
         try:

@@ -5,12 +5,13 @@ import contextlib
 import logging
 import time
 from collections.abc import Callable
+from typing import TypeVar
 
 from warmroute.errors import Fault, RequestError, SetupError
 from warmroute.fleet.adapters import Adapters
-from warmroute.fleet.client.address import Address, parse_address, parse_event_source
+from warmroute.fleet.client.address import parse_address, parse_event_source
 from warmroute.fleet.client.probe import one_line
-from warmroute.fleet.discovery.roster import Entry, Roster
+from warmroute.fleet.discovery.roster import Entry, Roster, parse_worker_address
 from warmroute.fleet.engines.detect import usual_engine
 from warmroute.fleet.monitor import Monitor
 from warmroute.fleet.verify.uniformity import (
@@ -26,6 +27,8 @@ from warmroute.routing.scheduler import Scheduler
 from warmroute.settings import ModelSettings
 
 _log = logging.getLogger(__name__)
+
+_Parsed = TypeVar("_Parsed")
 
 _DNS_ROUNDS = 5  # probe intervals between two look-ups
 _WORKERS_NAMED_IN_REFUSAL = 4
@@ -78,11 +81,9 @@ class Fleet:
         self._follow_roster()
 
     def add(self, url: str, kv_events: str | None = None) -> None:
-        try:
-            entry = Entry(_parse(url), parse_event_source(kv_events) if kv_events else None)
-        except SetupError as error:
-            raise RequestError(str(error), param="kv_events") from None
-        self._roster.add(entry)
+        address = _checked("url", parse_worker_address, url)
+        events = _checked("kv_events", parse_event_source, kv_events) if kv_events else None
+        self._roster.add(Entry(address, events))
         self._roster_changed.set()
         self._follow_roster()
 
@@ -97,7 +98,7 @@ class Fleet:
     def remove(self, url: str) -> None:
         """The worker gets no more requests, and leaves `workers` when its open ones have ended."""
         self._members_of(url)
-        self._roster.remove(_parse(url).base_url)
+        self._roster.remove(parse_address(url).base_url)
         self._follow_roster()
 
     def refusal(self) -> RequestError:
@@ -117,7 +118,7 @@ class Fleet:
         )
 
     def _members_of(self, url: str) -> list[str]:
-        address = _parse(url)
+        address = _checked("url", parse_address, url)
         members = self._roster.members_of(address)
         if members is None and address.base_url not in self._monitors:
             raise RequestError(f"{address.url} is not one of the workers.", Fault.NOT_FOUND, param="url")
@@ -147,19 +148,14 @@ class Fleet:
         self._update_availability()
 
     def _add_or_update(self, key: str, entry: Entry) -> None:
-        monitor = self._monitors.get(key)
-        model_name = self._settings.served_name
-        worker = monitor.worker if monitor else Worker(entry.address, model_name, self._update_availability)
-        worker.authorization = entry.address.authorization(self._settings.worker_api_key)
-        worker.prefill_only = entry.prefill_only
-        worker.drained_because = "drained by the operator" if key in self._drained else entry.leaving
-        if monitor:
-            monitor.reconfigure(self._settings, entry.events)
-        else:
+        if key not in self._monitors:
+            worker = Worker(entry.address, self._settings.served_name, self._update_availability)
             self.workers[worker.url] = worker
-            self._monitors[key] = Monitor(
-                worker, self._settings, entry.events, self._verifier, self._scheduler
-            )
+            self._monitors[key] = Monitor(worker, self._settings, self._verifier, self._scheduler)
+        monitor = self._monitors[key]
+        monitor.configure(self._settings, entry)
+        monitor.worker.prefill_only = entry.prefill_only
+        monitor.worker.drained_because = "drained by the operator" if key in self._drained else entry.leaving
 
     def _remove_when_idle(self, key: str) -> None:
         worker = self._monitors[key].worker
@@ -241,11 +237,12 @@ class Fleet:
         return warnings
 
 
-def _parse(url: str) -> Address:
+def _checked(param: str, parse: Callable[[str], _Parsed], text: str) -> _Parsed:
+    """Parses a field of an admin request as the setting of that kind is parsed."""
     try:
-        return parse_address(url)
+        return parse(text)
     except SetupError as error:
-        raise RequestError(str(error), param="url") from None
+        raise RequestError(str(error), param=param) from None
 
 
 def _why_unavailable(worker: Worker) -> str:

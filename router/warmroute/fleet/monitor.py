@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 from warmroute.fleet.client.address import EventSource
 from warmroute.fleet.client.probe import ProbeError, ProbeTimeoutError, RouterOverloadedError
+from warmroute.fleet.discovery.roster import Entry
 from warmroute.fleet.engines.detect import read_info
 from warmroute.fleet.engines.info import LoadReport, WorkerInfo
 from warmroute.fleet.engines.model_list import read_model
@@ -41,20 +42,15 @@ _SHORTEST_PAUSE_S = 0.02
 
 class Monitor:
     def __init__(
-        self,
-        worker: Worker,
-        settings: ModelSettings,
-        given_events: EventSource | None,
-        verifier: Verifier,
-        scheduler: Scheduler,
+        self, worker: Worker, settings: ModelSettings, verifier: Verifier, scheduler: Scheduler
     ) -> None:
+        """Call `configure` next, before the event loop runs the first probe."""
         self.worker = worker
         self._settings = settings
-        self._given_events = given_events
+        self._given_events: EventSource | None = None
         self._verifier = verifier
         self._scheduler = scheduler
         self._prober = worker.prober
-        self._prober.authorization = worker.authorization
         self._watchdogs: list[Watchdog] = []
         self._ranks_info: WorkerInfo | None = None  # what the worker said when its ranks were built
         self._needs_verifying = True  # it is new, or may have restarted
@@ -66,10 +62,11 @@ class Monitor:
         self._logged_warnings: list[str] = []
         self._tasks = [asyncio.create_task(self._probe_forever()), asyncio.create_task(self._watch_forever())]
 
-    def reconfigure(self, settings: ModelSettings, given_events: EventSource | None) -> None:
+    def configure(self, settings: ModelSettings, entry: Entry) -> None:
         self._settings = settings
-        if (given_events, self.worker.authorization) != (self._given_events, self._prober.authorization):
-            self._given_events, self._prober.authorization = given_events, self.worker.authorization
+        given = entry.events, entry.address.authorization(settings.worker_api_key)
+        if given != (self._given_events, self._prober.authorization):
+            self._given_events, self._prober.authorization = given
             self._needs_verifying = True
 
     async def close(self) -> None:
@@ -198,7 +195,7 @@ class Monitor:
             return
         known, adapter_changes = info.model, self.worker.adapter_changes
         model = await read_model(self._prober, self._settings)
-        if replace(model, adapters=known.adapters, adapter_paths=known.adapter_paths) != known:
+        if replace(model, adapters=known.adapters) != known:
             self._note_restart()
         elif model != known and adapter_changes == self.worker.adapter_changes:  # or the list predates ours
             self.worker.update_info(replace(info, model=model))

@@ -50,7 +50,6 @@ class Worker:
     def __init__(self, address: Address, model_name: str, on_change: Callable[[], None]) -> None:
         self.address = address
         self.url = address.url
-        self.authorization: str | None = None
         self.prober = Prober(address, None)
         self.prefill_only = False  # as the operator listed it
         self.engine = usual_engine()
@@ -119,7 +118,7 @@ class Worker:
         # A worker that we reach on loopback is out of reach for peers elsewhere.
         reach = " on loopback" if is_loopback(self.address.host) else ""
         # And nothing else would keep an adapter's KV from going to other weights of the same name.
-        adapters = sorted(each for each in info.model.adapter_paths if each[0] in self.disputed_adapters)
+        adapters = sorted(each for each in info.model.adapters.items() if each[0] in self.disputed_adapters)
         return Capabilities(
             max_sequences=info.max_sequences,
             role=self.role,
@@ -167,11 +166,9 @@ class Worker:
             raise ProbeError(refusal)
         self.adapter_changes += 1
         if self.info:
-            model = self.info.model
-            names = model.adapters | {name} if path else model.adapters - {name}
-            paths = frozenset(each for each in model.adapter_paths if each[0] != name)
-            paths |= {(name, path)} if path else set()
-            self.update_info(replace(self.info, model=replace(model, adapters=names, adapter_paths=paths)))
+            others = {each: at for each, at in self.info.model.adapters.items() if each != name}
+            model = replace(self.info.model, adapters=others | ({name: path} if path else {}))
+            self.update_info(replace(self.info, model=model))
 
     @property
     def warnings(self) -> list[str]:

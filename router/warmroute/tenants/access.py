@@ -16,6 +16,7 @@ from warmroute.loopback import is_loopback
 from warmroute.settings import Settings, TenantSettings
 
 FILE_KEY_PREFIX = "file_"
+NOT_SENDABLE = "has a space, a line end or a character that is not ASCII"
 _HIGH, _NORMAL, _LOW = range(3)
 _PRIORITIES = {"high": _HIGH, "normal": _NORMAL, "low": _LOW}
 _DEFAULT_TENANT = "default"
@@ -164,22 +165,18 @@ def _check_keys(settings: Settings, host: str) -> None:
             raise SetupError(
                 f"the budget of tenant {declared.name!r} needs --database, which keeps its spending"
             )
-    if server.admin_key is not None:
-        _check_sendable(server.admin_key, "admin_key")
+    if server.admin_key is not None and not is_sendable(server.admin_key):
+        raise SetupError(f"admin_key {NOT_SENDABLE}")
     holders: dict[str, str] = {}
     for key, tenant in _key_holders(settings):
-        _check_sendable(key, f"one of the keys of tenant {tenant.name!r}")
+        if not is_sendable(key):
+            raise SetupError(f"one of the keys of tenant {tenant.name!r} {NOT_SENDABLE}")
         if holders.setdefault(key, tenant.name) != tenant.name:
             raise SetupError(f"tenants {holders[key]!r} and {tenant.name!r} have one of their keys in common")
 
 
 def is_sendable(key: str) -> bool:
     return _SENDABLE_KEY.fullmatch(key) is not None
-
-
-def _check_sendable(key: str, described: str) -> None:
-    if not is_sendable(key):
-        raise SetupError(f"{described} has a space, a line end or a character that is not ASCII")
 
 
 def declared_tenants(settings: Settings) -> dict[str, tuple[TenantSettings, Tenant]]:

@@ -17,7 +17,7 @@ from warmroute.request import JsonObject
 from warmroute.settings import TenantSettings
 from warmroute.storage import accounts as statements
 from warmroute.storage.rows import AuditEntry, KeyRow, TenantRow
-from warmroute.tenants.access import Access, is_sendable, key_digest
+from warmroute.tenants.access import NOT_SENDABLE, Access, is_sendable, key_digest
 from warmroute.tenants.accounts import Accounts
 from warmroute.tenants.budgets import day_of, reset_time
 
@@ -152,9 +152,7 @@ class Registry:
         if len(tenant.keys) > _MOST_IMPORTED_KEYS:
             raise RequestError(f"One call takes at most {_MOST_IMPORTED_KEYS} keys.", param="keys")
         if not all(map(is_sendable, tenant.keys)):
-            raise RequestError(
-                "A key has a space, a line end or a character that is not ASCII.", param="keys"
-            )
+            raise RequestError(f"A key {NOT_SENDABLE}.", param="keys")
         digests = {key_digest(key) for key in tenant.keys}
         if any(map(self._access.is_in_settings, digests)):
             raise RequestError("One of the keys is in the router's settings already.", param="keys")

@@ -97,7 +97,7 @@ def parse_address(given: str) -> Address:
 def parse_event_source(given: str) -> EventSource:
     """Reads ENDPOINT[,REPLAY_ENDPOINT]."""
     endpoints = [endpoint.strip() for endpoint in given.split(",")]
-    if len(endpoints) > 2 or not all(map(is_endpoint, endpoints)):
+    if len(endpoints) > 2 or not all(map(_is_endpoint, endpoints)):
         raise SetupError(
             f"kv_events: {given!r} is not ENDPOINT[,REPLAY_ENDPOINT], each tcp://HOST:PORT or ipc://PATH"
         )
@@ -108,7 +108,9 @@ def reachable_source(told: EventSource, worker: Address) -> EventSource | None:
     """Those of the sockets that a worker lists which we can reach. None if not the main one."""
 
     def is_usable(endpoint: str | None) -> bool:
-        return endpoint is not None and is_endpoint(endpoint) and not is_foreign_loopback(endpoint, worker)
+        # Another machine's loopback is out of reach, and that port on ours could be some other worker's.
+        tcp = _TCP_ENDPOINT.fullmatch(endpoint or "")
+        return _is_endpoint(endpoint or "") and not (tcp and host_for_peers(tcp["host"], worker) is None)
 
     if not is_usable(told.endpoint):
         return None
@@ -127,7 +129,7 @@ def host_for_peers(told: str | None, worker: Address) -> str | None:
     return None if is_loopback(told) and not is_loopback(worker.host) else told
 
 
-def is_endpoint(text: str) -> bool:
+def _is_endpoint(text: str) -> bool:
     if match := _TCP_ENDPOINT.fullmatch(text):
         return 0 < int(match["port"]) < 65536
     return text.startswith("ipc://") and text != "ipc://" and text.isprintable()
@@ -141,12 +143,6 @@ def _reachable(endpoint: str, worker_host: str, port_offset: int) -> str:
     if host in _WILDCARD_HOSTS:
         host = _bracketed(worker_host)
     return f"tcp://{host}:{int(match['port']) + port_offset}"
-
-
-def is_foreign_loopback(endpoint: str, worker: Address) -> bool:
-    """Whether the endpoint is another machine's loopback. Here, that port could be some other worker's."""
-    match = _TCP_ENDPOINT.fullmatch(endpoint)
-    return match is not None and is_loopback(match["host"]) and not is_loopback(worker.host)
 
 
 def _bracketed(host: str) -> str:

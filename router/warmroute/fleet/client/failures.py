@@ -7,7 +7,7 @@ from typing import Any
 
 from warmroute.errors import ContextOverflowError, Fault, RequestError
 
-_CLIENT_STATUSES = (400, 413, 415, 422)
+CLIENT_STATUSES = (400, 413, 415, 422)
 _OUT_OF_RESOURCES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 
 
@@ -34,7 +34,7 @@ def classify_status(
 ) -> RequestError | WorkerError:
     """`error` is OpenAI's error object, or anything in its place."""
     error = error if isinstance(error, dict) else {"message": error}
-    if status in _CLIENT_STATUSES:
+    if status in CLIENT_STATUSES:
         message, param = str(error.get("message") or "The worker refused the request."), error.get("param")
         return read_overflow(message) or RequestError(
             message,

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import os
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from typing import Any
 
 import aiohttp
@@ -85,16 +85,16 @@ class PodWatch:
             writing_costs.cancel()
 
     async def _watch(self, api: Any) -> None:
-        found = await _read(_call(api.read_namespaced_service, self._service, self._namespace))
-        service = msgspec.json.decode(found, type=Service)
+        found = await _call(api.read_namespaced_service, self._service, self._namespace)
+        service = msgspec.json.decode(await found.read(), type=Service)
         if not service.spec.selector:
             raise _Refusal(_Status(422, "the Service has no selector"))
         selector = ",".join(f"{label}={value}" for label, value in service.spec.selector.items())
-        found = await _read(_call(api.list_namespaced_pod, self._namespace, label_selector=selector))
-        listed = msgspec.json.decode(found, type=PodList)
+        found = await _call(api.list_namespaced_pod, self._namespace, label_selector=selector)
+        listed = msgspec.json.decode(await found.read(), type=PodList)
         self._table.replace(service, listed.items)
         self._on_answer(self._table.places())
-        watching = _call(
+        events = await _call(
             api.list_namespaced_pod,
             self._namespace,
             label_selector=selector,
@@ -102,7 +102,7 @@ class PodWatch:
             watch=True,
             timeout_seconds=_WATCH_S,
         )
-        async with await watching as events:
+        async with events:
             if self._failure_count:
                 _log.info("watching %s again", self._name.url)
                 self._failure_count = 0
@@ -134,9 +134,10 @@ class PodWatch:
     async def _write_cost(self, api: Any, pod: Pod, cost: int) -> None:
         change = {"metadata": {"annotations": {DELETION_COST: str(cost)}}}
         kind = "application/merge-patch+json"
-        await _read(
-            _call(api.patch_namespaced_pod, pod.metadata.name, self._namespace, change, _content_type=kind)
+        reply = await _call(
+            api.patch_namespaced_pod, pod.metadata.name, self._namespace, change, _content_type=kind
         )
+        await reply.read()
 
     async def _note_refused_cost(self, refusal: _Refusal) -> None:
         if not self._has_warned_of_costs:
@@ -164,13 +165,7 @@ async def _call(method: Any, *arguments: object, **options: Any) -> aiohttp.Clie
         *arguments, **options, _preload_content=False, _request_timeout=timeout_s
     )
     if not response.ok:
-        async with response:
-            body = await response.read()
+        body = await response.read()
         is_status = response.content_type == "application/json"
         raise _Refusal(msgspec.json.decode(body, type=_Status) if is_status else _Status(response.status))
     return response
-
-
-async def _read(call: Awaitable[aiohttp.ClientResponse]) -> bytes:
-    async with await call as response:
-        return await response.read()

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 import msgspec
 from msgspec.structs import replace
 
-from warmroute.errors import RequestError, SetupError
+from warmroute.errors import SetupError
 from warmroute.fleet.client.address import Address, EventSource, parse_address, parse_event_source
 from warmroute.fleet.discovery.pods import Place
 from warmroute.settings import ModelSettings
@@ -43,8 +43,7 @@ def check_workers(settings: ModelSettings) -> dict[str, Entry]:
         raise SetupError("worker_api_key: it holds a character that an HTTP header cannot carry")
     entries: dict[str, Entry] = {}
     for urls, prefill_only in ((settings.worker, False), (settings.prefill_worker, True)):
-        for address in map(parse_address, urls):
-            _check_service(address)
+        for address in map(parse_worker_address, urls):
             first = entries.setdefault(address.base_url, Entry(address, prefill_only=prefill_only))
             if first.prefill_only != prefill_only:
                 raise SetupError(f"prefill_worker: {address.url} is also given as a worker")
@@ -83,19 +82,15 @@ class Roster:
         self._removed.clear()
 
     def add(self, entry: Entry) -> None:
-        try:
-            _check_service(entry.address)
-        except SetupError as error:
-            raise RequestError(str(error), param="url") from None
         key = entry.address.base_url
         self._removed.discard(key)
         known = self._configured.get(key) or self._added.get(key)
-        if known and entry.events and not entry.address.basic_authorization:
-            entry = Entry(known.address, entry.events)  # /admin shows URLs without their credentials
-        if known:
-            entry = replace(entry, prefill_only=known.prefill_only)
-        if known is None or entry.events or entry.address.basic_authorization:
+        if known is None:
             self._added[key] = entry
+        elif entry.address.basic_authorization:
+            self._added[key] = replace(entry, prefill_only=known.prefill_only)
+        elif entry.events:  # keep the credentials, since /admin shows URLs without them
+            self._added[key] = replace(known, events=entry.events)
 
     def remove(self, base_url: str) -> None:
         self._added.pop(base_url, None)
@@ -189,11 +184,13 @@ def _at(name: Address, place: Place) -> Address:
     return replace(name, port=place.port).at(place.ip)
 
 
-def _check_service(address: Address) -> None:
+def parse_worker_address(url: str) -> Address:
+    address = parse_address(url)
     if address.by_kubernetes:
         if not _SERVICE_NAME.fullmatch(address.host):
             raise SetupError(f"worker: {address.url!r} is not a URL like k8s+http://SERVICE.NAMESPACE:PORT")
         importlib.import_module("warmroute.fleet.discovery.kubernetes")  # refuses if the extra is missing
+    return address
 
 
 async def _look_up(host: str) -> list[str]:

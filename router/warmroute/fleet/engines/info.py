@@ -46,9 +46,8 @@ class ServedModel(msgspec.Struct, frozen=True):
     root: str  # the checkpoint that it was loaded from
     is_named: bool  # whether its name or checkpoint matches the router's model
     context_tokens: int | None
-    adapters: frozenset[str]
+    adapters: dict[str, str | None]  # the LoRA adapters that it has loaded, with their paths if it tells
     owner: str | None = None  # engines put their own name here
-    adapter_paths: frozenset[tuple[str, str]] = frozenset()  # (name, path), where the worker tells the path
 
 
 class CacheShape(msgspec.Struct, frozen=True):

@@ -22,7 +22,7 @@ class _ModelList(msgspec.Struct):
 
 
 async def read_model(prober: Prober, settings: RenderSettings) -> ServedModel:
-    cards = await _read_cards(prober)
+    cards = (await prober.ask("/v1/models")).decode(_ModelList).data
     bases = [card for card in cards if card.parent is None]
     if not bases:
         raise ProbeError("/v1/models lists no model")
@@ -36,20 +36,13 @@ async def read_model(prober: Prober, settings: RenderSettings) -> ServedModel:
         root=card.root or card.id,
         is_named=bool(named),
         context_tokens=card.max_model_len if (card.max_model_len or 0) > 0 else None,
-        adapters=frozenset(card.id for card in cards if card.parent is not None),
+        adapters={card.id: card.root for card in cards if card.parent is not None},
         owner=card.owned_by,
-        adapter_paths=frozenset(
-            (card.id, card.root) for card in cards if card.parent is not None and card.root
-        ),
     )
 
 
 async def read_adapter_names(prober: Prober) -> set[str]:
-    return {card.id for card in await _read_cards(prober) if card.parent is not None}
-
-
-async def _read_cards(prober: Prober) -> list[_ModelCard]:
-    return (await prober.ask("/v1/models")).decode(_ModelList).data
+    return {card.id for card in (await prober.ask("/v1/models")).decode(_ModelList).data if card.parent}
 
 
 def _last_part(name: str) -> str:

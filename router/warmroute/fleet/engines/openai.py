@@ -7,14 +7,13 @@ from typing import Any
 import msgspec
 
 from warmroute.errors import ContextOverflowError, Fault, RequestError
-from warmroute.fleet.client.failures import FailureKind, WorkerError
+from warmroute.fleet.client.failures import CLIENT_STATUSES, FailureKind, WorkerError
 from warmroute.reply import Chunk
 from warmroute.request import Conversation, JsonObject, PlainPrompts, Request, WorkerRoute
 
-_CLIENT_STATUSES = (400, 413, 415, 422)
 _OVERFLOW = re.compile(r"context[_ ](length|size|window)|prompt is too long", re.IGNORECASE)
 _MESSAGE_FIELDS = ("name", "tool_call_id", "refusal")
-# Endpoints differ on these, and name the one that they refuse. Each is given up once it has been refused.
+# Some endpoints refuse these fields. Each word of a refusal stands for a field that we then stop sending.
 _NEGOTIABLE = {
     "reasoning_content": "reasoning_content",
     "reasoning_effort": "reasoning_effort",
@@ -45,9 +44,8 @@ class OpenAiEngine:
             fields |= _conversation_fields(request.input)
         elif not request.route.scores_pairs:
             prompts = request.input.prompts
-            fields["prompt" if request.route.generates else "input"] = (
-                prompts[0] if len(prompts) == 1 else prompts
-            )
+            name = "prompt" if request.route.generates else "input"
+            fields[name] = prompts[0] if len(prompts) == 1 else prompts
         for name in ("truncate_prompt_tokens", "truncation_side"):
             if (value := getattr(request.input, name)) is not None:
                 fields[name] = value
@@ -57,12 +55,12 @@ class OpenAiEngine:
             fields["n"] = request.choice_count
         if not request.unstreamable:
             fields |= {"stream": True, "stream_options": {"include_usage": True}}
-        return self._negotiated(fields)
+        return self._without_refused_fields(fields)
 
     def classify_error(self, status: int, error: Any) -> RequestError | WorkerError:
         """What an error reply or error event means."""
         error = error if isinstance(error, dict) else {"message": error}
-        if status in _CLIENT_STATUSES:
+        if status in CLIENT_STATUSES:
             return _client_error(error)
         if status in (429, 503, 529):
             return WorkerError(FailureKind.BUSY, f"is full or limits our rate (status {status})")
@@ -71,7 +69,7 @@ class OpenAiEngine:
         return WorkerError(FailureKind.BROKEN if status >= 500 else FailureKind.UNREACHABLE, reason)
 
     def gives_up_field(self, body: Body, error: RequestError) -> bool:
-        """Whether the error refuses a field that later bodies can do without."""
+        """If the error refuses a field that we can do without, leaves it out from now on and returns True."""
         named = {field for word, field in _NEGOTIABLE.items() if word in error.message} & body.negotiable
         # A refused value, such as an effort that this model lacks, says nothing of other requests.
         if not named or not _UNKNOWN_FIELD.search(error.message) or "value" in error.message.lower():
@@ -79,7 +77,7 @@ class OpenAiEngine:
         self._refused |= named
         return True
 
-    def _negotiated(self, fields: JsonObject) -> Body:
+    def _without_refused_fields(self, fields: JsonObject) -> Body:
         refused, repairs = self._refused, []
         thoughts = [message for message in fields.get("messages", ()) if "reasoning_content" in message]
         present = {*fields, *(["reasoning_content"] if thoughts else [])}
@@ -126,23 +124,24 @@ class StreamNormalizer:
             return
         if usage := event.pop("usage", None):  # some put it beside the last choice, or in every event
             yield {"usage": usage, "system_fingerprint": event.get("system_fingerprint")}
-        if choices := [choice for choice in event.get("choices") or () if self._is_news(choice)]:
+        if choices := [choice for choice in event.get("choices") or () if self._normalize_choice(choice)]:
             yield event | {"choices": choices}
 
-    def _is_news(self, choice: JsonObject) -> bool:
+    def _normalize_choice(self, choice: JsonObject) -> bool:
+        """Returns False for a choice that should be left out."""
         index, delta = choice.setdefault("index", 0), choice.get("delta") or {}
         if index in self._finished:  # an empty choice may come again with the usage
             if choice.get("text") or delta.get("content") or delta.get("tool_calls"):
                 raise WorkerError(FailureKind.BROKEN, "went on after the end of its reply")
             return False
         for call in delta.get("tool_calls") or ():
-            self._number(call, self._call_ids.setdefault(index, []))
+            self._assign_index(call, self._call_ids.setdefault(index, []))
         choice["finish_reason"] = choice.get("finish_reason") or None
         if choice["finish_reason"]:
             self._finished.add(index)
         return True
 
-    def _number(self, call: JsonObject, call_ids: list[str | None]) -> None:
+    def _assign_index(self, call: JsonObject, call_ids: list[str | None]) -> None:
         """Some endpoints give every call the index 0, or none, and tell calls apart by their ids."""
         call_id, index = call.get("id"), call.get("index")
         if call_id and call_id in call_ids:
@@ -205,7 +204,9 @@ def _message(message: JsonObject) -> JsonObject:
 def _part(part: str | JsonObject) -> JsonObject:
     if isinstance(part, str) or part.get("type") in ("text", "input_text", "output_text"):
         return {"type": "text", "text": part if isinstance(part, str) else part["text"]}
-    return {name: value for name, value in part.items() if name != "uuid"}  # it could name another's image
+    return {
+        name: value for name, value in part.items() if name != "uuid"
+    }  # it could name another tenant's image
 
 
 def _call(call: JsonObject) -> JsonObject:

@@ -46,7 +46,7 @@ def other_models(workers: Mapping[str, WorkerInfo]) -> dict[str, str]:
 
 def disputed_adapters(workers: Iterable[WorkerInfo]) -> frozenset[str]:
     """The names under which workers have loaded different paths, and so perhaps different weights."""
-    loaded = {each for info in workers for each in info.model.adapter_paths}
+    loaded = {(name, path) for info in workers for name, path in info.model.adapters.items() if path}
     return frozenset(name for name, count in Counter(name for name, _ in loaded).items() if count > 1)
 
 

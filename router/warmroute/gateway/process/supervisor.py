@@ -100,10 +100,6 @@ class _Supervisor:
         self._slots = [_Slot(number) for number in range(settings.server.processes)]
         self._signals: deque[int] = deque()
 
-    @property
-    def _children(self) -> list[_Child]:
-        return [slot.child for slot in self._slots if slot.child]
-
     def run(self) -> None:
         for number in _FORWARDED_SIGNALS:
             signal.signal(number, lambda received, _: self._signals.append(received))
@@ -185,7 +181,7 @@ class _Supervisor:
             listener.close()
         deadline = time.monotonic() + self._settings.server.drain_timeout_s + _KILL_MARGIN_S
         signal_number: int | None = signal.SIGTERM
-        while alive := [child for child in self._children if child.process.is_alive()]:
+        while alive := [slot.child for slot in self._slots if slot.child and slot.child.process.is_alive()]:
             if signal_number:
                 for child in alive:
                     child.send(signal_number)
