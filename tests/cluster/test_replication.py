@@ -105,9 +105,9 @@ async def test_admin_changes_reach_every_replica_and_outlive_an_emptied_redis(be
     kept, drained, removed, added = [await bench.stock() for _ in range(4)]
     first = await replica(bench, redis.url, kept, drained, removed)
     second = await replica(bench, redis.url, kept, drained, removed)
-    await first.shared.change_worker("tiny", "add", added.url)
-    await first.shared.change_worker("tiny", "drain", drained.url + "/v1")
-    await second.shared.change_worker("tiny", "remove", removed.url)
+    await first.shared.change_worker("tiny", "add", added.url, None)
+    await first.shared.change_worker("tiny", "drain", drained.url + "/v1", None)
+    await second.shared.change_worker("tiny", "remove", removed.url, None)
     wanted = {kept.url: "ready", drained.url: "draining", added.url: "ready"}
     await until(lambda: states(first) == states(second) == wanted)
 
@@ -115,19 +115,19 @@ async def test_admin_changes_reach_every_replica_and_outlive_an_emptied_redis(be
     late = await replica(bench, redis.url, kept, drained, removed)
     await until(lambda: states(late) == wanted and first.shared.redis_losses == 1, lambda: states(late))
 
-    await late.shared.change_worker("tiny", "undrain", drained.url)
+    await late.shared.change_worker("tiny", "undrain", drained.url, None)
     await reaches(first.fleet.workers[drained.url], "ready")
     with pytest.raises(RequestError, match="not one of the workers"):
-        await late.shared.change_worker("tiny", "drain", removed.url)
+        await late.shared.change_worker("tiny", "drain", removed.url, None)
 
 
 async def test_a_reload_lifts_a_removal_for_late_replicas_too(bench, redis):
     kept, removed = await bench.stock(), await bench.stock()
     first = await replica(bench, redis.url, kept, removed)
-    await first.shared.change_worker("tiny", "remove", removed.url)
+    await first.shared.change_worker("tiny", "remove", removed.url, None)
     first.fleet.reconfigure(bench.settings(kept, removed))
     first.shared.reconfigure(first.settings.server)
-    await first.shared.change_worker("tiny", "drain", kept.url)
+    await first.shared.change_worker("tiny", "drain", kept.url, None)
     late = await replica(bench, redis.url, kept, removed)
     await until(lambda: states(first) == states(late) == {kept.url: "draining", removed.url: "ready"})
 
@@ -137,7 +137,7 @@ async def test_what_happens_while_redis_is_gone_is_shared_when_it_returns(bench,
     redis.kill()
     ours, theirs = await replica(bench, redis.url, stock), await replica(bench, redis.url, stock)
     assert ours.shared.redis_up is False
-    await ours.shared.change_worker("tiny", "drain", stock.url)
+    await ours.shared.change_worker("tiny", "drain", stock.url, None)
     await ours.store.put("red", "resp_1", b"record")
     with pytest.raises(RequestError, match="Redis is down"):
         await theirs.store.get("red", "resp_1")
@@ -165,7 +165,7 @@ async def test_a_refill_restores_responses_but_not_deleted_ones(bench, redis):
 async def test_all_keys_are_versioned_expiring_and_bounded(bench, redis):
     stock = await bench.stock()
     ours = await replica(bench, redis.url, stock, response_store_mib=1, response_ttl_s=100)
-    await ours.shared.change_worker("tiny", "drain", stock.url)
+    await ours.shared.change_worker("tiny", "drain", stock.url, None)
     for number in range(5):
         await ours.store.put("red", str(number), bytes(400_000))
     names = ("epoch", "reports", "workers", "response:red:3", "response:red:4")
@@ -182,7 +182,7 @@ async def test_entries_that_cannot_be_read_are_passed_over(bench, redis):
         client.xadd("warmroute:v1:reports", {b"\xff": b"\xc1 garbage"})
         client.hset("warmroute:v1:workers", "field", b"\xff{")
     theirs = await replica(bench, redis.url, stock)
-    await theirs.shared.change_worker("tiny", "drain", stock.url)
+    await theirs.shared.change_worker("tiny", "drain", stock.url, None)
     await until(lambda: states(ours) == {stock.url: "draining"} and ours.shared.peer_count == 1)
 
 

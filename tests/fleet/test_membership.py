@@ -126,3 +126,9 @@ def test_naming_a_workers_events_keeps_its_password():
     members.add(roster.Entry(parse_address("http://127.0.0.1:1"), EventSource("tcp://*:5557")))
     [entry] = members.members().values()
     assert entry.events and entry.address.basic_authorization
+
+
+async def test_an_added_service_needs_its_namespace(bench):
+    fleet = await bench.fleet()
+    with pytest.raises(RequestError, match=r"SERVICE\.NAMESPACE"):
+        fleet.add("k8s+http://vllm:8000")

@@ -69,11 +69,10 @@ class Replica:
         return bill
 
     def serve(self, key, prompt_tokens=10, **fields):
-        with self.open(key, prompt_tokens, **fields) as bill:
-            bill.reached_tokens = prompt_tokens
+        self.open(key, prompt_tokens, charged_prompt_tokens=prompt_tokens, **fields).settle()
 
     async def usage(self, **parameters):
-        return json.loads(await self.reports.usage(parameters))
+        return json.loads(await self.reports.usage(parameters, None))
 
     async def execute(self, statement):
         await self.accounts.database.new_thread().run(
@@ -254,7 +253,7 @@ async def test_csv_cells_stay_text(replica, tmp_path):
     names = {"=1+1": "'=1+1", " @x": "' @x", "a;+b": "a;'+b", 'é, "b"': 'é, "b"', "a-b": "a-b"}
     for name in names:
         one.serve((await one.key("-red", name))["key"])
-    report = await one.reports.usage({"group_by": "tenant,key", "format": "csv"})
+    report = await one.reports.usage({"group_by": "tenant,key", "format": "csv"}, None)
     cells = {(row["tenant"], row["key"], row["cost"]) for row in csv.DictReader(io.StringIO(report.decode()))}
     assert cells == {("'-red", cell, "20.0") for cell in names.values()}
 
@@ -293,9 +292,8 @@ async def test_a_budget_holds_across_replicas_and_restarts(replica, location):
     await one.accounts.write()
     other.serve(key, 10)
     await other.accounts.read()  # the other's 60, and its own 20 that are not written yet
-    still_open = other.open(key, 10, cached_tokens=10)
+    still_open = other.open(key, 10, charged_prompt_tokens=10, cached_tokens=10)
     assert other.refusal(key).fault is Fault.RATE_LIMITED
-    still_open.reached_tokens = 10
     still_open.settle()
     other.serve(key, 10)
     refusal = other.refusal(key)

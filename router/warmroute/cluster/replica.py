@@ -116,9 +116,7 @@ class Replica(Replication):
             await self._write_back_responses()
         await self._link.close()
 
-    async def change_worker(
-        self, model: str, action: WorkerAction, url: str, kv_events: str | None = None
-    ) -> None:
+    async def change_worker(self, model: str, action: WorkerAction, url: str, kv_events: str | None) -> None:
         await super().change_worker(model, action, url, kv_events)
         self._admin_changes.record(model, action, url, kv_events)
         await self.share_admin_changes()

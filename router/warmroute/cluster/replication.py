@@ -56,9 +56,7 @@ class Replication:
     async def share_admin_changes(self) -> None:
         """An operator has changed our workers or adapters, and the other replicas should follow."""
 
-    async def change_worker(
-        self, model: str, action: WorkerAction, url: str, kv_events: str | None = None
-    ) -> None:
+    async def change_worker(self, model: str, action: WorkerAction, url: str, kv_events: str | None) -> None:
         """Changes our own fleet, which may refuse with a RequestError, and then everyone's."""
         fleet = self._fleets[model]
         if action == "add":

@@ -71,7 +71,6 @@ class RequestContext:
 
     def settle_bill(self) -> None:
         if self.bill:
-            self.bill.reached_tokens = self.record.charged_prompt_tokens
             self.bill.settle()
 
     def note_tenant(self, tenant: Tenant) -> None:

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import asyncio
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Protocol, Self
+from typing import TYPE_CHECKING, Protocol
 
-from warmroute.errors import Fault, RequestError
 from warmroute.storage.rows import UsageGroup
 from warmroute.tenants.access import Tenant
 from warmroute.tenants.budgets import day_of
@@ -22,6 +20,7 @@ class Outcome(Protocol):
 
     outcome: str
     model: str | None
+    charged_prompt_tokens: int  # sent to a worker, whether or not it answered
     predicted_cached_tokens: int | None
     cached_tokens: int | None
     completion_tokens: int
@@ -29,18 +28,7 @@ class Outcome(Protocol):
 
 
 class Bill:
-    """As a context manager, it settles itself however the request ends."""
-
-    __slots__ = (
-        "_accounts",
-        "_held_cost",
-        "_is_settled",
-        "_on_change",
-        "_record",
-        "_tenant",
-        "_ticket",
-        "reached_tokens",
-    )
+    """While the request runs, its prompt is charged to the quotas and its price held against the budget."""
 
     def __init__(
         self,
@@ -50,23 +38,14 @@ class Bill:
         accounts: Accounts | None,
         on_change: Callable[[], None],
     ) -> None:
-        self.reached_tokens = 0  # of the prompt, sent to a worker whether or not it answered
         self._tenant = tenant
         self._record = record
         self._ticket = ticket
         self._accounts = accounts
-        self._on_change = on_change
+        self._on_change = on_change  # tells the other replicas that the tenant's use has changed
         self._held_cost = 0.0
         self._is_settled = False
         on_change()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if error is not None and self._record.outcome == "ok":
-            self._record.outcome = _outcome_of(error)
-        self.settle()
 
     def charge_prompt(self, tokens: int) -> None:
         """Call it once the prompt is rendered. It may refuse. A second call replaces the first."""
@@ -80,10 +59,12 @@ class Bill:
         self._on_change()
 
     def settle(self) -> None:
+        """Call it when the record has its outcome. Only the first call counts."""
         if self._is_settled:
             return
         self._is_settled = True
-        self._ticket.settle(self.reached_tokens, self._record.completion_tokens, time.monotonic())
+        record = self._record
+        self._ticket.settle(record.charged_prompt_tokens, record.completion_tokens, time.monotonic())
         self._on_change()
         if self._accounts:
             self._release(self._accounts)
@@ -97,20 +78,13 @@ class Bill:
     def _enter_in_ledger(self, accounts: Accounts) -> None:
         record, tenant = self._record, self._tenant
         # A request that failed before its first token is not the tenant's to pay. A hang-up is.
-        was_served = self.reached_tokens and record.outcome in ("ok", "hung_up")
+        was_served = record.charged_prompt_tokens and record.outcome in ("ok", "hung_up")
         if record.model is None or not (was_served or record.completion_tokens):
             return
         cached_tokens = record.cached_tokens
         if cached_tokens is None and record.outcome != "ok":  # a worker reports it only at the end
             cached_tokens = record.predicted_cached_tokens
         group = UsageGroup(day_of(time.time()), tenant.name, tenant.key_id, record.model)
-        cost = accounts.ledger.add(
-            group, self.reached_tokens, cached_tokens or 0, record.completion_tokens, record.missed_tokens
-        )
+        tokens = record.charged_prompt_tokens, cached_tokens or 0, record.completion_tokens
+        cost = accounts.ledger.add(group, *tokens, record.missed_tokens)
         accounts.budgets.spend(tenant.name, cost, group.day)
-
-
-def _outcome_of(error: BaseException) -> str:
-    if isinstance(error, asyncio.CancelledError | ConnectionError):
-        return "hung_up"
-    return (error.fault if isinstance(error, RequestError) else Fault.INTERNAL).value

@@ -36,7 +36,7 @@ class Reports:
             accounts.database.new_thread(),
         )
 
-    async def usage(self, parameters: Mapping[str, str], holder: Tenant | None = None) -> bytes:
+    async def usage(self, parameters: Mapping[str, str], holder: Tenant | None) -> bytes:
         """The usage of every key, or only that of the key which `holder` presented."""
         query, is_csv = parse_query(parameters), parameters.get("format") == "csv"
         if holder:

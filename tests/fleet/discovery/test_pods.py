@@ -1,11 +1,10 @@
 import msgspec
 import pytest
 
-from warmroute.errors import RequestError, SetupError
-from warmroute.fleet.client.address import parse_address
+from warmroute.errors import SetupError
 from warmroute.fleet.discovery.deletion_costs import DeletionCosts
 from warmroute.fleet.discovery.pods import DELETION_COST, Place, Pod, PodTable, Service
-from warmroute.fleet.discovery.roster import Entry, Roster, check_workers
+from warmroute.fleet.discovery.roster import check_workers
 from warmroute.settings import ModelSettings
 
 
@@ -41,8 +40,6 @@ def test_a_port_is_the_services_or_else_the_pods():
 def test_a_name_needs_its_namespace():
     with pytest.raises(SetupError, match=r"SERVICE\.NAMESPACE"):
         check_workers(ModelSettings(model="m", worker=["k8s+http://vllm:8000"]))
-    with pytest.raises(RequestError, match=r"SERVICE\.NAMESPACE"):
-        Roster(ModelSettings(model="m")).add(Entry(parse_address("k8s+http://vllm:8000")))
 
 
 def test_costs_that_never_rest_are_written_seldom():
