@@ -130,7 +130,7 @@ class Simulation:
         hashes = flight.prefix.keys(block_tokens).tolist()
         # Unless the trace says that a reply comes back in the next prompt, its blocks only take room.
         full_blocks = (turn.prompt_tokens + turn.output_tokens) // block_tokens
-        if turn.echoed:
+        if turn.echoed and full_blocks > len(hashes):
             hashes += block_keys(turn.echoed, block_tokens)[len(hashes) : full_blocks]
         reply_blocks = full_blocks - len(hashes)
         hashes += range(self._reply_key, self._reply_key + reply_blocks)

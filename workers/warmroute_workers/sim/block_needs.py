@@ -1,6 +1,7 @@
 """How many of the pool's blocks one running request needs."""
 
 from bisect import bisect_right
+from itertools import repeat
 
 from msgspec import Struct
 
@@ -13,8 +14,10 @@ class BlockNeeds(Struct, frozen=True):
 
     def peak_blocks(self, tokens: int) -> int:
         """The most that a request of this length, with its reply, holds at once."""
-        # A partial block that it hits is held while it is copied.
-        return self._own_blocks(tokens) + bool(self.layout.match_unit_tokens) * self._full_group_count
+        blocks = self._own_blocks(tokens)
+        if self.layout.match_unit_tokens:  # a partial block that it hits is held while it is copied
+            blocks += sum(group.kind == "full" for group in self.layout.groups)
+        return blocks
 
     def longest_request_tokens(self, usable_blocks: int) -> int:
         lengths = range(1, usable_blocks * self.layout.block_tokens + 1)
@@ -24,12 +27,8 @@ class BlockNeeds(Struct, frozen=True):
         """vLLM's `kv_cache_size_tokens`: what the pool would hold if every request had the full context."""
         return block_count * context_tokens // self._own_blocks(context_tokens)
 
-    @property
-    def _full_group_count(self) -> int:
-        return sum(group.kind == "full" for group in self.layout.groups)
-
     def _own_blocks(self, tokens: int) -> int:
-        return sum([self._peak_in(group, tokens) for group in self.layout.groups])
+        return sum(map(self._peak_in, self.layout.groups, repeat(tokens)))
 
     def _peak_in(self, group: CacheGroup, tokens: int) -> int:
         size, step_tokens = group.block_tokens, self.max_step_tokens

@@ -5,7 +5,7 @@ All cache groups take their blocks from this one pool. A prefix has the same has
 
 from collections import OrderedDict
 from collections.abc import Sequence
-from itertools import groupby, repeat
+from itertools import groupby, repeat, takewhile
 from operator import attrgetter
 from typing import Any
 
@@ -82,12 +82,7 @@ class BlockPool:
 
     def match(self, hashes: Sequence[int], group: int = 0) -> list[Block]:
         """The leading blocks that are cached. Changes nothing."""
-        blocks = []
-        for block in map(self._cached[group].get, hashes):
-            if block is None:
-                break
-            blocks.append(block)
-        return blocks
+        return list(takewhile(bool, map(self._cached[group].get, hashes)))  # type: ignore[arg-type]
 
     def hold(self, blocks: list[Block]) -> None:
         evictable, stale = self._evictable, self._stale

@@ -9,19 +9,27 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from warmroute.routing.cache.groups import CacheGroup
+from warmroute.routing.cache.groups import CacheGroup, CacheLayout
 from warmroute_workers.sim.block_pool import Block, BlockPool, Stored
 from warmroute_workers.sim.engine_request import EngineRequest
 
 
-class Prompt(Struct):
-    """What all the tables of one request go by."""
+class Prompt(Struct, gc=False):
+    """What all the tables of one request go by. Positions are in tokens."""
 
     request: EngineRequest
+    layout: CacheLayout
     hash_tokens: int
-    draft_tokens: int  # a drafter needs room for these beyond the tokens of each step
-    last_unit: int  # the position of the prompt's last hash that a hit could reach
-    checkpoints: set[int]  # the boundaries at which window and state groups keep what a hit needs
+    hit_tokens: int
+    junction: int  # how far full attention matched, if that is further than the hit; otherwise 0
+    resumed_at: int  # the hit, with what is loaded from the CPU tier or a prefill worker
+    last_unit: int  # the last position with a hash that the same prompt could hit again
+
+    @property
+    def checkpoints(self) -> set[int]:
+        """The boundaries at which window and state groups keep what a hit needs."""
+        ends = self.last_unit, self.request.prompt_tokens, self.junction
+        return {end - end % self.layout.boundary_tokens for end in ends}
 
     def hash_at(self, position: int) -> int:
         return self.request.block_hashes[position // self.hash_tokens - 1]
@@ -44,16 +52,20 @@ def first_read_block(group: CacheGroup, computed_tokens: int) -> int:
 
 
 class Table(ABC):
-    def __init__(self, pool: BlockPool, number: int, group: CacheGroup, prompt: Prompt) -> None:
-        self._pool, self._number, self._group, self._prompt = pool, number, group, prompt
+    """It begins by holding `hits`, the cached blocks that the group has for the prompt."""
+
+    def __init__(self, pool: BlockPool, number: int, prompt: Prompt, hits: list[Block]) -> None:
+        self._pool, self._number, self._prompt = pool, number, prompt
+        self._group = group = prompt.layout.groups[number]
         self._size = group.block_tokens
         self._hashes = whole_block_hashes(prompt.request.block_hashes, prompt.hash_tokens, group)
+        self._draft_tokens = prompt.layout.lookahead_tokens  # a drafter needs room beyond each step's tokens
         # A cached partial block must not be written to, so the request works on a copy of it.
         self._copied: list[Block] = []
+        self._hold(hits)
 
     @abstractmethod
-    def hold_hit(self, hits: list[Block], hit_tokens: int, computed_tokens: int) -> None:
-        """`computed_tokens` is more than the hit if the rest is being loaded."""
+    def _hold(self, hits: list[Block]) -> None: ...
 
     def drop_unread(self, computed_tokens: int) -> None:  # noqa: B027  (full attention reads every block)
         """Frees the blocks that a request no longer reads."""
@@ -85,17 +97,18 @@ class Table(ABC):
 
 
 class FullTable(Table):
-    def hold_hit(self, hits: list[Block], hit_tokens: int, computed_tokens: int) -> None:
+    _partial: Block | None = None  # the block of the prompt's last unit, until it fills up
+
+    def _hold(self, hits: list[Block]) -> None:
+        hit_tokens, last_unit = self._prompt.hit_tokens, self._prompt.last_unit
         self._pool.hold(hits)
-        whole = hit_tokens // self._size
-        self._blocks, self._copied = hits[:whole], hits[whole:]
-        self._allocated = len(self._blocks)
-        self._partial: Block | None = None
-        last_unit = self._prompt.last_unit
+        if len(hits) * self._size > hit_tokens:
+            self._copied.append(hits.pop())
+        self._blocks, self._allocated = hits, len(hits)
         self._keeps_partial = last_unit % self._size > 0 and last_unit >= hit_tokens
 
     def missing_blocks(self, start: int, end: int) -> int:
-        return max(-(-(end + self._prompt.draft_tokens) // self._size) - self._allocated, 0)
+        return max(-(-(end + self._draft_tokens) // self._size) - self._allocated, 0)
 
     def extend(self, start: int, end: int) -> None:
         self._allocated += self.missing_blocks(start, end)
@@ -122,7 +135,8 @@ class FullTable(Table):
 class WindowTable(Table):
     """For sliding windows and for chunks, which hold only their latest blocks."""
 
-    def hold_hit(self, hits: list[Block], hit_tokens: int, computed_tokens: int) -> None:
+    def _hold(self, hits: list[Block]) -> None:
+        hit_tokens, computed_tokens = self._prompt.hit_tokens, self._prompt.resumed_at
         first, end = first_read_block(self._group, computed_tokens), -(-hit_tokens // self._size)
         if hit_tokens % self._size and computed_tokens > hit_tokens:  # the load replaces a partial block
             first = max(first, end)
@@ -154,7 +168,7 @@ class WindowTable(Table):
         self._free(list(self._slots))
 
     def _missing(self, start: int, end: int) -> list[int]:
-        stop = -(-(end + self._prompt.draft_tokens) // self._size)
+        stop = -(-(end + self._draft_tokens) // self._size)
         return [n for n in range(first_read_block(self._group, start), stop) if n not in self._slots]
 
     def _store(self, span: range, wanted: set[int]) -> None:
@@ -182,11 +196,11 @@ class StateTable(WindowTable):
             del self._slots[first]
 
     def missing_blocks(self, start: int, end: int) -> int:
-        return super().missing_blocks(start, end) + self._prompt.draft_tokens - self._draft_blocks
+        return super().missing_blocks(start, end) + self._draft_tokens - self._draft_blocks
 
     def extend(self, start: int, end: int) -> None:
         super().extend(start, end)
-        self._draft_blocks = self._prompt.draft_tokens
+        self._draft_blocks = self._draft_tokens
 
     def cache(self, end: int, hashed_tokens: int) -> None:
         super().cache(end, hashed_tokens)

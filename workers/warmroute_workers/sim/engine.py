@@ -187,8 +187,9 @@ class Engine:
 
     @property
     def _can_admit(self) -> bool:
-        has_next = bool(self._loaded or (self.waiting and not self._short_of_blocks))
-        return has_next and len(self._decoding) + len(self._prefilling) < self._max_running
+        if not self._loaded and (not self.waiting or self._short_of_blocks):
+            return False
+        return len(self._decoding) + len(self._prefilling) < self._max_running
 
     def _enqueue(self, request: EngineRequest) -> None:
         waiting = self.waiting

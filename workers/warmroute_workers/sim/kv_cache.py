@@ -25,20 +25,10 @@ from warmroute_workers.sim.engine_request import EngineRequest
 from warmroute_workers.sim.stale_states import StaleStates
 
 
-class Hit(Struct):
+class Hit(Struct, gc=False):
     tokens: int
     junction: int  # 0 without one
     blocks: list[list[Block]]  # what each group has for it
-
-
-class _Holding(Struct):
-    prompt: Prompt
-    tables: list[Table]
-    hit_tokens: int
-    junction: int
-    resumed_at: int  # the hit with what was loaded
-    # After a load from the CPU tier, vLLM leaves what the GPU had out of the tier's order of use.
-    offloads_from: int
 
 
 def tokens_per_hash(layout: CacheLayout) -> int:
@@ -47,7 +37,9 @@ def tokens_per_hash(layout: CacheLayout) -> int:
 
 class KvCache:
     def __init__(self, layout: CacheLayout, block_count: int, tier_blocks: int, max_step_tokens: int) -> None:
-        self.layout = layout
+        if layout.full_group is None:
+            raise ValueError("The simulated engine needs a group of full attention.")
+        self.layout, self._full_group, self._is_hybrid = layout, layout.full_group, layout.is_hybrid
         self.hash_tokens = tokens_per_hash(layout)
         self.pool = BlockPool(block_count - 1, len(layout.groups))  # vLLM reserves a null block
         self.tier = CpuTier(tier_blocks) if tier_blocks else None
@@ -55,36 +47,36 @@ class KvCache:
         self._smallest_block_tokens = min(group.block_tokens for group in layout.groups)
         self._state_groups = [number for number, group in enumerate(layout.groups) if group.kind == "state"]
         self._stale_states = StaleStates(self.pool, self._state_groups)
-        self._holdings: dict[EngineRequest, _Holding] = {}
+        self._held: dict[EngineRequest, tuple[Prompt, list[Table]]] = {}
         self.max_request_tokens = self.needs.longest_request_tokens(self.pool.usable_blocks)
 
     def __contains__(self, request: EngineRequest) -> bool:
         """Whether the request holds blocks."""
-        return request in self._holdings
+        return request in self._held
 
     def find_hit(self, request: EngineRequest) -> Hit:
         """What the GPU has of the request's tokens. Changes nothing."""
-        layout, pool, hashes = self.layout, self.pool, request.block_hashes
+        layout, hashes = self.layout, request.block_hashes
         longest = layout.reusable_tokens(request.known_tokens) if request.reads_cache else 0
-        full_tokens = longest = min(longest, len(hashes) * self.hash_tokens)
-        blocks: list[list[Block]] = [[] for _ in layout.groups]
-        if (full := layout.full_group) is not None:
-            blocks[full], full_tokens = self._match_full(full, hashes, longest)
+        full_blocks, full_tokens = self._match_full(self._full_group, hashes, longest)
 
         def find(number: int, end: int) -> Block | None:
-            return pool.find(number, hashes[end // self.hash_tokens - 1])
+            return self.pool.find(number, hashes[end // self.hash_tokens - 1])
 
         tokens = layout.hit_tokens(full_tokens, lambda number, end: find(number, end) is not None)
+        blocks = []
         for number, group in enumerate(layout.groups):
-            if group.kind != "full":
-                blocks[number] = [
-                    b for end in reversed(group.needed_ends(tokens)) if (b := find(number, end))
-                ]
-                continue
-            if number != full:
-                blocks[number] = self._match_full(number, hashes, full_tokens)[0]
-            del blocks[number][-(-tokens // group.block_tokens) :]
-        return Hit(tokens, full_tokens if full is not None and full_tokens > tokens else 0, blocks)
+            if group.kind == "full":
+                found = (
+                    full_blocks
+                    if number == self._full_group
+                    else self._match_full(number, hashes, longest)[0]
+                )
+                del found[-(-tokens // group.block_tokens) :]
+            else:
+                found = [block for end in group.needed_ends(tokens)[::-1] if (block := find(number, end))]
+            blocks.append(found)
+        return Hit(tokens, full_tokens if full_tokens > tokens else 0, blocks)
 
     def has_room(self, request: EngineRequest, hit: Hit) -> bool:
         """Whether the whole prompt fits, beside what other requests hold."""
@@ -94,17 +86,14 @@ class KvCache:
 
     def start(self, request: EngineRequest, hit: Hit, loaded_tokens: int) -> None:
         """Holds the hit's blocks, and those into which `loaded_tokens` more will be copied."""
-        layout, prompt_tokens = self.layout, request.prompt_tokens
-        last_unit = max(prompt_tokens - 1, 0) // self.hash_tokens * self.hash_tokens
-        checkpoints = {end - end % layout.boundary_tokens for end in (last_unit, prompt_tokens, hit.junction)}
-        prompt = Prompt(request, self.hash_tokens, layout.lookahead_tokens, last_unit, checkpoints)
-        computed = min(hit.tokens + loaded_tokens, request.known_tokens - 1)
+        layout, unit = self.layout, self.hash_tokens
+        computed = min(hit.tokens + loaded_tokens, request.known_tokens - 1) if loaded_tokens else hit.tokens
+        last_unit = (request.prompt_tokens - 1) // unit * unit
+        prompt = Prompt(request, layout, unit, hit.tokens, hit.junction, computed, last_unit)
         tables = []
         for number, group in enumerate(layout.groups):
-            tables.append(table := TABLES[group.kind](self.pool, number, group, prompt))
-            table.hold_hit(hit.blocks[number], hit.tokens, computed)
-        offloads_from = hit.tokens if loaded_tokens and not request.handed_over else 0
-        self._holdings[request] = _Holding(prompt, tables, hit.tokens, hit.junction, computed, offloads_from)
+            tables.append(TABLES[group.kind](self.pool, number, prompt, hit.blocks[number]))
+        self._held[request] = prompt, tables
         request.computed_tokens = hit.tokens
         if loaded_tokens:
             for table, group in zip(tables, layout.groups, strict=True):
@@ -118,18 +107,18 @@ class KvCache:
         end = min(goal, start + budget_tokens)
         if not self._state_groups:
             return end
-        holding, size = self._holdings[request], self.layout.boundary_tokens
+        prompt, size = self._held[request][0], self.layout.boundary_tokens
         if end < goal and (end - end % size > start or size <= self.needs.max_step_tokens):
             end = max(end - end % size, start)
-        stops = [each - each % size for each in (goal - 1, holding.junction)]
+        stops = [each - each % size for each in (goal - 1, prompt.junction)]
         stops.append(start + -start % size)
         if self.layout.match_unit_tokens:
-            stops.append(holding.prompt.last_unit)
+            stops.append(prompt.last_unit)
         return min((stop for stop in stops if start < stop < end), default=end)
 
     def grow(self, request: EngineRequest, start: int, end: int) -> bool:
         """Readies the request's blocks for a step that computes these tokens. False if too few are free."""
-        tables, missing = self._holdings[request].tables, 0
+        tables, missing = self._held[request][1], 0
         for table in tables:
             table.drop_unread(start)
             missing += table.missing_blocks(start, end)
@@ -140,29 +129,34 @@ class KvCache:
             for table in tables:
                 table.extend(start, end)
         layout = self.layout
-        if layout.lookahead_tokens and end >= request.known_tokens:
+        hashed = end if end <= (limit := len(request.block_hashes) * self.hash_tokens) else limit
+        if layout.lookahead_tokens and hashed >= request.known_tokens:
             # The last hash covers the token that this step samples, so it comes in an event of its own.
-            self._cache(request, end, end - layout.lookahead_tokens)
-        self._cache(request, end, end)
+            for table in tables:
+                table.cache(end, (end - 1) // layout.step_tokens * layout.step_tokens)
         for table in tables:
-            table.release_copied()
+            table.cache(end, hashed - hashed % layout.step_tokens)
+        if layout.match_unit_tokens:
+            for table in tables:
+                table.release_copied()
         # The step after a prompt frees what only the prompt read. After that, work is due at block edges.
-        is_prompt = layout.is_hybrid and (start < request.prompt_tokens or end - start > 1)
+        is_prompt = self._is_hybrid and (start < request.prompt_tokens or end - start > 1)
         request.next_stop = end + (1 if is_prompt else -end % self._smallest_block_tokens or 1)
         return True
 
     def release(self, request: EngineRequest) -> None:
         """A second call does nothing."""
-        if (holding := self._holdings.pop(request, None)) is None:
+        if request not in self._held:
             return
-        for table in holding.tables:
+        prompt, tables = self._held.pop(request)
+        for table in tables:
             table.release_copied()
             table.release()
         request.computed_tokens = 0
-        states = [table for table in holding.tables if isinstance(table, StateTable)]
-        if states and request.generated_tokens == request.output_tokens:
-            positions = holding.hit_tokens, states[0].latest_checkpoint, holding.junction
-            self._stale_states.note_turn(*(holding.prompt.hash_at(at) if at else None for at in positions))
+        if self._state_groups and request.generated_tokens == request.output_tokens:
+            latest = max(table.latest_checkpoint for table in tables if isinstance(table, StateTable))
+            positions = prompt.hit_tokens, latest, prompt.junction
+            self._stale_states.note_turn(*(prompt.hash_at(at) if at else None for at in positions))
 
     def clear(self, *, with_tier: bool) -> bool:
         if not self.pool.clear():
@@ -186,15 +180,12 @@ class KvCache:
             return end <= start or tier.count([hashes[end // self.hash_tokens - 1]], number) > 0
 
         # Unlike a hit on the GPU, a load of full attention alone can cover the prompt's last token.
-        longest = layout.reusable_tokens(prompt_tokens + (not layout.is_hybrid))
-        full_tokens = longest = min(longest, len(hashes) * self.hash_tokens)
-        if (full := layout.full_group) is not None:
-            size, whole = (
-                layout.block_tokens,
-                whole_block_hashes(hashes, self.hash_tokens, layout.groups[full]),
-            )
-            reach = (start // size + tier.count(whole[start // size : longest // size], full)) * size
-            full_tokens = self._with_partial(reach, longest, lambda end: holds(full, end))
+        longest = layout.reusable_tokens(prompt_tokens + (not self._is_hybrid))
+        longest = min(longest, len(hashes) * self.hash_tokens)
+        full, size = self._full_group, layout.block_tokens
+        whole = whole_block_hashes(hashes, self.hash_tokens, layout.groups[full])
+        reach = (start // size + tier.count(whole[start // size : longest // size], full)) * size
+        full_tokens = self._with_partial(reach, longest, lambda end: holds(full, end))
         return layout.hit_tokens(full_tokens, holds, start)
 
     def receive(self, request: EngineRequest, start: int, end: int) -> None:
@@ -206,20 +197,15 @@ class KvCache:
 
     def offloaded_runs(self, request: EngineRequest) -> Iterator[TierStored]:
         """What goes to the CPU tier: the prompt's blocks and checkpoints, and none of the reply."""
-        holding, layout = self._holdings[request], self.layout
-        ends = {request.prompt_tokens - request.prompt_tokens % layout.boundary_tokens}
-        if layout.is_hybrid:
-            kept = holding.prompt.checkpoints | layout.checkpoint_positions(request.prompt_tokens)
-            ends = {end for end in kept if holding.resumed_at <= end <= request.prompt_tokens}
-        for end in sorted(ends):
-            if end <= len(request.block_hashes) * self.hash_tokens:
-                yield from self._runs(request, holding.offloads_from, end)
-
-    def _cache(self, request: EngineRequest, end: int, hashed_tokens: int) -> None:
-        hashed_tokens = min(hashed_tokens, len(request.block_hashes) * self.hash_tokens)
-        hashed_tokens -= hashed_tokens % self.layout.step_tokens
-        for table in self._holdings[request].tables:
-            table.cache(end, hashed_tokens)
+        prompt, layout = self._held[request][0], self.layout
+        ends = [request.prompt_tokens - request.prompt_tokens % layout.boundary_tokens]
+        if self._is_hybrid:
+            kept = prompt.checkpoints | layout.checkpoint_positions(request.prompt_tokens)
+            ends = sorted(end for end in kept if prompt.resumed_at <= end <= request.prompt_tokens)
+        # After a load from the tier, vLLM leaves what the GPU had out of the tier's order of use.
+        start = prompt.hit_tokens if prompt.resumed_at > prompt.hit_tokens and not request.handed_over else 0
+        for end in ends:
+            yield from self._runs(request, start, min(end, len(request.block_hashes) * self.hash_tokens))
 
     def _runs(self, request: EngineRequest, start: int, end: int) -> Iterator[TierStored]:
         """The blocks that take a request from `start` to `end`."""
@@ -237,17 +223,20 @@ class KvCache:
 
     def _match_full(self, number: int, hashes: Sequence[int], longest: int) -> tuple[list[Block], int]:
         """A full group's blocks for the start of a prompt, and how many tokens they hold."""
-        pool, group = self.pool, self.layout.groups[number]
-        whole = whole_block_hashes(hashes, self.hash_tokens, group)[: longest // group.block_tokens]
-        blocks = pool.match(whole, number)
+        group, unit = self.layout.groups[number], self.hash_tokens
+        blocks = self.pool.match(
+            whole_block_hashes(hashes, unit, group)[: longest // group.block_tokens], number
+        )
+        tokens = len(blocks) * group.block_tokens
+        if not self.layout.match_unit_tokens:
+            return blocks, tokens
+        longest = min(longest, len(hashes) * unit)
+        reach = self._with_partial(
+            tokens, longest, lambda end: self.pool.find(number, hashes[end // unit - 1])
+        )
+        return blocks + self.pool.match([hashes[reach // unit - 1]] if reach > tokens else [], number), reach
 
-        def add_partial(end: int) -> bool:
-            blocks.extend(found := pool.match([hashes[end // self.hash_tokens - 1]], number))
-            return bool(found)
-
-        return blocks, self._with_partial(len(blocks) * group.block_tokens, longest, add_partial)
-
-    def _with_partial(self, whole_tokens: int, longest: int, ends_at: Callable[[int], bool]) -> int:
+    def _with_partial(self, whole_tokens: int, longest: int, ends_at: Callable[[int], object]) -> int:
         """Extends a match of whole blocks by the longest partial one that follows them."""
         if not (unit := self.layout.match_unit_tokens):
             return whole_tokens
