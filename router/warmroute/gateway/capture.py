@@ -19,6 +19,7 @@ import msgspec
 from msgspec import Struct
 
 from warmroute.errors import SetupError
+from warmroute.routing.cache.groups import CacheLayout
 from warmroute.routing.cache.keys import shared_blocks
 from warmroute.routing.lease import Lease
 from warmroute.routing.target import Target
@@ -41,15 +42,16 @@ class Start(Struct, tag_field="kind", tag="warmroute-capture"):
     format: int
 
 
-class FleetLine(Struct, tag_field="kind", tag="fleet"):
+class FleetLine(Struct, tag_field="kind", tag="fleet", omit_defaults=True):
     """A model's workers, written when they change. Each data-parallel rank counts as one."""
 
     model: str
     workers: int
     prefill_workers: int
     block_tokens: int
-    cache_tokens: int
+    cache_tokens: int  # the blocks that all cache groups share, times their size
     cpu_tier_tokens: int
+    layout: CacheLayout | None = None  # left out for full attention alone. Its fields are part of the format
 
 
 class RequestLine(Struct, tag_field="kind", tag="request", kw_only=True, omit_defaults=True):
@@ -112,7 +114,10 @@ class Capture:
         duration_s = time.monotonic() - lease.charge.dispatched_at + lease.waited_s
         roles = [target.capabilities.role for target in targets if target.available]
         prefilling = roles.count("prefill")
-        sizes = index.block_tokens, index.usable_blocks * index.block_tokens, index.cpu_tier_capacity_tokens
+        layout, size = index.layout, index.block_tokens
+        tier_blocks = round(index.cpu_tier_capacity_tokens / layout.tokens_per_pool_block)
+        sizes = size, index.usable_blocks * size, tier_blocks * size
+        key_tokens = layout.match_unit_tokens or size  # a hit can end inside a block, at any unit
         line = RequestLine(
             id="",
             model=model,
@@ -122,10 +127,12 @@ class Capture:
             output_tokens=output_tokens // lease.job.choice_count,
             cached_tokens=cached_tokens,
             finish_reason=finish_reason if finish_reason in ("stop", "tool_calls", "length") else None,
-            block_tokens=index.block_tokens,
+            block_tokens=key_tokens,
         )
         fleet = FleetLine(model, len(roles) - prefilling, prefilling, *sizes)
-        self._waiting.put((fleet, line, prefix.keys(index.block_tokens)))
+        if layout != CacheLayout.plain(size):
+            fleet.layout = layout
+        self._waiting.put((fleet, line, prefix.keys(key_tokens)))
 
     def close(self) -> None:
         """Waits a few seconds at most for what is queued."""

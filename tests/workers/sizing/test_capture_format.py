@@ -19,15 +19,16 @@ from warmroute.routing.job import Job
 from warmroute.routing.scheduler import Scheduler
 from warmroute_workers.replay.traces import read_trace, trace_settings
 from warmroute_workers.replay.workload import block_keys
+from warmroute_workers.sim.layouts import parse_layout
 
 BLOCK = 4
 
 
-def write(path, prompts, *, writers=1, model=MODEL, cached=None, **options):
+def write(path, prompts, *, writers=1, model=MODEL, cached=None, layout=None, **options):
     """Each prompt's number is its count of output tokens, to know it again."""
     scheduler, captures = Scheduler(), [Capture(str(path), **options) for _ in range(writers)]
     for name in "abc":
-        scheduler.add_target(name, None, CacheIndex(model, BLOCK, 1001, False))
+        scheduler.add_target(name, None, CacheIndex(model, BLOCK, 1001, False, layout=layout))
     for number, prompt in enumerate(prompts, 1):
         lease = scheduler.submit(Job(prefix_of(prompt)), time.monotonic())
         scheduler.release(lease, time.monotonic(), ran=True)
@@ -124,6 +125,28 @@ def test_damage_is_named(path, old, new, message):
     path.write_bytes(write(path, [[1] * 9, [1] * 19]).read_bytes().replace(old, new))
     with pytest.raises(SetupError, match=message):
         read_trace(path)
+
+
+@pytest.mark.parametrize(
+    ("text", "block_tokens"),
+    [
+        ("state,state,full,unit=2", 4),
+        ("window=16,full,drafter", 16),
+        ("window=6@2,full", 4),
+        ("full", 32),
+    ],
+)
+def test_the_layout_comes_back_in_blocks_that_leave_checkpoints_their_size(path, text, block_tokens):
+    settings = trace_settings(write(path, [[1] * 4000], layout=parse_layout(text, BLOCK)))
+    assert (
+        settings.items() >= {"cache_layout": text, "block_tokens": block_tokens, "cache_tokens": 4000}.items()
+    )
+
+
+def test_with_a_match_unit_prompts_share_their_partial_blocks(path):
+    layout = parse_layout("state,full,unit=2", BLOCK)
+    first, second = turns_of(write(path, [[1] * 11, [1] * 11 + [2] * 9], layout=layout))
+    assert len(common_start(block_keys(first.pieces, 2), block_keys(second.pieces, 2))) == 5
 
 
 def test_one_of_several_models_must_be_named(path):

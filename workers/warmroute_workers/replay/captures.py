@@ -12,8 +12,10 @@ from msgspec.structs import replace
 
 from warmroute.errors import SetupError
 from warmroute.gateway.capture import CAPTURE_FORMAT, HASH_BYTES, FleetLine, RequestLine, Start
+from warmroute.routing.cache.groups import CacheLayout
 from warmroute.routing.cache.keys import shared_blocks
 from warmroute_workers.replay.workload import Conversation, Piece, Streams, Turn
+from warmroute_workers.sim.layouts import layout_text
 
 Documents = Iterable[tuple[str, bytes]]  # each line with its place
 
@@ -21,7 +23,7 @@ _decode = msgspec.json.Decoder(Start | FleetLine | RequestLine).decode
 _MAX_TOKENS = 1 << 24
 _MAX_SECONDS = 1e10
 _SAME_MOMENT_S = 0.05  # a client can send its next turn before the router has noted the end of the last
-# Larger blocks simulate faster. At this many to a prompt they cost about half a point of hit rate.
+# Blocks so large that a prompt has only this many cost about half a point of hit rate.
 _BLOCKS_IN_A_PROMPT = 100
 _LARGEST_BLOCK_TOKENS = 512
 
@@ -63,13 +65,14 @@ def read_capture(documents: Documents, model: str | None = None) -> list[Convers
     ]
 
 
-def captured_settings(documents: Documents, model: str | None = None) -> dict[str, float]:
+def captured_settings(documents: Documents, model: str | None = None) -> dict[str, float | str]:
     """The settings of `replay` that describe the capture's own fleet and leave its traffic as it was."""
-    fleets: Counter[tuple[int, int, int, int]] = Counter()
+    fleets: Counter[tuple[int, int, CacheLayout, int]] = Counter()
     fleet, tier_tokens, prompts, longest = None, 0, [], 1
     for _, line in _lines_of(documents, model):
         if isinstance(line, FleetLine):
-            fleet = max(line.workers, 1), line.prefill_workers, line.block_tokens, line.cache_tokens
+            layout = line.layout or CacheLayout.plain(line.block_tokens)
+            fleet = max(line.workers, 1), line.prefill_workers, layout, line.cache_tokens
             tier_tokens = line.cpu_tier_tokens or tier_tokens
         elif fleet:
             fleets[fleet] += 1
@@ -77,18 +80,28 @@ def captured_settings(documents: Documents, model: str | None = None) -> dict[st
             longest = max(longest, line.prompt_tokens + max(line.output_tokens, 1))
     if not fleets:
         return {}
-    workers, prefill_workers, block_tokens, cache_tokens = fleets.most_common(1)[0][0]
-    while 2 * block_tokens <= min(fmean(prompts) / _BLOCKS_IN_A_PROMPT, _LARGEST_BLOCK_TOKENS):
-        block_tokens *= 2
+    workers, prefill_workers, layout, cache_tokens = fleets.most_common(1)[0][0]
     return {
         "workers": workers,
         "prefill_workers": prefill_workers,
-        "block_tokens": block_tokens,
+        "block_tokens": _simulated_block_tokens(layout, fmean(prompts)),
+        "cache_layout": layout_text(layout),
         "cache_tokens": cache_tokens,
         "cpu_tier_tokens": tier_tokens,
         "context_tokens": longest,
         "max_pause_s": _MAX_SECONDS,
     }
+
+
+def _simulated_block_tokens(layout: CacheLayout, mean_prompt_tokens: float) -> int:
+    """Larger blocks simulate faster. They are used only as far as a checkpoint takes the same memory."""
+    size, groups = layout.block_tokens, layout.groups
+    if any(group.kind == "state" or group.block_tokens != size for group in groups):
+        return size
+    largest = min(mean_prompt_tokens / _BLOCKS_IN_A_PROMPT, _LARGEST_BLOCK_TOKENS)
+    while 2 * size <= largest and not any(group.span_tokens % (2 * size) for group in groups):
+        size *= 2
+    return size
 
 
 def _lines_of(documents: Documents, model: str | None) -> Iterator[tuple[str, FleetLine | RequestLine]]:
@@ -128,6 +141,9 @@ def _check(line: Start | FleetLine | RequestLine) -> None:
     if isinstance(line, FleetLine):
         counts = line.workers, line.prefill_workers, line.cpu_tier_tokens
         is_possible = 0 < line.block_tokens <= line.cache_tokens and min(counts) >= 0
+        if line.layout:
+            sizes = [group.block_tokens for group in line.layout.groups]
+            is_possible = is_possible and min(sizes, default=0) > 0
     else:
         counts = line.prompt_tokens, line.block_tokens, line.output_tokens + 1
         times = line.start_unix_s, line.duration_s

@@ -13,10 +13,11 @@ from warmroute.routing.job import Job
 from warmroute.routing.lease import Lease
 from warmroute.routing.scheduler import POLL_INTERVAL_S, Scheduler
 from warmroute.routing.target import Target
+from warmroute_workers.replay.index_feed import feed_index
 from warmroute_workers.replay.rivals import Rival
 from warmroute_workers.replay.virtual import Clock
 from warmroute_workers.replay.workload import TracePrefix
-from warmroute_workers.sim.block_pool import CacheEvent, Cleared, Removed, Stored, TierRemoved, TierStored
+from warmroute_workers.sim.block_pool import CacheEvent, Cleared
 from warmroute_workers.sim.engine import Engine
 from warmroute_workers.sim.engine_request import EngineRequest
 
@@ -111,7 +112,7 @@ class SchedulerRouter:
         engine = self._fleet.engines[number]
         blocks, tier_blocks = engine.pool.usable_blocks + 1, engine.tier.capacity_blocks if engine.tier else 0
         for scheduler in self.schedulers:
-            index = CacheIndex("replay", engine.block_tokens, blocks, True, tier_blocks)
+            index = CacheIndex("replay", engine.block_tokens, blocks, True, tier_blocks, layout=engine.layout)
             self._targets[number].append(target := scheduler.add_target(str(number), None, index))
             scheduler.set_capabilities(target, capabilities)
 
@@ -157,23 +158,8 @@ class SchedulerRouter:
             self._poll(scheduler)
 
     def note_events(self, worker: int, events: list[CacheEvent]) -> None:
-        full = self._fleet.engines[worker].layout.full_group
         for target in self._targets.get(worker, ()):
-            index = target.index
-            for event in events:
-                if isinstance(event, Cleared) or event.group != full or getattr(event, "is_partial", False):
-                    continue
-                if isinstance(event, Stored):
-                    engine = self._fleet.engines[worker]
-                    before = event.first_block * engine.block_tokens // engine.hash_tokens
-                    parent = event.request.block_hashes[before - 1] if before else None
-                    index.store(parent, event.hashes, event.hashes, self._clock.now)
-                elif isinstance(event, Removed):
-                    index.remove(event.hashes)
-                elif isinstance(event, TierStored):
-                    index.store_in_tier(event.hashes, event.hashes)
-                elif isinstance(event, TierRemoved):
-                    index.remove_from_tier(event.hashes)
+            feed_index(target.index, self._fleet.engines[worker], events, self._clock.now)
 
     def _act(self, scheduler: Scheduler, flight: Flight, outcome: Lease | RequestError) -> None:
         if isinstance(outcome, RequestError):

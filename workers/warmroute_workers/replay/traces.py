@@ -97,7 +97,7 @@ def read_trace(
     return [Conversation(each.start_s - conversations[0].start_s, each.turns) for each in conversations]
 
 
-def trace_settings(path: Path, model: str | None = None) -> dict[str, float]:
+def trace_settings(path: Path, model: str | None = None) -> dict[str, float | str]:
     """What a trace says of the fleet that served it. Only a capture does."""
     return captured_settings(_documents(path), model) if _is_capture(path) else {}
 

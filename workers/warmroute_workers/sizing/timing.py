@@ -25,11 +25,13 @@ _DECODED_TOKENS = 40
 _LEAST_STEPS = 8
 _UNSTATED_CACHE_TOKENS = 32_768
 _FILLING_S = 6.0  # the most that a batch's prompts may take to compute
+_OPEN_REQUESTS = ("vllm:num_requests_running", "vllm:num_requests_waiting")
 
 
 class WorkerTimer:
     def __init__(self, session: aiohttp.ClientSession, url: str) -> None:
-        self.cache_tokens: int | None = None
+        self.cache_tokens: int | None = None  # as --cache-tokens counts it
+        self._room_tokens = _UNSTATED_CACHE_TOKENS
         self.open_requests = 0  # of other clients, when we began
         self._session, self._url = session, url
         self._model, self._context_tokens = "", _LONGEST_TOKENS
@@ -43,15 +45,16 @@ class WorkerTimer:
             families = list(text_string_to_metric_families(metrics))
         except (ValueError, LookupError, TypeError, AttributeError):
             raise SetupError(f"{self._url} does not answer as a model server does.") from None
-        for name, labels, value, *_ in (sample for family in families for sample in family.samples):
-            if name in ("vllm:num_requests_running", "vllm:num_requests_waiting"):
-                self.open_requests += int(value)
-            elif name == "vllm:cache_config_info" and labels.get("num_gpu_blocks", "").isdecimal():
-                blocks, block_tokens = int(labels["num_gpu_blocks"]), int(labels["block_size"])
-                stated = labels.get("kv_cache_size_tokens", "")
-                self.cache_tokens = (
-                    int(stated) if stated.isdecimal() else blocks * block_tokens
-                ) - block_tokens
+        samples = [sample for family in families for sample in family.samples]
+        self.open_requests = int(sum(each.value for each in samples if each.name in _OPEN_REQUESTS))
+        caches = [each.labels for each in samples if each.name == "vllm:cache_config_info"]
+        if caches and caches[0].get("num_gpu_blocks", "").isdecimal():
+            # vLLM adds up the blocks of all its ranks, and reserves one of each.
+            blocks = int(caches[0]["num_gpu_blocks"]) // len(caches) - 1
+            self.cache_tokens = self._room_tokens = blocks * int(caches[0]["block_size"])
+            # A hybrid model's requests take blocks in several groups, so fewer tokens fit.
+            if (stated := caches[0].get("kv_cache_size_tokens", "")).isdecimal():
+                self._room_tokens = min(int(stated), self.cache_tokens)
 
     async def timings(self) -> AsyncIterator[Timing]:
         """Prompts of doubling length, then batches of short and of long contexts."""
@@ -62,9 +65,7 @@ class WorkerTimer:
         prefill = Prefill(_SHORTEST_TOKENS // 2, 0.0)
         while prefill.tokens < longest and prefill.seconds < _SLOW_S:
             yield (prefill := await self._prefill(min(2 * prefill.tokens, longest)))
-        room = min(
-            0.8 * (self.cache_tokens or _UNSTATED_CACHE_TOKENS), _FILLING_S * prefill.tokens / prefill.seconds
-        )
+        room = min(0.8 * self._room_tokens, _FILLING_S * prefill.tokens / prefill.seconds)
         for batch in _BATCHES:
             most = min(int(room / batch) - 2 * _DECODED_TOKENS, prefill.tokens)
             for tokens in sorted({_SHORTEST_TOKENS, most}) if most >= _SHORTEST_TOKENS else ():

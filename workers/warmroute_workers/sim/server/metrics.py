@@ -48,7 +48,7 @@ class Metrics(Collector):
             labels = {
                 "engine": number,
                 "block_size": block_tokens,
-                "num_gpu_blocks": block_count,
+                "num_gpu_blocks": block_count * len(self._ranks),  # vLLM adds up all ranks
                 "kv_cache_size_tokens": rank.engine.cache.needs.stated_tokens(block_count, context_tokens),
                 "prefix_match_unit": rank.engine.layout.match_unit_tokens or None,
                 "enable_prefix_caching": True,
