@@ -97,7 +97,7 @@ async def test_a_replica_that_leaves_frees_its_tenants_places(bench, redis):
     async with contextlib.AsyncExitStack() as life:
         (await replica(life, redis.url)).quotas.open(Tenant(name="red"), time.monotonic())
         await until(lambda: is_limited(ours))
-    await until(lambda: ours.shared.peer_count == 0, timeout_s=2)  # sooner than its silence would tell
+    await until(lambda: ours.shared.redis.peer_count == 0, timeout_s=2)  # sooner than its silence would tell
     assert not is_limited(ours)
 
 
@@ -113,7 +113,7 @@ async def test_admin_changes_reach_every_replica_and_outlive_an_emptied_redis(be
 
     redis.empty()
     late = await replica(bench, redis.url, kept, drained, removed)
-    await until(lambda: states(late) == wanted and first.shared.redis_losses == 1, lambda: states(late))
+    await until(lambda: states(late) == wanted and first.shared.redis.losses == 1, lambda: states(late))
 
     await late.shared.change_worker("tiny", "undrain", drained.url, None)
     await reaches(first.fleet.workers[drained.url], "ready")
@@ -136,14 +136,14 @@ async def test_what_happens_while_redis_is_gone_is_shared_when_it_returns(bench,
     stock = await bench.stock()
     redis.kill()
     ours, theirs = await replica(bench, redis.url, stock), await replica(bench, redis.url, stock)
-    assert ours.shared.redis_up is False
+    assert ours.shared.redis.is_up is False
     await ours.shared.change_worker("tiny", "drain", stock.url, None)
     await ours.store.put("red", "resp_1", b"record")
     with pytest.raises(RequestError, match="Redis is down"):
         await theirs.store.get("red", "resp_1")
     redis.start()
     assert await settled(theirs.store.get, "red", "resp_1") == b"record"
-    await until(lambda: states(theirs) == {stock.url: "draining"} and theirs.shared.peer_count == 1)
+    await until(lambda: states(theirs) == {stock.url: "draining"} and theirs.shared.redis.peer_count == 1)
 
 
 async def test_a_refill_restores_responses_but_not_deleted_ones(bench, redis):
@@ -183,7 +183,7 @@ async def test_entries_that_cannot_be_read_are_passed_over(bench, redis):
         client.hset("warmroute:v1:workers", "field", b"\xff{")
     theirs = await replica(bench, redis.url, stock)
     await theirs.shared.change_worker("tiny", "drain", stock.url, None)
-    await until(lambda: states(ours) == {stock.url: "draining"} and ours.shared.peer_count == 1)
+    await until(lambda: states(ours) == {stock.url: "draining"} and ours.shared.redis.peer_count == 1)
 
 
 async def test_adapters_in_a_later_format_or_of_other_models_stay_on_redis(bench, redis):
@@ -208,7 +208,7 @@ async def test_tls_and_unix_sockets_work_and_bad_credentials_do_not(bench):
         assert await (await replica(bench, secure.unix_url)).store.get("red", "resp_1") == b"record"
         untrusted, wrong_password = secure.url.partition("?")[0], secure.url.replace("s3cret", "s3cret2")
         for url in (untrusted, wrong_password):
-            assert (await replica(bench, url)).shared.redis_up is False
+            assert (await replica(bench, url)).shared.redis.is_up is False
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ import msgspec
 
 from warmroute.cluster.admin_changes import AdminChanges
 from warmroute.cluster.redis_link import RedisDownError, RedisLink
-from warmroute.cluster.replication import Replication
+from warmroute.cluster.replication import RedisStatus, Replication
 from warmroute.cluster.shared_response_store import SharedResponseStore
 from warmroute.cluster.worker_changes import WorkerAction
 from warmroute.fleet.fleet import Fleet
@@ -62,16 +62,10 @@ class Replica(Replication):
         self._tasks: list[asyncio.Task[None]] = []
 
     @property
-    def redis_up(self) -> bool:
-        return self._link.up and not self._link.refuses_writes
-
-    @property
-    def redis_losses(self) -> int:
-        return self._link.losses
-
-    @property
-    def peer_count(self) -> int:
-        return len(self._heard_at)
+    def redis(self) -> RedisStatus:
+        return RedisStatus(
+            self._link.up and not self._link.refuses_writes, self._link.losses, len(self._heard_at)
+        )
 
     def reconfigure(self, settings: ServerSettings) -> None:
         super().reconfigure(settings)

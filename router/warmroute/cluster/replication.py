@@ -1,12 +1,19 @@
 """All that the gateway shares with other replicas, for a router that has none. `Replica` adds Redis."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 from warmroute.cluster.response_store import ResponseCache, ResponseStore
 from warmroute.cluster.worker_changes import WorkerAction
 from warmroute.fleet.fleet import Fleet
 from warmroute.routing.scheduler import Scheduler
 from warmroute.settings import ServerSettings
+
+
+class RedisStatus(NamedTuple):
+    is_up: bool | None  # whether it answers and takes our writes. None without --redis
+    losses: int  # how often it was found emptied or restarted
+    peer_count: int  # the other replicas that we hear from
 
 
 class Replication:
@@ -16,17 +23,8 @@ class Replication:
         self.store = ResponseStore(self._cache)
 
     @property
-    def redis_up(self) -> bool | None:
-        """Whether Redis answers and takes our writes. None without --redis."""
-        return None
-
-    @property
-    def redis_losses(self) -> int:
-        return 0
-
-    @property
-    def peer_count(self) -> int:
-        return 0
+    def redis(self) -> RedisStatus:
+        return RedisStatus(is_up=None, losses=0, peer_count=0)
 
     @property
     def stored_bytes(self) -> int:

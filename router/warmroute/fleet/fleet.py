@@ -250,4 +250,4 @@ def _why_unavailable(worker: Worker) -> str:
         return f"{worker.url} only prefills"
     if worker.state is not WorkerState.MISMATCH:
         return f"{worker.url} is {worker.state} ({worker.reason})"
-    return f"{worker.url} has render_version {worker.render_version or 'unknown'} ({worker.reason})"
+    return f"{worker.url} has render_version {worker.verdict.render_version or 'unknown'} ({worker.reason})"

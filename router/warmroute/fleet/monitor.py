@@ -236,7 +236,7 @@ class Monitor:
             self._lost_connections = self._prober.lost_connections
         verdict.trial = verdict.trial or worker.verdict.trial  # the watchdogs need one for its open requests
         worker.engine = self._verifier.engine_for(info)
-        worker.verdict, worker.render_version = verdict, verdict.render_version
+        worker.verdict = verdict
         if verdict.fault:
             worker.set_health(WorkerState.MISMATCH, verdict.fault)
             worker.update_info(info)

@@ -29,7 +29,6 @@ from warmroute.routing.target import Target
 
 _log = logging.getLogger(__name__)
 
-_UNKNOWN_CONTEXT_TOKENS = 1 << 30  # the worker then refuses what is too long itself
 _PROVEN_FAILURES_TO_EJECT = 3
 
 
@@ -54,8 +53,6 @@ class Worker:
         self.prefill_only = False  # as the operator listed it
         self.engine = usual_engine()
         self.model_name = model_name
-        self.context_tokens = _UNKNOWN_CONTEXT_TOKENS
-        self.render_version: str | None = None
         self.info: WorkerInfo | None = None
         self.verdict = Verdict()
         self.ranks: list[Rank] = []
@@ -228,7 +225,6 @@ class Worker:
     def update_info(self, info: WorkerInfo) -> None:
         self.info = info
         self.model_name = info.model.name
-        self.context_tokens = info.model.context_tokens or _UNKNOWN_CONTEXT_TOKENS
         self._on_change()
 
     def abort_exchanges(self, reason: str) -> None:
@@ -244,7 +240,7 @@ class Worker:
             "reason": self.reason,
             "inflight": self.inflight + peer_inflight + self.lent,
             "peer_inflight": peer_inflight,
-            "render_version": self.render_version,
+            "render_version": self.verdict.render_version,
             "warnings": self.warnings,
             "ranks": [_describe_rank(rank) for rank in self.ranks],
             "role": "prefill" if self.prefill_only else self.role,

@@ -76,9 +76,9 @@ def _router_readings(gateway: Gateway, connections: Connections) -> Iterator[tup
     replication, conversations = gateway.replication, gateway.conversations
     yield "open_body_bytes", "Bodies of open requests.", gateway.body_reader.memory.total
     yield "stored_response_bytes", "Responses kept in this process.", replication.stored_bytes
-    yield "redis_up", "1 if Redis answers.", replication.redis_up
-    yield "redis_losses_total", "Times that Redis was found emptied.", replication.redis_losses
-    yield "replica_peers", "Other replicas heard from.", replication.peer_count
+    yield "redis_up", "1 if Redis answers.", replication.redis.is_up
+    yield "redis_losses_total", "Times that Redis was found emptied.", replication.redis.losses
+    yield "replica_peers", "Other replicas heard from.", replication.redis.peer_count
     yield "connections", "Open connections of clients.", connections.count
     yield "connection_limit", "How many may have a request open.", connections.limit
     yield "connections_evicted_total", "Idle ones closed to make room.", connections.closed_for_room

@@ -78,7 +78,7 @@ async def test_another_render_version_gets_no_request_and_the_refusal_names_both
     refusal = fleet.refusal()
     assert refusal.fault is Fault.UNAVAILABLE
     assert all(text in refusal.message for text in ("render_version", "1-abc", bench.renderer.render_version))
-    assert (stock.count(CHAT), fleet.ready, worker.render_version) == (0, False, "1-abc")
+    assert (stock.count(CHAT), fleet.ready, worker.verdict.render_version) == (0, False, "1-abc")
     stock.overrides["/warmroute/info"] = {"render_version": bench.renderer.render_version}
     await reaches(worker, "ready")
 
