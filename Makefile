@@ -1,9 +1,10 @@
 # ARGS goes to the command of a target, as in: make run ARGS="--model Qwen/Qwen3-8B --workers 4"
 PYTHON ?= python3
+VERSION =
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: help run demo cluster test test-vllm test-install lint bench fuzz release-snapshot
+.PHONY: help run demo cluster test test-vllm try-vllm test-install lint bench fuzz release-snapshot
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{printf "make %-17s %s\n", $$1, $$2}'
@@ -23,6 +24,9 @@ test: .venv/installed-dev ## the tests that need no real vLLM
 
 test-vllm: .venv/installed-dev ## the tests on real vLLM, which they install if need be
 	$(BIN)/pytest -v -rfEs -m vllm --timeout 1800 $(ARGS)
+
+try-vllm: .venv/installed-dev ## the worker's contract on any release of vLLM, with no GPU: VERSION=0.35.0
+	WARMROUTE_TEST_VLLM_VERSION=$(VERSION) $(BIN)/pytest -v -rfEs -m newest_vllm --timeout 1800 $(ARGS)
 
 test-install: .venv/installed-dev ## installs the checkout, a wheel and a git URL, and runs each
 	$(BIN)/pytest -v -rfEs -m install --timeout 900 $(ARGS)

@@ -12,7 +12,7 @@ import torch
 from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.executor.abstract import Executor
 from vllm.v1.kv_cache_interface import AttentionSpec, MambaSpec
-from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
 
 BACKEND = "null_executor.NullExecutor"
 _REPLY_IDS = range(300, 550)  # ordinary words in the tiny model's vocabulary
@@ -87,7 +87,19 @@ class NullExecutor(Executor):
         if self._settings["step_s"]:
             time.sleep(self._settings["step_s"])
         output = ModelRunnerOutput(req_ids=list(step.num_scheduled_tokens), sampled_token_ids=sampled)
+        if self.vllm_config.kv_transfer_config:
+            output.kv_connector_output = self._finish_copies(step.kv_connector_metadata)
         return _answer(output, non_block)
+
+    def _finish_copies(self, jobs):
+        """Reports each copy to or from the tier in host memory as done. No other connector is served."""
+        from vllm.distributed.kv_transfer.kv_connector.v1.offloading.common import OffloadingWorkerMetadata
+
+        done = dict.fromkeys([*jobs.load_jobs, *jobs.store_jobs], self.parallel_config.world_size)
+        return KVConnectorOutput(
+            finished_recving={job.req_id for job in jobs.load_jobs.values() if not job.sync},
+            kv_connector_worker_meta=OffloadingWorkerMetadata(completed_jobs=done),
+        )
 
 
 def _answer(value, as_future):
@@ -98,7 +110,7 @@ def _answer(value, as_future):
     return future
 
 
-def engine_core(arguments):
+def engine_core(arguments, executor=NullExecutor):
     """vLLM's EngineCore in this process, for the arguments of `vllm serve`: a model folder, then flags."""
     from vllm.engine.arg_utils import EngineArgs
     from vllm.utils.argparse_utils import FlexibleArgumentParser
@@ -106,7 +118,7 @@ def engine_core(arguments):
 
     parser = EngineArgs.add_cli_args(FlexibleArgumentParser())
     parsed = parser.parse_args(["--model", *map(str, arguments), f"--distributed-executor-backend={BACKEND}"])
-    return EngineCore(EngineArgs.from_cli_args(parsed).create_engine_config(), NullExecutor, True)
+    return EngineCore(EngineArgs.from_cli_args(parsed).create_engine_config(), executor, True)
 
 
 def add_request(core, request_id, prompt_ids, max_tokens=1, reply_ids=(), **fields):

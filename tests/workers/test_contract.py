@@ -1,4 +1,5 @@
-"""What the router relies on in a worker. Every test runs on the simulation and on real vLLM."""
+"""What the router relies on in a worker. Every test runs on the simulation, on vLLM's CPU build with a real
+model, and on the newest vLLM with none."""
 
 import itertools
 import uuid
@@ -18,10 +19,15 @@ HELLO = [{"role": "user", "content": "Say hello."}]
 CITY = {"type": "object", "properties": {"city": {"enum": ["Paris"]}}, "required": ["city"]}
 CITY["additionalProperties"] = False
 WEATHER = {"type": "function", "function": {"name": "weather", "parameters": CITY, "strict": True}}
+CPU_BUILD = pytest.param("vllm", marks=pytest.mark.vllm)
+NEWEST = pytest.param("newest", marks=[pytest.mark.vllm, pytest.mark.newest_vllm])
 
 
-@pytest.fixture(scope="module", params=["sim", pytest.param("vllm", marks=pytest.mark.vllm)])
+@pytest.fixture(scope="module", params=["sim", CPU_BUILD, NEWEST])
 def worker(request, tmp_path_factory):
+    if request.param == "newest":
+        yield request.getfixturevalue("newest_worker")
+        return
     if request.param == "vllm":
         yield request.getfixturevalue("real_workers")[0]
         return
@@ -167,9 +173,13 @@ def test_a_completion_has_sixteen_tokens_by_default(worker):
     assert complete(worker, ids(3), max_tokens=None, ignore_eos=True)["usage"]["completion_tokens"] == 16
 
 
-def test_a_named_tool_is_called_and_finishes_as_stop(worker):
+def test_a_named_tool_is_called_and_finishes_as_stop(worker, request):
     choice = {"type": "function", "function": {"name": "weather"}}
     body = {"messages": HELLO, "tools": [WEATHER], "tool_choice": choice, "temperature": 0, "max_tokens": 100}
+    if request.node.callspec.id == "newest":
+        # No model runs there, so no grammar can steer it. It is told what to write.
+        text = '<tool_call>\n{"name": "weather", "arguments": {"city": "Paris"}}\n</tool_call><|im_end|>'
+        body["vllm_xargs"] = {"reply_ids": worker.post("/tokenize", {"prompt": text}).json()["tokens"]}
     choices = [event["choices"][0] for event in worker.post(CHAT, body | {"stream": True}).events()]
     opening, *rest = [call for each in choices for call in each["delta"].get("tool_calls", [])]
     assert (opening["type"], opening["index"], opening["function"]["name"]) == ("function", 0, "weather")

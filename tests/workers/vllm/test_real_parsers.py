@@ -5,13 +5,11 @@ import contextlib
 import json
 import os
 import subprocess
-import sys
-import tempfile
-import zipfile
 from pathlib import Path
 
 import pytest
 
+from tests.support import newest_vllm
 from tests.support.real import vllm_command
 from tests.support.rendering import all_template_names, harmony_renderer
 from tests.workers.vllm import families
@@ -21,29 +19,13 @@ from warmroute_workers.vllm import install, parsers
 
 pytestmark = [pytest.mark.vllm, pytest.mark.slow]
 
-VERSIONS = pytest.mark.parametrize("version", [install.CPU_VERSION, install.GPU_VERSION])
+VERSIONS = pytest.mark.parametrize("version", [install.CPU_VERSION, newest_vllm.VERSION])
 HARMONY_RANKS = 199_998
 # Marks that vLLM's only parser for the family leaves in the text, which is otherwise whole.
 STRAY_MARKS = {
     install.CPU_VERSION: {"gpt-oss": "<|return|>", "minimax-m3": "</mm:think>"},
-    install.GPU_VERSION: {"gpt-oss": "<|return|>"},
+    newest_vllm.VERSION: {"gpt-oss": "<|return|>"},
 }
-
-
-def gpu_builds_code():
-    """It cannot serve without a GPU, but its parsers run in the CPU build's environment."""
-    folder = install.cache_folder() / f"vllm-{install.GPU_VERSION}-code-py{sys.version_info.minor}"
-    if not folder.exists():
-        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-            pip, code = [vllm_command().with_name("python"), "-m", "pip", "-q"], Path(scratch, "code")
-            subprocess.run(
-                [*pip, "download", "--no-deps", "-d", scratch, f"vllm=={install.GPU_VERSION}"], check=True
-            )
-            subprocess.run([*pip, "install", "--no-deps", "--target", code, "orjson"], check=True)
-            with zipfile.ZipFile(next(Path(scratch).glob("*.whl"))) as wheel:
-                wheel.extractall(code, [name for name in wheel.namelist() if not name.endswith(".so")])
-            code.rename(folder)
-    return folder
 
 
 def write_harmony_ranks(folder):
@@ -66,15 +48,14 @@ def runs(tmp_path_factory):
         cases = families.cases(name, renderer, chosen)
         models[name] = {"folder": renderer.settings.model, "parsers": chosen, "cases": cases}
     (folder / "models.json").write_text(json.dumps(models))
-    command = [
-        vllm_command().with_name("python"),
-        Path(__file__).with_name("parse_replies.py"),
-        "models.json",
-    ]
-    for version, code in ((install.CPU_VERSION, ""), (install.GPU_VERSION, gpu_builds_code())):
-        environment = os.environ | {"PYTHONPATH": str(code), "TIKTOKEN_ENCODINGS_BASE": str(folder)}
+    script = Path(__file__).with_name("parse_replies.py")
+    pythons = (vllm_command().with_name("python"), newest_vllm.python_command())
+    for version, python in zip((install.CPU_VERSION, newest_vllm.VERSION), pythons, strict=True):
+        environment = os.environ | {"TIKTOKEN_ENCODINGS_BASE": str(folder)}
         environment.pop("PYTHONDONTWRITEBYTECODE", None)
-        processes[version] = subprocess.Popen([*command, version], cwd=folder, env=environment)
+        processes[version] = subprocess.Popen(
+            [python, script, "models.json", version], cwd=folder, env=environment
+        )
     assert [process.wait() for process in processes.values()] == [0, 0]
     return {version: (models, json.loads((folder / version).read_text())) for version in processes}
 
