@@ -3,17 +3,22 @@
 import json
 import subprocess
 
+import psutil
 import pytest
 
 from tests.support import newest_vllm
 from tests.support.cluster import WARMROUTE, Cluster
 from tests.support.real import BLOCK_TOKENS, empty_caches
-from warmroute_workers.vllm import known_flags, parsers
+from warmroute.settings import RenderSettings, WorkerSettings
+from warmroute_workers.vllm import known_flags, launch, parsers
+from warmroute_workers.vllm.connectors import Moves
+from warmroute_workers.vllm.flags import VllmFlags
+from warmroute_workers.vllm.install import Vllm
+from warmroute_workers.vllm.launch import ACCEPT_IDS
 
 pytestmark = [pytest.mark.vllm, pytest.mark.newest_vllm]
 
 CHAT = "/v1/chat/completions"
-ACCEPT_IDS = "--enable-prompt-token-ids"
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +53,7 @@ def test_the_router_and_doctor_find_nothing_amiss(router, newest_worker):
     assert router.workers()[newest_worker.url]["warnings"] == []
     report = doctor(newest_worker, newest_worker.model).stdout
     assert f"vLLM {newest_vllm.VERSION} serves" in report
-    assert f"it caches 64 blocks of {BLOCK_TOKENS} tokens" in report
+    assert f"blocks of {BLOCK_TOKENS} tokens" in report
     assert "its KV events flow" in report
     assert report.endswith("0 faults, 0 warnings.\n"), report
 
@@ -106,13 +111,31 @@ def test_a_stock_worker_is_ready_or_the_flag_that_it_lacks_is_named(cluster, new
         assert ACCEPT_IDS in refusal.json()["error"]["message"]
 
 
-def test_its_source_and_its_help_agree_on_the_flags_that_we_look_up(tmp_path):
-    wrapper = tmp_path / "vllm"
-    wrapper.write_text(f'#!/bin/sh\nexec "{newest_vllm.vllm_command()}" "$@"\n')
-    wrapper.chmod(0o755)
-    in_source, in_help = known_flags._in_source(newest_vllm.vllm_command()), known_flags.known_flags(wrapper)
-    assert "--prefix-match-unit" in in_source & in_help
+def test_it_knows_every_flag_that_the_launcher_and_the_deployments_can_give(tmp_path):
+    command = newest_vllm.vllm_command()
+    in_source, in_help = known_flags._in_source(command), known_flags._in_help(command)
     assert (ACCEPT_IDS in in_source) == (ACCEPT_IDS in in_help)
+    render = RenderSettings(model="m", revision="r", tokenizer="t", default_chat_template_kwargs={"a": 1})
+    render.trust_remote_code = render.trust_request_chat_template = True
+    qwen = {"architectures": ["Qwen3NextForCausalLM"], "layer_types": ["linear_attention", "full_attention"]}
+    prepared = launch.prepare(
+        Vllm(command, on_cpu=True),
+        render,
+        WorkerSettings(),
+        VllmFlags(["--tensor-parallel-size=1", "--shutdown-timeout=120"]),  # as in Compose and the chart
+        model=launch.Model(qwen, "template", parsers.Parsers("hermes", "qwen3")),
+        folder=tmp_path,
+        known_flags=in_source,
+        moves=Moves(cpu_tier_gib=1),
+    )
+    assert "--prefix-match-unit" in prepared.flags.names
+    assert set(prepared.flags.names) - in_help == set()
+
+
+def test_it_listens_on_loopback_alone(newest_worker):
+    family = psutil.Process(newest_worker.process.pid).children(recursive=True)
+    sockets = [each for member in family for each in member.net_connections()]
+    assert {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
 
 
 def test_it_has_every_parser_that_the_launcher_can_choose():

@@ -106,6 +106,7 @@ def test_each_worker_gets_its_own_gpus_is_restarted_on_them_and_sigterm_stops_al
         vllms = started_vllms(tmp_path)
         assert sorted(each["environment"]["CUDA_VISIBLE_DEVICES"] for each in vllms) == ["4,5", "6,7"]
         assert all(each["arguments"][-2:] == ["--tensor-parallel-size", "2"] for each in vllms)
+        assert all("--enable-prompt-token-ids" in each["arguments"] for each in vllms)
         assert all({"hermes", "qwen3"} <= set(each["arguments"]) for each in vllms)
         os.kill(vllms[0]["pids"][0], signal.SIGKILL)
         router.process.wait_until(lambda: "ended with status 137" in router.process.output())

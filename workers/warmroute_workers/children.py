@@ -13,7 +13,7 @@ from pathlib import Path
 from warmroute.errors import SetupError
 
 _PR_SET_PDEATHSIG = 1
-_LAST_CHANCE_S = 2.0
+_SECOND_WAIT_S = 2.0
 _LOG_TAIL_BYTES = 16384
 
 
@@ -33,11 +33,11 @@ class Child:
                     stdout=output,
                     stderr=output,
                     start_new_session=True,
-                    preexec_fn=_follow_parent(),
+                    preexec_fn=_ending_with_parent(),
                 )
             except OSError as error:
                 raise SetupError(f"cannot run {command[0]}: {error.strerror}") from None
-        self._swept = False
+        self._group_killed = False
 
     @property
     def status(self) -> int | None:
@@ -65,8 +65,8 @@ class Child:
 
     def kill(self) -> None:
         """Ends the command and what it started. Only once, since its number may then be reused."""
-        if not self._swept:
-            self._swept = True
+        if not self._group_killed:
+            self._group_killed = True
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._process.pid, signal.SIGKILL)
             self._process.wait()
@@ -79,10 +79,10 @@ def interrupt_on_signals() -> None:
             signal.signal(number, signal.default_int_handler)
 
 
-def stop(children: Sequence[Child], patience_s: float) -> bool:
-    """Asks, asks again, then kills. An interrupt cuts the patience short, and makes the result False."""
-    patient = True
-    for wait_s in (patience_s, _LAST_CHANCE_S):
+def stop(children: Sequence[Child], timeout_s: float) -> bool:
+    """Sends SIGTERM twice, then kills. Ctrl-C cuts the wait short. Returns False if it did."""
+    uninterrupted = True
+    for wait_s in (timeout_s, _SECOND_WAIT_S):
         deadline = time.monotonic() + wait_s
         try:
             for child in children:
@@ -90,13 +90,13 @@ def stop(children: Sequence[Child], patience_s: float) -> bool:
             while any(child.status is None for child in children) and time.monotonic() < deadline:
                 time.sleep(0.02)
         except KeyboardInterrupt:
-            patient = False
+            uninterrupted = False
     for child in children:
         child.kill()
-    return patient
+    return uninterrupted
 
 
-def _follow_parent() -> Callable[[], object] | None:
+def _ending_with_parent() -> Callable[[], object] | None:
     """Has Linux send the child SIGTERM if we are killed outright."""
     if sys.platform != "linux":
         return None

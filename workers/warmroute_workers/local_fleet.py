@@ -23,7 +23,7 @@ _ROUTER_READY_S = 120.0
 _LOG_LINES = 25
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 1.0, 60.0
 # A worker that dies sooner than this after coming up is failing again, so its next pause is doubled.
-_STEADY_S = 60.0
+_LEAST_HEALTHY_RUN_S = 60.0
 
 
 def say(message: str) -> None:
@@ -63,7 +63,7 @@ class _Worker:
             self.is_up()
             return True
         if self._restart_at is None:
-            if self._up_at is not None and now - self._up_at > _STEADY_S:
+            if self._up_at is not None and now - self._up_at > _LEAST_HEALTHY_RUN_S:
                 self._pause_s = _FIRST_PAUSE_S
             self.report_end()
             say(f"Restarting the worker at {self.url} in {self._pause_s:g} s")
@@ -75,9 +75,9 @@ class _Worker:
 
 
 class LocalFleet:
-    def __init__(self, *, worker_patience_s: float, router_patience_s: float) -> None:
-        self._worker_patience_s = worker_patience_s + 5
-        self._router_patience_s = router_patience_s + 5
+    def __init__(self, *, worker_stop_timeout_s: float, router_stop_timeout_s: float) -> None:
+        self._worker_stop_timeout_s = worker_stop_timeout_s + 5
+        self._router_stop_timeout_s = router_stop_timeout_s + 5
         self._logs = Path(tempfile.mkdtemp(prefix="warmroute-logs-"))
         self._keep_logs = False
         self._workers: list[_Worker] = []
@@ -89,8 +89,10 @@ class LocalFleet:
 
     def __exit__(self, *exception: object) -> None:
         # The router goes first, so that open requests can end.
-        patient = stop([self._router] if self._router else [], self._router_patience_s)
-        stop([worker.child for worker in self._workers], self._worker_patience_s if patient else 0.5)
+        uninterrupted = stop([self._router] if self._router else [], self._router_stop_timeout_s)
+        stop(
+            [worker.child for worker in self._workers], self._worker_stop_timeout_s if uninterrupted else 0.5
+        )
         if not self._keep_logs:
             shutil.rmtree(self._logs, ignore_errors=True)
 

@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 from warmroute.errors import SetupError
 
 _LONGEST_SOCKET_FOLDER = 60  # a Unix socket's whole path may have about 100 bytes
-_QUIET_PORTS = range(10000, 30000)  # Linux gives outgoing connections higher ones
+_PORTS_FOR_SERVERS = range(10000, 30000)  # Linux gives outgoing connections higher ones
 _PORT_TRIES = 50
 
 
@@ -51,7 +51,7 @@ def claim_ports(host: str, ports: list[int]) -> list[int]:
 
 def free_run_of_ports(host: str, count: int, taken: Set[int] = frozenset()) -> list[int]:
     """Consecutive ports that are free now, and likely to stay so while a server starts."""
-    for first in random.sample(_QUIET_PORTS, _PORT_TRIES):
+    for first in random.sample(_PORTS_FOR_SERVERS, _PORT_TRIES):
         ports = list(range(first, first + count))
         try:
             if taken.isdisjoint(ports):

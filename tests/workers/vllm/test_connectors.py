@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.workers.vllm.test_launch import flags_of, prepare
+from tests.workers.vllm.test_launch import prepare
 from warmroute.errors import SetupError
 from warmroute_workers.vllm import addon, connectors
 from warmroute_workers.vllm.connectors import Moves
@@ -17,7 +17,7 @@ CHANNELS = ("VLLM_P2P_SIDE_CHANNEL", "VLLM_NIXL_SIDE_CHANNEL")
 
 
 def config_of(prepared):
-    return json.loads(flags_of(prepared).text("--kv-transfer-config"))
+    return json.loads(prepared.flags.text("--kv-transfer-config"))
 
 
 def abilities(prepared, monkeypatch):

@@ -17,6 +17,7 @@ from warmroute_workers.vllm import addon, gpus, install, launch
 from warmroute_workers.vllm.connectors import Moves
 from warmroute_workers.vllm.flags import VllmFlags
 from warmroute_workers.vllm.install import Vllm, find_vllm
+from warmroute_workers.vllm.known_flags import known_flags
 from warmroute_workers.vllm.parsers import Parsers
 
 
@@ -35,10 +36,6 @@ def prepare(
     )
 
 
-def flags_of(prepared):
-    return VllmFlags(prepared.command[3:])
-
-
 def test_flags_are_read_in_each_of_vllms_spellings():
     flags = VllmFlags(
         ["-tp", "2", "--pipeline_parallel_size=2", "-dp=3", "--max-model-len", "1.5K", "--seed", "-1"]
@@ -54,7 +51,7 @@ def test_flags_are_read_in_each_of_vllms_spellings():
 
 def test_vllm_is_set_up_for_the_router_and_keeps_to_this_machine(tmp_path):
     prepared = prepare(tmp_path, port=8001, worker_api_key="secret")
-    flags, environment = flags_of(prepared), prepared.environment
+    flags, environment = prepared.flags, prepared.environment
     assert prepared.command[:3] == ["/opt/env/bin/vllm", "serve", "org/model"]
     assert (flags.text("--host"), flags.text("--port")) == ("127.0.0.1", "8001")
     assert (flags.text("--tool-call-parser"), flags.text("--reasoning-parser")) == ("hermes", "qwen3")
@@ -70,8 +67,23 @@ def test_vllm_is_set_up_for_the_router_and_keeps_to_this_machine(tmp_path):
     assert "secret" not in " ".join(prepared.command)
 
 
+def test_flags_that_vary_by_version_go_only_to_a_vllm_that_knows_them(tmp_path):
+    varying = {"--enable-prompt-token-ids", "--prefix-match-unit"}
+    qwen = {"architectures": ["Qwen3NextForCausalLM"], "layer_types": ["linear_attention", "full_attention"]}
+    assert varying <= set(prepare(tmp_path, known=varying, config=qwen).flags.names)
+    assert not varying & set(prepare(tmp_path, config=qwen).flags.names)
+    refused = prepare(tmp_path, "--no-enable-prompt-token-ids", known=varying)
+    assert "--enable-prompt-token-ids" not in refused.command
+    on_cpu = prepare(tmp_path, known=varying, config=qwen, on_cpu=True).flags
+    assert list(map(on_cpu.text, ("--dtype", "--block-size", "--prefix-match-unit"))) == [
+        "bfloat16",
+        "32",
+        "32",
+    ]
+
+
 def test_opened_event_ports_leave_room_for_each_rank(tmp_path):
-    events = json.loads(flags_of(prepare(tmp_path, "-dp", "4", events_port=5557)).text("--kv-events-config"))
+    events = json.loads(prepare(tmp_path, "-dp", "4", events_port=5557).flags.text("--kv-events-config"))
     assert (events["endpoint"], events["replay_endpoint"]) == ("tcp://*:5557", "tcp://*:5561")
 
 
@@ -79,7 +91,7 @@ def test_the_operators_flags_replace_our_defaults(tmp_path, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "5")
     prepared = prepare(tmp_path, "--dtype=bfloat16", "--no-enforce-eager", "--nnodes", "2", on_cpu=True)
     assert not {"float32", "--enforce-eager"} & set(prepared.command)
-    assert flags_of(prepared).text("--kv-cache-memory-bytes") == "1G"
+    assert prepared.flags.text("--kv-cache-memory-bytes") == "1G"
     assert prepared.environment["OMP_NUM_THREADS"] == "5"
     assert "VLLM_HOST_IP" not in prepared.environment
 
@@ -107,14 +119,14 @@ def test_adapters_can_be_loaded_where_that_is_safe_and_vllm_still_starts(tmp_pat
 
 def test_the_add_on_imports_where_nothing_is_installed(tmp_path):
     prepared = prepare(tmp_path)
-    module, _, name = flags_of(prepared).text("--middleware").rpartition(".")
+    module, _, name = prepared.flags.text("--middleware").rpartition(".")
     program = f"from {module} import {name}"
     subprocess.run([sys.executable, "-S", "-c", program], env=prepared.environment, cwd="/", check=True)
 
 
 def vllm_arguments(prepared):
     """What vLLM's own parser would make of the command."""
-    flags = flags_of(prepared)
+    flags = prepared.flags
     names = ("revision", "tokenizer", "chat_template", "tool_call_parser", "reasoning_parser")
     return Namespace(
         model=prepared.command[2],
@@ -271,6 +283,26 @@ def executable(path, text=""):
     path.write_text(f"#!/bin/sh\n{text}\n")
     path.chmod(0o755)
     return path
+
+
+def test_the_flags_of_a_vllm_come_from_its_source_or_else_from_its_help(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    for name, text in {
+        "__init__.py": "raise SystemExit('importing vLLM is slow')",
+        "engine/arg_utils.py": "class A:\n    enable_prefix_caching: bool | None = None\n",
+        "entrypoints/new/cli_args.py": "class B:\n    enable_prompt_tokens_details: bool = False\n"
+        "    in_source: int = 1\n    # removed: int = 1\n",
+    }.items():
+        (tmp_path / "vllm" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "vllm" / name).write_text(text)
+    script = executable(tmp_path / "bin/vllm")
+    script.write_text(f"#!{sys.executable}\nprint('  --in-help N  unlike --removed')\n")
+    assert known_flags(script) == {"--enable-prefix-caching", "--enable-prompt-tokens-details", "--in-source"}
+    assert known_flags(executable(tmp_path / "wrapper", f'exec {script} "$@"')) == {"--in-help"}
+    (tmp_path / "vllm/entrypoints/new/cli_args.py").rename(tmp_path / "vllm/moved.py")
+    assert known_flags(script) == {"--in-help"}
+    script.write_text("#!/gone/bin/python3\n")
+    assert known_flags(script) == set()
 
 
 @pytest.fixture

@@ -57,6 +57,8 @@ def test_real_templates():
     ("model_type", "template", "expected"),
     [
         ("llama", TINY_TEMPLATE, ("hermes", "qwen3")),
+        ("qwen4_moe", "", ("qwen4", "qwen4")),
+        ("ergo", "", ("ergo", "ergo")),
         ("llama", "<|im_start|> drops <think> from history; add_generation_prompt", ("hermes", None)),
         ("llama", "{% if add_generation_prompt %}<think>{% endif %}", (None, "deepseek_r1")),
         ("kimi_k3", "", ("kimi_k3", "kimi_k3")),

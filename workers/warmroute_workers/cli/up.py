@@ -33,7 +33,7 @@ from warmroute_workers.vllm.flags import VllmFlags
 from warmroute_workers.vllm.install import find_vllm, provide_nixl
 from warmroute_workers.vllm.parsers import choose_parsers
 
-_USUAL_WORKERS = 2
+_DEFAULT_WORKERS = 2
 
 
 class _UpModel(ModelSettings, kw_only=True):
@@ -79,8 +79,10 @@ def _run(given: dict[str, Any], flags: VllmFlags) -> None:
     urls = [http_url("127.0.0.1", port) for port in ports]
     if key := model.worker_api_key:  # not on a command line, which other users can read
         os.environ["WARMROUTE_WORKER_API_KEY"] = key
-    with LocalFleet(worker_patience_s=flags.patience_s, router_patience_s=server.drain_timeout_s) as fleet:
-        common = ["worker", *_passed_on(given, RenderSettings, EngineSettings), "--host=127.0.0.1"]
+    with LocalFleet(
+        worker_stop_timeout_s=flags.stop_timeout_s, router_stop_timeout_s=server.drain_timeout_s
+    ) as fleet:
+        common = ["worker", *_as_child_flags(given, RenderSettings, EngineSettings), "--host=127.0.0.1"]
         for port, url, role, environment in zip(ports, urls, roles, environments, strict=True):
             own = [f"--port={port}", *([f"--role={role}"] if role else [])]
             fleet.start_worker([*common, *own, "--", *flags.arguments], url, environment, role)
@@ -97,7 +99,7 @@ def _run(given: dict[str, Any], flags: VllmFlags) -> None:
         needs_key = bool(key or settings.tenants or server.database)
         if up.traffic and needs_key and not key:  # a database holds only digests of its keys
             key = os.environ["WARMROUTE_API_KEY"] = secrets.token_urlsafe()
-        fleet.start_router(["serve", *_passed_on(given, ModelSettings, ServerSettings)], router_url)
+        fleet.start_router(["serve", *_as_child_flags(given, ModelSettings, ServerSettings)], router_url)
         if server.database and not server.admin_key:
             say("With --database every request needs a key. To make keys at /admin/keys, add --admin-key.")
         say(_welcome(router_url, model.served_name, needs_key=needs_key, simulated=engine.engine == "sim"))
@@ -135,7 +137,7 @@ def _worker_environments(
     engine: EngineSettings, up: UpSettings, flags: VllmFlags, moves: Moves
 ) -> list[dict[str, str]]:
     """One for each worker to start, prefill workers last."""
-    wanted = (up.workers or _USUAL_WORKERS) + up.prefill_workers
+    wanted = (up.workers or _DEFAULT_WORKERS) + up.prefill_workers
     if engine.engine == "sim":
         return [{}] * wanted
     vllm = find_vllm(engine.vllm, say)
@@ -158,7 +160,7 @@ def _worker_environments(
     return environments
 
 
-def _passed_on(given: dict[str, Any], *sections: type[msgspec.Struct]) -> Iterator[str]:
+def _as_child_flags(given: dict[str, Any], *sections: type[msgspec.Struct]) -> Iterator[str]:
     """Our own flags again. The child reads the same variables and file, so it comes to the same settings."""
     for name in ("config", *(name for section in sections for name in section.__struct_fields__)):
         value, flag = given.get(name), flag_name(name)

@@ -23,6 +23,7 @@ from warmroute_workers.vllm.flags import VllmFlags
 from warmroute_workers.vllm.install import find_vllm, provide_nixl
 from warmroute_workers.vllm.known_flags import known_flags
 from warmroute_workers.vllm.parsers import Parsers, choose_parsers, overridden
+from warmroute_workers.vllm.state_models import MATCH_UNIT
 
 
 @click.command("worker")
@@ -90,12 +91,17 @@ def _run_vllm(
     [port] = claim_ports(worker.host, [worker.port])
     worker = msgspec.structs.replace(worker, port=port)
     model = _read_model(render, engine)
-    patience_s = flags.patience_s
+    stop_timeout_s = flags.stop_timeout_s
     vllm = find_vllm(engine.vllm, _say)
     moves = connectors.with_tier(moves, vllm.on_cpu)
     connectors.check_room(moves, flags.local_ranks)
     if moves.needs_nixl:
         provide_nixl(vllm, _say)
+    if not (its_flags := known_flags(vllm.command)):
+        _say(
+            f"`{vllm.command} serve --help=all` lists no flags, so it gets none that vary by version. "
+            f"From vLLM 0.36, add {launch.ACCEPT_IDS} after the --."
+        )
     with private_folder() as folder:
         prepared = launch.prepare(
             vllm,
@@ -104,20 +110,22 @@ def _run_vllm(
             flags,
             model=model,
             folder=folder,
-            known_flags=known_flags(vllm.command),
+            known_flags=its_flags,
             moves=moves,
         )
         _say(
             f"Starting {vllm.command} at {http_url(worker.host, port)}, with tool-call parser "
             f"{model.parsers.tools or 'none'} and reasoning parser {model.parsers.reasoning or 'none'}."
         )
+        if unit := prepared.flags.text(MATCH_UNIT):
+            _say(f"Its cache can hit every {unit} tokens, also inside a block ({MATCH_UNIT}).")
         for line in connectors.notices(moves, prepared.environment):
             _say(line)
         child = Child(prepared.command, prepared.environment)
         try:
             return child.wait()
         finally:
-            stop([child], patience_s)
+            stop([child], stop_timeout_s)
             connectors.remove_tiers(prepared.boot_id)
 
 

@@ -23,7 +23,7 @@ INFO_PATH = "/warmroute/info"
 VERSION_HEADER = "x-warmroute-render-version"
 # A JSON list: the command that prints the version, with the rendering settings that vLLM does not have.
 VERSION_COMMAND_VARIABLE = "WARMROUTE_ADDON_COMMAND"
-# With data parallelism vLLM runs several HTTP servers on one port, which must all report the same life.
+# With data parallelism vLLM runs several HTTP servers on one port, which must all report one boot_id.
 BOOT_ID_VARIABLE = "WARMROUTE_ADDON_BOOT_ID"
 VERSION_COMMAND = [sys.executable, "-m", "warmroute_workers.vllm.version"]
 
@@ -46,7 +46,7 @@ _Send = Callable[[_Message], Awaitable[None]]
 def describe(
     render_version: str, engine: str, tool_parser: str | None, reasoning_parser: str | None, **abilities: Any
 ) -> dict[str, Any]:
-    """The body of INFO_PATH, for one life of a worker."""
+    """The body of INFO_PATH. It holds until the worker restarts."""
     return {
         "format": 1,
         "render_version": render_version,
@@ -123,7 +123,7 @@ async def _describe_vllm(state: Any) -> dict[str, Any]:
 
 
 def _abilities(state: Any) -> dict[str, Any]:
-    """What vLLM really runs with, whoever set it. Of a vLLM that keeps this elsewhere, nothing is claimed."""
+    """What vLLM really runs with, whoever set it. Empty if this vLLM keeps its settings elsewhere."""
     try:
         scheduler, transfer = state.vllm_config.scheduler_config, state.vllm_config.kv_transfer_config
         return {
@@ -156,7 +156,7 @@ def _connector_abilities(connector: dict[str, Any]) -> dict[str, Any]:
 
 
 def _weights_id(state: Any) -> str | None:
-    """Differs between workers whose KV does, where vLLM's own handshake sees only equal names and shapes."""
+    """A digest that tells whether two workers may share KV. vLLM itself compares only names and shapes."""
     try:
         model, cache = state.vllm_config.model_config, state.vllm_config.cache_config
         settings = [model.dtype, model.quantization, cache.cache_dtype, state.args.hf_overrides]
@@ -200,7 +200,7 @@ async def _accept_packed_ids(state: Any) -> bool:
         transfer, packed = getattr(request, "kv_transfer_params", None), _packed_ids.get(None)
         if not (packed and isinstance(transfer, dict) and transfer.get("prompt_token_ids") == PACKED):
             return checked_ids(request, *arguments, **named)
-        # vLLM still decides whether ids apply and are in its vocabulary. There the largest stands for all.
+        # vLLM still decides whether the ids apply. To check them against its vocabulary, the largest will do.
         transfer["prompt_token_ids"] = [int(numpy.frombuffer(packed, "<u4").max())]
         return checked_ids(request, *arguments, **named) and array("I", packed).tolist()
 

@@ -72,7 +72,7 @@ def remove_tiers(engine_id: str) -> None:
 
 def transfer_config(moves: Moves, engine_id: str, on_cpu: bool) -> JsonObject | None:
     """The value of FLAG."""
-    threads = {"num_threads": 1} if on_cpu else {}  # each one spins, on a core that the model needs
+    threads = {"num_threads": 1} if on_cpu else {}  # a NIXL thread keeps a core busy that the model needs
     connectors: list[JsonObject] = []
     if moves.role:  # first, since the first connector that offers blocks gets to load them
         connectors.append(_connector("NixlConnector", _ROLES[moves.role], threads))
@@ -97,7 +97,7 @@ def _connector(name: str, role: str, extra: JsonObject) -> JsonObject:
 
 
 def side_channels(moves: Moves, host: str, ranks: int) -> dict[str, str]:
-    """The variables that open them as widely as `host` is open, where the operator has set none."""
+    """The side channels' hosts and ports. By default they stay on loopback if the worker's `host` does."""
     variables: dict[str, str] = {}
     taken: set[int] = set()
     for channel in _channels(moves):
@@ -147,6 +147,7 @@ def given_config(flags: VllmFlags) -> JsonObject | None:
 
 
 def is_known(config: JsonObject) -> bool:
+    """Whether a value of FLAG has only connectors whose behaviour we know."""
     if config.get("kv_connector") != "MultiConnector":
         return str(config.get("kv_connector")) in _KNOWN_CONNECTORS
     match config.get("kv_connector_extra_config"):

@@ -84,6 +84,6 @@ class VllmFlags:
         return count
 
     @property
-    def patience_s(self) -> int:
+    def stop_timeout_s(self) -> int:
         """How long vLLM may take to stop. It never does by itself while a client keeps a stream open."""
         return self.number("--shutdown-timeout", 0) + 10

@@ -4,48 +4,44 @@ import re
 import subprocess
 from pathlib import Path
 
-from warmroute.errors import SetupError
-
 _PRINT_PACKAGE = "import importlib.util as u; print(*u.find_spec('vllm').submodule_search_locations)"
-_HELP_TIMEOUT_S = 600
+# One flag from each kind of file that is searched. If either is missing, vLLM has moved its flags elsewhere.
+_IN_EVERY_VERSION = {"--enable-prefix-caching", "--enable-prompt-tokens-details"}
+_TIMEOUT_S = 300
 
 
 def known_flags(command: Path) -> set[str]:
-    """Asking for its help imports all of vLLM, which takes 10 s or more. So its source is read first."""
-    return _in_source(command) or _in_help(command)
+    """Empty if the command will not tell.
+
+    Its help imports all of vLLM, which takes 10 s or more. So its source is read, where that can be found.
+    """
+    flags = _in_source(command)
+    return flags if flags >= _IN_EVERY_VERSION else _in_help(command)
 
 
 def _in_source(command: Path) -> set[str]:
-    """Empty if the command is not the script that pip writes, which names its Python on the first line."""
+    """The script that pip writes names its Python on the first line, and that Python finds the source."""
     with command.open("rb") as script:
-        python = re.fullmatch(rb"#!(/\S*python[\d.]*)\n", script.readline(1024))
-    if not python:
-        return set()
+        python = re.fullmatch(r"#!(/\S*python[\d.]*)\n", script.readline(1024).decode(errors="replace"))
     # -P keeps the current folder off the search path, as it is for the script.
-    found = subprocess.run([python[1], "-P", "-c", _PRINT_PACKAGE], capture_output=True, text=True)
-    if found.returncode:
+    package = _output_of(python[1], "-P", "-c", _PRINT_PACKAGE).strip() if python else ""
+    if not package:
         return set()
-    package = Path(found.stdout.strip())
-    files = [*package.glob("engine/arg_utils.py"), *package.glob("entrypoints/**/cli_args.py")]
+    files = [*Path(package).glob("engine/arg_utils.py"), *Path(package).glob("entrypoints/**/cli_args.py")]
     # vLLM makes a flag of each field of the data classes in these files.
     source = "".join(file.read_text(encoding="utf-8") for file in files)
-    return {
-        "--" + field.replace("_", "-") for field in re.findall(r"^    (\w+): .* = ", source, re.MULTILINE)
-    }
+    fields = re.findall(r"^    (\w+): .* = ", source, re.MULTILINE)
+    return {"--" + field.replace("_", "-") for field in fields}
 
 
 def _in_help(command: Path) -> set[str]:
+    return set(re.findall(r"^  (--[\w-]+)", _output_of(str(command), "serve", "--help=all"), re.MULTILINE))
+
+
+def _output_of(*command: str) -> str:
     try:
-        asked = subprocess.run(
-            [command, "serve", "--help=all"],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            timeout=_HELP_TIMEOUT_S,
+        return subprocess.check_output(
+            command, stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL, text=True, timeout=_TIMEOUT_S
         )
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise SetupError(f"cannot run {command}: {error}") from None
-    if asked.returncode:
-        last_line = asked.stderr.strip().rpartition("\n")[2]
-        raise SetupError(f"`{command} serve --help=all` failed: {last_line}")
-    return set(re.findall(r"^  (--[\w-]+)", asked.stdout, re.MULTILINE))
+    except (OSError, subprocess.SubprocessError):
+        return ""

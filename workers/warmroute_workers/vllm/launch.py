@@ -19,7 +19,7 @@ from warmroute_workers.vllm.install import Vllm
 from warmroute_workers.vllm.parsers import Parsers
 
 _ADDON_MODULE = "warmroute_addon"
-_OUR_FLAGS = (
+_SHARED_WITH_ROUTER = (
     "--model",
     "--revision",
     "--tokenizer",
@@ -31,11 +31,11 @@ _OUR_FLAGS = (
 )
 _SPANS_MACHINES = ("--nnodes", "--data-parallel-address", "--distributed-executor-backend")
 # From 0.36, vLLM ignores the router's ids without this flag. Earlier versions refuse to start with it.
-_ACCEPT_IDS = "--enable-prompt-token-ids"
+ACCEPT_IDS = "--enable-prompt-token-ids"
 _NO_MOVES = Moves()
-_PRIVATE = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+_NO_TELEMETRY = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 # Otherwise vLLM's processes talk over the machine's outward address, without authentication.
-_LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_LOOPBACK_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+_LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
 _CPU_BLOCK_TOKENS = 32  # the least that the CPU kernels take
 
 
@@ -52,13 +52,18 @@ class Launch(NamedTuple):
     environment: dict[str, str]
 
     @property
+    def flags(self) -> VllmFlags:
+        """All that follows `vllm serve MODEL`."""
+        return VllmFlags(self.command[3:])
+
+    @property
     def boot_id(self) -> str:
         return self.environment[addon.BOOT_ID_VARIABLE]
 
 
 def refuse_our_flags(flags: VllmFlags) -> None:
     """The router must get these too, so they cannot go to vLLM alone."""
-    for name in _OUR_FLAGS:
+    for name in _SHARED_WITH_ROUTER:
         if flags.decides(name):
             raise SetupError(f"{name} is a flag of warmroute's own: give it before the --")
 
@@ -98,8 +103,8 @@ def prepare(
         "--disable-uvicorn-access-log": "",  # the router logs each request, and probes every second
         **(_cpu_flags(model) if vllm.on_cpu else {}),
     }
-    if _ACCEPT_IDS in known_flags:
-        defaults[_ACCEPT_IDS] = ""
+    if ACCEPT_IDS in known_flags:
+        defaults[ACCEPT_IDS] = ""
     if state_models.MATCH_UNIT in known_flags:
         block_tokens = _CPU_BLOCK_TOKENS if vllm.on_cpu else None
         defaults |= state_models.match_unit_flags(model.config, flags, block_tokens)
@@ -177,7 +182,10 @@ def _network_defaults(
 
 
 def _may_load_adapters(worker: WorkerSettings, flags: VllmFlags) -> bool:
-    """vLLM reads any path that its loading route is given, and with several HTTP servers refuses to start."""
+    """vLLM's route for loading adapters reads any path, so it needs a key or loopback to guard it.
+
+    With that route and several HTTP servers, vLLM refuses to start.
+    """
     is_guarded = bool(worker.worker_api_key) or flags.decides("--api-key") or is_loopback(worker.host)
     servers = flags.number("--api-server-count", flags.ranks)
     return "--enable-lora" in flags.names and is_guarded and servers == 1
@@ -186,10 +194,10 @@ def _may_load_adapters(worker: WorkerSettings, flags: VllmFlags) -> bool:
 def _environment(
     vllm: Vllm, render: RenderSettings, worker: WorkerSettings, flags: VllmFlags, folder: Path
 ) -> dict[str, str]:
-    defaults = dict(_PRIVATE)
+    defaults = dict(_NO_TELEMETRY)
     if _may_load_adapters(worker, flags):
         defaults["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
-    # Our variables are settled already; the add-on must not apply them again over the flags.
+    # The add-on gets the final settings as flags, so it must not read WARMROUTE_* variables again.
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("WARMROUTE_")}
     if vllm.on_cpu:
         defaults |= {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": cpu_threads(2)}
