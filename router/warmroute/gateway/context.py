@@ -15,6 +15,7 @@ from warmroute.gateway.executor.executor import UNBOUNDED_BYTES
 from warmroute.gateway.record import Candidate, Fallback, Record
 from warmroute.gateway.reply_stream import ReplyStream
 from warmroute.prompt.renderer import Renderer
+from warmroute.repairs import headers_for, kind_of
 from warmroute.request import Prompt, PromptMode
 from warmroute.routing.lease import Lease
 from warmroute.tenants.access import Tenant
@@ -45,6 +46,7 @@ class RequestContext:
         self.body_bytes = 0
         self.known_bytes = 0  # the part of the body that the conversation cache has parsed and rendered
         self.body_repairs: list[str] = []
+        self._repairs: list[str] = []  # all that were made for the model that answers
         self.may_be_slow = False  # at any size: a client's template, or a model's own code
         self.placed_s: float | None = None  # the time from its arrival to its first lease
         # A client may use one request id twice, so replies and workers get one of our own.
@@ -83,7 +85,9 @@ class RequestContext:
     def note_prompt(self, mode: PromptMode, prompt_tokens: int, repairs: list[str]) -> None:
         record = self.record
         record.prompt_mode, record.prompt_tokens = mode.value, prompt_tokens
-        record.repairs = Counter(repairs) if repairs else {}
+        record.repairs, self._repairs = {}, []
+        if repairs:
+            self.note_repair(*repairs)
         self.reply_headers["x-warmroute-prompt-mode"] = mode.value
 
     def note_rendering(self, render_version: str, render_s: float) -> None:
@@ -130,8 +134,11 @@ class RequestContext:
         if self.record.first_token_s is None:
             self.record.first_token_s = self.elapsed_s()
 
-    def note_repair(self, kind: str) -> None:
-        self.record.repairs = {**self.record.repairs, kind: self.record.repairs.get(kind, 0) + 1}
+    def note_repair(self, *repairs: str) -> None:
+        """A stream's client hears only of those that are noted before its first token."""
+        self._repairs += repairs
+        self.record.repairs = Counter(map(kind_of, self._repairs))
+        self.reply_headers |= headers_for(self._repairs)
 
     def note_failure(self, exception: Exception) -> RequestError:
         """Records an exception as the outcome, and returns what the client is told of it."""

@@ -2,10 +2,12 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
+import msgspec
 from aiohttp import WSMsgType, web
 
+from warmroute import repairs
 from warmroute.api.dialect import Encoder
 from warmroute.gateway.reply_stream import ReplyStream
 from warmroute.settings import ServerSettings
@@ -67,11 +69,27 @@ class FrameQueue:
 class FrameStream(ReplyStream):
     """One reply's server-sent events, each as a frame."""
 
-    def __init__(self, queue: FrameQueue, settings: ServerSettings, opening: bytes, encoder: Encoder) -> None:
-        """`opening` starts each event's JSON object."""
+    def __init__(
+        self,
+        queue: FrameQueue,
+        settings: ServerSettings,
+        opening: bytes,
+        headers: Mapping[str, str],
+        encoder: Encoder,
+    ) -> None:
+        """`opening` starts each event's JSON object. `headers` are those that an HTTP reply would have."""
         super().__init__(encoder, settings.keep_alive_interval_s)
         self._queue = queue
         self._opening = opening
+        self._headers = headers
+
+    def open(self) -> None:
+        """A turn has no headers of its own, so its opening events name the repairs."""
+        usual = self._opening
+        if told := {name: self._headers[name] for name in repairs.HEADERS if name in self._headers}:
+            self._opening += b'"headers":%b,' % msgspec.json.encode(told)
+        super().open()
+        self._opening = usual
 
     def write(self, data: bytes) -> None:
         for event in data.split(b"\n\n")[:-1]:

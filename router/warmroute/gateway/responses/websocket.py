@@ -252,7 +252,8 @@ class _Connection:
         return parsed, stream.encoder.finish(Usage(0, 0))
 
     def _new_stream(self, turn: _Turn, encoder: Encoder) -> FrameStream:
-        return FrameStream(self._out, self._gateway.settings.server, turn.opening, encoder)
+        settings = self._gateway.settings.server
+        return FrameStream(self._out, settings, turn.opening, turn.ctx.reply_headers, encoder)
 
     def _is_remembered(self, response_id: str | None) -> bool:
         return bool(self._remembered) and self._remembered[-1].response_id == response_id
