@@ -19,6 +19,7 @@ from warmroute.routing.cache.keys import KeyCache, root_key
 from warmroute.routing.job import Job
 from warmroute.settings import ServerSettings, Settings, TenantSettings
 from warmroute.tenants.access import Tenant
+from warmroute.tenants.budgets import Budgets
 from warmroute.tenants.quotas import Quotas
 
 PASSWORD = "s3cret/with@odd#signs"
@@ -44,7 +45,7 @@ async def replica(bench, url, *workers, **server):
     tenant = TenantSettings(name="red", keys=["k"], max_concurrency=1)
     settings = Settings(server=ServerSettings(redis=url, **server), models=[], tenants=[tenant])
     quotas = Quotas(settings)
-    shared = Replica(settings.server.redis, settings.server, quotas)
+    shared = Replica(settings.server.redis, settings.server, quotas, Budgets())
     made = SimpleNamespace(shared=shared, store=shared.store, quotas=quotas, settings=settings)
     if workers:
         made.fleet, made.scheduler = await bench.fleet(*workers), bench.scheduler
@@ -224,5 +225,5 @@ async def test_tls_and_unix_sockets_work_and_bad_credentials_do_not(bench):
 def test_a_malformed_url_is_refused_without_being_quoted(url):
     settings = Settings(server=ServerSettings(redis=url.format(port=free_port())), models=[])
     with pytest.raises(SetupError, match="redis must be") as refusal:
-        Replica(settings.server.redis, settings.server, Quotas(settings))
+        Replica(settings.server.redis, settings.server, Quotas(settings), Budgets())
     assert "s3cret" not in str(refusal.value)

@@ -26,9 +26,9 @@ from warmroute.settings import ModelSettings, Price, ServerSettings, Settings, T
 from warmroute.storage.rows import MISS_CAUSES, DatabaseError, UsageGroup
 from warmroute.storage.schema import METADATA
 from warmroute.storage.usage import write_batch
-from warmroute.tenants.access import Access
+from warmroute.tenants.access import Access, Tenant
 from warmroute.tenants.accounts import Accounts
-from warmroute.tenants.billing import Bill
+from warmroute.tenants.billing import Bill, Order
 from warmroute.tenants.budgets import Budgets, reset_time
 from warmroute.tenants.ledger import Ledger
 from warmroute.tenants.quotas import Quotas
@@ -57,19 +57,19 @@ class Replica:
     def holder(self, key):
         return self.access.tenant({"X-Api-Key": key})
 
-    def refusal(self, key):
+    async def refusal(self, key):
         with pytest.raises(RequestError) as refusal:
-            self.serve(key)
+            await self.serve(key)
         return refusal.value
 
-    def open(self, key, prompt_tokens=10, **fields):
+    async def open(self, key, prompt_tokens=10, **fields):
         tenant, record = self.holder(key), Record(id="", route="", started_unix_s=0, model="m", **fields)
         bill = Bill(tenant, record, self.quotas.open(tenant, time.monotonic()), self.accounts, lambda: None)
-        bill.charge_prompt(prompt_tokens)
+        await bill.charge(Order(PRICE, prompt_tokens))
         return bill
 
-    def serve(self, key, prompt_tokens=10, **fields):
-        self.open(key, prompt_tokens, charged_prompt_tokens=prompt_tokens, **fields).settle()
+    async def serve(self, key, prompt_tokens=10, **fields):
+        (await self.open(key, prompt_tokens, charged_prompt_tokens=prompt_tokens, **fields)).settle()
 
     async def usage(self, **parameters):
         return json.loads(await self.reports.usage(parameters, None))
@@ -121,7 +121,7 @@ async def test_the_migrations_make_the_tables_that_the_code_uses(replica, locati
 async def test_a_key_works_on_every_replica_until_it_expires_or_is_revoked(replica, location):
     one, other = await replica(location), await replica(location)
     first, second = await one.key(priority="high", models=["m"]), await one.key(priority="high", models=["m"])
-    assert other.refusal(first["key"]).fault is Fault.UNAUTHENTICATED
+    assert (await other.refusal(first["key"])).fault is Fault.UNAUTHENTICATED
     await other.accounts.read()
     holder = other.holder(first["key"])
     assert (holder.name, holder.key_id, holder.priority, holder.may_use("x")) == (
@@ -134,15 +134,18 @@ async def test_a_key_works_on_every_replica_until_it_expires_or_is_revoked(repli
     await other.registry.revoke_key(first["id"], "10.0.0.1")
     await other.registry.expire_key(second["id"], {"expires_at": "2020-01-01T02:00:00+02:00"}, None)
     await one.accounts.read()
-    assert "revoked" in one.refusal(first["key"]).message and "expired" in one.refusal(second["key"]).message
+    assert (
+        "revoked" in (await one.refusal(first["key"])).message
+        and "expired" in (await one.refusal(second["key"])).message
+    )
     await one.registry.expire_key(second["id"], {"expires_at": None}, None)
-    one.serve(second["key"])
+    await one.serve(second["key"])
     with pytest.raises(RequestError, match="final"):
         await one.registry.expire_key(first["id"], {"expires_at": None}, None)
 
     await one.registry.delete_tenant("red", None)
     await one.registry.put_tenant("red", {}, None)
-    assert "revoked" in one.refusal(second["key"]).message
+    assert "revoked" in (await one.refusal(second["key"])).message
     trail = await one.registry.audit(1000, 5)
     actions = ["tenant.put", "tenant.delete", "key.expire", "key.expire", "key.revoke"]
     assert [entry["action"] for entry in trail] == actions
@@ -155,7 +158,7 @@ async def test_only_digests_are_stored_also_of_keys_that_an_operator_brings(repl
     await one.registry.put_tenant("red", {"keys": ["brought-2"]}, None)
     await one.registry.put_tenant("red", {"max-concurrency": 3}, None)
     assert one.holder("brought-2").name == one.holder(made["key"]).name == "red"
-    assert "revoked" in one.refusal("brought-1").message
+    assert "revoked" in (await one.refusal("brought-1")).message
     for name, key in (("red", "brought-1"), ("blue", "brought-2"), ("blue", "filed-key"), ("blue", "root")):
         with pytest.raises(RequestError, match="One of the keys"):
             await one.registry.put_tenant(name, {"keys": [key]}, None)
@@ -175,10 +178,10 @@ async def test_the_files_tenants_live_beside_the_stored_ones(replica, tmp_path):
     assert one.holder(extra["key"]).salt(None) == one.holder("filed-key").salt(None)
     with pytest.raises(RequestError, match="settings"):
         await one.registry.put_tenant("filed", {}, None)
-    one.serve(limited["key"])
+    await one.serve(limited["key"])
     one.accounts.reconfigure(Settings(server=one.settings.server, models=[]))
-    assert one.refusal(limited["key"]).fault is Fault.RATE_LIMITED
-    assert "no longer exists" in one.refusal(extra["key"]).message
+    assert (await one.refusal(limited["key"])).fault is Fault.RATE_LIMITED
+    assert "no longer exists" in (await one.refusal(extra["key"])).message
 
 
 async def test_bad_changes_are_refused_and_leave_nothing(replica, tmp_path):
@@ -203,11 +206,11 @@ async def test_the_ledger_sums_and_prices_what_was_served(replica, location):
     key = await one.key(name="Zoë’s laptop")
     await other.accounts.read()
     missed = {"new": 10, "changed": 20, "evicted": 6, "busy": 4}
-    one.serve(key["key"], 100, cached_tokens=60, completion_tokens=5, missed_tokens=missed)
-    other.serve(key["key"], 50, outcome="hung_up", predicted_cached_tokens=40)
-    other.serve(key["key"], 999, outcome="worker_failed")
-    other.open(key["key"], 999, outcome="hung_up").settle()  # in the queue
-    other.serve("filed-key", 1)
+    await one.serve(key["key"], 100, cached_tokens=60, completion_tokens=5, missed_tokens=missed)
+    await other.serve(key["key"], 50, outcome="hung_up", predicted_cached_tokens=40)
+    await other.serve(key["key"], 999, outcome="worker_failed")
+    (await other.open(key["key"], 999, outcome="hung_up")).settle()  # in the queue
+    await other.serve("filed-key", 1)
     await other.accounts.write()
     filed, red = await one.usage()
     assert {name: value for name, value in red.items() if value} == {
@@ -229,7 +232,7 @@ async def test_every_grouping_agrees_with_plain_sums_across_months_and_batches(r
     groups = [UsageGroup(*each) for each in product(days, "ab", map(str, range(9)), "mn")]
     for _ in range(2):  # more rows than one statement writes, and than one piece of a report holds
         for tokens, group in enumerate(groups):
-            one.accounts.ledger.add(group, tokens, 0, 0, {})
+            one.accounts.ledger.add(group, PRICE if group.model == "m" else Price(), tokens, 0, 0, {})
         await one.accounts.write()
     choices = [
         names for count in range(1, 5) for names in combinations(("tenant", "key_id", "model", "day"), count)
@@ -252,7 +255,7 @@ async def test_csv_cells_stay_text(replica, tmp_path):
     one = await replica(str(tmp_path / "db"))
     names = {"=1+1": "'=1+1", " @x": "' @x", "a;+b": "a;'+b", 'é, "b"': 'é, "b"', "a-b": "a-b"}
     for name in names:
-        one.serve((await one.key("-red", name))["key"])
+        await one.serve((await one.key("-red", name))["key"])
     report = await one.reports.usage({"group_by": "tenant,key", "format": "csv"}, None)
     cells = {(row["tenant"], row["key"], row["cost"]) for row in csv.DictReader(io.StringIO(report.decode()))}
     assert cells == {("'-red", cell, "20.0") for cell in names.values()}
@@ -277,32 +280,33 @@ def test_a_bad_report_is_refused(parameters):
 
 async def test_a_batch_whose_answer_was_lost_is_counted_once(replica, location):
     one = await replica(location)
-    one.serve("filed-key")
+    await one.serve("filed-key")
     await one.accounts.database.new_thread().run(partial(write_batch, batch=one.accounts.ledger.next_batch()))
-    one.serve("filed-key")
+    await one.serve("filed-key")
     await asyncio.gather(one.accounts.write(), one.accounts.write())
     assert [(row["requests"], row["cost"]) for row in await one.usage()] == [(2, 40)]
 
 
-async def test_a_budget_holds_across_replicas_and_restarts(replica, location):
+async def test_a_budget_holds_across_replicas_and_restarts(replica, location, monkeypatch):
+    monkeypatch.setattr("warmroute.tenants.billing._LONGEST_WAIT_S", 0)
     one, other = await replica(location), await replica(location)
     key = (await one.key(budget=100, budget_period="day"))["key"]
     await other.accounts.read()
-    one.serve(key, 30)
+    await one.serve(key, 30)
     await one.accounts.write()
-    other.serve(key, 10)
+    await other.serve(key, 10)
     await other.accounts.read()  # the other's 60, and its own 20 that are not written yet
-    still_open = other.open(key, 10, charged_prompt_tokens=10, cached_tokens=10)
-    assert other.refusal(key).fault is Fault.RATE_LIMITED
+    still_open = await other.open(key, 10, charged_prompt_tokens=10, cached_tokens=10)
+    assert (await other.refusal(key)).fault is Fault.RATE_LIMITED
     still_open.settle()
-    other.serve(key, 10)
-    refusal = other.refusal(key)
+    await other.serve(key, 10)
+    refusal = await other.refusal(key)
     assert refusal.fault is Fault.BUDGET_SPENT and "budget of 100 for this day" in refusal.message
     await other.accounts.write()
     restarted = await replica(location)
-    assert restarted.refusal(key).fault is Fault.BUDGET_SPENT
+    assert (await restarted.refusal(key)).fault is Fault.BUDGET_SPENT
     assert (await restarted.registry.put_tenant("red", {"budget": 200}, None))["spent"] == 105
-    restarted.serve(key)
+    await restarted.serve(key)
 
 
 @pytest.mark.parametrize(
@@ -314,22 +318,38 @@ async def test_a_budget_holds_across_replicas_and_restarts(replica, location):
     ],
 )
 def test_a_budget_resets_when_it_says(period, day, reset):
-    budgets = Budgets()
+    budgets, red = Budgets(), Tenant(name="red")
+    budgets.knows_spending = True
     budgets.reconfigure([TenantSettings(name="red", keys=[], budget=1, budget_period=period)])
     for _ in range(10):
         budgets.spend("red", 0.1, day)
     budgets.forget_before(day)
     with pytest.raises(RequestError, match=f"resets at {reset}T00:00:00Z"):
-        budgets.check("red", day)
+        budgets.check(red, day)
     assert reset_time(period, day).startswith(reset)
-    budgets.check("red", reset)
+    budgets.check(red, reset)
+
+
+async def test_a_reply_that_is_cut_short_is_billed_with_the_predicted_cache_hit(replica, tmp_path):
+    one = await replica(str(tmp_path / "db"))
+    await one.serve("filed-key", 100, predicted_cached_tokens=96)  # interrupted, and so without usage
+    assert [row["cached_tokens"] for row in await one.usage()] == [96]
+
+
+def test_unknown_spending_is_not_taken_for_none():
+    budgets = Budgets()
+    budgets.reconfigure([TenantSettings(name="red", keys=[], budget=1)])
+    budgets.check(Tenant(name="blue"), "2030-01-01")
+    with pytest.raises(RequestError) as refusal:
+        budgets.check(Tenant(name="red"), "2030-01-01")
+    assert refusal.value.fault is Fault.UNAVAILABLE
 
 
 def test_the_buffer_is_bounded(monkeypatch):
     monkeypatch.setattr("warmroute.tenants.ledger._MOST_GROUPS", 2)
     ledger = Ledger(Settings(server=ServerSettings(), models=[]))
     for key_id in "abcab":
-        ledger.add(UsageGroup("2030-01-01", "red", key_id, "m"), 10**30, 0, 0, {})
+        ledger.add(UsageGroup("2030-01-01", "red", key_id, "m"), PRICE, 10**30, 0, 0, {})
     assert (ledger.unwritten_requests, ledger.dropped_requests) == (4, 1)
     assert all(sums[1] < 2**40 for sums in ledger.next_batch().usage.values())
 
@@ -339,7 +359,7 @@ async def test_keys_work_and_usage_waits_while_postgres_is_down_or_frozen(replic
     key = await one.key()
     postgres.stop()
     try:
-        one.serve(key["key"])
+        await one.serve(key["key"])
         for step in (one.accounts.read, one.accounts.write):
             with pytest.raises(DatabaseError):
                 await step()
@@ -349,16 +369,16 @@ async def test_keys_work_and_usage_waits_while_postgres_is_down_or_frozen(replic
         assert [each.id for each in await one.registry.keys(None)] == [key["id"]]
         late = Replica(one.settings.server.database)
         await late.accounts.start()
-        late.serve("filed-key")
-        assert late.accounts.problem and late.refusal(key["key"]).fault is Fault.UNAVAILABLE
+        await late.serve("filed-key")
+        assert late.accounts.problem and (await late.refusal(key["key"])).fault is Fault.UNAVAILABLE
     finally:
         postgres.start()
     while late.accounts.problem:
         await asyncio.sleep(0.05)
-    late.serve(key["key"])
+    await late.serve(key["key"])
     await late.accounts.close()
     with postgres.frozen():
-        one.serve(key["key"])
+        await one.serve(key["key"])
         with pytest.raises(TimeoutError):
             await asyncio.wait_for(one.accounts.write(), 0.2)
     assert [row["requests"] for row in await one.usage()] == [1, 3]
@@ -370,11 +390,11 @@ async def test_usage_waits_while_sqlite_is_full(replica, tmp_path):
     await one.execute("PRAGMA max_page_count = 1")
     assert engine.pool.checkedin() == 1  # the limit holds for one connection
     for number in range(300):
-        one.accounts.ledger.add(UsageGroup("2030-01-01", "red", str(number), "m"), 1, 0, 0, {})
+        one.accounts.ledger.add(UsageGroup("2030-01-01", "red", str(number), "m"), PRICE, 1, 0, 0, {})
     with pytest.raises(DatabaseError, match="full"):
         await one.accounts.write()
     await one.accounts.read()
-    one.serve("filed-key")
+    await one.serve("filed-key")
     await one.execute("PRAGMA max_page_count = 100000")
     assert [row["requests"] for row in await one.usage()] == [1, 300]
 
@@ -387,8 +407,8 @@ async def test_a_restored_backup_replaces_the_copy_in_memory(replica, tmp_path):
         later = await one.key()
         backup.backup(live)
     await one.accounts.read()
-    one.serve(kept["key"])
-    assert one.refusal(later["key"]).fault is Fault.UNAUTHENTICATED
+    await one.serve(kept["key"])
+    assert (await one.refusal(later["key"])).fault is Fault.UNAUTHENTICATED
 
 
 def test_routers_that_start_together_migrate_once(location):

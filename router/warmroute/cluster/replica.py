@@ -22,6 +22,7 @@ from warmroute.fleet.fleet import Fleet
 from warmroute.routing.peers import PEER_TTL_S, PeerReport
 from warmroute.routing.scheduler import Scheduler
 from warmroute.settings import ServerSettings
+from warmroute.tenants.budgets import Budgets
 from warmroute.tenants.quotas import Quotas, TenantReport
 
 _log = logging.getLogger(__name__)
@@ -34,6 +35,7 @@ _REPORT_GAP_S_PER_REQUEST = 1e-4  # a report lists every open request, so this b
 class _Report(msgspec.Struct, omit_defaults=True):
     models: dict[str, PeerReport] = {}
     tenants: dict[str, TenantReport] = {}
+    held_costs: dict[str, float] = {}  # against budgets, by account
     deleted_responses: list[str] = []
     workers_changed: bool = False  # or adapters: the reader should fetch the admin changes now
     leaving: bool = False
@@ -43,7 +45,7 @@ _decode_report = msgspec.msgpack.Decoder(_Report).decode
 
 
 class Replica(Replication):
-    def __init__(self, url: str, settings: ServerSettings, quotas: Quotas) -> None:
+    def __init__(self, url: str, settings: ServerSettings, quotas: Quotas, budgets: Budgets) -> None:
         super().__init__(settings)
         self._link = RedisLink(url)
         self.store: SharedResponseStore = SharedResponseStore(
@@ -53,6 +55,7 @@ class Replica(Replication):
         self._report_due = asyncio.Event()
         self._name = secrets.token_hex(8)
         self._quotas = quotas
+        self._budgets = budgets
         self._schedulers: dict[str, tuple[Scheduler, Callable[[], None]]] = {}
         self._heard_at: dict[str, float] = {}  # by peer
         self._next_report = _Report()
@@ -164,6 +167,7 @@ class Replica(Replication):
         if self._link.up:
             report, self._next_report = self._next_report, _Report()
             report.models, report.tenants = models, self._quotas.report(now)
+            report.held_costs = self._budgets.report()
             await self._link.append_report(self._name, msgspec.msgpack.encode(report))
         return sum(len(model.requests) for model in models.values())
 
@@ -198,6 +202,7 @@ class Replica(Replication):
             self._report_due.set()  # a newcomer should not have to wait for our heartbeat
         self._heard_at[peer] = now
         self._quotas.take_in(peer, report.tenants, now)
+        self._budgets.take_in(peer, report.held_costs)
         self.store.forget(report.deleted_responses)
         for model, (scheduler, on_change) in self._schedulers.items():
             if model in report.models:
@@ -214,6 +219,7 @@ class Replica(Replication):
     def _forget_peer(self, peer: str, now: float) -> None:
         del self._heard_at[peer]
         self._quotas.forget(peer)
+        self._budgets.forget(peer)
         for scheduler, on_change in self._schedulers.values():
             scheduler.forget_peer(peer, now)
             on_change()

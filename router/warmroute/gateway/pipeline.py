@@ -65,9 +65,10 @@ async def _run_on_one_model(
         return parsed, backend.prepare(ctx, models.current(parsed.request), parsed.request, counting=False)
 
     parsed, prepared = await execute(gateway, ctx, parse_and_prepare)
+    await charge(gateway, ctx, prepared)
     context = _reply_context(ctx, prepared, is_fallback=bool(models.failures))
     if prepared.request.unstreamable:
-        usage, bodies = await _generate(gateway, ctx, prepared, None)
+        usage, bodies = await generate(gateway, ctx, prepared, None)
         size_bytes = sum(map(len, bodies))
         await gateway.executor.run_if_huge(size_bytes, partial(check_whole, prepared.request, bodies))
         return parsed, await gateway.executor.run(
@@ -76,19 +77,26 @@ async def _run_on_one_model(
     delivery = Delivery(parsed, context, new_stream)
     ctx.stream = delivery.stream
     try:
-        usage, _ = await _generate(gateway, ctx, prepared, delivery)
+        usage, _ = await generate(gateway, ctx, prepared, delivery)
         return parsed, delivery.finish(usage)
     finally:
         if delivery.stream:
             delivery.stream.stop()
 
 
-async def _generate(
+async def charge(gateway: Gateway, ctx: RequestContext, prepared: PreparedRequest) -> None:
+    assert ctx.bill is not None
+    cap = await ctx.bill.charge(backend.order(prepared))
+    if cap is not None and cap != prepared.request.max_tokens:
+        ctx.note_repair("budget_cap")
+        await gateway.executor.run_if_huge(ctx.body_bytes, partial(prepared.lower_cap, cap))
+
+
+async def generate(
     gateway: Gateway, ctx: RequestContext, prepared: PreparedRequest, delivery: Delivery | None
 ) -> tuple[Usage, list[bytes]]:
     """Runs every prompt, at the tenant's cost. Without a delivery, the replies come back whole."""
     assert ctx.bill is not None
-    ctx.bill.charge_prompt(prepared.billed_tokens)
     generations, record = backend.generations(ctx, prepared, delivery), ctx.record
     try:
         work = generations[0].run() if len(generations) == 1 else run_together(generations)
@@ -97,7 +105,7 @@ async def _generate(
         for generation in generations:
             record.charged_prompt_tokens += generation.charged_prompt_tokens
             record.completion_tokens += generation.output_tokens
-    record.prompt_tokens = usage.prompt_tokens
+    record.prompt_tokens, ctx.bill.has_usage = usage.prompt_tokens, True
     return usage, [generation.body for generation in generations]
 
 

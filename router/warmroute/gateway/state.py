@@ -29,7 +29,7 @@ from warmroute.settings import RenderSettings, ServerSettings, Settings
 from warmroute.storage.rows import AuditEntry
 from warmroute.tenants.access import Access
 from warmroute.tenants.billing import Bill
-from warmroute.tenants.budgets import day_of
+from warmroute.tenants.budgets import Budgets, day_of
 from warmroute.tenants.quotas import Quotas
 
 if TYPE_CHECKING:
@@ -64,7 +64,6 @@ class Gateway:
         self.started_unix_s = time.time()
         self.access = Access(settings)
         self.quotas = Quotas(settings)
-        self.replication = _replication(settings.server, self.quotas)
         self.catalog = Catalog()
         self.capture = Capture(settings.server.capture) if settings.server.capture else None
         self.body_reader = BodyReader(settings.server)
@@ -78,6 +77,7 @@ class Gateway:
         self.reports: Reports | None = None
         if settings.server.database:
             self._open_database(settings.server.database)
+        self.replication = _replication(settings.server, self.quotas, self.accounts)
         self._read_settings = read_settings
         self._reloading = asyncio.Lock()
         self._reloads: set[asyncio.Task[None]] = set()
@@ -91,7 +91,7 @@ class Gateway:
     def admit(self, ctx: RequestContext, *, counting: bool) -> Bill:
         """Checks the tenant's limits, before the body is read. A `counting` request needs no budget."""
         if self.accounts and not counting:
-            self.accounts.budgets.check(ctx.tenant.name, day_of(time.time()))
+            self.accounts.budgets.check(ctx.tenant, day_of(time.time()))
         body_bytes = ctx.http.content_length or 0
         ticket = self.quotas.open(ctx.tenant, time.monotonic(), counting=counting, body_bytes=body_bytes)
         return Bill(ctx.tenant, ctx.record, ticket, self.accounts, self.replication.changed)
@@ -235,9 +235,9 @@ def _refuse_change(old: msgspec.Struct, new: msgspec.Struct, keys: tuple[str, ..
             raise SetupError(f"{key}{owner} cannot change in a running router")
 
 
-def _replication(settings: ServerSettings, quotas: Quotas) -> Replication:
+def _replication(settings: ServerSettings, quotas: Quotas, accounts: "Accounts | None") -> Replication:
     if not settings.redis:
         return Replication(settings)
     from warmroute.cluster.replica import Replica  # importing redis costs several megabytes
 
-    return Replica(settings.redis, settings, quotas)
+    return Replica(settings.redis, settings, quotas, accounts.budgets if accounts else Budgets())

@@ -62,7 +62,7 @@ class Accounts:
             self._note_problem("read", str(error))
         self._tasks = [
             asyncio.create_task(self._repeat("read", self.read)),
-            asyncio.create_task(self._repeat("written", self.write)),
+            asyncio.create_task(self._repeat("written", self._write_in_turn)),
         ]
 
     async def close(self) -> None:
@@ -115,6 +115,7 @@ class Accounts:
         unsent = self.ledger.unsent_costs() if changes.spending else {}
         for tenant, period, cost in changes.spending:
             self.budgets.learn(tenant, period, cost + unsent.get((tenant, period), 0.0))
+        self.budgets.knows_spending = True
         self.budgets.forget_before(day)
 
     async def write(self) -> None:
@@ -123,6 +124,10 @@ class Accounts:
             if batch := self.ledger.next_batch():
                 await self._writer.run(partial(write_batch, batch=batch))
                 self.ledger.note_written(batch)
+
+    async def _write_in_turn(self) -> None:
+        await self.write()
+        self.budgets.note_ledger_written()
 
     def _apply_limits(self) -> None:
         tenants = self.keyring.tenant_settings()

@@ -1,18 +1,35 @@
-"""What one request costs its tenant, from its admission to its end."""
+"""What one request costs its tenant, from its admission to its end.
+
+While a request runs, the most that it can cost is held against its budgets. Most cost far less, so one that
+does not fit beside the open requests waits for them. One that does not fit alone gets a lower token cap.
+"""
 
 from __future__ import annotations
 
+import asyncio
+import random
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
+from warmroute.errors import Fault, RequestError
+from warmroute.settings import Price
 from warmroute.storage.rows import UsageGroup
 from warmroute.tenants.access import Tenant
-from warmroute.tenants.budgets import day_of
+from warmroute.tenants.budgets import Budget, Budgets, day_of
 from warmroute.tenants.quotas import Ticket
 
 if TYPE_CHECKING:
     from warmroute.tenants.accounts import Accounts
+
+_LONGEST_WAIT_S = 20.0
+_RETRY_PAUSE_S = 0.02, 0.2  # drawn from this range, so that replicas do not try in step
+_REPORT_DELAY_S = 0.1  # by then the other replicas have heard of a hold, and we of theirs
+_LEAST_CAP = 16
+# A request with no cap keeps none while its longest reply would take only a share of what is left.
+_UNCAPPED_SHARE = 0.25
+_DEFAULT_CAP = 8192  # nearly every hosted model accepts it
+_LONGEST_HOSTED_REPLY = 131_072
 
 
 class Outcome(Protocol):
@@ -27,9 +44,18 @@ class Outcome(Protocol):
     missed_tokens: dict[str, int]
 
 
-class Bill:
-    """While the request runs, its prompt is charged to the quotas and its price held against the budget."""
+class Order(NamedTuple):
+    """What a request asks of one model."""
 
+    price: Price | None  # None: an upstream without one, which is not free
+    prompt_tokens: int  # of all its prompts
+    prompt_count: int = 1
+    reply_count: int = 0
+    max_tokens: int | None = None  # of each reply
+    room_tokens: int | None = None  # what the context leaves for a reply, if that is known
+
+
+class Bill:
     def __init__(
         self,
         tenant: Tenant,
@@ -38,25 +64,26 @@ class Bill:
         accounts: Accounts | None,
         on_change: Callable[[], None],
     ) -> None:
+        self.has_usage = False  # the model's server has reported it, which it does only at the end
         self._tenant = tenant
         self._record = record
         self._ticket = ticket
         self._accounts = accounts
         self._on_change = on_change  # tells the other replicas that the tenant's use has changed
-        self._held_cost = 0.0
+        self._price = Price()
+        self._holds: list[tuple[str, float]] = []  # each an account and a cost
         self._is_settled = False
         on_change()
 
-    def charge_prompt(self, tokens: int) -> None:
-        """Call it once the prompt is rendered. It may refuse. A second call replaces the first."""
-        if accounts := self._accounts:
-            self._release(accounts)
-            accounts.budgets.check(self._tenant.name, day_of(time.time()))
-            self._held_cost = accounts.ledger.uncached_cost(self._record.model or "", tokens)
-            if self._held_cost:
-                accounts.budgets.hold(self._tenant.name, self._held_cost)
-        self._ticket.charge_prompt(tokens, time.monotonic())
+    async def charge(self, order: Order) -> int | None:
+        """Fixes the price, and returns the token cap to use. It may refuse. A later call replaces it."""
+        self._release()
+        self._price, cap = order.price or Price(), order.max_tokens
+        if self._accounts and self._accounts.budgets.of(self._tenant):
+            cap = await self._wait_for_budget(self._accounts.budgets, order)
+        self._ticket.charge_prompt(order.prompt_tokens, time.monotonic())
         self._on_change()
+        return cap
 
     def settle(self) -> None:
         """Call it when the record has its outcome. Only the first call counts."""
@@ -66,14 +93,52 @@ class Bill:
         record = self._record
         self._ticket.settle(record.charged_prompt_tokens, record.completion_tokens, time.monotonic())
         self._on_change()
+        self._release()
         if self._accounts:
-            self._release(self._accounts)
             self._enter_in_ledger(self._accounts)
 
-    def _release(self, accounts: Accounts) -> None:
-        if self._held_cost:
-            accounts.budgets.release(self._tenant.name, self._held_cost)
-            self._held_cost = 0.0
+    async def _wait_for_budget(self, budgets: Budgets, order: Order) -> int | None:
+        if order.price is None:
+            message = f"The model {self._record.model} has no `price`, so no budget can pay for it."
+            raise RequestError(message, Fault.FORBIDDEN, param="model")
+        end_s = time.monotonic() + _LONGEST_WAIT_S
+        while left := {each: budgets.left(each, day_of(time.time())) for each in budgets.of(self._tenant)}:
+            tightest = min(left, key=left.__getitem__)
+            cap, cost = _fit(order, order.price, tightest, left[tightest])
+            if not cost or not (taken := await self._try_to_hold(budgets, left, cost)):
+                return cap
+            if time.monotonic() > end_s:
+                message = "Open requests may spend the rest of it. Try again when they end."
+                raise RequestError(
+                    f"{taken.describe(day_of(time.time()))} {message}", Fault.RATE_LIMITED, retry_after_s=1
+                )
+            await asyncio.sleep(random.uniform(*_RETRY_PAUSE_S))
+        return order.max_tokens
+
+    async def _try_to_hold(self, budgets: Budgets, left: dict[Budget, float], cost: float) -> Budget | None:
+        """Returns a budget that has no room beside the open requests, or None once the cost is held."""
+
+        def without_room(own_cost: float) -> Budget | None:
+            # A request that is alone always has room, even if its prompt costs more than is left.
+            others = ((each, budgets.held(each.account) - own_cost) for each in left)
+            return next((each for each, held in others if held > max(left[each] - cost, 0) + 1e-12), None)
+
+        if taken := without_room(0.0):
+            return taken
+        for budget in left:
+            budgets.hold(budget.account, cost)
+            self._holds.append((budget.account, cost))
+        if any(budgets.may_collide(each.account, left[each] - budgets.held(each.account)) for each in left):
+            self._on_change()
+            await asyncio.sleep(_REPORT_DELAY_S)
+            if taken := without_room(cost):
+                self._release()
+                self._on_change()
+        return taken
+
+    def _release(self) -> None:
+        while self._accounts and self._holds:
+            self._accounts.budgets.release(*self._holds.pop())
 
     def _enter_in_ledger(self, accounts: Accounts) -> None:
         record, tenant = self._record, self._tenant
@@ -82,9 +147,32 @@ class Bill:
         if record.model is None or not (was_served or record.completion_tokens):
             return
         cached_tokens = record.cached_tokens
-        if cached_tokens is None and record.outcome != "ok":  # a worker reports it only at the end
+        if cached_tokens is None and not self.has_usage:
             cached_tokens = record.predicted_cached_tokens
         group = UsageGroup(day_of(time.time()), tenant.name, tenant.key_id, record.model)
         tokens = record.charged_prompt_tokens, cached_tokens or 0, record.completion_tokens
-        cost = accounts.ledger.add(group, *tokens, record.missed_tokens)
+        cost = accounts.ledger.add(group, self._price, *tokens, record.missed_tokens)
         accounts.budgets.spend(tenant.name, cost, group.day)
+
+
+def _fit(order: Order, price: Price, budget: Budget, left: float) -> tuple[int | None, float]:
+    """The token cap with which a request alone fits what is left, and the most that it can then cost."""
+    cap, prompt_cost = order.max_tokens, order.prompt_tokens * price.input / 1e6
+    # One prompt may overshoot, since most of it is usually cached. A list of them may not.
+    cached_price = price.input if price.cached is None else price.cached
+    spare = left - (prompt_cost if order.prompt_count > 1 else order.prompt_tokens * cached_price / 1e6)
+    is_affordable, reply_cost = spare >= 0 or order.prompt_count == 1, 0.0
+    if token_cost := order.reply_count * price.output / 1e6:  # of one more token in each reply
+        longest = order.room_tokens or _LONGEST_HOSTED_REPLY
+        if cap is None and longest * token_cost > left * _UNCAPPED_SHARE:
+            cap = min(longest, _DEFAULT_CAP)
+        tokens = longest if cap is None else min(cap, order.room_tokens or cap)
+        affordable_tokens = spare / token_cost + 1e-6
+        if tokens > max(affordable_tokens, _LEAST_CAP):
+            cap = tokens = int(max(affordable_tokens, _LEAST_CAP))
+        is_affordable &= order.reply_count == 1 or tokens <= affordable_tokens
+        reply_cost = tokens * token_cost
+    if not is_affordable:
+        message = f"Only {left:.4g} is left, which is too little for so many prompts or choices."
+        raise RequestError(f"{budget.describe(day_of(time.time()))} {message}", Fault.BUDGET_SPENT)
+    return cap, prompt_cost + reply_cost

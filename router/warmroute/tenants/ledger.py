@@ -14,7 +14,6 @@ _log = logging.getLogger(__name__)
 _MOST_GROUPS = 50_000  # that may wait for the database: some 25 MB, or five days of 10,000 keys
 _MOST_AUDIT_ENTRIES = 1000
 _MOST_TOKENS = 2**31  # an endpoint's absurd count must not overflow a column, and block every later batch
-_FREE = Price()
 _COST = SUMS.index("cost")
 
 
@@ -35,12 +34,10 @@ class Ledger:
         self.prices = {each.served_name: each.price for each in settings.models if each.price}
         self.prices |= {each.served_name: each.price for each in settings.upstreams if each.price}
 
-    def uncached_cost(self, model: str, prompt_tokens: int) -> float:
-        return self.prices.get(model, _FREE).input * prompt_tokens / 1e6
-
     def add(
         self,
         group: UsageGroup,
+        price: Price,
         prompt_tokens: int,
         cached_tokens: int,
         output_tokens: int,
@@ -50,7 +47,6 @@ class Ledger:
         prompt_tokens = min(max(prompt_tokens, 0), _MOST_TOKENS)
         cached_tokens = min(max(cached_tokens, 0), prompt_tokens)
         output_tokens = min(max(output_tokens, 0), _MOST_TOKENS)
-        price = self.prices.get(group.model, _FREE)
         cached_price = price.input if price.cached is None else price.cached
         uncached_tokens = prompt_tokens - cached_tokens
         input_cost = uncached_tokens * price.input + cached_tokens * cached_price

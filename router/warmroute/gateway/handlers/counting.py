@@ -1,4 +1,4 @@
-"""The routes that count or convert tokens. They are free, even if a server has to be asked."""
+"""The routes that count or convert tokens. They are free, unless an upstream has to be asked."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -84,6 +84,10 @@ async def _prompt_ids(gateway: Gateway, ctx: RequestContext, rendered: RenderedR
 
 async def _ask_for_one_token(gateway: Gateway, ctx: RequestContext, prepared: PreparedRequest) -> bytes:
     """Only a reply tells of a prompt that we do not render: vLLM's own /tokenize can differ from its chat."""
+    if not isinstance(prepared, RenderedRequest):  # its provider charges for the prompt
+        await pipeline.charge(gateway, ctx, prepared)
+        _, [body] = await pipeline.generate(gateway, ctx, prepared, None)
+        return body
     [generation] = backend.generations(ctx, prepared, None)
     ctx.record.prompt_tokens = (await gateway.drain.within(generation.run())).prompt_tokens
     return generation.body

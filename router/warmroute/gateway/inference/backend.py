@@ -14,6 +14,8 @@ from warmroute.gateway.inference.workers import WorkerGeneration
 from warmroute.gateway.models.catalog import Choice
 from warmroute.gateway.models.upstream_pool import UpstreamPool
 from warmroute.request import PromptMode, Request
+from warmroute.settings import Price
+from warmroute.tenants.billing import Order
 
 PreparedRequest = RenderedRequest | ForwardedRequest
 
@@ -38,6 +40,18 @@ def prepare(ctx: RequestContext, choice: Choice, request: Request, *, counting: 
         rendered.check_fit()
         rendered.hash_blocks()
     return rendered
+
+
+def order(prepared: PreparedRequest) -> Order:
+    """What its bill must allow for. Our own workers are free unless they have a price."""
+    request, price, prompt_count = prepared.request, prepared.pool.settings.price, len(prepared.prompts)
+    reply_count = prompt_count * request.choice_count if request.route.generates else 0
+    room_tokens = None
+    if isinstance(prepared, RenderedRequest):
+        price = price or Price()
+        if context_tokens := prepared.pool.context_tokens:
+            room_tokens = max(context_tokens - min(len(prompt.ids) for prompt in prepared.prompts), 1)
+    return Order(price, prepared.billed_tokens, prompt_count, reply_count, request.max_tokens, room_tokens)
 
 
 def generations(

@@ -80,6 +80,9 @@ class RenderedRequest(msgspec.Struct, kw_only=True):
             return wanted, False
         return (context_tokens - len(prompt.ids) if prompt.mode is PromptMode.IDS else None), True
 
+    def lower_cap(self, max_tokens: int) -> None:
+        self.request.max_tokens = max_tokens
+
     def has_room(self, prompt: Prompt, generated_tokens: int) -> bool:
         cap, _ = self.token_cap(prompt, generated_tokens)
         context_tokens = self.pool.context_tokens

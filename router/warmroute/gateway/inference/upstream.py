@@ -31,6 +31,12 @@ class ForwardedRequest:
         self.bodies = [pool.engine.write(prompt) for prompt in self.prompts]
         self.billed_tokens = sum(map(_estimated_tokens, self.bodies))  # until the endpoint has counted
 
+    def lower_cap(self, max_tokens: int) -> None:
+        for request in (self.request, *self.prompts):
+            request.max_tokens = max_tokens
+        self.reply_cap = max_tokens, False
+        self.bodies = [self.pool.engine.write(prompt) for prompt in self.prompts]
+
 
 class UpstreamGeneration(Generation[Upstream]):
     _server_word = "upstream"
