@@ -101,3 +101,32 @@ def evicted_turns(turns, block_tokens):
 
 def hit_rate(turns):
     return sum(turn.cached_tokens for turn in turns) / sum(turn.prompt_tokens for turn in turns)
+
+
+def forking_turns(seed, count):
+    """Conversations that share a system prompt, and now and then fork, edit their past or repeat a turn.
+
+    Yields each prompt's ids with a list of ids for its reply, which the caller may change in place.
+    """
+    draw = random.Random(seed)
+
+    def words(least, most):
+        return [draw.randrange(1, 250) for _ in range(draw.randint(least, most))]
+
+    system, ending = words(200, 260), words(20, 20)  # many turns end alike, as with a harness's reminder
+    histories = [list(system) for _ in range(5)]
+    for _ in range(count):
+        history, chance = draw.choice(histories), draw.random()
+        if len(history) > 900:
+            history[:] = system[: draw.choice([10, len(system)])]
+        elif chance < 0.12:
+            other = draw.choice(histories)
+            history[:] = other[: draw.randint(1, len(other))]
+        elif chance < 0.24:
+            history[-draw.randint(1, min(len(history), 150))] = 251
+        if chance < 0.92:
+            history += words(1, 100) + ending
+        reply = words(1, 70)
+        yield list(history), reply
+        if draw.random() < 0.7:
+            history += reply

@@ -7,8 +7,11 @@ They have the tiny model's vocabulary and template. Their replies are noise.
 """
 
 import json
+import subprocess
+from pathlib import Path
 
 from tests.support.models import tiny_model
+from tests.support.real import vllm_command
 
 WINDOW_TOKENS = 128
 _SMALL = {
@@ -103,6 +106,20 @@ def hybrid_arguments(folder, shape, *, blocks=600, context_tokens=4096):
         config = {"method": "eagle", "model": str(drafter), "num_speculative_tokens": 1}
         arguments.append(f"--speculative-config={json.dumps(config)}")
     return arguments
+
+
+def write_weights(folder):
+    """Random weights that are large enough for wrong KV to show in the logprobs."""
+    script = """if True:
+        import sys, torch, transformers
+        torch.manual_seed(0)
+        config = transformers.AutoConfig.from_pretrained(sys.argv[1], initializer_range=0.2)
+        model = transformers.AutoModelForCausalLM.from_config(config)
+        model.save_pretrained(sys.argv[2])
+    """
+    saved = Path(folder, "saved")
+    subprocess.run([vllm_command().with_name("python"), "-c", script, folder, saved], check=True)
+    (saved / "model.safetensors").rename(Path(folder, "model.safetensors"))
 
 
 def _add_vision(folder):

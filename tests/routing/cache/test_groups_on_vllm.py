@@ -1,9 +1,8 @@
 """The index beside the newest vLLM's own scheduler, for each kind of cache."""
 
-import random
-
 import pytest
 
+from tests.support.conversations import forking_turns
 from tests.support.kv_events import MODEL, prefix_of
 from tests.support.newest_vllm import LAYOUTS
 from tests.support.piped_engine import piped_engine
@@ -34,32 +33,6 @@ def engine():
         yield engine
 
 
-def agent_turns(seed, count):
-    """Conversations that share a system prompt, and now and then fork, edit their past or repeat a turn."""
-    draw = random.Random(seed)
-
-    def words(least, most):
-        return [draw.randrange(1, 250) for _ in range(draw.randint(least, most))]
-
-    system, ending = words(200, 260), words(20, 20)  # many turns end alike, as with a harness's reminder
-    histories = [list(system) for _ in range(5)]
-    for _ in range(count):
-        history, chance = draw.choice(histories), draw.random()
-        if len(history) > 900:
-            history[:] = system[: draw.choice([10, len(system)])]
-        elif chance < 0.12:
-            other = draw.choice(histories)
-            history[:] = other[: draw.randint(1, len(other))]
-        elif chance < 0.24:
-            history[-draw.randint(1, min(len(history), 150))] = 251
-        if chance < 0.92:
-            history += words(1, 100) + ending
-        reply = words(1, 70)
-        yield list(history), reply
-        if draw.random() < 0.7:
-            history += reply
-
-
 @pytest.mark.parametrize("name", SHAPES)
 def test_every_sequential_prediction_is_exact_through_forks_edits_and_evictions(engine, name):
     layout, blocks = SHAPES[name]
@@ -69,7 +42,7 @@ def test_every_sequential_prediction_is_exact_through_forks_edits_and_evictions(
         MODEL, layout.block_tokens, blocks, True, layout=told, chunk_tokens=layout.window_tokens
     )
     pairs, removals = [], 0
-    for now, (prompt, reply) in enumerate(agent_turns(1, 250)):
+    for now, (prompt, reply) in enumerate(forking_turns(1, 250)):
         claim = index.dispatched(prefix_of(prompt), now)
         cached_tokens, payloads = engine.run(prompt, reply)
         for payload in payloads:
