@@ -20,6 +20,7 @@ CACHES = {
     "window": ("gemma3", [], 200),
     "state": ("lfm2", ["--block-size=64"], 90),
     "partial blocks": ("lfm2", ["--block-size=128", "--prefix-match-unit=32"], 90),
+    "linear attention": ("qwen3.5", [], 40),  # the launcher sets its match unit
     "drafter": ("eagle", [], 70),
 }
 
@@ -72,7 +73,7 @@ def converse(cluster, router, count):
     return pairs
 
 
-@pytest.mark.parametrize("cache", CACHES)
+@pytest.mark.parametrize("cache", ["window", "state", "partial blocks", "drafter"])
 def test_hits_are_predicted_and_conversations_stay_at_home(tmp_path, cache):
     with fleet(tmp_path, cache, [], []) as (cluster, workers):
         router = cluster.add_router(workers=workers)
@@ -94,7 +95,7 @@ def test_hits_are_predicted_and_conversations_stay_at_home(tmp_path, cache):
         assert words.get(cache, "3 groups of recurrent state") in " ".join(report.split())
 
 
-@pytest.mark.parametrize("cache", ["window", "partial blocks"])
+@pytest.mark.parametrize("cache", ["window", "linear attention"])  # vLLM hands no LFM2 state over
 def test_tier_loads_pulls_and_hand_overs_are_predicted_and_keep_the_logprobs(tmp_path, cache):
     flags = [["--cpu-tier-gib=0.25", "--peer-pull", f"--role={role}"] for role in ("both", "decode")]
     with fleet(tmp_path, cache, *flags) as (cluster, workers):

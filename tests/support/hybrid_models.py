@@ -113,8 +113,9 @@ def write_weights(folder):
     script = """if True:
         import sys, torch, transformers
         torch.manual_seed(0)
-        config = transformers.AutoConfig.from_pretrained(sys.argv[1], initializer_range=0.2)
-        model = transformers.AutoModelForCausalLM.from_config(config)
+        config = transformers.AutoConfig.from_pretrained(sys.argv[1])
+        config.get_text_config().initializer_range = 0.2
+        model = getattr(transformers, config.architectures[0])(config)
         model.save_pretrained(sys.argv[2])
     """
     saved = Path(folder, "saved")
