@@ -101,8 +101,11 @@ def test_tier_loads_pulls_and_hand_overs_are_predicted_and_keep_the_logprobs(tmp
     with fleet(tmp_path, cache, *flags) as (cluster, workers):
         first, second = workers
         prompt = [at * 7 % 200 + 1 for at in range(700)]
-        plain = pytest.approx(logprobs(complete(cluster, second, prompt, secrets.token_hex())), abs=1e-3)
-        assert logprobs(complete(cluster, second, [9] * 640 + prompt[640:], "other")) != plain
+        computed = logprobs(complete(cluster, second, prompt, secrets.token_hex()))
+        plain = pytest.approx(computed, abs=1e-3)
+        # After a hand-over, a state takes the prompt's last token in another kernel, which rounds to bfloat16.
+        handed_over = pytest.approx(computed, abs=0.05) if cache == "linear attention" else plain
+        assert logprobs(complete(cluster, second, [9] * 640 + prompt[640:], "other")) != handed_over
 
         router = cluster.add_router(workers=[first])
         complete(cluster, router, prompt, "moved")
@@ -133,4 +136,4 @@ def test_tier_loads_pulls_and_hand_overs_are_predicted_and_keep_the_logprobs(tmp
             )
         )
         assert second.metric("vllm:nixl_bytes_transferred_sum") > before
-        assert logprobs(answer) == plain
+        assert logprobs(answer) == handed_over

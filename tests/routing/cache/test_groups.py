@@ -1,6 +1,8 @@
 """The index on hybrid models: against recordings of real vLLM, and in cases that none of them has."""
 
 import json
+import lzma
+from pathlib import Path
 
 import msgspec
 import pytest
@@ -43,19 +45,33 @@ def index():
     return CacheIndex(MODEL, 4, 100, True)
 
 
+@pytest.mark.parametrize("name", ["qwen35-mtp-unit64", "qwen35-cpu-tier-unit64", "gptoss"])
+def test_hits_recorded_on_an_h100_are_predicted(name):
+    path = Path(__file__).with_name("captures") / f"{name}-h100-0.36.0.jsonl.xz"
+    assert_predicted(lzma.decompress(path.read_bytes()))
+
+
 @pytest.mark.parametrize(
     "name",
     ["eagle-0.32.0", "eagle-0.36.0", "state-0.32.0", "state-0.36.0", "state-partial-0.32.0", "window-0.32.0"],
 )
-def test_recorded_hits_are_predicted(name):
-    meta, *lines = map(json.loads, shared_path(f"vllm/captures/hybrid/{name}.jsonl").read_text().splitlines())
+def test_hits_recorded_on_a_cpu_are_predicted(name):
+    path = shared_path(f"vllm/captures/hybrid/{name}.jsonl")
+    assert_predicted(path.read_bytes(), drops_last_block=name == "eagle-0.32.0")
+
+
+def assert_predicted(recording, drops_last_block=False):
+    meta, *lines = map(json.loads, recording.splitlines())
     size, unit = (meta["cache_config_info"][label] for label in ("block_size", "prefix_match_unit"))
     told = CacheLayout(
         (CacheGroup("full", int(size)),),
         int(unit) if unit.isdecimal() else 0,
-        drops_last_block=name == "eagle-0.32.0",
+        drops_last_block=drops_last_block,
     )
-    index, claims = CacheIndex(MODEL, int(size), 600, True, layout=told), []
+    index, claims = (
+        CacheIndex(MODEL, int(size), int(meta["cache_config_info"]["num_gpu_blocks"]), True, layout=told),
+        [],
+    )
     for line in lines:
         if line["kind"] == "request":
             for claim, last in claims[-1:]:

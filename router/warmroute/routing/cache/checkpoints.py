@@ -9,7 +9,7 @@ Two kinds of block end where that group has no boundary, and get their handles i
 """
 
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from itertools import pairwise
 
 from warmroute.routing.cache.block_tree import Handle
@@ -62,6 +62,11 @@ class InnerBlocks:
         self._is_placed: dict[Handle, bool] = {}
         self._previous: dict[Handle, Handle] = {}
         self._prune_at = _FEWEST_NAMES_TO_PRUNE
+
+    @property
+    def partial_keys(self) -> Container[int] | None:
+        """Our keys for the partial blocks, or None if some are known only by their last tokens."""
+        return None if self._unplaced else self._partial
 
     def is_partial(self, handle: Handle) -> bool:
         return handle in self._is_placed

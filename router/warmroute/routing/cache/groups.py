@@ -15,7 +15,7 @@ because a later checkpoint cannot stand in for an earlier one. A plain model is 
 Positions are counted in tokens, and a block is named by the position at which it ends.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from math import lcm
 from typing import Literal
@@ -93,14 +93,19 @@ class CacheLayout(Struct, frozen=True, omit_defaults=True, dict=True):
         """The longest hit that a prompt can have: its last token is always computed."""
         return max(prompt_tokens - max(self.lookahead_tokens, 1), 0) // self.step_tokens * self.step_tokens
 
-    def hit_tokens(self, full_tokens: int, holds: Holds, least_tokens: int = 0) -> int:
+    def hit_tokens(
+        self, full_tokens: int, holds: Holds, least_tokens: int = 0, positions: Iterable[int] | None = None
+    ) -> int:
         """The hit rule. `full_tokens` is how far the first full group matches, within `reusable_tokens`.
 
-        The result is `least_tokens` if no longer prefix can be served.
+        The result is `least_tokens` if no longer prefix can be served. A caller that can rule most positions
+        out gives the other `positions`, the last one first.
         """
         step = self.step_tokens
         longest = full_tokens - full_tokens % step - step * self.drops_last_block
-        for position in range(longest, least_tokens, -step):
+        for position in range(longest, least_tokens, -step) if positions is None else positions:
+            if position > longest or position % step:
+                continue
             for number, group in self.other_groups.items():
                 if not self._serves(number, group, position, holds):
                     break

@@ -1,6 +1,8 @@
 """Applies the hit rule to one prompt and one mirror of a cache, on the GPU and in its tiers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
+from heapq import merge
+from itertools import compress
 
 from warmroute.routing.cache.block_tree import Handle
 from warmroute.routing.cache.checkpoints import ExpectedCheckpoints, HandleAt
@@ -34,26 +36,50 @@ class HybridLookup:
         self._expected = expected
         self._are_events_due = are_events_due
         self._is_on_history = is_on_history
-        self._keys = prefix.keys(layout.block_tokens, layout.lookahead_tokens)
+        self._block_keys = prefix.keys(layout.block_tokens, layout.lookahead_tokens)
+        self._step_keys = prefix.keys(layout.step_tokens, layout.lookahead_tokens)
         self._limit_tokens = layout.reusable_tokens(prefix.token_count)
         if layout.drops_last_block and layout.is_hybrid:  # the block that it drops may hold the last token
             self._limit_tokens = prefix.token_count - prefix.token_count % layout.step_tokens
 
     def on_device(self, matched_blocks: int) -> tuple[int, int]:
-        handles = self._mirror.tree.handles_along(self._keys)
-        handle_at = self._mirror.inner_blocks.finder(self._prefix, self._layout, handles)
+        layout, handles = self._layout, self._mirror.tree.handles_along(self._block_keys)
+        handle_at = self._mirror.inner_blocks.finder(self._prefix, layout, handles)
         copies = [self._mirror.checkpoints.copies[number] for number in self._numbers]
-        sizes = [group.block_tokens for group in self._layout.groups]
-        return self._apply_rule(
-            matched_blocks, 0, handle_at, lambda group, end: handle_at(end, sizes[group]) in copies[group]
-        )
+        sizes = [group.block_tokens for group in layout.groups]
+
+        def holds(group: int, end: int) -> bool:
+            return handle_at(end, sizes[group]) in copies[group]
+
+        full_tokens, longest = self._full_attention(matched_blocks, holds)
+        positions = self._positions_with_checkpoint(full_tokens, handles, copies)
+        hit_tokens = layout.hit_tokens(full_tokens, holds, positions=positions)
+        hit_tokens = self._with_expected(hit_tokens, longest, handle_at, in_tier=False)
+        return hit_tokens, max(full_tokens, hit_tokens)
 
     def in_tier(self, start_tokens: int, end_blocks: int, *, with_storage: bool) -> tuple[int, int]:
         """For a worker that has the prompt up to `start_tokens`, and finds its blocks up to `end_blocks`."""
+        handle_at, holds = self._tier(start_tokens, end_blocks, with_storage)
+        full_tokens, longest = self._full_attention(end_blocks, holds)
+        hit_tokens = self._layout.hit_tokens(full_tokens, holds, start_tokens)
+        hit_tokens = self._with_expected(hit_tokens, longest, handle_at, in_tier=True)
+        return hit_tokens, max(full_tokens, hit_tokens)
+
+    def in_whole_blocks(self, start_tokens: int, end_blocks: int) -> int:
+        """The hit in the CPU tier if partial blocks are left aside."""
+        size, (_, holds) = self._layout.block_tokens, self._tier(start_tokens, end_blocks, False)
+        end = end_blocks * size
+        return self._layout.hit_tokens(end, holds, start_tokens, positions=range(end, start_tokens, -size))
+
+    def checkpoint_keys(self, positions: Iterable[int]) -> list[int]:
+        counts = [position // self._layout.step_tokens for position in positions]
+        return [self._step_keys[count - 1] for count in counts if 0 < count <= len(self._step_keys)]
+
+    def _tier(self, start_tokens: int, end_blocks: int, with_storage: bool) -> tuple[HandleAt, Holds]:
         layout, offloaded, numbers = self._layout, self._mirror.offloaded, self._numbers
         start_blocks = start_tokens // layout.block_tokens
         handles: list[Handle | None] = [None] * start_blocks
-        handles += offloaded.handles_of(self._keys[start_blocks : end_blocks + 1])
+        handles += offloaded.handles_of(self._block_keys[start_blocks : end_blocks + 1])
         handle_at = self._mirror.inner_blocks.finder(self._prefix, layout, handles)
 
         def holds(group: int, end: int) -> bool:
@@ -64,53 +90,62 @@ class HybridLookup:
                 numbers[group], handle_at(end, size), with_storage=with_storage
             )
 
-        return self._apply_rule(end_blocks, start_tokens, handle_at, holds, in_tier=True)
+        return handle_at, holds
 
-    def checkpoint_keys(self, positions: Sequence[int]) -> list[int]:
-        return [key for key in map(self._key_at, positions) if key is not None]
-
-    def _apply_rule(
-        self, blocks: int, least_tokens: int, handle_at: HandleAt, holds: Holds, *, in_tier: bool = False
-    ) -> tuple[int, int]:
+    def _full_attention(self, blocks: int, holds: Holds) -> tuple[int, int]:
+        """How far it reaches with so many whole blocks and its partial one, and how far one could reach."""
         layout = self._layout
         size, step = layout.block_tokens, layout.step_tokens
-        full_tokens = min(blocks * size, self._limit_tokens)
-        # A partial block can add up to a block less one unit.
-        longest = min(full_tokens + max(size - step, 0), self._limit_tokens)
-        if layout.full_group is not None:
-            partial_ends = range(longest, full_tokens, -step)
-            full_tokens = next((end for end in partial_ends if holds(layout.full_group, end)), full_tokens)
-        hit_tokens = layout.hit_tokens(full_tokens, holds, least_tokens)
-        if layout.is_hybrid:
-            positions = range(longest - longest % step - step * layout.drops_last_block, hit_tokens, -step)
-            hit_tokens = next(filter(self._is_expected(handle_at, in_tier), positions), hit_tokens)
-        return hit_tokens, max(full_tokens - full_tokens % step, hit_tokens)
+        whole_end = min(blocks * size // step * step, self._limit_tokens)
+        longest = min(whole_end + max(size - step, 0), self._limit_tokens)
+        ends = range(longest, whole_end, -step)
+        return next((end for end in ends if holds(layout.full_group or 0, end)), whole_end), longest
 
-    def _is_expected(self, handle_at: HandleAt, in_tier: bool) -> Callable[[int], bool]:
-        """A test for a checkpoint that our own requests leave, and that events could not have shown yet."""
+    def _positions_with_checkpoint(
+        self, full_tokens: int, handles: Sequence[Handle | None], copies: Sequence[Container[Handle | None]]
+    ) -> Iterable[int] | None:
+        """Narrows the rule's search in bulk: a state or a window needs the block that ends at the hit."""
+        layout, partial_keys = self._layout, self._mirror.inner_blocks.partial_keys
+        numbers = [
+            number for number, group in layout.other_groups.items() if group.kind in ("state", "window")
+        ]
+        if not numbers or partial_keys is None:
+            return None
+        whole = _ends_in(copies[numbers[0]], handles, layout.block_tokens, 0, full_tokens)
+        if not layout.match_unit_tokens:
+            return whole
+        return merge(
+            whole, _ends_in(partial_keys, self._step_keys, layout.step_tokens, 0, full_tokens), reverse=True
+        )
+
+    def _with_expected(self, hit_tokens: int, longest: int, handle_at: HandleAt, *, in_tier: bool) -> int:
+        """Extends a hit to a checkpoint that our own requests leave, and that events cannot have shown."""
         layout, expected = self._layout, self._expected
-        size = layout.block_tokens
+        step = layout.step_tokens
+        longest -= step * layout.drops_last_block
+        if not in_tier:
+            hit_tokens = next(_ends_in(expected.open, self._step_keys, step, hit_tokens, longest), hit_tokens)
+        for position in _ends_in(expected.past, self._step_keys, step, hit_tokens, longest):
+            if self._is_on_history or self._is_unannounced(position, handle_at, in_tier):
+                return position
+        return hit_tokens
 
-        def is_expected(position: int) -> bool:
-            key = self._key_at(position)
-            if key in expected.open:
-                return not in_tier
-            if key not in expected.past:
-                return False
-            is_latest = not in_tier and key in expected.latest
+    def _is_unannounced(self, position: int, handle_at: HandleAt, in_tier: bool) -> bool:
+        """Whether the events of a past checkpoint are still coming, or came before this router listened."""
+        size, ends = self._layout.block_tokens, {position}
+        if not in_tier:
+            is_latest = self._step_keys[position // self._layout.step_tokens - 1] in self._expected.latest
             if is_latest and (self._are_events_due or handle_at(position, size) is None):
                 return True
-            # Events cannot speak of a checkpoint whose blocks were stored before this router listened.
-            needed = [ends for group in layout.other_groups.values() if (ends := group.needed_ends(position))]
-            boundaries = {end - end % size for ends in needed for end in (ends[0], ends[-1])} - {0}
-            if in_tier:
-                boundaries = {position - position % size} - {0}
-            return self._is_on_history or any(handle_at(end, size) is None for end in boundaries)
+            groups = self._layout.other_groups.values()
+            ends.update(end for group in groups for end in group.needed_ends(position)[-1:])
+        return any(handle_at(end - end % size, size) is None for end in ends if end >= size)
 
-        return is_expected
 
-    def _key_at(self, position: int) -> int | None:
-        layout = self._layout
-        size = layout.step_tokens if position % layout.block_tokens else layout.block_tokens
-        keys = self._prefix.keys(size, layout.lookahead_tokens)
-        return keys[position // size - 1] if 0 < position // size <= len(keys) else None
+def _ends_in(
+    table: Container[object], names: Sequence[object], block_tokens: int, after: int, up_to: int
+) -> Iterator[int]:
+    """Where the blocks end whose names are in the table, the last one first."""
+    first, stop = after // block_tokens, max(min(up_to // block_tokens, len(names)), 0)
+    ends = range(stop * block_tokens, first * block_tokens, -block_tokens)
+    return compress(ends, map(table.__contains__, reversed(names[first:stop])))

@@ -185,7 +185,13 @@ class CacheIndex:
 
     def pullable_tokens(self, prefix: Prefix, start_tokens: int = 0) -> int:
         """How far a peer that has the prompt up to `start_tokens` gets by pulling from this CPU tier."""
-        return self._load(prefix, self._lookup(prefix), start_tokens, with_storage=False)[0]
+        lookup = self._lookup(prefix)
+        end = self._load(prefix, lookup, start_tokens, with_storage=False)[0]
+        # vLLM does not wait for a peer's answer about a partial block once it has found whole ones.
+        if lookup and end % self.block_tokens:
+            whole_end = lookup.in_whole_blocks(start_tokens, end // self.block_tokens)
+            return whole_end if whole_end > start_tokens else end
+        return end
 
     def dispatched(self, prefix: Prefix, now: float, *, moved: bool = False) -> Claim:
         """Count a prompt as cached from now on. The claim must be settled once."""
