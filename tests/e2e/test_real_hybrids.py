@@ -103,7 +103,7 @@ def test_tier_loads_pulls_and_hand_overs_are_predicted_and_keep_the_logprobs(tmp
         prompt = [at * 7 % 200 + 1 for at in range(700)]
         computed = logprobs(complete(cluster, second, prompt, secrets.token_hex()))
         plain = pytest.approx(computed, abs=1e-3)
-        # After a hand-over, a state takes the prompt's last token in another kernel, which rounds to bfloat16.
+        # After a hand-over, another kernel adds the last token to the state, and rounds differently.
         handed_over = pytest.approx(computed, abs=0.05) if cache == "linear attention" else plain
         assert logprobs(complete(cluster, second, [9] * 640 + prompt[640:], "other")) != handed_over
 
