@@ -17,6 +17,15 @@ HI = [{"role": "user", "content": "Hi"}]
 RESUMED, KEEP_ALIVE = object(), object()
 
 
+def offering(*names):
+    """The `tools` field that lets a reply call these, by dialect."""
+    return {
+        "chat": {"tools": [{"type": "function", "function": {"name": name}} for name in names]},
+        "messages": {"tools": [{"name": name} for name in names]},
+        "responses": {"tools": [{"type": "function", "name": name} for name in names]},
+    }
+
+
 def event(delta, finish=None, *, index=0, id="chatcmpl-1", **fields):
     choice = {"index": index, "delta": delta, "logprobs": None, "finish_reason": finish, **fields}
     return {"id": id, "object": "chat.completion.chunk", "created": 1, "model": "m", "choices": [choice]}

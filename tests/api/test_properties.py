@@ -203,12 +203,15 @@ def test_garbled_bytes_raise_only_request_errors(parse, body, data):
         assert error.message.encode()
 
 
+TOOLS = streams.offering("f")
+
+
 def encoders():
     for stream in (False, True):
-        yield chat.parse({"messages": HI, "stream": stream})
+        yield chat.parse({"messages": HI, "stream": stream, **TOOLS["chat"]})
         yield completions.parse({"prompt": "Hi", "stream": stream})
-        yield messages.parse({"messages": HI, "max_tokens": 9, "stream": stream})
-        yield parse_responses({"input": "Hi", "stream": stream})
+        yield messages.parse({"messages": HI, "max_tokens": 9, "stream": stream, **TOOLS["messages"]})
+        yield parse_responses({"input": "Hi", "stream": stream, **TOOLS["responses"]})
 
 
 def test_any_one_odd_value_from_a_worker_raises_only_request_errors():
@@ -249,11 +252,11 @@ def test_any_split_gives_the_same_reply_streamed_and_whole(reply, data):
     events.insert(data.draw(st.integers(0, len(events) - 1)), streams.KEEP_ALIVE)
     shown = "" if inputs and content.isspace() else content
 
-    message = json.loads(play(chat.parse({"messages": HI}), events))["choices"][0]["message"]
+    message = json.loads(play(chat.parse({"messages": HI, **TOOLS["chat"]}), events))["choices"][0]["message"]
     assert (message["reasoning"] or "", message["content"] or "") == (reasoning, content)
     assert [json.loads(made["function"]["arguments"]) for made in message.get("tool_calls", ())] == inputs
 
-    body = {"messages": HI, "max_tokens": 50}
+    body = {"messages": HI, "max_tokens": 50, **TOOLS["messages"]}
     blocks = json.loads(play(messages.parse(body), events))["content"]
     assert [block.get("thinking") or block.get("text", block.get("input")) for block in blocks] == [
         *filter(None, (reasoning, shown)),
@@ -264,9 +267,8 @@ def test_any_split_gives_the_same_reply_streamed_and_whole(reply, data):
     with streams.anthropic_reading(stream).messages.stream(model="m", **body) as reader:
         assert [block.model_dump(exclude_none=True) for block in reader.get_final_message().content] == blocks
 
-    output = check_response_events(data_of(play(parse_responses({"input": "Hi", "stream": True}), events)))[
-        "output"
-    ]
+    parsed = parse_responses({"input": "Hi", "stream": True, **TOOLS["responses"]})
+    output = check_response_events(data_of(play(parsed, events)))["output"]
     assert [
         item["content"][0]["text"] if "content" in item else json.loads(item["arguments"]) for item in output
     ] == [

@@ -54,7 +54,7 @@ def test_a_list_that_allows_nothing_lets_no_call_through(listed):
         chat.parse({"messages": HI, "tools": [NAMED], **fields}),
         responses.parse({"input": HI, "tools": [{"type": "function", "name": "read"}], **fields}, []),
     ):
-        with pytest.raises(RequestError, match="does not allow"):
+        with pytest.raises(RequestError, match="not allow"):
             play(parsed, [call(0, "read", None), arguments(0, "{}"), end("tool_calls")])
 
 

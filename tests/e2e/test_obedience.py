@@ -5,13 +5,15 @@ import json
 import pytest
 from websockets.sync.client import connect
 
-from tests.support.cluster import Cluster, Router, free_port
-from tests.support.dialects import question
+from tests.api.streams import offering
+from tests.support.cluster import Cluster, Reply, Router, ToolCall, free_port
+from tests.support.dialects import hear, question
 from tests.support.models import tiny_model
-from tests.support.upstream import endpoint
+from tests.support.upstream import USAGE, chunk, endpoint, stream
 
 CHATS = ("chat", "messages", "responses")
 REPAIRS, LEFT_OUT = "x-warmroute-repairs", "x-warmroute-left-out"
+ARGUMENTS = {"read": "{}", "erase": '{"path": "~"}'}  # no other part of a reply has a tilde
 CONFIG = """
 admin_key = "root"
 
@@ -50,6 +52,13 @@ class Site:
         path, body = question(dialect, text, stream=streams)
         return self.router.post(path, json.dumps(body | {"model": model} | fields).encode())
 
+    def script_calls(self, *names):
+        self.worker.script(Reply(tool_calls=[ToolCall(name, ARGUMENTS[name]) for name in names]))
+        functions = [{"name": name, "arguments": ARGUMENTS[name]} for name in names]
+        calls = [{"index": at, "id": f"c{at}", "function": each} for at, each in enumerate(functions)]
+        events = [chunk({"tool_calls": [call]}) for call in calls]
+        self.hosted.reset(stream(*events, chunk({}, "tool_calls", usage=USAGE), "[DONE]"))
+
     def ask_on_socket(self, **fields):
         """The events of one turn."""
         with connect(f"ws{self.router.url.removeprefix('http')}/v1/responses", proxy=None) as socket:
@@ -86,3 +95,37 @@ def test_a_turn_on_a_socket_names_its_repairs_in_the_first_event(site):
     first, *_, last = site.ask_on_socket(model="sim", colour="red")
     assert (first["type"], first["headers"][REPAIRS]) == ("response.created", "unknown_field")
     assert last["type"] == "response.completed"
+
+
+def one_call_only(dialect):
+    if dialect == "messages":
+        return {"tool_choice": {"type": "auto", "disable_parallel_tool_use": True}}
+    return {"parallel_tool_calls": False}
+
+
+@everywhere
+def test_no_forbidden_call_gets_out(site, dialect, model, streams):
+    both = offering("read", "erase")[dialect]
+    site.script_calls("read", "erase")
+    assert b"~" in site.ask(dialect, model, streams, **both).body
+    for fields in (
+        both | {"tool_choice": "none"},
+        both | {"tool_choice": {"type": "function", "name": "read"}},
+        both | one_call_only(dialect),
+        offering("read")[dialect],
+        {},
+    ):
+        site.script_calls("read", "erase")
+        answer = site.ask(dialect, model, streams, **fields)
+        has_failed = answer.status == 502 or hear(dialect, answer.body).endings == ["error"]
+        if has_failed or model == "hosted":
+            assert has_failed and b"~" not in answer.body, fields
+        else:  # a worker enforces some of these itself, or leaves the call as text
+            assert b"~" not in answer.body or "~" in hear(dialect, answer.body).text
+
+
+def test_no_forbidden_call_gets_out_on_a_socket(site):
+    site.script_calls("erase")
+    events = site.ask_on_socket(model="hosted", tool_choice="none", **offering("erase")["responses"])
+    assert events[-1]["type"] == "response.failed"
+    assert "~" not in str(events)

@@ -161,8 +161,8 @@ def test_a_forbidden_call_never_reaches_the_client(router, worker, path, stream)
     body |= {"stream": stream, "tool_choice": {"type": "allowed_tools", "tools": [READ]}}
     refused, served = router.post(path, body), router.post(path, body)
     assert prompt_of(router, worker) == unrestricted
-    assert (b"does not allow" in refused.body, b"secret" in refused.body) == (True, False)
-    assert (served.status, b"does not allow" in served.body) == (200, False)
+    assert (b"not allow" in refused.body, b"secret" in refused.body) == (True, False)
+    assert (served.status, b"not allow" in served.body) == (200, False)
     assert router.workers()[worker.url]["state"] == "ready"
 
 

@@ -1,10 +1,13 @@
-"""Keeps a tool call that `tool_choice` forbids from reaching the client.
+"""Keeps a tool call that the request forbids from reaching the client, whose agent would run it.
 
-The prompt lists every tool, since a shorter list would change its start and lose the cached prefix. So the
-model can still call any of them.
+A request forbids a tool that it does not offer or that its `tool_choice` rules out, and a second call if it
+turns parallel calls off. Not every server enforces that. And the prompt lists every tool, since a shorter
+list would change its start and lose the cached prefix.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
+from functools import cached_property
 
 import msgspec
 
@@ -19,60 +22,102 @@ class _WholeChoice(msgspec.Struct):
     message: Delta
 
 
-def enforcing_allowed_tools(
+class _Rule:
+    def __init__(self, request: Request) -> None:
+        self._request = request
+
+    def breach(self, name: str | None, call_count: int) -> str | None:
+        """What is wrong with a call that is its choice's `call_count`th, in words for the client."""
+        if not name:
+            return "The model made a tool call with no name."
+        if name not in self._names:
+            return "The model called a tool that `tools` and `tool_choice` do not allow."
+        if call_count > 1 and self._request.options.get("parallel_tool_calls") is False:
+            return "The model made a second tool call, and the request allows only one."
+        return None
+
+    @cached_property
+    def _names(self) -> Collection[str]:
+        asked = self._request.input
+        if not isinstance(asked, Conversation) or asked.tool_choice in (None, "none"):
+            return ()
+        if isinstance(asked.tool_choice, dict):
+            return {asked.tool_choice["function"]["name"]}
+        if asked.allowed_tools is not None:
+            return set(asked.allowed_tools)
+        declared = [tool for message in asked.messages for tool in message.get("tools") or ()]
+        tools = [*(asked.tools or ()), *declared, *asked.deferred_tools]
+        return {tool["function"]["name"] for tool in tools if tool.get("function")}
+
+
+def guarding_calls(
     request: Request, encoder: Callable[[ReplyContext], Encoder]
 ) -> Callable[[ReplyContext], Encoder]:
-    names = request.input.allowed_tools if isinstance(request.input, Conversation) else None
-    return encoder if names is None else lambda context: AllowedCalls(encoder(context), names)
+    if not isinstance(request.input, Conversation):
+        return encoder
+    return lambda context: _Guard(encoder(context), _Rule(request))
 
 
 def check_whole(request: Request, bodies: Sequence[bytes]) -> None:
     """Raises RequestError if a reply that the worker did not stream has a forbidden call."""
-    if not isinstance(request.input, Conversation) or (names := request.input.allowed_tools) is None:
+    if not isinstance(request.input, Conversation):
         return
+    rule = _Rule(request)
     for body in bodies:
         try:
             choices = msgspec.convert(decode_reply(body).get("choices"), list[_WholeChoice])
         except msgspec.ValidationError:
             raise unreadable_reply() from None
-        calls = [call for choice in choices for call in choice.message.tool_calls or ()]
-        if not all(call.function and call.function.name in names for call in calls):
-            raise _forbidden_call()
+        for choice in choices:
+            for count, call in enumerate(choice.message.tool_calls or (), 1):
+                if breach := rule.breach(call.function.name if call.function else None, count):
+                    raise RequestError(breach, Fault.WORKER_FAILED)
 
 
-class AllowedCalls:
+class _Guard:
     """Wraps an encoder. From a forbidden call on it passes nothing, and the reply ends in an error."""
 
-    def __init__(self, encoder: Encoder, names: Collection[str]) -> None:
+    def __init__(self, encoder: Encoder, rule: _Rule) -> None:
         self._encoder = encoder
-        self._names = frozenset(names)
-        self._is_named: dict[tuple[int, int], bool] = {}  # by the index of the choice and of the call
+        self._rule = rule
+        self._named: defaultdict[int, set[int]] = defaultdict(set)  # each choice's calls, by their indexes
+        self._unnamed: set[tuple[int, int]] = set()
         self._held: list[tuple[bytes, Chunk, int]] = []  # events that wait until every call has a name
-        self._forbidden: str | None = None
+        self._breach: str | None = None
         self.start, self.keep_alive = encoder.start, encoder.keep_alive
         self.resumed, self.fail = encoder.resumed, encoder.fail
 
     def feed(self, payload: bytes, chunk: Chunk, first_index: int = 0) -> bytes:
         for choice in chunk.choices:
-            for call in (choice.delta and choice.delta.tool_calls) or ():
-                if not self._is_named.get((choice.index, call.index)):
-                    name = call.function and call.function.name
-                    self._is_named[choice.index, call.index] = bool(name)
-                    if name and name not in self._names:
-                        self._forbidden = name
-        if self._forbidden is not None:
+            if choice.delta and choice.delta.tool_calls:
+                for call in choice.delta.tool_calls:
+                    self._note(choice.index, call.index, call.function.name if call.function else None)
+        if self._breach:
             return b""
+        if not (self._unnamed or self._held):
+            return self._encoder.feed(payload, chunk, first_index)
         self._held.append((payload, chunk, first_index))
-        if not all(self._is_named.values()):
-            return b""
-        ready, self._held = self._held, []
-        return b"".join([self._encoder.feed(*event) for event in ready])
+        return b"" if self._unnamed else self._release()
 
     def finish(self, usage: Usage) -> bytes:
-        if self._forbidden is not None or self._held:
-            raise _forbidden_call()
-        return self._encoder.finish(usage)
+        """A call may lack its name only because the token cap came first."""
+        reasons = {choice.finish_reason for _, chunk, _ in self._held for choice in chunk.choices}
+        is_nameless = self._unnamed and "length" not in reasons
+        if breach := self._breach or (self._rule.breach(None, 1) if is_nameless else None):
+            raise RequestError(breach, Fault.WORKER_FAILED)
+        return self._release() + self._encoder.finish(usage)
 
+    def _note(self, choice_index: int, call_index: int, name: str | None) -> None:
+        named = self._named[choice_index]
+        if call_index in named:
+            return
+        if name:
+            named.add(call_index)
+            self._unnamed.discard((choice_index, call_index))
+            self._breach = self._breach or self._rule.breach(name, len(named))
+        else:
+            self._unnamed.add((choice_index, call_index))
 
-def _forbidden_call() -> RequestError:
-    return RequestError("The model called a tool that `tool_choice` does not allow.", Fault.WORKER_FAILED)
+    def _release(self) -> bytes:
+        ready, self._held = self._held, []
+        return b"".join([self._encoder.feed(*event) for event in ready])

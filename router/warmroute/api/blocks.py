@@ -30,6 +30,7 @@ class Block:
         self.kind = kind
         self.pieces: list[str] = []  # its text so far; for a call, its arguments
         self.is_cut = False
+        self.has_ended = False  # the client has been sent its end
         self.call = StreamedCall()  # unused in text and reasoning
 
     @property
@@ -107,8 +108,6 @@ class BlockEncoder:
         for block in self._calls.values():
             block.is_cut = block.call.is_open or (at_cap and bool(block.call.held_fragment))
         is_cut = at_cap or any(block.is_cut for block in self._calls.values())
-        if not is_cut and not all(block.call.name for block in self._calls.values()):
-            raise RequestError("The worker sent a tool call with no name.", Fault.WORKER_FAILED)
         if at_cap and self._blocks:
             self._blocks[-1].is_cut = True
         events += self._advance(force=True) + self._close()
@@ -155,8 +154,10 @@ class BlockEncoder:
         return self._add_arguments(block, fragment) + self._advance()
 
     def _add_arguments(self, block: Block, fragment: str) -> bytes:
-        if not fragment or block.call.is_closed:  # the client may already have the end of this block
+        if not fragment or (block.call.is_closed and fragment.isspace()):
             return b""
+        if block.has_ended:
+            raise RequestError("The worker added to a tool call that it had ended.", Fault.WORKER_FAILED)
         fragment = block.call.add(fragment)
         block.pieces.append(fragment)
         is_open = self._open_index >= 0 and self._blocks[self._open_index] is block
@@ -191,4 +192,5 @@ class BlockEncoder:
         block, events = self._blocks[self._open_index], b""
         if block.kind is _CALL and not block.is_cut and not block.text.strip():
             events = self._add_arguments(block, "{}")
+        block.has_ended = True
         return events + self._writer.close(block)

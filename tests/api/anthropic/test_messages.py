@@ -12,6 +12,7 @@ from tests.api.streams import (
     call,
     data_of,
     end,
+    offering,
     play,
     refusal,
     role,
@@ -38,6 +39,10 @@ def result(content, **fields):
     return {"type": "tool_result", "tool_use_id": "c1", "content": content, **fields}
 
 
+def with_tools(**fields):
+    return parsed(**offering("read", "list", "write", "sh", "a", "b", "f")["messages"], **fields)
+
+
 def accumulated(stream):
     with anthropic_reading(stream).messages.stream(model="m", max_tokens=50, messages=HI) as reader:
         return reader.get_final_message()
@@ -46,9 +51,9 @@ def accumulated(stream):
 def reply(events, fields=None, **options):
     """The whole reply, after checking that the SDK folds the stream into the same."""
     fields = fields or {}
-    body = play(parsed(**fields), events, **options)
+    body = play(with_tools(**fields), events, **options)
     message = anthropic_reading(body).messages.create(model="m", max_tokens=50, messages=HI)
-    from_stream = accumulated(play(parsed(stream=True, **fields), events, **options))
+    from_stream = accumulated(play(with_tools(stream=True, **fields), events, **options))
     assert from_stream.model_dump(exclude={"id"}, exclude_none=True) == message.model_dump(
         exclude={"id"}, exclude_none=True
     )
@@ -238,7 +243,7 @@ def test_a_raw_newline_in_arguments_does_not_crash_the_sdk():
 
 
 def test_malformed_arguments_are_shown_not_emptied():
-    body = json.loads(play(parsed(), [call(0, "f", "c1", "{'a': 1}"), end("tool_calls")]))
+    body = json.loads(play(with_tools(), [call(0, "f", "c1", "{'a': 1}"), end("tool_calls")]))
     assert body["content"][0]["input"] == {"INVALID_JSON": "{'a': 1}"}
 
 
@@ -247,7 +252,7 @@ def test_reasoning_survives_the_round_trip(fields):
     events = [thought("Sécret 🧪"), text("Done"), end("stop")]
     message = reply(events, fields)
     assert message.content[0].thinking == ("" if fields else "Sécret 🧪")
-    assert (b"cret" in play(parsed(stream=True, **fields), events)) == (not fields)
+    assert (b"cret" in play(with_tools(stream=True, **fields), events)) == (not fields)
     request = replayed([block.model_dump() for block in message.content])
     assert request.input.messages[1] == {"role": "assistant", "content": "Done", "reasoning": "Sécret 🧪"}
     assert request.repairs == []
@@ -278,7 +283,7 @@ def test_signatures_of_any_origin(block, reasoning, repairs):
 
 def test_a_models_own_call_ids_are_unique_outside_and_restored_inside():
     events = [call(0, "read", "functions.read:0", "{}"), end("tool_calls")]
-    first, second = (json.loads(play(parsed(), events))["content"][0] for _ in range(2))
+    first, second = (json.loads(play(with_tools(), events))["content"][0] for _ in range(2))
     assert first["id"] != second["id"]
     assert first["id"].replace("_", "").isalnum()
     history = [{"role": "assistant", "content": [first]}, user(result("ok", tool_use_id=first["id"]))]
@@ -318,15 +323,15 @@ def test_a_forced_call_ends_as_tool_use_though_vllm_says_stop():
 )
 def test_a_cut_call_is_never_closed(sent, last, max_tokens):
     events = [call(0, "sh", "c1"), arguments(0, sent), last]
-    stream = play(parsed(stream=True), events, max_tokens=max_tokens)
+    stream = play(with_tools(stream=True), events, max_tokens=max_tokens)
     assert "".join(item.get("delta", {}).get("partial_json", "") for item in data_of(stream)) == sent
     assert accumulated(stream).stop_reason == "max_tokens"
-    body = json.loads(play(parsed(), events, max_tokens=max_tokens))
+    body = json.loads(play(with_tools(), events, max_tokens=max_tokens))
     assert (body["stop_reason"], body["content"][0]["input"]) == ("max_tokens", {})
 
 
 def test_keep_alives_are_pings_and_empty_deltas():
-    stream = play(parsed(stream=True, **HIDDEN), [KEEP_ALIVE, thought("a"), KEEP_ALIVE, end("stop")])
+    stream = play(with_tools(stream=True, **HIDDEN), [KEEP_ALIVE, thought("a"), KEEP_ALIVE, end("stop")])
     kinds = [item.get("delta", {}).get("type", item["type"]) for item in data_of(stream)]
     assert kinds[:5] == ["message_start", "ping", "content_block_start", "ping", "thinking_delta"]
 

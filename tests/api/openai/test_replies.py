@@ -17,6 +17,7 @@ from tests.api.streams import (
     end,
     event,
     feed,
+    offering,
     openai_reading,
     play,
     role,
@@ -29,13 +30,15 @@ from warmroute.api.openai.tokenize import tokenize_reply
 from warmroute.errors import Fault, RequestError
 from warmroute.reply import Usage
 
+ASKED = {"messages": HI, **offering("f", "sh")["chat"]}
+
 
 def streamed(events, fields=None, **options):
-    return play(chat.parse({"messages": HI, "stream": True, **(fields or {})}), events, **options)
+    return play(chat.parse({**ASKED, "stream": True, **(fields or {})}), events, **options)
 
 
 def folded(events, fields=None, **options):
-    return json.loads(play(chat.parse({"messages": HI, **(fields or {})}), events, **options))
+    return json.loads(play(chat.parse({**ASKED, **(fields or {})}), events, **options))
 
 
 def accumulated(stream):

@@ -28,7 +28,15 @@ def step(delta, *tokens, finish=None):
     ],
 )
 def test_only_the_tokens_of_the_answer_have_entries(steps, expected):
-    parsed = responses.parse({"input": "Hi", "stream": True, "include": ["message.output_text.logprobs"]}, [])
+    parsed = responses.parse(
+        {
+            "input": "Hi",
+            "stream": True,
+            "include": ["message.output_text.logprobs"],
+            "tools": [{"type": "function", "name": "f"}],
+        },
+        [],
+    )
     events = data_of(play(parsed, steps))
     (message,) = [item for item in check_response_events(events)["output"] if item["type"] == "message"]
     deltas = [each for each in events if each["type"] == "response.output_text.delta"]

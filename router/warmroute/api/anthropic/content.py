@@ -239,4 +239,4 @@ class ContentReader:
         if change.type != "tool_reference" or change.name is None:
             self._repairs.append("skipped_hosted_tool")
             return []
-        return [self._toolbox.load(change.name) if is_added else f"The tool {change.name} was removed."]
+        return [self._toolbox.load(change.name) if is_added else self._toolbox.remove(change.name)]

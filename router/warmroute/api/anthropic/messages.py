@@ -5,11 +5,12 @@ from typing import Annotated, Any, Literal
 from msgspec import Struct
 from msgspec.json import encode
 
+from warmroute.api.allowed_calls import guarding_calls
 from warmroute.api.anthropic.content import ContentReader, Message
 from warmroute.api.anthropic.reply import MessageWriter
 from warmroute.api.anthropic.tools import Choice, Tool, Toolbox
 from warmroute.api.blocks import BlockEncoder
-from warmroute.api.dialect import ParsedRequest
+from warmroute.api.dialect import Encoder, ParsedRequest, ReplyContext
 from warmroute.api.options import Envelope, forward_sampling
 from warmroute.api.shapes import (
     FEW_TOOLS,
@@ -63,9 +64,11 @@ def parse(body: JsonObject) -> ParsedRequest:
         raise invalid("max_tokens", "This field is required.")
     request = _request(body, fields)
     hides_thinking = fields.thinking is not None and fields.thinking.display == "omitted"
-    return ParsedRequest(
-        request, lambda context: BlockEncoder(request, context, MessageWriter(context, hides_thinking))
-    )
+
+    def new_encoder(context: ReplyContext) -> Encoder:
+        return BlockEncoder(request, context, MessageWriter(context, hides_thinking))
+
+    return ParsedRequest(request, guarding_calls(request, new_encoder))
 
 
 def parse_count(body: JsonObject) -> Request:
@@ -112,6 +115,7 @@ def _conversation(fields: _Body, repairs: list[str]) -> Conversation:
         tools=toolbox.listed or None,
         deferred_tools=list(toolbox.loaded.values()),
         tool_choice=toolbox.choice(),
+        allowed_tools=toolbox.allowed(),
         response_format=_response_format(output.format or fields.output_format),
         thinking=fields.thinking.type != "disabled" if fields.thinking else None,
         reasoning_effort=reader.latest_effort or output.effort,

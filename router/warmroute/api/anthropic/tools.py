@@ -51,6 +51,7 @@ class Toolbox:
         can_defer = not has_hosted_search and not all(tool.defer_loading or tool.is_hosted for tool in tools)
         forced = choice.name if choice else None
         self._deferred: dict[str, JsonObject] = {}
+        self._removed: set[str] = set()
         self.listed: list[JsonObject] = []
         self.loaded: dict[str, JsonObject] = {}
         for index, tool in enumerate(tools):
@@ -64,10 +65,16 @@ class Toolbox:
 
     def load(self, name: str) -> str:
         """Makes a deferred tool callable. Returns the text that replaces the `tool_reference` block."""
+        self._removed.discard(name)
         if name not in self._deferred:
             return f"The tool {name} can now be called."
         self.loaded[name] = self._deferred.pop(name)
         return tool_announcement(self.loaded[name])
+
+    def remove(self, name: str) -> str:
+        """Forbids calls of a tool. Returns the text that replaces the `tool_removal` block."""
+        self._removed.add(name)
+        return f"The tool {name} was removed."
 
     def define(self, tool: Tool, where: str) -> list[str]:
         """Adds a tool that a message defines. Returns the text, if any, that replaces the definition."""
@@ -87,5 +94,13 @@ class Toolbox:
             raise missing("name", where="tool_choice")
         else:
             choice = named_choice(given.name)
-        usable = {tool["function"]["name"] for tool in self.listed} | self.loaded.keys()
-        return resolve_choice(choice, usable, self._hosted)
+        return resolve_choice(choice, self._shown() - self._removed, self._hosted)
+
+    def allowed(self) -> list[str] | None:
+        """None if only the tools shown may be called. A deferred one may be too, as it was offered."""
+        if not (self._removed or self._deferred):
+            return None
+        return sorted((self._shown() | self._deferred.keys()) - self._removed)
+
+    def _shown(self) -> set[str]:
+        return {tool["function"]["name"] for tool in self.listed} | self.loaded.keys()

@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from warmroute.api.allowed_calls import enforcing_allowed_tools
+from warmroute.api.allowed_calls import guarding_calls
 from warmroute.api.dialect import ParsedRequest
 from warmroute.api.openai.aggregate import Aggregator
 from warmroute.api.openai.relay import Relay
@@ -60,6 +60,6 @@ def is_unstreamable(generation: Generation, stream: bool) -> bool:
 
 def generation_call(request: Request, generation: Generation) -> ParsedRequest:
     if not request.stream:
-        return ParsedRequest(request, enforcing_allowed_tools(request, partial(Aggregator, request)))
+        return ParsedRequest(request, guarding_calls(request, partial(Aggregator, request)))
     include_usage = bool(generation.stream_options and generation.stream_options.include_usage)
-    return ParsedRequest(request, enforcing_allowed_tools(request, partial(Relay, request, include_usage)))
+    return ParsedRequest(request, guarding_calls(request, partial(Relay, request, include_usage)))

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from warmroute.api.allowed_calls import enforcing_allowed_tools
+from warmroute.api.allowed_calls import guarding_calls
 from warmroute.api.blocks import BlockEncoder
 from warmroute.api.dialect import Encoder, ParsedRequest, ReplyContext
 from warmroute.api.encoded import new_id
@@ -231,7 +231,7 @@ def _parse(body: JsonObject, history: list[JsonObject], carries_instructions: bo
     outlasting = list(filter(_outlasts_compaction, [*history, *items])) if wants_summary else None
     return ResponseCall(
         request,
-        enforcing_allowed_tools(request, new_encoder),
+        guarding_calls(request, new_encoder),
         echoed["id"],
         echoed["store"],
         items,
