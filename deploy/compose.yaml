@@ -73,6 +73,7 @@ services:
       <<: *model
       WARMROUTE_API_KEY: ${WARMROUTE_API_KEY:?set it in .env}
       WARMROUTE_ADMIN_KEY: ${WARMROUTE_ADMIN_KEY:?set it in .env}
+      WARMROUTE_VIEWER_KEY: ${WARMROUTE_VIEWER_KEY:-}
       WARMROUTE_REDIS: redis://:${REDIS_PASSWORD:?set it in .env}@redis:6379
       WARMROUTE_ALIAS: ${WARMROUTE_ALIAS:-}
       WARMROUTE_CORS_ORIGIN: ${WARMROUTE_CORS_ORIGIN:-}
@@ -112,11 +113,13 @@ services:
     environment: &worker-environment
       <<: *model
       GPUS: ${GPUS:-}
+      WARMROUTE_ALLOW_UNAUTHENTICATED: "true" # only the routers share a network with the workers
       WARMROUTE_CPU_TIER_GIB: ${WARMROUTE_CPU_TIER_GIB:-}
       WARMROUTE_PEER_PULL: ${WARMROUTE_PEER_PULL:-}
       WARMROUTE_ROLE: ${PREFILL_WORKERS:+decode}
       WARMROUTE_API_KEY: ""
       WARMROUTE_ADMIN_KEY: ""
+      WARMROUTE_VIEWER_KEY: ""
       WARMROUTE_DATABASE: ""
       DATABASE_PASSWORD: ""
       GRAFANA_PASSWORD: ""
@@ -187,6 +190,8 @@ services:
       - ./prometheus/prometheus.yml:/etc/prometheus/prometheus.yml:ro
       - ./prometheus/alerts.yml:/etc/prometheus/alerts.yml:ro
       - prometheus:/prometheus
+    configs:
+      - { source: viewer-key, target: /etc/prometheus/viewer-key }
     networks: [front]
     healthcheck:
       <<: *health
@@ -215,6 +220,10 @@ services:
       <<: *health
       test: [CMD, wget, -q, -O, /dev/null, "http://127.0.0.1:3000/api/health"]
       start_period: 2m
+
+configs:
+  viewer-key:
+    content: ${WARMROUTE_VIEWER_KEY:-none} # without it, Prometheus gets only the sums over all tenants
 
 networks:
   front: {}

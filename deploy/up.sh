@@ -48,6 +48,7 @@ write_env() {
         export WORKERS
     fi
     export WARMROUTE_API_KEY="${WARMROUTE_API_KEY:-$(secret)}" WARMROUTE_ADMIN_KEY="${WARMROUTE_ADMIN_KEY:-$(secret)}"
+    export WARMROUTE_VIEWER_KEY="${WARMROUTE_VIEWER_KEY:-$(secret)}"
     export REDIS_PASSWORD="${REDIS_PASSWORD:-$(secret)}" GRAFANA_PASSWORD="${GRAFANA_PASSWORD:-$(secret)}"
     [ "${WARMROUTE_DATABASE:-}" ] || export DATABASE_PASSWORD="${DATABASE_PASSWORD:-$(secret)}"
     umask 077

@@ -112,7 +112,7 @@ def test_a_command_for_one_model_picks_it_from_the_file(write):
         ),
         ('model = "m"\nport = 70000', "setting port"),
         ('model = "m"\nformat_version = 2', "format_version is 2"),
-        ('model = "m"\n[[tenants]]\nname = "a"', r"tenants\[0\].keys is missing"),
+        ('model = "m"\n[[tenants]]\nkeys = ["a"]', r"tenants\[0\].name is missing"),
         ('[[models]]\nmodel = "m"\n[[models]]\nmodel = "m"', "two models have the name 'm'"),
         ('worker = ["w"]\n[[models]]\nmodel = "a"\n[[models]]\nmodel = "b"', "worker belongs in each table"),
         ('model = "m"\nfallback = ["n"]', "fallback of m: no model is served as 'n'"),

@@ -56,6 +56,8 @@ spec:
               valueFrom: { secretKeyRef: { name: warmroute, key: api-key } }
             - name: WARMROUTE_ADMIN_KEY
               valueFrom: { secretKeyRef: { name: warmroute, key: admin-key } }
+            - name: WARMROUTE_VIEWER_KEY
+              valueFrom: { secretKeyRef: { name: warmroute, key: viewer-key, optional: true } }
             - name: REDIS_PASSWORD
               valueFrom: { secretKeyRef: { name: warmroute, key: redis-password } }
             - name: WARMROUTE_REDIS

@@ -38,6 +38,7 @@ spec:
           args:
             - worker
             - --host=0.0.0.0
+            - --allow-unauthenticated # the NetworkPolicy lets in only the routers
             - --port=8000
             - --events-port=5557
             - --

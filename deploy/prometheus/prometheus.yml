@@ -8,6 +8,8 @@ rule_files:
 scrape_configs:
   # Each replica counts only its own requests, so every address of the name is scraped.
   - job_name: warmroute
+    authorization:
+      credentials_file: viewer-key
     dns_sd_configs:
       - names: [router]
         type: A

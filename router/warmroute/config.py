@@ -4,6 +4,7 @@ import difflib
 import os
 import re
 import tomllib
+from collections import Counter
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -235,6 +236,6 @@ def _check_names(models: list[ModelSettings | UpstreamSettings], aliases: list[A
 
 
 def _refuse_repeats(kind: str, names: list[str]) -> None:
-    for name in names:
-        if names.count(name) > 1:
+    for name, count in Counter(names).items():
+        if count > 1:
             raise SetupError(f"two {kind}s have the name {name!r}")

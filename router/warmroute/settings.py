@@ -25,6 +25,7 @@ class Price(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
 
 Aliases = Annotated[list[str], _doc("Another name for the model; * is a wildcard.")]
 Fallback = Annotated[list[str], _doc("A model to try when this one cannot answer.")]
+OpenPort = Annotated[bool, _doc("Listen beyond loopback with no key.")]
 Pricing = Annotated[Price | None, _doc("What a million input, cached and output tokens cost, as an object.")]
 
 
@@ -122,7 +123,9 @@ class TenantSettings(Struct, kw_only=True, forbid_unknown_fields=True):
     """A holder of API keys. Given in the TOML file, or stored in the database through /admin."""
 
     name: Annotated[str, Meta(pattern=r"^[A-Za-z0-9_.-]{1,64}$"), _doc("Shown in logs and metrics.")]
-    keys: Annotated[list[Name], _doc("Its API keys. With none, it is shut out.")]
+    keys: Annotated[
+        list[Name] | None, _doc("Its API keys, besides stored ones. An empty list shuts it out.")
+    ] = None
     models: Annotated[list[str], _doc("The models it may use; * is a wildcard.")] = field(
         default_factory=lambda: ["*"]
     )
@@ -142,7 +145,8 @@ class ServerSettings(Struct, kw_only=True, forbid_unknown_fields=True):
     port: Annotated[int, Meta(ge=0, le=65535), _doc("The port to listen on.")] = 8000
     api_key: Annotated[list[Name], _doc("A key that clients may use.")] = []
     admin_key: Annotated[Name | None, _doc("The key for /admin.")] = None
-    allow_unauthenticated: Annotated[bool, _doc("Listen beyond loopback with no API key.")] = False
+    viewer_key: Annotated[Name | None, _doc("A key that reads /admin, and changes nothing.")] = None
+    allow_unauthenticated: OpenPort = False
     tls_cert: Annotated[str | None, _doc("Serve HTTPS with this PEM certificate chain.")] = None
     tls_key: Annotated[str | None, _doc("The certificate's private key.")] = None
     redis: Annotated[str | None, _doc("A redis://, rediss:// or unix:// URL that replicas share.")] = None
@@ -150,6 +154,9 @@ class ServerSettings(Struct, kw_only=True, forbid_unknown_fields=True):
         str | None, _doc("Keep tenants, keys and usage in this SQLite file or postgresql:// database.")
     ] = None
     cors_origin: Annotated[list[Name], _doc("A web origin whose pages may call the API.")] = []
+    private_media: Annotated[
+        list[Name], _doc("A private host or network that media URLs may name, or file: for workers' files.")
+    ] = []
     capture: Annotated[str | None, _doc("Write a trace with no text to this file, for replay and plan.")] = (
         None
     )
@@ -210,6 +217,7 @@ class WorkerSettings(Struct, kw_only=True, forbid_unknown_fields=True):
         ),
     ] = None
     worker_api_key: Annotated[str | None, _doc("The key that this worker asks for.")] = None
+    allow_unauthenticated: OpenPort = False
     role: Annotated[
         Literal["both", "prefill", "decode"] | None,
         _doc("Which side of a hand-over of KV it can take. By default, neither."),

@@ -41,6 +41,10 @@ def account_token(plane, namespace):
 def test_a_router_follows_the_pods_and_scaling_down_takes_the_cheapest(plane, tmp_path):
     install, *upgrades = recipe_commands("helm")
     plane.run(*install, "--set=workers.replicas=3")
+    # The chart grants this with autoscaling, for which this control plane lacks KEDA.
+    create = ("kubectl", "-n", "llm", "create")
+    plane.run(*create, "role", "costs", "--verb=patch", "--resource=pods")
+    plane.run(*create, "rolebinding", "costs", "--role=costs", "--serviceaccount=llm:warmroute-router")
     names = list(wait_until(lambda: len(pods := worker_pods(plane, "llm")) == 3 and pods))
     keys = plane.get("llm", "secret", "warmroute")["data"]
     with Cluster(tiny_model(tmp_path / "model")) as cluster:
@@ -122,7 +126,7 @@ def test_a_router_follows_the_pods_and_scaling_down_takes_the_cheapest(plane, tm
 async def test_inside_a_pod_with_no_leave_to_patch_it_says_so_once_and_goes_on(
     plane, tmp_path, monkeypatch, caplog
 ):
-    values = "--set=model=any,deletionCosts=false"
+    values = "--set=model=any"
     plane.run("helm", "install", "warmroute", CHART, "--namespace=strict", "--create-namespace", values)
     names = wait_until(lambda: len(pods := worker_pods(plane, "strict")) == 2 and list(pods))
     account = "--as=system:serviceaccount:strict:warmroute-router"

@@ -113,8 +113,15 @@ def test_monitoring_and_scaling_point_at_the_release(everything):
     assert "replicas" not in workers["spec"]  # or each upgrade would undo the scaler's work
 
 
+def test_routers_may_patch_pods_with_autoscaling_and_workers_are_never_open(everything):
+    assert "patch" in everything["Role", "-router"]["rules"][1]["verbs"]
+    unguarded = render({"networkPolicy": False})
+    assert "--allow-unauthenticated" not in pod(unguarded, "-worker")["containers"][0]["args"]
+    assert unguarded["Secret", ""]["data"]["worker-api-key"]
+
+
 def test_existing_workers_replace_the_charts_and_bring_a_role_only_where_one_is_needed():
-    objects = render({"existingWorkers": ["k8s+http://vllm.gpu:8000"], "deletionCosts": False})
+    objects = render({"existingWorkers": ["k8s+http://vllm.gpu:8000"]})
     assert ("Deployment", "-worker") not in objects
     [role] = [each for (kind, _), each in objects.items() if kind == "Role"]
     assert role["metadata"]["namespace"] == "gpu"

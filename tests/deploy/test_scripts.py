@@ -82,7 +82,7 @@ def test_workers_get_the_rest_of_env_but_no_secret_of_the_others(deploy, environ
     secrets = re.findall(r"=([0-9a-f]{48})$", (deploy / ".env").read_text(), re.M)
     for worker in (services["worker"], services["prefill"]):
         assert (worker["environment"]["NCCL_DEBUG"], int(worker["shm_size"])) == ("INFO", 64 << 30)
-        assert [secret in json.dumps(worker) for secret in secrets] == [False] * 5
+        assert [secret in json.dumps(worker) for secret in secrets] == [False] * 6
 
 
 @pytest.mark.parametrize(

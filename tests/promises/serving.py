@@ -76,7 +76,7 @@ def describe_http(router, paths):
         found |= {f"header {name.lower()}" for name in answer.headers}
     for path in ("/admin/status", "/admin/workers", f"/admin/requests/{answer.headers['x-request-id']}"):
         found |= set(_keys(router.get(path, ADMIN).json(), f"field {'/'.join(path.split('/')[:3])} "))
-    for family in text_string_to_metric_families(router.get("/metrics").body.decode()):
+    for family in text_string_to_metric_families(router.get("/metrics", ADMIN).body.decode()):
         found.add(f"metric {family.name} {family.type}")
         found |= {f"label {family.name} {label}" for sample in family.samples for label in sample.labels}
     return sorted(found)

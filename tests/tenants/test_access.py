@@ -62,7 +62,7 @@ def test_anything_else_is_refused(headers):
 
 def test_plain_keys_are_one_tenant():
     access = Access(settings(api_key=["one", "two"]))
-    assert tenant_of(access, "one") == tenant_of(access, "two")
+    assert tenant_of(access, "one").name == tenant_of(access, "two").name == "default"
 
 
 def test_a_tenant_uses_only_its_models():
@@ -95,7 +95,9 @@ def salted_tenants():
 def test_only_a_cache_group_shares_a_salt():
     red, a, b, plain = salted_tenants()
     assert a.salt(None) == b.salt(None) != red.salt(None)
-    assert (plain.salt(None), plain.salt(""), plain.salt("mine")) == (None, None, "mine")
+    assert plain.salt(None) not in (None, red.salt(None))
+    anyone = tenant_of(Access(settings()), "ignored")
+    assert (anyone.salt(None), anyone.salt(""), anyone.salt("mine")) == (None, None, "mine")
 
 
 def test_a_salt_is_the_same_on_every_replica_and_release():

@@ -1,5 +1,12 @@
 """The `warmroute` command. It lives in this package because only this one may import both."""
 
+import signal
+import sys
+
+# SIGHUP would kill a router that is still importing or loading, so it waits until the router can reload.
+if sys.argv[1:2] == ["serve"]:
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
+
 import importlib
 from typing import Any
 

@@ -7,7 +7,7 @@ config: ""
 # For a gated model.
 hfToken: ""
 # A Secret of your own, in place of one with random values. Its keys: api-key, admin-key, redis-password,
-# and as needed hf-token, worker-api-key, database-password and database-url.
+# and as needed viewer-key, hf-token, worker-api-key, database-password and database-url.
 existingSecret: ""
 
 # Where you pushed the two images, such as registry.example.com/team.
@@ -60,8 +60,9 @@ existingWorkers: []
 
 # How the routers find the chart's workers. dns needs no permission, but is slow to see a pod go.
 discovery: kubernetes
-# The routers mark which worker is cheapest to lose. For that they may patch pods in the workers' namespace.
+# With autoscaling, the routers mark which worker is cheapest to lose. For that they may patch pods in its namespace.
 deletionCosts: true
+# Without it, the workers need worker-api-key.
 networkPolicy: true
 
 redis:
@@ -80,6 +81,8 @@ database:
 # A ServiceMonitor and alerts for the Prometheus operator, and dashboards for Grafana's sidecar.
 monitoring:
   enabled: false
+  # Set it if existingSecret has a viewer-key, with which Prometheus sees each tenant's figures.
+  hasViewerKey: false
   # What your Prometheus selects by, such as {release: kube-prometheus-stack}.
   labels: {}
 

@@ -1,6 +1,5 @@
 """`warmroute serve`: the router."""
 
-import signal
 from functools import partial
 from typing import Any
 
@@ -15,8 +14,6 @@ from warmroute.settings import ModelSettings, ServerSettings, Settings
 @settings_options(ModelSettings, ServerSettings)
 def command(**flags: Any) -> None:
     """Route requests to workers that are running, or will be."""
-    # SIGHUP would kill a router that is still loading, so it is blocked until the router can reload.
-    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
     from warmroute.gateway.http.cors import check_origins
     from warmroute.gateway.process.supervisor import run_processes
     from warmroute.gateway.server import serve

@@ -49,6 +49,7 @@ class Adapters:
         # These two are replaced whole, never changed, since threads read them.
         self.entries: dict[str, Adapter] = {}
         self.names: dict[str, frozenset[str]] = {}  # each name that clients can use, and its workers' URLs
+        self.known_names: set[str] = set()  # also of those that are deleted, or whose workers have gone
         self.longest_wait_s = longest_wait_s  # how long a queued request may still need replaced weights
         self._workers = workers
         self._is_closed = False
@@ -111,6 +112,7 @@ class Adapters:
         self._read_workers()
         preloaded = {name: urls for name, urls in self._holders.items() if not _LOADED_NAME.fullmatch(name)}
         self.names = preloaded | {each.name: self.holders(each.loaded_name) for each in self._registered()}
+        self.known_names.update(self.names, self.entries)
         if not self._is_closed:
             self._restore()
             self._unload_obsolete()

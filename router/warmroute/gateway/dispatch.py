@@ -17,6 +17,7 @@ from warmroute.gateway.http.streaming import send_whole
 from warmroute.gateway.request_log import RequestLog
 from warmroute.gateway.route_table import Guard, Reply, Route, match
 from warmroute.gateway.state import Gateway
+from warmroute.tenants.access import VIEWER
 
 _HUNG_UP_STATUS = 499  # nginx's, for logs and metrics only
 _NEVER_CROSS_ORIGIN = ("/admin", "/metrics", "/status")
@@ -52,7 +53,7 @@ class Dispatcher:
                     return web.Response(status=204, headers=ctx.reply_headers | headers)
             is_upgrade = http.method == "GET" and http.headers.get("upgrade", "").lower() == "websocket"
             if is_upgrade and route and route.websocket:
-                cors.check_origin(http, settings)
+                cors.check_page(http, settings, has_key=self._gateway.access.requires_key)
                 self._let_client_in(ctx)
                 return await route.websocket(self._gateway, ctx, self._serve_turn)
         except ConnectionError:
@@ -68,8 +69,13 @@ class Dispatcher:
         if route is None:
             raise RequestError(f"There is no route {http.path[:200]!a}.", Fault.NOT_FOUND)
         if route.guard is Guard.ADMIN:
-            gateway.access.check_admin(http.headers)
+            if gateway.access.check_admin(http.headers) == VIEWER and http.method not in ("GET", "HEAD"):
+                raise RequestError(
+                    "The viewer key changes nothing. This takes the admin key.", Fault.FORBIDDEN
+                )
         elif route.guard is not Guard.OPEN:
+            if not gateway.access.requires_key:
+                cors.check_page(http, gateway.settings.server, has_key=False)
             self._let_client_in(ctx)
         handler = route.handlers.get("GET" if http.method == "HEAD" else http.method)
         if handler is None:

@@ -12,6 +12,7 @@ from warmroute.api.allowed_calls import check_whole
 from warmroute.api.dialect import ParsedRequest, ReplyContext
 from warmroute.api.openai import unstreamed
 from warmroute.errors import RequestError
+from warmroute.gateway import media
 from warmroute.gateway.context import NeedsThreadError, RequestContext
 from warmroute.gateway.http.streaming import EventStream
 from warmroute.gateway.inference import backend
@@ -65,6 +66,7 @@ async def _run_on_one_model(
         return parsed, backend.prepare(ctx, models.current(parsed.request), parsed.request, counting=False)
 
     parsed, prepared = await execute(gateway, ctx, parse_and_prepare)
+    await media.resolve_urls(gateway, ctx, prepared)
     await charge(gateway, ctx, prepared)
     context = _reply_context(ctx, prepared, is_fallback=bool(models.failures))
     if prepared.request.unstreamable:

@@ -27,7 +27,7 @@ from warmroute.prompt.renderer import Renderer, load_renderer
 from warmroute.request import JsonObject
 from warmroute.settings import RenderSettings, ServerSettings, Settings
 from warmroute.storage.rows import AuditEntry
-from warmroute.tenants.access import Access
+from warmroute.tenants.access import DEFAULT_TENANT, Access
 from warmroute.tenants.billing import Bill
 from warmroute.tenants.budgets import Budgets, day_of
 from warmroute.tenants.quotas import Quotas
@@ -88,6 +88,10 @@ class Gateway:
             return False
         return bool(self.catalog.upstreams) or any(pool.fleet.ready for pool in self.catalog.pools.values())
 
+    def tenant_names(self) -> set[str]:
+        tenants = self.accounts.keyring.tenant_settings() if self.accounts else self.settings.tenants
+        return {DEFAULT_TENANT, *(tenant.name for tenant in tenants)}
+
     def admit(self, ctx: RequestContext, *, counting: bool) -> Bill:
         """Checks the tenant's limits, before the body is read. A `counting` request needs no budget."""
         if self.accounts and not counting:
@@ -132,7 +136,7 @@ class Gateway:
     def trade_keys(self, encoded: str) -> bytes:
         """Takes another process's keys if it requires a key where we do not, and returns ours."""
         if encoded and self.access.is_laxer_than(theirs := msgspec.json.decode(encoded, type=Settings)):
-            keys = {"api_key": theirs.server.api_key, "admin_key": theirs.server.admin_key}
+            keys = {name: getattr(theirs.server, name) for name in ("api_key", "admin_key", "viewer_key")}
             server = msgspec.structs.replace(self.settings.server, **keys)
             self._follow_keys(msgspec.structs.replace(self.settings, server=server, tenants=theirs.tenants))
         return msgspec.json.encode(

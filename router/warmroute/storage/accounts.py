@@ -39,8 +39,16 @@ def read_changes(connection: Connection, known_revision: int | None, month: str)
 
 
 def put_tenant(connection: Connection, row: TenantRow, keys: list[KeyRow] | None, entry: AuditEntry) -> None:
-    """`keys` replace those that earlier calls imported. None leaves them."""
+    """`keys` replace those that earlier calls imported, and None leaves them.
+
+    A tenant that exists keeps its generation. A new one gets no key that was made for an earlier one.
+    """
     revision = next_revision(connection)
+    if live := connection.execute(select(tenants).where(_is_live(row.name))).first():
+        row = row._replace(generation=live.generation)
+    else:
+        left_behind = api_keys.c.digest.not_in([key.digest for key in keys or ()])
+        _revoke(connection, (api_keys.c.tenant == row.name) & left_behind, entry.unix_s, revision)
     upsert(connection, tenants, [(*row, revision)])
     if keys is not None:
         for key in keys:
@@ -56,6 +64,13 @@ def delete_tenant(connection: Connection, name: str, entry: AuditEntry) -> None:
     if not connection.execute(deletion).rowcount:
         raise _no_such_tenant(name)
     _revoke(connection, api_keys.c.tenant == name, entry.unix_s, revision)
+    write_audit(connection, [entry])
+
+
+def revoke_earlier_keys(connection: Connection, before_unix_s: float, entry: AuditEntry) -> None:
+    """Revokes the keys that were made for an earlier tenant with the name that `entry` is about."""
+    earlier = (api_keys.c.tenant == entry.subject) & (api_keys.c.created_unix_s <= before_unix_s)
+    _revoke(connection, earlier, entry.unix_s, next_revision(connection))
     write_audit(connection, [entry])
 
 

@@ -1,6 +1,7 @@
 """Connections to SQLite or PostgreSQL, the threads that use them, and migrations."""
 
 import asyncio
+import contextlib
 import queue
 import re
 import threading
@@ -123,8 +124,10 @@ def is_lasting(error: DatabaseError) -> bool:
 
 
 def _sqlite_engine(path: str) -> Engine:
-    url = URL.create("sqlite", database=str(Path(path).expanduser().absolute()))
-    engine = create_engine(url, connect_args={"timeout": 3})
+    file = Path(path).expanduser().absolute()
+    with contextlib.suppress(OSError):  # it exists, or the first connection says why it cannot
+        file.touch(mode=0o600, exist_ok=False)  # SQLite gives its journal the same mode
+    engine = create_engine(URL.create("sqlite", database=str(file)), connect_args={"timeout": 3})
 
     @event.listens_for(engine, "connect")
     def let_readers_run_beside_a_writer(connection: Any, _: object) -> None:

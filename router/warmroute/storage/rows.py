@@ -18,6 +18,7 @@ class DatabaseError(Exception):
 class TenantRow(NamedTuple):
     name: str
     settings: str | None  # its TOML keys as JSON; None once it is deleted
+    generation: str = ""  # differs from that of any earlier tenant of this name
 
 
 class KeyRow(NamedTuple):

@@ -38,7 +38,14 @@ def _revision_column() -> Column[int]:
 
 # One row. Each write raises it and stamps the rows that it changes, so that routers read only what is new.
 head = Table("head", METADATA, Column("revision", BigInteger, nullable=False))
-tenants = Table("tenants", METADATA, *_primary("name"), Column("settings", Text), _revision_column())
+tenants = Table(
+    "tenants",
+    METADATA,
+    *_primary("name"),
+    Column("settings", Text),
+    Column("generation", Text, nullable=False, server_default=""),
+    _revision_column(),
+)
 api_keys = Table(
     "api_keys",
     METADATA,

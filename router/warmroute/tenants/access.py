@@ -1,25 +1,24 @@
 """Who is calling: API keys, tenants and their cache salts, and the guard on the admin routes."""
 
 import hashlib
-import hmac
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping
 from fnmatch import fnmatchcase
-from urllib.parse import urlsplit
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from warmroute.errors import Fault, RequestError, SetupError
-from warmroute.loopback import is_loopback
+from warmroute.loopback import host_name, is_loopback
 from warmroute.settings import Settings, TenantSettings
 
+ADMIN, VIEWER = "admin", "viewer"  # the roles of operators
 FILE_KEY_PREFIX = "file_"
 NOT_SENDABLE = "has a space, a line end or a character that is not ASCII"
 _HIGH, _NORMAL, _LOW = range(3)
 _PRIORITIES = {"high": _HIGH, "normal": _NORMAL, "low": _LOW}
-_DEFAULT_TENANT = "default"
+DEFAULT_TENANT = "default"
 _DERIVED_SALT_PREFIX = "warmroute1-"
 _SALT_THAT_VLLM_TAKES = re.compile(r"[^@/\\\x00]{1,128}")
 _SENDABLE_KEY = re.compile(r"[!-~]+")
@@ -33,17 +32,31 @@ class Tenant(Struct, frozen=True, kw_only=True):
     may_raise_priority: bool = False
     models: tuple[str, ...] = ("*",)
     cache_scope: str | None = None  # who shares its cached prefixes. None: all requests that have no salt
+    # Whose stored responses it reads. It stores its own under the first. None of these has a colon.
+    owners: tuple[str, ...] = (DEFAULT_TENANT,)
+    is_declared: bool = False  # False for `default`, whose callers have only the name in common
     key_id: str = ""  # of the key that was presented, on a router with a database
 
     @classmethod
-    def of(cls, declared: TenantSettings) -> "Tenant":
-        scope = f"group:{declared.cache_group}" if declared.cache_group else f"tenant:{declared.name}"
+    def of(cls, declared: TenantSettings, generation: str = "") -> "Tenant":
+        """`generation` keeps it from the cache and responses of an earlier tenant of its name."""
+        owner = f"{declared.name}/{generation}" if generation else declared.name
         return cls(
             name=declared.name,
             priority=_PRIORITIES[declared.priority],
             models=tuple(declared.models),
-            cache_scope=scope,
+            cache_scope=f"group:{declared.cache_group}" if declared.cache_group else f"tenant:{owner}",
+            owners=(owner,),
+            is_declared=True,
         )
+
+    def with_key(self, digest: bytes, key_id: str) -> "Tenant":
+        """The tenant as the holder of one of its keys has it."""
+        if self.is_declared:
+            return replace(self, key_id=key_id)
+        # What was stored under `default` itself, by an earlier release or without a key, has no one owner.
+        owner = f"{self.name}/{digest.hex()[:32]}"
+        return replace(self, key_id=key_id, cache_scope=f"key:{owner}", owners=(owner, self.name))
 
     def may_use(self, model: str) -> bool:
         return "*" in self.models or any(
@@ -66,7 +79,7 @@ class Tenant(Struct, frozen=True, kw_only=True):
         return _DERIVED_SALT_PREFIX + hashlib.sha256(parts).hexdigest()
 
 
-_ANYONE = Tenant(name=_DEFAULT_TENANT, may_raise_priority=True)
+_ANYONE = Tenant(name=DEFAULT_TENANT, may_raise_priority=True)
 
 
 class Access:
@@ -102,8 +115,7 @@ class Access:
         self.check(settings)
         self._keyless = _keyless(settings, self._bound_host)
         self._tenants = {key_digest(key): tenant for key, tenant in _key_holders(settings)}
-        admin_key = settings.server.admin_key
-        self._admin_digest = None if admin_key is None else key_digest(admin_key)
+        self._operators = {key_digest(key): role for role, key in _operator_keys(settings).items()}
 
     def tenant(self, headers: Mapping[str, str]) -> Tenant:
         if _API in self._keyless:
@@ -118,21 +130,27 @@ class Access:
         raise _unauthenticated("API key", presented=bool(digests))
 
     def is_in_settings(self, digest: bytes) -> bool:
-        return digest in self._tenants or digest == self._admin_digest
+        return digest in self._tenants or digest in self._operators
 
-    def check_admin(self, headers: Mapping[str, str]) -> None:
-        if self._admin_digest is not None:
+    def may_see_tenants(self, headers: Mapping[str, str]) -> bool:
+        return not self.requires_key or not self._operators.keys().isdisjoint(_presented_digests(headers))
+
+    def check_admin(self, headers: Mapping[str, str]) -> str:
+        """The caller's role."""
+        if self._operators:
             digests = _presented_digests(headers)
-            if not any(hmac.compare_digest(digest, self._admin_digest) for digest in digests):
+            if not (roles := {self._operators[digest] for digest in digests if digest in self._operators}):
                 raise _unauthenticated("admin key", presented=bool(digests))
-        elif _ADMIN not in self._keyless:
+            return ADMIN if ADMIN in roles else VIEWER
+        if _ADMIN not in self._keyless:
             raise RequestError(
                 "The admin routes are off. Start the router with --admin-key to use them.", Fault.FORBIDDEN
             )
-        elif origin := _foreign_origin(headers):
+        if origin := _foreign_origin(headers):
             raise RequestError(
                 f"Without --admin-key, the admin routes refuse a request {origin}.", Fault.FORBIDDEN
             )
+        return ADMIN
 
 
 def check_exposure(settings: Settings) -> None:
@@ -145,7 +163,7 @@ def _keyless(settings: Settings, host: str) -> set[str]:
     server = settings.server
     if server.api_key or settings.tenants or server.database:
         return set()
-    return {_API, _ADMIN} if server.admin_key is None and is_loopback(host) else {_API}
+    return {_API, _ADMIN} if not _operator_keys(settings) and is_loopback(host) else {_API}
 
 
 def _check_keys(settings: Settings, host: str) -> None:
@@ -155,24 +173,34 @@ def _check_keys(settings: Settings, host: str) -> None:
             f"host {host!r} is beyond loopback and no API key is set: "
             "give --api-key, or --allow-unauthenticated to let in anyone who can reach the port"
         )
-    names = [tenant.name for tenant in settings.tenants] + [_DEFAULT_TENANT] * bool(server.api_key)
+    names = [tenant.name for tenant in settings.tenants] + [DEFAULT_TENANT] * bool(server.api_key)
     if len(set(names)) < len(names):
         twice = next(name for name in names if names.count(name) > 1)
-        hint = " (the holders of api_key have that name)" if twice == _DEFAULT_TENANT else ""
+        hint = " (the holders of api_key have that name)" if twice == DEFAULT_TENANT else ""
         raise SetupError(f"two tenants have the name {twice!r}{hint}")
     for declared in settings.tenants:
+        if declared.keys is None and not server.database:
+            raise SetupError(f"tenant {declared.name!r} needs keys, or --database to keep them")
         if declared.budget is not None and not server.database:
             raise SetupError(
                 f"the budget of tenant {declared.name!r} needs --database, which keeps its spending"
             )
-    if server.admin_key is not None and not is_sendable(server.admin_key):
-        raise SetupError(f"admin_key {NOT_SENDABLE}")
+    for role, key in _operator_keys(settings).items():
+        if not is_sendable(key):
+            raise SetupError(f"{role}_key {NOT_SENDABLE}")
+    if server.viewer_key and server.viewer_key == server.admin_key:
+        raise SetupError("viewer_key must differ from admin_key")
     holders: dict[str, str] = {}
     for key, tenant in _key_holders(settings):
         if not is_sendable(key):
             raise SetupError(f"one of the keys of tenant {tenant.name!r} {NOT_SENDABLE}")
         if holders.setdefault(key, tenant.name) != tenant.name:
             raise SetupError(f"tenants {holders[key]!r} and {tenant.name!r} have one of their keys in common")
+
+
+def _operator_keys(settings: Settings) -> dict[str, str]:
+    keys = {ADMIN: settings.server.admin_key, VIEWER: settings.server.viewer_key}
+    return {role: key for role, key in keys.items() if key}
 
 
 def is_sendable(key: str) -> bool:
@@ -183,18 +211,19 @@ def declared_tenants(settings: Settings) -> dict[str, tuple[TenantSettings, Tena
     """The settings' tenants by name. The holders of `api_key` count as one more."""
     tenants = {declared.name: (declared, Tenant.of(declared)) for declared in settings.tenants}
     if keys := settings.server.api_key:
-        tenants[_DEFAULT_TENANT] = (
-            TenantSettings(name=_DEFAULT_TENANT, keys=keys),
-            Tenant(name=_DEFAULT_TENANT),
+        tenants[DEFAULT_TENANT] = (
+            TenantSettings(name=DEFAULT_TENANT, keys=keys),
+            Tenant(name=DEFAULT_TENANT),
         )
     return tenants
 
 
 def _key_holders(settings: Settings) -> Iterator[tuple[str, Tenant]]:
     for declared, tenant in declared_tenants(settings).values():
-        for key in declared.keys:
-            key_id = FILE_KEY_PREFIX + key_digest(key).hex()[:8] if settings.server.database else ""
-            yield key, replace(tenant, key_id=key_id)
+        for key in declared.keys or ():
+            digest = key_digest(key)
+            key_id = FILE_KEY_PREFIX + digest.hex()[:8] if settings.server.database else ""
+            yield key, tenant.with_key(digest, key_id)
 
 
 def _passes_unchanged(client_salt: str) -> bool:
@@ -221,12 +250,8 @@ def _unauthenticated(kind: str, *, presented: bool) -> RequestError:
 def _foreign_origin(headers: Mapping[str, str]) -> str | None:
     """Where a request on loopback really comes from, if not from the operator or the router's own page."""
     host = headers.get("Host", "localhost")
-    try:
-        host_name = urlsplit(f"//{host}").hostname or ""
-    except ValueError:
-        host_name = ""
     # A page whose DNS name was pointed at 127.0.0.1 counts as same-origin, and only Host gives it away.
-    if not is_loopback(host_name):
+    if not is_loopback(host_name(host)):
         return "whose Host is not localhost or a loopback address"
     own_origin = headers.get("Origin") in (None, f"http://{host}", f"https://{host}")
     if not own_origin or headers.get("Sec-Fetch-Site", "none") not in ("none", "same-origin"):

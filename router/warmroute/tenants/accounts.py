@@ -11,9 +11,9 @@ import msgspec
 
 from warmroute.errors import SetupError
 from warmroute.settings import Settings
-from warmroute.storage.accounts import read_changes
+from warmroute.storage.accounts import read_changes, revoke_earlier_keys
 from warmroute.storage.database import Database, is_lasting, migrate
-from warmroute.storage.rows import DatabaseError
+from warmroute.storage.rows import AuditEntry, DatabaseError
 from warmroute.storage.usage import write_batch
 from warmroute.tenants.budgets import Budgets, day_of
 from warmroute.tenants.keyring import KeyRing
@@ -124,6 +124,16 @@ class Accounts:
             if batch := self.ledger.next_batch():
                 await self._writer.run(partial(write_batch, batch=batch))
                 self.ledger.note_written(batch)
+        await self._revoke_replaced()
+
+    async def _revoke_replaced(self) -> None:
+        """Makes it last that the keys of a replaced tenant are refused."""
+        replaced = self.keyring.replaced_unix_s
+        for name, left_unix_s in list(replaced.items()):
+            entry = AuditEntry(time.time(), "tenant.replace", name)
+            await self._writer.run(partial(revoke_earlier_keys, before_unix_s=left_unix_s, entry=entry))
+            await self.read()
+            replaced.pop(name, None)
 
     async def _write_in_turn(self) -> None:
         await self.write()

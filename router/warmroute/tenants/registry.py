@@ -61,15 +61,16 @@ class Registry:
         body = {key.replace("-", "_"): value for key, value in body.items() if key not in _READ_ONLY}
         if body.get("name", name) != name:
             raise RequestError("The name in the body is not the one in the path.", param="name")
-        tenant = _convert({"name": name, "keys": []} | body, TenantSettings)
+        tenant = _convert({"name": name} | body, TenantSettings)
         for limit in ("requests_per_minute", "tokens_per_minute", "max_concurrency"):
             if (getattr(tenant, limit) or 0) > _HIGHEST_LIMIT:
                 raise RequestError(
                     f"{limit} can be at most {_HIGHEST_LIMIT:,}. null means no limit.", param=limit
                 )
-        keys = self._imported_keys(tenant) if "keys" in body else None
+        keys = None if tenant.keys is None else self._imported_keys(name, tenant.keys)
+        generation = "" if self._keyring.has_left_file(tenant) else secrets.token_hex(8)
         tenant.keys = []
-        row = TenantRow(name, msgspec.json.encode(tenant).decode())
+        row = TenantRow(name, msgspec.json.encode(tenant).decode(), generation)
         details = {key: getattr(tenant, key) for key in body if key not in ("name", "keys")}
         details |= {} if keys is None else {"imported_keys": len(keys)}
         entry = AuditEntry(time.time(), "tenant.put", name, details, address)
@@ -148,17 +149,16 @@ class Registry:
                 f"Tenant {name} comes from the router's settings. Change it there, and reload."
             )
 
-    def _imported_keys(self, tenant: TenantSettings) -> list[KeyRow]:
-        if len(tenant.keys) > _MOST_IMPORTED_KEYS:
+    def _imported_keys(self, tenant: str, keys: list[str]) -> list[KeyRow]:
+        if len(keys) > _MOST_IMPORTED_KEYS:
             raise RequestError(f"One call takes at most {_MOST_IMPORTED_KEYS} keys.", param="keys")
-        if not all(map(is_sendable, tenant.keys)):
+        if not all(map(is_sendable, keys)):
             raise RequestError(f"A key {NOT_SENDABLE}.", param="keys")
-        digests = {key_digest(key) for key in tenant.keys}
+        digests = {key_digest(key) for key in keys}
         if any(map(self._access.is_in_settings, digests)):
             raise RequestError("One of the keys is in the router's settings already.", param="keys")
         return [
-            KeyRow(_key_id(), each, tenant.name, "imported", time.time(), is_imported=True)
-            for each in digests
+            KeyRow(_key_id(), each, tenant, "imported", time.time(), is_imported=True) for each in digests
         ]
 
     async def _change_key(self, values: dict[str, Any], entry: AuditEntry) -> JsonObject:

@@ -118,7 +118,8 @@ def _check_model(model: ModelSettings, engine: EngineSettings, flags: VllmFlags)
 
 def _any_key(settings: Settings) -> str | None:
     return next(
-        iter(settings.server.api_key or [key for tenant in settings.tenants for key in tenant.keys]), None
+        iter(settings.server.api_key or [key for tenant in settings.tenants for key in tenant.keys or ()]),
+        None,
     )
 
 

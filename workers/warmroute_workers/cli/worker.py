@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import os
 import signal
 import sys
 from typing import Any
@@ -39,6 +40,7 @@ def command(vllm_flags: tuple[str, ...], **given: Any) -> None:
     render = msgspec.structs.replace(render, fast_engines=False)
     engine, flags = load_section(EngineSettings, given), VllmFlags(vllm_flags)
     launch.refuse_our_flags(flags)
+    launch.refuse_open_port(worker, flags)
     moves = Moves(engine.cpu_tier_gib, engine.peer_pull, worker.role)
     connectors.refuse_conflicts(moves, flags)
     engine.tool_call_parser = flags.text("--tool-call-parser") or engine.tool_call_parser
@@ -61,7 +63,7 @@ def _sim_options(worker: WorkerSettings, engine: EngineSettings, flags: VllmFlag
     parsers = overridden(Parsers("sim", "sim"), engine.tool_call_parser, engine.reasoning_parser)
     options = SimOptions(
         time_scale=engine.time_scale,
-        api_key=worker.worker_api_key,
+        api_key=worker.worker_api_key or os.environ.get("VLLM_API_KEY"),
         events_port=worker.events_port,
         tool_parser=parsers.tools,
         reasoning_parser=parsers.reasoning,

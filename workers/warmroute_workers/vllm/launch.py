@@ -68,6 +68,20 @@ def refuse_our_flags(flags: VllmFlags) -> None:
             raise SetupError(f"{name} is a flag of warmroute's own: give it before the --")
 
 
+def refuse_open_port(worker: WorkerSettings, flags: VllmFlags) -> None:
+    """Whoever reaches a worker gets past the router's keys and limits, and into every tenant's cache."""
+    if not (_is_guarded(worker, flags) or worker.allow_unauthenticated):
+        raise SetupError(
+            f"host {worker.host!r} is beyond loopback and no key is set: give --worker-api-key, here and to "
+            "the router, or --allow-unauthenticated to let in anyone who can reach the port"
+        )
+
+
+def _is_guarded(worker: WorkerSettings, flags: VllmFlags) -> bool:
+    has_key = worker.worker_api_key or flags.decides("--api-key") or os.environ.get("VLLM_API_KEY")
+    return bool(has_key) or is_loopback(worker.host)
+
+
 def cpu_threads(workers: int) -> str:
     """Threads that compete for a core slow vLLM down severalfold."""
     return str(min(max(len(os.sched_getaffinity(0)) // workers, 1), 8))
@@ -99,6 +113,7 @@ def prepare(
         "--enable-prompt-tokens-details": "",
         "--kv-events-config": _events_config(worker.events_port, flags.ranks, folder),
         **({connectors.FLAG: json.dumps(transfer)} if transfer else {}),
+        "--allowed-media-domains": "none.invalid",  # the router downloads media, and sends their data
         "--scheduling-policy": "priority",  # requests of one priority are still served in their order
         "--disable-uvicorn-access-log": "",  # the router logs each request, and probes every second
         **(_cpu_flags(model) if vllm.on_cpu else {}),
@@ -186,9 +201,8 @@ def _may_load_adapters(worker: WorkerSettings, flags: VllmFlags) -> bool:
 
     With that route and several HTTP servers, vLLM refuses to start.
     """
-    is_guarded = bool(worker.worker_api_key) or flags.decides("--api-key") or is_loopback(worker.host)
     servers = flags.number("--api-server-count", flags.ranks)
-    return "--enable-lora" in flags.names and is_guarded and servers == 1
+    return "--enable-lora" in flags.names and _is_guarded(worker, flags) and servers == 1
 
 
 def _environment(

@@ -11,6 +11,10 @@ spec:
   endpoints:
     - port: http
       interval: 15s
+      {{- if or .Values.monitoring.hasViewerKey (not .Values.existingSecret) }}
+      authorization:
+        credentials: { name: {{ include "warmroute.secretName" . }}, key: viewer-key }
+      {{- end }}
       relabelings:
         - { action: replace, targetLabel: job, replacement: warmroute } # the name that the alerts expect
 ---

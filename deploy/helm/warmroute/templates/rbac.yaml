@@ -19,7 +19,7 @@ rules:
     verbs: [get]
   - apiGroups: [""]
     resources: [pods]
-    verbs: [list, watch{{ if $.Values.deletionCosts }}, patch{{ end }}]
+    verbs: [list, watch{{ if and $.Values.autoscaling.enabled $.Values.deletionCosts }}, patch{{ end }}]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

@@ -48,6 +48,8 @@ spec:
               valueFrom: { secretKeyRef: { name: {{ $secret }}, key: api-key } }
             - name: WARMROUTE_ADMIN_KEY
               valueFrom: { secretKeyRef: { name: {{ $secret }}, key: admin-key } }
+            - name: WARMROUTE_VIEWER_KEY
+              valueFrom: { secretKeyRef: { name: {{ $secret }}, key: viewer-key, optional: true } }
             - name: REDIS_PASSWORD
               valueFrom: { secretKeyRef: { name: {{ $secret }}, key: redis-password } }
             - name: WARMROUTE_REDIS

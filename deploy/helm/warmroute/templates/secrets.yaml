@@ -14,7 +14,7 @@ metadata:
   annotations:
     helm.sh/resource-policy: keep # the database's volume outlives the release, and needs its password
 data:
-  {{- range list "api-key" "admin-key" "redis-password" "database-password" }}
+  {{- range list "api-key" "admin-key" "viewer-key" "redis-password" "database-password" (ternary "" "worker-api-key" .Values.networkPolicy) | compact }}
   {{ . }}: {{ get $earlier . | default (randAlphaNum 40 | b64enc) | quote }}
   {{- end }}
   {{- with .Values.hfToken }}

@@ -47,6 +47,9 @@ spec:
           args:
             - worker
             - --host=0.0.0.0
+            {{- if $.Values.networkPolicy }}
+            - --allow-unauthenticated # the NetworkPolicy lets in only the routers
+            {{- end }}
             - --port=8000
             - --events-port=5557
             {{- if $workers.simulated }}

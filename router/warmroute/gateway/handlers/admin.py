@@ -10,12 +10,12 @@ from typing import TypeVar
 
 import msgspec
 from aiohttp import web
-from prometheus_client import generate_latest
 
 from warmroute.cluster.worker_changes import WorkerAction
 from warmroute.errors import Fault, RequestError, SetupError
 from warmroute.gateway.context import RequestContext
 from warmroute.gateway.handlers.bodies import read_json
+from warmroute.gateway.http import cors
 from warmroute.gateway.models.pool import Pool
 from warmroute.gateway.state import Gateway
 from warmroute.gateway.telemetry.recent import Digest, ended_unix_s, summarize_window
@@ -60,8 +60,10 @@ async def ready(gateway: Gateway, ctx: RequestContext) -> JsonObject:
 
 
 async def metrics(gateway: Gateway, ctx: RequestContext) -> web.Response:
+    cors.check_page(ctx.http, gateway.settings.server, has_key=gateway.access.requires_key)
+    page = await gateway.processes.metrics(names_tenants=gateway.access.may_see_tenants(ctx.http.headers))
     headers = {"content-type": "text/plain; version=0.0.4; charset=utf-8"}
-    return web.Response(body=await gateway.processes.metrics(), headers=headers)
+    return web.Response(body=page, headers=headers)
 
 
 async def home(gateway: Gateway, ctx: RequestContext) -> web.Response | JsonObject:
@@ -150,6 +152,10 @@ def process_answers(gateway: Gateway) -> dict[str, Callable[[str], bytes]]:
         record = gateway.recent.get(request_id)
         return msgspec.json.encode(record) if record else b""
 
+    def metrics_page(names_tenants: str) -> bytes:
+        gateway.metrics.keep_only(gateway.tenant_names())
+        return gateway.metrics.page(names_tenants=bool(names_tenants))
+
     def follow_reload(reloaded_number: str) -> bytes:
         if reloaded_number != str(gateway.processes.number):
             gateway.reload_soon()
@@ -162,7 +168,7 @@ def process_answers(gateway: Gateway) -> dict[str, Callable[[str], bytes]]:
     return {
         "accounts": follow_accounts,
         "keys": gateway.trade_keys,
-        "metrics": lambda _: generate_latest(gateway.metrics.registry),
+        "metrics": metrics_page,
         "recent": recent,
         "request": request,
         "reload": follow_reload,

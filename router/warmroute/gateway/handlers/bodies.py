@@ -40,7 +40,7 @@ async def read_body(gateway: Gateway, ctx: RequestContext, dialect: Dialect | No
 
 async def decode(gateway: Gateway, ctx: RequestContext, dialect: Dialect | None, raw: bytes) -> Body:
     """With a dialect, it decodes only what the conversation cache lacks."""
-    lookup = gateway.conversations.find(ctx.tenant.name, dialect, raw) if dialect else None
+    lookup = gateway.conversations.find(ctx.tenant.owners[0], dialect, raw) if dialect else None
     work_bytes, work = (
         (lookup.work_bytes, lookup.decode) if lookup else (len(raw), partial(decode_counting, raw))
     )

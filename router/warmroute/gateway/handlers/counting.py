@@ -6,7 +6,7 @@ from functools import partial
 from warmroute.api.anthropic import messages
 from warmroute.api.openai import tokenize
 from warmroute.errors import ContextOverflowError, Fault, RequestError
-from warmroute.gateway import pipeline
+from warmroute.gateway import media, pipeline
 from warmroute.gateway.context import RequestContext
 from warmroute.gateway.handlers.bodies import read_json
 from warmroute.gateway.inference import backend
@@ -88,6 +88,7 @@ async def _ask_for_one_token(gateway: Gateway, ctx: RequestContext, prepared: Pr
         await pipeline.charge(gateway, ctx, prepared)
         _, [body] = await pipeline.generate(gateway, ctx, prepared, None)
         return body
+    await media.resolve_urls(gateway, ctx, prepared)
     [generation] = backend.generations(ctx, prepared, None)
     ctx.record.prompt_tokens = (await gateway.drain.within(generation.run())).prompt_tokens
     return generation.body

@@ -1,10 +1,12 @@
 """Which web pages may call the client routes."""
 
+import ipaddress
 import re
 
 from aiohttp import web
 
 from warmroute.errors import Fault, RequestError, SetupError
+from warmroute.loopback import host_name
 from warmroute.settings import ServerSettings
 
 _ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://([a-z0-9._-]+|\[[0-9a-f:.]+\])(:\d+)?")
@@ -44,11 +46,33 @@ def preflight_headers(http: web.BaseRequest, settings: ServerSettings, methods: 
     return headers
 
 
-def check_origin(http: web.BaseRequest, settings: ServerSettings) -> None:
-    """For a WebSocket's handshake, which browsers send from any page without asking."""
-    origin, host = http.headers.get("Origin"), http.headers.get("Host")
-    if origin not in (None, f"http://{host}", f"https://{host}") and not _is_listed(origin or "", settings):
-        raise _refusal(origin or "")
+def check_page(http: web.BaseRequest, settings: ServerSettings, *, has_key: bool) -> None:
+    """Refuses what a browser sends for any page without asking: a simple request or a WebSocket's handshake.
+
+    A page whose DNS name was pointed at the router counts as same-origin, and only its Host gives it away.
+    Programs may use any Host, so that alone refuses nothing.
+    """
+    headers = http.headers
+    origin, host = headers.get("Origin"), headers.get("Host", "localhost")
+    if origin is None:
+        if headers.get("Sec-Fetch-Site", "none") not in ("none", "same-origin"):
+            raise RequestError("Another web page made this request.", Fault.FORBIDDEN)
+        # A page's GET to its own origin has no Origin. Every browser calls itself Gecko, or "like Gecko".
+        if "Referer" not in headers and "Gecko" not in headers.get("User-Agent", ""):
+            return
+    own_origins = f"http://{host}", f"https://{host}"
+    if origin in (None, *own_origins) and (has_key or not _is_dns_name(host_name(host))):
+        return
+    if not any(_is_listed(each, settings) for each in (own_origins if origin is None else [origin])):
+        raise _refusal(origin or own_origins[0])
+
+
+def _is_dns_name(host: str) -> bool:
+    try:
+        ipaddress.ip_address(host)
+    except ValueError:
+        return host != "localhost"
+    return False
 
 
 def _is_listed(origin: str, settings: ServerSettings) -> bool:

@@ -1,6 +1,7 @@
 """The models that the router serves, and the names that lead to them."""
 
 import asyncio
+import re
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from typing import NamedTuple
@@ -10,7 +11,7 @@ from warmroute.gateway.models.affinity import by_preference, conversation_key
 from warmroute.gateway.models.aliases import WeightedAlias
 from warmroute.gateway.models.pool import Pool
 from warmroute.gateway.models.upstream_pool import UpstreamPool
-from warmroute.request import Request
+from warmroute.request import Request, WorkerRoute
 from warmroute.settings import Settings
 from warmroute.tenants.access import Tenant
 
@@ -31,10 +32,13 @@ class Card(NamedTuple):
 
 class Catalog:
     def __init__(self) -> None:
-        # Threads read these three, so each is replaced whole and never changed.
+        # Threads read these, so each is replaced whole and never changed.
         self.pools: dict[str, Pool] = {}
         self.upstreams: dict[str, UpstreamPool] = {}
-        self._aliases: dict[str, WeightedAlias] = {}
+        self._models: dict[str, Model] = {}
+        self._weighted: list[WeightedAlias] = []
+        self._exact_aliases: dict[str, list[Choice | WeightedAlias]] = {}
+        self._wildcard_aliases: list[tuple[str, Choice | WeightedAlias]] = []
         self._retiring: dict[Model, asyncio.Task[None]] = {}
 
     def follow(self, settings: Settings, pools: dict[str, Pool]) -> None:
@@ -45,7 +49,9 @@ class Catalog:
         self.upstreams = {
             each.served_name: kept.get(each.served_name) or UpstreamPool(each) for each in settings.upstreams
         }
-        self._aliases = {each.name: WeightedAlias(each) for each in settings.aliases}
+        self._models = {**self.pools, **self.upstreams}
+        self._weighted = [WeightedAlias(each) for each in settings.aliases]
+        self._index_aliases()
         for model in set(old_models).difference(self._models.values()):
             self._retiring[model] = asyncio.create_task(self._retire(model))
 
@@ -59,7 +65,11 @@ class Catalog:
         found = self._resolve(request.model, tenant)
         if isinstance(found, Choice):
             return found
-        name = by_preference(conversation_key(request, tenant.name), self._weights(found, tenant))[0]
+        weights = self._weights(found, tenant)
+        if request.route is WorkerRoute.EMBEDDINGS and len(weights) > 1:
+            message = f"Vectors of different models cannot be compared. Name one of {', '.join(weights)}."
+            raise RequestError(message, param="model")
+        name = by_preference(conversation_key(request, tenant.name), weights)[0]
         found.fill_in(request)
         return Choice(self._models[name])
 
@@ -86,16 +96,23 @@ class Catalog:
         for model in self._models.values():
             adapters = model.fleet.adapters.names if isinstance(model, Pool) else {}
             for name in (model.name, *adapters, *model.settings.alias):
-                if tenant.may_use(model.name) or (name in adapters and tenant.may_use(name)):
+                if tenant.may_use(name if name in adapters else model.name):
                     names[name] = model
-        for alias in self._aliases.values():
+        for alias in self._weighted:
             if weights := self._weights(alias, tenant):
                 names[alias.name] = self._models[max(weights, key=weights.__getitem__)]
         return {name: model for name, model in names.items() if "*" not in name}
 
-    @property
-    def _models(self) -> dict[str, Model]:
-        return {**self.pools, **self.upstreams}
+    def _index_aliases(self) -> None:
+        aliases: list[tuple[str, Choice | WeightedAlias]] = [(each.name, each) for each in self._weighted]
+        aliases += [(alias, Choice(each)) for each in self._models.values() for alias in each.settings.alias]
+        exact: dict[str, list[Choice | WeightedAlias]] = {}
+        for alias, match in aliases:
+            exact.setdefault(alias, []).append(match)
+        self._exact_aliases = exact
+        # The most specific alias wins, so that `claude-haiku-*` and `claude-*` work in any order.
+        wildcards = [entry for entry in aliases if re.search(r"[*?[]", entry[0])]
+        self._wildcard_aliases = sorted(wildcards, key=lambda entry: ("*" in entry[0], -len(entry[0])))
 
     async def _retire(self, model: Model) -> None:
         await asyncio.sleep(1)  # a request that is still being prepared does not show as work yet
@@ -124,7 +141,7 @@ class Catalog:
             if isinstance(match, WeightedAlias):
                 if self._weights(match, tenant):
                     return match
-            elif tenant.may_use(match.model.name) or (match.adapter and tenant.may_use(match.adapter)):
+            elif tenant.may_use(match.adapter or match.model.name):
                 return match
         if exists:
             raise RequestError(
@@ -134,7 +151,7 @@ class Catalog:
         raise RequestError(message, Fault.UNKNOWN_MODEL, param="model")
 
     def _matches(self, name: str) -> Iterator[Choice | WeightedAlias]:
-        if model := self.pools.get(name) or self.upstreams.get(name):
+        if model := self._models.get(name):
             yield Choice(model)
             return
         if adapters := [
@@ -142,12 +159,10 @@ class Catalog:
         ]:
             yield from adapters
             return
-        aliases: list[tuple[str, Choice | WeightedAlias]] = list(self._aliases.items())
-        aliases += [(alias, Choice(each)) for each in self._models.values() for alias in each.settings.alias]
-        # The most specific alias wins, so that `claude-haiku-*` and `claude-*` work in any order.
-        for alias, match in sorted(aliases, key=lambda entry: ("*" in entry[0], -len(entry[0]))):
-            if alias == name or fnmatchcase(name, alias):
-                yield match
+        yield from self._exact_aliases.get(name, ())
+        # Whoever asks for an adapter that has gone must not get other weights through a wildcard.
+        if not any(name in pool.fleet.adapters.known_names for pool in self.pools.values()):
+            yield from (match for alias, match in self._wildcard_aliases if fnmatchcase(name, alias))
 
     def _weights(self, alias: WeightedAlias, tenant: Tenant) -> dict[str, float]:
         models = self._models

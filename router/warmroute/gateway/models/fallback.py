@@ -2,7 +2,7 @@
 
 from warmroute.errors import Fault, RequestError, without_frames
 from warmroute.gateway.models.catalog import Catalog, Choice
-from warmroute.request import PlainPrompts, Request
+from warmroute.request import PlainPrompts, Request, WorkerRoute
 from warmroute.tenants.access import Tenant
 
 _CANNOT_ANSWER = frozenset({Fault.UNAVAILABLE, Fault.OVERLOADED, Fault.CONTEXT_OVERFLOW, Fault.WORKER_FAILED})
@@ -24,7 +24,7 @@ class ModelChain:
         first = self._catalog.choose(request, self._tenant)
         if not self._choices:
             fallbacks = self._catalog.fallbacks(first, self._tenant)
-            self._choices = [first] if not fallbacks or _holds_ids(request) else [first, *fallbacks]
+            self._choices = [first] if not fallbacks or _is_for_one_model(request) else [first, *fallbacks]
         return self._choices[len(self.failures)]
 
     def move_on(self, error: RequestError) -> bool:
@@ -41,7 +41,9 @@ class ModelChain:
         return len(self.failures) < len(self._choices)
 
 
-def _holds_ids(request: Request) -> bool:
-    """Token ids would mean other text to another model."""
+def _is_for_one_model(request: Request) -> bool:
+    """Token ids would mean other text to another model, and its vectors cannot be compared with ours."""
+    if request.route is WorkerRoute.EMBEDDINGS:
+        return True
     prompts = request.input.prompts if isinstance(request.input, PlainPrompts) else []
     return any(isinstance(prompt, list) for prompt in prompts) or any(map(request.options.get, _ID_OPTIONS))

@@ -35,7 +35,7 @@ class ProcessGroup:
         self._supervisor = supervisor
         self._answerers: Mapping[str, Answerer] = {}
         self._server: asyncio.Server | None = None
-        self._next_page: asyncio.Task[bytes] | None = None
+        self._next_pages: dict[bool, asyncio.Task[bytes]] = {}
 
     async def start(self, answerers: Mapping[str, Answerer]) -> None:
         """Call it once SIGHUP is handled: from now on, the supervisor passes that signal on."""
@@ -58,14 +58,15 @@ class ProcessGroup:
         answers = await asyncio.gather(*(self._ask(number, topic, argument) for number in range(self.count)))
         return {number: answer for number, answer in enumerate(answers) if answer}
 
-    async def metrics(self) -> bytes:
+    async def metrics(self, *, names_tenants: bool = False) -> bytes:
         """Callers of /metrics at the same time share one page, since it is slow and needs no key."""
-        if self._next_page is None or self._next_page.done():
-            self._next_page = asyncio.create_task(self._write_page())
-        return await asyncio.shield(self._next_page)
+        page = self._next_pages.get(names_tenants)
+        if page is None or page.done():
+            page = self._next_pages[names_tenants] = asyncio.create_task(self._write_page(names_tenants))
+        return await asyncio.shield(page)
 
-    async def _write_page(self) -> bytes:
-        pages = await self.ask("metrics")
+    async def _write_page(self, names_tenants: bool) -> bytes:
+        pages = await self.ask("metrics", "tenants" if names_tenants else "")
         if self.count == 1:
             return pages[self.number]
         return await asyncio.to_thread(generate_latest, _MergedPages(pages))

@@ -50,7 +50,7 @@ async def get(gateway: Gateway, ctx: RequestContext) -> bytes:
         raise _no_such_route(ctx)
     if ctx.http.query.get("stream", "false").lower() != "false":
         raise RequestError("A stored response can only be fetched whole.", param="stream")
-    if (record := await gateway.replication.store.get(ctx.tenant.name, response_id)) is None:
+    if (record := await store.among_own(ctx, gateway.replication.store.get, response_id)) is None:
         raise store.no_such_response(response_id, None)
     return await gateway.executor.run_if_huge(len(record), partial(responses.response_of, record))
 
@@ -58,7 +58,7 @@ async def get(gateway: Gateway, ctx: RequestContext) -> bytes:
 async def delete(gateway: Gateway, ctx: RequestContext) -> bytes:
     if "/" in ctx.path_id:
         raise _no_such_route(ctx)
-    if not await gateway.replication.store.delete(ctx.tenant.name, ctx.path_id):
+    if not await store.among_own(ctx, gateway.replication.store.delete, ctx.path_id):
         raise store.no_such_response(ctx.path_id, None)
     return responses.deleted_reply(ctx.path_id)
 

@@ -2,8 +2,9 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
+from typing import TypeVar
 
 import msgspec
 
@@ -15,6 +16,18 @@ from warmroute.gateway.context import RequestContext
 from warmroute.gateway.state import Gateway
 from warmroute.request import JsonObject
 
+_Found = TypeVar("_Found")
+
+
+async def among_own(
+    ctx: RequestContext, look_up: Callable[[str, str], Awaitable[_Found]], response_id: str
+) -> _Found | None:
+    """Calls one of the store's methods for each owner whose responses the caller has, until one has it."""
+    for owner in ctx.tenant.owners:
+        if found := await look_up(owner, response_id):
+            return found
+    return None
+
 
 async def store_reply(gateway: Gateway, ctx: RequestContext, parsed: ResponseCall) -> None:
     """Call it before the reply's end is sent, since the client may refer to the response at once."""
@@ -22,14 +35,14 @@ async def store_reply(gateway: Gateway, ctx: RequestContext, parsed: ResponseCal
         record, turns = await gateway.executor.run_if_huge(
             ctx.body_bytes, lambda: (history.new_record(parsed.response()), parsed.turns())
         )
-        await gateway.replication.store.put(ctx.tenant.name, parsed.response_id, record, turns)
+        await gateway.replication.store.put(ctx.tenant.owners[0], parsed.response_id, record, turns)
 
 
 async def stored_conversation(
     gateway: Gateway, ctx: RequestContext, response_id: str, param: str | None = "previous_response_id"
 ) -> tuple[bytes, list[StoredTurn]]:
     """A response's record and turns, which then count as part of the request's body."""
-    found = await gateway.replication.store.get_with_turns(ctx.tenant.name, response_id)
+    found = await among_own(ctx, gateway.replication.store.get_with_turns, response_id)
     if found is None:
         raise no_such_response(response_id, param)
     record, turns = found
@@ -76,11 +89,11 @@ async def _items_of(
     await asyncio.sleep(0)  # let others run: a body may name many responses, and the local store never waits
     store = gateway.replication.store
     if turn is None and any(map(history.is_input_id, item_ids)):
-        stored = await store.get_with_turns(ctx.tenant.name, response_id)
+        stored = await among_own(ctx, store.get_with_turns, response_id)
         turn = stored[1][-1] if stored and stored[1] else None
     if turn is not None:
         size_bytes, read = len(turn.items), partial(history.named_items, turn)
-    elif record := await store.get(ctx.tenant.name, response_id):
+    elif record := await among_own(ctx, store.get, response_id):
         size_bytes, read = len(record), partial(history.output_of, record)
     else:
         return {}

@@ -1,8 +1,20 @@
 """What the router counts. Every label takes its values from the settings or from a fixed set."""
 
+from collections import defaultdict
+from collections.abc import Container, Iterator
 from functools import cache
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, disable_created_metrics
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Histogram,
+    Metric,
+    ProcessCollector,
+    disable_created_metrics,
+    generate_latest,
+)
+from prometheus_client.registry import Collector
+from prometheus_client.samples import Sample
 
 from warmroute.fleet.client.failures import FailureKind
 from warmroute.gateway.record import Record
@@ -12,10 +24,35 @@ _LATENCY_BUCKETS_S = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 
 _STEP_BUCKETS_S = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5)
 
 
+class _SummedOverTenants(Collector):
+    """A registry's metrics without the label `tenant`."""
+
+    def __init__(self, registry: CollectorRegistry) -> None:
+        self._registry = registry
+        self._retired: defaultdict[tuple[str, str], float] = defaultdict(float)  # by sample name and model
+
+    def keep(self, sample: Sample) -> None:
+        """Goes on counting a series that is removed, since a sum that falls looks like a restart."""
+        self._retired[sample.name, sample.labels["model"]] += sample.value
+
+    def collect(self) -> Iterator[Metric]:
+        for family in self._registry.collect():
+            name = f"{family.name}_total"
+            sums = {model: value for (retired, model), value in self._retired.items() if retired == name}
+            for sample in family.samples:
+                if "tenant" in sample.labels:
+                    sums[sample.labels["model"]] = sums.get(sample.labels["model"], 0) + sample.value
+            if sums:
+                family.samples = [Sample(name, {"model": model}, value) for model, value in sums.items()]
+            yield family
+
+
 class Metrics:
     def __init__(self) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = CollectorRegistry()
+        self._summed = _SummedOverTenants(self.registry)
+        self._by_tenant: list[Counter] = []  # each has the labels `model` and `tenant`
         ProcessCollector(namespace="warmroute", registry=self.registry)
         self._requests = self._counter(
             "requests", "Requests that ended.", "model", "route", "status", "outcome"
@@ -68,6 +105,18 @@ class Metrics:
         ):
             for value in values:
                 counter.labels(model, value)
+
+    def page(self, *, names_tenants: bool) -> bytes:
+        return generate_latest(self.registry if names_tenants else self._summed)
+
+    def keep_only(self, tenants: Container[str]) -> None:
+        """Removes the series of tenants that no longer exist."""
+        for counter in self._by_tenant:
+            for sample in next(iter(counter.collect())).samples:
+                if sample.labels["tenant"] not in tenants:
+                    self._summed.keep(sample)
+                    counter.remove(*sample.labels.values())
+                    self._count.cache_clear()
 
     def count_reload(self, *, ok: bool) -> None:
         self._reloads.labels("ok" if ok else "refused").inc()
@@ -129,7 +178,10 @@ class Metrics:
             count(self._missed, model, cause).inc(tokens)
 
     def _counter(self, name: str, text: str, *labels: str) -> Counter:
-        return Counter(name, text, labels, namespace="warmroute", registry=self.registry)
+        counter = Counter(name, text, labels, namespace="warmroute", registry=self.registry)
+        if "tenant" in labels:
+            self._by_tenant.append(counter)
+        return counter
 
     def _histogram(self, name: str, text: str, buckets_s: tuple[float, ...]) -> Histogram:
         return Histogram(
