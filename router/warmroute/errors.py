@@ -24,6 +24,7 @@ class Fault(enum.Enum):
     TOO_LARGE = "too_large"
     RATE_LIMITED = "rate_limited"  # this tenant asks for too much
     BUDGET_SPENT = "budget_spent"  # unlike a rate limit, a short wait does not help
+    NO_CREDIT = "no_credit"  # the operator's account at an upstream is empty
     OVERLOADED = "overloaded"  # all tenants together ask for too much
     UNAVAILABLE = "unavailable"  # no worker, or no Redis, can serve it for now
     WORKER_FAILED = "worker_failed"
@@ -42,6 +43,7 @@ class RequestError(Exception):
         fault: Fault = Fault.INVALID,
         *,
         param: str | None = None,
+        code: str | None = None,
         retry_after_s: float | None = None,
         reason: str | None = None,
     ) -> None:
@@ -49,6 +51,7 @@ class RequestError(Exception):
         self.message = message
         self.fault = fault
         self.param = param
+        self.code = code  # an upstream's own, in place of the fault's
         self.retry_after_s = retry_after_s
         self._reason = reason
 

@@ -14,6 +14,7 @@ class ToolCallDelta(msgspec.Struct, gc=False):
     index: int = 0
     id: str | None = None
     function: FunctionDelta | None = None
+    extra_content: Any = None  # only from upstreams
 
 
 class Delta(msgspec.Struct, gc=False):
@@ -22,6 +23,8 @@ class Delta(msgspec.Struct, gc=False):
     reasoning: str | None = None
     reasoning_content: str | None = None  # the older name of `reasoning`
     tool_calls: list[ToolCallDelta] | None = None
+    refusal: str | None = None  # only from upstreams, as is the next
+    reasoning_details: Any = None
 
 
 class Choice(msgspec.Struct, gc=False):

@@ -147,14 +147,10 @@ def test_an_upstream_answers_in_every_dialect_and_learns_nothing_of_ours(site, d
         "/v1/chat/completions",
         "Bearer upstream-secret",
     )
-    assert sent["body"].keys() - {"reasoning_effort"} == {
-        "model",
-        "messages",
-        "max_tokens",
-        "stream",
-        "stream_options",
-    }
-    assert "client-secret" not in str(sent) and "warmroute" not in str(sent)
+    streaming = {"stream", "stream_options"} if streamed else set()
+    fields = {"model", "messages", "max_tokens", "prompt_cache_key", *streaming}
+    assert sent["body"].keys() - {"reasoning_effort"} == fields
+    assert not any(word in str(sent) for word in ("client-secret", "warmroute", "salty"))
     assert site.record(answer)["cached_tokens"] == 8
 
 

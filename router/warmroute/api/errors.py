@@ -36,6 +36,7 @@ _WORDING = {
     Fault.TOO_LARGE: _Wording(413, _BAD_REQUEST, "request_too_large", "request_too_large"),
     Fault.RATE_LIMITED: _Wording(429, "rate_limit_error", "rate_limit_exceeded", "rate_limit_error"),
     Fault.BUDGET_SPENT: _Wording(402, "insufficient_quota", "insufficient_quota", "billing_error"),
+    Fault.NO_CREDIT: _Wording(402, "insufficient_quota", "insufficient_quota", "billing_error"),
     # Not `server_is_overloaded`, which Codex takes as final.
     Fault.OVERLOADED: _Wording(503, "server_error", "overloaded", "overloaded_error"),
     Fault.UNAVAILABLE: _Wording(503, "server_error", "unavailable", "api_error"),
@@ -46,6 +47,7 @@ _FAILED_RESPONSE_CODES = {
     Fault.CONTEXT_OVERFLOW: "context_length_exceeded",
     Fault.INVALID: "invalid_prompt",
     Fault.BUDGET_SPENT: "insufficient_quota",
+    Fault.NO_CREDIT: "insufficient_quota",
 }
 
 # On this event, clients open a new WebSocket and resend their whole history. So we also send it when the
@@ -101,7 +103,7 @@ def openai_error_body(error: RequestError) -> JsonObject:
             "message": error.message,
             "type": wording.openai_type,
             "param": error.param,
-            "code": wording.openai_code,
+            "code": error.code or wording.openai_code,
         }
     }
 
@@ -127,7 +129,7 @@ def failed_response_error(error: RequestError) -> JsonObject:
 
 def _reply(status: int, error: RequestError, body: JsonObject, request_id: str) -> ErrorReply:
     headers = {"Content-Type": "application/json", "x-request-id": request_id}
-    if error.fault is Fault.BUDGET_SPENT:
+    if error.fault in (Fault.BUDGET_SPENT, Fault.NO_CREDIT):
         headers["x-should-retry"] = "false"
     elif error.fault in _WORTH_WAITING_FOR or error.retry_after_s is not None:
         headers["Retry-After"] = str(_wait_s(error))

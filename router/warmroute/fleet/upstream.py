@@ -3,33 +3,24 @@
 import email.utils
 import math
 import time
-from collections.abc import Iterable, Mapping
-from urllib.parse import urlsplit
+from collections.abc import Mapping
+from urllib.parse import parse_qs, urlsplit
 
 import aiohttp
 
 from warmroute.errors import RequestError, SetupError
 from warmroute.fleet.client.address import parse_address
 from warmroute.fleet.client.failures import FailureKind, WorkerError
-from warmroute.fleet.engines.openai import OpenAiEngine, StreamNormalizer, path_of
-from warmroute.fleet.reply_reader import Events, OnEvents, ReplyReader, as_events, broken
-from warmroute.request import JsonObject, Request, WorkerRoute
+from warmroute.fleet.client.proxy import proxy_for
+from warmroute.fleet.engines.openai.engine import Body, Sender
+from warmroute.fleet.reply_reader import broken
+from warmroute.fleet.upstream_reader import UpstreamReader
+from warmroute.request import JsonObject
 
 _TIMEOUT = aiohttp.ClientTimeout(sock_connect=5, sock_read=600)  # a hosted model may think in silence
 _DEFAULT_WAIT_S = 2.0  # after a refusal that names no wait
-_LONGEST_WAIT_S = 3600.0
+_LONGEST_WAIT_S = 10.0  # a longer Retry-After often holds only for requests as large as the refused one
 _LONGEST_BACK_OFF_S = 30.0
-
-
-class UpstreamReader(ReplyReader):
-    """Endpoints differ in how they stream, so each line is first rewritten as a worker would send it."""
-
-    def __init__(self, engine: OpenAiEngine, choice_count: int, on_events: OnEvents | None) -> None:
-        super().__init__(engine, choice_count, on_events)
-        self._normalizer = StreamNormalizer()
-
-    def _read_lines(self, lines: Iterable[bytes], events: Events) -> bool:
-        return super()._read_lines(self._normalizer.normalize(lines), events)
 
 
 def open_session() -> aiohttp.ClientSession:
@@ -39,28 +30,41 @@ def open_session() -> aiohttp.ClientSession:
 
 
 class Upstream:
-    def __init__(self, given_url: str, api_key: str | None, engine: OpenAiEngine) -> None:
+    def __init__(self, given_url: str, api_key: str | None) -> None:
         """Raises SetupError."""
         if not (api_key or "").isascii() or not (api_key or "").isprintable():
             raise SetupError("upstream_api_key: it holds a character that an HTTP header cannot carry")
-        if not given_url.strip().lower().startswith(("http://", "https://")):
+        base_url, _, query = given_url.strip().partition("?")
+        try:
+            address = parse_address(base_url)
+        except SetupError:
+            address = None
+        if address is None or not base_url.lower().startswith(("http://", "https://")):
             raise SetupError("upstream: each value must be a URL like https://HOST/v1")
-        address = parse_address(given_url)
-        self.url = address.url
+        self.url = address.url  # without the query, which may hold a key
         self.inflight = 0
-        self._base_url = address.url.rstrip("/") + ("" if urlsplit(address.url).path.strip("/") else "/v1")
+        # People paste the whole URL that Azure's portal shows.
+        self._base_url = address.url.rstrip("/").removesuffix("/chat/completions").removesuffix("/embeddings")
+        self._base_url += "" if urlsplit(address.url).path.strip("/") else "/v1"
+        self._query = query and f"?{query}"
+        self._proxy = proxy_for(address)
         self._api_key = api_key
-        self._engine = engine
         self._headers = {"content-type": "application/json"}
+        if api_key and "api-version" in parse_qs(query):  # Azure's dated API takes a key here
+            self._headers["api-key"] = api_key
         if authorization := address.authorization(api_key):
             self._headers["authorization"] = authorization
-        self._limited_until = self._cooldown_until = -math.inf
+        self._limited_until: dict[Sender, float] = {}
+        self._cooldown_until = -math.inf
         self._failures_in_a_row = 0
         self._reason = ""
 
-    def limited_for_s(self) -> float:
-        """The rest of the wait that the endpoint asked for with a Retry-After."""
-        return max(self._limited_until - time.monotonic(), 0.0)
+    def limited_for_s(self, sender: Sender) -> float:
+        """The rest of the wait that the endpoint asked of this sender with a Retry-After."""
+        return max(self._limited_until.get(sender, -math.inf) - time.monotonic(), 0.0)
+
+    def forget_limits(self) -> None:
+        self._limited_until = {}
 
     @property
     def is_cooling_down(self) -> bool:
@@ -68,17 +72,16 @@ class Upstream:
         return time.monotonic() < self._cooldown_until
 
     def describe(self) -> JsonObject:
-        state = "limited" if self.limited_for_s() else "down" if self._failures_in_a_row else "ready"
+        is_limited = any(map(self.limited_for_s, self._limited_until))
+        state = "limited" if is_limited else "down" if self._failures_in_a_row else "ready"
         reason = "" if state == "ready" else self._reason
         return {"url": self.url, "state": state, "reason": reason, "inflight": self.inflight}
 
-    async def run(
-        self, session: aiohttp.ClientSession, request: Request, body: bytes, on_events: OnEvents | None
-    ) -> ReplyReader:
-        """Returns a complete reply, which may lack its usage. A failure counts against the endpoint."""
+    async def run(self, session: aiohttp.ClientSession, sent: Body, reply: UpstreamReader) -> None:
+        """Reads a complete reply, which may lack its usage. A failure counts against the endpoint."""
         self.inflight += 1
         try:
-            reply = await self._post(session, request, body, on_events)
+            await self._post(session, sent, reply)
         except RequestError as error:
             if self._api_key:
                 error.message = error.message.replace(self._api_key, "[upstream_api_key]")
@@ -93,26 +96,22 @@ class Upstream:
         finally:
             self.inflight -= 1
         self._failures_in_a_row, self._cooldown_until = 0, -math.inf
-        return reply
 
-    async def _post(
-        self, session: aiohttp.ClientSession, request: Request, body: bytes, on_events: OnEvents | None
-    ) -> ReplyReader:
-        url = self._base_url + path_of(request.route)
+    async def _post(self, session: aiohttp.ClientSession, sent: Body, reply: UpstreamReader) -> None:
+        url = self._base_url + sent.request.route.removeprefix("/v1") + self._query
         try:
             # A redirect could take the prompt and the key to a host that the operator never named.
-            async with session.post(url, data=body, headers=self._headers, allow_redirects=False) as response:
-                ignores_stream = (
-                    request.route is WorkerRoute.CHAT and response.content_type == "application/json"
-                )
-                reply = UpstreamReader(
-                    self._engine, request.choice_count, None if ignores_stream else on_events
-                )
+            async with session.post(
+                url, data=sent.content, headers=self._headers, proxy=self._proxy, allow_redirects=False
+            ) as response:
+                reply.on_content_type(response.content_type)
                 async for data in response.content.iter_any():
                     reply.on_body(response.status, data)
                     if reply.outcome.done():
                         break
                 reply.on_end(response.status)
+        except (aiohttp.ClientProxyConnectionError, aiohttp.ClientHttpProxyError):
+            raise WorkerError(FailureKind.UNREACHABLE, "cannot be reached through the proxy") from None
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
             cause = "TLS failed" if isinstance(error, aiohttp.ClientSSLError) else "no connection"
             raise WorkerError(FailureKind.UNREACHABLE, f"cannot be reached ({cause})") from None
@@ -124,13 +123,13 @@ class Upstream:
                 and failure.kind is FailureKind.BUSY
                 and response.status != 200
             ):
-                self._limited_until = max(
-                    self._limited_until, time.monotonic() + _retry_after_s(response.headers)
-                )
+                self._limit(sent.sender, _retry_after_s(response.headers))
             raise failure
-        if ignores_stream and on_events:
-            on_events(as_events(reply.body))
-        return reply
+
+    def _limit(self, sender: Sender, wait_s: float) -> None:
+        now_s = time.monotonic()
+        waiting = {each: until_s for each, until_s in self._limited_until.items() if until_s > now_s}
+        self._limited_until = waiting | {sender: now_s + wait_s}
 
 
 def _retry_after_s(headers: Mapping[str, str]) -> float:

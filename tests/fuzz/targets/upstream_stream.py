@@ -9,13 +9,14 @@ from warmroute.api.dialect import ReplyContext
 from warmroute.api.openai import chat
 from warmroute.errors import RequestError
 from warmroute.fleet.client.failures import WorkerError
-from warmroute.fleet.engines.openai import OpenAiEngine
-from warmroute.fleet.upstream import UpstreamReader
+from warmroute.fleet.engines.openai.engine import OpenAiEngine, Sender
+from warmroute.fleet.upstream_reader import UpstreamReader
 from warmroute.reply import Usage
 
 WORDS = [b'"index":', b'"delta":', b'"tool_calls":', b'"usage":', b'"error":', b'"finish_reason":"stop"']
 _LOOP = asyncio.new_event_loop()
 _ASKED = {"model": "m", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 9}
+_SENT = OpenAiEngine("theirs").write(chat.parse(_ASKED).request, Sender("default", None))
 _CONTEXT = ReplyContext(request_id="r", model="m", worker_model="theirs", created_s=1, prompt_tokens=1)
 
 
@@ -43,9 +44,7 @@ def check(data):
 
 
 async def _relay(data, encoder):
-    reader = UpstreamReader(
-        OpenAiEngine("theirs"), 1, lambda events: [encoder.feed(*each) for each in events]
-    )
+    reader = UpstreamReader(_SENT, lambda events: [encoder.feed(*each) for each in events])
     encoder.start()
     reader.on_body(200, data)
     reader.on_end(200)

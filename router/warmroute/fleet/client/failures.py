@@ -16,6 +16,7 @@ class FailureKind(enum.StrEnum):
     BUSY = "busy"  # the worker is healthy but full
     OTHER_VERSION = "other_version"  # its add-on refused our render_version
     WRONG_PROMPT = "wrong_prompt"  # it executed other ids than ours
+    NO_CREDIT = "no_credit"  # the operator's account at an upstream is empty
     BROKEN = "broken"  # it failed with the request, which may be the cause
 
 

@@ -26,7 +26,7 @@ def prepare(ctx: RequestContext, choice: Choice, request: Request, *, counting: 
     request.repairs += ctx.body_repairs
     ctx.note_model(model.name, adapter)
     if isinstance(model, UpstreamPool):
-        forwarded = ForwardedRequest(model, _for_one_token(request) if counting else request, ctx.tenant.name)
+        forwarded = ForwardedRequest(model, _for_one_token(request) if counting else request, ctx.tenant)
         ctx.note_prompt(PromptMode.WORKER, forwarded.billed_tokens, request.repairs)
         return forwarded
     ctx.check_may_run(model.renderer)

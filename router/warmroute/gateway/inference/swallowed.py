@@ -17,7 +17,7 @@ def has_content(chunk: Chunk, tool_names: Collection[str] = ()) -> bool:
     """
     for choice in chunk.choices:
         delta = choice.delta or Delta()
-        if choice.text or delta.content or delta.reasoning or delta.reasoning_content:
+        if choice.text or delta.content or delta.reasoning or delta.reasoning_content or delta.refusal:
             return True
         for call in delta.tool_calls or ():
             if not tool_names or (

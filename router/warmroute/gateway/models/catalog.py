@@ -45,6 +45,8 @@ class Catalog:
         """Takes settings that `check_catalog` has passed. A model that is dropped closes once it is idle."""
         old_models = self._models.values()
         kept = {name: pool for name, pool in self.upstreams.items() if pool.settings in settings.upstreams}
+        for upstream in kept.values():
+            upstream.forget()
         self.pools = pools
         self.upstreams = {
             each.served_name: kept.get(each.served_name) or UpstreamPool(each) for each in settings.upstreams

@@ -5,7 +5,9 @@ from warmroute.gateway.models.catalog import Catalog, Choice
 from warmroute.request import PlainPrompts, Request, WorkerRoute
 from warmroute.tenants.access import Tenant
 
-_CANNOT_ANSWER = frozenset({Fault.UNAVAILABLE, Fault.OVERLOADED, Fault.CONTEXT_OVERFLOW, Fault.WORKER_FAILED})
+_CANNOT_ANSWER = frozenset(
+    {Fault.UNAVAILABLE, Fault.OVERLOADED, Fault.CONTEXT_OVERFLOW, Fault.WORKER_FAILED, Fault.NO_CREDIT}
+)
 _TENANT_LIMITS = frozenset({Fault.RATE_LIMITED, Fault.BUDGET_SPENT})
 _ID_OPTIONS = ("stop_token_ids", "allowed_token_ids", "logit_bias")
 

@@ -2,7 +2,7 @@
 
 import aiohttp
 
-from warmroute.fleet.engines.openai import OpenAiEngine
+from warmroute.fleet.engines.openai.engine import OpenAiEngine
 from warmroute.fleet.upstream import Upstream, open_session
 from warmroute.gateway.models.affinity import by_preference
 from warmroute.request import JsonObject
@@ -17,8 +17,8 @@ class UpstreamPool:
         self.settings = settings
         self.name = settings.served_name
         self.model_name = settings.upstream_model or self.name
-        self.engine = OpenAiEngine(self.model_name)
-        endpoints = [Upstream(url, settings.upstream_api_key, self.engine) for url in settings.upstream]
+        self.engine = OpenAiEngine(self.model_name, prefers_whole=True)
+        endpoints = [Upstream(url, settings.upstream_api_key) for url in settings.upstream]
         self.endpoints = {endpoint.url: endpoint for endpoint in endpoints}
         self._session: aiohttp.ClientSession | None = None
 
@@ -35,6 +35,12 @@ class UpstreamPool:
         """The endpoints as this conversation prefers them, with those that have just failed last."""
         urls = by_preference(conversation_key, dict.fromkeys(self.endpoints, 1.0))
         return sorted((self.endpoints[url] for url in urls), key=lambda endpoint: endpoint.is_cooling_down)
+
+    def forget(self) -> None:
+        """Drops the waits that endpoints asked for, and what they were found to refuse."""
+        self.engine.forget()
+        for endpoint in self.endpoints.values():
+            endpoint.forget_limits()
 
     def describe(self) -> JsonObject:
         endpoints = [endpoint.describe() for endpoint in self.endpoints.values()]

@@ -48,6 +48,8 @@ class TemplateTraits(Struct, frozen=True, kw_only=True):
     alternates_past_calls: bool = False  # user messages and replies must alternate, not counting calls
     results_before: frozenset[str] = frozenset()  # before these roles, add a result for each open call
     results_follow_calls: bool = False  # no instruction may stand between a call and its result
+    pairs_strictly: bool = False  # as hosted APIs demand: each call has one result, directly after it
+    kept_fields: tuple[str, ...] = ()  # of messages, calls and text parts, which a hosted API wants back
     shows_results: bool = True
     named_results: bool = False  # each tool result needs its tool's name
     kimi_call_ids: bool = False  # functions.NAME:N, where N counts the conversation's calls

@@ -84,8 +84,11 @@ def without_billing_header(text: str) -> str:
 
 
 def simplest(parts: list[JsonObject], *, join: bool) -> Content:
-    """Returns a string for one text part, or with `join` for several, so that both forms render alike."""
-    if (join or len(parts) < 2) and all(part["type"] == "text" for part in parts):
+    """Returns a string for one text part, or with `join` for several, so that both forms render alike.
+
+    A part with a further field, such as `cache_control`, stays a part.
+    """
+    if (join or len(parts) < 2) and all(part["type"] == "text" and len(part) == 2 for part in parts):
         return "\n".join(part["text"] for part in parts)
     return parts
 

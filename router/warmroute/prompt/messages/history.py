@@ -32,6 +32,7 @@ class History:
         self._calls: dict[str | None, JsonObject] = {}  # by the client's id
         self._last_calls: list[JsonObject] = []  # those of the last assistant message
         self._answered_ids: set[str] = set()  # the ids of `_last_calls` that have a result
+        self._open_ids: set[str | None] = set()  # the client's ids for those that have none
         self._unanswered_count = 0
         self._has_user = False
         self._reply_is_due = False  # a user has spoken since the last reply without calls
@@ -60,7 +61,7 @@ class History:
             body = given.get("content")
             if type(body) is not str or role in _INSTRUCTING_ROLES:
                 body = self._content(body, role, index)
-            message = {"role": role, "content": body}
+            message = self._with_kept_fields({"role": role, "content": body}, given)
             if self._moved_media and role != "tool":
                 self._hold_moved_media()
             if role == "assistant":
@@ -83,6 +84,8 @@ class History:
 
     def finish(self) -> None:
         traits, messages = self._traits, self.messages
+        if traits.pairs_strictly:
+            self._answer_open_calls("user")
         self._hold_moved_media()
         self._release_held()
         for index, additions in self._additions.items():
@@ -95,6 +98,12 @@ class History:
         if not traits.parallel_calls:
             messages = calls.one_call_a_turn(messages)
         self.messages = places.with_joined_texts(messages, traits)
+
+    def _with_kept_fields(self, made: JsonObject, given: Any) -> JsonObject:
+        for name in self._traits.kept_fields:
+            if isinstance(given, dict) and given.get(name):
+                made[name] = given[name]
+        return made
 
     def _is_refused_reply(self, given: JsonObject) -> bool:
         has_reasoning = given.get("reasoning_content") or given.get("reasoning")
@@ -112,7 +121,7 @@ class History:
                 must_move = role == "tool" and medium["type"] != "text" and not self._traits.media_in_results
                 (self._moved_media if must_move else parts).append(medium)
             elif text := content.without_billing_header(text) if role in _INSTRUCTING_ROLES else text:
-                parts.append(content.text_part(text))
+                parts.append(self._with_kept_fields(content.text_part(text), part))
         traits = self._traits
         return content.simplest(
             parts, join=traits.content == "string" or (role == "tool" and not traits.verbatim)
@@ -165,7 +174,7 @@ class History:
         self._release_held()
         given_calls = given.get("tool_calls") or ()
         self._last_calls = [self._call(call, index) for call in given_calls]
-        self._answered_ids = set()
+        self._answered_ids, self._open_ids = set(), {call.get("id") for call in given_calls}
         self._unanswered_count = len(given_calls)
         if given_calls:
             message["tool_calls"] = self._last_calls
@@ -207,6 +216,8 @@ class History:
         for call in unanswered[-self._unanswered_count :]:
             name = {"name": call["function"]["name"]} if self._traits.named_results else {}
             self.messages.append({"role": "tool", "content": _NO_RESULT, "tool_call_id": call["id"], **name})
+            if self._traits.pairs_strictly:
+                self._repairs.note("missing_result", len(self.messages), "lacks the result of a call")
         self._unanswered_count = 0
 
     def _call(self, given: JsonObject, index: int) -> JsonObject:
@@ -231,14 +242,16 @@ class History:
         elif traits.kimi_call_ids:
             call_id = calls.kimi_call_id(call_id, name, len(self.call_stubs))
         call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
-        self._calls[given.get("id")] = call
+        self._calls[given.get("id")] = self._with_kept_fields(call, given)
         self.call_stubs.append(calls.call_stub(call))
         return call
 
     def _add_result(self, message: JsonObject, given: JsonObject, index: int) -> None:
         call_id = given.get("tool_call_id")
         goes_by_position = self._unanswered_count > 0 and (call_id is None or self._traits.verbatim)
-        if not goes_by_position and (call_id is None or call_id not in self._calls):
+        is_open = self._unanswered_count > 0 and call_id in self._open_ids
+        is_known = is_open if self._traits.pairs_strictly else call_id in self._calls
+        if not goes_by_position and (call_id is None or not is_known):
             self._repairs.note(
                 "orphaned_result", index, "is the result of a call that is not in the conversation"
             )
@@ -257,6 +270,7 @@ class History:
         call = self._last_calls[-self._unanswered_count] if goes_by_position else self._calls[call_id]
         self._unanswered_count -= 1
         self._answered_ids.add(call["id"])
+        self._open_ids.discard(call_id)
         if call_id is not None or traits.short_call_ids or traits.kimi_call_ids:
             message["tool_call_id"] = call_id if traits.verbatim else call["id"]
         if traits.named_results:
