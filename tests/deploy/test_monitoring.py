@@ -111,7 +111,7 @@ def test_every_series_that_an_alert_reads_exists(watched):
 
 
 def test_the_manual_lists_the_metrics_and_their_labels(watched):
-    page = watched[1].get("/metrics").body.decode()
+    page = watched[1].get("/metrics", watched[1].admin_headers).body.decode()
     served = {name: set() for name in re.findall(r"^# TYPE warmroute_(?!process_)(\w+)", page, re.M)}
     for name, labels in re.findall(r"^warmroute_(?!process_)(\w+)\{(.*)\}", page, re.M):
         family = name if name in served else name.rpartition("_")[0]
