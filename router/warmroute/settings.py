@@ -172,7 +172,9 @@ class ServerSettings(Struct, kw_only=True, forbid_unknown_fields=True):
     conversation_cache_mib: Annotated[
         int, Meta(ge=0), _doc("Memory for recent conversations, so that a turn costs only what is new.")
     ] = 256
-    response_ttl_s: Annotated[Seconds, _doc("How long a stored response is kept.")] = 3600.0
+    response_ttl_s: Annotated[
+        Seconds | None, _doc("How long a stored response is kept: an hour, or 30 days with a database.")
+    ] = None
     response_store_mib: Annotated[Count, _doc("Room for stored responses.")] = 256
     log_level: Annotated[Literal["debug", "info", "warning", "error"], _doc("The least level logged.")] = (
         "info"

@@ -19,7 +19,6 @@ from warmroute.routing.cache.keys import KeyCache, root_key
 from warmroute.routing.job import Job
 from warmroute.settings import ServerSettings, Settings, TenantSettings
 from warmroute.tenants.access import Tenant
-from warmroute.tenants.budgets import Budgets
 from warmroute.tenants.quotas import Quotas
 
 PASSWORD = "s3cret/with@odd#signs"
@@ -45,7 +44,7 @@ async def replica(bench, url, *workers, **server):
     tenant = TenantSettings(name="red", keys=["k"], max_concurrency=1)
     settings = Settings(server=ServerSettings(redis=url, **server), models=[], tenants=[tenant])
     quotas = Quotas(settings)
-    shared = Replica(settings.server.redis, settings.server, quotas, Budgets())
+    shared = Replica(settings.server.redis, settings.server, quotas)
     made = SimpleNamespace(shared=shared, store=shared.store, quotas=quotas, settings=settings)
     if workers:
         made.fleet, made.scheduler = await bench.fleet(*workers), bench.scheduler
@@ -169,7 +168,7 @@ async def test_all_keys_are_versioned_expiring_and_bounded(bench, redis):
     await ours.shared.change_worker("tiny", "drain", stock.url, None)
     for number in range(5):
         await ours.store.put("red", str(number), bytes(400_000))
-    names = ("epoch", "reports", "workers", "response:red:3", "response:red:4")
+    names = ("epoch", "spare", "reports", "workers", "response:red:3", "response:red:4")
     keys = {f"warmroute:v1:{name}".encode() for name in names}
     with redis.client() as client:
         await until(lambda: set(client.keys()) == keys and all(client.ttl(key) > 0 for key in keys))
@@ -225,5 +224,5 @@ async def test_tls_and_unix_sockets_work_and_bad_credentials_do_not(bench):
 def test_a_malformed_url_is_refused_without_being_quoted(url):
     settings = Settings(server=ServerSettings(redis=url.format(port=free_port())), models=[])
     with pytest.raises(SetupError, match="redis must be") as refusal:
-        Replica(settings.server.redis, settings.server, Quotas(settings), Budgets())
+        Replica(settings.server.redis, settings.server, Quotas(settings))
     assert "s3cret" not in str(refusal.value)

@@ -1,8 +1,10 @@
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from warmroute.api.openai.responses_history import StoredTurn
 from warmroute.cluster.response_store import ResponseCache, ResponseStore
+from warmroute.errors import RequestError
 
 
 async def test_a_tenant_reads_and_deletes_only_its_own_responses():
@@ -24,7 +26,8 @@ def test_records_expire_and_give_their_room_back():
 def test_a_record_too_big_for_the_shelf_evicts_nothing_else():
     cache = ResponseCache(1000, 60)
     cache.add("small", b"record", 0)
-    assert cache.add("big", bytes(1000), 0) == ["big"]
+    with pytest.raises(RequestError, match="too big"):
+        cache.add("big", bytes(1000), 0)
     assert cache.keys() == ["small"]
 
 

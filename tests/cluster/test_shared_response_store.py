@@ -1,10 +1,12 @@
 """Stored responses of several replicas on a real redis-server. Each test says when a replica catches up."""
 
+import asyncio
 import contextlib
 import time
 
 import pytest
 
+from tests.support.cluster import free_port, wait_until
 from tests.support.redis import RedisServer
 from warmroute.api.openai.responses_history import StoredTurn
 from warmroute.cluster import redis_link
@@ -177,6 +179,7 @@ async def test_a_response_refused_by_a_briefly_full_redis_is_not_unknown(redis, 
     monkeypatch.setattr(redis_link, "_BEHIND_MS", 600_000)
     maker, other, _ = replicas
     with redis.client() as client:
+        client.execute_command("ACL", "SETUSER", "default", "-eval")
         client.config_set("maxmemory", 1)
         await maker.store.put("red", "new", b"record")
         client.config_set("maxmemory", 0)
@@ -198,3 +201,64 @@ async def test_it_works_where_info_is_forbidden(redis, replicas):
     await replicas[0].beat()
     await replicas[0].store.put("red", "new", b"record")
     assert (replicas[0].link.up, await replicas[0].status("new")) == (True, 200)
+
+
+async def test_what_redis_evicts_is_served_by_its_maker(redis, replicas, caplog):
+    maker, other, _ = replicas
+    turns = {str(number): [StoredTurn(str(number), b"x" * 80_000)] for number in range(80)}
+    with redis.client() as client:
+        client.config_set("maxmemory-policy", "volatile-lru", "maxmemory", "4mb")
+        for name, conversation in turns.items():
+            await maker.store.put("red", name, b"r" * 10_000, conversation)
+            await maker.beat()
+        client.config_set("maxmemory", 0)
+        client.delete("warmroute:v1:response:red:0")
+    await maker.beat()
+    end_refill(replicas)
+    for name, conversation in turns.items():
+        assert await maker.store.get_with_turns("red", name) == (b"r" * 10_000, conversation)
+    assert "noeviction" in caplog.text
+    await maker.beat()
+    await other.beat()
+    end_refill(replicas)
+    assert await other.store.get_with_turns("red", "0") == (b"r" * 10_000, turns["0"])
+
+
+async def test_after_a_failover_it_finds_the_new_primary(redis):
+    async def copy(reader, writer):
+        with contextlib.closing(writer), contextlib.suppress(OSError):
+            while data := await reader.read(65536):
+                writer.write(data)
+
+    async def relay(reader, writer):  # as a Service does: an open connection stays where it is
+        their_reader, their_writer = await asyncio.open_connection("127.0.0.1", primary.port)
+        await asyncio.gather(copy(reader, their_writer), copy(their_reader, writer))
+
+    primary = redis
+    with RedisServer(flags=["--replicaof", "127.0.0.1", str(redis.port)]) as standby, redis.client() as old:
+        old.config_set("repl-diskless-sync-delay", 0)
+        async with await asyncio.start_server(relay, "127.0.0.1", 0) as service:
+            one = Replica(f"redis://127.0.0.1:{service.sockets[0].getsockname()[1]}")
+            await one.beat()
+            await one.store.put("red", "old", b"record")
+            wait_until(lambda: old.info("replication").get("slave0", {}).get("state") == "online")
+            waiting = asyncio.create_task(one.link.reports_after(b"0-0"))
+            await asyncio.sleep(0.05)
+            old.execute_command("FAILOVER")
+            wait_until(lambda: old.info("replication").get("master_link_status") == "up")
+            primary = standby
+            await one.beat()
+            with contextlib.suppress(RedisDownError):
+                await waiting
+            await one.store.put("red", "new", b"record")
+            end_refill([one])
+            assert (one.link.up, await one.status("old"), await one.status("new")) == (True, 200, 200)
+            await one.link.close()
+
+
+async def test_a_redis_cluster_is_named_as_the_cause(caplog):
+    with RedisServer(flags=["--cluster-enabled", "yes", "--cluster-port", str(free_port())]) as server:
+        one = Replica(server.url)
+        await one.beat()
+        await one.link.close()
+    assert not one.link.up and "cluster mode, which is not supported" in caplog.text

@@ -1,10 +1,12 @@
 """--database, as operators and clients see it."""
 
+import contextlib
 import csv
 import json
 import os
 import re
 import shlex
+import sqlite3
 import subprocess
 import sys
 from pathlib import Path
@@ -15,6 +17,7 @@ import pytest
 from click.testing import CliRunner
 
 from tests.support.cluster import Cluster, free_port, wait_until
+from tests.support.dialects import hear
 from tests.support.models import tiny_model
 from tests.support.postgres import PASSWORD, PostgresServer
 from tests.support.redis import RedisServer
@@ -231,3 +234,34 @@ def test_without_the_flag_no_database_library_is_imported(cluster):
     assert answer.status == 404 and b"--database" in answer.body
     imported = set(re.findall(r"^import time:.*\| +(\w+)", router.process.output(), re.M))
     assert "aiohttp" in imported and not imported & {"sqlalchemy", "alembic", "psycopg"}
+
+
+def test_responses_and_usage_outlive_a_router_that_stops_while_its_database_is_locked(cluster, tmp_path):
+    flags = ["--database", tmp_path / "accounts.db", "--api-key=key"]
+    first = cluster.add_router(*flags, admin_key="root")
+    client = openai.OpenAI(base_url=f"{first.url}/v1", api_key="key")
+    stored = client.responses.create(model="sim", input="Hi.")
+    admin(first, "GET", "usage")
+    with contextlib.closing(sqlite3.connect(tmp_path / "accounts.db")) as lock:
+        lock.execute("BEGIN IMMEDIATE")
+        client.chat.completions.create(**CHAT)
+        assert first.process.terminate() == 0
+    second = cluster.add_router(*flags, admin_key="root")
+    client = client.with_options(base_url=f"{second.url}/v1")
+    assert client.responses.retrieve(stored.id) == stored
+    later = client.responses.create(model="sim", input="Go on.", previous_response_id=stored.id)
+    assert later.usage.input_tokens > stored.usage.total_tokens
+    assert [row["requests"] for row in admin(second, "GET", "usage")] == [3]
+    gone = {"type": "reasoning", "id": f"rs_{'0' * 36}", "summary": []}
+    with pytest.raises(openai.NotFoundError, match="expired"):
+        client.responses.create(model="sim", input=[*MESSAGES, gone, *MESSAGES])
+    second.kill()
+
+
+def test_a_response_that_cannot_be_stored_says_so(cluster):
+    router = cluster.add_router("--response-store-mib=1")
+    item = {"role": "user", "content": "Hi.", "note": "x" * 2**20}
+    for stream in (False, True):
+        answer = router.post("/v1/responses", {"model": "sim", "input": [item], "stream": stream})
+        assert b"too big" in answer.body and hear("responses", answer.body).endings == ["error"]
+    router.kill()

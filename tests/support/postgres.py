@@ -84,6 +84,26 @@ class PostgresServer:
         finally:
             self._signal_all(signal.SIGCONT)
 
+    @contextlib.contextmanager
+    def pooled(self, url):
+        """The same database through a real PgBouncer, where all transactions share one connection."""
+        if not (program := shutil.which("pgbouncer", path=f"{os.environ['PATH']}:/usr/sbin")):
+            missing("PgBouncer is not installed, so a pooler was NOT tested")
+        port = free_port()
+        (self._folder / "users").write_text(f'"warmroute" "{PASSWORD}"\n')
+        (self._folder / "pgbouncer.ini").write_text(
+            f"[databases]\n* = host=127.0.0.1 port={self.port}\n"
+            f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n"
+            "auth_type = plain\nauth_file = users\npool_mode = transaction\ndefault_pool_size = 1\n"
+        )
+        process = self._run(program, "pgbouncer.ini")
+        try:
+            wait_until(lambda: f"listening on 127.0.0.1:{port}" in self._log(), describe=self._log)
+            yield url.replace(f":{self.port}/", f":{port}/")
+        finally:
+            process.kill()
+            process.wait()
+
     def _signal_all(self, number):
         self._process.send_signal(number)
         for child in psutil.Process(self._process.pid).children():  # each has a session of its own

@@ -17,7 +17,7 @@ from tests.support.shared import missing
 class RedisServer:
     """Use it as a context manager. It skips the test where there is no redis-server."""
 
-    def __init__(self, *, password=None, tls=False):
+    def __init__(self, *, password=None, tls=False, flags=()):
         if shutil.which("redis-server") is None:
             missing("redis-server is not installed, so replicas and --processes were NOT tested")
         self._folder = tempfile.TemporaryDirectory(prefix="redis-")
@@ -25,7 +25,7 @@ class RedisServer:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self.port = probe.getsockname()[1]
         credentials = f":{quote(password, safe='')}@" if password else ""
-        self._flags = ["--requirepass", password] if password else []
+        self._flags = ["--requirepass", password, *flags] if password else [*flags]
         if tls:
             self._flags += self._tls_flags()
             self.url = f"rediss://{credentials}127.0.0.1:{self.port}?ssl_ca_certs={self._path('ca.pem')}"

@@ -13,6 +13,7 @@ from itertools import combinations, product
 from subprocess import run
 from sys import executable
 
+import psycopg
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
@@ -351,6 +352,8 @@ def test_the_buffer_is_bounded(monkeypatch):
     for key_id in "abcab":
         ledger.add(UsageGroup("2030-01-01", "red", key_id, "m"), PRICE, 10**30, 0, 0, {})
     assert (ledger.unwritten_requests, ledger.dropped_requests) == (4, 1)
+    with pytest.raises(RequestError, match="cannot record"):
+        ledger.check_room()
     assert all(sums[1] < 2**40 for sums in ledger.next_batch().usage.values())
 
 
@@ -395,8 +398,63 @@ async def test_usage_waits_while_sqlite_is_full(replica, tmp_path):
         await one.accounts.write()
     await one.accounts.read()
     await one.serve("filed-key")
+    with pytest.raises(RequestError, match="full"):
+        await one.usage()
     await one.execute("PRAGMA max_page_count = 100000")
     assert [row["requests"] for row in await one.usage()] == [1, 300]
+
+
+async def test_no_report_is_made_while_another_replicas_usage_waits(replica, tmp_path):
+    one = await replica(str(tmp_path / "db"))
+    one.accounts.take_in("peer", {}, is_usage_stuck=True)
+    with pytest.raises(RequestError, match="another replica"):
+        await one.usage()
+    one.accounts.forget("peer")
+    assert await one.usage() == []
+
+
+async def test_usage_that_waits_survives_a_stop(replica, location, monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    healthy, stopped, doomed = await replica(location), Replica(location), Replica(location)
+    key = (await healthy.key(budget=40))["key"]
+    for each in (stopped, doomed):
+        await each.accounts.read()
+    await healthy.execute("ALTER TABLE writers RENAME TO hidden")
+    for each in (stopped, stopped, doomed):
+        await each.serve(key)
+        with pytest.raises(DatabaseError):
+            await each.accounts.write()
+    folder = doomed.accounts.database.unwritten_folder
+    folder.parent.mkdir(exist_ok=True)
+    folder.touch()
+    with pytest.raises(SetupError, match="usage of 1 requests is lost"):
+        await doomed.accounts.close()
+    folder.unlink()
+    await stopped.accounts.close()
+    await healthy.execute("ALTER TABLE hidden RENAME TO writers")
+    for heir in [Replica(location), Replica(location)]:
+        await heir.accounts.start()
+        assert (await heir.refusal(key)).fault is Fault.BUDGET_SPENT
+        await heir.accounts.close()
+    assert [(row["requests"], row["cost"]) for row in await healthy.usage()] == [(2, 40)]
+    assert not list(folder.iterdir())
+
+
+async def test_routers_share_a_pooler_in_transaction_mode(postgres):
+    with postgres.pooled(postgres.new_database()) as url:
+        replicas = [Replica(url), Replica(f"{url}?prepare_threshold=0")]
+        for each in replicas * 10:
+            await each.accounts.read()
+            await each.serve((await each.key())["key"])
+            await each.accounts.write()
+        assert [row["requests"] for row in await each.usage()] == [20]
+        show = "SHOW idle_in_transaction_session_timeout"
+        thread = each.accounts.database.new_thread()
+        assert await thread.run(lambda connection: connection.exec_driver_sql(show).scalar()) == "10s"
+        with psycopg.connect(url, client_encoding="utf8") as stranger:
+            assert stranger.execute(show).fetchone() == ("0",)
+        for each in replicas:
+            await each.accounts.close()
 
 
 async def test_a_restored_backup_replaces_the_copy_in_memory(replica, tmp_path):

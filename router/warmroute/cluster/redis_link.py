@@ -17,7 +17,7 @@ from urllib.parse import urlsplit
 from redis.asyncio import BlockingConnectionPool, Redis
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
-from redis.exceptions import OutOfMemoryError, RedisError, ResponseError
+from redis.exceptions import OutOfMemoryError, ReadOnlyError, RedisError, ResponseError
 
 from warmroute.errors import SetupError
 
@@ -31,14 +31,11 @@ ADAPTERS_KEY = _PREFIX + "adapters"
 _RESPONSE_PREFIX = _PREFIX + "response:"
 _TURNS_PREFIX = _PREFIX.encode() + b"turns:"
 _BEHIND_KEY = _PREFIX + "behind"  # exists while any replica holds a record that Redis refuses
+_SPARE_KEY = _PREFIX + "spare"  # becomes _BEHIND_KEY: a full Redis makes no new key, but still renames one
 
 TOMBSTONE = b"deleted"  # the value under the key of a response that has been deleted
 
 Hash = dict[bytes, bytes]
-
-# A refused write can fill Redis for a moment with its own input, so a plain SET after it is refused too.
-# Redis lets a script run to its end if its first write takes no memory.
-_SET_EVEN_IF_FULL = "redis.call('DEL', KEYS[1]) redis.call('SET', KEYS[1], ARGV[1], 'PX', ARGV[2])"
 
 _TIMEOUT_S = 2.0
 _MAX_CONNECTIONS = 32
@@ -71,6 +68,7 @@ class RedisLink:
         self._refilled_at = 0.0
         self._behind_until = 0.0
         self._outage_logged = False
+        self._evicted_count: int | None = None  # by Redis's own count, at the first probe or last warning
 
     @property
     def epoch(self) -> bytes:
@@ -97,6 +95,7 @@ class RedisLink:
             self._note_outage(error)
         else:
             self._note_answer(epoch)
+            await self._warn_of_evictions()
 
     async def append_report(self, sender: str, report: bytes) -> None:
         async with _deadline():
@@ -199,16 +198,21 @@ class RedisLink:
 
     async def _run_with_epoch(self, commands: Any) -> tuple[list[Any], bytes]:
         """Runs the commands, and returns their results with the epoch. Also learns if Redis takes writes."""
+        commands.set(_SPARE_KEY, "it has refused another replica's", nx=True, px=_ABANDONED_AFTER_MS)
         commands.set(_EPOCH_KEY, secrets.token_hex(8), nx=True).info("server").mget(_EPOCH_KEY, _BEHIND_KEY)
         async with _deadline():
-            *results, written, server, state = await commands.execute(raise_on_error=False)
+            *results, _, written, server, state = await commands.execute(raise_on_error=False)
+            if isinstance(written, ReadOnlyError):  # after a failover, new connections reach the new primary
+                await self._pool.disconnect()
+        server = server if isinstance(server, dict) else {}  # an ACL may forbid INFO
+        if (mode := server.get("redis_mode") or server.get("server_mode")) in ("cluster", "sentinel"):
+            raise RedisDownError(f"it runs in {mode} mode, which is not supported. Name one plain server")
         for result in (*results, state):
             if isinstance(result, Exception):
                 raise RedisDownError(str(result))
         epoch, behind = state
         self._note_writes(str(written) if isinstance(written, Exception) else behind and behind.decode())
-        run_id = server.get("run_id", "") if isinstance(server, dict) else ""  # an ACL may forbid INFO
-        return results, b"%b/%b" % (epoch or b"", str(run_id)[:16].encode())
+        return results, b"%b/%b" % (epoch or b"", str(server.get("run_id", ""))[:16].encode())
 
     async def _run_writes(self, commands: Any) -> list[Any]:
         """If Redis refuses them, tells the other replicas that it lacks records, and raises."""
@@ -222,8 +226,23 @@ class RedisLink:
                 return results
             self._note_writes(cause)
             self._behind_until = time.monotonic() + _BEHIND_MS / 1000
-            await self._redis.eval(_SET_EVEN_IF_FULL, 1, _BEHIND_KEY, cause, _BEHIND_MS)
+            mark = self._redis.pipeline(transaction=False).rename(_SPARE_KEY, _BEHIND_KEY)
+            await mark.pexpire(_BEHIND_KEY, _BEHIND_MS).execute(raise_on_error=False)
         raise RedisDownError(cause)
+
+    async def _warn_of_evictions(self) -> None:
+        with contextlib.suppress(RedisDownError):  # an ACL may forbid INFO
+            async with _deadline():
+                count = (await self._redis.info("stats")).get("evicted_keys", 0)
+            if self._evicted_count is None or count < self._evicted_count:
+                self._evicted_count = count
+            elif count > 2 * self._evicted_count:
+                self._evicted_count = count
+                _log.warning(
+                    "Redis has evicted %d keys, so stored responses can be lost. "
+                    "Give it more memory, and set its maxmemory-policy to noeviction",
+                    count,
+                )
 
     def _note_writes(self, refusal: str | None) -> None:
         if not refusal and time.monotonic() < self._behind_until:

@@ -10,6 +10,7 @@ import logging
 import secrets
 import time
 from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING
 
 import msgspec
 
@@ -22,8 +23,10 @@ from warmroute.fleet.fleet import Fleet
 from warmroute.routing.peers import PEER_TTL_S, PeerReport
 from warmroute.routing.scheduler import Scheduler
 from warmroute.settings import ServerSettings
-from warmroute.tenants.budgets import Budgets
 from warmroute.tenants.quotas import Quotas, TenantReport
+
+if TYPE_CHECKING:
+    from warmroute.tenants.accounts import Accounts
 
 _log = logging.getLogger(__name__)
 
@@ -36,6 +39,7 @@ class _Report(msgspec.Struct, omit_defaults=True):
     models: dict[str, PeerReport] = {}
     tenants: dict[str, TenantReport] = {}
     held_costs: dict[str, float] = {}  # against budgets, by account
+    is_usage_stuck: bool = False  # the database does not take the sender's usage
     deleted_responses: list[str] = []
     workers_changed: bool = False  # or adapters: the reader should fetch the admin changes now
     leaving: bool = False
@@ -45,17 +49,19 @@ _decode_report = msgspec.msgpack.Decoder(_Report).decode
 
 
 class Replica(Replication):
-    def __init__(self, url: str, settings: ServerSettings, quotas: Quotas, budgets: Budgets) -> None:
+    def __init__(
+        self, url: str, settings: ServerSettings, quotas: Quotas, accounts: "Accounts | None" = None
+    ) -> None:
         super().__init__(settings)
         self._link = RedisLink(url)
-        self.store: SharedResponseStore = SharedResponseStore(
+        self.store = self._shared_store = SharedResponseStore(
             self._cache, self._link, self._announce_deletion
         )
         self._admin_changes = AdminChanges(self._link, self._fleets)
         self._report_due = asyncio.Event()
         self._name = secrets.token_hex(8)
         self._quotas = quotas
-        self._budgets = budgets
+        self._accounts = accounts
         self._schedulers: dict[str, tuple[Scheduler, Callable[[], None]]] = {}
         self._heard_at: dict[str, float] = {}  # by peer
         self._next_report = _Report()
@@ -144,7 +150,7 @@ class Replica(Replication):
 
     async def _write_back_responses(self) -> None:
         if self._link.up:
-            await self.store.catch_up()
+            await self._shared_store.catch_up()
 
     def _announce_deletion(self, key: str) -> None:
         self._next_report.deleted_responses.append(key)
@@ -167,7 +173,8 @@ class Replica(Replication):
         if self._link.up:
             report, self._next_report = self._next_report, _Report()
             report.models, report.tenants = models, self._quotas.report(now)
-            report.held_costs = self._budgets.report()
+            if accounts := self._accounts:
+                report.held_costs, report.is_usage_stuck = accounts.budgets.report(), accounts.is_usage_stuck
             await self._link.append_report(self._name, msgspec.msgpack.encode(report))
         return sum(len(model.requests) for model in models.values())
 
@@ -177,11 +184,11 @@ class Replica(Replication):
         after_id, self._last_read_id = self._last_read_id, None
         if after_id is None:
             after_id = await self._link.last_report_id()
-            self.store.note_missed_reports()
+            self._shared_store.note_missed_reports()
         asked_at = time.monotonic()
         entries = await self._link.reports_after(after_id)
         if time.monotonic() - asked_at > PEER_TTL_S:  # we were frozen, and old reports may be trimmed
-            self.store.note_missed_reports()
+            self._shared_store.note_missed_reports()
         for self._last_read_id, sender, encoded in entries:
             if sender != self._name and (report := self._decode(encoded)):
                 self._apply_report(sender, report, time.monotonic())
@@ -202,8 +209,9 @@ class Replica(Replication):
             self._report_due.set()  # a newcomer should not have to wait for our heartbeat
         self._heard_at[peer] = now
         self._quotas.take_in(peer, report.tenants, now)
-        self._budgets.take_in(peer, report.held_costs)
-        self.store.forget(report.deleted_responses)
+        if self._accounts:
+            self._accounts.take_in(peer, report.held_costs, is_usage_stuck=report.is_usage_stuck)
+        self._shared_store.forget(report.deleted_responses)
         for model, (scheduler, on_change) in self._schedulers.items():
             if model in report.models:
                 scheduler.absorb(peer, report.models[model], now)
@@ -219,7 +227,8 @@ class Replica(Replication):
     def _forget_peer(self, peer: str, now: float) -> None:
         del self._heard_at[peer]
         self._quotas.forget(peer)
-        self._budgets.forget(peer)
+        if self._accounts:
+            self._accounts.forget(peer)
         for scheduler, on_change in self._schedulers.values():
             scheduler.forget_peer(peer, now)
             on_change()

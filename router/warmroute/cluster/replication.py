@@ -1,13 +1,17 @@
 """All that the gateway shares with other replicas, for a router that has none. `Replica` adds Redis."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from warmroute.cluster.response_store import ResponseCache, ResponseStore
 from warmroute.cluster.worker_changes import WorkerAction
 from warmroute.fleet.fleet import Fleet
 from warmroute.routing.scheduler import Scheduler
 from warmroute.settings import ServerSettings
+
+if TYPE_CHECKING:
+    from warmroute.cluster.durable_response_store import DurableResponseStore
+    from warmroute.storage.database import Database
 
 
 class RedisStatus(NamedTuple):
@@ -18,9 +22,9 @@ class RedisStatus(NamedTuple):
 
 class Replication:
     def __init__(self, settings: ServerSettings) -> None:
-        self._cache = ResponseCache(settings.response_store_mib * 2**20, settings.response_ttl_s)
+        self._cache = ResponseCache(settings.response_store_mib * 2**20, _ttl_s(settings))
         self._fleets: dict[str, Fleet] = {}  # by model
-        self.store = ResponseStore(self._cache)
+        self.store: ResponseStore | DurableResponseStore = ResponseStore(self._cache)
 
     @property
     def redis(self) -> RedisStatus:
@@ -29,6 +33,14 @@ class Replication:
     @property
     def stored_bytes(self) -> int:
         return self._cache.used_bytes
+
+    def keep_responses_in(self, database: "Database") -> "DurableResponseStore":
+        """The caller starts and closes the new store."""
+        from warmroute.cluster.durable_response_store import DurableResponseStore  # it imports SQLAlchemy
+
+        assert isinstance(self.store, ResponseStore)
+        self.store = DurableResponseStore(database, interim=self.store)
+        return self.store
 
     async def start(self) -> None:
         """Waits a moment for Redis, and goes on without it."""
@@ -39,7 +51,7 @@ class Replication:
     def reconfigure(self, settings: ServerSettings) -> None:
         """Call it at each reload."""
         self._cache.capacity_bytes = settings.response_store_mib * 2**20
-        self._cache.ttl_s = settings.response_ttl_s
+        self._cache.ttl_s = _ttl_s(settings)
 
     def attach(self, model: str, scheduler: Scheduler, fleet: Fleet, on_change: Callable[[], None]) -> None:
         """`on_change` is called when the other replicas' load has changed."""
@@ -61,3 +73,8 @@ class Replication:
             fleet.add(url, kv_events)
         else:
             {"drain": fleet.drain, "undrain": fleet.undrain, "remove": fleet.remove}[action](url)
+
+
+def _ttl_s(settings: ServerSettings) -> float:
+    """With a database, as long as OpenAI keeps responses."""
+    return settings.response_ttl_s or (30 * 86400.0 if settings.database else 3600.0)

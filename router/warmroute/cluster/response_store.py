@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from warmroute.api.openai.responses_history import StoredTurn
+from warmroute.errors import Fault, RequestError
 
 _ENTRY_OVERHEAD_BYTES = 300
 
@@ -77,10 +78,11 @@ class ResponseCache:
         return list(self._entries)
 
     def add(self, key: str, record: bytes, now: float, turns: Sequence[StoredTurn] = ()) -> list[str]:
-        """Returns the keys that were evicted. A record too big for the cache is itself the only one."""
+        """Returns the keys that were evicted. Refuses a record that is too big for the whole cache."""
         self.discard(key)
         if _size(record) + sum(_size(turn.items) for turn in turns) > self.capacity_bytes:
-            return [key]
+            message = "This conversation is too big for the router to store. Send it with `store: false`."
+            raise RequestError(message, Fault.TOO_LARGE, param="store")
         share = self._shares.get(tenant_of(key)) or self._shares.setdefault(tenant_of(key), _TenantShare())
         self._entries[key] = StoredRecord(record, now + self.ttl_s, self._keep(share, turns))
         share.keys[key] = None
@@ -144,10 +146,14 @@ class ResponseCache:
 
 
 class ResponseStore:
-    """The store of a router without Redis. `put` never fails; a subclass's other methods may raise a 503."""
+    """The store of a router without Redis. A subclass's methods, apart from `put`, may raise a 503."""
 
     def __init__(self, cache: ResponseCache) -> None:
         self._cache = cache
+
+    @property
+    def ttl_s(self) -> float:
+        return self._cache.ttl_s
 
     async def put(
         self, tenant_name: str, response_id: str, record: bytes, turns: Sequence[StoredTurn] = ()

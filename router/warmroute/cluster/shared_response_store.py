@@ -80,8 +80,9 @@ class SharedResponseStore(ResponseStore):
         self, tenant_name: str, response_id: str, record: bytes, turns: Sequence[StoredTurn] = ()
     ) -> None:
         key = record_key(tenant_name, response_id)
+        evicted = self._cache.add(key, record, time.monotonic(), turns)
         self._unwritten[key] = False
-        self._note_evicted(self._cache.add(key, record, time.monotonic(), turns))
+        self._note_evicted(evicted)
         if self._link.up:
             with contextlib.suppress(RedisDownError, TimeoutError):
                 async with asyncio.timeout(_PUT_WAIT_S):
@@ -159,6 +160,9 @@ class SharedResponseStore(ResponseStore):
         value = await self._link.read_record(key)
         if value == TOMBSTONE:
             self.forget([key])
+        if value is None and (own := self._cache.find(key, time.monotonic())):  # Redis has evicted it
+            self._unwritten[key] = True
+            return _Stored(_NONE, _NONE, _NONE, own.record)
         if value is None or value == TOMBSTONE:
             return None
         stored = _Stored.decode(value)

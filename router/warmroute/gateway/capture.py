@@ -84,7 +84,7 @@ class Capture:
         self._path, self._max_bytes = path, max_bytes
         self._descriptor = _open(path)
         self._waiting: queue.Queue[tuple[FleetLine, RequestLine, Sequence[int]] | None] = queue.Queue()
-        self._is_stopped = False
+        self.is_stopped = False
         self._dropped = self._count = self._remembered_blocks = 0
         self._writer_id = secrets.token_hex(4)
         self._fleets: dict[str, FleetLine] = {}
@@ -103,7 +103,7 @@ class Capture:
         finish_reason: str | None = None,
     ) -> None:
         """Call it when a prompt's reply has ended. The lease's times must be from `time.monotonic`."""
-        if self._is_stopped:
+        if self.is_stopped:
             return
         if self._waiting.qsize() >= _WAITING_REQUESTS:
             self._dropped += 1
@@ -156,7 +156,7 @@ class Capture:
         except OSError as error:
             _log.warning("the capture %s ends here: %s", self._path, error.strerror)
         finally:
-            self._is_stopped = True
+            self.is_stopped = True
             os.close(self._descriptor)
 
     def _write(self, opening: bytes, *lines: Struct) -> bool:

@@ -86,6 +86,8 @@ def _router_readings(gateway: Gateway, connections: Connections) -> Iterator[tup
     yield "conversation_cache_bytes", "Memory in kept conversations.", conversations.used_bytes
     yield "conversation_cache_hits_total", "Requests that extended one.", conversations.hit_count
     yield "conversation_cache_step_backs_total", "Failed spot checks.", conversations.failed_check_count
+    if gateway.capture:
+        yield "capture_up", "1 until a full disk or its size ends it.", not gateway.capture.is_stopped
     if accounts := gateway.accounts:
         unwritten, dropped = accounts.ledger.unwritten_requests, accounts.ledger.dropped_requests
         yield "database_up", "1 if it can be read and written.", accounts.problem is None

@@ -29,7 +29,7 @@ from warmroute.settings import RenderSettings, ServerSettings, Settings
 from warmroute.storage.rows import AuditEntry
 from warmroute.tenants.access import DEFAULT_TENANT, Access
 from warmroute.tenants.billing import Bill
-from warmroute.tenants.budgets import Budgets, day_of
+from warmroute.tenants.budgets import day_of
 from warmroute.tenants.quotas import Quotas
 
 if TYPE_CHECKING:
@@ -78,6 +78,7 @@ class Gateway:
         if settings.server.database:
             self._open_database(settings.server.database)
         self.replication = _replication(settings.server, self.quotas, self.accounts)
+        self._durable_responses = self.accounts and self.replication.keep_responses_in(self.accounts.database)
         self._read_settings = read_settings
         self._reloading = asyncio.Lock()
         self._reloads: set[asyncio.Task[None]] = set()
@@ -96,6 +97,7 @@ class Gateway:
         """Checks the tenant's limits, before the body is read. A `counting` request needs no budget."""
         if self.accounts and not counting:
             self.accounts.budgets.check(ctx.tenant, day_of(time.time()))
+            self.accounts.ledger.check_room()
         body_bytes = ctx.http.content_length or 0
         ticket = self.quotas.open(ctx.tenant, time.monotonic(), counting=counting, body_bytes=body_bytes)
         return Bill(ctx.tenant, ctx.record, ticket, self.accounts, self.replication.changed)
@@ -112,10 +114,13 @@ class Gateway:
                 _log.warning("without --admin-key, no key can be created or revoked through this router")
         await self._follow_models(self.settings, renderers)
         await self.replication.start()
+        if self._durable_responses:
+            self._durable_responses.start()
 
     async def close(self) -> None:
         for task in self._reloads:
             task.cancel()
+        unwritten_count = await self._durable_responses.close() if self._durable_responses else 0
         await self.replication.close()
         await self.catalog.close()
         self.executor.close()
@@ -123,6 +128,8 @@ class Gateway:
             self.capture.close()
         if self.accounts:
             await self.accounts.close()
+        if unwritten_count and not self.replication.redis.is_up:  # otherwise Redis goes on serving them
+            raise SetupError(f"the database is down, so {unwritten_count} stored responses are lost")
 
     async def agree_on_keys(self) -> None:
         """Makes sure that no process stays open while another asks for keys.
@@ -244,4 +251,4 @@ def _replication(settings: ServerSettings, quotas: Quotas, accounts: "Accounts |
         return Replication(settings)
     from warmroute.cluster.replica import Replica  # importing redis costs several megabytes
 
-    return Replica(settings.redis, settings, quotas, accounts.budgets if accounts else Budgets())
+    return Replica(settings.redis, settings, quotas, accounts)

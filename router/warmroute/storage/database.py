@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import hashlib
+import os
 import queue
 import re
 import threading
@@ -44,6 +46,16 @@ class Database:
     def __init__(self, location: str) -> None:
         self.engine = _postgres_engine(location) if "://" in location else _sqlite_engine(location)
         self._threads: list[DatabaseThread] = []
+
+    @property
+    def unwritten_folder(self) -> Path:
+        """Where usage waits for this database between two lives of a router."""
+        url = self.engine.url
+        if url.get_backend_name() == "sqlite":
+            return Path(f"{url.database}-unwritten")
+        name = hashlib.sha256(f"{url.host}:{url.port}/{url.database}".encode()).hexdigest()[:16]
+        state_folder = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+        return Path(state_folder, "warmroute", f"{name}-unwritten")
 
     def new_thread(self) -> "DatabaseThread":
         self._threads.append(DatabaseThread(self.engine))
@@ -148,12 +160,12 @@ def _postgres_engine(location: str) -> Engine:
             "with the password percent-encoded"
         )
     url = url.set(drivername="postgresql+psycopg", query={**_POSTGRES_DEFAULTS, **url.query})
-    engine = create_engine(url, pool_pre_ping=True)
+    # A pooler such as PgBouncer keeps neither a prepared statement nor a setting beyond one transaction.
+    engine = create_engine(url, pool_pre_ping=True, connect_args={"prepare_threshold": None})
 
-    @event.listens_for(engine, "connect")
-    def limit_locks(connection: Any, _: object) -> None:
+    @event.listens_for(engine, "begin")
+    def limit_locks(connection: Connection) -> None:
         # A router that freezes in mid-write must not keep the others from revoking a key.
-        connection.execute("SET idle_in_transaction_session_timeout = '10s'")
-        connection.commit()
+        connection.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = '10s'")
 
     return engine

@@ -11,6 +11,7 @@ from sqlalchemy import (
     Column,
     Connection,
     Double,
+    Index,
     Integer,
     LargeBinary,
     MetaData,
@@ -88,6 +89,23 @@ spending = Table(
 )
 # The last batch that each router process has written, so that a retried batch is not counted twice.
 writers = Table("writers", METADATA, *_primary("id"), Column("last_batch", BigInteger, nullable=False))
+responses = Table(
+    "responses",
+    METADATA,
+    *_primary("owner", "id"),
+    Column("expires_unix_s", Double, nullable=False, index=True),
+    Column("record", LargeBinary, nullable=False),
+)
+# What each response added to its conversation, under that response's id.
+response_turns = Table(
+    "response_turns",
+    METADATA,
+    *_primary("owner", "id"),
+    Column("parent_id", Text),
+    Column("first_id", Text, nullable=False),  # of the conversation's first turn
+    Column("items", LargeBinary, nullable=False),
+    Index("ix_response_turns_parent", "owner", "parent_id"),
+)
 
 _RAISE_REVISION = head.update().values(revision=head.c.revision + 1)  # RHEL 9's SQLite has no RETURNING
 READ_REVISION = head.select()

@@ -4,16 +4,18 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 
 import msgspec
 
-from warmroute.errors import SetupError
+from warmroute.errors import Fault, RequestError, SetupError
 from warmroute.settings import Settings
+from warmroute.storage import unwritten
 from warmroute.storage.accounts import read_changes, revoke_earlier_keys
 from warmroute.storage.database import Database, is_lasting, migrate
 from warmroute.storage.rows import AuditEntry, DatabaseError
+from warmroute.storage.schema import next_revision
 from warmroute.storage.usage import write_batch
 from warmroute.tenants.budgets import Budgets, day_of
 from warmroute.tenants.keyring import KeyRing
@@ -36,11 +38,13 @@ class Accounts:
         # Two threads, so that revocations still arrive while writes wait for a lock or a full disk.
         self._reader, self._writer = self.database.new_thread(), self.database.new_thread()
         self._quotas = quotas
+        self._inherited = unwritten.load(self.database.unwritten_folder)  # from routers that have stopped
         self._revision: int | None = None  # None: migrate, and read everything
         # Two steps repeat in the background. Their names complete "the database cannot be ...".
         self._due = {"read": asyncio.Event(), "written": asyncio.Event()}
         self._done_up_to = dict.fromkeys(self._due, 0.0)  # when each step's last success began
         self._problems: dict[str, str] = {}
+        self._stuck_peers: dict[str, bool] = {}  # whether each other replica's usage waits
         self._tasks: list[asyncio.Task[None]] = []
         self.reconfigure(settings)
 
@@ -49,11 +53,26 @@ class Accounts:
         """Why the database counts as down."""
         return next(iter(self._problems.values()), None)
 
+    @property
+    def is_usage_stuck(self) -> bool:
+        return "written" in self._problems
+
+    def take_in(self, peer: str, held_costs: Mapping[str, float], *, is_usage_stuck: bool) -> None:
+        self.budgets.take_in(peer, held_costs)
+        self._stuck_peers[peer] = is_usage_stuck
+
+    def forget(self, peer: str) -> None:
+        self.budgets.forget(peer)
+        self._stuck_peers.pop(peer, None)
+
     async def start(self) -> None:
         """Refuses a database that can never work. One that is down is waited for in the background."""
         try:
             async with asyncio.timeout(_PATIENCE_S):
                 await self.read()
+                if self._inherited:
+                    await self.write()
+                    await self.read()
         except TimeoutError:
             self._note_problem("read", "it does not answer")
         except DatabaseError as error:
@@ -66,16 +85,16 @@ class Accounts:
         ]
 
     async def close(self) -> None:
+        """Usage that the database does not take is kept on disk. Raises SetupError if that fails too."""
         for task in self._tasks:
             task.cancel()
         try:
             async with asyncio.timeout(_PATIENCE_S):
                 await self.write()
         except (DatabaseError, TimeoutError):
-            _log.error(
-                "the usage of %d requests may be lost: the database is down", self.ledger.unwritten_requests
-            )
-        self.database.close()
+            self._save_unwritten()
+        finally:
+            self.database.close()
 
     def reconfigure(self, settings: Settings) -> None:
         self._settings = settings
@@ -90,6 +109,18 @@ class Accounts:
             self._due[step].set()
         return is_behind
 
+    async def write_for_report(self) -> None:
+        """Refuses a report that would lack requests, ours or another replica's."""
+        if any(self._stuck_peers.values()):
+            raise RequestError("The database does not take another replica's usage.", Fault.UNAVAILABLE)
+        try:
+            async with asyncio.timeout(_PATIENCE_S):
+                await self.write()
+                await self._writer.run(next_revision)  # if we cannot write, others' usage waits too
+        except (DatabaseError, TimeoutError) as error:
+            message = f"The database does not take the latest usage: {str(error) or 'it does not answer'}"
+            raise RequestError(message, Fault.UNAVAILABLE) from None
+
     async def try_briefly(self, step: Callable[[], Awaitable[None]]) -> None:
         """Runs `read` or `write` so that an answer is up to date, but goes on if the database is down."""
         with contextlib.suppress(DatabaseError, TimeoutError):
@@ -97,6 +128,7 @@ class Accounts:
                 await step()
 
     async def read(self) -> None:
+        is_complete = not self._inherited
         try:
             if self._revision is None:
                 await self._reader.run(migrate)
@@ -115,11 +147,17 @@ class Accounts:
         unsent = self.ledger.unsent_costs() if changes.spending else {}
         for tenant, period, cost in changes.spending:
             self.budgets.learn(tenant, period, cost + unsent.get((tenant, period), 0.0))
-        self.budgets.knows_spending = True
+        self.budgets.knows_spending |= is_complete
         self.budgets.forget_before(day)
 
     async def write(self) -> None:
         """Writes all that the ledger holds now."""
+        for path, batches in list(self._inherited.items()):
+            for inherited in batches:
+                await self._writer.run(partial(write_batch, batch=inherited))
+            self._inherited.pop(path, None)
+            with contextlib.suppress(OSError):  # the next start then writes it again, to no effect
+                path.unlink()
         for _ in range(2):  # a batch whose write failed earlier, and then the open one
             if batch := self.ledger.next_batch():
                 await self._writer.run(partial(write_batch, batch=batch))
@@ -138,6 +176,16 @@ class Accounts:
     async def _write_in_turn(self) -> None:
         await self.write()
         self.budgets.note_ledger_written()
+
+    def _save_unwritten(self) -> None:
+        if not (batches := self.ledger.unwritten_batches):
+            return
+        what = f"the database is down, so the usage of {self.ledger.unwritten_requests} requests"
+        try:
+            path = unwritten.save(self.database.unwritten_folder, batches)
+        except OSError as error:
+            raise SetupError(f"{what} is lost. It cannot be kept on disk either: {error}") from None
+        _log.error("%s waits in %s for the next start", what, path)
 
     def _apply_limits(self) -> None:
         tenants = self.keyring.tenant_settings()

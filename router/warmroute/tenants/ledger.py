@@ -6,12 +6,13 @@ from collections import defaultdict
 from collections.abc import Mapping
 from operator import add
 
+from warmroute.errors import Fault, RequestError
 from warmroute.settings import Price, Settings
 from warmroute.storage.rows import MISS_CAUSES, SUMS, AuditEntry, Batch, UsageGroup
 
 _log = logging.getLogger(__name__)
 
-_MOST_GROUPS = 50_000  # that may wait for the database: some 25 MB, or five days of 10,000 keys
+_MOST_GROUPS = 100_000  # that may wait for the database: some 50 MB, or ten days of 10,000 keys
 _MOST_AUDIT_ENTRIES = 1000
 _MOST_TOKENS = 2**31  # an endpoint's absurd count must not overflow a column, and block every later batch
 _COST = SUMS.index("cost")
@@ -26,9 +27,18 @@ class Ledger:
         self.reconfigure(settings)
 
     @property
+    def unwritten_batches(self) -> list[Batch]:
+        return [batch for batch in (self._sending, self._open) if batch and (batch.usage or batch.audit)]
+
+    @property
     def unwritten_requests(self) -> int:
-        batches = [self._open, self._sending] if self._sending else [self._open]
-        return int(sum(sums[0] for batch in batches for sums in batch.usage.values()))
+        return int(sum(sums[0] for batch in self.unwritten_batches for sums in batch.usage.values()))
+
+    def check_room(self) -> None:
+        """Refuses a new request while the room that is left may be needed by the open ones."""
+        if len(self._open.usage) >= _MOST_GROUPS / 2:
+            message = "The router cannot record usage until its database is back."
+            raise RequestError(message, Fault.UNAVAILABLE, retry_after_s=10)
 
     def reconfigure(self, settings: Settings) -> None:
         self.prices = {each.served_name: each.price for each in settings.models if each.price}

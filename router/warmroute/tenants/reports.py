@@ -41,9 +41,9 @@ class Reports:
         query, is_csv = parse_query(parameters), parameters.get("format") == "csv"
         if holder:
             query.only |= {"tenant": holder.name, "key_id": holder.key_id}
-        await self._accounts.try_briefly(self._accounts.write)  # so that our latest requests are in it
         thread = self._holder_thread if holder else self._operator_thread
         try:
+            await self._accounts.write_for_report()
             rows = await thread.run_for_request(
                 partial(read_usage, query=query, limit=_MOST_ROWS + 1), _TIMEOUT_S
             )

@@ -116,13 +116,11 @@ def references(items: object) -> dict[int, str]:
 
 
 def resolved(items: list[Any], found: Mapping[str, JsonObject]) -> list[Any]:
-    """Replaces references by the stored items. Missing reasoning becomes empty; other missing items fail."""
+    """Replaces references by the stored items. A missing item fails the request."""
     whole = list(items)
     for index, item_id in references(items).items():
         if item_id in found:
             whole[index] = found[item_id]
-        elif items[index].get("type") == "reasoning":
-            whole[index] = {"type": "reasoning", "summary": []}
         else:
             message = (
                 f"Item with id {item_id[:200]!r} not found: its response was not stored, or has expired."

@@ -114,6 +114,7 @@ class _Supervisor:
                 time.sleep(_POLL_S)
         finally:
             self._drain()
+        self._raise_last_refusal()
 
     def _stop_signal(self) -> int | None:
         """Handles the signals that have come. Returns the first that asks us to stop."""
@@ -187,6 +188,13 @@ class _Supervisor:
                     child.send(signal_number)
             time.sleep(_POLL_S)
             signal_number = signal.SIGKILL if time.monotonic() > deadline else self._stop_signal()
+
+    def _raise_last_refusal(self) -> None:
+        """A process that could not save its state as it stopped makes our exit fail too."""
+        for child in filter(None, (slot.child for slot in self._slots)):
+            child.read_messages()
+            if child.refusal:
+                raise child.refusal
 
 
 def _stop_when_orphaned(supervisor_pid: int) -> None:
