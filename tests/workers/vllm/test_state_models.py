@@ -153,7 +153,7 @@ def outcomes(tmp_path_factory):
         "context parallel": case(qwen, QWEN, ["-tp=4", "-dcp=2"]),
         "mtp": case(qwen, QWEN, ["-sc", MTP]),
         "a tier": case(qwen, QWEN, [newest_vllm.tier_flag()]),
-        "no unit": case(qwen, QWEN, ["--scheduler-cls=vllm.v1.core.sched.scheduler.Scheduler"]),
+        "turned off": case(qwen, QWEN, [f"{BLOCK}=1088", f"{UNIT}=1088"]),
         "refused: any block size": case(qwen, QWEN, [f"{UNIT}=64"]),
         "refused: one group": case(qwen, QWEN, groups=["full"]),
         "refused: a window": case(qwen, QWEN, groups=windowed),
@@ -172,7 +172,7 @@ def test_vllm_starts_with_our_unit_and_then_hits_inside_its_blocks(outcomes):
         for name, outcome in outcomes.items()
         if not name.startswith("refused")
     }
-    assert lost_tokens.pop("no unit") > 500
+    assert lost_tokens.pop("turned off") == 3000 % 1088
     assert lost_tokens == dict.fromkeys(lost_tokens, 3000 % 64) | {"blocks of 48": 3000 % 16}
 
 
