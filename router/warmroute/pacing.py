@@ -1,4 +1,4 @@
-"""Lets the thread that runs a long job pause it or cancel it, at points that the job marks with `pace`."""
+"""Lets the thread that runs a long job cancel it, at points that the job marks with `pace`."""
 
 import threading
 from collections.abc import Callable
@@ -18,7 +18,7 @@ _pacer = _Pacer()
 def pace() -> None:
     """Call it every millisecond or so of long work, and never under a lock.
 
-    It may wait while other work has its turn, and may raise Interrupted.
+    It may raise Interrupted.
     """
     if (check := _pacer.check) is not None:
         check()

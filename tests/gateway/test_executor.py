@@ -1,12 +1,12 @@
 import asyncio
 import threading
 import time
+import weakref
 
 import pytest
 
 from warmroute.errors import RequestError
-from warmroute.gateway.executor.executor import UNBOUNDED_BYTES, Executor
-from warmroute.gateway.executor.work import current_tenant
+from warmroute.gateway.executor import UNBOUNDED_BYTES, Executor, current_tenant
 from warmroute.pacing import Interrupted, pace
 
 BIG = 200_000
@@ -66,7 +66,10 @@ async def test_small_work_that_proves_slow_leaves_the_loop(executor):
             pace()
         return threading.current_thread()
 
-    assert await executor.run(100, slow) is not threading.current_thread()
+    # The first spends the loop's budget, so the second is tried from the queue.
+    assert threading.current_thread() not in await asyncio.gather(
+        executor.run(100, slow), executor.run(100, slow)
+    )
 
 
 @pytest.mark.parametrize("size_bytes", [100, BIG])
@@ -118,6 +121,17 @@ async def test_work_stops_or_never_starts_when_its_client_leaves(executor):
     await cancel(tasks)
     await until(lambda: running.is_interrupted)
     assert await executor.run(10**7, lambda: waiting.steps) == 0
+
+
+async def test_waiting_work_is_freed_as_soon_as_its_client_leaves(executor):
+    running, waiting = Endless(), Endless()
+    first, second = (start(executor, "a", BIG, work) for work in (running, waiting))
+    await until(lambda: running.steps)
+    is_held = weakref.ref(waiting)
+    await cancel([second])
+    del waiting, second
+    await until(lambda: is_held() is None)
+    await cancel([first])
 
 
 async def test_a_crowd_on_the_loop_lets_the_loop_and_other_tenants_in(executor):

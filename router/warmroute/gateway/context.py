@@ -11,7 +11,7 @@ from urllib.parse import quote
 from aiohttp import web
 
 from warmroute.errors import Fault, RequestError, without_frames
-from warmroute.gateway.executor.executor import UNBOUNDED_BYTES
+from warmroute.gateway.executor import UNBOUNDED_BYTES
 from warmroute.gateway.record import Candidate, Fallback, Record
 from warmroute.gateway.reply_stream import ReplyStream
 from warmroute.prompt.renderer import Renderer

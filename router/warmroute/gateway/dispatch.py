@@ -10,7 +10,7 @@ from aiohttp import web
 from warmroute.api.errors import anthropic_error, openai_error, responses_error
 from warmroute.errors import Fault, RequestError
 from warmroute.gateway.context import RequestContext
-from warmroute.gateway.executor.work import current_tenant
+from warmroute.gateway.executor import current_tenant
 from warmroute.gateway.http import cors
 from warmroute.gateway.http.connections import Connections
 from warmroute.gateway.http.streaming import send_whole

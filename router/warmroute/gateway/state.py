@@ -15,7 +15,7 @@ from warmroute.fleet.discovery.roster import check_workers
 from warmroute.gateway.capture import Capture
 from warmroute.gateway.context import RequestContext
 from warmroute.gateway.conversation_cache.cache import ConversationCache
-from warmroute.gateway.executor.executor import Executor
+from warmroute.gateway.executor import Executor
 from warmroute.gateway.http.body_reader import BodyReader
 from warmroute.gateway.http.drain import Drain
 from warmroute.gateway.models.catalog import Catalog, check_catalog

@@ -1,1 +1,0 @@
-"""Where requests are parsed and rendered: on the event loop if that is quick, and else on threads."""
