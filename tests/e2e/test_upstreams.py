@@ -178,8 +178,8 @@ def test_lists_embeddings_and_counts_go_through(site):
     assert b"upstream model" in site.router.post("/tokenize", {"model": "hosted", "prompt": "a"}).body
 
 
-@pytest.mark.parametrize("model", ["relayed", "sim"])
-def test_counting_is_free_also_where_a_server_has_to_be_asked(site, model):
+@pytest.mark.parametrize(("model", "is_free"), [("relayed", False), ("sim", True)])
+def test_a_count_is_free_on_a_worker_and_charged_where_a_provider_bills_it(site, model, is_free):
     def used():
         rows = site.router.get("/v1/usage").json()
         return rows, [
@@ -192,7 +192,7 @@ def test_counting_is_free_also_where_a_server_has_to_be_asked(site, model):
     answer = site.router.post("/v1/messages/count_tokens", body)
     assert answer.json()["input_tokens"] > 0, answer.body
     assert len(site.worker.requests()) == asked_count + 1
-    assert used() == before
+    assert list(map(operator.eq, used(), before)) == [is_free, is_free]
     assert site.ask(model).status == 200 and all(map(operator.ne, used(), before))
 
 
