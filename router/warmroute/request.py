@@ -72,7 +72,8 @@ class Request(msgspec.Struct, kw_only=True):
     priority: int | None = None  # lower goes first, as in vLLM
     unstreamable: bool = False  # vLLM answers it only whole: prompt_logprobs, beam search, embeddings
     options: JsonObject = {}  # sampling and unknown fields, passed on as they are
-    repairs: list[str] = []  # the kind of each thing that parsing repaired or skipped
+    repairs: list[str] = []  # each thing that parsing repaired or skipped; see repairs.py
+    thinking_budget_tokens: int | None = None  # the most that the model should reason, where that can be set
     has_default_cap: bool = False  # max_tokens is the dialect's, not the client's
 
 

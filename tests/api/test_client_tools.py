@@ -55,7 +55,11 @@ def output_of(tools, name, arguments, finish="tool_calls"):
 def test_anthropics_tools_get_a_schema(kind, name, written):
     request = message_tools({"type": kind, "name": name}, PING, {"type": "web_search_20250305"})
     function, ping = (tool["function"] for tool in request.input.tools)
-    assert (function["name"], ping["name"], request.repairs) == (name, "ping", ["skipped_hosted_tool"])
+    assert (function["name"], ping["name"], request.repairs) == (
+        name,
+        "ping",
+        ["skipped_hosted_tool:web_search_20250305"],
+    )
     jsonschema.validate(written, function["parameters"] | {"additionalProperties": False})
     assert message_tools({"type": kind, "name": name}).input.tools[0]["function"] == function
 

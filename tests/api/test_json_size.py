@@ -84,8 +84,12 @@ def test_fields_tools_and_parts_have_limits():
     assert "limit is 1000" in refusal(decode_body, json.dumps(dict.fromkeys(range(1001))).encode())
     tools = [{"type": "function", "name": "f", "function": {"name": "f"}}] * 10_001
     long_turn = [{"role": "user", "content": [{"type": "text", "text": "a"}] * 50_001}]
-    for parse in (chat.parse, messages.parse_count, lambda given: responses.parse(given, [])):
-        assert "10000" in refusal(parse, {"messages": HI, "input": HI, "tools": tools})
-        assert "50000" in refusal(parse, {"messages": long_turn, "input": long_turn})
+    for field, parse in (
+        ("messages", chat.parse),
+        ("messages", messages.parse_count),
+        ("input", lambda given: responses.parse(given, [])),
+    ):
+        assert "10000" in refusal(parse, {field: HI, "tools": tools})
+        assert "50000" in refusal(parse, {field: long_turn})
     grouped = [{"type": "namespace", "name": "n", "tools": tools}]
     assert "10000" in refusal(responses.parse, {"input": HI, "tools": grouped}, [])

@@ -129,3 +129,20 @@ def test_no_forbidden_call_gets_out_on_a_socket(site):
     events = site.ask_on_socket(model="hosted", tool_choice="none", **offering("erase")["responses"])
     assert events[-1]["type"] == "response.failed"
     assert "~" not in str(events)
+
+
+@pytest.mark.parametrize("model", ["sim", "hosted"])
+def test_a_thinking_budget_that_cannot_be_kept_is_named(site, model):
+    def left_out(budget_tokens):
+        thinking = {"type": "enabled", "budget_tokens": budget_tokens}
+        answer = site.ask("messages", model, True, thinking=thinking)
+        assert answer.status == 200
+        return answer.headers.get(LEFT_OUT)
+
+    assert (left_out(20), left_out(99)) == ("thinking.budget_tokens", None)
+
+
+def test_a_hint_is_named_for_a_worker_and_sent_to_an_upstream(site):
+    assert site.ask("chat", "sim", True, verbosity="low").headers[LEFT_OUT] == "verbosity"
+    assert LEFT_OUT not in site.ask("chat", "hosted", True, verbosity="low").headers
+    assert site.hosted.requests[-1]["body"]["verbosity"] == "low"

@@ -1,11 +1,14 @@
 """The fields that all dialects share, and which of a body's fields reach the worker."""
 
+from functools import cache
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from warmroute.api.shapes import MAX_INTEGER, Name, Natural, TokenId, field_names, invalid, read
+from warmroute.api.shapes import MAX_INTEGER, Name, Natural, TokenId, field_names, read
+from warmroute.api.unread_fields import check_unread
 from warmroute.pacing import pace
+from warmroute.repairs import named
 from warmroute.request import Conversation, JsonObject, PlainPrompts, Request, WorkerRoute
 
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
@@ -71,6 +74,7 @@ class Sampling(Struct, kw_only=True):
     bad_words: list[Name] | None = None
     structured_outputs: JsonObject | None = None
     thinking_token_budget: int | None = None
+    repetition_detection: JsonObject | None = None
     vllm_xargs: JsonObject | None = None
 
 
@@ -82,15 +86,10 @@ def forward_all(
 ) -> JsonObject:
     """The worker's options for a dialect that it speaks itself: every field that parsing has not consumed.
 
-    A field that is not `known` is forwarded too, and recorded in `repairs`.
+    An unknown field is forwarded too, since a newer worker may know it.
     """
     read(body, Sampling)
-    if body.get("prompt_embeds") is not None:
-        raise invalid("prompt_embeds", "Not supported: the router needs the prompt's tokens.")
-    if not all(
-        name in consumed or name in known or name in _SAMPLING or name in _ROUTER_ONLY for name in body
-    ):
-        repairs.append("unknown_field")
+    check_unread(body, _all_known(consumed, known), repairs)
     options = _filtered({name: value for name, value in body.items() if name not in consumed}, known, repairs)
     return _with_greedy_top_p(options, body.get("n"))
 
@@ -98,10 +97,15 @@ def forward_all(
 def forward_sampling(body: JsonObject, known: frozenset[str], repairs: list[str]) -> JsonObject:
     """The worker's options for a translated dialect: only sampling, since it might misread other fields."""
     read(body, Sampling)
-    if not all(name in known or name in _SAMPLING for name in body):
-        repairs.append("unknown_field")
+    check_unread(body, _all_known(known), repairs)
+    repairs += (named("skipped_router_field", name) for name in _ROUTER_ONLY.intersection(body))
     options = _filtered({name: value for name, value in body.items() if name in _SAMPLING}, known, repairs)
     return _with_greedy_top_p(options, 1)
+
+
+@cache
+def _all_known(*dialects_own: frozenset[str]) -> frozenset[str]:
+    return _SAMPLING.union(_ROUTER_ONLY, *dialects_own)
 
 
 def _with_greedy_top_p(options: JsonObject, choice_count: int | None) -> JsonObject:
@@ -116,7 +120,7 @@ def _filtered(options: JsonObject, known: frozenset[str], repairs: list[str]) ->
     kept = {}
     for name, value in options.items():
         if name in _ROUTER_ONLY:
-            repairs.append("skipped_router_field")
+            repairs.append(named("skipped_router_field", name))
         elif value is None and (name in _SAMPLING or name in known):
             continue  # vLLM refuses null for some of the fields that it lets a client leave out
         elif name in ("structured_outputs", "response_format"):  # a schema may name any property
@@ -139,8 +143,8 @@ def _without_router_fields(value: Any, repairs: list[str]) -> Any:
         for name, item in value.items()
         if type(item) is dict and (kept := _without_router_fields(item, repairs)) is not item
     }
-    if any(name in value for name in _ROUTER_ONLY):
-        repairs.append("skipped_router_field")
+    if found := [name for name in _ROUTER_ONLY if name in value]:
+        repairs += (named("skipped_router_field", name) for name in found)
     elif not changed:
         return value
     return {name: changed.get(name, item) for name, item in value.items() if name not in _ROUTER_ONLY}

@@ -7,6 +7,7 @@ from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from warmroute.api.shapes import invalid
+from warmroute.repairs import named
 from warmroute.request import JsonObject
 
 ToolChoice = str | JsonObject | None
@@ -93,7 +94,7 @@ def skip_hosted(hosted: Collection[str], usable_count: int, repairs: list[str]) 
     if hosted and not usable_count:
         name = next(iter(hosted))
         raise invalid("tools", f"The only tool, {name[:80]!r:.80}, is a hosted tool: {_NOT_HOSTED}.")
-    repairs.extend("skipped_hosted_tool" for _ in hosted)
+    repairs.extend(named("skipped_hosted_tool", name) for name in hosted)
 
 
 def resolve_choice(choice: ToolChoice, usable: Collection[str], hosted: Collection[str]) -> ToolChoice:

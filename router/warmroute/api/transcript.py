@@ -93,8 +93,10 @@ def tool_announcement(tool: JsonObject) -> str:
     return f"This tool can now be called: {json_text(tool['function'])}"
 
 
-def image_part(url: str) -> JsonObject:
-    return {"type": "image_url", "image_url": {"url": url}}
+def image_part(url: str, detail: str | None = None) -> JsonObject:
+    """Chat has fewer levels of `detail` than Responses, and "high" is its finest."""
+    asked = {} if detail in (None, "auto") else {"detail": "low" if detail == "low" else "high"}
+    return {"type": "image_url", "image_url": {"url": url, **asked}}
 
 
 def left_out(what: str, repairs: list[str]) -> str:

@@ -40,7 +40,7 @@ class Fleet:
     ) -> None:
         self.workers: dict[str, Worker] = {}
         self.ready = False
-        self.takes_packed_ids = False  # every ready worker does
+        self.takes_packed_ids = self.takes_thinking_budget = False  # every ready worker does
         self.engine = usual_engine()  # a ready worker's, for questions that come before one is chosen
         self.context_tokens: int | None = None
         self.adapters = Adapters(self.workers, settings.max_queue_wait_s)
@@ -182,6 +182,7 @@ class Fleet:
         self.ready = bool(ready)
         self.takes_packed_ids = self.ready and all(worker.engine.takes_packed_ids for worker in ready)
         if ready:
+            self.takes_thinking_budget = all(worker.engine.takes_thinking_budget for worker in ready)
             self.engine = ready[0].engine
         models = {worker.url: worker.info.model for worker in ready if worker.info}
         if models:  # with every worker down, what was last known is still the best answer

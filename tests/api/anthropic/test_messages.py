@@ -21,6 +21,7 @@ from tests.api.streams import (
 )
 from warmroute.api.anthropic import messages
 from warmroute.errors import Fault, RequestError
+from warmroute.repairs import kind_of
 
 READ = {"name": "read", "description": "Reads.", "input_schema": {"type": "object"}}
 SEARCH = {"type": "web_search_20250305", "name": "web_search"}
@@ -100,14 +101,19 @@ def test_options_are_translated_and_foreign_ones_stay_behind():
         top_k=4,
         metadata={"user_id": "u"},
         context_management={"edits": []},
-        echo=True,
+        return_token_ids=True,
         kv_transfer_params={"prompt_token_ids": [1]},
         vllm_xargs={"kv_cache_report_mode": "full"},
         output_config={"effort": "max"},
         **HIDDEN,
     ).request
     assert request.options == {"top_k": 4, "vllm_xargs": {}, "stop": ["END"], "parallel_tool_calls": False}
-    assert set(request.repairs) == {"unknown_field", "skipped_router_field", "skipped_hosted_tool"}
+    assert set(map(kind_of, request.repairs)) == {
+        "unknown_field",
+        "skipped_field",
+        "skipped_router_field",
+        "skipped_hosted_tool",
+    }
     conversation = request.input
     assert (conversation.tool_choice, conversation.thinking, conversation.reasoning_effort) == (
         "required",
@@ -161,7 +167,7 @@ def test_documents_become_text_and_images_become_urls():
     note = "[A document was left out: this server cannot read it.]"
     assert [part["text"] for part in texts] == [f"Notes\nplain\na,b\n{note}"]
     assert image == {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
-    assert request.repairs == ["unreadable_file", "unknown_block"]
+    assert request.repairs == ["unreadable_file", "unknown_block:next_year"]
 
 
 def test_a_loaded_tool_is_defined_where_it_was_found():

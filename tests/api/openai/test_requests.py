@@ -82,13 +82,16 @@ def test_fields_that_belong_to_the_router_never_pass(dialect, body):
     places = {**owned, "vllm_xargs": {**owned, "kept": 1}, "sampling_params": {"extra_args": owned}}
     request = dialect.parse({**body, **places}).request
     assert request.options == {"vllm_xargs": {"kept": 1}, "sampling_params": {"extra_args": {}}}
-    assert "skipped_router_field" in request.repairs
+    assert "skipped_router_field:kv_transfer_params" in request.repairs
 
 
 @pytest.mark.parametrize(("dialect", "body"), DIALECTS)
 def test_unknown_fields_pass_and_are_counted(dialect, body):
     request = dialect.parse({**body, "next_year": {"a": None}, "user": "u"}).request
-    assert (request.options, request.repairs) == ({"next_year": {"a": None}, "user": "u"}, ["unknown_field"])
+    assert (request.options, request.repairs) == (
+        {"next_year": {"a": None}, "user": "u"},
+        ["unknown_field:next_year"],
+    )
 
 
 def test_only_the_sampling_that_the_client_set_is_sent():
@@ -136,7 +139,7 @@ def test_messages_and_tools_stay_as_sent():
 
 def test_a_hosted_tool_beside_others_is_skipped():
     request = chat_request(tools=[SEARCH, READ])
-    assert (request.input.tools, request.repairs) == ([READ], ["skipped_hosted_tool"])
+    assert (request.input.tools, request.repairs) == ([READ], ["skipped_hosted_tool:web_search"])
 
 
 def test_allowed_tools_leave_the_list_whole():

@@ -110,7 +110,7 @@ def test_loose_items_as_codex_replays_them():
             "content": [{"type": "image_url", "image_url": {"url": "data:,"}}],
         },
     ]
-    assert request.repairs == ["unknown_item"]
+    assert request.repairs == ["unknown_item:web_search_call"]
 
 
 def test_a_subagent_gets_its_task():

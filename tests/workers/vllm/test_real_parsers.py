@@ -21,7 +21,8 @@ pytestmark = [pytest.mark.vllm, pytest.mark.slow]
 
 VERSIONS = pytest.mark.parametrize("version", [install.CPU_VERSION, newest_vllm.VERSION])
 HARMONY_RANKS = 199_998
-# Marks that vLLM's only parser for the family leaves in the text, which is otherwise whole.
+# Marks that vLLM's only parser for the family leaves in the text, which is otherwise whole. The
+# router removes them from a reply's ends.
 STRAY_MARKS = {
     install.CPU_VERSION: {"gpt-oss": "<|return|>", "minimax-m3": "</mm:think>"},
     newest_vllm.VERSION: {"gpt-oss": "<|return|>"},
@@ -84,7 +85,7 @@ def test_each_reply_comes_out_whole_and_in_its_field(runs, version):
         if not (reasoning or content or [call for call in calls if call[0] == families.CALL[0]]):
             outcome = outcomes["None"]  # the router asks again for such a reply, unstreamed
         if mark := STRAY_MARKS[version].get(name):
-            outcome = [outcome[0], outcome[1].replace(mark, ""), outcome[2]]
+            outcome = [outcome[0], outcome[1].removeprefix(mark).removesuffix(mark), outcome[2]]
         if outcome != case["expected"]:
             wrong[name, label] = outcome
     assert wrong == {}

@@ -18,6 +18,7 @@ from warmroute.api.transcript import (
     left_out,
 )
 from warmroute.errors import RequestError
+from warmroute.repairs import named
 from warmroute.request import JsonObject
 
 _CLAUDE_CODE_NOTES = ("<system-reminder>", "Tool loaded.")
@@ -43,6 +44,7 @@ class Block(Struct, gc=False):
     context: str | None = None
     tool_name: str | None = None
     tool: Any = None
+    citations: Any = None
     tabs: Any = None
     state_changes: Any = None
 
@@ -55,6 +57,7 @@ class Message(Struct, gc=False):
     role: Literal["user", "assistant", "system"]
     content: str | Annotated[list[Block], FEW_PARTS] | None = None
     output_config: _Effort | None = None
+    clear_at: Any = None
 
 
 class _ToolChange(Struct):
@@ -112,6 +115,8 @@ class ContentReader:
 
     def _add_message(self, message: Message) -> None:
         is_assistant, content = message.role == "assistant", message.content
+        if message.clear_at not in (None, "never"):
+            self._repairs.append(named("skipped_field", "messages.clear_at"))
         if message.output_config:
             self.latest_effort = message.output_config.effort or self.latest_effort
             if not content:
@@ -160,7 +165,7 @@ class ContentReader:
             case _ if block.text:
                 self._transcript.add_text(block.text)
             case _:  # such as a hosted tool's call or result, from a turn that another server answered
-                self._repairs.append("unknown_block")
+                self._repairs.append(named("unknown_block", block.type))
 
     def _add_result(self, block: Block) -> None:
         if block.tool_use_id is None:
@@ -186,6 +191,8 @@ class ContentReader:
         return parts
 
     def _block_parts(self, block: Block) -> list[Part]:
+        if isinstance(block.citations, dict) and block.citations.get("enabled"):
+            self._repairs.append(named("skipped_field", "citations"))
         match block.type:
             case "text":
                 if block.text is None:
@@ -214,7 +221,7 @@ class ContentReader:
                 return _standalone(*self._parts(block.content, "content"))
             case _ if block.text:
                 return [block.text]
-        self._repairs.append("unknown_block")
+        self._repairs.append(named("unknown_block", block.type))
         return []
 
     def _image(self, source: _Source) -> Part:
@@ -237,6 +244,6 @@ class ContentReader:
             return [*self._toolbox.define(change.definition, "tool.definition")]
         # An MCP server's tool, which Anthropic runs.
         if change.type != "tool_reference" or change.name is None:
-            self._repairs.append("skipped_hosted_tool")
+            self._repairs.append(named("skipped_hosted_tool", change.name or change.type))
             return []
         return [self._toolbox.load(change.name) if is_added else self._toolbox.remove(change.name)]

@@ -15,6 +15,7 @@ from warmroute.api.options import Envelope, forward_sampling
 from warmroute.api.shapes import (
     FEW_TOOLS,
     Name,
+    Natural,
     Positive,
     check_message_count,
     field_names,
@@ -23,13 +24,14 @@ from warmroute.api.shapes import (
     read_each,
 )
 from warmroute.api.tools import flat_reference
+from warmroute.api.unread_fields import name_unread
 from warmroute.request import Conversation, JsonObject, Request, WorkerRoute
 
 
 class _Thinking(Struct):
     type: str
     display: str | None = None
-    budget_tokens: int | None = None
+    budget_tokens: Natural | None = None
 
 
 class _Format(Struct):
@@ -55,7 +57,7 @@ class _Body(Envelope, kw_only=True):
     chat_template_kwargs: JsonObject | None = None
 
 
-_KNOWN = field_names(_Body) | {"metadata", "cache_control", "context_management", "service_tier"}
+_KNOWN = field_names(_Body) | {"metadata", "cache_control"}  # every prefix is cached, marked or not
 
 
 def parse(body: JsonObject) -> ParsedRequest:
@@ -99,6 +101,9 @@ def _request(body: JsonObject, fields: _Body) -> Request:
         options["parallel_tool_calls"] = False
     request = fields.request(WorkerRoute.CHAT, _conversation(fields, repairs), options, repairs)
     request.max_tokens = fields.max_tokens
+    request.thinking_budget_tokens = fields.thinking.budget_tokens if fields.thinking else None
+    for name, shape in (("thinking", _Thinking), ("output_config", _OutputConfig)):
+        name_unread(body.get(name), shape.__struct_fields__, name, repairs)
     return request
 
 

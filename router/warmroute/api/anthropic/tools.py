@@ -1,6 +1,6 @@
 """Anthropic's tools: those listed at the prompt's start, and deferred ones that a message loads later."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -8,6 +8,7 @@ from warmroute.api.anthropic.client_tools import definition_of, is_run_by_client
 from warmroute.api.shapes import Name, missing
 from warmroute.api.tools import ToolChoice, function_tool, named_choice, resolve_choice, skip_hosted
 from warmroute.api.transcript import tool_announcement
+from warmroute.repairs import named
 from warmroute.request import JsonObject
 
 
@@ -18,9 +19,13 @@ class Tool(Struct):
     input_schema: JsonObject | None = None
     strict: bool | None = None
     defer_loading: bool | None = None
+    input_examples: Any = None
+    allowed_callers: list[str] | None = None
 
     @property
     def is_hosted(self) -> bool:
+        if self.allowed_callers and "direct" not in self.allowed_callers:  # only hosted code may call it
+            return True
         is_builtin = self.input_schema is None and self.type not in (None, "custom")
         return is_builtin and not is_run_by_client(self.type or "")
 
@@ -58,6 +63,8 @@ class Toolbox:
             if tool.is_hosted:
                 continue
             function = tool.as_function(f"tools[{index}]")
+            if tool.input_examples:
+                repairs.append(named("skipped_field", "tools.input_examples"))
             if tool.defer_loading and can_defer and tool.name != forced:
                 self._deferred[function["function"]["name"]] = function
             else:
@@ -79,7 +86,7 @@ class Toolbox:
     def define(self, tool: Tool, where: str) -> list[str]:
         """Adds a tool that a message defines. Returns the text, if any, that replaces the definition."""
         if tool.is_hosted:
-            self._repairs.append("skipped_hosted_tool")
+            self._repairs.append(named("skipped_hosted_tool", tool.name or str(tool.type)))
             return []
         function = tool.as_function(where)
         self._deferred[function["function"]["name"]] = function

@@ -13,6 +13,7 @@ from warmroute.api.shapes import (
     FEW_PARTS,
     FEW_TOOLS,
     Name,
+    Natural,
     Positive,
     check_message_count,
     field_names,
@@ -30,6 +31,7 @@ from warmroute.api.tools import (
     resolve_choice,
     skip_hosted,
 )
+from warmroute.api.unread_fields import HINTS, name_unread
 from warmroute.request import Conversation, JsonObject, WorkerRoute
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -85,6 +87,8 @@ class _Message(Struct, gc=False):
     refusal: str | None = None
     tool_calls: Annotated[list[_PastCall], FEW_PARTS] | None = None
     tool_call_id: str | None = None
+    function_call: Any = None
+    audio: Any = None
     # Kimi and DeepSeek declare tools in mid-conversation.
     tools: Annotated[list[_Tool], FEW_TOOLS] | None = None
 
@@ -106,14 +110,36 @@ class _Chosen(Struct):
 class _Thinking(Struct):
     type: str = "enabled"
     effort: str | None = None
+    budget_tokens: Natural | None = None
+
+
+class _Reasoning(Struct):
+    """OpenRouter's field, which many chat clients send to every server. An upstream gets it as it is."""
+
+    enabled: bool | None = None
+    effort: str | None = None
+    max_tokens: Natural | None = None
+
+
+class _Thought(Struct, kw_only=True):
+    thinking: bool | _Thinking | None = None
+    reasoning: _Reasoning | None = None
+    reasoning_effort: str | None = None
+
+    def merged(self) -> _Reasoning:
+        thinking, reasoning = self.thinking, self.reasoning or _Reasoning()
+        if isinstance(thinking, _Thinking):
+            reasoning = _Reasoning(thinking.type != "disabled", thinking.effort, thinking.budget_tokens)
+        elif thinking is not None:
+            reasoning.enabled = thinking
+        reasoning.effort = self.reasoning_effort or reasoning.effort
+        return reasoning
 
 
 class _Prompt(Truncation, kw_only=True):
     messages: list[Any]
     tools: Annotated[list[_Tool], FEW_TOOLS] | None = None
     response_format: ResponseFormat | None = None
-    thinking: bool | _Thinking | None = None
-    reasoning_effort: str | None = None
     documents: list[JsonObject] | None = None
     chat_template: str | None = None
     chat_template_kwargs: JsonObject | None = None
@@ -132,18 +158,27 @@ class _Options(Struct):
     parallel_tool_calls: bool | None = None
     include_reasoning: bool | None = None
     return_prompt_text: bool | None = None
-    functions: list[Any] | None = None
+    mm_processor_kwargs: JsonObject | None = None
+    media_io_kwargs: JsonObject | None = None
 
 
-_CONSUMED = field_names(Envelope, _Prompt, _Chosen, _Cap) | {"n", "stream_options"}
-_KNOWN = field_names(Generation, _Options) | {"metadata", "store", "prompt_cache_key", "service_tier"}
+_MESSAGE_FIELDS = field_names(_Message) | {"cache_control"}
+_CONSUMED = field_names(Envelope, _Prompt, _Chosen, _Cap) | {
+    "thinking",
+    "reasoning_effort",
+    "n",
+    "stream_options",
+}
+_KNOWN = (
+    field_names(Generation, _Options, _Thought)
+    | HINTS
+    | {"metadata", "prompt_cache_key", "safety_identifier"}
+)
 
 
 def parse(body: JsonObject) -> ParsedRequest:
     envelope, generation = read(body, Envelope), read(body, Generation)
     cap, options = read(body, _Cap), read(body, _Options)
-    if options.functions:
-        raise invalid("functions", "Not supported: send `tools`.")
     if options.top_logprobs and not options.logprobs:
         raise invalid("top_logprobs", "`logprobs` must be true as well.")
     repairs: list[str] = []
@@ -157,6 +192,7 @@ def parse(body: JsonObject) -> ParsedRequest:
         WorkerRoute.CHAT, conversation, forward_all(body, _CONSUMED, _KNOWN, repairs), repairs
     )
     request.max_tokens = cap.max_completion_tokens or cap.max_tokens
+    request.thinking_budget_tokens = read(body, _Thought).merged().max_tokens
     request.choice_count = generation.n or 1
     request.unstreamable = unstreamable
     return generation_call(request, generation)
@@ -175,17 +211,16 @@ def read_conversation(body: JsonObject, repairs: list[str]) -> Conversation:
     if prompt.response_format:
         prompt.response_format.check()
     tools, tool_choice, allowed_tools = _read_tools(body, prompt, declared, repairs)
-    thinking, effort = prompt.thinking, prompt.reasoning_effort
-    if isinstance(thinking, _Thinking):
-        effort = effort or thinking.effort
-        thinking = thinking.type != "disabled"
+    reasoning = read(body, _Thought).merged()
+    for name, shape in (("thinking", _Thinking), ("reasoning", _Reasoning)):
+        name_unread(body.get(name), shape.__struct_fields__, name, repairs)
     return Conversation(
         messages=prompt.messages,
         tools=tools or None,
         tool_choice=tool_choice,
         response_format=body.get("response_format"),
-        thinking=thinking,
-        reasoning_effort=effort,
+        thinking=reasoning.enabled,
+        reasoning_effort=reasoning.effort,
         documents=prompt.documents,
         chat_template=prompt.chat_template,
         template_arguments=prompt.chat_template_kwargs or {},
@@ -205,14 +240,22 @@ def _check_messages(messages: list[Any]) -> tuple[set[int], set[str]]:
         if message.role not in _ROLES:
             cause = f"Unknown role {message.role[:80]!r:.80}; the roles are {', '.join(_ROLES)}."
             raise invalid(f"messages[{index}].role", cause)
-        if type(message.content) is list:
+        if message.function_call or message.audio:
+            field = "audio" if message.audio else "function_call"
+            raise invalid(f"messages[{index}].{field}", "Not supported: send `content` or `tool_calls`.")
+        if message.content is None:
+            if message.role != "assistant" and messages[index].keys() - _MESSAGE_FIELDS:  # it is misspelt
+                raise missing("content", where=f"messages[{index}]")
+        elif type(message.content) is list:
             for position, part in enumerate(message.content):
                 if isinstance(part, str):
                     continue
-                if field := _missing_field(part):
-                    raise missing(field, where=f"messages[{index}].content[{position}]")
+                if absent := _missing_field(part):
+                    raise missing(absent, where=f"messages[{index}].content[{position}]")
                 if part.type in _REWRITTEN_TYPES:
                     to_rewrite.add(index)
+                elif part.text and part.type not in _PAYLOAD_FIELD:
+                    raise invalid(f"messages[{index}].content[{position}].type", "Expected `text`.")
         if message.refusal:
             to_rewrite.add(index)
         if message.tools:

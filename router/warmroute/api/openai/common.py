@@ -10,11 +10,13 @@ from warmroute.api.dialect import ParsedRequest
 from warmroute.api.openai.aggregate import Aggregator
 from warmroute.api.openai.relay import Relay
 from warmroute.api.shapes import ChoiceCount, Positive, TokenId, invalid, missing
+from warmroute.repairs import named
 from warmroute.request import JsonObject, Request
 
 
 class _StreamOptions(Struct):
     include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
 
 
 class Generation(Struct, kw_only=True):
@@ -61,5 +63,8 @@ def is_unstreamable(generation: Generation, stream: bool) -> bool:
 def generation_call(request: Request, generation: Generation) -> ParsedRequest:
     if not request.stream:
         return ParsedRequest(request, guarding_calls(request, partial(Aggregator, request)))
-    include_usage = bool(generation.stream_options and generation.stream_options.include_usage)
+    asked = generation.stream_options or _StreamOptions()
+    if asked.continuous_usage_stats:
+        request.repairs.append(named("skipped_field", "stream_options.continuous_usage_stats"))
+    include_usage = bool(asked.include_usage)
     return ParsedRequest(request, guarding_calls(request, partial(Relay, request, include_usage)))

@@ -16,17 +16,14 @@ class _Options(Struct):
     max_tokens: Natural | None = None
     logprobs: int | None = None
     response_format: ResponseFormat | None = None
-    suffix: str | None = None
 
 
-_CONSUMED = field_names(Envelope, Truncation) | {"prompt", "max_tokens", "n", "stream_options", "suffix"}
+_CONSUMED = field_names(Envelope, Truncation) | {"prompt", "max_tokens", "n", "stream_options"}
 _KNOWN = field_names(Generation, _Options)
 
 
 def parse(body: JsonObject) -> ParsedRequest:
     envelope, generation, options = read(body, Envelope), read(body, Generation), read(body, _Options)
-    if options.suffix:
-        raise invalid("suffix", "Not supported: write the model's fill-in-the-middle format in `prompt`.")
     if options.max_tokens == 0 and not generation.echo:
         raise invalid("max_tokens", "It must be at least 1, unless `echo` is true.")
     if options.response_format:

@@ -32,13 +32,8 @@ from warmroute.api.shapes import (
 )
 from warmroute.api.tools import flat_choice
 from warmroute.api.transcript import Transcript
+from warmroute.api.unread_fields import name_unread
 from warmroute.request import Conversation, JsonObject, WorkerRoute
-
-_UNSUPPORTED = {
-    "background": "Background responses are not supported: stream the response.",
-    "conversation": "Conversation objects are not supported: use `previous_response_id`.",
-    "prompt": "Stored prompts are not supported: send `instructions`.",
-}
 
 
 class _Reasoning(Struct):
@@ -97,10 +92,7 @@ class _Body(Envelope, kw_only=True):
         )
 
 
-_KNOWN = field_names(_Body, _Input).union(
-    _UNSUPPORTED,
-    ("user", "service_tier", "stream_options", "prompt_cache_retention", "client_metadata"),
-)
+_KNOWN = field_names(_Body, _Input) | {"user", "stream_options", "client_metadata"}
 
 
 class _Compact(Struct):
@@ -198,11 +190,12 @@ def count_reply(input_tokens: int) -> bytes:
 def _parse(body: JsonObject, history: list[JsonObject], carries_instructions: bool) -> ResponseCall:
     fields = read({**body, "tool_choice": flat_choice(body.get("tool_choice"))}, _Body)
     items = input_items(body)
-    for name, cause in _UNSUPPORTED.items():
-        if body.get(name):
-            raise invalid(name, cause)
+    if body.get("prompt"):
+        raise invalid("prompt", "Stored prompts are not supported: send `instructions` and `input`.")
     check_message_count(max(len(history) + len(items), 1), "input")
     repairs: list[str] = []
+    for name, shape in (("reasoning", _Reasoning), ("text", _Text)):
+        name_unread(body.get(name), shape.__struct_fields__, name, repairs)
     table = ToolTable(repairs)
     conversation, reader = _conversation(fields, history, items, table, repairs)
     if reader.wants_compaction:

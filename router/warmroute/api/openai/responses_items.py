@@ -22,6 +22,7 @@ from warmroute.api.transcript import (
     tool_announcement,
 )
 from warmroute.errors import RequestError
+from warmroute.repairs import named
 from warmroute.request import JsonObject
 
 _PART_TYPES = (
@@ -42,6 +43,7 @@ class _Part(Struct, gc=False):
     refusal: str | None = None
     encrypted_content: str | None = None
     image_url: str | None = None
+    detail: str | None = None
     filename: str | None = None
     file_data: str | None = None
 
@@ -143,8 +145,10 @@ class ItemReader:
                 found = self._table.load(read(item.tools, list[JsonObject], "tools"), "tools")
                 text = "\n".join(map(tool_announcement, found)) or "No tool was found."
                 self._transcript.add_result(item.call_id, [text])
-            case _:
-                self._repairs.append("unknown_item")
+            case _ if item.role and item.content:
+                raise invalid("type", "Expected `message` for an item that has `role` and `content`.")
+            case unknown:
+                self._repairs.append(named("unknown_item", unknown))
 
     def _add_message(self, item: Item) -> None:
         if item.role is None or item.content is None:
@@ -160,7 +164,7 @@ class ItemReader:
             if isinstance(part, str):
                 self._transcript.add_text(f"{part}\n" if isinstance(part, StandaloneText) else part)
             else:
-                self._repairs.append("unknown_block")
+                self._repairs.append(named("unknown_block", "input_image"))
 
     def _add_client_call(self, item: Item, tool_type: str) -> None:
         tool, call_id = CLIENT_TOOLS[tool_type], item.call_id or item.id
@@ -213,11 +217,11 @@ class ItemReader:
             elif part.encrypted_content is not None:
                 parts.append(part.encrypted_content)
             elif part.type == "input_image" and part.image_url:
-                parts.append(image_part(part.image_url))
+                parts.append(image_part(part.image_url, part.detail))
             elif part.type in ("input_image", "input_file", "input_audio"):
                 parts += self._file_parts(part)
             else:
-                self._repairs.append("unknown_block")
+                self._repairs.append(named("unknown_block", part.type))
         return parts
 
     def _file_parts(self, part: _Part) -> list[Part]:

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from msgspec import Struct
 
 from warmroute.api.openai.responses_client_tools import CLIENT_TOOLS, description_of
-from warmroute.api.shapes import MAX_TOOLS, Name, invalid, missing, read
+from warmroute.api.shapes import MAX_TOOLS, Name, field_names, invalid, missing, read
 from warmroute.api.tool_calls import parse_object
 from warmroute.api.tools import (
     ToolChoice,
@@ -17,7 +17,9 @@ from warmroute.api.tools import (
     skip_hosted,
 )
 from warmroute.api.transcript import tool_announcement
+from warmroute.api.unread_fields import name_unread
 from warmroute.pacing import pace
+from warmroute.repairs import named
 from warmroute.request import JsonObject
 
 CUSTOM_INPUT = "input"  # a custom tool takes free text, which the model writes as this one argument
@@ -40,6 +42,7 @@ class _Tool(Struct):
     parameters: JsonObject | None = None
     strict: bool | None = None
     format: _Format | None = None
+    allowed_callers: list[str] | None = None
 
 
 class _Namespace(Struct):
@@ -57,6 +60,10 @@ class _Reference(Struct):
 class Choice(_Reference):
     mode: Literal["auto", "none", "required"] = "auto"
     tools: list[_Reference] = []
+
+
+# A deferred tool is listed at once, since the search that would find it is a hosted tool.
+_TOOL_FIELDS = field_names(_Tool) | {"defer_loading"}
 
 
 class _Entry(Struct):
@@ -129,8 +136,8 @@ class ToolTable:
             if len(usable) < len(self._origins):
                 choice, self.allowed = resolve_allowed(given or "auto", usable, self._origins)
         elif given.type == "allowed_tools":
-            named = usable.intersection(self._all_referred(given.tools))
-            choice, self.allowed = resolve_allowed(given.mode, named, self._origins)
+            chosen = usable.intersection(self._all_referred(given.tools))
+            choice, self.allowed = resolve_allowed(given.mode, chosen, self._origins)
         else:
             choice = named_choice(self._referred(given))
         return listed, resolve_choice(choice, usable, self._hosted)
@@ -152,9 +159,9 @@ class ToolTable:
         ]
         for namespace, tool in sorted(found, key=lambda member: member[0] is not None):  # plain names first
             self._name(namespace, tool)
-        named = {self._flat_names[namespace, tool.name]: tool for namespace, tool in found}
-        self._callable.update(dict.fromkeys(named))
-        return {flat_name: _function(flat_name, tool) for flat_name, tool in named.items()}
+        by_name = {self._flat_names[namespace, tool.name]: tool for namespace, tool in found}
+        self._callable.update(dict.fromkeys(by_name))
+        return {flat_name: _function(flat_name, tool) for flat_name, tool in by_name.items()}
 
     def _members(self, given: JsonObject, where: str) -> list[tuple[str | None, _Tool]]:
         if given.get("type") != "namespace":
@@ -176,7 +183,14 @@ class ToolTable:
         if kind == SEARCH and given.get("execution") == "client":
             return read({**given, "name": SEARCH}, _Tool, where)
         if kind in ("function", "custom"):
-            return read(given, _Tool, where)
+            tool = read(given, _Tool, where)
+            if tool.allowed_callers and "direct" not in tool.allowed_callers:  # only hosted code may call it
+                self._hosted.append(tool.name)
+                return None
+            if tool.format and tool.format.definition:  # the model is shown the grammar, and may break it
+                self._repairs.append(named("skipped_grammar", tool.name))
+            name_unread(given, _TOOL_FIELDS, "tools", self._repairs)
+            return tool
         if kind in CLIENT_TOOLS and (description := description_of(given, where)):
             return _Tool(kind, kind, description, CLIENT_TOOLS[kind].definition.schema)
         if kind == "namespace":

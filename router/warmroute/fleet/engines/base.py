@@ -54,6 +54,8 @@ class Engine(ABC):
     prompt_id_options: Mapping[str, Any]  # the options that make a whole reply list its prompt's ids
     stateful_options: tuple[str, ...]
     takes_packed_ids = False  # True if a long chat prompt can be sent as bytes, and needs no JSON
+    takes_thinking_budget = False  # True if it is known to enforce `thinking_token_budget`
+    stray_mark: str | None = None  # a control string that its stream parser leaves in a reply's text
     decode_chunk: Callable[[bytes], Chunk]  # msgspec's own decoder, so that a token costs no Python call
     decode_events: Callable[[bytes], Batch | None]  # gives None if the payload is garbled
 

@@ -12,6 +12,7 @@ from warmroute.fleet.worker import Worker
 from warmroute.gateway.context import RequestContext
 from warmroute.gateway.inference.kv_move import KvMove
 from warmroute.gateway.inference.rendered import RenderedRequest
+from warmroute.gateway.inference.stray_mark import StrayMark
 from warmroute.gateway.inference.stream_buffer import StreamBuffer
 from warmroute.gateway.inference.swallowed import was_swallowed
 from warmroute.reply import WorkerUsage
@@ -39,6 +40,7 @@ class Attempt:
         self._was_taken = False  # sent and not refused
         self._tokens_per_event = 1
         self._first_event_s = 0.0
+        self._stray_mark: StrayMark | None = None
 
     @property
     def _has_run(self) -> bool:
@@ -153,6 +155,7 @@ class Attempt:
 
     async def _exchange(self, worker: Worker, outgoing: WorkerRequest, call: WorkerCall) -> WorkerUsage:
         on_events = self._on_events if self._buffer and not outgoing.whole_reply else None
+        self._stray_mark = StrayMark(mark) if (mark := worker.engine.stray_mark) else None
         exchange = self._pool.exchange(worker, outgoing.request.choice_count, on_events)
         self._tokens_per_event, was_refused = call.tokens_per_event, False
         try:
@@ -172,4 +175,4 @@ class Attempt:
             self._ctx.note_first_token()
         self._event_count += len(events)
         assert self._buffer is not None
-        self._buffer.add(events)
+        self._buffer.add(self._stray_mark.remove_from(events) if self._stray_mark else events)

@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 
+from warmroute.api.unread_fields import name_hints
 from warmroute.gateway.context import RequestContext
 from warmroute.gateway.inference.delivery import Delivery
 from warmroute.gateway.inference.generation import Generation
@@ -13,6 +14,7 @@ from warmroute.gateway.inference.upstream import ForwardedRequest, UpstreamGener
 from warmroute.gateway.inference.workers import WorkerGeneration
 from warmroute.gateway.models.catalog import Choice
 from warmroute.gateway.models.upstream_pool import UpstreamPool
+from warmroute.repairs import named
 from warmroute.request import PromptMode, Request
 from warmroute.settings import Price
 from warmroute.tenants.billing import Order
@@ -25,11 +27,13 @@ def prepare(ctx: RequestContext, choice: Choice, request: Request, *, counting: 
     started_s, (model, adapter) = time.monotonic(), choice
     request.repairs += ctx.body_repairs
     ctx.note_model(model.name, adapter)
+    _set_thinking_budget(request, not isinstance(model, UpstreamPool) and model.fleet.takes_thinking_budget)
     if isinstance(model, UpstreamPool):
         forwarded = ForwardedRequest(model, _for_one_token(request) if counting else request, ctx.tenant)
         ctx.note_prompt(PromptMode.WORKER, forwarded.billed_tokens, request.repairs)
         return forwarded
     ctx.check_may_run(model.renderer)
+    name_hints(request.options, request.repairs)
     rendered = render(model, adapter, request, ctx.tenant, counting=counting)
     prompt = rendered.prompts[0]
     ctx.note_prompt(prompt.mode, rendered.billed_tokens, request.repairs + prompt.repairs)
@@ -62,6 +66,17 @@ def generations(
     if isinstance(prepared, ForwardedRequest):
         return [UpstreamGeneration(ctx, prepared, position, delivery) for position in positions]
     return [WorkerGeneration(ctx, prepared, position, delivery) for position in positions]
+
+
+def _set_thinking_budget(request: Request, is_enforced: bool) -> None:
+    """Anthropic's clients must send a budget to turn thinking on, so one that cannot be kept is no error."""
+    budget_tokens, cap = request.thinking_budget_tokens, request.max_tokens
+    if budget_tokens is None or (cap and budget_tokens + 1 >= cap):  # the cap enforces it
+        return
+    if is_enforced:
+        request.options.setdefault("thinking_token_budget", budget_tokens)
+    else:
+        request.repairs.append(named("skipped_field", "thinking.budget_tokens"))
 
 
 def _for_one_token(request: Request) -> Request:

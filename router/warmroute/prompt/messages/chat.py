@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from warmroute.errors import RequestError
+from warmroute.repairs import kind_of
 from warmroute.request import JsonObject
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
@@ -88,7 +89,7 @@ class Repairs:
         self.kinds.append(kind)
 
 
-def refuse_repairs(kinds: list[str]) -> None:
+def refuse_repairs(repairs: list[str]) -> None:
     """Applies strict mode to the repairs that a dialect made before the renderer saw the request."""
-    if broken := sorted({kind for kind in kinds if not kind.startswith(_TOLERATED_REPAIRS)}):
+    if broken := sorted({kind_of(each) for each in repairs if not each.startswith(_TOLERATED_REPAIRS)}):
         raise RequestError(f"The request needs repair ({', '.join(broken)}), and this server is strict.")

@@ -20,6 +20,16 @@ from warmroute.fleet.engines.worker_request import HandOver, WorkerCall, WorkerR
 from warmroute.reply import Chunk
 from warmroute.request import JsonObject, WorkerRoute
 
+# vLLM refuses a thinking budget unless the reasoning parser names the marks around a thought. These do.
+_BUDGET_PARSERS = frozenset(
+    {
+        *("qwen3", "deepseek_r1", "deepseek_v4", "deepseek_v41", "glm45", "kimi_k2", "mistral", "gemma4"),
+        *("minimax_m2", "minimax_m3", "nemotron_v3", "hy_v3", "ling3"),
+    }
+)
+# By reasoning parser. gpt-oss's is left after a continued message, and MiniMax's before an answer with no
+# thought (until vLLM 0.32 at least).
+_STRAY_MARKS = {"openai_gptoss": "<|return|>", "minimax_m3": "</mm:think>"}
 _FIRST_WITH_STREAM_INTERVAL = (0, 32)
 _CONTEXT_LIMIT = re.compile(r"maximum (?:context|model) length (?:is |of |\()(\d{1,12})")
 _PROMPT_LENGTH = re.compile(r"\b(\d{1,12}) input tokens|(?:Input length \(|prompt \(length )(\d{1,12})")
@@ -55,6 +65,9 @@ class Vllm(Engine):
     def __init__(self, info: WorkerInfo | None) -> None:
         self._abilities = _abilities(info) if info else Abilities()
         self.takes_packed_ids = self._abilities.takes_packed_ids
+        parser = info.parsers.reasoning if info and info.parsers else None
+        self.takes_thinking_budget = parser in _BUDGET_PARSERS
+        self.stray_mark = _STRAY_MARKS.get(parser or "")
         self._hand_over_lease_s = info.add_on.hand_over_lease_s if info and info.add_on else None
 
     def write(self, outgoing: WorkerRequest) -> WorkerCall:
