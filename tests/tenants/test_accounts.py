@@ -153,6 +153,28 @@ async def test_a_key_works_on_every_replica_until_it_expires_or_is_revoked(repli
     assert (trail[3]["details"]["expires_at"], trail[4]["address"]) == ("2020-01-01T00:00:00Z", "10.0.0.1")
 
 
+async def test_replicas_that_patch_a_tenant_at_once_keep_each_others_changes(replica, location):
+    one, other = await replica(location), await replica(location)
+    await one.registry.create_tenant({"name": "red", "budget": 5, "max_concurrency": 2}, None)
+    for name in ("red", "filed"):
+        with pytest.raises(RequestError, match="has this name already"):
+            await other.registry.create_tenant({"name": name}, None)
+    await asyncio.gather(
+        one.registry.patch_tenant("red", {"priority": "low"}, None),
+        other.registry.patch_tenant("red", {"tokens-per-minute": 7}, None),
+    )
+    wanted = {"budget": None, "max_concurrency": 2, "priority": "low", "tokens_per_minute": 7}
+    assert (await one.registry.patch_tenant("red", {"budget": None}, None)).items() >= wanted.items()
+    key = await one.key(priority="low", tokens_per_minute=7)
+    await one.registry.delete_tenant("red", None)
+    with pytest.raises(RequestError, match="no tenant 'red'"):
+        await other.registry.patch_tenant("red", {}, None)
+    deleted, _, replaced, patched = [entry["details"] for entry in await one.registry.audit(1000, 4)]
+    assert patched == {"budget": None, "before": {"budget": 5}}
+    assert (replaced["max_concurrency"], replaced["before"]) == (None, {"max_concurrency": 2})
+    assert deleted == {"revoked_keys": [key["id"]]}
+
+
 async def test_only_digests_are_stored_also_of_keys_that_an_operator_brings(replica, location):
     one = await replica(location)
     made = await one.key(keys=["brought-1", "brought-2"])

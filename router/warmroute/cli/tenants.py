@@ -47,12 +47,13 @@ def list_tenants(client: AdminClient, as_json: bool) -> None:
 )
 def set_tenant(client: AdminClient, name: str, unset: tuple[str, ...], **fields: Any) -> None:
     """Create a tenant, or change it. Settings that are not given stay as they are."""
-    tenant: dict[str, Any] = next(
-        (each for each in client.call("GET", "tenants") if each["name"] == name), {}
-    )
-    tenant |= {field: value for field, value in fields.items() if value not in (None, ())}
-    tenant |= {field.replace("-", "_"): None for field in unset}
-    print_rows([client.call("PUT", f"tenants/{quote(name, safe='')}", tenant)], _COLUMNS, as_json=False)
+    changes = {field: value for field, value in fields.items() if value not in (None, ())}
+    changes |= {field.replace("-", "_"): None for field in unset}
+    if any(each["name"] == name for each in client.call("GET", "tenants")):
+        tenant = client.call("PATCH", f"tenants/{quote(name, safe='')}", changes)
+    else:
+        tenant = client.call("POST", "tenants", {"name": name} | changes)
+    print_rows([tenant], _COLUMNS, as_json=False)
 
 
 @command.command("delete")

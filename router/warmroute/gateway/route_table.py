@@ -70,10 +70,15 @@ ROUTES = {
     "/status/": Route(Guard.OPEN, {"GET": admin.status_page}),
     "/admin/status": Route(Guard.ADMIN, {"GET": admin.status}),
     "/admin/requests/": Route(Guard.ADMIN, {"GET": admin.explain_request}),
-    "/admin/tenants": Route(Guard.ADMIN, {"GET": accounts.list_tenants}),
+    "/admin/tenants": Route(Guard.ADMIN, {"GET": accounts.list_tenants, "POST": accounts.create_tenant}),
     "/admin/tenants/": Route(
         Guard.ADMIN,
-        {"GET": accounts.get_tenant, "PUT": accounts.put_tenant, "DELETE": accounts.delete_tenant},
+        {
+            "GET": accounts.get_tenant,
+            "PUT": accounts.put_tenant,
+            "PATCH": accounts.patch_tenant,
+            "DELETE": accounts.delete_tenant,
+        },
     ),
     "/admin/keys": Route(Guard.ADMIN, {"GET": accounts.list_keys, "POST": accounts.create_key}),
     "/admin/keys/": Route(Guard.ADMIN, {"PATCH": accounts.expire_key, "DELETE": accounts.revoke_key}),

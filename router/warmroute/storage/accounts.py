@@ -38,6 +38,15 @@ def read_changes(connection: Connection, known_revision: int | None, month: str)
     )
 
 
+def lock_tenant(connection: Connection, name: str, *, must_exist: bool) -> str | None:
+    """Its stored settings, which nobody else can change until this transaction ends."""
+    next_revision(connection)
+    settings: str | None = connection.execute(select(tenants.c.settings).where(_is_live(name))).scalar()
+    if must_exist and settings is None:
+        raise _no_such_tenant(name)
+    return settings
+
+
 def put_tenant(connection: Connection, row: TenantRow, keys: list[KeyRow] | None, entry: AuditEntry) -> None:
     """`keys` replace those that earlier calls imported, and None leaves them.
 
@@ -48,13 +57,13 @@ def put_tenant(connection: Connection, row: TenantRow, keys: list[KeyRow] | None
         row = row._replace(generation=live.generation)
     else:
         left_behind = api_keys.c.digest.not_in([key.digest for key in keys or ()])
-        _revoke(connection, (api_keys.c.tenant == row.name) & left_behind, entry.unix_s, revision)
+        _revoke(connection, (api_keys.c.tenant == row.name) & left_behind, entry, revision)
     upsert(connection, tenants, [(*row, revision)])
     if keys is not None:
         for key in keys:
             _import_key(connection, key, revision)
         left_out = api_keys.c.is_imported & api_keys.c.digest.not_in([key.digest for key in keys])
-        _revoke(connection, (api_keys.c.tenant == row.name) & left_out, entry.unix_s, revision)
+        _revoke(connection, (api_keys.c.tenant == row.name) & left_out, entry, revision)
     write_audit(connection, [entry])
 
 
@@ -63,14 +72,14 @@ def delete_tenant(connection: Connection, name: str, entry: AuditEntry) -> None:
     deletion = tenants.update().where(_is_live(name)).values(settings=None, revision=revision)
     if not connection.execute(deletion).rowcount:
         raise _no_such_tenant(name)
-    _revoke(connection, api_keys.c.tenant == name, entry.unix_s, revision)
+    _revoke(connection, api_keys.c.tenant == name, entry, revision)
     write_audit(connection, [entry])
 
 
 def revoke_earlier_keys(connection: Connection, before_unix_s: float, entry: AuditEntry) -> None:
     """Revokes the keys that were made for an earlier tenant with the name that `entry` is about."""
     earlier = (api_keys.c.tenant == entry.subject) & (api_keys.c.created_unix_s <= before_unix_s)
-    _revoke(connection, earlier, entry.unix_s, next_revision(connection))
+    _revoke(connection, earlier, entry, next_revision(connection))
     write_audit(connection, [entry])
 
 
@@ -127,9 +136,13 @@ def _import_key(connection: Connection, key: KeyRow, revision: int) -> None:
         raise RequestError(f"One of the keys belongs to tenant {known.tenant}.", param="keys")
 
 
-def _revoke(connection: Connection, which: ColumnElement[bool], unix_s: float, revision: int) -> None:
-    unrevoked = api_keys.update().where(which, api_keys.c.revoked_unix_s.is_(None))
-    connection.execute(unrevoked.values(revoked_unix_s=unix_s, revision=revision))
+def _revoke(connection: Connection, which: ColumnElement[bool], entry: AuditEntry, revision: int) -> None:
+    """Revokes the keys that go with the change in `entry`, and names them there."""
+    unrevoked = which & api_keys.c.revoked_unix_s.is_(None)
+    if key_ids := connection.execute(select(api_keys.c.id).where(unrevoked)).scalars().all():
+        entry.details = entry.details | {"revoked_keys": sorted(key_ids)}
+        revocation = api_keys.update().where(unrevoked)
+        connection.execute(revocation.values(revoked_unix_s=entry.unix_s, revision=revision))
 
 
 def _is_live(name: str) -> ColumnElement[bool]:

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from datetime import UTC, datetime
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import msgspec
 from sqlalchemy import Connection
@@ -25,11 +25,16 @@ _Result = TypeVar("_Result")
 
 _CHANGE_TIMEOUT_S = 5.0
 _READ_ONLY = ("source", "spent", "resets_at")  # ignored, so that a GET's reply can be edited and sent back
+_NAME_TAKEN = "A tenant has this name already."
 _LONGEST_NAME = 200
 _HIGHEST_LIMIT = 10**15
 _MOST_IMPORTED_KEYS = 1000
 _LATEST_UNIX_S = 32_503_680_000  # the year 3000; a later time is most likely in milliseconds
 _TENANT_NAME = re.compile(r"(?!\.\.?$)[A-Za-z0-9_.-]{1,64}")  # not "." or "..", which no URL path can hold
+
+
+class _Named(msgspec.Struct):
+    name: str
 
 
 class _KeyChange(msgspec.Struct, forbid_unknown_fields=True):
@@ -57,25 +62,18 @@ class Registry:
         return [self._describe_tenant(tenant) for tenant in tenants]
 
     async def put_tenant(self, name: str, body: JsonObject, address: str | None) -> JsonObject:
-        self._check_changeable(name)
-        body = {key.replace("-", "_"): value for key, value in body.items() if key not in _READ_ONLY}
-        if body.get("name", name) != name:
-            raise RequestError("The name in the body is not the one in the path.", param="name")
-        tenant = _convert({"name": name} | body, TenantSettings)
-        for limit in ("requests_per_minute", "tokens_per_minute", "max_concurrency"):
-            if (getattr(tenant, limit) or 0) > _HIGHEST_LIMIT:
-                raise RequestError(
-                    f"{limit} can be at most {_HIGHEST_LIMIT:,}. null means no limit.", param=limit
-                )
-        keys = None if tenant.keys is None else self._imported_keys(name, tenant.keys)
-        generation = "" if self._keyring.has_left_file(tenant) else secrets.token_hex(8)
-        tenant.keys = []
-        row = TenantRow(name, msgspec.json.encode(tenant).decode(), generation)
-        details = {key: getattr(tenant, key) for key in body if key not in ("name", "keys")}
-        details |= {} if keys is None else {"imported_keys": len(keys)}
-        entry = AuditEntry(time.time(), "tenant.put", name, details, address)
-        await self._change(lambda connection: statements.put_tenant(connection, row, keys, entry))
-        return self._describe_tenant(tenant)
+        """Creates the tenant, or replaces all its settings."""
+        return await self._save_tenant("put", name, body, address)
+
+    async def patch_tenant(self, name: str, body: JsonObject, address: str | None) -> JsonObject:
+        """Changes only the given settings, of a tenant that exists."""
+        return await self._save_tenant("patch", name, body, address)
+
+    async def create_tenant(self, body: JsonObject, address: str | None) -> JsonObject:
+        name = _convert(body, _Named).name
+        if name in self._keyring.in_file:
+            raise RequestError(_NAME_TAKEN, param="name")
+        return await self._save_tenant("create", name, body, address)
 
     async def delete_tenant(self, name: str, address: str | None) -> None:
         self._check_changeable(name)
@@ -133,6 +131,36 @@ class Registry:
             "revoked_at": _time_text(key.revoked_unix_s),
         }
 
+    async def _save_tenant(
+        self, how: Literal["put", "patch", "create"], name: str, body: JsonObject, address: str | None
+    ) -> JsonObject:
+        self._check_changeable(name)
+        body = {key.replace("-", "_"): value for key, value in body.items() if key not in _READ_ONLY}
+        if body.get("name", name) != name:
+            raise RequestError("The name in the body is not the one in the path.", param="name")
+        given = _checked_tenant({"name": name} | body)
+        keys = None if given.keys is None else self._imported_keys(name, given.keys)
+        generation = "" if self._keyring.has_left_file(given) else secrets.token_hex(8)
+
+        def save(connection: Connection) -> TenantSettings:
+            # The database's row is the base, since our copy may lack another replica's change.
+            stored = statements.lock_tenant(connection, name, must_exist=how == "patch")
+            if stored and how == "create":
+                raise RequestError(_NAME_TAKEN, param="name")
+            before = _readable_tenant(stored)
+            if how == "patch" and before is None:
+                raise RequestError(f"The stored settings of {name} are unreadable. PUT replaces them.")
+            kept = msgspec.structs.asdict(before if before and how == "patch" else given)
+            tenant = _checked_tenant(kept | body | {"keys": []})
+            details = _audit_details(body, before, tenant)
+            details |= {} if keys is None else {"imported_keys": len(keys)}
+            row = TenantRow(name, msgspec.json.encode(tenant).decode(), generation)
+            entry = AuditEntry(time.time(), "tenant.put", name, details, address)
+            statements.put_tenant(connection, row, keys, entry)
+            return tenant
+
+        return self._describe_tenant(await self._change(save))
+
     def _describe_tenant(self, tenant: TenantSettings) -> JsonObject:
         day, fields = day_of(time.time()), msgspec.structs.asdict(tenant)
         del fields["keys"]
@@ -187,6 +215,32 @@ def _convert(body: JsonObject, kind: type[_Result]) -> _Result:
     except msgspec.ValidationError as error:
         field = re.search(r"`\$\.(\w+)", str(error))
         raise RequestError(str(error)[:300], param=field[1] if field else None) from None
+
+
+def _checked_tenant(fields: JsonObject) -> TenantSettings:
+    tenant = _convert(fields, TenantSettings)
+    for limit in ("requests_per_minute", "tokens_per_minute", "max_concurrency"):
+        if (getattr(tenant, limit) or 0) > _HIGHEST_LIMIT:
+            raise RequestError(
+                f"{limit} can be at most {_HIGHEST_LIMIT:,}. null means no limit.", param=limit
+            )
+    return tenant
+
+
+def _readable_tenant(stored: str | None) -> TenantSettings | None:
+    with contextlib.suppress(msgspec.DecodeError):
+        return msgspec.json.decode(stored or "", type=TenantSettings)
+    return None
+
+
+def _audit_details(body: JsonObject, before: TenantSettings | None, after: TenantSettings) -> JsonObject:
+    """The settings that were given or have changed. `before` has the former values of those that changed."""
+    new = msgspec.structs.asdict(after)
+    del new["name"], new["keys"]
+    if before is None:
+        return {key: value for key, value in new.items() if key in body}
+    former = {key: getattr(before, key) for key in new if getattr(before, key) != new[key]}
+    return {key: value for key, value in new.items() if key in body or key in former} | {"before": former}
 
 
 def _check_tenant_name(name: str) -> None:

@@ -39,6 +39,16 @@ async def put_tenant(gateway: Gateway, ctx: RequestContext) -> JsonObject:
     return await _changed(gateway, await registry.put_tenant(ctx.path_id, body, ctx.http.remote))
 
 
+async def patch_tenant(gateway: Gateway, ctx: RequestContext) -> JsonObject:
+    registry, body = _with_database(gateway.registry), await read_json(gateway, ctx)
+    return await _changed(gateway, await registry.patch_tenant(ctx.path_id, body, ctx.http.remote))
+
+
+async def create_tenant(gateway: Gateway, ctx: RequestContext) -> JsonObject:
+    registry, body = _with_database(gateway.registry), await read_json(gateway, ctx)
+    return await _changed(gateway, await registry.create_tenant(body, ctx.http.remote))
+
+
 async def delete_tenant(gateway: Gateway, ctx: RequestContext) -> JsonObject:
     await _with_database(gateway.registry).delete_tenant(ctx.path_id, ctx.http.remote)
     return await _changed(gateway, {"name": ctx.path_id, "deleted": True})
