@@ -208,6 +208,16 @@ def test_faults_that_show_at_once(worker):
     assert worker.request("PUT", "/sim/faults", {"hnag": True}).status == 400
 
 
+def test_flags_give_a_stock_0_36_with_a_hybrid_cache(cluster):
+    flags = "--no-enable-prompt-token-ids", "--cache-layout=3xstate,full,block=64", "--prefix-match-unit=16"
+    worker = cluster.add_worker_process("--", *flags)
+    assert chat(worker, kv_transfer_params={"prompt_token_ids": ids(3)})["prompt_token_ids"] != ids(3)
+    prompt = ids(200)
+    bodies = [{"prompt": each, "max_tokens": 1} for each in (prompt[:150], prompt, prompt[:100])]
+    usages = [worker.post("/v1/completions", body).json()["usage"] for body in bodies]
+    assert [usage["prompt_tokens_details"]["cached_tokens"] for usage in usages] == [0, 144, 0]
+
+
 def test_lost_and_garbled_batches_stay_in_a_bounded_replay_buffer(cluster):
     worker = cluster.add_worker(replay_batches=3)
     with zmq.Context.instance().socket(zmq.SUB) as socket:

@@ -142,7 +142,8 @@ def load_traffic(trace: str, settings: ReplaySettings) -> list[Conversation]:
         max_requests=settings.requests,
     )
     if not conversations:
-        raise SetupError(f"Every request is longer than {limit} tokens. See --context-tokens and --shrink.")
+        flag = "--context-tokens" if limit == settings.context_tokens else "--cache-tokens"
+        raise SetupError(f"Every request is longer than {limit} tokens. See {flag} and --shrink.")
     if too_long:
         click.echo(f"Left out {too_long} requests of more than {limit} tokens.", err=True)
     return conversations
