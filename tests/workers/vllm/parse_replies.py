@@ -11,13 +11,23 @@ from types import SimpleNamespace
 
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.parser import ParserManager
+from vllm.renderers import BaseRenderer
 from vllm.tokenizers import get_tokenizer
+
+
+def template_arguments(request):
+    if not hasattr(BaseRenderer, "resolve_chat_params"):  # before 0.36
+        return request.build_chat_params(None, "auto").chat_template_kwargs
+    without_defaults = SimpleNamespace(chat_template_config=None)
+    return BaseRenderer.resolve_chat_params(
+        without_defaults, request.build_chat_params()
+    ).chat_template_kwargs
 
 
 def parsed(parser_class, tokenizer, case, interval):
     """`interval` is the tokens of each event, or None for a reply that is not streamed."""
     request = ChatCompletionRequest(**case["fields"])
-    arguments = request.build_chat_params(None, "auto").chat_template_kwargs
+    arguments = template_arguments(request)
     config = SimpleNamespace(hf_text_config=SimpleNamespace(model_type=""), hf_overrides=None)
 
     def new_parser():
