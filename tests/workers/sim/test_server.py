@@ -216,6 +216,7 @@ def test_flags_give_a_stock_0_36_with_a_hybrid_cache(cluster):
     bodies = [{"prompt": each, "max_tokens": 1} for each in (prompt[:150], prompt, prompt[:100])]
     usages = [worker.post("/v1/completions", body).json()["usage"] for body in bodies]
     assert [usage["prompt_tokens_details"]["cached_tokens"] for usage in usages] == [0, 144, 0]
+    assert worker.process.terminate() == 0
 
 
 def test_lost_and_garbled_batches_stay_in_a_bounded_replay_buffer(cluster):
