@@ -24,7 +24,7 @@ class Delta(msgspec.Struct, gc=False):
     reasoning_content: str | None = None  # the older name of `reasoning`
     tool_calls: list[ToolCallDelta] | None = None
     refusal: str | None = None  # only from upstreams, as is the next
-    reasoning_details: Any = None
+    reasoning_details: list[Any] | None = None
 
 
 class Choice(msgspec.Struct, gc=False):

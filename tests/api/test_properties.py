@@ -60,7 +60,7 @@ CHAT = {
 }
 MESSAGES = {
     "model": "m",
-    "system": [{"type": "text", "text": "Be brief.", "cache_control": {"type": "ephemeral"}}],
+    "system": [{"type": "text", "text": "Be brief."}],
     "messages": [
         {
             "role": "user",

@@ -132,7 +132,7 @@ class ChatAgent(_Agent):
             [(call.id, call.function.name, call.function.arguments) for call in message.tool_calls or ()],
             reply.choices[0].finish_reason == "length",
             usage.prompt_tokens,
-            usage.prompt_tokens_details.cached_tokens,
+            usage.prompt_tokens_details and usage.prompt_tokens_details.cached_tokens,
         )
 
     def answer(self, turn, text):
@@ -141,6 +141,7 @@ class ChatAgent(_Agent):
 
 class MessagesAgent(_Agent):
     connect = staticmethod(anthropic_client)
+    counts_first = True
 
     def turn(self, force=False, max_tokens=500):
         tool = {("input_schema" if name == "parameters" else name): value for name, value in WEATHER.items()}
@@ -151,23 +152,22 @@ class MessagesAgent(_Agent):
             "tool_choice": {"type": "tool", "name": "weather"} if force else {"type": "auto"},
             **self.common,
         }
-        counted = self.client.messages.count_tokens(**request).input_tokens
+        counted = self.client.messages.count_tokens(**request).input_tokens if self.counts_first else None
         if self.stream:
             with self.client.messages.stream(**request, max_tokens=max_tokens) as events:
                 reply = events.get_final_message()
         else:
             reply = self.client.messages.create(**request, max_tokens=max_tokens)
         blocks, usage = reply.content, reply.usage
-        assert (
-            usage.input_tokens + usage.cache_read_input_tokens + usage.cache_creation_input_tokens == counted
-        )
+        prompt_tokens = usage.input_tokens + usage.cache_read_input_tokens + usage.cache_creation_input_tokens
+        assert counted in (None, prompt_tokens)
         self.history.append({"role": "assistant", "content": blocks})
         return Turn(
             "".join(block.thinking for block in blocks if block.type == "thinking"),
             "".join(block.text for block in blocks if block.type == "text"),
             [(block.id, block.name, block.input) for block in blocks if block.type == "tool_use"],
             reply.stop_reason == "max_tokens",
-            counted,
+            prompt_tokens,
             usage.cache_read_input_tokens,
         )
 
@@ -197,7 +197,9 @@ class ResponsesAgent(_Agent):
         assert reply.error is None, reply.error.message
         self.history += reply.output
         return Turn(
-            "".join(item.content[0].text for item in reply.output if item.type == "reasoning"),
+            "".join(
+                part.text for item in reply.output if item.type == "reasoning" for part in item.content or ()
+            ),
             reply.output_text,
             [
                 (item.call_id, item.name, item.arguments)

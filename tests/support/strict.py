@@ -18,6 +18,7 @@ _MESSAGE_ORDER = re.compile(
 _ITEM = r"""
     output_item.added,(
         content_part.added,(output_text.delta,)+ output_text.done,content_part.done,
+      | content_part.added,(refusal.delta,)+ refusal.done,content_part.done,
       | content_part.added,(reasoning_text.delta,)+ reasoning_text.done,content_part.done,
       | reasoning_summary_part.added,(reasoning_summary_text.delta,)+ reasoning_summary_text.done,
         reasoning_summary_part.done,
@@ -90,4 +91,6 @@ def _text_of(item):
     if item["type"] not in ("message", "reasoning", "function_call", "custom_tool_call"):
         return ""  # it has no deltas
     parts = item.get("content") or item.get("summary")
-    return parts[0]["text"] if parts else item.get("arguments", item.get("input"))
+    if parts:
+        return parts[0].get("text", parts[0].get("refusal"))
+    return item.get("arguments", item.get("input", ""))

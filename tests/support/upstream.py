@@ -35,7 +35,7 @@ HELLO = stream(
 
 
 class Endpoint(ThreadingHTTPServer):
-    """It gives its `replies` in turn, and then `usual`."""
+    """It gives its `replies` in turn, and then `usual`. Each may be a function of the request's body."""
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
@@ -50,12 +50,14 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["content-length"])))
         self.server.requests.append({"path": self.path, "headers": dict(self.headers), "body": body})
-        status, headers, content = self.server.replies.pop(0) if self.server.replies else self.server.usual
+        reply = self.server.replies.pop(0) if self.server.replies else self.server.usual
+        status, headers, content = reply(body) if callable(reply) else reply
         self.send_response(status)
         for name, value in headers.items():
             self.send_header(name, value)
         self.end_headers()
-        self.wfile.write(content.encode())
+        with contextlib.suppress(ConnectionError):  # the router hangs up on a reply that it refuses
+            self.wfile.write(content.encode())
 
     def log_message(self, *_):
         pass

@@ -7,6 +7,7 @@ import msgspec
 
 from warmroute.api.dialect import ReplyContext
 from warmroute.api.encoded import new_id, outward_call_id
+from warmroute.api.provider_state import encode_provider_state
 from warmroute.api.tool_calls import StreamedCall
 from warmroute.api.wire import reached_cap
 from warmroute.errors import Fault, RequestError
@@ -30,6 +31,8 @@ class Block:
         self.kind = kind
         self.pieces: list[str] = []  # its text so far; for a call, its arguments
         self.is_cut = False
+        self.is_refusal = False  # of a text
+        self.provider_state = ""  # encoded. It is all that its block of reasoning holds
         self.has_ended = False  # the client has been sent its end
         self.call = StreamedCall()  # unused in text and reasoning
 
@@ -42,6 +45,7 @@ class Ending(msgspec.Struct):
     usage: Usage
     is_cut: bool
     is_filtered: bool
+    is_refusal: bool
     has_calls: bool
     stop_string: str | None
 
@@ -75,6 +79,7 @@ class BlockEncoder:
         # Parsers leave white space around calls, so it is held until real text follows.
         self._blank: list[str] = []
         self._last_choice = Choice()
+        self._reasoning_details: list[object] = []  # those that the client has not been given yet
 
     def start(self) -> bytes:
         return self._sent(self._writer.start())
@@ -89,6 +94,10 @@ class BlockEncoder:
                     events += self._add_text(_REASONING, reasoning)
                 if delta.content:
                     events += self._add_text(_TEXT, delta.content)
+                if delta.refusal:
+                    events += self._add_refusal(delta.refusal)
+                if delta.reasoning_details:
+                    self._reasoning_details += delta.reasoning_details
                 for call in delta.tool_calls or ():
                     events += self._add_call(call, is_last=bool(choice.finish_reason))
         return events if self._request.stream else b""
@@ -110,11 +119,14 @@ class BlockEncoder:
         is_cut = at_cap or any(block.is_cut for block in self._calls.values())
         if at_cap and self._blocks:
             self._blocks[-1].is_cut = True
+        if self._calls:  # a signature may come after the call that it is for
+            self._add_provider_state(None)
         events += self._advance(force=True) + self._close()
         ending = Ending(
             usage=usage,
             is_cut=is_cut,
             is_filtered=reason == "content_filter",
+            is_refusal=any(block.is_refusal for block in self._blocks),
             has_calls=bool(self._calls),
             stop_string=stop if isinstance(stop, str) else None,
         )
@@ -142,6 +154,20 @@ class BlockEncoder:
         self._blocks.append(block)
         return self._advance()
 
+    def _add_refusal(self, text: str) -> bytes:
+        if self._blocks and self._blocks[-1].is_refusal:
+            return self._add_text(_TEXT, text)
+        block = Block(_TEXT)
+        block.pieces, block.is_refusal = [text], True
+        self._blocks.append(block)
+        return self._advance()
+
+    def _add_provider_state(self, extra_content: object) -> None:
+        if encoded := encode_provider_state(self._reasoning_details, extra_content):
+            block = Block(_REASONING)
+            block.provider_state, self._reasoning_details = encoded, []
+            self._blocks.append(block)
+
     def _add_call(self, delta: ToolCallDelta, is_last: bool) -> bytes:
         block = self._calls.get(delta.index) or self._calls.setdefault(delta.index, Block(_CALL))
         call, had_name = block.call, bool(block.call.name)
@@ -150,6 +176,7 @@ class BlockEncoder:
             is_unique = call.id and call.id not in self._call_ids
             self._call_ids.add(call.id)
             call.id = outward_call_id(call.id) if is_unique else new_id("call_")
+            self._add_provider_state(delta.extra_content)
             self._blocks.append(block)
         return self._add_arguments(block, fragment) + self._advance()
 

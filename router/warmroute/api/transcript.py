@@ -5,7 +5,8 @@ import mimetypes
 
 import msgspec
 
-from warmroute.api.encoded import inward_call_id
+from warmroute.api import provider_state
+from warmroute.api.encoded import inward_call_id, restore_reasoning
 from warmroute.api.json_size import check_call_arguments
 from warmroute.request import JsonObject
 
@@ -20,6 +21,12 @@ class StandaloneText(str):
     __slots__ = ()
 
 
+class MarkedText(str):
+    """A text with Anthropic's `cache_control`, without which some upstreams cache nothing."""
+
+    cache_control: object
+
+
 class Transcript:
     """Collects messages. Adjacent reasoning, text and calls become one assistant message."""
 
@@ -28,6 +35,8 @@ class Transcript:
         self._reasoning: list[str] = []
         self._texts: list[list[str]] = []  # one list per text part; a call or reasoning may have split it
         self._calls: list[JsonObject] = []
+        self._details: list[JsonObject] = []  # what a provider needs back with the message
+        self._extra_content: object = None  # and with the next call
         self._follows_text = False
 
     def add_message(self, role: str, parts: list[Part]) -> None:
@@ -54,8 +63,15 @@ class Transcript:
             self._texts[-1].append(text)
         self._follows_text = True
 
-    def add_reasoning(self, text: str) -> None:
-        if text:
+    def add_reasoning(self, encoded: str | None, visible: str, repairs: list[str]) -> None:
+        """`encoded` is what the client has kept for us, and `visible` what it could read."""
+        if encoded and encoded.startswith(provider_state.PREFIX):
+            if state := provider_state.decode_provider_state(encoded):
+                self._details += state.reasoning_details
+                self._extra_content = state.extra_content
+            else:
+                repairs.append("broken_signature")
+        elif text := restore_reasoning(encoded, visible, repairs):
             self._reasoning.append(text)
             self._follows_text = False
 
@@ -63,6 +79,8 @@ class Transcript:
         """`arguments` may be text or an object. The renderer parses it, and repairs it if it is broken."""
         function = {"name": name, "arguments": arguments}
         self._calls.append({"id": inward_call_id(call_id), "type": "function", "function": function})
+        if self._extra_content:
+            self._calls[-1]["extra_content"], self._extra_content = self._extra_content, None
         self._follows_text = False
 
     def messages(self) -> list[JsonObject]:
@@ -71,6 +89,7 @@ class Transcript:
         return self._messages
 
     def _end_turn(self) -> None:
+        details, self._details, self._extra_content = self._details, [], None
         if not (self._texts or self._calls or self._reasoning):
             return
         message: JsonObject = {"role": "assistant", "content": None}
@@ -80,6 +99,8 @@ class Transcript:
             message["reasoning"], self._reasoning = "".join(self._reasoning), []
         if self._calls:
             message["tool_calls"], self._calls = self._calls, []
+        if details:
+            message["reasoning_details"] = details
         self._messages.append(message)
 
 
@@ -97,6 +118,15 @@ def image_part(url: str, detail: str | None = None) -> JsonObject:
     """Chat has fewer levels of `detail` than Responses, and "high" is its finest."""
     asked = {} if detail in (None, "auto") else {"detail": "low" if detail == "low" else "high"}
     return {"type": "image_url", "image_url": {"url": url, **asked}}
+
+
+def with_cache_marker(parts: list[Part], cache_control: object) -> list[Part]:
+    """Puts a block's marker on its last part, if that is plain text."""
+    if not (cache_control and parts and type(parts[-1]) is str):
+        return parts
+    marked = MarkedText(parts[-1])
+    marked.cache_control = cache_control
+    return [*parts[:-1], marked]
 
 
 def left_out(what: str, repairs: list[str]) -> str:
@@ -146,4 +176,6 @@ def _with_line_breaks(parts: list[Part]) -> list[Part]:
 
 
 def _text_part(text: str) -> JsonObject:
+    if isinstance(text, MarkedText):
+        return {"type": "text", "text": str(text), "cache_control": text.cache_control}
     return {"type": "text", "text": text}

@@ -6,7 +6,6 @@ from typing import Annotated, Any, Literal
 from msgspec import Struct
 
 from warmroute.api.anthropic.tools import Tool, Toolbox
-from warmroute.api.encoded import restore_reasoning
 from warmroute.api.shapes import FEW_PARTS, invalid, missing, read, read_each, within
 from warmroute.api.transcript import (
     Part,
@@ -16,6 +15,7 @@ from warmroute.api.transcript import (
     image_part,
     json_text,
     left_out,
+    with_cache_marker,
 )
 from warmroute.errors import RequestError
 from warmroute.repairs import named
@@ -45,6 +45,7 @@ class Block(Struct, gc=False):
     tool_name: str | None = None
     tool: Any = None
     citations: Any = None
+    cache_control: Any = None
     tabs: Any = None
     state_changes: Any = None
 
@@ -152,9 +153,7 @@ class ContentReader:
                 self._transcript.add_call(block.id, block.name, {} if block.input is None else block.input)
             case "thinking" | "redacted_thinking":
                 encoded = block.signature or read(block.data or "", str, "data")
-                self._transcript.add_reasoning(
-                    restore_reasoning(encoded, block.thinking or "", self._repairs)
-                )
+                self._transcript.add_reasoning(encoded, block.thinking or "", self._repairs)
             case "tool_result":
                 raise invalid("", "A `tool_result` block belongs in a user message.")
             case "compaction":  # Anthropic's summary of the turns before it
@@ -176,8 +175,8 @@ class ContentReader:
             if not isinstance(first, str):
                 parts.insert(0, "Error: ")
             elif "error" not in first[:20].lower():
-                parts[0] = type(first)(f"Error: {first}")
-        self._transcript.add_result(block.tool_use_id, parts)
+                parts[0] = (StandaloneText if type(first) is StandaloneText else str)(f"Error: {first}")
+        self._transcript.add_result(block.tool_use_id, with_cache_marker(parts, block.cache_control))
 
     def _parts(self, content: Any, where: str) -> list[Part]:
         if content is None or isinstance(content, str):
@@ -197,7 +196,7 @@ class ContentReader:
             case "text":
                 if block.text is None:
                     raise missing("text")
-                return [block.text]
+                return with_cache_marker([block.text], block.cache_control)
             case "image":
                 return [self._image(read(block.source, _Source, "source"))]
             case "document":

@@ -66,7 +66,7 @@ class MessageWriter:
             written["input"] = _input(block)
         else:
             shown, hidden = ("", block.text) if self._is_hidden else (block.text, "")
-            written.update(thinking=shown, signature=encode_reasoning(hidden))
+            written.update(thinking=shown, signature=block.provider_state or encode_reasoning(hidden))
             delta = {"type": "signature_delta", "signature": written["signature"]}
             events = _event("content_block_delta", index=index, delta=delta)
         return events + _event("content_block_stop", index=index)
@@ -93,7 +93,7 @@ class MessageWriter:
     def _stop_reason(self, ending: Ending) -> str:
         if ending.is_cut:
             return "model_context_window_exceeded" if self._context.context_limited else "max_tokens"
-        if ending.is_filtered:
+        if ending.is_filtered or ending.is_refusal:
             return "refusal"
         if ending.has_calls:
             return "tool_use"

@@ -5,7 +5,6 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Struct
 
-from warmroute.api.encoded import restore_reasoning
 from warmroute.api.openai.compaction import TRIGGER, Instruction, restore_summary
 from warmroute.api.openai.responses_client_tools import CLIENT_TOOLS, shell_output_text
 from warmroute.api.openai.responses_history import UnresolvedItemError, owner_of
@@ -119,7 +118,7 @@ class ItemReader:
                 text = shown if isinstance(shown, str) else "\n\n".join(part.text or "" for part in shown)
                 if not (shown or item.encrypted_content) and owner_of(item.id):
                     raise _unresolved()
-                self._transcript.add_reasoning(restore_reasoning(item.encrypted_content, text, self._repairs))
+                self._transcript.add_reasoning(item.encrypted_content, text, self._repairs)
             case "item_reference":
                 raise _unresolved() if isinstance(item.id, str) else missing("id")
             case "shell_call" | "local_shell_call" | "apply_patch_call":

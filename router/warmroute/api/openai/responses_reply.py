@@ -37,6 +37,7 @@ class _TextShape(NamedTuple):
     text_event: str
     part_fields: JsonObject
     event_fields: JsonObject
+    text_field: str = "text"
 
 
 _ANSWER = _TextShape(
@@ -46,6 +47,9 @@ _ANSWER = _TextShape(
     "response.output_text",
     {"type": "output_text", "annotations": [], "logprobs": []},
     {"logprobs": []},
+)
+_REFUSAL = _ANSWER._replace(
+    text_event="response.refusal", part_fields={"type": "refusal"}, event_fields={}, text_field="refusal"
 )
 _REASONING = _TextShape(
     "content",
@@ -98,6 +102,10 @@ class ResponseWriter:
         self._delta, self._part_logprobs = b"", None
         if block.kind is Kind.CALL and self._table.origin(block.call.name).type in CLIENT_TOOLS:
             return b""  # its item cannot be written before its arguments are known
+        if block.provider_state:
+            return self.add_item(
+                "rs_", {"type": "reasoning", "summary": [], "encrypted_content": block.provider_state}
+            )
         self._item = self._new_item(block)
         self._place = {"item_id": self._item["id"], "output_index": len(self.output)}
         events = self._event("response.output_item.added", output_index=len(self.output), item=self._item)
@@ -107,7 +115,7 @@ class ResponseWriter:
             self._delta = _delta_template(shape.text_event, self._place | shape.event_fields)
             if shape is _ANSWER and self.logprobs is not None:
                 self._part_logprobs = []
-            part = {**shape.part_fields, "text": ""}
+            part = {**shape.part_fields, shape.text_field: ""}
             return events + self._event(f"{shape.part_event}.added", **self._place, part=part)
         # A custom tool's text is known only once the JSON around it can be parsed.
         is_function = self._item["type"] == "function_call"
@@ -125,6 +133,8 @@ class ResponseWriter:
         return self._delta % (encode(text), next(self._sequence)) if self._delta else b""
 
     def close(self, block: Block) -> bytes:
+        if block.provider_state:
+            return b""
         if (
             block.kind is Kind.CALL
             and (tool_type := self._table.origin(block.call.name).type) in CLIENT_TOOLS
@@ -183,7 +193,7 @@ class ResponseWriter:
 
     def _shape(self, block: Block) -> _TextShape:
         if block.kind is Kind.TEXT:
-            return _ANSWER
+            return _REFUSAL if block.is_refusal else _ANSWER
         return _SUMMARY if self._style.as_summary else _REASONING
 
     def _new_item(self, block: Block) -> JsonObject:
@@ -200,12 +210,14 @@ class ResponseWriter:
     def _close_text(self, block: Block) -> bytes:
         shape, text = self._shape(block), block.text
         logprobs = {"logprobs": self._part_logprobs} if self._part_logprobs else {}
-        part = {**shape.part_fields, **logprobs, "text": text}
+        part = {**shape.part_fields, **logprobs, shape.text_field: text}
         self._item[shape.field] = [part]
         if block.kind is Kind.REASONING and self._style.encodes_reasoning:
             self._item["encrypted_content"] = encode_reasoning(text)
         events = self._event(
-            f"{shape.text_event}.done", **self._place, **shape.event_fields | logprobs, text=text
+            f"{shape.text_event}.done",
+            **self._place,
+            **shape.event_fields | logprobs | {shape.text_field: text},
         )
         return events + self._event(f"{shape.part_event}.done", **self._place, part=part)
 

@@ -90,7 +90,7 @@ def _call_id(call_id: str, is_short: bool) -> str:
 
 def _rewrite_function(function: JsonObject) -> None:
     function["name"] = sent_name(function["name"])
-    if "\\u00" in function["arguments"]:  # an escaped `<` would hide a control string until it is parsed
+    if "\\u" in function["arguments"]:  # an escaped `<` would hide a control string until it is parsed
         function["arguments"] = msgspec.json.encode(calls.parse_arguments(function["arguments"])).decode()
 
 

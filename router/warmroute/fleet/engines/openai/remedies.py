@@ -212,9 +212,10 @@ def _apply(remedy: Remedy, written: Draft) -> str | None:
             for reply in _replies(fields):
                 reply["reasoning_content"] = reply.get("reasoning_content") or value
         case Action.ADD_SIGNATURES:
-            for reply in _replies(fields):
-                for call in reply.get("tool_calls", ())[:1]:  # only the first call of a step is signed
-                    call["extra_content"] = call.get("extra_content") or _NO_SIGNATURE
+            for calls in (reply.get("tool_calls", ()) for reply in _replies(fields)):
+                is_signed = any("extra_content" in call for call in calls)  # it signs a step's first call
+                for call in () if is_signed else calls:
+                    call["extra_content"] = _NO_SIGNATURE
     return None
 
 

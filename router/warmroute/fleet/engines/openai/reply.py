@@ -187,6 +187,9 @@ class Normalizer:
     def _take_usage(self, holder: JsonObject) -> None:
         # Kimi puts a stream's usage in its last choice.
         given = holder.pop("usage", None) or (holder.get("choices") or [{}])[0].pop("usage", None)
+        self._note_server(holder)
+        if self._request.cache_salt:
+            holder.pop("timings", None)  # llama.cpp's, which count the cached tokens too
         if not given:
             return
         try:
@@ -194,7 +197,7 @@ class Normalizer:
         except msgspec.ValidationError:  # some rerankers count in other terms
             return
         self.usage.system_fingerprint = holder.get("system_fingerprint")
-        self._note_server(holder | given)
+        self._note_server(given)
 
     def _note_server(self, fields: JsonObject) -> None:
         for mark in _CACHE_FIELD_BY_MARK.keys() & fields.keys():

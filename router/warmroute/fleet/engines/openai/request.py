@@ -99,7 +99,8 @@ def draft(request: Request, style: Style, *, strict_order: bool = False, short_i
     elif not request.route.scores_pairs:
         name = "prompt" if request.route.generates else "input"
         fields[name] = asked.prompts[0] if len(asked.prompts) == 1 else asked.prompts
-    if refused := sorted(REFUSED_ARGUMENTS.intersection(fields.get("chat_template_kwargs") or ())):
+    arguments = fields.get("chat_template_kwargs")
+    if isinstance(arguments, dict) and (refused := sorted(REFUSED_ARGUMENTS.intersection(arguments))):
         raise RequestError(f"chat_template_kwargs cannot set {refused[0]}.", param="chat_template_kwargs")
     further = {
         "truncate_prompt_tokens": asked.truncate_prompt_tokens,
