@@ -10,6 +10,7 @@ import msgspec
 
 from warmroute.fleet.client.failures import FailureKind, WorkerError
 from warmroute.fleet.engines.openai.request import BYTES_PER_TOKEN
+from warmroute.fleet.engines.sglang.request import STOP_FIELD
 from warmroute.reply import CompletionDetails, PromptDetails, WorkerUsage
 from warmroute.request import JsonObject, PlainPrompts, Request, WorkerRoute
 
@@ -33,7 +34,7 @@ _FINISH_REASONS = {
 }
 _WORD = re.compile(r"\w{1,40}", re.ASCII)
 # Servers that ignore `prompt_cache_key`: a field that only their replies have, and the field that they heed.
-_CACHE_FIELD_BY_MARK = {"stop_reason": "cache_salt", "matched_stop": "cache_salt"}  # vLLM, SGLang
+_CACHE_FIELD_BY_MARK = {"stop_reason": "cache_salt", STOP_FIELD: "cache_salt"}  # vLLM, SGLang
 _CACHE_FIELD_BY_MARK |= {"prompt_cache_hit_tokens": "user_id", "timings": ""}  # DeepSeek; llama.cpp has none
 _LONGEST_REPLY_TOKENS = 1 << 18
 # A reply is ended when its estimate passes this many times its cap, and this many tokens more.
