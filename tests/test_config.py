@@ -127,8 +127,47 @@ def test_a_command_for_one_model_picks_it_from_the_file(write):
         ('[[models]]\nmodel = "m"\nupstream_model = "u"', "upstream_model needs upstream"),
         ("port = 1", "model is missing: give --model"),
         ("port = ", "is not TOML"),
+        ('model = "m"\n[[tenants]]\nname = "support team"', "name is 1 to 64 ASCII letters"),
+        ('model = "m"\n[[tenants]]\nname = "a"\npriority = "LOW"', "priority: .* high, low, normal"),
+        ('model = "m"\nadmin_key = "os.environ/KEY"', 'admin_key: .* {env = "NAME"}'),
+        ('model = "m"\n[[tenants]]\nname = "a"\nkeys = ["${KEY}"]', 'keys: .* {env = "NAME"}'),
+        ('model = "m"\nredis = "redis://:${PASSWORD}@host"', 'redis: .* {env = "NAME"}'),
+        ('model = "m"\napi_key = [{env = "NO_SUCH_VARIABLE"}]', "NO_SUCH_VARIABLE is not set"),
+        ('model = "m"\napi_key = {file = "no-such-file"}', "cannot read no-such-file"),
+        ('model = "m"\nadmin_key = {env = "A", file = "b"}', "a table here must be"),
     ],
 )
 def test_a_bad_file_is_refused_with_its_key(write, text, cause):
     with pytest.raises(SetupError, match=cause):
         load_settings({"config": write(text)})
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_every_secret_can_come_from_a_variable_or_a_file(write, tmp_path, monkeypatch, encoding):
+    monkeypatch.setenv("SECRET", "one")
+    (tmp_path / "one").write_text("one\r\n", encoding)
+    (tmp_path / "two").write_text("two\nthree\n", encoding)
+    env, file = '{env = "SECRET"}', f'{{file = "{tmp_path}/one"}}'
+    text = f"""
+        admin_key = {file}
+        named_admin_keys = {{ana = {env}}}
+        api_key = [{env}, "plain"]
+        database = {env}
+        [[models]]
+        model = "m"
+        worker_api_key = {file}
+        [[models]]
+        served_model_name = "u"
+        upstream = {env}
+        upstream_api_key = {env}
+        [[tenants]]
+        name = "a"
+        keys = {{file = "{tmp_path}/two"}}
+    """
+    loaded = load_settings({"config": write(text)})
+    server, [model], [upstream] = loaded.server, loaded.models, loaded.upstreams
+    found = [server.admin_key, server.named_admin_keys["ana"], server.database, model.worker_api_key]
+    assert {*found, upstream.upstream_api_key, *upstream.upstream} == {"one"}
+    assert (server.api_key, loaded.tenants[0].keys) == (["one", "plain"], ["two", "three"])
+    monkeypatch.delenv("SECRET")  # a worker that shares the file needs none of the router's secrets
+    assert load_section(RenderSettings, {"config": write(text)}).model == "m"

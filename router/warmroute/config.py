@@ -1,6 +1,7 @@
 """Settings from their sources. A flag beats a WARMROUTE_* variable, which beats the TOML file."""
 
 import difflib
+import json
 import os
 import re
 import tomllib
@@ -14,6 +15,7 @@ from msgspec import inspect
 
 from warmroute.errors import SetupError
 from warmroute.settings import (
+    TENANT_NAME_RULE,
     AliasSettings,
     EngineSettings,
     ModelSettings,
@@ -34,6 +36,9 @@ _COMMON_SECTIONS: tuple[type[msgspec.Struct], ...] = (
     WorkerSettings,
     UpSettings,
 )
+
+_SECRET_NAME = re.compile(r".*_key|.*keys|.*_headers|redis|database")
+_OTHER_TOOLS_REFERENCE = re.compile(r"os\.environ/|\$\{\w+[^}]*\}|\A\$[A-Z][A-Z0-9_]*\Z")
 
 Section = TypeVar("Section", bound=msgspec.Struct)
 Table = dict[str, Any]
@@ -213,13 +218,62 @@ def _convert(section: type[Section], table: Table, place: str = "") -> Section:
         if field.required and field.name not in table:
             ways = "" if place else f": give {flag_name(field.name)}, {variable_name(field.name)} or --config"
             raise SetupError(f"{place}{field.name} is missing{ways}")
+        if field.name in table:
+            table[field.name] = _with_secrets(table[field.name], field.type, field.name, place)
         if isinstance(table.get(field.name), str) and isinstance(value_type(field.type), inspect.ListType):
             table[field.name] = [table[field.name]]
     try:
         return msgspec.convert(table, section, strict=False)
     except msgspec.ValidationError as error:
-        problem, _, key = str(error).partition(" - at `$.")
-        raise SetupError(f"setting {place}{key.rstrip('`')}: {problem}") from None
+        key, problem = explain(error, section)
+        raise SetupError(f"setting {place}{key}: {problem}") from None
+
+
+def explain(error: msgspec.ValidationError, section: type[msgspec.Struct]) -> tuple[str, str]:
+    """The key that is at fault, and what is wrong with it."""
+    problem, _, key = str(error).removesuffix("`").partition(" - at `$.")
+    kind = next((value_type(each.type) for each in section_fields(section) if each.name == key), None)
+    if isinstance(kind, inspect.LiteralType):
+        return key, f"it must be one of {', '.join(map(str, kind.values))}"
+    if section is TenantSettings and key == "name":
+        return key, f"a tenant's name is {TENANT_NAME_RULE}"
+    return key, problem if key else str(error)
+
+
+def _with_secrets(value: Any, annotation: inspect.Type, name: str, place: str) -> Any:
+    """Reads each {env = NAME} or {file = PATH} that stands for a text, or for a list of words."""
+    kind = value_type(annotation)
+    if isinstance(value, str) and _SECRET_NAME.fullmatch(name) and _OTHER_TOOLS_REFERENCE.search(value):
+        spelling = '{env = "NAME"} or {file = "PATH"}'
+        raise SetupError(f"setting {place}{name}: to keep a secret out of the file, write {spelling}")
+    if isinstance(value, list) and isinstance(kind, inspect.ListType):
+        return [_with_secrets(each, kind.item_type, name, place) for each in value]
+    if isinstance(value, dict) and isinstance(kind, inspect.DictType):
+        return {key: _with_secrets(each, kind.value_type, name, place) for key, each in value.items()}
+    if isinstance(value, dict) and isinstance(kind, inspect.StrType | inspect.ListType):
+        if name == "tls_key" and value.keys() == {"file"}:  # this setting is a path already
+            return value["file"]
+        text = _read_secret(value, f"setting {place}{name}")
+        return text.split() if isinstance(kind, inspect.ListType) else text
+    return value
+
+
+def _read_secret(reference: Table, setting: str) -> str:
+    match reference:
+        case {"env": str(source)} if len(reference) == 1:
+            text = os.environ.get(source, "")
+        case {"file": str(source)} if len(reference) == 1:
+            try:
+                raw = Path(source).expanduser().read_bytes()
+                text = raw.decode(json.detect_encoding(raw))
+            except (OSError, ValueError) as error:
+                cause = error.strerror if isinstance(error, OSError) else "it is not text"
+                raise SetupError(f"{setting}: cannot read {source}: {cause}") from None
+        case _:
+            raise SetupError(f'{setting}: a table here must be {{env = "NAME"}} or {{file = "PATH"}}')
+    if not text.strip():
+        raise SetupError(f"{setting}: {source} is {'not set, or ' * ('env' in reference)}empty")
+    return text.strip()
 
 
 def _check_names(models: list[ModelSettings | UpstreamSettings], aliases: list[AliasSettings]) -> None:

@@ -8,6 +8,8 @@ Count = Annotated[int, Meta(gt=0)]
 Name = Annotated[str, Meta(min_length=1)]
 Seconds = Annotated[float, Meta(gt=0)]
 Amount = Annotated[float, Meta(ge=0, le=1e15)]
+TENANT_NAME = r"^[A-Za-z0-9_.-]{1,64}\Z"
+TENANT_NAME_RULE = "1 to 64 ASCII letters, digits, dots, dashes and underscores"
 PriorityClass = Literal["high", "normal", "low"]
 
 
@@ -122,7 +124,7 @@ class AliasSettings(Struct, kw_only=True, forbid_unknown_fields=True):
 class TenantSettings(Struct, kw_only=True, forbid_unknown_fields=True):
     """A holder of API keys. Given in the TOML file, or stored in the database through /admin."""
 
-    name: Annotated[str, Meta(pattern=r"^[A-Za-z0-9_.-]{1,64}$"), _doc("Shown in logs and metrics.")]
+    name: Annotated[str, Meta(pattern=TENANT_NAME), _doc("Shown in logs and metrics.")]
     keys: Annotated[
         list[Name] | None, _doc("Its API keys, besides stored ones. An empty list shuts it out.")
     ] = None
@@ -138,6 +140,17 @@ class TenantSettings(Struct, kw_only=True, forbid_unknown_fields=True):
     budget_period: Annotated[Literal["day", "month"], _doc("The budget's period, in UTC.")] = "month"
 
 
+class JwtSettings(Struct, kw_only=True, forbid_unknown_fields=True):
+    """The identity provider whose tokens stand for keys."""
+
+    issuer: Annotated[Name, _doc("The tokens' iss.")]
+    jwks_url: Annotated[str, Meta(pattern="^https?://"), _doc("Where its signing keys are.")]
+    audience: Annotated[Name, _doc("The aud of tokens that are meant for the router.")]
+    tenant_claim: Annotated[Name, _doc("The claim that names the tenant, or lists it.")]
+    user_claim: Annotated[Name, _doc("The claim that names the user.")] = "sub"
+    admins: Annotated[list[Name], _doc("The users whose tokens stand for the admin key.")] = []
+
+
 class ServerSettings(Struct, kw_only=True, forbid_unknown_fields=True):
     """The router as a whole."""
 
@@ -145,6 +158,10 @@ class ServerSettings(Struct, kw_only=True, forbid_unknown_fields=True):
     port: Annotated[int, Meta(ge=0, le=65535), _doc("The port to listen on.")] = 8000
     api_key: Annotated[list[Name], _doc("A key that clients may use.")] = []
     admin_key: Annotated[Name | None, _doc("The key for /admin.")] = None
+    named_admin_keys: Annotated[
+        dict[Name, Name], _doc("More keys for /admin, by the name that the audit trail gives each.")
+    ] = {}
+    jwt: Annotated[JwtSettings | None, _doc("Accept an identity provider's tokens, as an object.")] = None
     viewer_key: Annotated[Name | None, _doc("A key that reads /admin, and changes nothing.")] = None
     allow_unauthenticated: OpenPort = False
     tls_cert: Annotated[str | None, _doc("Serve HTTPS with this PEM certificate chain.")] = None

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import signal
 import socket
 import subprocess
@@ -148,6 +149,13 @@ def start(engine, cluster, name, folder, **more_environment):
     for path in mounts.values():
         if not path.exists():
             path.mkdir()
+    for each in service.get("configs", []):  # it lies beside the files that are bound into its folder
+        target, own = Path(each["target"]), folder / f"{name}-configs"
+        own.mkdir(exist_ok=True)
+        (own / target.name).write_text(cluster["configs"][each["source"]]["content"])
+        mounts |= {
+            at: shutil.copy(path, own) for at, path in mounts.items() if Path(at).parent == target.parent
+        }
     command = [*(service.get("entrypoint") or entrypoint), *service["command"]]
     environment |= service.get("environment", {}) | more_environment
     return engine.run(Container(name, command, environment, list(service["networks"]), mounts))
@@ -171,7 +179,8 @@ def model_variables(tmp_path):
 def test_the_cluster_runs_and_survives_the_loss_of_a_router(tmp_path):
     require("haproxy", "redis-server", "prometheus", "wget")
     moves = {"WARMROUTE_CPU_TIER_GIB": "1", "WARMROUTE_PEER_PULL": "true", "PREFILL_WORKERS": "1"}
-    cluster = config(SIMULATED, **model_variables(tmp_path), **moves, WARMROUTE_WORKER_API_KEY="worker-key")
+    keys = {"WARMROUTE_WORKER_API_KEY": "worker-key", "WARMROUTE_VIEWER_KEY": "viewer-key"}
+    cluster = config(SIMULATED, **model_variables(tmp_path), **moves, **keys)
     with container_engine(tmp_path) as engine:
         gateway = Server(f"http://{start(engine, cluster, 'gateway', tmp_path).address}:8000")
         assert not is_healthy(cluster, engine.containers[0])
@@ -191,6 +200,9 @@ def test_the_cluster_runs_and_survives_the_loss_of_a_router(tmp_path):
             lambda: (
                 len(prometheus.get("/api/v1/query?query=warmroute_redis_up").json()["data"]["result"]) == 2
             )
+        )
+        wait_until(
+            lambda: b'"tenant"' in prometheus.get("/api/v1/query?query=warmroute_prompt_tokens_total").body
         )
         workers = [each.addresses["private"] for each in engine.named("worker")]
         socket.create_connection((workers[0], 5557)).close()
@@ -241,9 +253,8 @@ def test_gpu_workers_start_vllm_on_gpus_of_their_own(tmp_path):
     require("flock")
     variables = {"TENSOR_PARALLEL_SIZE": "2", "GPUS": "4,5,6,7", "VLLM_FLAGS": "--max-model-len 4096"}
     cluster = config(GPU, **model_variables(tmp_path), **variables)
-    vllm = write_program(
-        tmp_path / "bin/vllm", 'echo "$@" >note; mv note "vllm-on-$CUDA_VISIBLE_DEVICES"; exec sleep 300'
-    )
+    note = 'echo "$@" >note; mv note "vllm-on-$CUDA_VISIBLE_DEVICES"'
+    vllm = write_program(tmp_path / "bin/vllm", f'[ "$2" != --help=all ] || exit; {note}; exec sleep 300')
     with container_engine(tmp_path) as engine:
         for gpus in ("4,5", "6,7"):
             start(engine, cluster, "worker", tmp_path, WARMROUTE_VLLM=str(vllm))

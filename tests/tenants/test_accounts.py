@@ -24,7 +24,7 @@ from warmroute.errors import Fault, RequestError, SetupError
 from warmroute.gateway.record import Record
 from warmroute.routing.misses import Cause
 from warmroute.settings import ModelSettings, Price, ServerSettings, Settings, TenantSettings
-from warmroute.storage.rows import MISS_CAUSES, DatabaseError, UsageGroup
+from warmroute.storage.rows import MISS_CAUSES, Caller, DatabaseError, UsageGroup
 from warmroute.storage.schema import METADATA
 from warmroute.storage.usage import write_batch
 from warmroute.tenants.access import Access, Tenant
@@ -48,12 +48,12 @@ class Replica:
         )
         self.quotas = Quotas(self.settings)
         self.accounts = Accounts(location, self.settings, self.quotas)
-        self.access = Access(self.settings, self.accounts.keyring.holder)
+        self.access = Access(self.settings, self.accounts.keyring)
         self.registry, self.reports = Registry(self.accounts, self.access), Reports(self.accounts)
 
     async def key(self, tenant="red", name="laptop", **limits):
-        await self.registry.put_tenant(tenant, limits, None)
-        return await self.registry.create_key({"tenant": tenant, "name": name}, None)
+        await self.registry.put_tenant(tenant, limits, Caller())
+        return await self.registry.create_key({"tenant": tenant, "name": name}, Caller())
 
     def holder(self, key):
         return self.access.tenant({"X-Api-Key": key})
@@ -132,43 +132,46 @@ async def test_a_key_works_on_every_replica_until_it_expires_or_is_revoked(repli
         False,
     )
 
-    await other.registry.revoke_key(first["id"], "10.0.0.1")
-    await other.registry.expire_key(second["id"], {"expires_at": "2020-01-01T02:00:00+02:00"}, None)
+    await other.registry.revoke_key(first["id"], Caller("10.0.0.1", "admin"))
+    await other.registry.change_key(second["id"], {"expires_at": "2020-01-01T02:00:00+02:00"}, Caller())
     await one.accounts.read()
     assert (
         "revoked" in (await one.refusal(first["key"])).message
         and "expired" in (await one.refusal(second["key"])).message
     )
-    await one.registry.expire_key(second["id"], {"expires_at": None}, None)
+    await one.registry.change_key(second["id"], {"expires_at": None}, Caller())
     await one.serve(second["key"])
     with pytest.raises(RequestError, match="final"):
-        await one.registry.expire_key(first["id"], {"expires_at": None}, None)
+        await one.registry.change_key(first["id"], {"expires_at": None}, Caller())
 
-    await one.registry.delete_tenant("red", None)
-    await one.registry.put_tenant("red", {}, None)
+    await one.registry.delete_tenant("red", Caller())
+    await one.registry.put_tenant("red", {}, Caller())
     assert "revoked" in (await one.refusal(second["key"])).message
     trail = await one.registry.audit(1000, 5)
     actions = ["tenant.put", "tenant.delete", "key.expire", "key.expire", "key.revoke"]
     assert [entry["action"] for entry in trail] == actions
-    assert (trail[3]["details"]["expires_at"], trail[4]["address"]) == ("2020-01-01T00:00:00Z", "10.0.0.1")
+    assert (trail[3]["details"]["expires_at"], trail[4]["address"]) == (
+        "2020-01-01T00:00:00Z",
+        "10.0.0.1",
+    )
 
 
 async def test_replicas_that_patch_a_tenant_at_once_keep_each_others_changes(replica, location):
     one, other = await replica(location), await replica(location)
-    await one.registry.create_tenant({"name": "red", "budget": 5, "max_concurrency": 2}, None)
+    await one.registry.create_tenant({"name": "red", "budget": 5, "max_concurrency": 2}, Caller())
     for name in ("red", "filed"):
         with pytest.raises(RequestError, match="has this name already"):
-            await other.registry.create_tenant({"name": name}, None)
+            await other.registry.create_tenant({"name": name}, Caller())
     await asyncio.gather(
-        one.registry.patch_tenant("red", {"priority": "low"}, None),
-        other.registry.patch_tenant("red", {"tokens-per-minute": 7}, None),
+        one.registry.patch_tenant("red", {"priority": "low"}, Caller()),
+        other.registry.patch_tenant("red", {"tokens-per-minute": 7}, Caller()),
     )
     wanted = {"budget": None, "max_concurrency": 2, "priority": "low", "tokens_per_minute": 7}
-    assert (await one.registry.patch_tenant("red", {"budget": None}, None)).items() >= wanted.items()
+    assert (await one.registry.patch_tenant("red", {"budget": None}, Caller())).items() >= wanted.items()
     key = await one.key(priority="low", tokens_per_minute=7)
-    await one.registry.delete_tenant("red", None)
+    await one.registry.delete_tenant("red", Caller())
     with pytest.raises(RequestError, match="no tenant 'red'"):
-        await other.registry.patch_tenant("red", {}, None)
+        await other.registry.patch_tenant("red", {}, Caller())
     deleted, _, replaced, patched = [entry["details"] for entry in await one.registry.audit(1000, 4)]
     assert patched == {"budget": None, "before": {"budget": 5}}
     assert (replaced["max_concurrency"], replaced["before"]) == (None, {"max_concurrency": 2})
@@ -178,13 +181,13 @@ async def test_replicas_that_patch_a_tenant_at_once_keep_each_others_changes(rep
 async def test_only_digests_are_stored_also_of_keys_that_an_operator_brings(replica, location):
     one = await replica(location)
     made = await one.key(keys=["brought-1", "brought-2"])
-    await one.registry.put_tenant("red", {"keys": ["brought-2"]}, None)
-    await one.registry.put_tenant("red", {"max-concurrency": 3}, None)
+    await one.registry.put_tenant("red", {"keys": ["brought-2"]}, Caller())
+    await one.registry.put_tenant("red", {"max-concurrency": 3}, Caller())
     assert one.holder("brought-2").name == one.holder(made["key"]).name == "red"
     assert "revoked" in (await one.refusal("brought-1")).message
     for name, key in (("red", "brought-1"), ("blue", "brought-2"), ("blue", "filed-key"), ("blue", "root")):
         with pytest.raises(RequestError, match="One of the keys"):
-            await one.registry.put_tenant(name, {"keys": [key]}, None)
+            await one.registry.put_tenant(name, {"keys": [key]}, Caller())
     assert [tenant["name"] for tenant in await one.registry.tenants()] == ["filed", "red"]
 
     def dump(connection):
@@ -197,10 +200,10 @@ async def test_only_digests_are_stored_also_of_keys_that_an_operator_brings(repl
 async def test_the_files_tenants_live_beside_the_stored_ones(replica, tmp_path):
     one = await replica(str(tmp_path / "db"))
     limited = await one.key(requests_per_minute=1)
-    extra = await one.registry.create_key({"tenant": "filed"}, None)
+    extra = await one.registry.create_key({"tenant": "filed"}, Caller())
     assert one.holder(extra["key"]).salt(None) == one.holder("filed-key").salt(None)
     with pytest.raises(RequestError, match="settings"):
-        await one.registry.put_tenant("filed", {}, None)
+        await one.registry.put_tenant("filed", {}, Caller())
     await one.serve(limited["key"])
     one.accounts.reconfigure(Settings(server=one.settings.server, models=[]))
     assert (await one.refusal(limited["key"])).fault is Fault.RATE_LIMITED
@@ -219,7 +222,7 @@ async def test_bad_changes_are_refused_and_leave_nothing(replica, tmp_path):
     changes += [partial(registry.revoke_key, key_id) for key_id in ("key_" + "0" * 16, "\0")]
     for change in [*changes, partial(registry.delete_tenant, "nobody")]:
         with pytest.raises(RequestError) as refusal:
-            await change(None)
+            await change(Caller())
         assert refusal.value.fault in (Fault.INVALID, Fault.NOT_FOUND)
     assert await registry.audit(1000, 100) == []
 
@@ -328,7 +331,7 @@ async def test_a_budget_holds_across_replicas_and_restarts(replica, location, mo
     await other.accounts.write()
     restarted = await replica(location)
     assert (await restarted.refusal(key)).fault is Fault.BUDGET_SPENT
-    assert (await restarted.registry.put_tenant("red", {"budget": 200}, None))["spent"] == 105
+    assert (await restarted.registry.put_tenant("red", {"budget": 200}, Caller()))["spent"] == 105
     await restarted.serve(key)
 
 
@@ -389,7 +392,7 @@ async def test_keys_work_and_usage_waits_while_postgres_is_down_or_frozen(replic
             with pytest.raises(DatabaseError):
                 await step()
         with pytest.raises(RequestError) as refusal:
-            await one.registry.revoke_key(key["id"], None)
+            await one.registry.revoke_key(key["id"], Caller())
         assert refusal.value.fault is Fault.UNAVAILABLE and PASSWORD not in refusal.value.message
         assert [each.id for each in await one.registry.keys(None)] == [key["id"]]
         late = Replica(one.settings.server.database)

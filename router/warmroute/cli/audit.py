@@ -13,4 +13,4 @@ from warmroute.cli.admin_client import AdminClient, json_option, print_rows, wit
 def command(client: AdminClient, limit: str | None, before: str | None, as_json: bool) -> None:
     """Show the latest changes to tenants, keys and workers."""
     entries = client.call("GET", "audit", limit=limit, before=before)
-    print_rows(entries, ("id", "time", "action", "subject", "address", "details"), as_json)
+    print_rows(entries, ("id", "time", "action", "subject", "actor", "address", "details"), as_json)

@@ -16,8 +16,9 @@ from warmroute.gateway.record import Candidate, Fallback, Record
 from warmroute.gateway.reply_stream import ReplyStream
 from warmroute.prompt.renderer import Renderer
 from warmroute.repairs import headers_for, kind_of
-from warmroute.request import Prompt, PromptMode
+from warmroute.request import JsonObject, Prompt, PromptMode
 from warmroute.routing.lease import Lease
+from warmroute.storage.rows import Caller
 from warmroute.tenants.access import Tenant
 from warmroute.tenants.billing import Bill
 
@@ -25,6 +26,7 @@ _log = logging.getLogger(__name__)
 
 _SOURCE_HEADER = "x-warmroute-kv-source"
 _LONGEST_PARAM = 120
+_LONGEST_LABEL = 200
 _SAFE_REQUEST_ID = re.compile(r"[\w.:=+-]{1,128}", re.ASCII)
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
 
@@ -53,7 +55,9 @@ class RequestContext:
         self.reply_id = os.urandom(12).hex()
         given_id = http.headers.get("x-request-id")
         request_id = given_id if given_id and _SAFE_REQUEST_ID.fullmatch(given_id) else self.reply_id
-        self.record = Record(id=request_id, route=route, started_unix_s=time.time())
+        self.record = Record(id=request_id, route=route, started_unix_s=time.time(), address=http.remote)
+        if forwarded_for := http.headers.get("x-forwarded-for"):
+            self.record.forwarded_for = _as_label(forwarded_for[-_LONGEST_LABEL:])  # proxies add to its end
         self.reply_headers = {"x-request-id": request_id, "request-id": request_id}
         self.trace_headers = _trace_headers(http)
 
@@ -64,6 +68,10 @@ class RequestContext:
     def work_bytes(self) -> int:
         """The size by which the executor decides where the request is parsed and rendered."""
         return UNBOUNDED_BYTES if self.may_be_slow else self.body_bytes - self.known_bytes
+
+    @property
+    def caller(self) -> Caller:
+        return Caller(self.record.address, self.record.actor)
 
     def check_may_run(self, renderer: Renderer) -> None:
         """A model's own code is slow and takes a lock, so work that was started as quick must not call it."""
@@ -77,6 +85,12 @@ class RequestContext:
 
     def note_tenant(self, tenant: Tenant) -> None:
         self.tenant, self.record.tenant = tenant, tenant.name
+        self.record.key_id, self.record.key_name = tenant.key_id or None, tenant.key_name or None
+
+    def note_user(self, body: JsonObject) -> None:
+        metadata = body.get("metadata")
+        user = body.get("user") or body.get("safety_identifier")
+        self.record.user = _as_label(user or (isinstance(metadata, dict) and metadata.get("user_id")))
 
     def note_model(self, model: str, adapter: str | None) -> None:
         self.record.model = model
@@ -151,6 +165,11 @@ class RequestContext:
         self.record.param = error.param and error.param[:_LONGEST_PARAM]
         self.error = error
         return error
+
+
+def _as_label(value: object) -> str | None:
+    label = value[:_LONGEST_LABEL] if isinstance(value, str) else ""
+    return label if label and label.isprintable() else None
 
 
 @lru_cache(maxsize=1024)

@@ -15,7 +15,7 @@ from warmroute.gateway.http import cors
 from warmroute.gateway.http.connections import Connections
 from warmroute.gateway.http.streaming import send_whole
 from warmroute.gateway.request_log import RequestLog
-from warmroute.gateway.route_table import Guard, Reply, Route, match
+from warmroute.gateway.route_table import Guard, Reply, Route, match, with_version
 from warmroute.gateway.state import Gateway
 from warmroute.tenants.access import VIEWER
 
@@ -30,7 +30,7 @@ class Dispatcher:
         self._connections = connections
 
     async def __call__(self, http: web.BaseRequest) -> web.StreamResponse:
-        route, pattern, path_id = match(http.path.rstrip("/"))
+        route, pattern, path_id = match(with_version(http.path).rstrip("/"))
         self._connections.note_request(http.protocol)
         try:
             response = await self._answer(route, RequestContext(http, pattern, path_id))
@@ -51,6 +51,8 @@ class Dispatcher:
                 if route and cors.is_preflight(http):  # browsers send it without a key
                     headers = cors.preflight_headers(http, settings, list(route.handlers))
                     return web.Response(status=204, headers=ctx.reply_headers | headers)
+            if route and route.guard is not Guard.OPEN:
+                await self._gateway.access.learn_signing_key(http.headers)
             is_upgrade = http.method == "GET" and http.headers.get("upgrade", "").lower() == "websocket"
             if is_upgrade and route and route.websocket:
                 cors.check_page(http, settings, has_key=self._gateway.access.requires_key)
@@ -69,7 +71,8 @@ class Dispatcher:
         if route is None:
             raise RequestError(f"There is no route {http.path[:200]!a}.", Fault.NOT_FOUND)
         if route.guard is Guard.ADMIN:
-            if gateway.access.check_admin(http.headers) == VIEWER and http.method not in ("GET", "HEAD"):
+            ctx.record.actor = gateway.access.check_admin(http.headers)
+            if ctx.record.actor == VIEWER and http.method not in ("GET", "HEAD"):
                 raise RequestError(
                     "The viewer key changes nothing. This takes the admin key.", Fault.FORBIDDEN
                 )
@@ -125,6 +128,8 @@ class Dispatcher:
             gateway.body_reader.release(ctx)
             if is_logged:
                 self._request_log.end(ctx)
+            elif ctx.record.route.startswith("/admin"):
+                self._request_log.end_admin(ctx)
 
 
 async def _reply_or_error(
@@ -147,7 +152,7 @@ def _raise(exception: Exception) -> Awaitable[Reply]:
 
 
 def _error_response(ctx: RequestContext, error: RequestError) -> web.Response:
-    path = ctx.http.path
+    path = with_version(ctx.http.path)
     if path.startswith("/v1/responses"):
         reply = responses_error(error, ctx.record.id)
     elif path.startswith("/v1/messages") or (

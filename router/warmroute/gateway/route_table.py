@@ -69,6 +69,7 @@ ROUTES = {
     "/status": Route(Guard.OPEN, {"GET": admin.status_page}),
     "/status/": Route(Guard.OPEN, {"GET": admin.status_page}),
     "/admin/status": Route(Guard.ADMIN, {"GET": admin.status}),
+    "/admin/requests": Route(Guard.ADMIN, {"GET": admin.list_requests}),
     "/admin/requests/": Route(Guard.ADMIN, {"GET": admin.explain_request}),
     "/admin/tenants": Route(Guard.ADMIN, {"GET": accounts.list_tenants, "POST": accounts.create_tenant}),
     "/admin/tenants/": Route(
@@ -81,7 +82,8 @@ ROUTES = {
         },
     ),
     "/admin/keys": Route(Guard.ADMIN, {"GET": accounts.list_keys, "POST": accounts.create_key}),
-    "/admin/keys/": Route(Guard.ADMIN, {"PATCH": accounts.expire_key, "DELETE": accounts.revoke_key}),
+    "/admin/keys/import": Route(Guard.ADMIN, {"POST": accounts.import_keys}),
+    "/admin/keys/": Route(Guard.ADMIN, {"PATCH": accounts.change_key, "DELETE": accounts.revoke_key}),
     "/admin/usage": Route(Guard.ADMIN, {"GET": accounts.usage}),
     "/admin/audit": Route(Guard.ADMIN, {"GET": accounts.audit}),
     "/admin/adapters": Route(
@@ -101,6 +103,12 @@ ROUTES = {
     "/admin/workers/undrain": Route(Guard.ADMIN, {"POST": partial(admin.change_worker, "undrain")}),
 }
 _ID_PREFIXES = tuple(path for path in ROUTES if path.endswith("/"))
+_OPENAI_PATHS = ("/chat/completions", "/completions", "/embeddings", "/responses", "/models")
+
+
+def with_version(path: str) -> str:
+    """OpenAI's routes also work without /v1, for clients whose base URL lacks it."""
+    return f"/v1{path}" if path.startswith(_OPENAI_PATHS) else path
 
 
 def match(path: str) -> tuple[Route | None, str, str]:

@@ -24,6 +24,7 @@ from warmroute.gateway.request_log import RequestLog
 from warmroute.gateway.state import Gateway, load_renderers
 from warmroute.prompt.renderer import Renderer
 from warmroute.settings import ServerSettings, Settings
+from warmroute.storage.rows import Caller
 
 _log = logging.getLogger(__name__)
 
@@ -80,7 +81,9 @@ def _handle_signals(gateway: Gateway) -> tuple[asyncio.Event, asyncio.Event]:
     loop, stop, hurry = asyncio.get_running_loop(), asyncio.Event(), asyncio.Event()
     loop.add_signal_handler(signal.SIGTERM, stop.set)
     loop.add_signal_handler(signal.SIGINT, lambda: (hurry if stop.is_set() else stop).set())
-    loop.add_signal_handler(signal.SIGHUP, gateway.reload_soon)
+    loop.add_signal_handler(
+        signal.SIGHUP, gateway.reload_soon, Caller(actor="SIGHUP") if gateway.processes.number == 0 else None
+    )
     return stop, hurry
 
 

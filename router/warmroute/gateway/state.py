@@ -26,7 +26,7 @@ from warmroute.gateway.telemetry.recent import RecentRecords
 from warmroute.prompt.renderer import Renderer, load_renderer
 from warmroute.request import JsonObject
 from warmroute.settings import RenderSettings, ServerSettings, Settings
-from warmroute.storage.rows import AuditEntry
+from warmroute.storage.rows import AuditEntry, Caller
 from warmroute.tenants.access import DEFAULT_TENANT, Access
 from warmroute.tenants.billing import Bill
 from warmroute.tenants.budgets import day_of
@@ -102,15 +102,18 @@ class Gateway:
         ticket = self.quotas.open(ctx.tenant, time.monotonic(), counting=counting, body_bytes=body_bytes)
         return Bill(ctx.tenant, ctx.record, ticket, self.accounts, self.replication.changed)
 
-    def audit(self, action: str, subject: str, details: JsonObject, address: str | None = None) -> None:
+    def audit(self, action: str, subject: str, details: JsonObject, caller: Caller) -> None:
         """Records an operator's change to the fleet, if there is a database."""
         if self.accounts:
-            self.accounts.ledger.note(AuditEntry(time.time(), action, subject, details, address))
+            self.accounts.ledger.note(AuditEntry(time.time(), action, subject, details, *caller))
 
     async def start(self, renderers: dict[str, Renderer]) -> None:
+        if self.access.identity:
+            await self.access.identity.refresh()
         if self.accounts:
             await self.accounts.start()
-            if self.settings.server.admin_key is None:
+            server = self.settings.server
+            if not (server.admin_key or server.named_admin_keys or (server.jwt and server.jwt.admins)):
                 _log.warning("without --admin-key, no key can be created or revoked through this router")
         await self._follow_models(self.settings, renderers)
         await self.replication.start()
@@ -121,6 +124,7 @@ class Gateway:
         for task in self._reloads:
             task.cancel()
         unwritten_count = await self._durable_responses.close() if self._durable_responses else 0
+        self.access.close()
         await self.replication.close()
         await self.catalog.close()
         self.executor.close()
@@ -143,15 +147,21 @@ class Gateway:
     def trade_keys(self, encoded: str) -> bytes:
         """Takes another process's keys if it requires a key where we do not, and returns ours."""
         if encoded and self.access.is_laxer_than(theirs := msgspec.json.decode(encoded, type=Settings)):
-            keys = {name: getattr(theirs.server, name) for name in ("api_key", "admin_key", "viewer_key")}
+            keys = {
+                name: getattr(theirs.server, name)
+                for name in ("api_key", "admin_key", "named_admin_keys", "viewer_key", "jwt")
+            }
             server = msgspec.structs.replace(self.settings.server, **keys)
             self._follow_keys(msgspec.structs.replace(self.settings, server=server, tenants=theirs.tenants))
         return msgspec.json.encode(
             Settings(server=self.settings.server, models=[], tenants=self.settings.tenants)
         )
 
-    async def reload(self) -> None:
-        """Read the settings again. If they are bad, raise SetupError and change nothing."""
+    async def reload(self, caller: Caller | None) -> None:
+        """Read the settings again. If they are bad, raise SetupError and change nothing.
+
+        Of several processes, only one gets the `caller`, and writes the audit entry.
+        """
         async with self._reloading:
             try:
                 settings = self._read_settings()
@@ -179,14 +189,14 @@ class Gateway:
             await self._follow_models(settings, renderers)
             await self.agree_on_keys()
             self.metrics.count_reload(ok=True)
-            if self.processes.number == 0:
-                self.audit("settings.reload", "", {})
+            if caller:
+                self.audit("settings.reload", "", {}, caller)
             _log.info("configuration reloaded")
 
-    def reload_soon(self) -> None:
+    def reload_soon(self, caller: Caller | None = None) -> None:
         async def reload() -> None:
             with contextlib.suppress(SetupError):  # logged and counted
-                await self.reload()
+                await self.reload(caller)
 
         task = asyncio.create_task(reload())
         self._reloads.add(task)
@@ -197,12 +207,14 @@ class Gateway:
         from warmroute.tenants import accounts, registry, reports
 
         self.accounts = accounts.Accounts(location, self.settings, self.quotas)
-        self.access = Access(self.settings, self.accounts.keyring.holder)
+        self.access = Access(self.settings, self.accounts.keyring)
         self.registry = registry.Registry(self.accounts, self.access)
         self.reports = reports.Reports(self.accounts)
 
     def _follow_keys(self, settings: Settings) -> None:
         self.access.reconfigure(settings)  # first, since it may refuse
+        if self.access.identity:
+            self.access.identity.refresh()
         self.settings = settings
         self.processes.note_settings(settings)
         (self.accounts or self.quotas).reconfigure(settings)

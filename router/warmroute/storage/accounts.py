@@ -1,5 +1,6 @@
 """Statements on tenants, keys and the audit trail. Each change and its audit entry are one transaction."""
 
+from collections.abc import Container
 from typing import Any
 
 import msgspec
@@ -83,12 +84,20 @@ def revoke_earlier_keys(connection: Connection, before_unix_s: float, entry: Aud
     write_audit(connection, [entry])
 
 
-def add_key(connection: Connection, key: KeyRow, is_tenant_in_file: bool, entry: AuditEntry) -> None:
+def add_keys(
+    connection: Connection, keys: list[tuple[KeyRow, AuditEntry]], tenants_in_file: Container[str]
+) -> list[KeyRow]:
+    """Returns those that were added. One that its tenant has already is left as it is."""
     revision = next_revision(connection)
-    if not is_tenant_in_file and not connection.execute(select(tenants).where(_is_live(key.tenant))).first():
-        raise _no_such_tenant(key.tenant)
-    connection.execute(api_keys.insert(), key._asdict() | {"revision": revision})
-    write_audit(connection, [entry])
+    for name in {key.tenant for key, _ in keys}:
+        if (
+            name not in tenants_in_file
+            and not connection.execute(select(tenants).where(_is_live(name))).first()
+        ):
+            raise _no_such_tenant(name)
+    added = [(key, entry) for key, entry in keys if _import_key(connection, key, revision)]
+    write_audit(connection, [entry for _, entry in added])
+    return [key for key, _ in added]
 
 
 def change_key(connection: Connection, values: dict[str, Any], entry: AuditEntry) -> KeyRow:
@@ -120,13 +129,16 @@ def read_audit(connection: Connection, before_id: int, limit: int) -> list[tuple
     return [
         (
             row.id,
-            AuditEntry(row.unix_s, row.action, row.subject, msgspec.json.decode(row.details), row.address),
+            AuditEntry(
+                row.unix_s, row.action, row.subject, msgspec.json.decode(row.details), row.address, row.actor
+            ),
         )
         for row in connection.execute(query)
     ]
 
 
-def _import_key(connection: Connection, key: KeyRow, revision: int) -> None:
+def _import_key(connection: Connection, key: KeyRow, revision: int) -> bool:
+    """Whether it is new."""
     known = connection.execute(select(api_keys).where(api_keys.c.digest == key.digest)).first()
     if known is None:
         connection.execute(api_keys.insert(), key._asdict() | {"revision": revision})
@@ -134,6 +146,7 @@ def _import_key(connection: Connection, key: KeyRow, revision: int) -> None:
         raise RequestError(f"One of the keys is {known.id}, which was revoked for good.", param="keys")
     elif known.tenant != key.tenant:
         raise RequestError(f"One of the keys belongs to tenant {known.tenant}.", param="keys")
+    return known is None
 
 
 def _revoke(connection: Connection, which: ColumnElement[bool], entry: AuditEntry, revision: int) -> None:

@@ -1,6 +1,6 @@
 """What goes into the database and comes out of it, as plain data."""
 
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
 
@@ -30,10 +30,23 @@ class KeyRow(NamedTuple):
     expires_unix_s: float | None = None
     revoked_unix_s: float | None = None
     is_imported: bool = False  # from a tenant's `keys`, and not made by the router
+    budget: float | None = None
+    budget_period: Literal["day", "month"] = "month"
+    requests_per_minute: int | None = None
+    tokens_per_minute: int | None = None
+
+
+def key_account(key_id: str) -> str:
+    """An account is what has limits and spending: a tenant, by its name, or a stored key."""
+    return f"key:{key_id}"  # no tenant's name has a colon
+
+
+def describe_account(account: str) -> str:
+    return account.replace(":", " ") if ":" in account else f"tenant {account}"
 
 
 class SpendingRow(NamedTuple):
-    tenant: str
+    tenant: str  # or a key's account
     period: str  # 2026-03 or 2026-03-31
     cost: float
 
@@ -46,12 +59,20 @@ class Changes(Struct):
     spending: list[SpendingRow] = []
 
 
+class Caller(NamedTuple):
+    """Who makes a change."""
+
+    address: str | None = None
+    actor: str | None = None
+
+
 class AuditEntry(Struct):
     unix_s: float
     action: str
     subject: str
     details: dict[str, Any] = {}
-    address: str | None = None  # of the caller
+    address: str | None = None  # this and the next are a Caller
+    actor: str | None = None
 
 
 class UsageGroup(NamedTuple):
@@ -59,6 +80,11 @@ class UsageGroup(NamedTuple):
     tenant: str
     key_id: str
     model: str
+
+    @property
+    def accounts(self) -> tuple[str, ...]:
+        """Those whose spending it is."""
+        return (self.tenant, key_account(self.key_id)) if self.key_id.startswith("key_") else (self.tenant,)
 
 
 class Batch(Struct):

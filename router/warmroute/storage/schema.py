@@ -58,6 +58,10 @@ api_keys = Table(
     Column("expires_unix_s", Double),
     Column("revoked_unix_s", Double),
     Column("is_imported", Boolean, nullable=False),
+    Column("budget", Double),
+    Column("budget_period", Text, nullable=False, server_default="month"),
+    Column("requests_per_minute", BigInteger),
+    Column("tokens_per_minute", BigInteger),
     _revision_column(),
 )
 audit = Table(
@@ -69,6 +73,7 @@ audit = Table(
     Column("subject", Text, nullable=False),
     Column("details", Text, nullable=False),
     Column("address", Text),
+    Column("actor", Text),
 )
 # The primary key puts a key's days of one month side by side, so that a report can sum them as it reads.
 key_usage = Table(

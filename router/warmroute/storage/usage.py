@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import product
 from operator import add
 from typing import Any
 
@@ -29,12 +30,13 @@ def write_batch(connection: Connection, batch: Batch) -> None:
     by_key = []
     by_tenant: dict[tuple[str, str, str], list[float]] = {}
     costs: defaultdict[tuple[str, str], float] = defaultdict(float)
-    for (day, tenant, key_id, model), sums in batch.usage.items():
+    for group, sums in batch.usage.items():
+        day, tenant, key_id, model = group
         by_key.append((day[:7], key_id, tenant, model, day, *sums))
         total = by_tenant.get((day, tenant, model))
         by_tenant[day, tenant, model] = list(map(add, total, sums)) if total else sums
-        for period in (day, day[:7]):
-            costs[tenant, period] += sums[_COST]
+        for account, period in product(group.accounts, (day, day[:7])):
+            costs[account, period] += sums[_COST]
     upsert(connection, key_usage, by_key, add=SUMS)
     upsert(connection, tenant_usage, [(*group, *sums) for group, sums in by_tenant.items()], add=SUMS)
     spent = [(*group, cost, revision) for group, cost in costs.items() if cost]

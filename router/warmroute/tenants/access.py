@@ -3,8 +3,9 @@
 import hashlib
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -12,8 +13,14 @@ from msgspec.structs import replace
 from warmroute.errors import Fault, RequestError, SetupError
 from warmroute.loopback import host_name, is_loopback
 from warmroute.settings import Settings, TenantSettings
+from warmroute.storage.rows import key_account
 
-ADMIN, VIEWER = "admin", "viewer"  # the roles of operators
+if TYPE_CHECKING:
+    from warmroute.tenants.identity import IdentityProvider
+    from warmroute.tenants.keyring import KeyRing
+
+VIEWER = "viewer"  # the one operator who may change nothing
+USER_PREFIX = "jwt:"  # with a user's name, it takes the place of a key's id
 FILE_KEY_PREFIX = "file_"
 NOT_SENDABLE = "has a space, a line end or a character that is not ASCII"
 _HIGH, _NORMAL, _LOW = range(3)
@@ -22,6 +29,7 @@ DEFAULT_TENANT = "default"
 _DERIVED_SALT_PREFIX = "warmroute1-"
 _SALT_THAT_VLLM_TAKES = re.compile(r"[^@/\\\x00]{1,128}")
 _SENDABLE_KEY = re.compile(r"[!-~]+")
+_TOKEN = re.compile(r"[\w-]+\.[\w-]+\.[\w-]*", re.ASCII)
 _API, _ADMIN = "the API", "/admin"
 _PROXY_HEADERS = ("Forwarded", "X-Forwarded-For", "X-Real-IP")
 
@@ -35,7 +43,8 @@ class Tenant(Struct, frozen=True, kw_only=True):
     # Whose stored responses it reads. It stores its own under the first. None of these has a colon.
     owners: tuple[str, ...] = (DEFAULT_TENANT,)
     is_declared: bool = False  # False for `default`, whose callers have only the name in common
-    key_id: str = ""  # of the key that was presented, on a router with a database
+    key_id: str = ""  # of the key that was presented
+    key_name: str = ""  # a stored key's name, or a token's user
 
     @classmethod
     def of(cls, declared: TenantSettings, generation: str = "") -> "Tenant":
@@ -50,13 +59,20 @@ class Tenant(Struct, frozen=True, kw_only=True):
             is_declared=True,
         )
 
-    def with_key(self, digest: bytes, key_id: str) -> "Tenant":
+    def with_key(self, digest: bytes, key_id: str, key_name: str = "") -> "Tenant":
         """The tenant as the holder of one of its keys has it."""
         if self.is_declared:
-            return replace(self, key_id=key_id)
+            return replace(self, key_id=key_id, key_name=key_name)
         # What was stored under `default` itself, by an earlier release or without a key, has no one owner.
         owner = f"{self.name}/{digest.hex()[:32]}"
-        return replace(self, key_id=key_id, cache_scope=f"key:{owner}", owners=(owner, self.name))
+        return replace(
+            self, key_id=key_id, key_name=key_name, cache_scope=f"key:{owner}", owners=(owner, self.name)
+        )
+
+    @property
+    def accounts(self) -> tuple[str, str]:
+        """The names under which its own limits and its key's are kept."""
+        return self.name, key_account(self.key_id)
 
     def may_use(self, model: str) -> bool:
         return "*" in self.models or any(
@@ -85,10 +101,9 @@ _ANYONE = Tenant(name=DEFAULT_TENANT, may_raise_priority=True)
 class Access:
     """Checks callers' keys. `headers` must ignore the case of names, as aiohttp's do."""
 
-    def __init__(
-        self, settings: Settings, stored_holder: Callable[[list[bytes]], Tenant | None] = lambda digests: None
-    ) -> None:
-        self._stored_holder = stored_holder  # looks among the database's keys
+    def __init__(self, settings: Settings, keyring: "KeyRing | None" = None) -> None:
+        self.identity: IdentityProvider | None = None
+        self._keyring = keyring
         self._bound_host = settings.server.host  # a reload cannot move the socket
         self._keyless = _keyless(settings, self._bound_host)
         self.reconfigure(settings)
@@ -115,7 +130,31 @@ class Access:
         self.check(settings)
         self._keyless = _keyless(settings, self._bound_host)
         self._tenants = {key_digest(key): tenant for key, tenant in _key_holders(settings)}
-        self._operators = {key_digest(key): role for role, key in _operator_keys(settings).items()}
+        self._operators = {key_digest(key): name for name, key in _operator_keys(settings)}
+        self._in_file = declared_tenants(settings)
+        jwt = settings.server.jwt
+        if self.identity and jwt and jwt.jwks_url == self.identity.settings.jwks_url:
+            self.identity.settings = jwt
+            return
+        self.close()
+        if jwt:
+            from warmroute.tenants import identity  # its cryptography costs several megabytes
+
+            self.identity = identity.IdentityProvider(jwt)
+
+    def close(self) -> None:
+        if self.identity:
+            self.identity.close()
+        self.identity = None
+
+    async def learn_signing_key(self, headers: Mapping[str, str]) -> None:
+        """Call it before a check, since a token may be signed with a key that its provider has just made."""
+        if (
+            self.identity
+            and (token := _presented_token(headers))
+            and not self.is_in_settings(key_digest(token))
+        ):
+            await self.identity.learn_key(token)
 
     def tenant(self, headers: Mapping[str, str]) -> Tenant:
         if _API in self._keyless:
@@ -125,9 +164,22 @@ class Access:
         for digest in digests:
             if tenant := self._tenants.get(digest):
                 return tenant
-        if tenant := self._stored_holder(digests):
+        if self._keyring and (tenant := self._keyring.holder(digests)):
             return tenant
+        if self.identity and (token := _presented_token(headers)):
+            return self._tenant_of_user(*self.identity.verify(token))
         raise _unauthenticated("API key", presented=bool(digests))
+
+    def _tenant_of_user(self, user: str, names: list[str]) -> Tenant:
+        known = self._keyring.tenant_named if self._keyring else self._in_file.get
+        found = {name: each[1] for name in names if (each := known(name))}
+        tenants = [
+            found[name] for name in found if name not in self._in_file or self._in_file[name][0].keys != []
+        ]
+        if len(tenants) != 1:
+            cause = "more than one tenant" if tenants else "no tenant that may use this router"
+            raise RequestError(f"The token of {user} names {cause}.", Fault.UNAUTHENTICATED)
+        return tenants[0].with_key(key_digest(USER_PREFIX + user), USER_PREFIX + user, user)
 
     def is_in_settings(self, digest: bytes) -> bool:
         return digest in self._tenants or digest in self._operators
@@ -136,12 +188,17 @@ class Access:
         return not self.requires_key or not self._operators.keys().isdisjoint(_presented_digests(headers))
 
     def check_admin(self, headers: Mapping[str, str]) -> str:
-        """The caller's role."""
-        if self._operators:
-            digests = _presented_digests(headers)
-            if not (roles := {self._operators[digest] for digest in digests if digest in self._operators}):
-                raise _unauthenticated("admin key", presented=bool(digests))
-            return ADMIN if ADMIN in roles else VIEWER
+        """The operator's name. Keys of the file come first, so they work whatever else is down."""
+        digests = _presented_digests(headers)
+        if names := [self._operators[digest] for digest in digests if digest in self._operators]:
+            return min(names, key=VIEWER.__eq__)
+        admins = self.identity.settings.admins if self.identity else []
+        if self.identity and admins and (token := _presented_token(headers)):
+            if (user := self.identity.verify(token).user) not in admins:
+                raise RequestError(f"{user} is not among the admins.", Fault.UNAUTHENTICATED)
+            return USER_PREFIX + user
+        if self._operators or admins:
+            raise _unauthenticated("admin key", presented=bool(digests))
         if _ADMIN not in self._keyless:
             raise RequestError(
                 "The admin routes are off. Start the router with --admin-key to use them.", Fault.FORBIDDEN
@@ -150,7 +207,7 @@ class Access:
             raise RequestError(
                 f"Without --admin-key, the admin routes refuse a request {origin}.", Fault.FORBIDDEN
             )
-        return ADMIN
+        return "local"
 
 
 def check_exposure(settings: Settings) -> None:
@@ -161,7 +218,7 @@ def check_exposure(settings: Settings) -> None:
 def _keyless(settings: Settings, host: str) -> set[str]:
     """Which of the API and /admin need no key. With any tenant both do, even if it has no key left."""
     server = settings.server
-    if server.api_key or settings.tenants or server.database:
+    if server.api_key or settings.tenants or server.database or server.jwt:
         return set()
     return {_API, _ADMIN} if not _operator_keys(settings) and is_loopback(host) else {_API}
 
@@ -179,17 +236,20 @@ def _check_keys(settings: Settings, host: str) -> None:
         hint = " (the holders of api_key have that name)" if twice == DEFAULT_TENANT else ""
         raise SetupError(f"two tenants have the name {twice!r}{hint}")
     for declared in settings.tenants:
-        if declared.keys is None and not server.database:
-            raise SetupError(f"tenant {declared.name!r} needs keys, or --database to keep them")
+        if declared.keys is None and not (server.database or server.jwt):
+            raise SetupError(f"tenant {declared.name!r} needs keys, a database or [jwt]")
         if declared.budget is not None and not server.database:
             raise SetupError(
                 f"the budget of tenant {declared.name!r} needs --database, which keeps its spending"
             )
-    for role, key in _operator_keys(settings).items():
+    operators = _operator_keys(settings)
+    for name, key in operators:
         if not is_sendable(key):
-            raise SetupError(f"{role}_key {NOT_SENDABLE}")
-    if server.viewer_key and server.viewer_key == server.admin_key:
-        raise SetupError("viewer_key must differ from admin_key")
+            raise SetupError(f"{name}_key {NOT_SENDABLE}")
+    if any(len(set(column)) < len(operators) for column in zip(*operators, strict=True)):
+        raise SetupError("admin_key, viewer_key and named_admin_keys have a key or a name in common")
+    if VIEWER in server.named_admin_keys:
+        raise SetupError(f"named_admin_keys: the name {VIEWER} is that of viewer_key")
     holders: dict[str, str] = {}
     for key, tenant in _key_holders(settings):
         if not is_sendable(key):
@@ -198,9 +258,10 @@ def _check_keys(settings: Settings, host: str) -> None:
             raise SetupError(f"tenants {holders[key]!r} and {tenant.name!r} have one of their keys in common")
 
 
-def _operator_keys(settings: Settings) -> dict[str, str]:
-    keys = {ADMIN: settings.server.admin_key, VIEWER: settings.server.viewer_key}
-    return {role: key for role, key in keys.items() if key}
+def _operator_keys(settings: Settings) -> list[tuple[str, str]]:
+    server = settings.server
+    keys = [("admin", server.admin_key), (VIEWER, server.viewer_key), *server.named_admin_keys.items()]
+    return [(name, key) for name, key in keys if key]
 
 
 def is_sendable(key: str) -> bool:
@@ -222,8 +283,7 @@ def _key_holders(settings: Settings) -> Iterator[tuple[str, Tenant]]:
     for declared, tenant in declared_tenants(settings).values():
         for key in declared.keys or ():
             digest = key_digest(key)
-            key_id = FILE_KEY_PREFIX + digest.hex()[:8] if settings.server.database else ""
-            yield key, tenant.with_key(digest, key_id)
+            yield key, tenant.with_key(digest, FILE_KEY_PREFIX + digest.hex()[:8])
 
 
 def _passes_unchanged(client_salt: str) -> bool:
@@ -236,10 +296,18 @@ def key_digest(key: str) -> bytes:
 
 
 def _presented_digests(headers: Mapping[str, str]) -> list[bytes]:
+    return list(map(key_digest, _presented_keys(headers)))
+
+
+def _presented_keys(headers: Mapping[str, str]) -> list[str]:
     """Anthropic's clients may fill both headers, one of them with a key meant for someone else."""
     scheme, _, credentials = headers.get("Authorization", "").partition(" ")
     keys = (credentials.strip() if scheme.lower() == "bearer" else "", headers.get("X-Api-Key", "").strip())
-    return [key_digest(key) for key in keys if key]
+    return [key for key in keys if key]
+
+
+def _presented_token(headers: Mapping[str, str]) -> str | None:
+    return next((key for key in _presented_keys(headers) if _TOKEN.fullmatch(key)), None)
 
 
 def _unauthenticated(kind: str, *, presented: bool) -> RequestError:

@@ -141,7 +141,7 @@ class Accounts:
             raise
         self._revision = changes.revision
         self.keyring.apply(changes)
-        if changes.tenants or changes.is_whole:
+        if changes.tenants or changes.keys or changes.is_whole:
             self._apply_limits()
         # The database lacks what our ledger has not sent yet, so add that to its figures.
         unsent = self.ledger.unsent_costs() if changes.spending else {}
@@ -188,7 +188,7 @@ class Accounts:
         _log.error("%s waits in %s for the next start", what, path)
 
     def _apply_limits(self) -> None:
-        tenants = self.keyring.tenant_settings()
+        tenants = self.keyring.tenant_settings() + self.keyring.key_limits()
         self._quotas.reconfigure(msgspec.structs.replace(self._settings, tenants=tenants))
         self.budgets.reconfigure(tenants)
 

@@ -152,7 +152,8 @@ class Bill:
         group = UsageGroup(day_of(time.time()), tenant.name, tenant.key_id, record.model)
         tokens = record.charged_prompt_tokens, cached_tokens or 0, record.completion_tokens
         cost = accounts.ledger.add(group, self._price, *tokens, record.missed_tokens)
-        accounts.budgets.spend(tenant.name, cost, group.day)
+        for account in group.accounts:
+            accounts.budgets.spend(account, cost, group.day)
 
 
 def _fit(order: Order, price: Price, budget: Budget, left: float) -> tuple[int | None, float]:

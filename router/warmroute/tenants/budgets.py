@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from warmroute.errors import Fault, RequestError
 from warmroute.settings import TenantSettings
+from warmroute.storage.rows import describe_account
 from warmroute.tenants.access import Tenant
 
 # After this many more writes of the ledger, half a second apart, the other replicas have read a cost.
@@ -27,13 +28,14 @@ def reset_time(period: str, day: str) -> str:
 
 
 class Budget(NamedTuple):
-    account: str  # whose spending counts against it: a tenant's name
+    account: str  # whose spending counts against it: a tenant's name, or a key's account
     amount: float
     period: str  # "day" or "month"
 
     def describe(self, day: str) -> str:
+        whose = describe_account(self.account)
         return (
-            f"Tenant {self.account} has a budget of {self.amount:.10g} for this {self.period}, "
+            f"{whose[0].upper()}{whose[1:]} has a budget of {self.amount:.10g} for this {self.period}, "
             f"which resets at {reset_time(self.period, day)}."
         )
 
@@ -61,7 +63,7 @@ class Budgets:
 
     def of(self, tenant: Tenant) -> list[Budget]:
         """Every budget that a request of this caller must fit."""
-        return [budget] if (budget := self._budgets.get(tenant.name)) else []
+        return [self._budgets[account] for account in tenant.accounts if account in self._budgets]
 
     def spent(self, account: str, period: str, day: str) -> float:
         return self._spent[day if period == "day" else day[:7]].get(account, 0.0)

@@ -8,7 +8,7 @@ import msgspec
 
 from warmroute.errors import Fault, RequestError
 from warmroute.settings import Settings, TenantSettings
-from warmroute.storage.rows import Changes, KeyRow
+from warmroute.storage.rows import Changes, KeyRow, key_account
 from warmroute.tenants.access import Tenant, declared_tenants
 
 _log = logging.getLogger(__name__)
@@ -46,6 +46,23 @@ class KeyRing:
     def tenant_settings(self) -> list[TenantSettings]:
         """The file's tenants hide stored ones of the same name."""
         return [settings for settings, _ in (self._stored | self.in_file).values()]
+
+    def tenant_named(self, name: str) -> tuple[TenantSettings, Tenant] | None:
+        return self.in_file.get(name) or self._stored.get(name)
+
+    def key_limits(self) -> list[TenantSettings]:
+        """The limits of each key that has any, as those of a tenant that is named for the key's account."""
+        return [
+            TenantSettings(
+                name=key_account(key.id),
+                requests_per_minute=key.requests_per_minute,
+                tokens_per_minute=key.tokens_per_minute,
+                budget=key.budget,
+                budget_period=key.budget_period,
+            )
+            for key in self.keys.values()
+            if key.requests_per_minute or key.tokens_per_minute or key.budget is not None
+        ]
 
     def reconfigure(self, settings: Settings) -> None:
         before, self.in_file = self.in_file, declared_tenants(settings)
@@ -94,7 +111,7 @@ class KeyRing:
         for digest in digests:
             if (key := self._by_digest.get(digest)) and (state := self.state_of(key)) == "active":
                 _, tenant = self.in_file.get(key.tenant) or self._stored[key.tenant]
-                return tenant.with_key(digest, key.id)
+                return tenant.with_key(digest, key.id, key.name)
         if state:
             raise RequestError(_REFUSALS[state], Fault.UNAUTHENTICATED)
         return None

@@ -98,11 +98,12 @@ class Ledger:
             self._sending = None
 
     def unsent_costs(self) -> dict[tuple[str, str], float]:
-        """The costs that have not been sent to the database, by tenant and by day or month."""
+        """The costs that have not been sent to the database, by account and by day or month."""
         costs: defaultdict[tuple[str, str], float] = defaultdict(float)
         for group, sums in self._open.usage.items():
-            costs[group.tenant, group.day] += sums[_COST]
-            costs[group.tenant, group.day[:7]] += sums[_COST]
+            for account in group.accounts:
+                costs[account, group.day] += sums[_COST]
+                costs[account, group.day[:7]] += sums[_COST]
         return costs
 
     def _drop(self) -> None:

@@ -1,4 +1,4 @@
-"""Each tenant's request rate, token rate and concurrency. Time is an argument, and nothing here waits."""
+"""The rates and concurrency of tenants and keys. Time is an argument, and nothing here waits."""
 
 from collections import deque
 from collections.abc import Mapping
@@ -8,6 +8,7 @@ from msgspec import Struct, field
 
 from warmroute.errors import Fault, RequestError
 from warmroute.settings import Settings, TenantSettings
+from warmroute.storage.rows import describe_account
 from warmroute.tenants.access import Tenant
 
 
@@ -123,42 +124,58 @@ class _Account:
     def token_refusal(self, wait_s: float) -> RequestError:
         return _limited(self.name, f"{self.tokens.per_minute} tokens a minute", wait_s)
 
+    def check(self, now: float, open_elsewhere: int, body_bytes: int, *, counting: bool) -> None:
+        if self.max_concurrency and self.open_count + open_elsewhere >= self.max_concurrency:
+            raise _limited(self.name, f"{self.max_concurrency} requests open at once", 1.0)
+        request_wait_s = max(self.requests.wait_s(1, now), self.countings.wait_s(1, now) if counting else 0)
+        token_wait_s = self.tokens.wait_s(1 if counting else self.expected_tokens(body_bytes, now), now)
+        if token_wait_s > request_wait_s:
+            raise self.token_refusal(token_wait_s)
+        if request_wait_s:
+            raise _limited(self.name, f"{self.requests.per_minute} requests a minute", request_wait_s)
+
+
+class _Use(Struct):
+    """What one request has taken from one account."""
+
+    account: _Account
+    request: _Charge
+    prompt: _Charge
+
 
 class Ticket:
     """One admitted request. Settling it a second time does nothing."""
 
-    __slots__ = ("_account", "_body_bytes", "_prompt_charge", "_prompt_tokens", "_request_charge")
+    __slots__ = ("_body_bytes", "_prompt_tokens", "_uses")
 
-    def __init__(self, account: _Account | None, request_charge: _Charge, body_bytes: int) -> None:
-        self._account = account  # None for a tenant without limits, and once the ticket is settled
-        self._request_charge = request_charge
+    def __init__(self, uses: list[_Use], body_bytes: int) -> None:
+        self._uses = uses  # empty for a caller without limits, and once the ticket is settled
         self._body_bytes = body_bytes
         self._prompt_tokens = 0
-        self._prompt_charge = _Charge(0.0)
 
     def charge_prompt(self, tokens: int, now: float) -> None:
-        """Replaces an earlier charge. If it refuses, the request has cost its tenant nothing."""
-        if (account := self._account) is None:
-            return
-        account.tokens.refund(self._prompt_charge, self._prompt_tokens, now)
+        """Replaces an earlier charge. If it refuses, the request has cost its tenant and its key nothing."""
+        for use in self._uses:
+            use.account.tokens.refund(use.prompt, self._prompt_tokens, now)
         self._prompt_tokens = 0
-        if wait_s := account.tokens.wait_s(tokens, now):
-            account.requests.refund(self._request_charge, 1, now)
-            account.refused = _RefusedPrompt(self._body_bytes, tokens, now + wait_s)
-            raise account.token_refusal(wait_s)
-        self._prompt_tokens, self._prompt_charge = tokens, account.tokens.charge(tokens, now)
+        for account in (use.account for use in self._uses):
+            if wait_s := account.tokens.wait_s(tokens, now):
+                for use in self._uses:
+                    use.account.requests.refund(use.request, 1, now)
+                account.refused = _RefusedPrompt(self._body_bytes, tokens, now + wait_s)
+                raise account.token_refusal(wait_s)
+        self._prompt_tokens = tokens
+        for use in self._uses:
+            use.prompt = use.account.tokens.charge(tokens, now)
 
     def settle(self, reached_tokens: int, output_tokens: int, now: float) -> None:
         """Ends the request. Of the prompt, only the tokens that reached a worker stay charged."""
-        account, self._account = self._account, None
-        if account is not None:
-            account.open_count -= 1
-            unsent_tokens = self._prompt_tokens - reached_tokens  # negative if a worker counted media
-            account.tokens.refund(self._prompt_charge, max(unsent_tokens, 0), now)
-            account.tokens.charge(output_tokens + max(-unsent_tokens, 0), now)
-
-
-_UNLIMITED = Ticket(None, _Charge(0.0), 0)
+        unsent_tokens = self._prompt_tokens - reached_tokens  # negative if a worker counted media
+        while self._uses:
+            use = self._uses.pop()
+            use.account.open_count -= 1
+            use.account.tokens.refund(use.prompt, max(unsent_tokens, 0), now)
+            use.account.tokens.charge(output_tokens + max(-unsent_tokens, 0), now)
 
 
 class Quotas:
@@ -182,22 +199,17 @@ class Quotas:
 
         A `counting` request only counts or converts tokens, and spends none of the allowance for the others.
         """
-        account = self._accounts.get(tenant.name)
-        if account is None:
-            return _UNLIMITED
-        elsewhere = sum(counts.get(account.name, 0) for counts in self._open_by_peer.values())
-        if account.max_concurrency and account.open_count + elsewhere >= account.max_concurrency:
-            raise _limited(account.name, f"{account.max_concurrency} requests open at once", 1.0)
-        meter = account.countings if counting else account.requests
-        request_wait_s = max(account.requests.wait_s(1, now), meter.wait_s(1, now))
-        token_wait_s = account.tokens.wait_s(1 if counting else account.expected_tokens(body_bytes, now), now)
-        if token_wait_s > request_wait_s:
-            raise account.token_refusal(token_wait_s)
-        if request_wait_s:
-            raise _limited(account.name, f"{meter.per_minute} requests a minute", request_wait_s)
-        account.open_count += 1
-        self._in_use.add(account.name)
-        return Ticket(account, meter.charge(1, now), body_bytes)
+        accounts = [self._accounts[name] for name in tenant.accounts if name in self._accounts]
+        for account in accounts:
+            elsewhere = sum(counts.get(account.name, 0) for counts in self._open_by_peer.values())
+            account.check(now, elsewhere, body_bytes, counting=counting)
+        uses = []
+        for account in accounts:
+            account.open_count += 1
+            self._in_use.add(account.name)
+            meter = account.countings if counting else account.requests
+            uses.append(_Use(account, meter.charge(1, now), _Charge(0.0)))
+        return Ticket(uses, body_bytes)
 
     def report(self, now: float) -> dict[str, TenantReport]:
         """For the other replicas. Each charge is in one report only, and idle tenants are in none."""
@@ -235,9 +247,9 @@ class Quotas:
 _IDLE = TenantReport(0, MeterReport(0.0, 0.0), MeterReport(0.0, 0.0))
 
 
-def _limited(tenant: str, limit: str, wait_s: float) -> RequestError:
+def _limited(account: str, limit: str, wait_s: float) -> RequestError:
     return RequestError(
-        f"Rate limit reached: tenant {tenant} is limited to {limit}.",
+        f"Rate limit reached: {describe_account(account)} is limited to {limit}.",
         Fault.RATE_LIMITED,
         retry_after_s=wait_s,
     )

@@ -14,7 +14,7 @@ import msgspec
 from warmroute.errors import Fault, RequestError
 from warmroute.storage.rows import COSTS, COUNTS, SUMS, UsageQuery
 from warmroute.storage.usage import read_usage
-from warmroute.tenants.access import FILE_KEY_PREFIX, Tenant
+from warmroute.tenants.access import FILE_KEY_PREFIX, USER_PREFIX, Tenant
 from warmroute.tenants.accounts import Accounts
 
 _GROUPS = {"tenant": "tenant", "key": "key_id", "model": "model", "day": "day"}
@@ -74,6 +74,8 @@ class Reports:
     def _key_name(self, key_id: str) -> str:
         if key := self._accounts.keyring.keys.get(key_id):
             return key.name
+        if key_id.startswith(USER_PREFIX):
+            return key_id.removeprefix(USER_PREFIX)
         return "from the settings" if key_id.startswith(FILE_KEY_PREFIX) else ""
 
 

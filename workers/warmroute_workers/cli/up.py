@@ -96,7 +96,7 @@ def _run(given: dict[str, Any], flags: VllmFlags) -> None:
             given["log_level"] = "warning"  # a line for each request would bury the welcome
         router_url = http_url(server.host, server.port, "https" if server.tls_cert else "http")
         key = _any_key(settings)
-        needs_key = bool(key or settings.tenants or server.database)
+        needs_key = bool(key or settings.tenants or server.database or server.jwt)
         if up.traffic and needs_key and not key:  # a database holds only digests of its keys
             key = os.environ["WARMROUTE_API_KEY"] = secrets.token_urlsafe()
         fleet.start_router(["serve", *_as_child_flags(given, ModelSettings, ServerSettings)], router_url)

@@ -36,21 +36,21 @@ async def get_tenant(gateway: Gateway, ctx: RequestContext) -> JsonObject:
 async def put_tenant(gateway: Gateway, ctx: RequestContext) -> JsonObject:
     registry = _with_database(gateway.registry)
     body = await read_json(gateway, ctx) if ctx.http.can_read_body else {}
-    return await _changed(gateway, await registry.put_tenant(ctx.path_id, body, ctx.http.remote))
+    return await _changed(gateway, await registry.put_tenant(ctx.path_id, body, ctx.caller))
 
 
 async def patch_tenant(gateway: Gateway, ctx: RequestContext) -> JsonObject:
     registry, body = _with_database(gateway.registry), await read_json(gateway, ctx)
-    return await _changed(gateway, await registry.patch_tenant(ctx.path_id, body, ctx.http.remote))
+    return await _changed(gateway, await registry.patch_tenant(ctx.path_id, body, ctx.caller))
 
 
 async def create_tenant(gateway: Gateway, ctx: RequestContext) -> JsonObject:
     registry, body = _with_database(gateway.registry), await read_json(gateway, ctx)
-    return await _changed(gateway, await registry.create_tenant(body, ctx.http.remote))
+    return await _changed(gateway, await registry.create_tenant(body, ctx.caller))
 
 
 async def delete_tenant(gateway: Gateway, ctx: RequestContext) -> JsonObject:
-    await _with_database(gateway.registry).delete_tenant(ctx.path_id, ctx.http.remote)
+    await _with_database(gateway.registry).delete_tenant(ctx.path_id, ctx.caller)
     return await _changed(gateway, {"name": ctx.path_id, "deleted": True})
 
 
@@ -61,21 +61,24 @@ async def list_keys(gateway: Gateway, ctx: RequestContext) -> bytes:
 
 
 async def create_key(gateway: Gateway, ctx: RequestContext) -> JsonObject:
-    created = await _with_database(gateway.registry).create_key(
-        await read_json(gateway, ctx), ctx.http.remote
-    )
+    created = await _with_database(gateway.registry).create_key(await read_json(gateway, ctx), ctx.caller)
     ctx.reply_headers["cache-control"] = "no-store"
     return await _changed(gateway, created)
 
 
-async def expire_key(gateway: Gateway, ctx: RequestContext) -> JsonObject:
+async def import_keys(gateway: Gateway, ctx: RequestContext) -> JsonObject:
+    counts = await _with_database(gateway.registry).import_keys(await read_json(gateway, ctx), ctx.caller)
+    return await _changed(gateway, counts)
+
+
+async def change_key(gateway: Gateway, ctx: RequestContext) -> JsonObject:
     registry = _with_database(gateway.registry)
-    key = await registry.expire_key(ctx.path_id, await read_json(gateway, ctx), ctx.http.remote)
+    key = await registry.change_key(ctx.path_id, await read_json(gateway, ctx), ctx.caller)
     return await _changed(gateway, key)
 
 
 async def revoke_key(gateway: Gateway, ctx: RequestContext) -> JsonObject:
-    key = await _with_database(gateway.registry).revoke_key(ctx.path_id, ctx.http.remote)
+    key = await _with_database(gateway.registry).revoke_key(ctx.path_id, ctx.caller)
     return await _changed(gateway, key)
 
 

@@ -44,7 +44,7 @@ async def register_adapter(gateway: Gateway, ctx: RequestContext) -> list[JsonOb
             f"{given.name!r} already names a model, an alias or another's adapter.", param="name"
         )
     await pool.fleet.adapters.register(given.name, given.path)
-    gateway.audit("adapter.add", given.name, {"model": pool.name, "path": given.path}, ctx.http.remote)
+    gateway.audit("adapter.add", given.name, {"model": pool.name, "path": given.path}, ctx.caller)
     await gateway.replication.share_admin_changes()
     return await list_adapters(gateway, ctx)
 
@@ -57,7 +57,7 @@ async def delete_adapter(gateway: Gateway, ctx: RequestContext) -> list[JsonObje
         )
     pool = chosen_pool(gateway, given.model, lambda pool: given.name in pool.fleet.adapters.names)
     await pool.fleet.adapters.delete(given.name)
-    gateway.audit("adapter.remove", given.name, {"model": pool.name}, ctx.http.remote)
+    gateway.audit("adapter.remove", given.name, {"model": pool.name}, ctx.caller)
     await gateway.replication.share_admin_changes()
     return await list_adapters(gateway, ctx)
 

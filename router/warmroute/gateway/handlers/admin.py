@@ -17,8 +17,9 @@ from warmroute.gateway.context import RequestContext
 from warmroute.gateway.handlers.bodies import read_json
 from warmroute.gateway.http import cors
 from warmroute.gateway.models.pool import Pool
+from warmroute.gateway.record import Record
 from warmroute.gateway.state import Gateway
-from warmroute.gateway.telemetry.recent import Digest, ended_unix_s, summarize_window
+from warmroute.gateway.telemetry.recent import OUTCOMES, Digest, Search, ended_unix_s, summarize_window
 from warmroute.request import JsonObject
 
 _Arguments = TypeVar("_Arguments")
@@ -111,6 +112,19 @@ async def status(gateway: Gateway, ctx: RequestContext) -> JsonObject:
     }
 
 
+async def list_requests(gateway: Gateway, ctx: RequestContext) -> bytes:
+    query = {name: value for name, value in ctx.http.query.items() if value}
+    try:
+        wanted = msgspec.convert(query, Search, strict=False)
+    except msgspec.ValidationError as error:
+        raise RequestError(str(error)) from None
+    if wanted.outcome and wanted.outcome not in OUTCOMES:
+        raise RequestError(f"outcome must be one of {', '.join(OUTCOMES)}.", param="outcome")
+    answers = await gateway.processes.ask("requests", msgspec.json.encode(wanted).decode())
+    records = [each for answer in answers.values() for each in msgspec.json.decode(answer, type=list[Record])]
+    return msgspec.json.encode(sorted(records, key=ended_unix_s, reverse=True)[: wanted.limit])
+
+
 async def explain_request(gateway: Gateway, ctx: RequestContext) -> bytes:
     for answer in (await gateway.processes.ask("request", ctx.path_id)).values():
         return answer
@@ -126,13 +140,13 @@ async def change_worker(action: WorkerAction, gateway: Gateway, ctx: RequestCont
     model = chosen_pool(gateway, change.model, lambda pool: change.url in pool.fleet.workers).name
     await gateway.replication.change_worker(model, action, change.url, change.kv_events)
     without_password = re.sub(r"[^/]*@", "", change.url)
-    gateway.audit(f"worker.{action}", without_password, {"model": model}, ctx.http.remote)
+    gateway.audit(f"worker.{action}", without_password, {"model": model}, ctx.caller)
     return await list_workers(gateway, ctx)
 
 
 async def reload(gateway: Gateway, ctx: RequestContext) -> JsonObject:
     async def reload_all() -> None:
-        await gateway.reload()
+        await gateway.reload(ctx.caller)
         await gateway.processes.ask("reload", str(gateway.processes.number))
 
     try:
@@ -151,6 +165,9 @@ def process_answers(gateway: Gateway) -> dict[str, Callable[[str], bytes]]:
     def request(request_id: str) -> bytes:
         record = gateway.recent.get(request_id)
         return msgspec.json.encode(record) if record else b""
+
+    def requests(search: str) -> bytes:
+        return msgspec.json.encode(gateway.recent.find(msgspec.json.decode(search, type=Search)))
 
     def metrics_page(names_tenants: str) -> bytes:
         gateway.metrics.keep_only(gateway.tenant_names())
@@ -171,6 +188,7 @@ def process_answers(gateway: Gateway) -> dict[str, Callable[[str], bytes]]:
         "metrics": metrics_page,
         "recent": recent,
         "request": request,
+        "requests": requests,
         "reload": follow_reload,
     }
 

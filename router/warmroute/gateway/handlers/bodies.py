@@ -50,4 +50,5 @@ async def decode(gateway: Gateway, ctx: RequestContext, dialect: Dialect | None,
     ctx.body_repairs = ctx.body_repairs or repairs
     ctx.known_bytes = min(len(raw) - lookup.work_bytes, ctx.body_bytes) if lookup else 0
     ctx.may_be_slow = bool(fields.get("chat_template"))
+    ctx.note_user(fields)
     return Body(fields, lookup)

@@ -2,15 +2,26 @@
 
 import math
 from collections import Counter, defaultdict, deque
-from itertools import islice, takewhile
+from itertools import chain, islice, takewhile
+from typing import Annotated
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
+from warmroute.errors import Fault
 from warmroute.gateway.record import Record
 from warmroute.request import JsonObject
 
 _KEPT_RECORDS = 2048
+_KEPT_FAILURES = 1024
 _STEP_S = 2.0
+_NOT_FAILED = ("ok", "hung_up")
+OUTCOMES = (*_NOT_FAILED, "failed", *(fault.value for fault in Fault))  # "failed" is any fault
+
+
+class Search(Struct, forbid_unknown_fields=True):
+    tenant: str | None = None
+    outcome: str | None = None
+    limit: Annotated[int, Meta(gt=0, le=1000)] = 100
 
 
 class Sample(Struct, array_like=True, gc=False):
@@ -29,7 +40,7 @@ class Sample(Struct, array_like=True, gc=False):
 
     @classmethod
     def of(cls, record: Record) -> "Sample":
-        failed = record.outcome not in ("ok", "hung_up")
+        failed = record.outcome not in _NOT_FAILED
         return cls(
             ended_unix_s(record), failed, record.worker, record.prompt_tokens, record.predicted_cached_tokens,
             record.cached_tokens, record.first_token_s, record.missed_tokens, record.tier_tokens,
@@ -48,6 +59,8 @@ class Digest(Struct):
 class RecentRecords:
     def __init__(self) -> None:
         self._records: deque[Record] = deque()
+        # A tenant's failures outlast the records, which a busy router goes through in seconds.
+        self._old_failures: deque[Record] = deque(maxlen=_KEPT_FAILURES)
         self._by_id: dict[str, Record] = {}  # the latest of each id, since clients choose them
         self._dropped_until_unix_s = 0.0
 
@@ -57,11 +70,20 @@ class RecentRecords:
         if len(self._records) > _KEPT_RECORDS:
             oldest = self._records.pop()
             self._dropped_until_unix_s = ended_unix_s(oldest)
+            if oldest.tenant and oldest.outcome not in _NOT_FAILED:
+                self._old_failures.appendleft(oldest)
             if self._by_id[oldest.id] is oldest:
                 del self._by_id[oldest.id]
 
     def get(self, request_id: str) -> Record | None:
         return self._by_id.get(request_id)
+
+    def find(self, search: Search) -> list[Record]:
+        def matches(record: Record) -> bool:
+            outcomes = (None, record.outcome, None if record.outcome in _NOT_FAILED else "failed")
+            return search.tenant in (None, record.tenant) and search.outcome in outcomes
+
+        return list(islice(filter(matches, chain(self._records, self._old_failures)), search.limit))
 
     def digest(self, since_unix_s: float, record_count: int) -> Digest:
         samples = takewhile(lambda sample: sample.ended_unix_s > since_unix_s, map(Sample.of, self._records))
