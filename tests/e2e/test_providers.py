@@ -248,6 +248,7 @@ def test_a_prefill_s_fields_are_given_up_together(site):
         ("maxOutputTokens is 32000, but the range is from 1 (inclusive) to 8193 (exclusive)", 8192, True),
         ("`max_tokens` must be less than or equal to `8192`, less than the `context_window`", 8192, True),
         ("max_tokens is too large", None, True),
+        ("`inputs` + `max_new_tokens` must be <= 4096. Given: 900 `inputs` and 32000", None, False),
         (
             "Maximum context length is 8192 tokens. You requested 100 in the messages, 32000 more.",
             None,
@@ -265,6 +266,11 @@ def test_a_cap_that_is_too_large_is_lowered(site, wording, cap, is_remembered):
         100,
     ]
     assert repairs(answers[0]) == "lowered_max_tokens"
+
+
+def test_a_small_cap_is_not_dropped_on_a_vague_refusal(site):
+    site.hosted.replies = [refusal(400, "thinking.budget_tokens must be less than max_tokens")]
+    assert (site.ask("xai").status, len(site.sent)) == (400, 1)
 
 
 @pytest.mark.parametrize("always_refuses", [False, True])

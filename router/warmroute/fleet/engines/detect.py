@@ -12,6 +12,9 @@ from warmroute.fleet.engines.vllm.engine import Vllm
 from warmroute.prompt.model.checkpoint import Checkpoint
 from warmroute.settings import RenderSettings
 
+# An upstream may be one of these engines too. Each has a field in its replies that no other server has.
+REPLY_MARKS = ("stop_reason", sglang_info.REPLY_MARK)
+
 
 async def read_info(prober: Prober, settings: RenderSettings, given_events: EventSource | None) -> WorkerInfo:
     if (await read_model(prober, settings)).owner == sglang_info.OWNER:

@@ -27,6 +27,7 @@ from warmroute.request import JsonObject, Request
 
 _LEAST_CAP_TOKENS = 16  # OpenAI's reasoning models refuse less
 _LEAST_LIMIT_TOKENS = 500  # a smaller number in a refusal is more likely a status than a model's limit
+_LARGE_CAP_TOKENS = 4096  # a smaller cap is within every limit, and so is not dropped on a vague refusal
 _NESTED_FIELDS = (
     "reasoning_content",
     "reasoning_details",
@@ -50,13 +51,14 @@ _UNKNOWN = _words(
     r"un(supported|known|recognized) (param|name|field|request arg|arg)|not permitted|is unsupported"
     r"|argument not supported|not support param"
 )
+_OFFER = _words(r"supported values|one of|effort to")  # the words before a list of efforts
 _MISSING = _words(r"missing|passed back|required")
 _CAP = _words(r"\bmax(imum)?[_ ]?(completion|output|new)?[_ ]?tokens\b")
 _CAP_TOO_SMALL = _words(
     r"limit was reached|higher max|below minimum|at least \d|>= ?\d|greater than or equal"
 )
 _CAP_TOO_LARGE = _words(r"too (large|high|big)|exceed|at most|range|less than|maximum|<=|\d > \d")
-_PROMPT = _words(r"\b(input|prompt|messages)\b")
+_PROMPT = _words(r"\b(inputs?|prompt|messages)\b")
 _CALL_ID = _words(r"tool[_ ]?(call|use)s?(\[\d+\])?[_. ]id\b.*(must be|pattern|length)")
 _ROLE_ORDER = _words(r"role '\w+' after role|system message must be")
 
@@ -66,7 +68,7 @@ class Action(enum.Enum):
     DROP_NESTED = enum.auto()  # a field of its messages, calls, parts or tools
     SET_EFFORT = enum.auto()
     RENAME_CAP = enum.auto()
-    LOWER_CAP = enum.auto()
+    LOWER_CAP = enum.auto()  # to the value, or else to the endpoint's own limit, by sending no cap
     RAISE_CAP = enum.auto()
     SET_STREAMING = enum.auto()
     ADD_REASONING = enum.auto()  # DeepSeek and Kimi refuse a past call without it
@@ -90,9 +92,8 @@ def remedied(request: Request, style: Style, remedies: Collection[Remedy]) -> Dr
         request, style, strict_order=Action.ORDER_STRICTLY in actions, short_ids=Action.SHORTEN_IDS in actions
     )
     for remedy in remedies:
-        if remedy.only_for in (None, _case(written.fields, remedy.field)) and (
-            repair := _apply(remedy, written)
-        ):
+        applies = remedy.only_for in (None, _case(written.fields, remedy.field))
+        if applies and (repair := _apply(remedy, written)):
             written.repairs.append(repair)
     return written
 
@@ -129,10 +130,14 @@ def _for_cap(error: RequestError, fields: JsonObject) -> Iterator[Remedy]:
     if cap is None:
         return
     numbers = [int(number.replace(",", "")) for number in _NUMBER.findall(message)]
-    if error.fault is Fault.CONTEXT_OVERFLOW and _PROMPT.search(message):
-        if cap in numbers:  # the cap is counted in. Without one, the reply gets the room that is left
-            yield Remedy(Action.LOWER_CAP, lasts=False)
-    elif not (error.param in CAP_FIELDS or _CAP.search(message)):
+    is_overflow, names_cap = (
+        error.fault is Fault.CONTEXT_OVERFLOW,
+        error.param in CAP_FIELDS or _CAP.search(message),
+    )
+    names_prompt = _PROMPT.search(message)
+    if names_prompt and cap in numbers and (is_overflow or (names_cap and cap >= _LARGE_CAP_TOKENS)):
+        yield Remedy(Action.LOWER_CAP, lasts=False)  # without a cap, the reply gets the room that is left
+    elif not names_cap or (is_overflow and names_prompt):
         return
     elif "max_tokens" in fields and "max_completion_tokens" in _NAME.findall(message) and not numbers:
         yield Remedy(Action.RENAME_CAP)
@@ -140,7 +145,7 @@ def _for_cap(error: RequestError, fields: JsonObject) -> Iterator[Remedy]:
         yield Remedy(Action.RAISE_CAP, value=_LEAST_CAP_TOKENS)
     elif limits := [number for number in numbers if _LEAST_LIMIT_TOKENS <= number < cap]:
         yield Remedy(Action.LOWER_CAP, value=max(limits) - ("exclusive" in message))
-    elif _CAP_TOO_LARGE.search(message):
+    elif cap >= _LARGE_CAP_TOKENS and _CAP_TOO_LARGE.search(message):
         yield Remedy(Action.LOWER_CAP, value=None, only_for=(cap, "tools" in fields), field="max_tokens")
 
 
@@ -173,8 +178,8 @@ def _for_named_fields(error: RequestError, fields: JsonObject) -> Iterator[Remed
 
 def _other_effort(message: str, sent: str | None) -> str | None:
     """The nearest of the efforts that the refusal offers."""
-    listed = message.lower().partition("supported values")[2] or message.lower().partition("one of")[2]
-    offered = {*_QUOTED_WORD.findall(message), *_NAME.findall(listed)}
+    listed = _OFFER.split(message, maxsplit=1)[1:]
+    offered = {*_QUOTED_WORD.findall(message), *_NAME.findall("".join(listed))}
     levels = tuple(level for level in EFFORTS if level in offered and level != sent)
     return nearest_effort(sent if sent and sent in EFFORTS else "medium", levels) if levels else None
 

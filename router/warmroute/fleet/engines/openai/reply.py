@@ -9,8 +9,8 @@ from typing import Any
 import msgspec
 
 from warmroute.fleet.client.failures import FailureKind, WorkerError
+from warmroute.fleet.engines.detect import REPLY_MARKS
 from warmroute.fleet.engines.openai.request import BYTES_PER_TOKEN
-from warmroute.fleet.engines.sglang.request import STOP_FIELD
 from warmroute.reply import CompletionDetails, PromptDetails, WorkerUsage
 from warmroute.request import JsonObject, PlainPrompts, Request, WorkerRoute
 
@@ -34,8 +34,11 @@ _FINISH_REASONS = {
 }
 _WORD = re.compile(r"\w{1,40}", re.ASCII)
 # Servers that ignore `prompt_cache_key`: a field that only their replies have, and the field that they heed.
-_CACHE_FIELD_BY_MARK = {"stop_reason": "cache_salt", STOP_FIELD: "cache_salt"}  # vLLM, SGLang
-_CACHE_FIELD_BY_MARK |= {"prompt_cache_hit_tokens": "user_id", "timings": ""}  # DeepSeek; llama.cpp has none
+_CACHE_FIELD_BY_MARK = {
+    **dict.fromkeys(REPLY_MARKS, "cache_salt"),
+    "prompt_cache_hit_tokens": "user_id",  # DeepSeek
+    "timings": "",  # llama.cpp heeds none
+}
 _LONGEST_REPLY_TOKENS = 1 << 18
 # A reply is ended when its estimate passes this many times its cap, and this many tokens more.
 _CAP_FACTOR, _CAP_SLACK_TOKENS = 8, 4096

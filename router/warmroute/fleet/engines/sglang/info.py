@@ -13,6 +13,7 @@ from warmroute.fleet.engines.model_list import read_model
 from warmroute.settings import RenderSettings
 
 NAME = "SGLang"
+REPLY_MARK = "matched_stop"  # a field of each reply's choices
 OWNER = "sglang"  # in /v1/models
 
 LOAD_METRICS = LoadMetrics(

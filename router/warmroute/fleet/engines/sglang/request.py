@@ -15,7 +15,6 @@ from warmroute.request import JsonObject, PromptMode, WorkerRoute
 from warmroute.routing.job import NORMAL_PRIORITY
 
 PROMPT_IDS_OPTION = "return_prompt_token_ids"
-STOP_FIELD = "matched_stop"  # in each reply's choices. It shows an upstream to be SGLang
 
 _ID_FIELDS = {
     WorkerRoute.CHAT: b',"input_ids":',
