@@ -3,13 +3,11 @@
 import math
 import random
 import secrets
-import subprocess
-from pathlib import Path
 
 import pytest
 
 from tests.support.cluster import WARMROUTE, Cluster, wait_until
-from tests.support.hybrid_models import WINDOW_TOKENS, hybrid_arguments
+from tests.support.hybrid_models import WINDOW_TOKENS, hybrid_arguments, write_weights
 from tests.support.real import running, vllm_command
 
 BLOCK_TOKENS = 64
@@ -18,16 +16,6 @@ LAYOUTS = {"gemma3": f"3xwindow={WINDOW_TOKENS},full", "qwen3.5": "3xstate,full"
 FIRST_TURN_TOKENS, CHECKPOINT, PROMPT_TOKENS = 400, 384, 450
 SOURCE, WORKER = "x-warmroute-kv-source", "x-warmroute-worker"
 PREDICTED = "x-warmroute-predicted-cached-tokens"
-# vLLM's dummy weights are so small that wrong KV would hardly change a logprob.
-WRITE_WEIGHTS = """
-import shutil, sys, tempfile, torch, transformers
-torch.manual_seed(0)
-config = transformers.AutoConfig.from_pretrained(sys.argv[1])
-config.get_text_config().initializer_range = 0.1
-with tempfile.TemporaryDirectory() as folder:
-    getattr(transformers, config.architectures[0])(config).save_pretrained(folder)
-    shutil.copy(f"{folder}/model.safetensors", sys.argv[1])
-"""
 REAL = [pytest.mark.vllm, pytest.mark.slow]
 
 
@@ -50,7 +38,7 @@ def cluster(request, tmp_path_factory):
             cluster.pair = [cluster.add_worker(role=role, time_scale=10, **options) for role in roles]
             yield cluster
             return
-        subprocess.run([Path(vllm_command()).with_name("python"), "-c", WRITE_WEIGHTS, model], check=True)
+        write_weights(model)
         vllm_flags.remove("--load-format=dummy")
         command = [*WARMROUTE, "worker", f"--model={model}", f"--vllm={vllm_command()}", "--peer-pull"]
         command.append("--cpu-tier-gib=0.1")

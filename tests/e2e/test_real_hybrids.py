@@ -1,14 +1,13 @@
 """The router before real vLLM, on tiny models whose caches have windows, states or a drafter."""
 
 import contextlib
-import secrets
 import subprocess
 
 import pytest
 
 from tests.support.cluster import WARMROUTE, Cluster, wait_until
 from tests.support.conversations import forking_turns
-from tests.support.hybrid_models import hybrid_arguments, write_weights
+from tests.support.hybrid_models import hybrid_arguments
 from tests.support.real import running, vllm_command
 
 pytestmark = [pytest.mark.vllm, pytest.mark.slow]
@@ -20,28 +19,17 @@ CACHES = {
     "window": ("gemma3", [], 200),
     "state": ("lfm2", ["--block-size=64"], 90),
     "partial blocks": ("lfm2", ["--block-size=128", "--prefix-match-unit=32"], 90),
-    "linear attention": ("qwen3.5", [], 40),  # the launcher sets its match unit
     "drafter": ("eagle", [], 70),
 }
 
 
 @contextlib.contextmanager
 def fleet(folder, cache, *own_flags):
-    """A cluster, and a worker for each list of `own_flags`."""
     shape, vllm_flags, blocks = CACHES[cache]
     model, *arguments = hybrid_arguments(folder, shape, blocks=blocks, context_tokens=1280)
-    if shape != "eagle":  # vLLM's dummy weights give the same logprobs from any KV
-        write_weights(model)
-        arguments.remove("--load-format=dummy")
-    command, remaining = (
-        [*WARMROUTE, "worker", f"--model={model}", f"--vllm={vllm_command()}"],
-        iter(own_flags),
-    )
+    command = [*WARMROUTE, "worker", f"--model={model}", f"--vllm={vllm_command()}", *own_flags]
     with (
-        running(
-            lambda port: [*command, f"--port={port}", *next(remaining), "--", *arguments, *vllm_flags],
-            len(own_flags),
-        ) as workers,
+        running(lambda port: [*command, f"--port={port}", "--", *arguments, *vllm_flags], 2) as workers,
         Cluster(model, served_model_name=None) as cluster,
     ):
         yield cluster, workers
@@ -49,7 +37,7 @@ def fleet(folder, cache, *own_flags):
 
 def complete(cluster, server, prompt, salt, max_tokens=6):
     body = {"model": cluster.model, "prompt": prompt, "max_tokens": max_tokens, "cache_salt": salt}
-    body |= {"temperature": 0, "logprobs": 0, "ignore_eos": True, "return_token_ids": True}
+    body |= {"temperature": 0, "ignore_eos": True, "return_token_ids": True}
     answer = server.post("/v1/completions", body)
     assert answer.status == 200, answer.body
     return answer
@@ -57,10 +45,6 @@ def complete(cluster, server, prompt, salt, max_tokens=6):
 
 def cached_tokens(answer):
     return answer.json()["usage"]["prompt_tokens_details"]["cached_tokens"]
-
-
-def logprobs(answer):
-    return answer.json()["choices"][0]["logprobs"]["token_logprobs"]
 
 
 def converse(cluster, router, count):
@@ -73,9 +57,9 @@ def converse(cluster, router, count):
     return pairs
 
 
-@pytest.mark.parametrize("cache", ["window", "state", "partial blocks", "drafter"])
+@pytest.mark.parametrize("cache", CACHES)
 def test_hits_are_predicted_and_conversations_stay_at_home(tmp_path, cache):
-    with fleet(tmp_path, cache, [], []) as (cluster, workers):
+    with fleet(tmp_path, cache) as (cluster, workers):
         router = cluster.add_router(workers=workers)
         homes = {}
         for turn in range(6):
@@ -95,45 +79,19 @@ def test_hits_are_predicted_and_conversations_stay_at_home(tmp_path, cache):
         assert words.get(cache, "3 groups of recurrent state") in " ".join(report.split())
 
 
-@pytest.mark.parametrize("cache", ["window", "linear attention"])  # vLLM hands no LFM2 state over
-def test_tier_loads_pulls_and_hand_overs_are_predicted_and_keep_the_logprobs(tmp_path, cache):
-    flags = [["--cpu-tier-gib=0.25", "--peer-pull", f"--role={role}"] for role in ("both", "decode")]
-    with fleet(tmp_path, cache, *flags) as (cluster, workers):
-        first, second = workers
-        prompt = [at * 7 % 200 + 1 for at in range(700)]
-        computed = logprobs(complete(cluster, second, prompt, secrets.token_hex()))
-        plain = pytest.approx(computed, abs=1e-3)
-        # After a hand-over, another kernel adds the last token to the state, and rounds differently.
-        handed_over = pytest.approx(computed, abs=0.05) if cache == "linear attention" else plain
-        assert logprobs(complete(cluster, second, [9] * 640 + prompt[640:], "other")) != handed_over
-
+@pytest.mark.parametrize("cache", ["window", "partial blocks"])
+def test_hits_in_a_tier_and_a_pull_are_predicted(tmp_path, cache):
+    with fleet(tmp_path, cache, "--cpu-tier-gib=0.25", "--peer-pull") as (cluster, workers):
+        first, prompt = workers[0], [at * 7 % 200 + 1 for at in range(700)]
         router = cluster.add_router(workers=[first])
         complete(cluster, router, prompt, "moved")
         pairs = converse(cluster, router, 100)
         assert [pair for pair in pairs if pair[1] != pair[2]] == []
-        before = first.metric("vllm:prompt_tokens_cached_by_source_total", source="host")
-        answer = complete(cluster, router, prompt, "moved")
-        assert first.metric("vllm:prompt_tokens_cached_by_source_total", source="host") > before
-        assert int(answer.headers[PREDICTED]) == cached_tokens(answer) == 672
-        assert logprobs(answer) == plain
+        assert first.metric("vllm:prompt_tokens_cached_by_source_total", source="host") > 0
 
         router = cluster.add_router(workers=workers)
         assert router.post("/admin/workers/drain", {"url": first.url}).status == 200
         wait_until(lambda: router.workers()[first.url]["ranks"][0]["offloaded_blocks"])
         answer = complete(cluster, router, prompt, "moved")
-        assert (answer.headers[SOURCE], answer.headers[WORKER]) == (first.url, second.url)
+        assert answer.headers[SOURCE] == first.url
         assert int(answer.headers[PREDICTED]) == cached_tokens(answer) >= 640
-        assert logprobs(answer) == plain
-
-        router = cluster.add_router(
-            f"--prefill-worker={first.url}", "--prefill-split=always", workers=[second]
-        )
-        router.wait_for(workers)
-        before = second.metric("vllm:nixl_bytes_transferred_sum")
-        answer = wait_until(
-            lambda: (
-                (tried := complete(cluster, router, prompt, secrets.token_hex())).headers[SOURCE] and tried
-            )
-        )
-        assert second.metric("vllm:nixl_bytes_transferred_sum") > before
-        assert logprobs(answer) == handed_over

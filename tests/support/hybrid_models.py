@@ -114,7 +114,7 @@ def write_weights(folder):
         import sys, torch, transformers
         torch.manual_seed(0)
         config = transformers.AutoConfig.from_pretrained(sys.argv[1])
-        config.get_text_config().initializer_range = 0.2
+        config.get_text_config().initializer_range = 0.1
         model = getattr(transformers, config.architectures[0])(config)
         model.save_pretrained(sys.argv[2])
     """

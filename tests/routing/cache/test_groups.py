@@ -123,6 +123,15 @@ def test_another_routers_partial_block_is_known_by_its_last_tokens():
     assert [index.cached_tokens(prompt(length)) for length in (20, 11)] == [12, 0]
 
 
+def test_a_partial_block_is_not_guessed_for_a_conversation_that_this_router_knows():
+    index, tail = CacheIndex(MODEL, 8, 100, True), TOKENS[10:12]
+    tell(
+        index, state(9, 2, tail), stored([9], tail, 77, **FULL), stored([5], range(8), **FULL)
+    )  # another salt's
+    run(index, prompt(8), state(1, 8), stored([1], TOKENS[:8], **FULL))
+    assert index.cached_tokens(prompt(20)) == 8
+
+
 def test_a_running_prompt_promises_its_own_checkpoint_and_the_junction(index):
     tell(index, state(8), stored(range(1, 9), TOKENS, **FULL))
     fork = [*TOKENS[:16], *range(8)]

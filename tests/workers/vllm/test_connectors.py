@@ -61,6 +61,11 @@ def test_the_add_on_reports_what_was_set_up(tmp_path, monkeypatch, moves, expect
     assert found == {"max_sequences": 8, "priority_policy": False} | expected
 
 
+def test_a_role_lays_states_out_as_nixl_needs_them(tmp_path):
+    environments = (prepare(tmp_path, moves=moves).environment for moves in ({"role": "decode"}, {}))
+    assert [each.get("VLLM_SSM_CONV_STATE_LAYOUT") for each in environments] == ["DS", None]
+
+
 def test_side_channels_have_a_port_for_each_rank_and_are_as_open_as_the_worker(tmp_path, monkeypatch):
     local = prepare(tmp_path, "-dp", "4", moves=EVERYTHING).environment
     first, second = (int(local[f"{channel}_PORT"]) for channel in CHANNELS)

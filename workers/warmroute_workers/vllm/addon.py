@@ -24,6 +24,7 @@ VERSION_HEADER = "x-warmroute-render-version"
 # A JSON list: the command that prints the version, with the rendering settings that vLLM does not have.
 VERSION_COMMAND_VARIABLE = "WARMROUTE_ADDON_COMMAND"
 # With data parallelism vLLM runs several HTTP servers on one port, which must all report one boot_id.
+STATE_LAYOUT_VARIABLE = "VLLM_SSM_CONV_STATE_LAYOUT"
 BOOT_ID_VARIABLE = "WARMROUTE_ADDON_BOOT_ID"
 VERSION_COMMAND = [sys.executable, "-m", "warmroute_workers.vllm.version"]
 
@@ -160,6 +161,8 @@ def _weights_id(state: Any) -> str | None:
     try:
         model, cache = state.vllm_config.model_config, state.vllm_config.cache_config
         settings = [model.dtype, model.quantization, cache.cache_dtype, state.args.hf_overrides]
+        if getattr(model, "is_hybrid", False):  # a state in another layout would be read as noise
+            settings.append(os.environ.get(STATE_LAYOUT_VARIABLE, "SD"))
         digest = hashlib.sha256(json.dumps(settings, default=str, sort_keys=True).encode())
         place = Path(state.args.model)
         if not place.exists():

@@ -130,7 +130,9 @@ def prepare(
     environment = _environment(vllm, render, worker, flags, folder) | {addon.BOOT_ID_VARIABLE: boot_id}
     environment |= connectors.side_channels(moves, worker.host, flags.ranks)
     network = _network_defaults(transfer or connectors.given_config(flags), environment, flags, vllm.on_cpu)
-    return Launch([*command, *flags.arguments], network | environment)
+    # NIXL hands a recurrent state over only in this layout, which vLLM chooses by itself only on a CPU.
+    state_layout = {addon.STATE_LAYOUT_VARIABLE: "DS"} if moves.role else {}
+    return Launch([*command, *flags.arguments], network | state_layout | environment)
 
 
 def _render_flags(render: RenderSettings, template: str | None, folder: Path) -> dict[str, str]:

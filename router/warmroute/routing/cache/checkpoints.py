@@ -91,8 +91,17 @@ class InnerBlocks:
         self._previous.update((handle, previous) for previous, handle in pairwise(handles))
         self._prune()
 
-    def finder(self, prefix: Prefix, layout: CacheLayout, block_handles: Sequence[Handle | None]) -> HandleAt:
-        """`block_handles` are those of the prompt's leading full-attention blocks."""
+    def finder(
+        self,
+        prefix: Prefix,
+        layout: CacheLayout,
+        block_handles: Sequence[Handle | None],
+        may_guess: Callable[[int], bool],
+    ) -> HandleAt:
+        """`block_handles` are those of the prompt's leading full-attention blocks.
+
+        `may_guess` says at which positions a partial block may be taken for this prompt's by its last tokens.
+        """
         size, unit, ahead = layout.block_tokens, layout.match_unit_tokens, layout.lookahead_tokens
         unit_keys = prefix.keys(unit, ahead) if unit else ()
 
@@ -110,7 +119,8 @@ class InnerBlocks:
             handle = self._partial.get(unit_keys[end // unit - 1])
             if handle is None and self._unplaced and isinstance(prefix, TokenPrefix):
                 tokens = prefix.ids_between(end - unit + ahead, end + ahead).tobytes()
-                handle = self._unplaced.get(block_key(_NO_PARENT, tokens))
+                guess = self._unplaced.get(block_key(_NO_PARENT, tokens))
+                return guess if guess is not None and may_guess(end) else None
             return handle
 
         return handle_at

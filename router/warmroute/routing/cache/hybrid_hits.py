@@ -44,7 +44,7 @@ class HybridLookup:
 
     def on_device(self, matched_blocks: int) -> tuple[int, int]:
         layout, handles = self._layout, self._mirror.tree.handles_along(self._block_keys)
-        handle_at = self._mirror.inner_blocks.finder(self._prefix, layout, handles)
+        handle_at = self._mirror.inner_blocks.finder(self._prefix, layout, handles, self._may_guess)
         copies = [self._mirror.checkpoints.copies[number] for number in self._numbers]
         sizes = [group.block_tokens for group in layout.groups]
 
@@ -80,7 +80,7 @@ class HybridLookup:
         start_blocks = start_tokens // layout.block_tokens
         handles: list[Handle | None] = [None] * start_blocks
         handles += offloaded.handles_of(self._block_keys[start_blocks : end_blocks + 1])
-        handle_at = self._mirror.inner_blocks.finder(self._prefix, layout, handles)
+        handle_at = self._mirror.inner_blocks.finder(self._prefix, layout, handles, self._may_guess)
 
         def holds(group: int, end: int) -> bool:
             size = layout.groups[group].block_tokens
@@ -91,6 +91,15 @@ class HybridLookup:
             )
 
         return handle_at, holds
+
+    def _may_guess(self, position: int) -> bool:
+        """Another prompt may end in the same tokens. So trust them only where a replica's request has left a
+        checkpoint, or in a block that no request we know of has reached, as after a restart of the router.
+        """
+        size, step = self._layout.block_tokens, self._layout.step_tokens
+        start = position - position % size
+        known = list(_ends_in(self._expected.past, self._step_keys, step, max(start - step, 0), start + size))
+        return position in known or (start > 0 and not known)
 
     def _full_attention(self, blocks: int, holds: Holds) -> tuple[int, int]:
         """How far it reaches with so many whole blocks and its partial one, and how far one could reach."""

@@ -217,7 +217,7 @@ class CacheIndex:
     ) -> None:
         """End a claim. `ran` says that its prefill finished; `cached_tokens` is the worker's own figure."""
         keys, size = self.keys(claim.prefix), self.block_tokens
-        self._expected.end(claim.checkpoint_keys, ran=ran)
+        self._expected.end(claim.checkpoint_keys, ran=ran and not claim.moved)  # a hand-over leaves none
         if not ran:
             self._tree.withdraw(keys, claim.matched_blocks)
             self._reader.stop_expecting(claim, events_due=False)
