@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 
+from tests.support.fleets import until
 from tests.support.postgres import PostgresServer
 from warmroute.api.openai.responses_history import StoredTurn
 from warmroute.cluster.durable_response_store import DurableResponseStore
@@ -103,3 +104,20 @@ async def test_a_response_from_before_the_database_can_be_continued_and_deleted(
     await one.put("red", "b", b"new", turns + chain("b"))
     assert await one.delete("red", "a") and await one.get("red", "a") is None
     assert await new_store(database).get_with_turns("red", "b") == (b"new", chain("ab"))
+
+
+async def test_a_response_that_cannot_be_moved_holds_up_no_later_one(database, monkeypatch):
+    async def redis_is_down(*_):
+        raise RequestError("Redis is down.", Fault.UNAVAILABLE)
+
+    interim = ResponseStore(ResponseCache(10_000, 600))
+    one = new_store(database, interim=interim)
+    execute(database, "ALTER TABLE responses RENAME TO hidden")
+    await one.put("red", "a", b"record", chain("a"))
+    monkeypatch.setattr(interim, "get_with_turns", redis_is_down)
+    execute(database, "ALTER TABLE hidden RENAME TO responses")
+    one.start()
+    await until(lambda: not one._is_down)
+    await one.put("red", "b", b"record", chain("b"))
+    assert await one.get_with_turns("red", "b") == (b"record", chain("b"))
+    assert await one.close() == 1

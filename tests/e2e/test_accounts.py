@@ -224,7 +224,14 @@ def test_processes_on_one_sqlite_file_answer_as_one_router(cluster, tmp_path):
         for served in range(1, 13):
             assert router.post("/v1/chat/completions", CHAT, new_key(router, "busy")["headers"]).status == 200
             assert [row["requests"] for row in admin(router, "GET", "usage")] == [served]
-        assert router.process.terminate() == 0
+        key = new_key(router, "busy")
+        (tmp_path / "accounts.db-unwritten").touch()  # so that no folder can be made
+        with contextlib.closing(sqlite3.connect(tmp_path / "accounts.db")) as lock:
+            lock.execute("BEGIN IMMEDIATE")
+            assert router.post("/v1/chat/completions", CHAT, key["headers"]).status == 200
+            assert router.get("/admin/usage", router.admin_headers).status == 503
+            assert router.process.terminate() == 1
+        assert "usage of 1 requests is lost" in router.process.output()
 
 
 def test_without_the_flag_no_database_library_is_imported(cluster):

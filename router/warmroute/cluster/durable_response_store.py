@@ -40,10 +40,15 @@ class DurableResponseStore:
         self._interim = interim
         self._reader, self._writer = database.new_thread(), database.new_thread()
         self._waiting: dict[tuple[str, str], float] = {}  # each one's expiry, by owner and id
+        self._is_down = False  # then no reply waits for the database
         self._tasks: list[asyncio.Task[None]] = []
 
     def start(self) -> None:
-        steps = (self.move_waiting, _MOVE_INTERVAL_S), (self.delete_expired, _EXPIRY_INTERVAL_S)
+        steps = (
+            (self._probe, _MOVE_INTERVAL_S),
+            (self.move_waiting, _MOVE_INTERVAL_S),
+            (self.delete_expired, _EXPIRY_INTERVAL_S),
+        )
         self._tasks = [asyncio.create_task(_repeat(*step)) for step in steps]
 
     async def close(self) -> int:
@@ -59,12 +64,14 @@ class DurableResponseStore:
         self, owner: str, response_id: str, record: bytes, turns: Sequence[StoredTurn] = ()
     ) -> None:
         expires_unix_s = time.time() + self._interim.ttl_s
-        if not self._waiting:  # otherwise it is known to be down
+        if not self._is_down:
             try:
                 await self._add(owner, response_id, record, turns, expires_unix_s, _PUT_WAIT_S)
                 return
             except RequestError as error:
-                _log.error("new stored responses wait for the database: %s", error.message)
+                self._is_down = True
+                if not self._waiting:
+                    _log.error("new stored responses wait for the database: %s", error.message)
         await self._interim.put(owner, response_id, record, turns)
         self._waiting[owner, response_id] = expires_unix_s
 
@@ -102,6 +109,11 @@ class DurableResponseStore:
         while expired := await self._reader.run_for_request(find, _TIMEOUT_S):
             for owner, response_id in expired:
                 await self._delete(owner, response_id)
+
+    async def _probe(self) -> None:
+        if self._is_down:
+            await self._delete(owner="", response_id="")  # a write that changes nothing
+            self._is_down = False
 
     async def _find(
         self,
