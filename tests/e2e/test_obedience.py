@@ -9,7 +9,7 @@ from tests.api.streams import offering
 from tests.support.cluster import Cluster, Reply, Router, ToolCall, free_port
 from tests.support.dialects import hear, question
 from tests.support.models import tiny_model
-from tests.support.upstream import USAGE, chunk, endpoint, stream
+from tests.support.upstream import USAGE, chunk, endpoint, refusal, stream
 
 CHATS = ("chat", "messages", "responses")
 REPAIRS, LEFT_OUT = "x-warmroute-repairs", "x-warmroute-left-out"
@@ -146,3 +146,26 @@ def test_a_hint_is_named_for_a_worker_and_sent_to_an_upstream(site):
     assert site.ask("chat", "sim", True, verbosity="low").headers[LEFT_OUT] == "verbosity"
     assert LEFT_OUT not in site.ask("chat", "hosted", True, verbosity="low").headers
     assert site.hosted.requests[-1]["body"]["verbosity"] == "low"
+
+
+@pytest.mark.parametrize("streams", [False, True])
+def test_old_turns_are_dropped_until_an_upstream_takes_the_prompt(site, streams):
+    too_long = refusal(400, "Your input exceeds the context window.", code="context_length_exceeded")
+    turns = [{"role": role, "content": f"Turn {n}"} for n in range(20) for role in ("assistant", "user")]
+    fields = {"input": turns, "instructions": "Be brief."}
+    site.hosted.replies = [too_long] * 2
+    answer = site.ask("responses", "hosted", streams, truncation="auto", **fields)
+    assert (hear("responses", answer.body).text, answer.headers[REPAIRS]) == ("Hello", "skipped_old_turns")
+    whole, shorter, taken = (each["body"]["messages"] for each in site.hosted.requests)
+    assert len(whole) > len(shorter) > len(taken) > 5
+    assert taken == [whole[0], *whole[1 - len(taken) :]]
+    for truncation, most_asked in (("disabled", 1), ("auto", 9)):
+        site.hosted.reset(too_long)
+        answer = site.ask("responses", "hosted", streams, truncation=truncation, **fields)
+        assert b"context_length_exceeded" in answer.body and len(site.hosted.requests) <= most_asked
+
+
+def test_an_upstream_gets_no_billing_line(site):
+    system = [{"type": "text", "text": text} for text in ("x-anthropic-billing-header: cch=1;", "Be brief.")]
+    assert site.ask("messages", "hosted", True, system=system).status == 200
+    assert site.hosted.requests[-1]["body"]["messages"][0] == {"role": "system", "content": "Be brief."}

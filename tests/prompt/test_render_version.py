@@ -43,6 +43,7 @@ HISTORY = [
 GOLDEN = {
     ("tiny", 1): "f4f87d81e09ed5aa",
     ("qwen3", 1): "82d70b4c672bc276",
+    ("qwen3", 3): "82d70b4c672bc276",  # only a mention of a thought's tags renders differently
     ("qwen3.8", 1): "7f8c558ccb0e4e24",
     ("kimi", 1): "18e47bf549dd961e",
     ("tekken", 1): "9e677dbe88d00ac2",
@@ -74,13 +75,12 @@ def test_ids_change_only_with_the_revision(name, monkeypatch):
 
 def test_only_templates_whose_prompts_have_changed_have_a_new_revision():
     """The changelog lists them for operators, who must restart those models' workers."""
-    [listed] = re.findall(
-        r"^\| Jinja templates \| ([^|]*) \|", (REPOSITORY / "CHANGELOG.md").read_text(), re.M
-    )
-    raised = {
-        name for name in all_template_names() if template_renderer(name).render_version.startswith("2-")
-    }
-    assert {name.removeprefix("more/") for name in raised} == set(re.findall("`(.+?)`", listed))
+    changelog = (REPOSITORY / "CHANGELOG.md").read_text()
+    listed = {}
+    for revision, pattern in (("2", r"\| Jinja templates \| ([^|]*) \|"), ("3", r"rises to 3 for ([^:]*):")):
+        listed |= dict.fromkeys(re.findall("`(.+?)`", re.search(pattern, changelog)[1]), revision)
+    revisions = {name: template_renderer(name).render_version[0] for name in all_template_names()}
+    assert {name.removeprefix("more/"): each for name, each in revisions.items() if each != "1"} == listed
 
 
 def test_a_release_does_not_change_the_version_by_accident():

@@ -322,7 +322,8 @@ def test_truncation_keeps_the_special_ids_unless_a_side_is_named(parse, side, ex
     renderer, text = tiny_renderer(), "the quick brown fox jumps over"
     vocabulary = renderer.checkpoint.vocabulary
     vocabulary.prefix_ids, vocabulary.suffix_ids = (1,), (END,)
-    body = {"input": text, "prompt": text, "truncate_prompt_tokens": 4, "truncation_side": side}
+    field = "input" if parse is embeddings.parse else "prompt"
+    body = {field: text, "truncate_prompt_tokens": 4, "truncation_side": side}
     [prompt] = renderer.render_plain(parse(body).request.input)
     assert prompt.ids.tolist() == expected(vocabulary.encode_text(text))
 

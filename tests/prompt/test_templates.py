@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from tests.support.models import shared_model
+from tests.support.models import TINY_TEMPLATE, shared_model
 from tests.support.rendering import (
     TOOL,
     added_ids,
@@ -29,6 +29,7 @@ from tests.support.rendering import (
     template_renderer,
     template_source,
     text_of,
+    tiny_renderer,
     user,
 )
 from warmroute.errors import RequestError
@@ -331,3 +332,31 @@ def test_no_template_refuses_an_empty_reply_or_parallel_calls(history):
         assert "Last" in render_text(
             template_renderer(name), user("First"), *history, user("Last"), tools=[TOOL]
         ), name
+
+
+@pytest.mark.parametrize("default", ["Max", "the maximum"])
+def test_asking_for_less_never_thinks_more(default):
+    head = f"Effort: {{{{ 'High' if reasoning_effort == 'high' else '{default}' }}}}."
+    renderer = tiny_renderer(chat_template=head + TINY_TEMPLATE, fast_engines=False)
+    is_high = ["High" in render_text(renderer, user("Hi"), reasoning_effort=effort) for effort in EFFORTS]
+    assert is_high == [True] * 5 + [False] * 2
+    assert renderer.render_version.startswith("3-")
+
+
+def test_a_template_that_refuses_short_call_ids_renders_a_loop():
+    check = "{% for m in messages if m.role == 'tool' and m.tool_call_id | length < 9 %}"
+    renderer = tiny_renderer(
+        chat_template=check + "{{ raise_exception('no') }}{% endfor %}" + TINY_TEMPLATE, fast_engines=False
+    )
+    for call_id in ("c1", "call_0123456789"):
+        loop = user("Hi"), assistant("", call(call_id)), result("Found", call_id)
+        assert "Found" in render_text(renderer, *loop, tools=[TOOL])
+
+
+@pytest.mark.parametrize(
+    ("name", "left_out"),
+    [("granite-4.0", []), ("qwen3", ["documents"]), ("deepseek-v3", ["documents", "tools"])],
+)
+def test_tools_and_documents_that_a_template_does_not_show_are_named(name, left_out):
+    prompt = render(template_renderer(name), user("Hi"), tools=[TOOL], documents=[{"text": "Zulu"}])
+    assert prompt.repairs == [f"skipped_field:{field}" for field in left_out]

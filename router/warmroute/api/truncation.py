@@ -51,6 +51,22 @@ def fit_turns(
     return best
 
 
+def with_fewer_turns(conversation: Conversation) -> Conversation | None:
+    """Drops a quarter of the turns or more, for a model whose context is not known. None if none can go."""
+    size_bytes = _turn_bytes(conversation)
+    step_bytes = 1 << (size_bytes // 4).bit_length()  # a power of two, so that later turns are cut alike
+    shorter = conversation
+    for cut in _cuts(conversation.messages, step_bytes):
+        shorter = _starting_at(conversation, cut)
+        if _turn_bytes(shorter) <= size_bytes * 3 / 4:
+            break
+    return shorter if len(shorter.messages) < len(conversation.messages) else None
+
+
+def _turn_bytes(conversation: Conversation) -> int:
+    return sum(_size_bytes(each) for each in conversation.messages if each["role"] not in _INSTRUCTING_ROLES)
+
+
 def _cuts(messages: list[JsonObject], step_bytes: int) -> list[int]:
     """The indexes at which the kept messages may start: one every `step_bytes`, and the last turn.
 

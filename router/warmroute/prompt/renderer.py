@@ -36,6 +36,7 @@ from warmroute.prompt.renderers.base import EncodeOptions, Format
 from warmroute.prompt.renderers.templated import TemplatedFormat
 from warmroute.prompt.selection import Selection
 from warmroute.prompt.template_checks import find_misfits
+from warmroute.repairs import named
 from warmroute.request import Conversation, JsonObject, PlainPrompts, Prompt, PromptMode
 from warmroute.settings import RenderSettings
 
@@ -182,13 +183,14 @@ class Renderer:
         kept = self._truncated(whole, conversation, "left")
         was_cut_short = conversation.truncation_side == "right" and len(kept.ids) < len(whole.ids)
         keeps_ending = not was_cut_short and kept.ids[-1:] == whole.ids[-1:]
+        unshown = [name for name in sorted(format_.unshown) if getattr(conversation, name)]
         return Prompt(
             mode=PromptMode.IDS if has_ids else PromptMode.WORKER,
             ids=kept.ids,
             ids_json=kept.ids_json if has_ids else b"",
             unbilled_tokens=format_.unbilled_tokens(chat) if keeps_ending else 0,
             worker_fields=fields,
-            repairs=chat.repairs,
+            repairs=chat.repairs + [named("skipped_field", name) for name in unshown],
         )
 
     def render_plain(

@@ -31,6 +31,7 @@ _log = logging.getLogger(__name__)
 _CHAT_VARIABLES = frozenset({"messages", "tools", "documents", "add_generation_prompt"})
 _INLINE_ROLES = {"keep": frozenset({"system", "developer"}), "fold": frozenset[str]()}
 _FITTED_REVISION = 2  # of a template whose prompts are changed by fitting.py or thinking.py
+_THOUGHTS_REVISION = 3  # of one for which a thought is sought in a reply, or with a strong default effort
 
 
 class Selection:
@@ -161,7 +162,7 @@ class Selection:
     def _templated(
         self, template: ChatTemplate, traits: TemplateTraits, *, with_tools: bool
     ) -> TemplatedFormat:
-        thinking = fit_thinking(template, traits)
+        thinking, has_strong_default = fit_thinking(template, traits)
         fixed_roles = self._settings.system_messages != "auto"
         fit = fit_traits(template, thinking, with_tools=with_tools, fixed_roles=fixed_roles)
         self.gaps |= dict.fromkeys(fit.gaps)
@@ -169,7 +170,9 @@ class Selection:
         templated = TemplatedFormat(
             template, fit.traits, self._checkpoint.vocabulary, self.encoder, prepare, fit.known_flaws
         )
-        if fit.changes_prompts or thinking != traits:
+        if template.thoughts or thinking.prefill_skips_thought or has_strong_default:
+            templated.revision = _THOUGHTS_REVISION
+        elif fit.changes_prompts or thinking != traits:
             templated.revision = _FITTED_REVISION
         if self._code:
             templated.fingerprint += self._code.fingerprint

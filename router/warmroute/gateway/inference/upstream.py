@@ -5,6 +5,7 @@ import time
 
 import msgspec
 
+from warmroute.api.truncation import with_fewer_turns
 from warmroute.errors import Fault, RequestError
 from warmroute.fleet.client.failures import FailureKind, WorkerError
 from warmroute.fleet.engines.openai.engine import Sender
@@ -22,7 +23,7 @@ from warmroute.gateway.inference.swallowed import was_swallowed
 from warmroute.gateway.models.affinity import conversation_key
 from warmroute.gateway.models.upstream_pool import UpstreamPool
 from warmroute.reply import Usage, WorkerUsage
-from warmroute.request import Request, WorkerRoute
+from warmroute.request import Conversation, Request, WorkerRoute
 from warmroute.tenants.access import Tenant
 
 _MAX_RESENDS = 8  # most providers name only one refused field at a time
@@ -110,8 +111,20 @@ class UpstreamGeneration(Generation[Upstream]):
         remedies = [each for each in remedies_for(refusal, refused.fields) if each not in self._trial]
         if remedies:
             self._trial += remedies
-            self._sent = self._pool.engine.write(self._request, refused.sender, self._trial)
+        elif refusal.fault is not Fault.CONTEXT_OVERFLOW or not self._drop_old_turns():
+            return False
+        self._sent = self._pool.engine.write(self._request, refused.sender, self._trial)
         return self._sent.content != refused.content
+
+    def _drop_old_turns(self) -> bool:
+        asked = self._request.input
+        if not (
+            isinstance(asked, Conversation) and asked.drops_old_turns and (shorter := with_fewer_turns(asked))
+        ):
+            return False
+        self._request = msgspec.structs.replace(self._request, input=shorter)
+        self._ctx.note_repair("skipped_old_turns")
+        return True
 
     async def _send(self, endpoint: Upstream) -> WorkerUsage:
         def on_events(events: Events) -> None:

@@ -1,29 +1,34 @@
 """Keeping a conversation on one model or endpoint. It is a hash, so all replicas agree with no table."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from itertools import takewhile
 
 import msgspec
 from xxhash import xxh3_64_intdigest
 
+from warmroute.prompt.messages.content import without_billing_header
 from warmroute.request import Conversation, JsonObject, Request
 
 _OPENING_LENGTH = 256  # characters or ids of a prompt that has no messages
 
 
 def conversation_key(request: Request, tenant_name: str) -> int:
-    """Names a conversation by all that precedes its first reply, which each later turn repeats."""
-    opening: list[object] = [tenant_name]
-    if isinstance(request.input, Conversation):
-        has_user = False
-        for message in request.input.messages:
-            if has_user and message.get("role") == "assistant":
-                break
-            has_user |= message.get("role") == "user"
-            opening.append(_text_of(message))
-    else:
-        opening.append(request.input.prompts[0][:_OPENING_LENGTH])
-    return xxh3_64_intdigest(msgspec.json.encode(opening))
+    """Names a conversation by the user's messages before its first reply, which each later turn repeats.
+
+    Instructions count only if there is no such message, since clients change them or leave them out.
+    """
+    if not isinstance(asked := request.input, Conversation):
+        return xxh3_64_intdigest(msgspec.json.encode([tenant_name, asked.prompts[0][:_OPENING_LENGTH]]))
+    opening: list[JsonObject] = []
+    for message in asked.messages:
+        if message["role"] == "user":
+            opening.append(message)
+        elif opening and message["role"] == "assistant":
+            break
+    return xxh3_64_intdigest(
+        msgspec.json.encode([tenant_name, *map(_text_of, opening or _instructions(asked))])
+    )
 
 
 def by_preference(key: int, weights: Mapping[str, float]) -> list[str]:
@@ -36,9 +41,18 @@ def by_preference(key: int, weights: Mapping[str, float]) -> list[str]:
     return sorted((name for name in weights if weights[name]), key=distance)
 
 
+def _instructions(asked: Conversation) -> Iterable[JsonObject]:
+    return takewhile(lambda message: message["role"] != "assistant", asked.messages)
+
+
 def _text_of(message: JsonObject) -> str:
-    """Clients write one text as a string in one turn, and as a part in the next."""
+    """Clients write one text as a string in one turn, and as a part with a cache marker in the next."""
     content = message.get("content") or ""
-    if not isinstance(content, list):
-        return str(content)
-    return "".join(str(part.get("text", part) if isinstance(part, dict) else part) for part in content)
+    parts = content if isinstance(content, list) else [content]
+    return "".join(without_billing_header(_text_of_part(part)) for part in parts)
+
+
+def _text_of_part(part: str | JsonObject) -> str:
+    if isinstance(part, str):
+        return part
+    return str(part.get("text", part.get(part.get("type") or "", part)))

@@ -119,14 +119,16 @@ def _tool_turn(arguments: object, call_id: str) -> list[JsonObject]:
 
 
 def _call_shape(render: _Render) -> tuple[object, str]:
-    """The first form of arguments (object or text) and of call id (long or short) that is shown."""
-    shapes = [
-        (arguments, call_id)
-        for arguments in ({"word": "Echo"}, '{"word": "Echo"}')
-        for call_id in ("call_0123456789", "abcde6789")
-    ]
-    shown = (shape for shape in shapes if "Echo" in render(_tool_turn(*shape), tools=[SAMPLE_TOOL]))
-    return next(shown, shapes[0])
+    """The first form of arguments (object or text) that is shown, with a call id that suits it.
+
+    The id has nine characters if the template refuses a longer or a shorter one.
+    """
+    forms, usual_id = ({"word": "Echo"}, '{"word": "Echo"}'), "call_0123456789"
+    for arguments in forms:
+        for call_ids in ((usual_id, "c1"), ("abcde6789",), (usual_id,)):
+            if all("Echo" in render(_tool_turn(arguments, each), tools=[SAMPLE_TOOL]) for each in call_ids):
+                return arguments, call_ids[0]
+    return forms[0], usual_id
 
 
 def _shows_in_place(render: _Render, role: str, tool_turn: list[JsonObject]) -> bool:

@@ -5,7 +5,6 @@ control strings to marking the content's.
 """
 
 import logging
-import re
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 from itertools import count
@@ -20,15 +19,13 @@ from warmroute.prompt.jinja.inlined import JSON_TEXTS, InliningSandbox, JsonText
 from warmroute.prompt.jinja.marking import compile_marked
 from warmroute.prompt.jinja.metering import METER, TooManyStepsError, new_meter
 from warmroute.prompt.jinja.sandbox import Sandbox
-from warmroute.prompt.messages import inline_thoughts
+from warmroute.prompt.messages.inline_thoughts import SEPARATOR, InlineThoughts
 from warmroute.request import JsonObject
 
 _log = logging.getLogger(__name__)
 _SPOT_CHECK_INTERVAL = 256
 _MAX_CHECKED_MESSAGES = 2000  # the reference can take quadratic time where the fast engine does not
-_THINK_TAGS = (inline_thoughts.OPENING, inline_thoughts.CLOSING)
 _TAGGED = "tagged messages"  # a variable that no template can name
-_READS_THOUGHTS = re.compile(r"""['"]</think>['"]\s+(not\s+)?in\s""")
 
 
 class Rendered(NamedTuple):
@@ -57,10 +54,10 @@ class ChatTemplate:
             line = f" at line {error.lineno}" if hasattr(error, "lineno") else ""
             raise SetupError(f"The chat template is not valid Jinja{line}: {error}") from error
         self.date_formats = _date_formats(tree, self.variables)
-        # If the template looks for reasoning in an assistant's text: each tag, and its marked form.
-        reads_thoughts = _READS_THOUGHTS.search(source)
+        self.thoughts = InlineThoughts.of_template(source) if controls else None
+        # The tags around a thought in an assistant's text, each with its marked form.
         self._think_tags = (
-            [(tag, controls.marked(tag)) for tag in _THINK_TAGS] if controls and reads_thoughts else []
+            [(tag, controls.marked(tag)) for tag in self.thoughts.tags] if controls and self.thoughts else []
         )
         self._is_fast = fast
         self._compiled = self._compile()  # None once marking has been seen to change this template's output
@@ -144,11 +141,11 @@ class ChatTemplate:
         return Rendered(clean, [at for at in offsets if controls.pattern.match(clean, at)])
 
     def _with_mentions_hidden(self, variables: JsonObject) -> JsonObject:
-        if not (self._think_tags and (tagged := inline_thoughts.with_closing_tag(variables["messages"]))):
+        if not (self.thoughts and (tagged := self.thoughts.tagged(variables["messages"]))):
             return variables
         messages = list(variables["messages"])
         for at in tagged:
-            content = inline_thoughts.with_mentions_hidden(messages[at]["content"])
+            content = self.thoughts.with_mentions_hidden(messages[at])
             messages[at] = messages[at] | {"content": content}
         return variables | {"messages": messages, _TAGGED: tagged}
 
@@ -223,7 +220,7 @@ class ChatTemplate:
             context = Context(template.environment, names, template.name, template.blocks)
             pieces = template.root_render_func(context)
             if _TAGGED in variables:
-                return [piece.replace(inline_thoughts.SEPARATOR, "") for piece in pieces]
+                return [piece.replace(SEPARATOR, "") for piece in pieces]
             return list(pieces)
         except TooManyStepsError:
             raise

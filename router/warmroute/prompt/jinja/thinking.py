@@ -26,17 +26,21 @@ _INVERTED_SWITCH = re.compile("(disable|no|skip)_(think|thinking|reasoning)")
 _BUDGET = re.compile("(think|thinking|reasoning)_budget")
 _MODE = re.compile("(think|thinking|reasoning)_mode")
 _MODE_WORDS = (("thinking", "chat"), ("think", "no_think"), ("on", "off"), ("enabled", "disabled"))
+_STRONGEST_WORDS = frozenset({"maximum", "maximal", "highest"})
 _UNKNOWN_EFFORT = "whatever"
 _QUESTION = {"role": "user", "content": "Alpha"}
 
 
-def fit_thinking(template: ChatTemplate, traits: TemplateTraits) -> TemplateTraits:
-    """Returns the given traits unchanged, unless they would turn thinking or effort the wrong way."""
+def fit_thinking(template: ChatTemplate, traits: TemplateTraits) -> tuple[TemplateTraits, bool]:
+    """Returns the given traits unchanged, unless they would turn thinking or effort the wrong way.
+
+    The second value says that "medium" has to be kept from the template's default, which is stronger.
+    """
     probe = _Probe(template, traits)
     probe.find_switches()
     probe.find_efforts()
     probe.find_prefill()
-    return probe.traits
+    return probe.traits, probe.has_strong_default
 
 
 def open_thought(prompt: str) -> re.Match[str] | None:
@@ -51,6 +55,7 @@ def closing_of(opening: str) -> str:
 class _Probe:
     def __init__(self, template: ChatTemplate, traits: TemplateTraits) -> None:
         self.traits = traits
+        self.has_strong_default = False
         self._template = template
 
     def find_switches(self) -> None:
@@ -142,6 +147,7 @@ class _Probe:
         ]
         # A template's default branch may name its level only in the text that it writes.
         written = _words_in(unnamed).difference(*map(_words_in, set(texts.values()) - {unnamed}))
+        written |= {"max"} if written & _STRONGEST_WORDS else set()
         named = [
             level
             for level in EFFORTS
@@ -152,7 +158,13 @@ class _Probe:
         ranks = [EFFORTS.index(level) - EFFORTS.index("medium") for level in thinking]
         has_room = all(rank > 0 for rank in ranks) or all(rank < 0 for rank in ranks)
         if has_room and unnamed == texts["medium"] and unnamed not in ("", off_text):
-            thinking = sorted([*thinking, "medium"], key=EFFORTS.index)
+            # But not if it is known to be a level beyond another, or asking for less would think more.
+            self.has_strong_default = any(
+                rank > 0 and texts[level] == unnamed != texts[thinking[0]]
+                for level, rank in zip(thinking, ranks, strict=True)
+            )
+            if not self.has_strong_default:
+                thinking = sorted([*thinking, "medium"], key=EFFORTS.index)
         levels = tuple(thinking or named or EFFORTS)
         words = {effort: effort if effort in named else nearest_effort(effort, levels) for effort in EFFORTS}
         return words | {"none": off_word} if off_word else words

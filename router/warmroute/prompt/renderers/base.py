@@ -29,6 +29,7 @@ class Format(ABC):
     traits: TemplateTraits
     is_exact = True  # if not, the worker renders, and the ids only identify the prefix
     fingerprint = ""  # whatever else decides the ids, such as a template
+    unshown: frozenset[str] = frozenset({"documents"})  # which of tools and documents its prompts leave out
 
     @abstractmethod
     def encode(self, chat: Chat, options: EncodeOptions) -> Encoded:

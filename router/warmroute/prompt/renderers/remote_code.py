@@ -65,6 +65,7 @@ class OwnCode:
 class RemoteCodeFormat(Format):
     name = "remote-code"
     revision = 1
+    unshown = frozenset()  # as far as we know
 
     def __init__(self, code: OwnCode, checkpoint: Checkpoint, defaults: JsonObject) -> None:
         self._is_k3 = checkpoint.model_type in kimi_k3.MODEL_TYPES

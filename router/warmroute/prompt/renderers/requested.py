@@ -19,6 +19,7 @@ class RequestedFormat(Format):
 
     name = TemplatedFormat.name
     revision = TemplatedFormat.revision
+    unshown = frozenset()  # as far as we know
 
     def __init__(
         self,

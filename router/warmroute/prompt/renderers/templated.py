@@ -18,6 +18,7 @@ from warmroute.prompt.jinja.tracing import FlawKind, Trace
 from warmroute.prompt.messages import places
 from warmroute.prompt.messages.chat import Chat, TemplateTraits
 from warmroute.prompt.messages.content import as_parts, simplest, text_part
+from warmroute.prompt.messages.inline_thoughts import InlineThoughts
 from warmroute.prompt.model.vocabulary import Vocabulary
 from warmroute.prompt.renderers.base import EncodeOptions, Format
 from warmroute.request import JsonObject
@@ -53,6 +54,7 @@ class TemplatedFormat(Format):
         self.traits = traits
         # Jinja reads all line ends alike, and drops the last.
         self.fingerprint = re.sub("\r\n?", "\n", template.source).removesuffix("\n")
+        self.unshown = frozenset() if prepare else frozenset({"tools", "documents"}) - template.variables
         self._vocabulary = vocabulary
         self._encoder = encoder
         self._prepare = prepare
@@ -130,12 +132,12 @@ class TemplatedFormat(Format):
             return continued
         opening, closing, gap = opened[1], closing_of(opened[1]), opened[2]
         thought = last.get("reasoning", "")
-        if closing in text and not thought:
-            thought, _, text = text.replace(opening, "", 1).partition(closing)
-            thought, text = thought.strip("\n"), text.lstrip("\n")
-        elif opening in text:  # the client wants the reasoning itself continued
+        start, end = InlineThoughts(opening, closing, prompt_opens_thought=True).span(text, may_be_bare=True)
+        if end >= 0 and not thought:
+            thought, text = text[start:end].strip("\n"), text[end + len(closing) :].lstrip("\n")
+        elif start:  # the client wants the reasoning itself continued
             return continued
-        if continued.text.count(closing) > prompt.count(closing):
+        if continued.text.count(closing) > prompt.count(closing) + text.count(closing):
             return continued
         for content, markup in ((thought, gap + closing + 2 * gap), (text, "")):
             literal_at = [

@@ -191,4 +191,6 @@ def _add_chat_fields(written: Draft, asked: Conversation) -> None:
         "continue_final_message": asked.continue_final_message or None,
         "add_generation_prompt": None if asked.add_generation_prompt else False,
     }
+    if "reasoning" in written.fields:  # the client's own way of saying the same
+        del fields["reasoning_effort"]
     written.fields |= {name: value for name, value in fields.items() if value is not None}
