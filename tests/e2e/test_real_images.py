@@ -2,7 +2,10 @@
 
 import base64
 import struct
+import threading
 import zlib
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
@@ -28,7 +31,7 @@ def workers():
 @pytest.fixture(scope="module")
 def router(workers):
     with Cluster(MODEL, served_model_name=None) as cluster:
-        yield cluster.add_router(workers=workers)
+        yield cluster.add_router("--private-media=127.0.0.1", workers=workers)
 
 
 def image(colour, **fields):
@@ -94,3 +97,16 @@ def test_a_client_cannot_name_anothers_image(router, workers):
     assert (
         "blue" in reply_of(ask(router, question(image("blue", uuid="holiday")), **theirs))["content"].lower()
     )
+
+
+def test_the_router_downloads_an_image_and_a_worker_does_not(router, workers, tmp_path):
+    (tmp_path / "a.png").write_bytes(base64.b64decode(image("blue")["image_url"]["url"].partition(",")[2]))
+    with ThreadingHTTPServer(
+        ("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)
+    ) as files:
+        threading.Thread(target=files.serve_forever, daemon=True).start()
+        part = {"type": "image_url", "image_url": {"url": f"http://127.0.0.1:{files.server_port}/a.png"}}
+        routed, direct = ask(router, question(part)), ask(workers[0], question(part))
+        files.shutdown()
+    assert "blue" in reply_of(routed)["content"].lower()
+    assert direct.status != 200 and b"allowed domains" in direct.body
