@@ -99,11 +99,17 @@ async def refuse_private(urls: Sequence[str], allowed: Sequence[str]) -> None:
     """For URLs that another server fetches. It may know names that we do not, and stores such as gs://."""
     guard = _Guard(allowed)
     web_urls = [url for url in urls if not url.startswith(("gs://", "s3://"))]
+    end_s = asyncio.get_running_loop().time() + _TIMEOUT_S
     for host, url in {_web_url(url).raw_host or "": url for url in web_urls}.items():
-        with contextlib.suppress(OSError, UnicodeError):
-            found = await guard.resolve(host)
-            if not all(guard.permits(each["host"]) for each in found):
-                raise _refusal(url, _UNREACHABLE)
+        try:
+            async with asyncio.timeout_at(end_s):
+                found = await guard.resolve(host)
+        except TimeoutError:
+            raise _refusal(url, _UNREACHABLE) from None
+        except (OSError, UnicodeError):
+            continue
+        if not all(guard.permits(each["host"]) for each in found):
+            raise _refusal(url, _UNREACHABLE)
 
 
 def _web_url(url: str) -> URL:
