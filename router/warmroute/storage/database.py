@@ -139,7 +139,9 @@ def _sqlite_engine(path: str) -> Engine:
     file = Path(path).expanduser().absolute()
     with contextlib.suppress(OSError):  # it exists, or the first connection says why it cannot
         file.touch(mode=0o600, exist_ok=False)  # SQLite gives its journal the same mode
-    engine = create_engine(URL.create("sqlite", database=str(file)), connect_args={"timeout": 3})
+    # Each size of a batch is another statement, of up to 100 kB once prepared. The default keeps 128.
+    options = {"timeout": 3, "cached_statements": 16}
+    engine = create_engine(URL.create("sqlite", database=str(file)), connect_args=options)
 
     @event.listens_for(engine, "connect")
     def let_readers_run_beside_a_writer(connection: Any, _: object) -> None:
