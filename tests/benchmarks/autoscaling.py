@@ -15,7 +15,6 @@ from statistics import fmean
 import msgspec
 
 from tests.benchmarks import scheduling_points as points
-from tests.benchmarks.kv_memory import means
 from tests.benchmarks.simulated_runs import Runs, parser, print_row, print_table_head
 from warmroute_workers.replay.simulation import Simulation
 from warmroute_workers.replay.workload import Conversation
@@ -31,12 +30,12 @@ SIGNALS = {
 }
 
 
-def day(traces, seed, half):
+def day(traces, seed):
     random, starts, now = Random(seed), [], 0.0
     while (now := now + random.expovariate(PEAK_STARTS_PER_S)) < DAY_S:
         if random.random() < TROUGH_SHARE + (1 - TROUGH_SHARE) * (1 - cos(2 * pi * now / DAY_S)) / 2:
             starts.append(now)
-    conversations = points.weka(traces, len(starts), seed, max_pause_s=300.0, half=half)
+    conversations = points.weka(traces, len(starts), seed, max_pause_s=300.0)
     return [Conversation(start_s, each.turns) for start_s, each in zip(starts, conversations, strict=True)]
 
 
@@ -96,9 +95,9 @@ class Scaled(Simulation):
         return ceil(fmean(self.readings) / self.share)
 
 
-def simulate(traces, signal, share, seed, half=1):
+def simulate(traces, signal, share, seed):
     setup = msgspec.structs.replace(points.base_setup(2, seed), window_s=(0.0, DAY_S))
-    simulation = Scaled(day(traces, seed, half), setup, signal, share)
+    simulation = Scaled(day(traces, seed), setup, signal, share)
     return msgspec.structs.asdict(simulation.run()) | {"gpu_hours": simulation.gpu_s / 3600}
 
 
@@ -108,8 +107,8 @@ def main():
     print_table_head("Signal", "For each worker", "GPU-hours", "p95 TTFT, s", "Time, s", "Hit rate")
     for signal, shares in SIGNALS.items():
         for share in shares:
-            row = means(
-                runs, f"scaling_warmroute_{signal}_{share}", partial(simulate, runs.traces, signal, share)
+            row = runs.means(
+                f"scaling_warmroute_{signal}_{share}", partial(simulate, runs.traces, signal, share)
             )
             figures = [f"{row[key]:.1f}" for key in ("gpu_hours", "ttft_p95_s", "e2e_mean_s")]
             print_row(signal, share, *figures, f"{row['hit_rate']:.2f}")

@@ -3,7 +3,9 @@
 import argparse
 import gc
 import sys
+import time
 from pathlib import Path
+from statistics import fmean
 
 import msgspec
 
@@ -27,14 +29,20 @@ class Runs:
         results.mkdir(parents=True, exist_ok=True)
         gc.disable()
 
-    def kept(self, name, compute):
-        path = self.results / f"{name}.json"
+    def one(self, name, simulate, seed):
+        path = self.results / f"{name}_{seed}.json"
         if not path.exists():
-            print(name, file=sys.stderr)
-            path.write_bytes(msgspec.json.encode(compute()))
+            started_s = time.process_time()
+            path.write_bytes(msgspec.json.encode(simulate(seed)))
+            print(f"{path.stem}: {time.process_time() - started_s:.1f} s of CPU", file=sys.stderr)
             gc.collect()
             gc.freeze()
         return msgspec.json.decode(path.read_bytes())
+
+    def means(self, name, simulate):
+        """The mean of each figure over the seeds."""
+        results = [self.one(name, simulate, seed) for seed in self.seeds]
+        return {key: fmean(each[key] or 0 for each in results) for key in results[0]}
 
 
 def print_table_head(*headings):

@@ -24,7 +24,7 @@ _DECODE_WEIGHT = 0.15
 _CROWDING_WEIGHT = 0.1
 # A pulled conversation leaves a copy behind, so each second of the pull is charged this many times more.
 # A lower weight shortens the slowest first tokens, and uses more memory.
-_PULL_WEIGHT = 4.0
+_PULL_WEIGHT = 2.0
 # Two margins against rough estimates, which were not tuned. A conversation leaves its cache only to gain
 # this much, and leaves an idle target only if that target costs this many times as much as another.
 _MOVE_S = 0.1

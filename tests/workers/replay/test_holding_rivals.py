@@ -32,7 +32,7 @@ def test_sticky_has_more_places_with_a_tier():
 def test_thunderagent_holds_what_does_not_fit_until_a_program_ends_and_resumes_the_smallest_first():
     traffic = [session(1, 80_000, pause_s=10), session(2, 70_000, start_s=1), session(3, 40_000, start_s=2)]
     sent = sends(traffic, 1, "thunderagent", cache_tokens=100_000)
-    assert sent[1][-1][0] < sent[3][0][0] == 25 < sent[2][0][0]
+    assert sent[1][-1][0] < sent[3][0][0] == 30 < sent[2][0][0]
 
 
 def test_thunderagent_pauses_the_smaller_program_when_another_outgrows_the_worker():

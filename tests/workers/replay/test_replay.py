@@ -11,7 +11,9 @@ from tests.support.models import tiny_model
 from tests.workers.replay.test_traces import mooncake, turn, weka
 from warmroute.errors import SetupError
 from warmroute_workers.cli.replay import command
-from warmroute_workers.replay.simulation import POLICIES
+from warmroute_workers.replay.simulation import POLICIES, Setup, Simulation
+from warmroute_workers.replay.workload import Conversation, Turn
+from warmroute_workers.sim.step_times import StepTimes
 
 SMALL = "shared-prefix", "--requests=100"
 
@@ -151,3 +153,27 @@ def test_an_endpoint_that_answers_nothing_is_reported(cluster, trace):
         replay(trace, f"--url=http://127.0.0.1:{free_port()}")
     with pytest.raises(SetupError, match=r"No request was answered.*HTTP 404"):
         replay(trace, "--url", cluster.add_worker().url, "--served-model-name=other")
+
+
+def test_a_rival_gets_pulls_too():
+    def run(peer_pull):
+        setup = Setup(workers=[StepTimes()] * 2, cpu_tier_tokens=500_000, peer_pull=peer_pull)
+        turns = [Turn(((tokens, 1),), 1, 1.0) for tokens in (51_200, 52_000)]
+        return Simulation([Conversation(0, turns)], setup, "round_robin").run()
+
+    alone, pulling = run(False), run(True)
+    assert (alone.pulls, alone.hit_rate) == (0, 0)
+    assert (pulling.pulls, pulling.hit_rate) == (1, 51_200 / 103_200)
+    assert pulling.prefill_s == pytest.approx(alone.prefill_s / 2, rel=0.03)
+
+
+@pytest.mark.parametrize("layout", ["full", "qwen"])
+def test_a_cap_on_long_prefills_lets_a_short_prompt_pass(layout):
+    def short_prompt_s(threshold):
+        setup = Setup(workers=[StepTimes()], cache_layout=layout, long_prefill_token_threshold=threshold)
+        traffic = [Conversation(0, [Turn(((tokens, tokens),), 1)]) for tokens in (60_000, 400)]
+        simulation = Simulation(traffic, setup, "round_robin")
+        assert simulation.run().requests == 2
+        return min(each.ttft_s for each in simulation.timings)
+
+    assert 4 * short_prompt_s(512) < short_prompt_s(0)

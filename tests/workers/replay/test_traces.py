@@ -64,13 +64,31 @@ def test_weka_conversations_share_only_the_preamble(tmp_path):
     assert one.turns[1].pause_s == 3.0
 
 
+def test_weka_pauses_leave_out_streamed_twins_and_replies_that_were_not_timed(tmp_path):
+    line = weka(
+        turn(1, t=0, type="n", api_time=6.0, think_time=0.0),
+        turn(2, t=15, type="n", api_time=8.0, think_time=9.0),
+        turn(3, t=57, type="s", think_time=34.0, out=110),
+        turn(4, t=71, type="s", think_time=48.0, api_time=4.0),
+        turn(5, t=80, type="n", think_time=5.0, api_time=7.0),
+    )
+    assert [each.pause_s for each in read(tmp_path, line)[0].turns[1:]] == [1.0, 34.0, 10.0, 0.2]
+
+
+@pytest.mark.parametrize(("runs", "hit_tokens"), [([[1, 64]], 3072), ([[1, 8], [90, 56]], 512)])
+def test_a_reply_is_hit_unless_the_history_before_it_changed(tmp_path, runs, hit_tokens):
+    simulation = Watched(read(tmp_path, weka(turn(16, out=2100), turn(64, hash_runs=runs))), 1)
+    simulation.run()
+    assert simulation.timings[1].cached_tokens == hit_tokens
+
+
 def test_weka_is_also_read_as_published_with_subagents(tmp_path):
     first = {"t": 0, "in": 200, "out": 5, "hash_ids": [1, 2, 3], "api_time": 2.0}
     subagent = {"type": "subagent", "requests": [{"t": 6, "in": 70, "out": 1, "hash_ids": [9]}]}
     (tmp_path / "one.json").write_text(json.dumps({"requests": [first, subagent]}, indent=2))
     for path in tmp_path, tmp_path / "one.json":
         [conversation] = read_trace(path)
-        assert [(each.prompt_tokens, each.pause_s) for each in conversation.turns] == [(200, 0), (70, 4)]
+        assert [(each.prompt_tokens, each.pause_s) for each in conversation.turns] == [(200, 0.2), (70, 4)]
 
 
 def test_subagents_that_ran_at_once_do_so_again_and_their_parent_waits(tmp_path):

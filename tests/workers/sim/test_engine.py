@@ -118,7 +118,7 @@ def test_skipping_through_decode_steps_changes_no_time(seed, layout):
     assert finish_times(Engine) == pytest.approx(finish_times(Plodding))
 
 
-@pytest.mark.parametrize(("prompt_tokens", "tokens_per_s"), [(8192, 42_000), (120_000, 15_000)])
+@pytest.mark.parametrize(("prompt_tokens", "tokens_per_s"), [(8192, 36_000), (120_000, 13_000)])
 def test_default_prefill_speeds_are_those_of_the_calibration(prompt_tokens, tokens_per_s):
     engine = Engine(CacheLayout.plain(512), block_count=900, times=StepTimes())
     steps = run(engine, EngineRequest(prompt_tokens, 1, []))

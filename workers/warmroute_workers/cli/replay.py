@@ -110,6 +110,7 @@ def build_setup(settings: ReplaySettings) -> Setup:
         cache_layout=settings.cache_layout,
         cache_tokens=settings.cache_tokens,
         max_step_tokens=settings.max_step_tokens,
+        long_prefill_token_threshold=settings.long_prefill_token_threshold,
         replicas=settings.replicas,
         max_wait_s=settings.max_queue_wait_s,
         speed=settings.speed,

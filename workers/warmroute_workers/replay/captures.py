@@ -14,7 +14,7 @@ from warmroute.errors import SetupError
 from warmroute.gateway.capture import CAPTURE_FORMAT, HASH_BYTES, FleetLine, RequestLine, Start
 from warmroute.routing.cache.groups import CacheLayout
 from warmroute.routing.cache.keys import shared_blocks
-from warmroute_workers.replay.workload import Conversation, Piece, Streams, Turn
+from warmroute_workers.replay.workload import Conversation, Piece, Streams, Turn, cut_pieces
 from warmroute_workers.sim.layouts import layout_text
 
 Documents = Iterable[tuple[str, bytes]]  # each line with its place
@@ -241,9 +241,7 @@ def _turns(request: _Request | None, streams: Streams, usually_echoed: bool) -> 
             seen = _seen_echo_tokens(request)
             end = line.prompt_tokens + line.output_tokens * usually_echoed
             end = end if seen is None else following.shared_blocks * line.block_tokens + seen
-            turn = replace(
-                turn, echoed=tuple((min(stop, end), stream) for stop, stream in _pieces(following))
-            )
+            turn = replace(turn, echoed=cut_pieces(_pieces(following), end))
         yield turn
         if following:
             pause_s = max(following.line.start_unix_s - line.start_unix_s - line.duration_s, 0.0)

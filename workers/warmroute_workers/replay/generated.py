@@ -46,7 +46,8 @@ def agents(requests: int, seed: int) -> list[Conversation]:
         stream, tokens, turns = streams.fresh(), 12_000 + _around(random, 20_000), []
         for _ in range(min(random.randint(5, 35), requests)):
             output_tokens = _around(random, 250)
-            turns.append(Turn((preamble, (tokens, stream)), output_tokens, _around(random, 8000) / 1000))
+            prompt, echoed = [(preamble, (end, stream)) for end in (tokens, tokens + output_tokens)]
+            turns.append(Turn(prompt, output_tokens, _around(random, 8000) / 1000, echoed=echoed))
             tokens += output_tokens + _around(random, 1200)
         if not turns:
             break

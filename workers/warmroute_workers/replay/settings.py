@@ -33,6 +33,9 @@ class ReplaySettings(Struct, kw_only=True, forbid_unknown_fields=True):
     block_tokens: Annotated[Count, _doc("The block size. Small blocks are slow to simulate.")] = 512
     cache_layout: Annotated[str, _doc(LAYOUT_HELP)] = "full"
     max_step_tokens: Annotated[Count, _doc("vLLM's max_num_batched_tokens.")] = 8192
+    long_prefill_token_threshold: Annotated[
+        int, Meta(ge=0), _doc("As in vLLM: the most tokens of one prompt in a step, or 0 for no limit.")
+    ] = 0
     step_times: Annotated[dict[str, float], _doc("Step times to change, as a JSON object.")] = {}
     replicas: Annotated[Count, _doc("How many routers share the traffic under `warmroute`.")] = 1
     max_queue_wait_s: Annotated[Seconds, _doc("The longest that a request waits in the router.")] = 120.0

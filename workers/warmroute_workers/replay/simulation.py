@@ -34,6 +34,7 @@ class Setup(Struct, frozen=True, kw_only=True):
     cache_layout: str = "full"  # as `parse_layout` reads it
     cache_tokens: int = 467_000  # the pool's blocks times their size
     max_step_tokens: int = 8192
+    long_prefill_token_threshold: int = 0
     event_delay_s: float = 0.01
     replicas: int = 1
     max_wait_s: float = 120.0
@@ -57,6 +58,7 @@ class Setup(Struct, frozen=True, kw_only=True):
             block_count=self.cache_tokens // layout.block_tokens + 1,
             times=times,
             max_step_tokens=self.max_step_tokens,
+            long_prefill_token_threshold=self.long_prefill_token_threshold,
             tier_blocks=self.cpu_tier_tokens // layout.block_tokens,
         )
 
@@ -101,12 +103,13 @@ class Simulation:
         for times in setup.workers:
             self._start_worker(times)
         self.router = self._router(policy)
+        self._pulls_for_router = setup.peer_pull and policy != "warmroute"
         self._unstarted = deque(conversations)
         self._events: deque[tuple[float, int, list[CacheEvent]]] = deque()
         self._reply_key = _FIRST_REPLY_KEY
         self._refusals = self._pulls = self._splits = 0
         self._gaps = TokenGaps()
-        self._ended_at = 0.0
+        self._ended_at = self._prefill_s = 0.0
         self._stop_at = setup.window_s[1] if setup.window_s else inf
         self._on_answer: Callable[[], None] | None = None
 
@@ -123,7 +126,9 @@ class Simulation:
         else:
             summary = summarize(self.timings, self._ended_at, refusals=self._refusals, simulated=True)
         gap_s = self._gaps.percentile_s(0.99)
-        return replace(summary, token_gap_p99_s=gap_s, pulls=self._pulls, splits=self._splits)
+        return replace(
+            summary, token_gap_p99_s=gap_s, prefill_s=self._prefill_s, pulls=self._pulls, splits=self._splits
+        )
 
     def send(self, flight: Flight, worker: int) -> None:
         turn, block_tokens = flight.client.turn, self._hash_tokens
@@ -135,9 +140,12 @@ class Simulation:
         reply_blocks = full_blocks - len(hashes)
         hashes += range(self._reply_key, self._reply_key + reply_blocks)
         self._reply_key += reply_blocks
+        request = EngineRequest(turn.prompt_tokens, turn.output_tokens, hashes, flight)
+        if self._pulls_for_router:
+            flight.pull_from = self._best_lender(request, worker)
         self._pulls += flight.pull_from is not None
         self._workers[worker].add(
-            EngineRequest(turn.prompt_tokens, turn.output_tokens, hashes, flight),
+            request,
             pull_from=None if flight.pull_from is None else self._workers[flight.pull_from],
             hand_over=flight.first_leg and (self._workers[flight.first_leg[0]], flight.first_leg[1]),
         )
@@ -158,6 +166,14 @@ class Simulation:
         events, now = self._events, self.clock.now
         while events and events[0][0] <= now:
             self.router.note_events(*events.popleft()[1:])
+
+    def _best_lender(self, request: EngineRequest, worker: int) -> int | None:
+        """A rival's rule only places, so it is given a pull from the tier that has most of the prompt."""
+        own = self.engines[worker].local_tokens(request)
+        reaches = [
+            each.cache.tier_reach(request.block_hashes, request.prompt_tokens, own) for each in self.engines
+        ]
+        return reaches.index(max(reaches)) if max(reaches) > reaches[worker] else None
 
     def _start_worker(self, times: StepTimes) -> None:
         self.engines.append(self._setup.engine(times))
@@ -190,6 +206,7 @@ class Simulation:
         self.router.submit(flight)
 
     def _on_step(self, worker: int, step: Step) -> None:
+        self._prefill_s += step.prefill_s
         if step.batch:
             self._gaps.add(step.duration_s / step.count, step.batch * step.count)
         if step.events:

@@ -37,6 +37,7 @@ class Summary(Struct, kw_only=True):
     ttft_p95_s: float = 0.0
     ttft_max_s: float = 0.0
     token_gap_p99_s: float | None = None  # between a reply's tokens; known only in a simulation
+    prefill_s: float | None = None  # the workers' time on prompts, all together; also only in a simulation
     pulls: int = 0
     splits: int = 0
 
@@ -103,14 +104,24 @@ def summarize_window(timings: Sequence[Timing], start_s: float, end_s: float, *,
 
 
 def as_table(results: Mapping[str, Summary]) -> str:
-    headings = "hit rate", "TTFT mean", "TTFT p99", "TTFT max", "e2e mean", "e2e p99", "tokens/s", "refused"
+    headings = (
+        "hit rate",
+        "TTFT mean",
+        "TTFT p90",
+        "TTFT p99",
+        "TTFT max",
+        "e2e mean",
+        "e2e p99",
+        "tokens/s",
+        "refused",
+    )
     rows: list[Sequence[str]] = [("policy", *headings)]
     for name, each in results.items():
-        seconds = each.ttft_mean_s, each.ttft_p99_s, each.ttft_max_s, each.e2e_mean_s, each.e2e_p99_s
-        times = [f"{s:.2f} s" for s in seconds]
+        first_tokens_s = each.ttft_mean_s, each.ttft_p90_s, each.ttft_p99_s, each.ttft_max_s
+        times = [f"{s:.2f} s" for s in (*first_tokens_s, each.e2e_mean_s, each.e2e_p99_s)]
         cells = name, f"{each.hit_rate:.1%}", *times, f"{each.output_tokens_per_s:.0f}", str(each.refusals)
         rows.append(cells)
-    lines = [f"{name:<13}" + "".join(f"{cell:>11}" for cell in cells) for name, *cells in rows]
+    lines = [f"{name:<13}" + "".join(f"{cell:>10}" for cell in cells) for name, *cells in rows]
     first = next(iter(results.values()))
     return "\n".join([*lines, f"{first.requests} requests, {'simulated' if first.simulated else 'live'}."])
 

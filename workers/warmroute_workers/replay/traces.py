@@ -17,11 +17,13 @@ from msgspec.structs import replace
 from warmroute.errors import SetupError
 from warmroute.gateway.capture import CAPTURE_OPENING
 from warmroute_workers.replay.captures import captured_settings, read_capture
-from warmroute_workers.replay.workload import Conversation, Piece, Streams, Turn
+from warmroute_workers.replay.workload import Conversation, Piece, Streams, Turn, cut_pieces
 
 _MOONCAKE_BLOCK_TOKENS = 512
 # WEKA traces have no common clock, so conversations start at random, this far apart on average.
 _WEKA_START_GAP_S = 120.0
+# What a reply took where a WEKA trace does not say, and the least that a repaired pause can be.
+_WEKA_FIRST_TOKEN_S, _WEKA_TOKENS_PER_S, _WEKA_LEAST_PAUSE_S = 2.0, 55.0, 0.2
 _FINISH_REASONS = {"tool_use": "tool_calls", "end_turn": "stop"}
 
 _Count = Annotated[int, Meta(ge=0)]
@@ -41,6 +43,7 @@ class _WekaEntry(Struct):
     """A request, or a subagent with requests of its own."""
 
     t: _Time = 0.0
+    type: str | None = None
     prompt_tokens: _Positive | None = field(default=None, name="in")
     out: _Count | None = None
     hash_runs: list[_Run] | None = None
@@ -141,7 +144,7 @@ class _WekaReader:
         self._scope = 0 if record.hash_id_scope == "global" else streams.fresh()
         self._preamble_tokens = record.tool_tokens + record.system_tokens if self._scope else 0
         self._opening: int | None = None
-        self._replied_at = 0.0
+        self._previous = _WekaEntry(requests=[])
 
     def turns(self, entries: list[_WekaEntry]) -> list[Turn]:
         turns: list[Turn] = []
@@ -155,7 +158,14 @@ class _WekaReader:
             # An agent waits for its subagent, so their requests form one sequence.
             for entry in group:
                 turns += [self._turn(entry)] if entry.requests is None else self.turns(entry.requests)
-        return turns
+        return [*map(self._with_echo, turns, turns[1:]), *turns[-1:]]
+
+    def _with_echo(self, turn: Turn, following: Turn) -> Turn:
+        """A prompt that repeats all blocks of the one before is taken to repeat its reply too."""
+        listed_tokens = turn.prompt_tokens - turn.prompt_tokens % self._block_tokens
+        if cut_pieces(turn.pieces, listed_tokens) != cut_pieces(following.pieces, listed_tokens):
+            return turn
+        return replace(turn, echoed=cut_pieces(following.pieces, turn.prompt_tokens + turn.output_tokens))
 
     def _turn(self, entry: _WekaEntry) -> Turn:
         runs = entry.hash_runs or _runs(entry.hash_ids or [])
@@ -164,9 +174,22 @@ class _WekaReader:
         self._opening = self._opening or stream
         if self._preamble_tokens and stream == self._opening:
             pieces.insert(0, (min(end, self._preamble_tokens), self._streams.named("preamble")))
-        pause_s = entry.t - self._replied_at if entry.think_time is None else entry.think_time
-        self._replied_at = entry.t + (entry.api_time or 0.0)
-        return Turn(tuple(pieces), entry.out or 1, max(pause_s, 0.0), _FINISH_REASONS.get(entry.stop or ""))
+        pause_s, self._previous = _pause_s(self._previous, entry), entry
+        return Turn(tuple(pieces), entry.out or 1, pause_s, _FINISH_REASONS.get(entry.stop or ""))
+
+
+def _pause_s(previous: _WekaEntry, entry: _WekaEntry) -> float:
+    """WEKA's `think_time` overstates most pauses, so this is an estimate of the true one."""
+    reply_s = previous.api_time or _WEKA_FIRST_TOKEN_S + (previous.out or 0) / _WEKA_TOKENS_PER_S
+    gap_s = entry.t - previous.t - reply_s
+    pause_s = gap_s if entry.think_time is None else entry.think_time
+    if previous.api_time is None and entry.t > previous.t:
+        # After a reply that was not timed, `think_time` runs on from the last one that was.
+        pause_s = min(pause_s, gap_s)
+    if entry.type == "n":
+        # The client first sent this request as a stream, and `think_time` includes that reply.
+        pause_s -= entry.api_time or 0.0
+    return max(pause_s, _WEKA_LEAST_PAUSE_S)
 
 
 def _simultaneous(entries: list[_WekaEntry]) -> list[list[_WekaEntry]]:

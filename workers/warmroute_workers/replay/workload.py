@@ -97,6 +97,16 @@ def block_keys(pieces: Iterable[Piece], block_tokens: int) -> "array[int]":
     return keys
 
 
+def cut_pieces(pieces: Iterable[Piece], tokens: int) -> tuple[Piece, ...]:
+    """The first so many tokens."""
+    kept = []
+    for end, stream in pieces:
+        kept.append((min(end, tokens), stream))
+        if end >= tokens:
+            break
+    return tuple(kept)
+
+
 def count_turns(conversations: Iterable[Conversation]) -> int:
     return sum(1 + count_turns(turn.subagents) for each in conversations for turn in each.turns)
 

@@ -36,6 +36,7 @@ class Step(Struct):
     load: Load | None = None  # begun in this step
     batch: int = 0  # the decoding requests that waited for it
     count: int = 1  # the steps that it stands for
+    prefill_s: float = 0.0  # what prompts added to its duration
 
 
 class Engine:
@@ -48,6 +49,7 @@ class Engine:
         block_count: int,
         times: StepTimes | None = None,
         max_step_tokens: int = 8192,
+        long_prefill_token_threshold: int = 0,
         max_running: int = 1024,
         priority_policy: bool = False,
         tier_blocks: int = 0,
@@ -62,6 +64,7 @@ class Engine:
         self.preemptions = 0
         self._is_plain = layout == CacheLayout.plain(layout.block_tokens)
         self._max_step_tokens = max_step_tokens
+        self._max_chunk_tokens = min(long_prefill_token_threshold or max_step_tokens, max_step_tokens)
         self._max_running = min(max_running, max_step_tokens)
         self._decoding: list[EngineRequest] = []
         self._prefilling: list[EngineRequest] = []
@@ -182,8 +185,10 @@ class Engine:
         for request in finished:
             self._finish(request)
         duration_s = count * self.times.duration_s(batch + tokens, context_tokens, pairs)
+        decode_s = count * self.times.duration_s(batch, context_tokens, 0) if batch else 0.0
+        prefill_s = duration_s - decode_s if tokens else 0.0
         begun = None if self._load is load else self._load
-        return Step(duration_s, started, finished, self.cache.take_events(), begun, batch, count)
+        return Step(duration_s, started, finished, self.cache.take_events(), begun, batch, count, prefill_s)
 
     @property
     def _can_admit(self) -> bool:
@@ -218,9 +223,12 @@ class Engine:
     def _prefill(self, budget: int) -> tuple[int, float]:
         """Spends the budget on prompts, and returns the tokens and the token pairs computed."""
         tokens, pairs, unfinished = 0, 0.0, 0
+        # As in vLLM, a request that has the engine to itself is not capped.
+        is_alone = len(self._decoding) + len(self._prefilling) + len(self.waiting) + self.loading_count == 1
+        cap = self._max_step_tokens if is_alone else self._max_chunk_tokens
         while tokens < budget and (unfinished < len(self._prefilling) or self._admit()):
             request = self._prefilling[unfinished]
-            start, end = request.computed_tokens, self.cache.chunk_end(request, budget - tokens)
+            start, end = request.computed_tokens, self.cache.chunk_end(request, budget - tokens, cap)
             if end == start or not self._grow_or_preempt(request, start, end):
                 break
             tokens += end - start

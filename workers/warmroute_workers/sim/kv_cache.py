@@ -101,14 +101,14 @@ class KvCache:
                 self.pool.allocate(table.missing_blocks(computed, end))
                 table.extend(computed, end)
 
-    def chunk_end(self, request: EngineRequest, budget_tokens: int) -> int:
+    def chunk_end(self, request: EngineRequest, budget_tokens: int, max_chunk_tokens: int) -> int:
         """How far a prompt gets in this step. A state is written only where a step ends."""
         start, goal = request.computed_tokens, request.known_tokens
-        end = min(goal, start + budget_tokens)
+        end = min(goal, start + budget_tokens, start + max_chunk_tokens)
         if not self._state_groups:
             return end
         prompt, size = self._held[request][0], self.layout.boundary_tokens
-        if end < goal and (end - end % size > start or size <= self.needs.max_step_tokens):
+        if end < goal and (end - end % size > start or size <= max_chunk_tokens):
             end = max(end - end % size, start)
         stops = [each - each % size for each in (goal - 1, prompt.junction)]
         stops.append(start + -start % size)
