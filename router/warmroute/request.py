@@ -33,6 +33,12 @@ class Conversation(msgspec.Struct, kw_only=True):
     allowed_tools: list[str] | None = None  # the only tools that may be called; the prompt still lists all
     drops_old_turns: bool = False  # if it is too long, drop the oldest turns instead of refusing it
 
+    def offered_tools(self) -> list[JsonObject]:
+        """The functions in `tools`, those that messages declare, and the deferred ones."""
+        declared = [tool for message in self.messages for tool in message.get("tools") or ()]
+        tools = (*(self.tools or ()), *declared, *self.deferred_tools)
+        return [tool for tool in tools if tool.get("function")]
+
 
 class PlainPrompts(msgspec.Struct, kw_only=True):
     """Prompts that no template touches: text or ids, for completions and embeddings."""

@@ -45,9 +45,7 @@ class _Rule:
             return {asked.tool_choice["function"]["name"]}
         if asked.allowed_tools is not None:
             return set(asked.allowed_tools)
-        declared = [tool for message in asked.messages for tool in message.get("tools") or ()]
-        tools = [*(asked.tools or ()), *declared, *asked.deferred_tools]
-        return {tool["function"]["name"] for tool in tools if tool.get("function")}
+        return {tool["function"]["name"] for tool in asked.offered_tools()}
 
 
 def guarding_calls(

@@ -16,6 +16,7 @@ from warmroute.reply import Usage
 WORDS = [b'"index":', b'"delta":', b'"tool_calls":', b'"usage":', b'"error":', b'"finish_reason":"stop"']
 _LOOP = asyncio.new_event_loop()
 _ASKED = {"model": "m", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 9}
+_ASKED["tools"] = [{"name": "read", "function": {"name": "read"}}]  # for either dialect
 _SENT = OpenAiEngine("theirs").write(chat.parse(_ASKED).request, Sender("default", None))
 _CONTEXT = ReplyContext(request_id="r", model="m", worker_model="theirs", created_s=1, prompt_tokens=1)
 

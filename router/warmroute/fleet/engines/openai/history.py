@@ -60,10 +60,7 @@ def write_messages(
 
 
 def callable_tools(asked: Conversation) -> list[JsonObject]:
-    declared = [tool for message in asked.messages for tool in message.get("tools") or ()]
-    tools = [
-        tool for tool in (*(asked.tools or ()), *declared, *asked.deferred_tools) if tool.get("function")
-    ]
+    tools = asked.offered_tools()
     if asked.allowed_tools and asked.tool_choice == "required":  # or it could be forced to a forbidden call
         return [tool for tool in tools if tool["function"]["name"] in asked.allowed_tools]
     return tools
