@@ -12,8 +12,8 @@ help:
 run: .venv/installed ## a router and two real vLLM workers, on 127.0.0.1:8000
 	exec $(BIN)/warmroute up $(ARGS)
 
-demo: .venv/installed ## the same fleet simulated, with agent traffic to watch on /status
-	exec $(BIN)/warmroute up --engine sim --traffic $(ARGS)
+demo: .venv/installed ## a simulated fleet with agent traffic, to watch on /status and to report on
+	exec $(BIN)/warmroute up --engine sim --workers 4 --traffic --capture demo.jsonl $(ARGS)
 
 cluster: ## the multi-GPU cluster of deploy/, with Docker Compose
 	deploy/up.sh $(ARGS)

@@ -20,7 +20,7 @@ from warmroute_workers.replay.simulation import Simulation
 from warmroute_workers.replay.workload import Conversation
 
 DAY_S, START_UP_S, PERIOD_S, STABLE_S = 4 * 3600, 180, 15, 300
-PEAK_STARTS_PER_S, TROUGH_SHARE, MOST_WORKERS = 0.06, 0.15, 12
+PEAK_STARTS_PER_S, TROUGH_SHARE, MOST_WORKERS = 0.025, 0.15, 12
 # What one worker should carry, by each signal.
 SIGNALS = {
     "wanted workers": (1,),

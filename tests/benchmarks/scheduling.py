@@ -25,26 +25,21 @@ _CAPS = 0, 512  # values of vLLM's --long-prefill-token-threshold
 _TIE = 1.05
 
 
-def compare(runs, title, tuning):
-    """The first seed picks each policy's cap, and the rivals that lead in some figure and so run on."""
+def measure(runs, title, tuning, policy):
+    """With the cap on long prefills or without, whichever gives the policy the lower mean TTFT."""
 
-    def simulate(policy, cap, seed):
+    def simulate(cap, seed):
         conversations, setup = CASES[title](runs.traces, seed, tuning)
         return Simulation(conversations, replace(setup, long_prefill_token_threshold=cap), policy).run()
 
-    def run(policy, cap):
-        return f"{title}_{'tuning_' * tuning}{policy}_{cap}", partial(simulate, policy, cap)
-
-    def first_seed(figure, policy, cap):
-        return runs.one(*run(policy, cap), runs.seeds[0])[figure]
-
-    caps = {name: min(_CAPS, key=partial(first_seed, "ttft_mean_s", name)) for name in ("warmroute", *RIVALS)}
-    leaders = {min(RIVALS, key=lambda name: first_seed(figure, name, caps[name])) for figure in FIGURES}
-    return {name: runs.means(*run(name, caps[name])) for name in ("warmroute", *sorted(leaders))}
+    both = [
+        runs.means(f"{title}_{'tuning_' * tuning}{policy}_{cap}", partial(simulate, cap)) for cap in _CAPS
+    ]
+    return min(both, key=lambda figures: figures["ttft_mean_s"])
 
 
 def cell(results, figure):
-    rival = min(list(results)[1:], key=lambda name: results[name][figure])
+    rival = min(RIVALS, key=lambda name: results[name][figure])
     ours, theirs = results["warmroute"][figure], results[rival][figure]
     verdict = "**win**" if ours * _TIE < theirs else "*loss*" if theirs * _TIE < ours else "tie"
     return f"{verdict}: {ours:.3g} to {theirs:.3g}, `{rival}`"
@@ -58,7 +53,7 @@ def main():
     runs = Runs(arguments.traces, arguments.results, arguments.seeds)
     print_table_head("Case", *FIGURES.values())
     for title in arguments.cases:
-        results = compare(runs, title, arguments.tuning)
+        results = {name: measure(runs, title, arguments.tuning, name) for name in ("warmroute", *RIVALS)}
         print_row(title, *(cell(results, figure) for figure in FIGURES))
 
 

@@ -29,7 +29,7 @@ class Runs:
         results.mkdir(parents=True, exist_ok=True)
         gc.disable()
 
-    def one(self, name, simulate, seed):
+    def _kept(self, name, simulate, seed):
         path = self.results / f"{name}_{seed}.json"
         if not path.exists():
             started_s = time.process_time()
@@ -41,7 +41,7 @@ class Runs:
 
     def means(self, name, simulate):
         """The mean of each figure over the seeds."""
-        results = [self.one(name, simulate, seed) for seed in self.seeds]
+        results = [self._kept(name, simulate, seed) for seed in self.seeds]
         return {key: fmean(each[key] or 0 for each in results) for key in results[0]}
 
 

@@ -80,8 +80,9 @@ def test_the_recipe_replays_a_capture_at_the_live_hit_rate_and_plans_a_fleet(clu
     assert "secret" not in (cluster.folder / "traffic.jsonl").read_text()
 
     output = follow("how-many-gpus.md", cluster, {"http://gpu1:8000": timed.url})
-    assert "30 requests, simulated" in output
-    assert float(re.search(r"warmroute +([\d.]+)%", output)[1]) == pytest.approx(
+    assert "Simulated: 30 requests" in output
+    assert f"against {cached_tokens / prompt_tokens:.1%} recorded" in output
+    assert float(re.search(r"it hit ([\d.]+)%", output)[1]) == pytest.approx(
         100 * cached_tokens / prompt_tokens, abs=1
     )
     assert "predicted from the others" in output

@@ -25,6 +25,7 @@ _COMMAND_MODULES = {
     "replay": "warmroute_workers.cli.replay",
     "calibrate": "warmroute_workers.cli.calibrate",
     "plan": "warmroute_workers.cli.plan",
+    "report": "warmroute_workers.cli.report",
     "tenants": "warmroute.cli.tenants",
     "keys": "warmroute.cli.keys",
     "usage": "warmroute.cli.usage",

@@ -1,4 +1,7 @@
-"""Made-up coding agents, whose conversations give the status page something to show."""
+"""Made-up coding agents, whose conversations give the status page something to show.
+
+Most of each prompt is its own conversation's history, so a request on the wrong worker is slow.
+"""
 
 import http.client
 import itertools
@@ -42,8 +45,9 @@ class Traffic:
 
     def _converse(self, task: str, chance: random.Random) -> None:
         messages = [{"role": "system", "content": _SYSTEM_PROMPT}]
-        for turn in range(chance.randint(6, 16)):
-            messages.append({"role": "user", "content": f"Find the bug for {task}.\n{_source_file(chance)}"})
+        for turn in range(chance.randint(6, 9)):
+            text = _source_file(chance) if turn else f"Find the bug for {task}."
+            messages.append({"role": "user", "content": text})
             if turn > 2 and chance.random() < _EDIT_CHANCE:  # as agents do to save context
                 messages[3] = {"role": "user", "content": f"[output cleared at turn {turn}]"}
             reply = self._ask(messages, f"{task}-turn{turn + 1}")
@@ -53,7 +57,7 @@ class Traffic:
 
     def _ask(self, messages: list[dict[str, str]], request_id: str) -> Any:
         """None if the router refuses, as at the end of the context. The status page counts those."""
-        body = json.dumps({"model": self._model, "messages": messages, "max_tokens": 48})
+        body = json.dumps({"model": self._model, "messages": messages, "max_tokens": 24})
         headers = self._headers | {"X-Request-Id": request_id}  # so that the page shows whose turn it was
         try:
             with own_server(self._url, timeout_s=600) as connection:
@@ -66,7 +70,7 @@ class Traffic:
 
 def _source_file(chance: random.Random) -> str:
     lines = []
-    for _ in range(chance.randint(4, 20)):
+    for _ in range(chance.randint(25, 50)):
         verb, other_verb, noun = chance.choice(_VERBS), chance.choice(_VERBS), chance.choice(_NOUNS)
         lines.append(
             f"def {verb}_{noun}({noun}):\n    return {other_verb}({noun}, {chance.randrange(100)})\n"

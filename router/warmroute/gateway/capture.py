@@ -19,9 +19,11 @@ import msgspec
 from msgspec import Struct
 
 from warmroute.errors import SetupError
+from warmroute.request import JsonObject
 from warmroute.routing.cache.groups import CacheLayout
 from warmroute.routing.cache.keys import shared_blocks
 from warmroute.routing.lease import Lease
+from warmroute.routing.misses import Cause, Miss
 from warmroute.routing.target import Target
 
 _log = logging.getLogger(__name__)
@@ -34,6 +36,7 @@ _WAITING_REQUESTS = 512
 _REMEMBERED_BLOCKS = 2_000_000
 _TRAIL_OVERHEAD_BLOCKS = 40
 _CLOSE_S = 5.0
+_ROLES = {"developer": "system"} | {role: role for role in ("system", "user", "assistant", "tool")}
 # Never written, so that nobody can test a guess at a prompt against the file. Forked processes share it.
 _SECRET = secrets.token_bytes(32)
 
@@ -65,6 +68,9 @@ class RequestLine(Struct, tag_field="kind", tag="request", kw_only=True, omit_de
     output_tokens: int
     cached_tokens: int | None
     finish_reason: str | None = None
+    # The tokens that missed because an earlier message had changed, and that message's role.
+    changed_tokens: int = 0
+    changed_role: str | None = None
     block_tokens: int
     shares: tuple[str, int] | None = None  # an earlier line's id, and how many leading blocks are the same
     hashes: str = ""  # of the full blocks after those, in base64; each stands for all before it too
@@ -101,6 +107,8 @@ class Capture:
         output_tokens: int,
         cached_tokens: int | None,
         finish_reason: str | None = None,
+        miss: Miss | None = None,
+        messages: Sequence[JsonObject] = (),
     ) -> None:
         """Call it when a prompt's reply has ended. The lease's times must be from `time.monotonic`."""
         if self.is_stopped:
@@ -129,6 +137,10 @@ class Capture:
             finish_reason=finish_reason if finish_reason in ("stop", "tool_calls", "length") else None,
             block_tokens=key_tokens,
         )
+        if miss and miss.diverged_at_message is not None:
+            line.changed_tokens = miss.tokens[Cause.CHANGED]
+            changed = messages[miss.diverged_at_message : miss.diverged_at_message + 1]
+            line.changed_role = _ROLES.get(changed[0]["role"]) if changed else None
         fleet = FleetLine(model, len(roles) - prefilling, prefilling, *sizes)
         if layout != CacheLayout.plain(size):
             fleet.layout = layout

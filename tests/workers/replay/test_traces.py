@@ -56,6 +56,17 @@ def test_compressed_traces_are_read_and_cut_ones_refused(tmp_path, suffix, pack)
         read_trace(path)
 
 
+@pytest.mark.parametrize("indent", [None, 2])
+@pytest.mark.parametrize("line", [mooncake(), weka(turn(10), turn(12))])
+def test_one_array_with_floats_for_counts_is_read_as_data_frames_write_it(tmp_path, line, indent):
+    clean, record = read(tmp_path, line, line), json.loads(line, parse_int=float)
+    assert read(tmp_path, "", json.dumps([record, record], indent=indent)) == clean
+    with pytest.raises(SetupError, match="entry 2: "):
+        read(tmp_path, json.dumps([record, {}], indent=indent))
+    with pytest.raises(SetupError, match=r"Cannot read .* truncated"):
+        read(tmp_path, json.dumps([record], indent=indent)[:-1])
+
+
 def test_weka_conversations_share_only_the_preamble(tmp_path):
     line = weka(turn(10), turn(12, think_time=3.0), tool_tokens=100, system_tokens=28)
     one, other = read(tmp_path, line, line)
@@ -117,6 +128,9 @@ def test_subagents_that_ran_at_once_do_so_again_and_their_parent_waits(tmp_path)
         (mooncake(), "[]"),
         (mooncake(), '{"timestamp": 1}'),
         (mooncake(), mooncake(input_length=-1)),
+        (mooncake(), mooncake(timestamp="inf")),
+        (weka(turn(1)), weka(turn(1, think_time="nan"))),
+        (mooncake(), mooncake(input_length=1500.5)),
         (mooncake(), mooncake(timestamp="noon")),
         (mooncake(), mooncake(input_length=600)),
         (mooncake(), weka(turn(1))),

@@ -17,11 +17,13 @@ from warmroute_workers.replay.chart import Panel, draw
 from warmroute_workers.replay.settings import ReplaySettings
 from warmroute_workers.replay.simulation import POLICIES, Setup
 from warmroute_workers.replay.summary import Summary
-from warmroute_workers.replay.workload import Conversation
-from warmroute_workers.sizing.growth import doubled
+from warmroute_workers.replay.workload import Conversation, count_turns
+from warmroute_workers.sizing.growth import TIER_FACTOR, doubled
 from warmroute_workers.sizing.search import Search, fewest_workers
+from warmroute_workers.sizing.stretch import busiest_stretch
 
-_TIER_FACTOR = 2
+_MOST_DOUBLED_REQUESTS = 4000  # with more, the searches at twice the traffic would take minutes
+_WARM_UP_SHARE = 0.25  # of a stretch, whose conversations begin half-way and so with nothing cached
 
 
 class PlanSettings(Struct, kw_only=True, forbid_unknown_fields=True):
@@ -54,12 +56,25 @@ def command(trace: str, **flags: Any) -> None:
         raise SetupError("plan simulates its fleets, so it cannot go with --url.")
     if settings.policy not in POLICIES:
         raise SetupError(f"plan takes one --policy of {', '.join(POLICIES)}.")
-    cases, conversations = list(_cases(build_setup(settings))), load_traffic(trace, settings)
-    traffic = {1: conversations, 2: doubled(conversations, settings.seed)}
+    setup, conversations = build_setup(settings), load_traffic(trace, settings)
+    keeps_its_times = not settings.requests and not settings.concurrency and settings.speed == 1
+    if keeps_its_times and (stretch := busiest_stretch(conversations)):
+        conversations = stretch.conversations
+        setup = replace(setup, window_s=(_WARM_UP_SHARE * stretch.duration_s, stretch.duration_s))
+        click.echo(stretch.note, err=True)
+    cases = list(_cases(setup))
+    traffic = {1: conversations}
+    if settings.requests or count_turns(conversations) <= _MOST_DOUBLED_REQUESTS:
+        traffic[2] = doubled(conversations, settings.seed)
     searches: list[Search] = []
-    for case in cases:
-        guess = (searches[0].workers or settings.workers) if searches else settings.workers
-        searches.append(_search(case, traffic[case.traffic], settings.policy, plan, guess * case.traffic))
+    for number, case in enumerate(cases):
+        # Two fleets side by side serve twice the traffic, so it takes at most twice the case two before.
+        known = searches[max(number - 2, 0)].workers if searches else None
+        guess = case.traffic * (known or settings.workers)
+        if case.traffic in traffic:
+            searches.append(_search(case, traffic[case.traffic], settings.policy, plan, guess))
+        else:
+            searches.append(Search(known and guess, {}))
     if settings.json:
         click.echo(msgspec.json.format(msgspec.json.encode(_as_json(goal_s, cases, searches))))
     else:
@@ -75,7 +90,7 @@ def _cases(setup: Setup) -> Iterator[_Case]:
     if setup.cpu_tier_tokens:
         name, other = "without the CPU tier", replace(setup, cpu_tier_tokens=0)
     else:
-        name, other = "with a CPU tier", replace(setup, cpu_tier_tokens=_TIER_FACTOR * setup.cache_tokens)
+        name, other = "with a CPU tier", replace(setup, cpu_tier_tokens=TIER_FACTOR * setup.cache_tokens)
     yield _Case("as given", setup)
     yield _Case(name, other)
     concurrency = setup.concurrency and 2 * setup.concurrency
@@ -122,6 +137,11 @@ def _as_json(goal_s: float, cases: list[_Case], searches: list[Search]) -> dict[
 def _as_table(goal_s: float, cases: list[_Case], searches: list[Search]) -> str:
     rows = [("", "workers", "TTFT p95", "one fewer", "hit rate", "e2e mean")]
     for case, search in zip(cases, searches, strict=True):
+        if not search.runs:
+            rows.append(
+                (case.name, f"at most {search.workers}" if search.workers else "none", "", "", "", "")
+            )
+            continue
         count = search.workers or max(search.runs)
         run, fewer = search.runs[count], search.runs.get(count - 1) if search.workers else None
         p95s = f"{run.ttft_p95_s:.2f} s", f"{fewer.ttft_p95_s:.2f} s" if fewer else ""
@@ -162,6 +182,7 @@ def _write_chart(path: Path, goal_s: float, policy: str, cases: list[_Case], sea
             {policy: [run.ttft_p95_s for run in search.runs.values()], "goal": [goal_s] * len(search.runs)},
         )
         for case, search in zip(cases, searches, strict=True)
+        if search.runs
     ]
     try:
         path.write_text(draw(panels, columns=2), encoding="utf-8")

@@ -19,7 +19,7 @@ from warmroute_workers.sim.layouts import layout_text
 
 Documents = Iterable[tuple[str, bytes]]  # each line with its place
 
-_decode = msgspec.json.Decoder(Start | FleetLine | RequestLine).decode
+_decode = msgspec.json.Decoder(Start | FleetLine | RequestLine, strict=False).decode
 _MAX_TOKENS = 1 << 24
 _MAX_SECONDS = 1e10
 _SAME_MOMENT_S = 0.05  # a client can send its next turn before the router has noted the end of the last
@@ -93,6 +93,10 @@ def captured_settings(documents: Documents, model: str | None = None) -> dict[st
     }
 
 
+def request_lines(documents: Documents, model: str | None = None) -> list[RequestLine]:
+    return [line for _, line in _lines_of(documents, model) if isinstance(line, RequestLine)]
+
+
 def _simulated_block_tokens(layout: CacheLayout, mean_prompt_tokens: float) -> int:
     """Larger blocks simulate faster. They are used only as far as a checkpoint takes the same memory."""
     size, groups = layout.block_tokens, layout.groups
@@ -145,7 +149,7 @@ def _check(line: Start | FleetLine | RequestLine) -> None:
             sizes = [group.block_tokens for group in line.layout.groups]
             is_possible = is_possible and min(sizes, default=0) > 0
     else:
-        counts = line.prompt_tokens, line.block_tokens, line.output_tokens + 1
+        counts = line.prompt_tokens, line.block_tokens, line.output_tokens + 1, line.changed_tokens + 1
         times = line.start_unix_s, line.duration_s
         is_possible = all(0 < n < _MAX_TOKENS for n in counts) and all(0 <= s < _MAX_SECONDS for s in times)
     if not is_possible:

@@ -37,7 +37,7 @@ class Summary(Struct, kw_only=True):
     ttft_p95_s: float = 0.0
     ttft_max_s: float = 0.0
     token_gap_p99_s: float | None = None  # between a reply's tokens; known only in a simulation
-    prefill_s: float | None = None  # the workers' time on prompts, all together; also only in a simulation
+    prefill_s: float = 0.0  # the simulated workers' time on prompts, all together
     pulls: int = 0
     splits: int = 0
 

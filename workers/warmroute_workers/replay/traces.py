@@ -15,8 +15,8 @@ from msgspec import Meta, Struct, field
 from msgspec.structs import replace
 
 from warmroute.errors import SetupError
-from warmroute.gateway.capture import CAPTURE_OPENING
-from warmroute_workers.replay.captures import captured_settings, read_capture
+from warmroute.gateway.capture import RequestLine
+from warmroute_workers.replay.captures import captured_settings, read_capture, request_lines
 from warmroute_workers.replay.workload import Conversation, Piece, Streams, Turn, cut_pieces
 
 _MOONCAKE_BLOCK_TOKENS = 512
@@ -28,7 +28,8 @@ _FINISH_REASONS = {"tool_use": "tool_calls", "end_turn": "stop"}
 
 _Count = Annotated[int, Meta(ge=0)]
 _Positive = Annotated[int, Meta(gt=0)]
-_Time = Annotated[float, Meta(ge=0)]
+_Time = Annotated[float, Meta(ge=0, le=1e15)]  # the bounds also refuse the texts "inf" and "nan"
+_Span = Annotated[float, Meta(ge=-1e15, le=1e15)]
 _Run = tuple[int, _Positive]  # the first of some consecutive block ids, and their number
 
 
@@ -48,10 +49,10 @@ class _WekaEntry(Struct):
     out: _Count | None = None
     hash_runs: list[_Run] | None = None
     hash_ids: list[int] | None = None
-    think_time: float | None = None
-    api_time: float | None = None
+    think_time: _Span | None = None
+    api_time: _Span | None = None
     stop: str | None = None
-    duration_ms: float | None = None
+    duration_ms: _Span | None = None
     requests: "list[_WekaEntry] | None" = None
 
     def __post_init__(self) -> None:
@@ -71,7 +72,7 @@ class _WekaConversation(Struct):
 def read_trace(
     path: Path, seed: int = 0, *, fan_out: bool = False, model: str | None = None
 ) -> list[Conversation]:
-    """A JSON Lines file, plain, .gz or .xz; or a folder of WEKA's .json files.
+    """JSON Lines or one JSON array, plain, .gz or .xz; or a folder of WEKA's .json files.
 
     With `fan_out`, subagents that ran at the same time do so again. Without it they take turns.
     """
@@ -85,13 +86,14 @@ def read_trace(
             if is_weka is None:
                 is_weka = "requests" in msgspec.json.decode(document, type=dict[str, msgspec.Raw])
             if is_weka:
-                record = msgspec.json.decode(document, type=_WekaConversation)
+                record = msgspec.json.decode(document, type=_WekaConversation, strict=False)
                 conversations.append(
                     Conversation(start_s, _WekaReader(record, streams, fan_out).turns(record.requests))
                 )
                 start_s += random.expovariate(1 / _WEKA_START_GAP_S)
             else:
-                conversations.append(_mooncake(msgspec.json.decode(document, type=_MooncakeRequest), streams))
+                request = msgspec.json.decode(document, type=_MooncakeRequest, strict=False)
+                conversations.append(_mooncake(request, streams))
         except (ValueError, RecursionError) as error:
             raise SetupError(f"{place}: {error}") from None
     conversations = sorted((each for each in conversations if each.turns), key=lambda each: each.start_s)
@@ -105,8 +107,13 @@ def trace_settings(path: Path, model: str | None = None) -> dict[str, float | st
     return captured_settings(_documents(path), model) if _is_capture(path) else {}
 
 
+def recorded_requests(path: Path, model: str | None = None) -> list[RequestLine]:
+    """What real workers did with the requests. Only a capture says."""
+    return request_lines(_documents(path), model) if _is_capture(path) else []
+
+
 def _is_capture(path: Path) -> bool:
-    return next((document.startswith(CAPTURE_OPENING) for _, document in _documents(path)), False)
+    return next((b'"warmroute-capture"' in document for _, document in _documents(path)), False)
 
 
 def _documents(path: Path) -> Iterator[tuple[str, bytes]]:
@@ -117,10 +124,16 @@ def _documents(path: Path) -> Iterator[tuple[str, bytes]]:
             return
         opener = lzma.open if path.suffix == ".xz" else gzip.open if path.suffix == ".gz" else open
         with opener(path, "rb") as lines:
+            is_first = True
             for number, line in enumerate(lines, 1):
-                if document := line.removeprefix(codecs.BOM_UTF8).strip():
+                document = line.removeprefix(codecs.BOM_UTF8).strip()
+                if is_first and document.startswith(b"["):
+                    entries = msgspec.json.decode(document + lines.read(), type=list[msgspec.Raw])
+                    yield from ((f"{path}, entry {n}", bytes(each)) for n, each in enumerate(entries, 1))
+                elif document:
+                    is_first = False
                     yield f"{path}, line {number}", document
-    except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
+    except (OSError, EOFError, msgspec.DecodeError, RecursionError, lzma.LZMAError, zlib.error) as error:
         raise SetupError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
 
 

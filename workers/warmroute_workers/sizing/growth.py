@@ -1,4 +1,4 @@
-"""The same traffic with twice the users."""
+"""Ways to grow: a CPU tier, and the same traffic with twice the users."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from warmroute_workers.replay.workload import Conversation, Piece, Turn
 
+TIER_FACTOR = 2  # a CPU tier that is worth trying holds this many times the GPU's cache
 # A start that so many conversations share, such as a system prompt, is shared by the new users too.
 _COMMON_SHARE = 0.02
 _COMMON_COUNT = 3
