@@ -149,9 +149,10 @@ def _check(line: Start | FleetLine | RequestLine) -> None:
             sizes = [group.block_tokens for group in line.layout.groups]
             is_possible = is_possible and min(sizes, default=0) > 0
     else:
-        counts = line.prompt_tokens, line.block_tokens, line.output_tokens + 1, line.changed_tokens + 1
+        counts = line.prompt_tokens, line.block_tokens, line.output_tokens + 1
         times = line.start_unix_s, line.duration_s
         is_possible = all(0 < n < _MAX_TOKENS for n in counts) and all(0 <= s < _MAX_SECONDS for s in times)
+        is_possible = is_possible and 0 <= line.changed_tokens < _MAX_TOKENS
     if not is_possible:
         raise ValueError("A count or a time is out of range")
 

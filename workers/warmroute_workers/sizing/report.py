@@ -34,18 +34,22 @@ def as_text(savings: Savings, notes: Sequence[str]) -> str:
 
 def as_page(savings: Savings, title: str, notes: Sequence[str]) -> str:
     template = files(__package__).joinpath("report.html").read_text(encoding="utf-8")
-    return jinja2.Template(template, autoescape=True, undefined=jinja2.StrictUndefined).render(
-        title=title,
-        findings=_findings(savings),
-        charts={
-            name: [(_LABELS[policy], getattr(run, figure)) for policy, run in savings.policies.items()]
-            for figure, name in _FIGURES.items()
-        },
-        steps=[(step.advice, _worth(savings, step)) for step in savings.steps],
-        no_step=_NO_STEP,
-        nearness=_nearness(savings),
-        notes=notes,
-        duration=_duration,
+    return (
+        jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
+        .from_string(template)
+        .render(
+            title=title,
+            findings=_findings(savings),
+            charts={
+                name: [(_LABELS[policy], getattr(run, figure)) for policy, run in savings.policies.items()]
+                for figure, name in _FIGURES.items()
+            },
+            steps=[(step.advice, _worth(savings, step)) for step in savings.steps],
+            no_step=_NO_STEP,
+            nearness=_nearness(savings),
+            notes=notes,
+            duration=_duration,
+        )
     )
 
 

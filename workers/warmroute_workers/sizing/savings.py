@@ -74,7 +74,7 @@ def _fleet_changes(setup: Setup) -> Iterator[tuple[str, str, Setup]]:
     advice = f"Give each worker a host-memory tier of {tokens:,} tokens, with `--cpu-tier-gib`"
     yield "cpu_tier", advice, replace(setup, cpu_tier_tokens=tokens)
     added = ceil(len(setup.workers) / 4)
-    workers = [*setup.workers[:1] * added, *setup.workers]
+    workers = [setup.workers[0]] * (len(setup.workers) + added)
     yield "workers", f"Add {added} worker{'s' * (added > 1)}", replace(setup, workers=workers)
 
 

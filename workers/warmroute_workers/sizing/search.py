@@ -26,15 +26,18 @@ def fewest_workers(
         return runs[workers].ttft_p95_s <= goal_s
 
     too_few, enough = 0, min(guess, most)
-    stride = max(enough // 8, 1)  # most guesses are near, and each run takes seconds
     while not meets(enough):
         p95_s = runs[enough].ttft_p95_s
         is_flat = 0 < 2 * too_few <= enough and p95_s > (1 - _LEAST_GAIN) * runs[too_few].ttft_p95_s
         if enough == most or (is_flat and p95_s < longest_wait_s / 2):
             return Search(None, dict(sorted(runs.items())))
-        too_few, enough = enough, min(2 * enough if too_few else enough + stride, most)
+        too_few, enough = enough, min(2 * enough if too_few else enough + _stride(enough), most)
     while enough - too_few > 1:
-        # A fleet in overload is slow to simulate, so the search comes from above.
-        middle, stride = max((too_few + enough + 1) // 2, enough - stride), 2 * stride
+        middle = max((too_few + enough + 1) // 2, enough - _stride(enough))
         too_few, enough = (too_few, middle) if meets(middle) else (middle, enough)
     return Search(enough, dict(sorted(runs.items())))
+
+
+def _stride(workers: int) -> int:
+    """Small, since most guesses are near, and a fleet in overload is slow to simulate."""
+    return max(workers // 5, 1)
