@@ -21,9 +21,10 @@ spec:
     metadata:
       labels: { app.kubernetes.io/name: warmroute-redis }
     spec:
+      # Service links would set WARMROUTE_PORT, which is one of warmroute's settings.
       enableServiceLinks: false
+      securityContext: {"runAsNonRoot":true,"runAsUser":999,"seccompProfile":{"type":"RuntimeDefault"}}
       automountServiceAccountToken: false
-      securityContext: { runAsNonRoot: true, runAsUser: 999, seccompProfile: { type: RuntimeDefault } }
       containers:
         - name: redis
           image: "redis:7.4-alpine"

@@ -32,13 +32,13 @@ spec:
     metadata:
       labels: { app.kubernetes.io/name: warmroute-router }
       annotations:
-        prometheus.io/scrape: "true"
         prometheus.io/port: "8000"
-        checksum/settings: "13ecddac9dc6984c27160ff7150f8c3f2491f29c96900369ac3e6dc5d20c5a4d"
+        prometheus.io/scrape: "true"
+        checksum/settings: "978ff10df658bf59f0ba077df5ecf24a659d14c3635b806935ca6c70c78259cf"
     spec:
       # Service links would set WARMROUTE_PORT, which is one of warmroute's settings.
       enableServiceLinks: false
-      securityContext: { runAsNonRoot: true, fsGroup: 10001, seccompProfile: { type: RuntimeDefault } }
+      securityContext: {"fsGroup":10001,"runAsNonRoot":true,"seccompProfile":{"type":"RuntimeDefault"}}
       automountServiceAccountToken: false
       terminationGracePeriodSeconds: 145 # preStop, drain_timeout_s, and a margin
       containers:
@@ -46,7 +46,7 @@ spec:
           image: "warmroute-router:0.2.0"
           args:
             - serve
-            - --host=0.0.0.0
+            - --host= # every address, IPv4 and IPv6
             - --port=8000
             - "--worker=dns+http://warmroute-worker:8000"
           envFrom:
@@ -58,10 +58,10 @@ spec:
               valueFrom: { secretKeyRef: { name: warmroute, key: admin-key } }
             - name: WARMROUTE_VIEWER_KEY
               valueFrom: { secretKeyRef: { name: warmroute, key: viewer-key, optional: true } }
-            - name: REDIS_PASSWORD
+            - name: REDISCLI_AUTH
               valueFrom: { secretKeyRef: { name: warmroute, key: redis-password } }
             - name: WARMROUTE_REDIS
-              value: redis://:$(REDIS_PASSWORD)@warmroute-redis:6379
+              value: redis://warmroute-redis:6379
             - name: HF_TOKEN
               valueFrom: { secretKeyRef: { name: warmroute, key: hf-token, optional: true } }
             - name: WARMROUTE_WORKER_API_KEY

@@ -29,7 +29,7 @@ spec:
     spec:
       # Service links would set WARMROUTE_PORT, which is one of warmroute's settings.
       enableServiceLinks: false
-      securityContext: { runAsNonRoot: true, fsGroup: 10001, seccompProfile: { type: RuntimeDefault } }
+      securityContext: {"fsGroup":10001,"runAsNonRoot":true,"seccompProfile":{"type":"RuntimeDefault"}}
       automountServiceAccountToken: false
       terminationGracePeriodSeconds: 180 # preStop, --shutdown-timeout, and a margin
       containers:
@@ -37,16 +37,18 @@ spec:
           image: "warmroute-worker:0.2.0"
           args:
             - worker
-            - --host=0.0.0.0
+            - --host=$(POD_IP) # IPv4 or IPv6, as the cluster has it
             - --allow-unauthenticated # the NetworkPolicy lets in only the routers
             - --port=8000
             - --events-port=5557
             - --
-            - --tensor-parallel-size=1 # keep it equal to nvidia.com/gpu
+            - --tensor-parallel-size=1 # keep it equal to the limit of GPUs
             - --shutdown-timeout=120
           envFrom:
             - configMapRef: { name: warmroute-model }
           env:
+            - name: POD_IP
+              valueFrom: { fieldRef: { fieldPath: status.podIP } }
             - name: HF_TOKEN
               valueFrom: { secretKeyRef: { name: warmroute, key: hf-token, optional: true } }
             - name: WARMROUTE_WORKER_API_KEY

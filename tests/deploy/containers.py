@@ -86,9 +86,12 @@ class Engine:
     def named(self, name):
         return [each for each in self.containers if each.name == name and each.process.poll() is None]
 
+    def next_address(self, network):
+        return f"{self._subnet(network)}.{len(self.containers) + 2}"
+
     def run(self, container):
         number = len(self.containers) + 2
-        container.addresses = {name: f"{self._subnet(name)}.{number}" for name in container.networks}
+        container.addresses = {name: self.next_address(name) for name in container.networks}
         resolver = self._folder / f"resolv-{number}.conf"
         resolver.write_text(f"nameserver {self._subnet(container.networks[0])}.1\n")
         steps = ["echo", "read linked", f"mount --bind {shlex.quote(str(resolver))} /etc/resolv.conf"]
@@ -146,7 +149,7 @@ class _DnsHandler(socketserver.BaseRequestHandler):
 def container_engine(folder):
     require("ip", "unshare", "nsenter")
     engine = Engine(folder)
-    with _own_network(), socketserver.UDPServer(("", 53), _DnsHandler) as dns:
+    with own_network(), socketserver.UDPServer(("", 53), _DnsHandler) as dns:
         dns.engine = engine
         threading.Thread(target=dns.serve_forever, daemon=True).start()
         try:
@@ -160,7 +163,7 @@ def container_engine(folder):
 
 
 @contextlib.contextmanager
-def _own_network():
+def own_network():
     libc = ctypes.CDLL(None)
     with open("/proc/thread-self/ns/net") as original:
         if libc.unshare(_CLONE_NEWNET) != 0:

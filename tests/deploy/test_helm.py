@@ -59,7 +59,7 @@ def render(values):
 
 
 def pod(objects, name):
-    return objects["Deployment", name]["spec"]["template"]["spec"]
+    return objects["StatefulSet" if name == "-database" else "Deployment", name]["spec"]["template"]["spec"]
 
 
 def flags(objects, name):
@@ -113,6 +113,58 @@ def test_monitoring_and_scaling_point_at_the_release(everything):
     assert "replicas" not in workers["spec"]  # or each upgrade would undo the scaler's work
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_every_pod_fits_a_cluster_with_its_own_ids_mirror_and_runtime(everything):
+    extras = {
+        "podAnnotations": {"prometheus.io/scrape": "false"},
+        "volumes": [{"name": "ca", "configMap": {"name": "ca"}}],
+        "volumeMounts": [{"name": "ca", "mountPath": "/ca"}],
+    }
+    objects = render(
+        {
+            "arbitraryUserIds": True,
+            "imagePullSecrets": [{"name": "mirror"}],
+            "router": extras | {"serviceAnnotations": {"internal": "true"}},
+            "workers": extras | {"runtimeClassName": "nvidia"},
+            "database": {"enabled": True},
+        }
+    )
+    for each in objects.values():
+        kubernetes_validate.validate(each, "1.33", strict=True)
+    for name in ("-router", "-worker", "-redis", "-database"):
+        assert pod(objects, name)["imagePullSecrets"] == [{"name": "mirror"}]
+        assert pod(objects, name)["securityContext"].keys() == {"runAsNonRoot", "seccompProfile"}
+        assert pod(everything, name)["securityContext"].keys() & {"runAsUser", "fsGroup"}
+        assert pod(objects, name).get("runtimeClassName") == ("nvidia" if name == "-worker" else None)
+    for name in ("-router", "-worker"):
+        annotations = objects["Deployment", name]["spec"]["template"]["metadata"]["annotations"]
+        assert extras["podAnnotations"].items() < annotations.items()
+        assert pod(objects, name)["volumes"][-1:] == extras["volumes"]
+        assert pod(objects, name)["containers"][0]["volumeMounts"][-1:] == extras["volumeMounts"]
+    assert objects["Service", ""]["metadata"]["annotations"] == {"internal": "true"}
+
+
+@pytest.mark.parametrize(
+    "workers", [{"gpuResource": "amd.com/gpu"}, {"resources": {"limits": {"amd.com/gpu": 2}}}]
+)
+def test_another_makers_gpus_take_the_place_of_nvidias(workers):
+    [container] = pod(render({"workers": workers | {"gpus": 2}}), "-worker")["containers"]
+    assert container["resources"]["limits"] == {"amd.com/gpu": 2}
+
+
+@pytest.mark.parametrize(
+    "values",
+    [{"redis": {"url": "rediss://:word@cache"}}, {"redis": {"external": True}, "existingSecret": "mine"}],
+)
+def test_an_outside_redis_takes_the_place_of_the_charts(values):
+    objects = render(values)
+    assert not [name for _, name in objects if name == "-redis"]
+    variables = {each["name"]: each for each in pod(objects, "-router")["containers"][0]["env"]}
+    assert variables["WARMROUTE_REDIS"]["valueFrom"]["secretKeyRef"]["key"] == "redis-url"
+    assert "REDISCLI_AUTH" not in variables
+    assert "existingSecret" in values or objects["Secret", ""]["data"]["redis-url"]
+
+
 def test_routers_may_patch_pods_with_autoscaling_and_workers_are_never_open(everything):
     assert "patch" in everything["Role", "-router"]["rules"][1]["verbs"]
     unguarded = render({"networkPolicy": False})
@@ -143,6 +195,8 @@ def test_existing_workers_replace_the_charts_and_bring_a_role_only_where_one_is_
         ({"existingWorkers": ["k8s+http://vllm:8000"]}, "existingWorkers"),
         ({"existingWorkers": ["http://a:1"], "autoscaling": {"enabled": True}}, "existingWorkers"),
         ({"existingSecret": "mine", "hfToken": "t"}, "hf-token"),
+        ({"existingSecret": "mine", "redis": {"url": "redis://a"}}, "redis-url"),
+        ({"redis": {"external": True}}, "redis.external needs existingSecret"),
     ],
 )
 def test_wrong_values_are_refused_by_name(values, cause):

@@ -13,7 +13,7 @@ from tests.support.models import tiny_model
 OBJECTS = [
     each for path in sorted(DEPLOY.glob("kubernetes/*")) for each in yaml.safe_load_all(path.read_text())
 ]
-SECRET = {"api-key": "client", "admin-key": "root", "redis-password": "word"}
+SECRET = {"api-key": "client", "admin-key": "root", "redis-password": "ab/c+d=@ %41#?"}
 
 
 def of_kind(kind):
@@ -40,13 +40,15 @@ def expanded(text, environment):
     return re.sub(r"\$\((\w+)\)", lambda match: environment[match[1]], text)
 
 
-def environment_of(spec):
+def environment_of(spec, address):
     environment = {}
     for source in spec.get("envFrom", []):
         environment |= of_kind("ConfigMap")[source["configMapRef"]["name"]]["data"]
     for variable in spec["env"]:
         if "value" in variable:
             environment[variable["name"]] = expanded(variable["value"], environment)
+        elif "fieldRef" in variable["valueFrom"]:
+            environment[variable["name"]] = address
         elif not (reference := variable["valueFrom"]["secretKeyRef"]).get("optional"):
             environment[variable["name"]] = SECRET[reference["key"]]
     return environment
@@ -61,7 +63,7 @@ def start_behind(engine, service_name, folder, changes):
     ]
     dockerfile = DEPLOY / f"{spec['name']}.Dockerfile"
     entrypoint, environment = image_defaults(dockerfile) if dockerfile.exists() else ([], {})
-    environment |= environment_of(spec) | changes
+    environment |= environment_of(spec, engine.next_address("pods")) | changes
     command = [*entrypoint, *(expanded(argument, environment) for argument in spec["args"])]
     return spec, engine.run(Container(service_name, command, environment, ["pods"], {"/models": folder}))
 
@@ -74,7 +76,7 @@ def passes(probe, spec, container):
 
 
 def test_the_pods_run_together(tmp_path):
-    require("redis-server")
+    require("redis-server", "wget")
     changes = {"WARMROUTE_MODEL": str(tiny_model(tmp_path / "tiny")), "WARMROUTE_ENGINE": "sim"}
     with container_engine(tmp_path) as engine:
         pods = [start_behind(engine, name, tmp_path, changes) for name in of_kind("Service")]
@@ -84,5 +86,6 @@ def test_the_pods_run_together(tmp_path):
         router = Server(f"http://{engine.named('warmroute')[0].address}:8000", {"x-api-key": "client"})
         body = {"messages": [{"role": "user", "content": "Hello."}], "max_tokens": 2}
         assert router.post("/v1/chat/completions", body).status == 200
+        assert engine.named("warmroute")[0].succeeds(["wget", "-qO-", "http://[::1]:8000/ready"])
         wait_until(lambda: router.metric("warmroute_redis_up") == 1)
         wait_until(lambda: router.metric("warmroute_worker_events_connected") == 1)

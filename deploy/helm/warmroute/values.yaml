@@ -7,12 +7,14 @@ config: ""
 # For a gated model.
 hfToken: ""
 # A Secret of your own, in place of one with random values. Its keys: api-key, admin-key, redis-password,
-# and as needed viewer-key, hf-token, worker-api-key, database-password and database-url.
+# and as needed viewer-key, hf-token, worker-api-key, database-password, database-url and redis-url.
 existingSecret: ""
 
 # Where you pushed the two images, such as registry.example.com/team.
 imageRegistry: ""
 imagePullSecrets: []
+# Leaves user and group ids to the cluster, as OpenShift demands.
+arbitraryUserIds: false
 
 router:
   image: "" # warmroute-router, at the chart's version
@@ -20,18 +22,26 @@ router:
   # Settings for the routers alone, such as {max_queue_wait_s: 60}.
   settings: {}
   serviceType: ClusterIP
+  serviceAnnotations: {}
   resources:
     requests: { cpu: "1", memory: 1Gi }
   env: []
   nodeSelector: {}
   tolerations: []
   affinity: {}
+  podAnnotations: {}
+  volumes: []
+  volumeMounts: []
 
 workers:
   image: "" # warmroute-worker, at the chart's version
   replicas: 2
   # For each worker. They are used for tensor parallelism, unless vllmFlags has a parallel size.
   gpus: 1
+  # The name under which nodes offer them, such as amd.com/gpu. Build the worker image on that maker's vLLM.
+  gpuResource: nvidia.com/gpu
+  # Where the GPUs' runtime is not the nodes' default, as on k3s and Talos: nvidia.
+  runtimeClassName: ""
   vllmFlags: []
   # Simulated workers need no GPU and no weights.
   simulated: false
@@ -50,6 +60,9 @@ workers:
   nodeSelector: {}
   tolerations: []
   affinity: {}
+  podAnnotations: {}
+  volumes: []
+  volumeMounts: []
 
 # They only compute long prompts, and are otherwise like the workers.
 prefillWorkers:
@@ -66,6 +79,9 @@ deletionCosts: true
 networkPolicy: true
 
 redis:
+  # A Redis of your own, in place of the chart's. With existingSecret, set external and give it the key redis-url.
+  url: ""
+  external: false
   image: redis:7.4-alpine
 
 # Keys, usage and budgets.

@@ -8,6 +8,7 @@ lasts, a missing key does not prove that a response is gone.
 import asyncio
 import contextlib
 import logging
+import os
 import secrets
 import time
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
@@ -295,7 +296,11 @@ def _connection_pool(url: str) -> BlockingConnectionPool:
         if parts.scheme != "unix" and "@" in parts.path + parts.query + parts.fragment:
             raise ValueError("the password ends the host early")
         pool: BlockingConnectionPool = BlockingConnectionPool.from_url(
-            url, max_connections=_MAX_CONNECTIONS, retry=Retry(NoBackoff(), 0), protocol=2
+            url,
+            password=os.environ.get("REDISCLI_AUTH") or None,  # as for redis-cli, the URL's own beats it
+            max_connections=_MAX_CONNECTIONS,
+            retry=Retry(NoBackoff(), 0),
+            protocol=2,
         )
         pool.connection_class(**pool.connection_kwargs)  # opens nothing, but refuses unknown options
     except (ValueError, TypeError, RedisError):

@@ -63,16 +63,24 @@
   valueFrom: { secretKeyRef: { name: {{ include "warmroute.secretName" . }}, key: worker-api-key, optional: true } }
 {{- end }}
 
-{{/* Takes the root, and the values of the routers or of the workers. */}}
-{{- define "warmroute.placement" -}}
+{{/* What every pod has. Takes the root, the pod's own values, and the ids that its image needs. */}}
+{{- define "warmroute.pod" -}}
+{{- $root := first . }}
+{{- $security := dict "runAsNonRoot" true "seccompProfile" (dict "type" "RuntimeDefault") }}
+{{- if not $root.Values.arbitraryUserIds }}{{ $security = merge $security (last .) }}{{ end -}}
 # Service links would set WARMROUTE_PORT, which is one of warmroute's settings.
 enableServiceLinks: false
-securityContext: { runAsNonRoot: true, fsGroup: 10001, seccompProfile: { type: RuntimeDefault } }
-{{- range $key, $value := merge (pick (last .) "nodeSelector" "tolerations" "affinity") (pick (first .).Values "imagePullSecrets") }}
+securityContext: {{ toJson $security }}
+{{- range $key, $value := merge (pick (index . 1) "nodeSelector" "tolerations" "affinity" "runtimeClassName") (pick $root.Values "imagePullSecrets") }}
 {{- with $value }}
 {{ $key }}: {{ toJson . }}
 {{- end }}
 {{- end }}
+{{- end }}
+
+{{/* Not empty if the routers use a Redis that the chart does not run. */}}
+{{- define "warmroute.externalRedis" -}}
+{{- if or .Values.redis.url .Values.redis.external }}true{{ end -}}
 {{- end }}
 
 {{- define "warmroute.modelVolume" -}}

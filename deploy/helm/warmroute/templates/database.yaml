@@ -12,9 +12,8 @@ spec:
     metadata:
       labels: { app.kubernetes.io/name: {{ $name }} }
     spec:
-      enableServiceLinks: false
+      {{- include "warmroute.pod" (list . dict (dict "runAsUser" 70 "fsGroup" 70)) | nindent 6 }}
       automountServiceAccountToken: false
-      securityContext: { runAsNonRoot: true, runAsUser: 70, fsGroup: 70, seccompProfile: { type: RuntimeDefault } }
       containers:
         - name: database
           image: {{ quote .Values.database.image }}

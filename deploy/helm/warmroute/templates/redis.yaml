@@ -1,3 +1,4 @@
+{{- if not (include "warmroute.externalRedis" .) }}
 {{- $name := include "warmroute.name" . -}}
 apiVersion: apps/v1
 kind: Deployment
@@ -12,9 +13,8 @@ spec:
     metadata:
       labels: { app.kubernetes.io/name: {{ $name }}-redis }
     spec:
-      enableServiceLinks: false
+      {{- include "warmroute.pod" (list . dict (dict "runAsUser" 999)) | nindent 6 }}
       automountServiceAccountToken: false
-      securityContext: { runAsNonRoot: true, runAsUser: 999, seccompProfile: { type: RuntimeDefault } }
       containers:
         - name: redis
           image: {{ quote .Values.redis.image }}
@@ -42,3 +42,4 @@ spec:
   selector: { app.kubernetes.io/name: {{ $name }}-redis }
   ports:
     - { name: redis, port: 6379, targetPort: redis }
+{{- end }}

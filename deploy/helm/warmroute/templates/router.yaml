@@ -15,11 +15,10 @@ spec:
     metadata:
       labels: { app.kubernetes.io/name: {{ $name }}-router }
       annotations:
-        prometheus.io/scrape: "true"
-        prometheus.io/port: "8000"
-        checksum/settings: {{ list .Values.model .Values.settings .Values.config .Values.database.url | toJson | sha256sum | quote }}
+        {{- merge (dict) (.Values.router.podAnnotations | default dict) (dict "prometheus.io/scrape" "true" "prometheus.io/port" "8000") | toYaml | nindent 8 }}
+        checksum/settings: {{ list .Values.model .Values.settings .Values.config .Values.database.url .Values.redis.url | toJson | sha256sum | quote }}
     spec:
-      {{- include "warmroute.placement" (list . .Values.router) | nindent 6 }}
+      {{- include "warmroute.pod" (list . .Values.router (dict "fsGroup" 10001)) | nindent 6 }}
       {{- if $watched }}
       serviceAccountName: {{ $name }}-router
       {{- else }}
@@ -31,7 +30,7 @@ spec:
           image: {{ include "warmroute.image" (list . "router") }}
           args:
             - serve
-            - --host=0.0.0.0
+            - --host= # every address, IPv4 and IPv6
             - --port=8000
             {{- range $flag, $urls := include "warmroute.workerUrls" . | fromJson }}
             {{- range $urls }}
@@ -50,18 +49,23 @@ spec:
               valueFrom: { secretKeyRef: { name: {{ $secret }}, key: admin-key } }
             - name: WARMROUTE_VIEWER_KEY
               valueFrom: { secretKeyRef: { name: {{ $secret }}, key: viewer-key, optional: true } }
-            - name: REDIS_PASSWORD
+            {{- if include "warmroute.externalRedis" . }}
+            - name: WARMROUTE_REDIS
+              valueFrom: { secretKeyRef: { name: {{ $secret }}, key: redis-url } }
+            {{- else }}
+            - name: REDISCLI_AUTH
               valueFrom: { secretKeyRef: { name: {{ $secret }}, key: redis-password } }
             - name: WARMROUTE_REDIS
-              value: redis://:$(REDIS_PASSWORD)@{{ $name }}-redis:6379
+              value: redis://{{ $name }}-redis:6379
+            {{- end }}
             {{- if eq (include "warmroute.database" .) "external" }}
             - name: WARMROUTE_DATABASE
               valueFrom: { secretKeyRef: { name: {{ $secret }}, key: database-url } }
             {{- else if include "warmroute.database" . }}
-            - name: DATABASE_PASSWORD
+            - name: PGPASSWORD
               valueFrom: { secretKeyRef: { name: {{ $secret }}, key: database-password } }
             - name: WARMROUTE_DATABASE
-              value: postgresql://warmroute:$(DATABASE_PASSWORD)@{{ $name }}-database/warmroute
+              value: postgresql://warmroute@{{ $name }}-database/warmroute
             {{- end }}
             {{- include "warmroute.sharedSecrets" . | nindent 12 }}
             {{- range $setting, $value := .Values.router.settings }}
@@ -98,11 +102,17 @@ spec:
             {{- if .Values.config }}
             - { name: config, mountPath: /config, readOnly: true }
             {{- end }}
+            {{- range .Values.router.volumeMounts }}
+            - {{ toJson . }}
+            {{- end }}
       volumes:
         {{- include "warmroute.modelVolume" . | nindent 8 }}
         - { name: tmp, emptyDir: {} }
         {{- if .Values.config }}
         - { name: config, secret: { secretName: {{ $name }}-config } }
+        {{- end }}
+        {{- range .Values.router.volumes }}
+        - {{ toJson . }}
         {{- end }}
 ---
 apiVersion: v1
@@ -110,6 +120,9 @@ kind: Service
 metadata:
   name: {{ $name }}
   labels: { app.kubernetes.io/name: {{ $name }}-router }
+  {{- with .Values.router.serviceAnnotations }}
+  annotations: {{ toJson . }}
+  {{- end }}
 spec:
   {{- if ne .Values.router.serviceType "ClusterIP" }}
   type: {{ .Values.router.serviceType }}

@@ -1,9 +1,12 @@
 {{- $name := include "warmroute.name" . }}
-{{- if and .Values.existingSecret (or .Values.hfToken .Values.database.url) }}
-{{- fail "with existingSecret, hfToken and database.url go into that Secret, as hf-token and database-url" }}
+{{- $given := dict "hf-token" .Values.hfToken "database-url" .Values.database.url "redis-url" .Values.redis.url }}
+{{- if and .Values.existingSecret (values $given | compact) }}
+{{- fail "with existingSecret, hfToken, database.url and redis.url go into that Secret, as hf-token, database-url and redis-url" }}
 {{- end }}
-{{- if and .Values.database.external (not .Values.existingSecret) (not .Values.database.url) }}
-{{- fail "database.external needs existingSecret, with the key database-url" }}
+{{- range $store, $values := pick .Values "database" "redis" }}
+{{- if and $values.external (not $.Values.existingSecret) (not $values.url) }}
+{{- fail (printf "%s.external needs existingSecret, with the key %s-url" $store $store) }}
+{{- end }}
 {{- end }}
 {{- if not .Values.existingSecret }}
 {{- $earlier := (lookup "v1" "Secret" .Release.Namespace $name).data | default dict }}
@@ -17,11 +20,10 @@ data:
   {{- range list "api-key" "admin-key" "viewer-key" "redis-password" "database-password" (ternary "" "worker-api-key" .Values.networkPolicy) | compact }}
   {{ . }}: {{ get $earlier . | default (randAlphaNum 40 | b64enc) | quote }}
   {{- end }}
-  {{- with .Values.hfToken }}
-  hf-token: {{ b64enc . | quote }}
+  {{- range $key, $value := $given }}
+  {{- with $value }}
+  {{ $key }}: {{ b64enc . | quote }}
   {{- end }}
-  {{- with .Values.database.url }}
-  database-url: {{ b64enc . | quote }}
   {{- end }}
 {{- end }}
 {{- with .Values.config }}

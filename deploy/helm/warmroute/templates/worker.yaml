@@ -6,8 +6,9 @@
 {{- /* Until the routers have seen the pod go, and its conversations have pulled their KV from it. */}}
 {{- $stay := add (ternary 10 40 (eq .Values.discovery "kubernetes")) (ternary $workers.handOverSeconds 0 $workers.peerPull) }}
 {{- $resources := deepCopy $workers.resources }}
-{{- if and $workers.gpus (not $workers.simulated) }}
-{{- $resources = merge $resources (dict "limits" (dict "nvidia.com/gpu" $workers.gpus)) }}
+{{- $namesGpus := regexMatch "/gpu( |$)" (keys ($resources.limits | default dict) | join " ") }}
+{{- if and $workers.gpus (not $workers.simulated) (not $namesGpus) }}
+{{- $resources = merge $resources (dict "limits" (dict ($workers.gpuResource | default "nvidia.com/gpu") $workers.gpus)) }}
 {{- end }}
 {{- range $kind := $kinds }}
 {{- $name := printf "%s-%s" (include "warmroute.name" $) $kind }}
@@ -37,8 +38,11 @@ spec:
       labels: { app.kubernetes.io/name: {{ $name }} }
       annotations:
         checksum/settings: {{ list $.Values.model $.Values.settings | toJson | sha256sum | quote }}
+        {{- with $workers.podAnnotations }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
     spec:
-      {{- include "warmroute.placement" (list $ $workers) | nindent 6 }}
+      {{- include "warmroute.pod" (list $ $workers (dict "fsGroup" 10001)) | nindent 6 }}
       automountServiceAccountToken: false
       terminationGracePeriodSeconds: {{ add $stay 140 }} # preStop, --shutdown-timeout, and a margin
       containers:
@@ -46,7 +50,7 @@ spec:
           image: {{ include "warmroute.image" (list $ (ternary "router" "worker" $workers.simulated)) }}
           args:
             - worker
-            - --host=0.0.0.0
+            - --host=$(POD_IP) # IPv4 or IPv6, as the cluster has it
             {{- if $.Values.networkPolicy }}
             - --allow-unauthenticated # the NetworkPolicy lets in only the routers
             {{- end }}
@@ -66,7 +70,7 @@ spec:
             {{- end }}
             - --
             {{- if not (regexMatch "parallel[-_]size|(^| )-(tp|pp|dp|pcp)\\b" (join " " $workers.vllmFlags)) }}
-            - --tensor-parallel-size={{ max 1 $workers.gpus }} # keep it equal to nvidia.com/gpu
+            - --tensor-parallel-size={{ max 1 $workers.gpus }} # keep it equal to the limit of GPUs
             {{- end }}
             - --shutdown-timeout=120
             {{- range $workers.vllmFlags }}
@@ -75,6 +79,8 @@ spec:
           envFrom:
             - configMapRef: { name: {{ include "warmroute.name" $ }}-model }
           env:
+            - name: POD_IP
+              valueFrom: { fieldRef: { fieldPath: status.podIP } }
             {{- include "warmroute.sharedSecrets" $ | nindent 12 }}
             {{- range $workers.env }}
             - {{ toJson . }}
@@ -99,11 +105,17 @@ spec:
           volumeMounts:
             - { name: models, mountPath: /models }
             - { name: shm, mountPath: /dev/shm }
+            {{- range $workers.volumeMounts }}
+            - {{ toJson . }}
+            {{- end }}
       volumes:
         {{- include "warmroute.modelVolume" $ | nindent 8 }}
         {{- /* Each data-parallel rank has a tier of its own, and there is at most one for each GPU. */}}
         {{- $tiers := mul (ceil $workers.cpuTierGib | int) (max 1 $workers.gpus) }}
         - { name: shm, emptyDir: { medium: Memory, sizeLimit: {{ add $workers.sharedMemoryGib $tiers }}Gi } }
+        {{- range $workers.volumes }}
+        - {{ toJson . }}
+        {{- end }}
 ---
 # Headless, so that its name resolves to the address of every worker.
 apiVersion: v1
