@@ -132,13 +132,13 @@ def test_a_worker_without_events_is_routed_by_history_within_its_capacity_and_th
     assert "routed by history" in row["warnings"][0] and "routed by history" in router.process.output()
 
 
-def test_predictions_include_the_cpu_tier_and_its_size_is_learnt(cluster):
+def test_predictions_include_the_cpu_tier_whose_size_is_told_late(cluster):
     worker = cluster.add_worker(block_count=251, kv_token_bytes=1, cpu_tier_bytes=400 * 16)
     router, chance = listening_router(cluster), random.Random(0)
     conversations = [Conversation(seed) for seed in range(10)]
     turns = [chance.choice(conversations).turn(router) for _ in range(50)]
     assert worker.metric("vllm:prompt_tokens_cached_by_source_total", source="host") > 2000
     assert accuracy(turns) >= 0.98  # a reply can overtake the last events
-    assert router.workers()[worker.url]["ranks"][0]["cpu_tier_capacity_tokens"] == 400 * 16
+    wait_until(lambda: router.workers()[worker.url]["ranks"][0]["cpu_tier_capacity_tokens"] == 400 * 16)
     assert router.metric("warmroute_missed_tokens_total", cause="tier_evicted") > 0
     assert router.metric("warmroute_missed_tokens_total", cause="evicted") == 0

@@ -1,68 +1,18 @@
-"""The status page in real Chromium, on real routers."""
+"""The status page's overview in real Chromium, on real routers."""
 
-import csv
+import json
+import random
 import re
-import shutil
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
-from tests.support.cluster import Cluster, Router, free_port
+from tests.support.browser import ADMIN_KEY, FAINT_TEXT, HOSTILE, PHONE, overflow_px
+from tests.support.cluster import Cluster, Router, free_port, wait_until
+from tests.support.dialects import DIALECTS, question
 from tests.support.models import tiny_model
-from tests.support.shared import missing
-
-HOSTILE = """"'><img/src=x/onerror=document.title='owned'><script>document.title='owned'</script>"""
-ADMIN_KEY = "<admin>&key"
-NOTE_POLICY_VIOLATIONS = "addEventListener('securitypolicyviolation', (e) => { throw Error(e.blockedURI) })"
-PHONE = {"viewport": {"width": 390, "height": 760}, "has_touch": True, "is_mobile": True}
-# Each piece of text whose contrast with what is behind it is below WCAG's 4.5 to 1.
-FAINT_TEXT = """() => {
-  const pixel = new OffscreenCanvas(1, 1).getContext("2d", { willReadFrequently: true });
-  const luminanceAfter = (colour) => {
-    pixel.fillStyle = colour;
-    pixel.fillRect(0, 0, 1, 1);
-    const [r, g, b] = [...pixel.getImageData(0, 0, 1, 1).data].map((value) => value / 255)
-      .map((value) => (value <= 0.04045 ? value / 12.92 : ((value + 0.055) / 1.055) ** 2.4));
-    return 0.2126 * r + 0.7152 * g + 0.0722 * b + 0.05;
-  };
-  const hasText = (node) => [...node.childNodes].some((each) => each.nodeType === 3 && each.data.trim());
-  return [...document.querySelectorAll("body *")].filter((node) => {
-    if (!node.checkVisibility() || !(hasText(node) || node.placeholder)) return false;
-    const layers = [];
-    for (let each = node; each; each = each.parentElement) layers.unshift(getComputedStyle(each));
-    const behind = layers.map((layer) => luminanceAfter(layer.backgroundColor)).at(-1);
-    const text = luminanceAfter(getComputedStyle(node, node.placeholder ? "::placeholder" : null).color);
-    return Math.max(text / behind, behind / text) < 4.5 || layers.some((layer) => layer.opacity < 1);
-  }).map((node) => node.outerHTML);
-}"""
-
-expect.set_options(timeout=30_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    if chromium is None:
-        missing("chromium is not installed, so the status page was NOT tested")
-    with sync_playwright() as playwright:
-        # No name resolves, so the browser can reach nothing but the loopback addresses that it is given.
-        flags = [
-            "--disable-background-networking",
-            "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
-        ]
-        yield playwright.chromium.launch(executable_path=chromium, args=flags)
-
-
-@pytest.fixture
-def page(browser, request):
-    """Any test fails if a script throws, or if the page breaks its own content security policy."""
-    errors = []
-    with browser.new_context(**getattr(request, "param", {})) as context:
-        page = context.new_page()
-        page.add_init_script(NOTE_POLICY_VIOLATIONS)
-        page.on("pageerror", lambda error: errors.append(error))
-        yield page
-    assert errors == []
+from tests.support.redis import RedisServer
+from tests.support.upstream import chunk, endpoint, refusal, stream
 
 
 @pytest.fixture(scope="module")
@@ -74,7 +24,7 @@ def cluster(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def router(cluster):
-    return cluster.add_router()
+    return cluster.add_router(workers=cluster.workers[:2])
 
 
 @pytest.fixture(scope="module")
@@ -93,10 +43,6 @@ def chat(router, request_id, messages):
 
 def decision(page, request_id):
     return page.locator("#decisions details").filter(has=page.get_by_title(request_id, exact=True))
-
-
-def overflow_px(page):
-    return page.evaluate("document.documentElement.scrollWidth - innerWidth")
 
 
 def test_it_shows_the_workers_the_hit_rate_and_the_causes_of_misses(page, cluster, router, answers):
@@ -126,11 +72,11 @@ def test_it_shows_the_workers_the_hit_rate_and_the_causes_of_misses(page, cluste
 def test_the_keyboard_opens_a_decision_and_the_list_waits(page, cluster, router, answers):
     page.goto(router.url)
     second = decision(page, "second")
-    expect(second).to_contain_text("more tokens cached")
+    expect(second).to_contain_text("It has this conversation")
     page.get_by_role("button", name="Explain").focus()
     for key in ("Tab", "Tab", "Tab", "Enter"):  # the newest comes first
         page.keyboard.press(key)
-    expect(second.locator("tbody tr")).to_have_count(len(cluster.workers))
+    expect(second.locator("tbody tr")).to_have_count(2)
     chosen, headers = second.locator("tr.chosen > *"), answers["second"].headers
     expect(chosen.nth(0)).to_contain_text(headers["x-warmroute-worker"].removeprefix("http://"))
     expect(chosen.nth(1)).to_have_text(f"{int(headers['x-warmroute-predicted-cached-tokens']):,}")
@@ -273,93 +219,6 @@ def test_without_a_database_the_other_views_say_how_to_get_one(page, router):
     expect(page.get_by_text("--database accounts.db")).to_be_visible()
 
 
-@pytest.fixture(scope="module")
-def keyed_router(cluster):
-    price = '{"input": 1e6, "cached": 0, "output": 0}'  # a computed token costs 1
-    flags = ["--database", cluster.folder / "accounts.db", "--price", price]
-    return cluster.add_router(*flags, workers=cluster.workers[:1], admin_key=ADMIN_KEY)
-
-
-def sign_in(page, router, view):
-    page.goto(f"{router.url}/status#{view}")
-    page.get_by_label("Admin key").fill(ADMIN_KEY)
-    page.keyboard.press("Enter")
-
-
-def fill_in(page, button, **fields):
-    page.get_by_role("button", name=button).click()
-    for name, value in fields.items():
-        page.locator(f"dialog[open] [name={name}]").fill(value)
-    page.locator("dialog[open] [type=submit]").click()
-
-
-def assert_readable_at_every_width(page):
-    for scheme, width_px in (("dark", 320), ("dark", 900), ("light", 1280)):
-        page.emulate_media(color_scheme=scheme)
-        page.set_viewport_size({"width": width_px, "height": 700})
-        assert (overflow_px(page) <= 0, page.evaluate(FAINT_TEXT)) == (True, [])
-    assert (page.locator("main img, main script").count(), page.title()) == (0, "warmroute")
-
-
-def test_an_operator_hands_out_a_key_reads_its_usage_and_revokes_it(page, keyed_router):
-    router, name = keyed_router, f"={HOSTILE}"
-    sign_in(page, router, "keys")
-    fill_in(page, "New tenant", name="two words")
-    expect(page.get_by_role("alert")).to_contain_text("letters, digits")
-    page.get_by_role("button", name="Cancel").click()
-    fill_in(page, "New tenant", name="search", budget="5000", max_concurrency="4")
-    fill_in(page, "New key", name=name)
-    expect(page.get_by_label("Copy the key for search")).to_have_value(re.compile("^wr-"))
-    headers = {"x-api-key": page.locator("#issued-key").input_value()}
-    assert_readable_at_every_width(page)
-
-    rest = [{"role": "assistant", "content": "Done."}, {"role": "user", "content": "Go on. " * 20}]
-    for ending in ("a ", "b "):
-        messages = [{"role": "user", "content": "Count this. " * 40 + ending * 30}, *rest]
-        assert (
-            router.post("/v1/chat/completions", {"messages": messages, "max_tokens": 2}, headers).status
-            == 200
-        )
-    [used] = router.get("/v1/usage", headers).json()
-    page.get_by_role("link", name="Usage").click()
-    expect(page.locator("#total-cost strong")).to_have_text(f"{used['cost']:,.2f}")
-    expect(page.locator("#total-misses strong")).to_have_text(f"{used['missed_changed_tokens']:,.2f}")
-    expect(page.locator("#misses th")).to_have_text(["Changed"])
-    expect(page.locator("#chart .column")).to_have_count(30)
-    expect(page.locator(".readout")).to_contain_text("Output 4")
-    page.locator(".plot").press("ArrowLeft")
-    expect(page.locator(".readout")).to_contain_text("Output 0")
-    page.get_by_role("button", name="search", exact=True).click()
-    expect(page.locator("#usage-rows tbody th")).to_contain_text(name)
-    with page.expect_download() as download:
-        page.get_by_role("button", name="Export CSV").click()
-    with download.value.path().open(encoding="utf-8-sig") as file:
-        assert [(row["key"], float(row["cost"])) for row in csv.DictReader(file)] == [
-            (f"'{name}", used["cost"])
-        ]
-    assert_readable_at_every_width(page)
-    page.get_by_role("link", name="Overview").click()
-    page.locator("#decisions summary").first.click()
-    expect(page.locator(".costs")).to_be_visible()
-    assert_readable_at_every_width(page)
-
-    page.get_by_role("link", name="Keys").click()
-    expect(page.locator("#issued")).to_be_hidden()
-    fill_in(page, "Edit search", budget="1")
-    expect(page.locator("#tenant-rows")).to_contain_text(
-        re.compile("4 at once.* of 1.00 this month.*refused until")
-    )
-    page.get_by_role("button", name="Expiry =").click()
-    page.locator("dialog[open] select").select_option("Now")
-    page.get_by_role("button", name="Set expiry").click()
-    expect(page.locator("#key-rows .badge")).to_have_text("expired")
-    fill_in(page, "Revoke =")
-    expect(page.locator("#key-rows .badge")).to_have_text("revoked")
-    assert b"revoked" in router.get("/v1/models", headers).body
-    fill_in(page, "Delete search")
-    expect(page.locator("#audit-rows tbody th").first).to_contain_text("Tenant deleted")
-
-
 def test_it_shows_upstream_endpoints_and_fallbacks(page, cluster, tmp_path):
     (file := tmp_path / "warmroute.toml").write_text(f"""
         [[models]]
@@ -401,3 +260,210 @@ def test_it_tells_tiers_and_prefill_workers_apart(page, tmp_path):
         expect(page.locator(".why .badge")).to_have_text("split")
         expect(page.locator("tr.chosen")).to_contain_text(f"prefilled on 127.0.0.1:{prefill.port}")
         expect(page.locator(".explanation dl")).to_contain_text(f"Prefilled on127.0.0.1:{prefill.port}")
+
+
+def shares(page):
+    """The token panel's rows that are not at 0%."""
+    rows = page.locator("#causes tr").evaluate_all(
+        "(rows) => rows.map((row) => [row.cells[0].textContent, row.cells[2].textContent])"
+    )
+    return {name: share for name, share in rows if share != "0%"}
+
+
+def row_of(page, server):
+    return page.locator("#workers tbody").filter(has_text=server.url.removeprefix("http://"))
+
+
+def complete(router, ids, **fields):
+    answer = router.post("/v1/completions", {"prompt": list(ids), "max_tokens": 1} | fields)
+    assert answer.status == 200, answer.body
+    return answer
+
+
+def distinct_prompts(count, seed):
+    chance = random.Random(seed)
+    return [chance.choices(range(10, 200), k=640) for _ in range(count)]
+
+
+def test_the_shown_shares_add_up_to_100_percent_and_to_the_hit_rate(page, router, answers):
+    page.goto(router.url)
+    page.get_by_role("button", name="Pause").click()
+    window, chance = router.get("/admin/status").json()["window"], random.Random(0)
+    hits = {"gpu": "Cached", "cpu": "Host memory", "peer": "Peer", "upstream_cached": "Upstream hit"}
+    names = [*hits, "new", "changed", "checkpoint", "lost", "upstream_computed", "unreported"]
+    for _ in range(40):
+        sources = {
+            name: int(10 ** chance.uniform(0, 5)) for name in chance.sample(names, chance.randint(1, 9))
+        }
+        window |= {"token_sources": sources, "prompt_tokens": sum(sources.values())}
+        window["cached_tokens"] = sum(sources.get(name, 0) for name in hits)
+        window["hit_rate"] = window["cached_tokens"] / window["prompt_tokens"]
+        page.evaluate("async (sums) => (await import('./status/summary.js')).showSummary(sums)", window)
+        texts = shares(page) | {"tile": page.locator("#hit-rate strong").text_content()}
+        points = {name: int(text.replace("<1", "0").rstrip("%")) for name, text in texts.items()}
+        assert points.pop("tile") == sum(points.get(name, 0) for name in hits.values())
+        assert (sum(points.values()), len(points)) == (100, len(sources))
+
+
+@pytest.mark.parametrize("page", [PHONE], indirect=True)
+def test_a_phone_shows_costs_headings_and_whole_reasons(page, router, answers):
+    page.goto(router.url)
+    decision(page, "second").tap()
+    expect(page.locator(".costs tr.chosen td.number")).to_have_count(8)
+    cut_off = "(nodes) => nodes.filter((node) => node.scrollWidth > node.clientWidth).length"
+    assert (page.locator(".costs, .why").evaluate_all(cut_off), overflow_px(page)) == (0, 0)
+    heading = "(cell) => getComputedStyle(cell, '::before').content"
+    assert page.locator(".fill").first.evaluate(heading) == '"Cache fill"'
+    assert page.locator(".costs td.number").last.evaluate(heading) == '"Crowding"'
+
+
+def test_a_request_is_found_by_the_id_in_its_reply(page, router, answers):
+    page.goto(router.url)
+    for dialect in DIALECTS:
+        for streams in (False, True):
+            name = f"{dialect}-{streams}"
+            answer = router.post(*question(dialect, "Hello.", stream=streams), {"x-request-id": name})
+            first = json.loads(re.search(rb"{.*", answer.body)[0])
+            page.get_by_label("Request id").fill(first.get("message", first.get("response", first))["id"])
+            page.keyboard.press("Enter")
+            expect(page.locator("#found .id")).to_have_text(name)
+
+
+def test_upstreams_and_a_model_without_workers_are_told_apart(page, cluster, tmp_path):
+    def reply(prompt_tokens, **details):
+        usage = {"prompt_tokens": prompt_tokens, "completion_tokens": 1, "prompt_tokens_details": details}
+        return stream(chunk({"role": "assistant", "content": "Hi"}, "stop", usage=usage), "[DONE]")
+
+    def ask(name):
+        return router.post(*question("chat", "Hello.", stream=True, model="hosted"), {"x-request-id": name})
+
+    with endpoint() as hosted:
+        (file := tmp_path / "warmroute.toml").write_text(f"""
+            [[models]]
+            model = "{cluster.settings.model}"
+            served_model_name = "sim"
+            worker = ["{cluster.workers[0].url}"]
+            [[models]]
+            model = "{cluster.settings.model}"
+            served_model_name = "unmanned"
+            [[models]]
+            served_model_name = "hosted"
+            upstream = ["{hosted.url}"]
+        """)
+        port = free_port()
+        router = Router(port, cluster.run("serve", "--config", file, f"--port={port}"))
+        router.process.wait_until(lambda: router.get("/health").status == 200)
+        router.wait_for(cluster.workers[:1])
+        page.goto(router.url)
+        expect(page.locator("#badges .warn")).to_have_text("1 of 1 worker ready")
+        expect(page.locator("#badges .bad")).to_have_text("unmanned has no ready worker")
+        expect(page.locator("#workers b")).to_have_text(["unmanned", "sim", "hosted"])
+
+        for _ in range(2):
+            complete(router, [77] * 1000, model="sim")
+        hosted.replies = [reply(4000, cached_tokens=1000)] * 2 + [reply(20_000)] + [refusal(400, "No.")] * 2
+        assert [ask(name).status for name in ("hit", "hit2")] == [200, 200]
+        wanted = {"Cached": "10%", "Upstream hit": "20%", "New": "10%", "Upstream miss": "60%"}
+        wait_until(lambda: shares(page) == wanted, describe=lambda: str(shares(page)))
+        expect(page.locator("#exact strong")).to_have_text("100%")
+        assert [ask(name).status for name in ("silent", "no", "no2")] == [200, 400, 400]
+    expect(page.locator("#rate")).to_contain_text("7 requests, 2 errors")
+    hit_rate = router.metric("warmroute_cached_tokens_total") / router.metric("warmroute_prompt_tokens_total")
+    assert page.locator("#hit-rate strong").text_content() == f"{hit_rate:.0%}" == "10%"
+    assert shares(page)["Not reported"] == "67%"
+    expect(row_of(page, hosted).locator("[data-label=Served]")).to_have_text("3")
+    expect(decision(page, "hit").locator(".why")).to_have_text("an upstream serves this model")
+    router.kill()
+
+
+def test_a_cache_is_as_full_as_its_worker_says_and_a_guess_is_marked(page, cluster):
+    tier = {"block_count": 101, "kv_token_bytes": 1, "cpu_tier_bytes": 6400, "time_scale": 0.5}
+    tiered, eventless = cluster.add_worker(**tier), cluster.add_worker(block_count=601, events=False)
+    forgetful = cluster.add_worker(block_count=601, replay_batches=1)
+    for prompt in distinct_prompts(3, seed=0):  # before the router starts
+        complete(eventless, prompt)
+        complete(forgetful, prompt)
+    router = cluster.add_router(workers=[tiered, eventless, forgetful])
+    page.goto(router.url)
+    expect(row_of(page, eventless).locator(".fill")).to_have_text("unknown")
+    expect(row_of(page, forgetful).locator(".fill")).to_contain_text("partial")
+    host = row_of(page, tiered).locator(".fill small").last
+    wholes = [
+        router.metric("warmroute_worker_index_complete", worker=each.url)
+        for each in (tiered, eventless, forgetful)
+    ]
+    assert wholes == [1, 0, 0]
+
+    for worker in (eventless, forgetful):
+        router.post("/admin/workers/drain", {"url": worker.url})
+    prompts = distinct_prompts(9, seed=1)
+    for some, fill in ((prompts[:1], 0.1), (prompts[1:], 0.9)):
+        for prompt in some:
+            complete(router, prompt)
+        expect(host).to_have_text(f"Host {fill:.0%} of 6.4K tokens")
+        sizes = [
+            router.metric(f"warmroute_worker_cpu_tier_{name}", worker=tiered.url)
+            for name in ("tokens", "capacity_tokens")
+        ]
+        assert sizes == [fill * 6400, 6400]
+
+    expect(page.locator("#rate")).to_contain_text("9 requests")
+    body = {"prompt": prompts[0], "max_tokens": 900, "ignore_eos": True, "stream": True}
+    with router.open("POST", "/v1/completions", body, {"x-request-id": "left"}) as response:
+        response.readline()
+    expect(decision(page, "left")).to_contain_text("the client hung up")
+    assert router.get("/admin/requests/left").json()["tier_tokens"].keys() == {"cpu"}
+    assert shares(page) == {"New": "100%"}
+    router.kill()
+
+
+def test_a_host_tier_whose_size_is_not_told_shows_only_what_it_holds(page, router):
+    status = router.get("/admin/status").json()
+    status["models"][0]["workers"][0]["ranks"][0] |= {
+        "cpu_tier_tokens": 640,
+        "cpu_tier_capacity_tokens": None,
+    }
+    show_instead(page, router, status)
+    expect(page.locator(".fill").first.locator("small").last).to_have_text("Host 640 tokens")
+    expect(page.locator(".fill .cpu")).to_have_count(0)
+
+
+def test_a_pull_that_brings_nothing_is_shown_as_failed(page, cluster):
+    workers = cluster.add_workers(2, peer_pull=True, time_scale=0.2, peer_timeout_s=0.2)
+    router, messages = (
+        cluster.add_router(workers=workers),
+        [{"role": "user", "content": "tell me more " * 1500}],
+    )
+    home_url = chat(router, "first", messages).headers["x-warmroute-worker"]
+    wait_until(lambda: router.workers()[home_url]["ranks"][0]["offloaded_blocks"])
+    chat(router, "again", messages)
+    chat(router, "alike", [{"role": "user", "content": "tell me more " * 1400 + "and stop " * 50}])
+    router.post("/admin/workers/drain", {"url": home_url})
+    next(worker for worker in workers if worker.url == home_url).faults(hang=True)
+    chat(router, "pulled", messages)
+    page.goto(router.url)
+    expect(decision(page, "again").locator(".why")).to_contain_text("It has this conversation")
+    expect(decision(page, "alike").locator(".why")).to_contain_text("It has the start of this prompt")
+    expect(decision(page, "pulled").locator(".why")).to_have_text("Pull failed")
+    decision(page, "pulled").click()
+    expect(page.locator(".explanation dl")).to_contain_text("Pull failed, from")
+    expect(page.locator("#causes")).to_contain_text("1 move of KV failed")
+    assert "pulled from" not in page.content() and "pulled KV" not in page.content()
+    router.kill()
+
+
+def test_processes_are_one_replica_and_a_shortlist_says_so(page, cluster):
+    worker = cluster.add_worker(ranks=10)
+    with RedisServer() as redis:
+        router = cluster.add_router("--processes=2", "--redis", redis.url, workers=[worker])
+        wait_until(lambda: router.metric("warmroute_replica_peers") == 2)
+        wait_until(lambda: chat(router, "wide", [{"role": "user", "content": "Hello."}]).status == 200)
+        page.goto(router.url)
+        decision(page, "wide").first.click()
+        expect(page.locator(".explanation")).to_contain_text(
+            f"A shortlist: {len(router.get('/admin/requests/wide').json()['costs'])} of the model's 10 ranks"
+        )
+        expect(page.locator("#badges > *")).to_have_text(
+            ["1 of 1 worker ready", "Simulated workers: no model runs"]
+        )
+        router.process.terminate()

@@ -167,3 +167,20 @@ async def test_a_prefill_worker_that_no_worker_can_take_over_from_is_reported(be
     fleet.add(decoder.url)
     await reaches(fleet.workers[decoder.url], "ready")
     assert not any("gets no prompts" in warning for warning in worker.warnings)
+
+
+async def test_the_size_of_a_tier_is_not_guessed_and_is_read_once_the_worker_tells_it(bench):
+    def sizes():
+        [rank] = worker.describe()["ranks"]
+        return rank["cpu_tier_tokens"], rank["cpu_tier_capacity_tokens"]
+
+    stock = await with_add_on(bench, cpu_tier_bytes=1 << 30)
+    stock.overrides["/metrics"] = "vllm:num_requests_running 0\n"
+    worker = await bench.judged(stock, "ready")
+    worker.targets[0].index.store_in_tier([1, 2], [1, 2])
+    assert sizes() == (32, None)
+    stock.overrides["/metrics"] += (
+        'vllm:kv_offload_config_info{cpu_num_chunks="50",cpu_blocks_per_chunk="4"} 1\n'
+    )
+    stock.overrides["/metrics"] += "vllm:kv_offload_cpu_cache_resident_perc 0.25\n"
+    await until(lambda: sizes() == (800, 3200))

@@ -50,8 +50,14 @@ _decode_report = msgspec.msgpack.Decoder(_Report).decode
 
 class Replica(Replication):
     def __init__(
-        self, url: str, settings: ServerSettings, quotas: Quotas, accounts: "Accounts | None" = None
+        self,
+        url: str,
+        settings: ServerSettings,
+        quotas: Quotas,
+        accounts: "Accounts | None" = None,
+        router_id: str = "",
     ) -> None:
+        """The processes of one router share a `router_id`."""
         super().__init__(settings)
         self._link = RedisLink(url)
         self.store = self._shared_store = SharedResponseStore(
@@ -59,7 +65,7 @@ class Replica(Replication):
         )
         self._admin_changes = AdminChanges(self._link, self._fleets)
         self._report_due = asyncio.Event()
-        self._name = secrets.token_hex(8)
+        self._name = f"{router_id or secrets.token_hex(8)}.{secrets.token_hex(8)}"
         self._quotas = quotas
         self._accounts = accounts
         self._schedulers: dict[str, tuple[Scheduler, Callable[[], None]]] = {}
@@ -72,9 +78,9 @@ class Replica(Replication):
 
     @property
     def redis(self) -> RedisStatus:
-        return RedisStatus(
-            self._link.up and not self._link.refuses_writes, self._link.losses, len(self._heard_at)
-        )
+        is_up = self._link.up and not self._link.refuses_writes
+        routers = {name.partition(".")[0] for name in (self._name, *self._heard_at)}
+        return RedisStatus(is_up, self._link.losses, len(self._heard_at), len(routers) - 1)
 
     def reconfigure(self, settings: ServerSettings) -> None:
         super().reconfigure(settings)

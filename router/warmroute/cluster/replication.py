@@ -17,7 +17,8 @@ if TYPE_CHECKING:
 class RedisStatus(NamedTuple):
     is_up: bool | None  # whether it answers and takes our writes. None without --redis
     losses: int  # how often it was found emptied or restarted
-    peer_count: int  # the other replicas that we hear from
+    peer_count: int  # the other processes that we hear from, those of our own router included
+    other_router_count: int = 0
 
 
 class Replication:

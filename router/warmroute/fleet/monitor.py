@@ -261,11 +261,11 @@ class Monitor:
         if worker.health is WorkerState.READY:
             worker.set_health(WorkerState.STARTING, "its cache is being read again")
         await self._drop_ranks()
-        for number, source in info.ranks.items():
+        for number in info.ranks:
             index = info.new_index(self._settings.served_name, number, self._verifier.attention_chunk_tokens)
             target = self._scheduler.add_target(worker.url, info.place_of(number), index)
             self._scheduler.set_available(target, False)
-            worker.ranks.append(Rank(number, target, source, worker.engine))
+            worker.ranks.append(Rank(number, target, info, worker.engine))
         self._watchdogs = [Watchdog(worker, rank, self._prober) for rank in worker.ranks]
         self._ranks_info = info
         # A subscriber misses what is published before it has joined.

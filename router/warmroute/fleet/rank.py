@@ -1,8 +1,7 @@
 """One engine of a worker: its target in the scheduler, its event feed, and its signs of progress."""
 
-from warmroute.fleet.client.address import EventSource
 from warmroute.fleet.engines.base import Engine
-from warmroute.fleet.engines.info import RankLoad
+from warmroute.fleet.engines.info import RankLoad, WorkerInfo
 from warmroute.fleet.events.feed import EventFeed
 from warmroute.routing.target import Target
 
@@ -13,16 +12,43 @@ _SLOWDOWN_ALLOWED = 20  # speeds learnt from short prompts flatter a worker
 
 
 class Rank:
-    def __init__(self, number: int, target: Target, source: EventSource | None, engine: Engine) -> None:
+    def __init__(self, number: int, target: Target, info: WorkerInfo, engine: Engine) -> None:
         self.number = number
         self.target = target
-        self.source = source
+        self.source = source = info.ranks[number]
+        self._info = info
         self.load: RankLoad | None = None
         self.feed: EventFeed | None = None
         if source:
             decode = engine.decode_events
             self.feed = EventFeed(target.index, source.endpoint, source.replay_endpoint, source.topic, decode)
             self.feed.start()
+
+    @property
+    def is_index_complete(self) -> bool:
+        """Whether events have told the index of every block since the engine started."""
+        return bool(self.feed and self.feed.has_all_batches) and not self.target.index.events_silent
+
+    @property
+    def cpu_tier_capacity_tokens(self) -> int | None:
+        """0 without a tier, and None if the worker does not tell its size. The index's guess is not shown."""
+        index, add_on = self.target.index, self._info.add_on
+        if blocks := (self.load and self.load.cpu_tier_blocks) or self._info.cpu_tier_blocks:
+            return int(blocks * index.layout.tokens_per_pool_block)
+        return None if index.has_cpu_tier or (add_on and add_on.cpu_tier_bytes) else 0
+
+    @property
+    def cpu_tier_tokens(self) -> int:
+        """By the worker's own figure, or else as far as the index knows."""
+        return self._told_tier_tokens() or self.target.index.cpu_tier_tokens
+
+    @property
+    def is_cpu_tier_complete(self) -> bool:
+        return self.is_index_complete or self._told_tier_tokens() > 0
+
+    def _told_tier_tokens(self) -> int:
+        fill = min(self.load.cpu_tier_fill, 1.0) if self.load else 0
+        return round(fill * (self.cpu_tier_capacity_tokens or 0))
 
     def engine_signs(self) -> tuple[float, ...]:
         """Changes whenever the engine is seen to work, for our clients or for anyone else's."""

@@ -38,7 +38,9 @@ async def run(
     new_stream = new_stream or partial(EventStream, ctx, gateway.settings.server)
     while True:
         try:
-            return await _run_on_one_model(gateway, ctx, parse, models, new_stream)
+            parsed, last_bytes = await _run_on_one_model(gateway, ctx, parse, models, new_stream)
+            ctx.record.note_reply(last_bytes)
+            return parsed, last_bytes
         except RequestError as error:
             if ctx.stream and ctx.stream.is_open:
                 raise
@@ -84,6 +86,7 @@ async def _run_on_one_model(
     finally:
         if delivery.stream:
             delivery.stream.stop()
+            ctx.record.note_reply(delivery.stream.head)
 
 
 async def charge(gateway: Gateway, ctx: RequestContext, prepared: PreparedRequest) -> None:

@@ -1,9 +1,15 @@
 """What logs, metrics and /admin say of requests. It holds no prompt, key or salt."""
 
+import re
+
 from msgspec import Struct
 
 from warmroute.routing.lease import Cost, Lease
 from warmroute.routing.misses import Miss
+
+TIERS = ("gpu", "cpu", "disk", "peer")
+_REPLY_ID = re.compile(rb'"id": ?"([\w.:=+-]{1,128})"')
+_REPLY_HEAD_BYTES = 512  # every dialect writes the reply's id before its content
 
 
 class Failure(Struct):
@@ -84,6 +90,46 @@ class Record(Struct, kw_only=True):
     failed_moves: int = 0
     tier_tokens: dict[str, int] = {}  # the predicted cached tokens, by place: gpu, cpu, disk or peer
     fallbacks: list[Fallback] = []  # the models that were tried before `model`
+    rank_count: int = 0  # of the model, of which `costs` may be a shortlist
+    is_follow_up: bool = False  # its messages hold an earlier reply
+    reply_id: str | None = None  # the id in the reply's body
+
+    @property
+    def is_answered(self) -> bool:
+        """Whether its prompt counts in the hit rate. No usage comes for one that fails or is cancelled."""
+        return self.outcome == "ok" and self.worker is not None and self.charged_prompt_tokens > 0
+
+    @property
+    def move_outcome(self) -> str | None:
+        """The kind of move if it worked, or "failed". None without a move, or without the usage to tell."""
+        if self.kv_move is None:
+            return None
+        if (self.failed_moves or self.failures) and "peer" not in self.tier_tokens:
+            return "failed"
+        is_known = self.is_answered and (self.kv_move == "split" or self.cached_tokens is not None)
+        return self.kv_move if is_known else None
+
+    def token_sources(self) -> dict[str, int]:
+        """An answered prompt's tokens, each under one tier, cause of a miss, or word for an upstream."""
+        if not self.is_answered:
+            return {}
+        if self.cached_tokens is None:
+            return {"unreported": self.prompt_tokens}
+        cached, uncached = self.cached_tokens, self.prompt_tokens - self.cached_tokens
+        if self.predicted_cached_tokens is None:
+            sources = {"upstream_cached": cached, "upstream_computed": uncached}
+        else:
+            # A hit runs through the tiers in their order, so a short one lacks the last of them.
+            foreseen = {tier: self.tier_tokens.get(tier, 0) for tier in TIERS}
+            sources = _share_out(cached, foreseen, "gpu") | _share_out(
+                uncached, self.missed_tokens, "unreported"
+            )
+        return {source: tokens for source, tokens in sources.items() if tokens}
+
+    def note_reply(self, data: bytes) -> None:
+        """Takes the reply's id from the first bytes that have one, whoever made it."""
+        if self.reply_id is None and (found := _REPLY_ID.search(data, 0, _REPLY_HEAD_BYTES)):
+            self.reply_id = found[1].decode()
 
     def add_cache_use(self, predicted_tokens: int, cached_tokens: int, miss: Miss) -> None:
         """Adds one prompt's figures. The first call replaces the prediction that was noted at placement."""
@@ -93,3 +139,12 @@ class Record(Struct, kw_only=True):
         for cause, tokens in miss.tokens.items():
             self.missed_tokens[cause] = self.missed_tokens.get(cause, 0) + tokens
         self.diverged_at_message = miss.diverged_at_message
+
+
+def _share_out(tokens: int, claims: dict[str, int], rest_name: str) -> dict[str, int]:
+    """Meets the claims in their order while the tokens last. What is left goes to `rest_name`."""
+    shares = {}
+    for name, claimed in claims.items():
+        shares[name] = min(claimed, tokens)
+        tokens -= shares[name]
+    return shares | {rest_name: shares.get(rest_name, 0) + tokens}

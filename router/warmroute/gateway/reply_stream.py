@@ -13,6 +13,7 @@ class ReplyStream(ABC):
 
     def __init__(self, encoder: Encoder, keep_alive_interval_s: float) -> None:
         self.encoder = encoder
+        self.head = b""  # its first events, which have the reply's id
         self.is_open = False
         self.is_stopped = False
         self._is_quiet = False  # nothing was written since the last tick; `write` clears it
@@ -21,7 +22,8 @@ class ReplyStream(ABC):
 
     def open(self) -> None:
         self.is_open = True
-        self.write(self.encoder.start())
+        self.head = self.encoder.start()
+        self.write(self.head)
 
     @abstractmethod
     def write(self, data: bytes) -> None:

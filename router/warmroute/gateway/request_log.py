@@ -89,7 +89,7 @@ class RequestLog:
 
 def _logged_fields(record: Record) -> dict[str, object]:
     fields = asdict(record)
-    del fields["started_unix_s"], fields["costs"]
+    del fields["started_unix_s"], fields["costs"], fields["rank_count"], fields["is_follow_up"]
     if record.charged_prompt_tokens == record.prompt_tokens:
         del fields["charged_prompt_tokens"]
     fields["failures"] = [f"{failure.worker} {failure.reason}" for failure in record.failures]

@@ -77,7 +77,7 @@ class Gateway:
         self.reports: Reports | None = None
         if settings.server.database:
             self._open_database(settings.server.database)
-        self.replication = _replication(settings.server, self.quotas, self.accounts)
+        self.replication = _replication(settings.server, self.quotas, self.accounts, processes.router_id)
         self._durable_responses = self.accounts and self.replication.keep_responses_in(self.accounts.database)
         self._read_settings = read_settings
         self._reloading = asyncio.Lock()
@@ -258,9 +258,11 @@ def _refuse_change(old: msgspec.Struct, new: msgspec.Struct, keys: tuple[str, ..
             raise SetupError(f"{key}{owner} cannot change in a running router")
 
 
-def _replication(settings: ServerSettings, quotas: Quotas, accounts: "Accounts | None") -> Replication:
+def _replication(
+    settings: ServerSettings, quotas: Quotas, accounts: "Accounts | None", router_id: str
+) -> Replication:
     if not settings.redis:
         return Replication(settings)
     from warmroute.cluster.replica import Replica  # importing redis costs several megabytes
 
-    return Replica(settings.redis, settings, quotas, accounts)
+    return Replica(settings.redis, settings, quotas, accounts, router_id)

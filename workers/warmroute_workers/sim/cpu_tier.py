@@ -17,6 +17,10 @@ class CpuTier:
         self._blocks: OrderedDict[int, None] = OrderedDict()
         self._events: list[CacheEvent] = []
 
+    @property
+    def fill(self) -> float:
+        return len(self._blocks) / self.capacity_blocks
+
     def count(self, hashes: Sequence[int], group: int = 0) -> int:
         """How many of the leading blocks are here. Changes nothing."""
         return len(list(takewhile(self._blocks.__contains__, _keys(group, hashes))))

@@ -117,6 +117,8 @@ class RankLoad(msgspec.Struct):
     waiting: float = 0
     kv_usage: float = 0
     generated_tokens: float = 0
+    cpu_tier_blocks: int = 0  # its size, where that is told
+    cpu_tier_fill: float = 0  # the share of it that holds KV, where that is told
 
 
 class LoadReport(msgspec.Struct):

@@ -5,7 +5,7 @@ A page is about 90 kB, nearly all histograms. Parsing it all would take millisec
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from warmroute.fleet.client.probe import Prober
@@ -20,6 +20,7 @@ class LoadMetrics(NamedTuple):
 
     rank_label: re.Pattern[bytes]  # finds the data-parallel rank among a sample's labels
     names: dict[str, bytes]  # by field of RankLoad
+    read_tier_blocks: Callable[[bytes], int] | None = None
 
     def read(self, page: bytes) -> dict[int, RankLoad]:
         loads: dict[int, RankLoad] = {}
@@ -32,6 +33,9 @@ class LoadMetrics(NamedTuple):
                 # A rank may have several samples: its GPUs repeat a gauge, and a counter comes in parts.
                 before = getattr(load, field)
                 setattr(load, field, before + value if field == "generated_tokens" else max(before, value))
+        tier_blocks = self.read_tier_blocks(page) if self.read_tier_blocks else 0
+        for load in loads.values():
+            load.cpu_tier_blocks = tier_blocks
         return loads
 
 

@@ -53,6 +53,7 @@ class EventFeed:
         self._working_since = 0.0
         self._next = 0  # the sequence number that we need; 0 until a first batch is in
         self._last_live = -1
+        self._has_missed_batches = False  # of this run of the engine
         # vLLM sends no boot id. Payloads hold a time, so they tell a repeat from a restart.
         self._digests = array("Q", bytes(8 * _REMEMBERED_BATCHES))
 
@@ -66,6 +67,12 @@ class EventFeed:
     def was_lost(self) -> bool:
         """Whether it has been connected and is not now. A worker's death shows here before any probe."""
         return self._connection_count > 0 and not self.connected
+
+    @property
+    def has_all_batches(self) -> bool:
+        """Before a first batch, only an empty replay shows that the engine has sent none."""
+        knows_start = self._next > 0 or (self._replay_endpoint is not None and self._replay_answers)
+        return self.connected and knows_start and not self._has_missed_batches
 
     def start(self) -> None:
         self._task = asyncio.create_task(self._run())
@@ -89,6 +96,7 @@ class EventFeed:
                 except Exception:
                     _log.exception("KV events from %s: starting over", self._endpoint)
                     self._index.clear()
+                    self._has_missed_batches = True
                     await asyncio.sleep(_QUIET_S)
         finally:
             watch.cancel()
@@ -155,6 +163,7 @@ class EventFeed:
         else:
             self.bad_frames += 1
             await self._replay()
+            self._has_missed_batches |= sequence >= self._next
             self._next = max(self._next, sequence + 1)  # one unreadable batch is drift, which heals
 
     async def _close_gap(self, sequence: int) -> None:
@@ -193,6 +202,7 @@ class EventFeed:
         return False
 
     async def _apply(self, sequence: int, payload: bytes, batch: Batch | None) -> None:
+        self._has_missed_batches |= sequence > self._next or batch is None
         self._next = sequence + 1
         self._digests[sequence % _REMEMBERED_BATCHES] = xxh3_64_intdigest(payload, sequence)
         if batch is None:
@@ -227,7 +237,7 @@ class EventFeed:
     def _start_over(self) -> None:
         _log.info("KV events from %s have restarted", self._endpoint)
         self._index.clear()
-        self._next, self._last_live = 0, -1
+        self._next, self._last_live, self._has_missed_batches = 0, -1, False
         self._digests = array("Q", bytes(8 * _REMEMBERED_BATCHES))
 
     async def _start_work(self) -> None:

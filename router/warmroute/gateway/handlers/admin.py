@@ -19,7 +19,14 @@ from warmroute.gateway.http import cors
 from warmroute.gateway.models.pool import Pool
 from warmroute.gateway.record import Record
 from warmroute.gateway.state import Gateway
-from warmroute.gateway.telemetry.recent import OUTCOMES, Digest, Search, ended_unix_s, summarize_window
+from warmroute.gateway.telemetry.recent import (
+    OUTCOMES,
+    Digest,
+    Search,
+    describe,
+    ended_unix_s,
+    summarize_window,
+)
 from warmroute.request import JsonObject
 
 _Arguments = TypeVar("_Arguments")
@@ -97,7 +104,8 @@ async def status(gateway: Gateway, ctx: RequestContext) -> JsonObject:
         "ready": gateway.is_ready,
         "draining": gateway.drain.has_begun,
         "redis_up": gateway.replication.redis.is_up,
-        "peer_count": gateway.replication.redis.peer_count,
+        "peer_count": gateway.replication.redis.other_router_count,
+        "silent_processes": gateway.processes.count - len(digests),
         "database": _describe_database(gateway),
         "models": [_describe_model(pool) for pool in gateway.catalog.pools.values()],
         "upstreams": [upstream.describe() for upstream in gateway.catalog.upstreams.values()],
@@ -108,7 +116,7 @@ async def status(gateway: Gateway, ctx: RequestContext) -> JsonObject:
             if model.fallback
         },
         "window": summarize_window(digests, gateway.started_unix_s, now_s),
-        "recent": records[:_RECORDS_SHOWN],
+        "recent": [describe(record) for record in records[:_RECORDS_SHOWN]],
     }
 
 
@@ -122,7 +130,8 @@ async def list_requests(gateway: Gateway, ctx: RequestContext) -> bytes:
         raise RequestError(f"outcome must be one of {', '.join(OUTCOMES)}.", param="outcome")
     answers = await gateway.processes.ask("requests", msgspec.json.encode(wanted).decode())
     records = [each for answer in answers.values() for each in msgspec.json.decode(answer, type=list[Record])]
-    return msgspec.json.encode(sorted(records, key=ended_unix_s, reverse=True)[: wanted.limit])
+    newest = sorted(records, key=ended_unix_s, reverse=True)[: wanted.limit]
+    return msgspec.json.encode([describe(record) for record in newest])
 
 
 async def explain_request(gateway: Gateway, ctx: RequestContext) -> bytes:
@@ -164,7 +173,7 @@ def process_answers(gateway: Gateway) -> dict[str, Callable[[str], bytes]]:
 
     def request(request_id: str) -> bytes:
         record = gateway.recent.get(request_id)
-        return msgspec.json.encode(record) if record else b""
+        return msgspec.json.encode(describe(record)) if record else b""
 
     def requests(search: str) -> bytes:
         return msgspec.json.encode(gateway.recent.find(msgspec.json.decode(search, type=Search)))

@@ -32,6 +32,7 @@ class Delivery:
         else:
             data = b"".join([feed(payload, chunk, first_index) for payload, chunk in events])
         if stream is not None:
+            stream.head = stream.head or data
             stream.write(data)
 
     def start_over(self) -> None:

@@ -56,6 +56,8 @@ class WorkerGeneration(Generation[Lease]):
             raise self._why_no_worker(is_quarantined=only is not None) from None
         if self._position == 0:
             self._ctx.note_placement(lease, self._original)
+            self._ctx.record.rank_count = len(pool.scheduler.targets)
+            self._ctx.record.is_follow_up = any(each.get("role") == "assistant" for each in prepared.messages)
         if self._sighting is None and prepared.reads_cache:
             self._sighting = pool.misses.observe(lease, prepared.messages)
         if self._sighting:

@@ -31,6 +31,7 @@ class ProcessGroup:
     ) -> None:
         self.number = number
         self.count = count
+        self.router_id = folder.name if folder else ""  # random, and the same in every process
         self._paths = [folder / f"{each}.sock" for each in range(count)] if folder else []
         self._supervisor = supervisor
         self._answerers: Mapping[str, Answerer] = {}

@@ -17,7 +17,7 @@ from prometheus_client.registry import Collector
 from prometheus_client.samples import Sample
 
 from warmroute.fleet.client.failures import FailureKind
-from warmroute.gateway.record import Record
+from warmroute.gateway.record import TIERS, Record
 from warmroute.routing.misses import Cause
 
 _LATENCY_BUCKETS_S = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300, 600)
@@ -98,7 +98,7 @@ class Metrics:
         for counter, values in (
             (self._failures, [kind.value for kind in FailureKind]),
             (self._mispredicted, ("over", "under")),
-            (self._tier_tokens, ("gpu", "cpu", "disk", "peer")),
+            (self._tier_tokens, TIERS),
             (self._moves, ("pull", "split")),
             (self._modes, ("ids", "worker")),
             (self._missed, [cause.value for cause in Cause]),
@@ -162,8 +162,7 @@ class Metrics:
         unfinished = count(self._unfinished_tokens, model, record.tenant)  # this starts the series at zero
         if record.outcome != "ok":
             unfinished.inc(record.charged_prompt_tokens)
-            return  # no usage came, so counting the prompt would count it as a miss
-        if not record.charged_prompt_tokens:  # it only counted tokens, which is free
+        if not record.is_answered:
             return
         count(self._prompt_tokens, model, record.tenant).inc(record.prompt_tokens)
         count(self._cached_tokens, model, record.tenant).inc(record.cached_tokens or 0)

@@ -6,10 +6,12 @@ from itertools import chain, islice, takewhile
 from typing import Annotated
 
 from msgspec import Meta, Struct
+from msgspec.structs import asdict
 
 from warmroute.errors import Fault
-from warmroute.gateway.record import Record
+from warmroute.gateway.record import TIERS, Record
 from warmroute.request import JsonObject
+from warmroute.routing.misses import Cause
 
 _KEPT_RECORDS = 2048
 _KEPT_FAILURES = 1024
@@ -30,21 +32,20 @@ class Sample(Struct, array_like=True, gc=False):
     ended_unix_s: float
     failed: bool
     worker: str | None
-    prompt_tokens: int
-    predicted_cached_tokens: int | None
-    cached_tokens: int | None
     first_token_s: float | None
-    missed_tokens: dict[str, int]
-    tier_tokens: dict[str, int] = {}
-    kv_move: str | None = None  # one that worked
+    token_sources: dict[str, int]  # empty unless it was answered
+    cached_tokens: int
+    was_foreseen: bool | None  # None without both a prediction and a worker's count
+    move_outcome: str | None
 
     @classmethod
     def of(cls, record: Record) -> "Sample":
-        failed = record.outcome not in _NOT_FAILED
+        failed, sources = record.outcome not in _NOT_FAILED, record.token_sources()
+        predicted, cached = record.predicted_cached_tokens, record.cached_tokens if sources else None
+        was_foreseen = None if predicted is None or cached is None else predicted == cached
         return cls(
-            ended_unix_s(record), failed, record.worker, record.prompt_tokens, record.predicted_cached_tokens,
-            record.cached_tokens, record.first_token_s, record.missed_tokens, record.tier_tokens,
-            None if record.failed_moves else record.kv_move,
+            ended_unix_s(record), failed, record.worker, record.first_token_s, sources, cached or 0,
+            was_foreseen, record.move_outcome,
         )  # fmt: skip
 
 
@@ -66,14 +67,16 @@ class RecentRecords:
 
     def add(self, record: Record) -> None:
         self._records.appendleft(record)
-        self._by_id[record.id] = record
+        for name in _ids_of(record):
+            self._by_id[name] = record
         if len(self._records) > _KEPT_RECORDS:
             oldest = self._records.pop()
             self._dropped_until_unix_s = ended_unix_s(oldest)
             if oldest.tenant and oldest.outcome not in _NOT_FAILED:
                 self._old_failures.appendleft(oldest)
-            if self._by_id[oldest.id] is oldest:
-                del self._by_id[oldest.id]
+            for name in _ids_of(oldest):
+                if self._by_id[name] is oldest:
+                    del self._by_id[name]
 
     def get(self, request_id: str) -> Record | None:
         return self._by_id.get(request_id)
@@ -91,6 +94,11 @@ class RecentRecords:
         return Digest(records, list(samples), max(since_unix_s, self._dropped_until_unix_s))
 
 
+def describe(record: Record) -> JsonObject:
+    """A record, with what the sums make of it."""
+    return asdict(record) | {"token_sources": record.token_sources(), "move_outcome": record.move_outcome}
+
+
 def ended_unix_s(record: Record) -> float:
     return record.started_unix_s + record.duration_s
 
@@ -101,42 +109,46 @@ def summarize_window(digests: list[Digest], since_unix_s: float, now_unix_s: flo
     samples = [each for digest in digests for each in digest.samples if each.ended_unix_s > since_unix_s]
     by_worker: defaultdict[str, list[Sample]] = defaultdict(list)
     by_step: defaultdict[float, list[Sample]] = defaultdict(list)
-    missed_tokens: Counter[str] = Counter()
-    tier_tokens: Counter[str] = Counter()
+    sources: Counter[str] = Counter()
     for sample in samples:
-        tier_tokens.update(sample.tier_tokens)
+        sources.update(sample.token_sources)
         if sample.worker:
             by_worker[sample.worker].append(sample)
         by_step[sample.ended_unix_s // _STEP_S].append(sample)
-        for cause, tokens in sample.missed_tokens.items():
-            missed_tokens[cause] += tokens
     whole_steps = range(math.ceil(since_unix_s / _STEP_S), int(now_unix_s // _STEP_S))
     return _summarize(samples) | {
         "length_s": now_unix_s - since_unix_s,
-        "missed_tokens": missed_tokens,
-        "tier_tokens": tier_tokens,
-        "kv_moves": Counter(sample.kv_move for sample in samples if sample.kv_move),
+        "token_sources": sources,
+        "missed_tokens": {cause.value: sources[cause] for cause in Cause if cause in sources},
+        "tier_tokens": {tier: sources[tier] for tier in TIERS if tier in sources},
+        "kv_moves": Counter(sample.move_outcome for sample in samples if sample.move_outcome),
         "workers": {worker: _summarize(served) for worker, served in by_worker.items()},
         "steps": [_summarize(by_step[step]) for step in whole_steps],
     }
 
 
 def _summarize(samples: list[Sample]) -> JsonObject:
-    reported = [sample for sample in samples if sample.cached_tokens is not None]
-    prompt_tokens = sum(sample.prompt_tokens for sample in reported)
-    cached_tokens = sum(sample.cached_tokens or 0 for sample in reported)
-    exact_count = sum(sample.predicted_cached_tokens == sample.cached_tokens for sample in reported)
+    answered = [sample.token_sources for sample in samples if sample.token_sources]
+    prompt_tokens = sum(sum(sources.values()) for sources in answered)
+    cached_tokens = sum(sample.cached_tokens for sample in samples)
+    is_any_reported = any(sources.keys() != {"unreported"} for sources in answered)
+    foreseen = [sample.was_foreseen for sample in samples if sample.was_foreseen is not None]
     first_token_s = sorted(sample.first_token_s for sample in samples if sample.first_token_s is not None)
     return {
         "requests": len(samples),
+        "served": len(answered),
         "errors": sum(sample.failed for sample in samples),
         "prompt_tokens": prompt_tokens,
         "cached_tokens": cached_tokens,
-        "hit_rate": cached_tokens / prompt_tokens if prompt_tokens else None,
-        "exact_prediction_rate": exact_count / len(reported) if reported else None,
+        "hit_rate": cached_tokens / prompt_tokens if is_any_reported else None,
+        "exact_prediction_rate": sum(foreseen) / len(foreseen) if foreseen else None,
         "first_token_p50_s": _percentile(first_token_s, 0.5),
         "first_token_p99_s": _percentile(first_token_s, 0.99),
     }
+
+
+def _ids_of(record: Record) -> set[str]:
+    return {record.id, record.reply_id or record.id}
 
 
 def _percentile(ascending: list[float], share: float) -> float | None:

@@ -93,6 +93,10 @@ def _move_samples(rank: Rank, options: SimOptions) -> Iterator[tuple[str, dict[s
         for way, tokens in ("store", moves.stored_tokens), ("load", moves.loaded_tokens):
             yield f"vllm:kv_offload_{way}_bytes_total", {}, tokens * token_bytes
             yield f"vllm:kv_offload_{way}_time_total", {}, tokens * times.tier_token_s * options.time_scale
+    if (tier := rank.engine.tier) and rank.prompt_tokens:  # vLLM's appear with the engine's first step
+        sizes = {"cpu_num_chunks": str(tier.capacity_blocks), "cpu_blocks_per_chunk": "1"}
+        yield "vllm:kv_offload_config_info", sizes, 1
+        yield "vllm:kv_offload_cpu_cache_resident_perc", {}, tier.fill
     if moves.pulled_tokens:
         yield "vllm:kv_offload_tiering_read_bytes_total", {"tier": "1:p2p"}, moves.pulled_tokens * token_bytes
     if options.role:

@@ -18,6 +18,13 @@ from warmroute.fleet.engines.metrics_page import LoadMetrics, read_labels, read_
 from warmroute.fleet.engines.model_list import read_model
 from warmroute.settings import RenderSettings
 
+
+def _read_tier_blocks(page: bytes) -> int:
+    """vLLM tells the CPU tier's size from 0.35 on, but only once its engine has run a step."""
+    tier = read_labels(page, b"vllm:kv_offload_config_info")
+    return _count(tier, "cpu_num_chunks") * _count(tier, "cpu_blocks_per_chunk")
+
+
 LOAD_METRICS = LoadMetrics(
     re.compile(rb'\bengine="(\d{1,4})"'),
     {
@@ -25,7 +32,9 @@ LOAD_METRICS = LoadMetrics(
         "waiting": b"vllm:num_requests_waiting",
         "kv_usage": b"vllm:kv_cache_usage_perc",
         "generated_tokens": b"vllm:generation_tokens_total",
+        "cpu_tier_fill": b"vllm:kv_offload_cpu_cache_resident_perc",
     },
+    _read_tier_blocks,
 )
 
 
@@ -53,7 +62,6 @@ async def read_info(prober: Prober, settings: RenderSettings, given_events: Even
     if given_events:
         listed = {rank: given_events.seen_from(prober.address, rank - ranks[0]) for rank in ranks}
     config = read_labels(page, b"vllm:cache_config_info")
-    tier = read_labels(page, b"vllm:kv_offload_config_info")  # from vLLM 0.35 on
     # The KV format includes the weights, since vLLM would take KV from a peer that has other ones.
     weights = (add_on and add_on.weights_id) or model.root
     return WorkerInfo(
@@ -68,7 +76,7 @@ async def read_info(prober: Prober, settings: RenderSettings, given_events: Even
         parsers=Parsers(add_on.tool_parser, add_on.reasoning_parser) if add_on else None,
         max_sequences=add_on.max_sequences if add_on else None,
         priority_sign=1 if add_on and add_on.priority_policy else 0,
-        cpu_tier_blocks=_count(tier, "cpu_num_chunks") * _count(tier, "cpu_blocks_per_chunk"),
+        cpu_tier_blocks=_read_tier_blocks(page),
         kv_format=f"{weights} {version} {config.get('cache_dtype')} {config.get('prefix_caching_hash_algo')}",
     )
 

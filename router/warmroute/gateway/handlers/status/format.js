@@ -10,11 +10,22 @@ export const plural = (value, noun) => `${count(value)} ${noun}${value === 1 ? "
 export const clock = (unixS) => new Date(unixS * 1000).toLocaleTimeString("en-GB");
 export const workerName = (url) => url.replace(/^https?:\/\//, "");
 
-export function percent(share) {
+/** Whole percentage points. Rounding must not turn a few misses into none. */
+export const points = (share) => (share < 0.01 ? 0 : Math.min(Math.round(share * 100), share < 1 ? 99 : 100));
+
+export function percent(share, wholePoints = points(share)) {
   if (share == null) return UNKNOWN;
-  // Rounding must not turn a few misses into none.
-  if (share > 0 && share < 0.01) return "<1%";
-  return `${Math.min(Math.round(share * 100), share < 1 ? 99 : 100)}%`;
+  return share > 0 && !wholePoints ? "<1%" : `${wholePoints}%`;
+}
+
+/** Whole numbers in proportion to `amounts` that add up to `total`, by the largest remainders. */
+export function apportion(total, amounts) {
+  const sum = amounts.reduce((a, b) => a + b, 0);
+  if (!sum) return amounts;
+  const exact = amounts.map((amount) => (total * amount) / sum);
+  const spare = total - exact.reduce((a, b) => a + Math.floor(b), 0);
+  const raised = [...exact.keys()].sort((a, b) => (exact[b] % 1) - (exact[a] % 1)).slice(0, spare);
+  return exact.map((value, position) => Math.floor(value) + raised.includes(position));
 }
 
 export function duration(seconds) {

@@ -1,48 +1,65 @@
-// Tenants with their budgets, keys, and the audit trail, and the changing of the first two.
+// Tenants with their budgets, and keys. The tables follow changes made elsewhere, and a dialog sends only what was edited.
 
-import { openDialog } from "./dialogs.js";
+import { audit } from "./audit.js";
+import { openDialog, typedNumber } from "./dialogs.js";
 import { bar, byId, element, glossary, listing, say, update } from "./elements.js";
 import { count, day, minute, money, plural, roughly } from "./format.js";
-import { call } from "./router.js";
+import { addIssued, focusIssued } from "./issued.js";
+import { call, repeating } from "./router.js";
 
-const DAY_S = 86400;
+const DAY_MS = 86400000;
+const PAUSE_MS = 1500;
 const ROWS_SHOWN = 100;
-const NUMBERS = ["requests_per_minute", "tokens_per_minute", "max_concurrency", "budget"];
-const ACTIONS = {
-  "tenant.put": "Tenant saved", "tenant.delete": "Tenant deleted", "key.create": "Key created",
-  "key.expire": "Expiry changed", "key.revoke": "Key revoked", "settings.reload": "Settings reloaded",
+const whole = (label) => (text) => typedNumber(text, label, { isWhole: true });
+// How each field of the tenant's form becomes its setting.
+const TENANT_FIELDS = {
+  name: (text) => text.trim(),
+  priority: String,
+  budget: (text) => typedNumber(text, "Budget", { isWhole: false }),
+  budget_period: String,
+  requests_per_minute: whole("Requests a minute"),
+  tokens_per_minute: whole("Tokens a minute"),
+  max_concurrency: whole("Requests at once"),
+  cache_group: (text) => text.trim() || null,
+  models: (text) => text.split(",").map((model) => model.trim()).filter(Boolean),
 };
 
 let tenants = [];
 let keys = [];
+let newestTenant = null; // the name of the last that this page created
 let isPriced = false;
-let routerAheadS = 0;
+let routerAheadMs = 0;
 
 export function showKeys(status) {
   isPriced = Object.keys(status.database.prices).length > 0;
-  routerAheadS = status.now_unix_s - Date.now() / 1000;
-  byId("issued").hidden = true;
-  byId("issued-key").value = "";
-  load();
+  routerAheadMs = status.now_unix_s * 1000 - Date.now();
+  tables.whenDue();
+  audit.whenDue();
 }
 
-async function load() {
-  try {
-    [tenants, keys] = await Promise.all([call("GET", "tenants"), call("GET", "keys")]);
-    showTables();
-    showAudit(await call("GET", "audit?limit=20"));
-    say(byId("keys-problem"), "");
-  } catch (error) {
-    say(byId("keys-problem"), error.message);
-  }
-}
+const tables = repeating(async (isLatest) => {
+  const lists = await Promise.all([call("GET", "tenants"), call("GET", "keys")]).catch((error) => error);
+  if (!isLatest()) return;
+  say(byId("keys-problem"), lists instanceof Error && `${lists.message} The tables may be out of date.`);
+  if (lists instanceof Error) return;
+  [tenants, keys] = lists;
+  showTables();
+}, PAUSE_MS);
 
 const button = (action, id, text, subject) =>
   element("button", { type: "button", "data-action": action, "data-id": id, "aria-label": `${text} ${subject}` }, text);
 const keyName = (key) => key.name || key.id;
 
+const filter = () => byId("filter").value.trim().toLowerCase();
+
+/** Rows move and vanish under the focus. This notes a row's button, and returns a way back to it or to its table. */
+function bookmark(target) {
+  const [section, { action, id }] = [target.closest("section"), target.dataset];
+  return () => action && (section.querySelector(`[data-action="${action}"][data-id="${CSS.escape(id)}"]`) ?? section).focus({ preventScroll: true });
+}
+
 function showTables() {
-  const wanted = byId("filter").value.trim().toLowerCase();
+  const [wanted, refocus] = [filter(), bookmark(document.activeElement)];
   const matches = (...texts) => texts.some((text) => text.toLowerCase().includes(wanted));
   const activeCounts = new Map();
   for (const key of keys) if (key.state === "active") activeCounts.set(key.tenant, (activeCounts.get(key.tenant) ?? 0) + 1);
@@ -71,6 +88,7 @@ function showTables() {
   ], keys.filter((key) => matches(key.name, key.id, key.tenant)).reverse().sort((a, b) => isDead(a) - isDead(b)), "No keys yet."),
   glossary([["Times", "in UTC"], ["Not listed", "keys in the router's settings, which work too"]]));
   byId("new-key").disabled = !tenants.length;
+  refocus();
 }
 
 function limits(tenant) {
@@ -93,77 +111,71 @@ function spending({ spent, budget, budget_period: period, resets_at: resetsAt })
     element("small", `${isSpent ? "refused until" : "resets on"} ${day(resetsAt)}`));
 }
 
-function showAudit(entries) {
-  const details = (entry) => Object.entries(entry.details).filter(([, value]) => value != null && value !== "")
-    .map(([name, value]) => `${name.replaceAll("_", " ")} ${value}`).join("; ");
-  update(byId("audit-rows"), !entries.length ? element("p.empty", "No changes yet.") : listing([
-    ["Change", (entry) => [ACTIONS[entry.action] ?? entry.action.replace(".", " "), element("small", entry.subject)], "name"],
-    ["Details", (entry) => details(entry) || "–", "wide"],
-    ["Time", (entry) => minute(entry.time), "time"],
-    ["From", (entry) => entry.address ?? "–", "time"],
-  ], entries));
-}
-
-async function change(method, path, body) {
+/** Waits for the tables, so that the next dialog starts from the changed values. `onDone` does not wait for them. */
+async function change(method, path, body, onDone) {
   const answer = await call(method, path, body);
-  load();
-  return answer;
+  onDone?.(answer);
+  await Promise.all([tables.now(), audit.now()]);
 }
 
-const expiry = (days) => (days ? Math.floor(Date.now() / 1000 + routerAheadS) + days * DAY_S : null);
+const tenantPath = (name) => `tenants/${encodeURIComponent(name)}`;
+const settingsOf = (fields) => Object.fromEntries(Object.entries(fields).map(([name, text]) => [name, TENANT_FIELDS[name](text)]));
+const timeIn = (days) => new Date(Date.now() + routerAheadMs + days * DAY_MS).toISOString().slice(0, 19);
+
+function createTenant() {
+  byId("tenant-name").readOnly = false;
+  openDialog("tenant-dialog", { title: "New tenant" },
+    (fields) => change("POST", "tenants", settingsOf(fields), ({ name }) => { newestTenant = name; }));
+}
 
 function editTenant(tenant) {
-  const fields = ["name", "priority", "cache_group", "budget_period", ...NUMBERS];
-  const values = tenant && { ...Object.fromEntries(fields.map((name) => [name, tenant[name]])), models: tenant.models.join(", ") };
-  byId("tenant-name").readOnly = Boolean(tenant);
-  openDialog("tenant-dialog", { title: tenant ? `Edit ${tenant.name}` : "New tenant", values }, (form) => {
-    if (!tenant && tenants.some(({ name }) => name === form.name)) throw new Error("A tenant has this name already.");
-    return change("PUT", `tenants/${encodeURIComponent(form.name)}`, {
-      ...form,
-      ...Object.fromEntries(NUMBERS.map((name) => [name, form[name] === "" ? null : Number(form[name])])),
-      models: form.models.split(",").map((model) => model.trim()).filter(Boolean),
-      cache_group: form.cache_group.trim() || null,
-    });
-  });
+  const values = Object.fromEntries(Object.keys(TENANT_FIELDS).map((name) => [name, [tenant[name]].flat().join(", ")]));
+  byId("tenant-name").readOnly = true;
+  return openDialog("tenant-dialog", { title: `Edit ${tenant.name}`, values },
+    (_, edited) => change("PATCH", tenantPath(tenant.name), settingsOf(edited)));
 }
 
-function createKey() {
-  byId("key-tenant").replaceChildren(...tenants.map(({ name }) => element("option", name)));
-  openDialog("key-dialog", {}, async ({ tenant, name, days }) => {
-    const key = await change("POST", "keys", { tenant, name: name.trim(), expires_at: expiry(days) });
-    byId("key-dialog").close();
-    byId("issued").hidden = false;
-    update(byId("issued-title"), `Copy the key for ${key.tenant} now. It will not be shown again.`);
-    update(byId("copy"), "Copy");
-    byId("issued-key").value = key.key;
-    byId("issued-key").focus();
-    byId("issued-key").select();
-  });
+/** The tenant that the filter singles out, or else the one just created, or the only one. */
+function likelyTenant(names) {
+  const found = names.filter((name) => name.toLowerCase().includes(filter()));
+  if (found.length === 1) return found[0];
+  return found.find((name) => name.toLowerCase() === filter()) ?? found.find((name) => name === newestTenant);
+}
+
+async function createKey() {
+  const names = tenants.map(({ name }) => name);
+  byId("key-tenant").replaceChildren(element("option", { value: "" }, "Choose one"), ...names.map((name) => element("option", name)));
+  await openDialog("key-dialog", { values: { tenant: likelyTenant(names) } }, ({ tenant, name, days }) =>
+    change("POST", "keys", { tenant, name: name.trim(), expires_at: days ? timeIn(days) : null }, addIssued));
+  focusIssued();
+}
+
+function editExpiry(key) {
+  const values = { days: key.expires_at && "chosen", time: key.expires_at?.slice(0, 19) };
+  return openDialog("expiry-dialog", { title: `Expiry of ${keyTitle(key)}`, values },
+    (_, edited) => "time" in edited && change("PATCH", `keys/${key.id}`, { expires_at: edited.time || null }));
 }
 
 const keyOf = (id) => keys.find((key) => key.id === id);
+const keyTitle = (key) => (key.name ? `${key.name} (${key.id})` : key.id);
 const ROW_ACTIONS = {
   edit: (name) => editTenant(tenants.find((tenant) => tenant.name === name)),
   delete: (name) => openDialog("confirm-dialog",
     { title: `Delete ${name}?`, text: "All its keys are revoked for good. Its usage stays in the ledger.", action: "Delete tenant" },
-    () => change("DELETE", `tenants/${encodeURIComponent(name)}`)),
-  expire: (id) => openDialog("expiry-dialog", { title: `Expiry of ${keyName(keyOf(id))}` },
-    ({ days }) => change("PATCH", `keys/${id}`, { expires_at: expiry(days) })),
+    () => change("DELETE", tenantPath(name))),
+  expire: (id) => editExpiry(keyOf(id)),
   revoke: (id) => openDialog("confirm-dialog",
-    { title: `Revoke ${keyName(keyOf(id))}?`, text: `This key of ${keyOf(id).tenant} stops working on every replica, for good.`, action: "Revoke key" },
+    { title: `Revoke ${keyTitle(keyOf(id))}?`, text: `This key of ${keyOf(id).tenant} stops working on every replica, for good.`, action: "Revoke key" },
     () => change("DELETE", `keys/${id}`)),
 };
 
-byId("keys-view").addEventListener("click", ({ target: { dataset } }) => ROW_ACTIONS[dataset.action]?.(dataset.id));
+byId("keys-view").addEventListener("click", ({ target }) => ROW_ACTIONS[target.dataset.action]?.(target.dataset.id).then(bookmark(target)));
 byId("filter").addEventListener("input", showTables);
-byId("new-tenant").addEventListener("click", () => editTenant());
+byId("new-tenant").addEventListener("click", createTenant);
 byId("new-key").addEventListener("click", createKey);
-byId("copy").addEventListener("click", () => {
-  byId("issued-key").select();
-  // navigator.clipboard exists only on HTTPS and localhost, and many routers are on neither.
-  if (document.execCommand("copy")) update(byId("copy"), "Copied");
-});
-byId("issued-done").addEventListener("click", () => {
-  byId("issued").hidden = true;
-  byId("issued-key").value = "";
+// The time is what gets saved. The list is a quick way to fill it in.
+byId("expiry-dialog").addEventListener("input", ({ target }) => {
+  const { days, time } = target.form.elements;
+  if (target === days) time.value = days.value && timeIn(days.value);
+  else days.value = time.value && "chosen";
 });

@@ -33,6 +33,19 @@ export const refusal = ({ body }) => body?.error?.message ?? "The router cannot 
 /** The body, or an Error with the router's words. */
 export async function call(method, path, body) {
   const answer = await ask(path, { method, body, patienceMs: SLOW_PATIENCE_MS });
-  if (answer.status !== 200) throw new Error(refusal(answer));
-  return answer.body;
+  if (answer.status === 200) return answer.body;
+  throw new Error(refusal(answer) + (answer.status === 0 && method !== "GET" ? " The change may or may not have been made." : ""));
+}
+
+/** `now` runs `load`. `whenDue` does so only after a pause, which grows if the database is slow. */
+export function repeating(load, pauseMs) {
+  let [dueMs, runCount] = [0, 0];
+  async function now() {
+    const [beganMs, run] = [performance.now(), ++runCount];
+    const isLatest = () => run === runCount; // an answer that a later one has overtaken is not to be shown
+    dueMs = Infinity;
+    await load(isLatest);
+    if (isLatest()) dueMs = performance.now() + Math.max(pauseMs, Math.min(4 * (performance.now() - beganMs), 10 * pauseMs));
+  }
+  return { now, whenDue: () => performance.now() >= dueMs && now() };
 }

@@ -1,7 +1,7 @@
 // The last minute: headline figures, and what became of the prompt tokens.
 
 import { bar, byId, element, update } from "./elements.js";
-import { count, duration, percent, plural, roughly } from "./format.js";
+import { apportion, duration, percent, plural, points, roughly } from "./format.js";
 
 export const TIERS = [
   ["gpu", "GPU", "cached on the worker's GPU"],
@@ -19,35 +19,37 @@ export const CAUSES = [
   ["lost", "Lost", "its worker left, restarted or was reset"],
   ["move_failed", "Move failed", "a load or a pull did not happen"],
 ];
-const ALWAYS_LISTED = new Set(["cached", "new", "changed", "busy", "evicted"]);
+// Every prompt token is in one of these rows. The router's `token_sources` has them under the same names.
+const HITS = [["gpu", "Cached", TIERS[0][2]], ...TIERS.slice(1), ["upstream_cached", "Upstream hit", "cached, as an upstream says"]];
+const OTHERS = [
+  ...CAUSES,
+  ["upstream_computed", "Upstream miss", "computed by an upstream"],
+  ["unreported", "Not reported", "its server gave no count of cached tokens"],
+];
+const ALWAYS_LISTED = new Set(["gpu", "new", "changed", "busy", "evicted"]);
+const classOf = (source) => (source === "gpu" ? "cached" : source);
 
 /** [class, tokens] pairs, for one request or for a window of them. */
-export function tokenSegments(sums) {
-  const moved = TIERS.slice(1).map(([tier]) => [tier, sums.tier_tokens[tier] ?? 0]);
-  return [
-    ["cached", Math.max(moved.reduce((rest, [, tokens]) => rest - tokens, sums.cached_tokens), 0)],
-    ...moved,
-    ...CAUSES.map(([cause]) => [cause, sums.missed_tokens[cause] ?? 0]),
-  ];
-}
+export const tokenSegments = (sources) => [...HITS, ...OTHERS].map(([source]) => [classOf(source), sources[source] ?? 0]);
 
 export function showSummary(sums) {
   const trend = (name) => sums.steps.map((step) => step[name]);
   const rate = sums.requests / sums.length_s;
   const cached = `${roughly(sums.cached_tokens)} of ${roughly(sums.prompt_tokens)} prompt tokens`;
+  const unreported = sums.token_sources.unreported && `; ${roughly(sums.token_sources.unreported)} not reported`;
   update(byId("window"), `Figures cover the last ${duration(sums.length_s)}.`);
   update(
     byId("tiles"),
-    tile("hit-rate", "Cache hit rate", percent(sums.hit_rate), cached, sparkline(trend("hit_rate"), 1)),
+    tile("hit-rate", "Cache hit rate", percent(sums.hit_rate), [cached, unreported], sparkline(trend("hit_rate"), 1)),
     tile("latency", "Time to first token", duration(sums.first_token_p50_s),
       `median; p99 is ${duration(sums.first_token_p99_s)}`, sparkline(trend("first_token_p50_s"))),
     tile("rate", "Requests a second", rate.toFixed(rate < 100 ? 1 : 0),
       [`${plural(sums.requests, "request")}, `, element(sums.errors ? "span.bad" : "span", plural(sums.errors, "error"))],
       sparkline(trend("requests"))),
     tile("exact", "Hits foreseen", percent(sums.exact_prediction_rate),
-      "of requests, exact to the token", sparkline(trend("exact_prediction_rate"), 1)),
+      "of workers' replies, to the token", sparkline(trend("exact_prediction_rate"), 1)),
   );
-  update(byId("causes"), bar(tokenSegments(sums), sums.prompt_tokens), causeTable(sums), moves(sums.kv_moves));
+  update(byId("causes"), bar(tokenSegments(sums.token_sources), sums.prompt_tokens), sourceTable(sums), footnote(sums));
 }
 
 export function tile(id, title, figure, note, trend) {
@@ -64,21 +66,26 @@ function sparkline(values, top = 1.15 * Math.max(...values, 1e-9)) {
   ]);
 }
 
-function causeTable(sums) {
-  const tokens = new Map(tokenSegments(sums));
-  const kinds = [["cached", "Cached", TIERS[0][2]], ...TIERS.slice(1), ...CAUSES];
-  const rows = kinds.filter(([kind]) => ALWAYS_LISTED.has(kind) || tokens.get(kind)).map(([kind, name, meaning]) =>
-    element("tr",
-      element("th", { scope: "row" }, element(`span.swatch.${kind}`), name),
+/** The hits add up to the hit rate as its tile rounds it, and all rows to 100%. */
+function sourceTable({ token_sources: sources, prompt_tokens: total, cached_tokens: cached }) {
+  const hitPoints = total && points(cached / total);
+  const rows = [[HITS, hitPoints], [OTHERS, 100 - hitPoints]].flatMap(([kinds, allPoints]) => {
+    const tokens = kinds.map(([source]) => sources[source] ?? 0);
+    const shares = apportion(allPoints, tokens);
+    return kinds.map(([source, name, meaning], position) => (ALWAYS_LISTED.has(source) || tokens[position] > 0) && element("tr",
+      element("th", { scope: "row" }, element(`span.swatch.${classOf(source)}`), name),
       element("td.quiet", meaning),
-      element("td.number", percent(sums.prompt_tokens ? tokens.get(kind) / sums.prompt_tokens : null))));
+      element("td.number", percent(total ? tokens[position] / total : null, shares[position]))));
+  });
   return element("table", element("tbody", rows));
 }
 
-function moves({ pull = 0, split = 0 }) {
+function footnote({ kv_moves: { pull, split, failed }, token_sources: sources }) {
   const told = [
+    (sources.cpu || sources.disk || sources.peer) && "Workers count the hits; their places are as the router expected.",
     pull && `${plural(pull, "request")} pulled KV from a peer.`,
     split && `${plural(split, "prompt")} went to a prefill worker.`,
+    failed && `${plural(failed, "move")} of KV failed.`,
   ].filter(Boolean);
   return told.length > 0 && element("small.glossary", told.join(" "));
 }

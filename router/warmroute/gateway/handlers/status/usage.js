@@ -1,12 +1,14 @@
-// The usage ledger: totals, a chart by day, a table by tenant, key or model, and its export.
+// The usage ledger: totals, a chart, a table by tenant, key or model, and its export. The address holds what is chosen.
 
 import { showChart } from "./chart.js";
 import { bar, byId, element, glossary, listing, say, update } from "./elements.js";
-import { count, day, money, percent, plural, roughly } from "./format.js";
-import { call } from "./router.js";
+import { clock, count, day, money, percent, plural, roughly } from "./format.js";
+import { call, repeating } from "./router.js";
 import { CAUSES, tile } from "./summary.js";
 
 const DAY_MS = 86400000;
+const PAUSE_MS = 2500;
+const TYPING_MS = 300;
 const ROWS_SHOWN = 200;
 const GROUPS = { tenant: "tenant", key: "tenant,key", model: "model", day: "day" };
 const MEASURES = {
@@ -22,44 +24,85 @@ const MEASURES = {
 };
 
 const { period, from, to, tenant } = byId("period").elements;
+const CONTROLS = { period, from, to, tenant, group: byId("group"), measure: byId("measure") };
+const DEFAULTS = Object.fromEntries(Object.entries(CONTROLS).map(([name, control]) => [name, control.value]));
 const avoidable = (row) => row.client_miss_cost + row.fleet_miss_cost;
 const tokens = (row) => row.prompt_tokens + row.completion_tokens;
 const utcDay = (unixMs) => day(new Date(unixMs).toISOString());
 let routerAheadMs = 0;
 let isPriced = false;
+let address = null; // the one that the controls stand for
+let chosen = DEFAULTS;
+let shown = null; // the parameters of the report on the page
 let days = [];
-let latestLoad = 0;
+let typing = null;
 
 export function showUsage(status) {
   routerAheadMs = status.now_unix_s * 1000 - Date.now();
   isPriced = Object.keys(status.database.prices).length > 0;
-  load();
+  if (location.hash === address) return report.whenDue();
+  const given = new URLSearchParams(location.hash.split("?")[1]);
+  for (const [name, control] of Object.entries(CONTROLS)) {
+    control.value = given.get(name) ?? DEFAULTS[name];
+    if (control.selectedIndex < 0) control.value = DEFAULTS[name];
+  }
+  choose("replaceState");
 }
 
-function followPeriod() {
+/** Loads what the controls say. `remember` names the method of `history` that puts it into the address. */
+function choose(remember = "pushState") {
+  chosen = Object.fromEntries(Object.entries(CONTROLS).map(([name, control]) => [name, control.value.trim()]));
+  if (chosen.period) [chosen.from, chosen.to] = ["", ""];
+  const query = new URLSearchParams(Object.entries(chosen).filter(([name, value]) => value !== DEFAULTS[name])).toString();
+  address = query ? `#usage?${query}` : "#usage";
+  byId("usage-link").href = address;
+  if (address !== location.hash) history[remember](null, "", address);
+  report.now();
+}
+
+function chosenDays() {
+  if (!chosen.period) return { from: chosen.from, to: chosen.to };
   const now = new Date(Date.now() + routerAheadMs);
   const inMonth = (monthsBack, date) => Date.UTC(now.getUTCFullYear(), now.getUTCMonth() - monthsBack, date);
   const named = { month: [inMonth(0, 1), +now], "last-month": [inMonth(1, 1), inMonth(0, 0)] };
-  if (period.value) [from.value, to.value] = (named[period.value] ?? [now - (period.value - 1) * DAY_MS, +now]).map(utcDay);
+  const [first, last] = (named[chosen.period] ?? [now - (chosen.period - 1) * DAY_MS, +now]).map(utcDay);
+  for (const [field, value] of [[from, first], [to, last]]) if (field !== document.activeElement) field.value = value;
+  return { from: first, to: last };
 }
 
-const report = (parameters) =>
-  call("GET", `usage?${new URLSearchParams({ from: from.value, to: to.value, tenant: tenant.value.trim(), ...parameters })}`);
+const usage = (parameters) => call("GET", `usage?${new URLSearchParams(parameters)}`);
 
-async function load() {
-  followPeriod();
-  const thisLoad = ++latestLoad;
-  const group = byId("group").value;
-  const [byDay, rows] = await Promise.all([report({ group_by: "day" }), report({ group_by: GROUPS[group] })]).catch((error) => [error]);
-  if (thisLoad !== latestLoad) return; // the operator has chosen something else since
-  say(byId("usage-problem"), !rows && byDay.message);
-  byId("report").hidden = !rows;
-  if (!rows) return;
-  days = byDay;
-  showTotals();
-  showDays();
-  showRows(group, rows);
+/** The one tenant that `typed` names, in any case or in part. Deleted tenants are known by their usage. */
+function tenantNamed(typed, names) {
+  const found = names.filter((name) => name.toLowerCase().includes(typed.toLowerCase()));
+  const best = [found.filter((name) => name === typed), found.filter((name) => name.length === typed.length), found].find((some) => some.length);
+  if (best?.length === 1) return best[0];
+  throw new Error(best ? `Which tenant? ${best.slice(0, 10).join(", ")}${best.length > 10 ? " and more" : ""}.` : `No tenant has "${typed}" in its name.`);
 }
+
+const report = repeating(async (isLatest) => {
+  const [{ group, tenant: typed }, range] = [chosen, chosenDays()];
+  try {
+    const [tenants, byTenant] = await Promise.all([call("GET", "tenants"), usage({ ...range, group_by: "tenant" })]);
+    const names = [...new Set([...tenants.map(({ name }) => name), ...byTenant.map((row) => row.tenant)])].sort();
+    update(byId("tenant-names"), names.map((name) => element("option", { value: name })));
+    const only = { ...range, tenant: typed && tenantNamed(typed, names) };
+    const asOfS = (Date.now() + routerAheadMs) / 1000;
+    const [byDay, rows] = await Promise.all(["day", GROUPS[group]].map((groups) => usage({ ...only, group_by: groups })));
+    if (!isLatest()) return;
+    [shown, days] = [{ ...only, group_by: GROUPS[group] }, byDay];
+    update(byId("scope"), `${only.tenant ? `Tenant ${only.tenant}` : "All tenants"}, as of ${clock(asOfS)}`);
+    say(byId("usage-problem"), "");
+    byId("report").hidden = false;
+    showTotals();
+    showDays();
+    showRows(group, rows);
+  } catch (error) {
+    if (!isLatest()) return;
+    say(byId("usage-problem"), error.message);
+    byId("report").hidden = true;
+  }
+}, PAUSE_MS);
 
 function showTotals() {
   const total = (name) => days.reduce((sum, row) => sum + row[name], 0);
@@ -84,8 +127,9 @@ function showTotals() {
 }
 
 function showDays() {
-  const [format, series] = MEASURES[byId("measure").value];
-  showChart(byId("chart"), { rows: days, first: from.value, last: to.value, format, series });
+  const [format, series] = MEASURES[chosen.measure];
+  const unit = showChart(byId("chart"), { rows: days, first: shown.from, last: shown.to, format, series });
+  update(byId("chart-title"), `By ${unit}`);
 }
 
 function showRows(group, rows) {
@@ -119,10 +163,11 @@ function showRows(group, rows) {
 
 async function download(format) {
   try {
-    const content = await report({ group_by: GROUPS[byId("group").value], format });
+    const parameters = { ...shown, format };
+    const [content] = await Promise.all([usage(parameters), report.now()]); // so that the table is as new as the file
     // Excel reads UTF-8 only after a byte-order mark.
     const file = new Blob([format === "csv" ? `\uFEFF${content}` : JSON.stringify(content, null, 2)]);
-    const link = element("a", { href: URL.createObjectURL(file), download: `usage-${from.value}-${to.value}.${format}` });
+    const link = element("a", { href: URL.createObjectURL(file), download: `usage-${parameters.from}-${parameters.to}.${format}` });
     link.click();
     setTimeout(() => URL.revokeObjectURL(link.href), 60000);
   } catch (error) {
@@ -130,21 +175,24 @@ async function download(format) {
   }
 }
 
-byId("period").addEventListener("change", ({ target }) => {
+byId("usage-view").addEventListener("change", ({ target }) => {
   if (target === from || target === to) period.value = "";
-  load();
+  if (target !== tenant) choose();
+});
+tenant.addEventListener("input", () => {
+  clearTimeout(typing);
+  const remember = chosen.tenant && tenant.value ? "replaceState" : "pushState"; // one step back undoes a whole name
+  typing = setTimeout(() => location.hash === address && choose(remember), TYPING_MS);
 });
 byId("period").addEventListener("submit", (event) => {
   event.preventDefault();
-  load();
+  choose();
 });
-byId("group").addEventListener("change", load);
-byId("measure").addEventListener("change", showDays);
 byId("usage-rows").addEventListener("click", ({ target }) => {
   if (!target.dataset.tenant) return;
   tenant.value = target.dataset.tenant;
   byId("group").value = "key";
   byId("group").focus();
-  load();
+  choose();
 });
 for (const format of ["csv", "json"]) byId(`export-${format}`).addEventListener("click", () => download(format));
