@@ -1,10 +1,12 @@
 """KV moves through the router: prefill apart, pulls from a peer, and each way in which a move can fail."""
 
 import itertools
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.support.cluster import Cluster, Reply, ToolCall, wait_until
+from tests.support.delay import delaying
 from tests.support.dialects import DIALECTS, hear, question
 from tests.support.models import tiny_model
 
@@ -159,6 +161,39 @@ def test_a_hand_over_is_not_used_late(cluster, plain):
         ]
     )
     assert "do_remote_prefill" not in split.decoder.requests()[-1]["body"]["kv_transfer_params"]
+
+
+@pytest.mark.parametrize("recomputes", [True, False])
+def test_a_hand_over_that_the_network_delays_past_its_lease_is_not_used(cluster, plain, recomputes):
+    prefiller = cluster.add_worker(role="prefill", hand_over_lease_s=2)
+    decoder = cluster.add_worker(role="decode", recomputes_failed_loads=recomputes)
+    with delaying(decoder.url, b'"do_remote_prefill"') as network, ThreadPoolExecutor() as threads:
+        flags = f"--prefill-worker={prefiller.url}", "--prefill-split=always"
+        router = cluster.add_router(*flags, workers=[network])
+        router.wait_for([prefiller])
+        wait_until(lambda: router.post(*question("chat", long_text(), stream=False)).headers[SOURCE])
+        network.passes.clear()
+        asked = question("chat", long_text(), stream=False, max_tokens=20)
+        late = threads.submit(router.post, *asked)
+        wait_until(lambda: prefiller.metric("vllm:nixl_num_kv_expired_reqs_total"))
+        network.passes.set()
+        right = hear("chat", plain.post(*asked).body)
+        assert hear("chat", late.result().body) == hear("chat", router.post(*asked).body) == right
+        assert decoder.metric("vllm:nixl_num_failed_transfers_total") == 1
+
+
+@pytest.mark.parametrize("side", ["prefiller", "decoder"])
+def test_nothing_is_handed_over_unless_both_sides_heed_the_lease(cluster, side):
+    old = {"checks_lease": False}
+    split = Split(cluster, prefiller=old) if side == "prefiller" else Split(cluster, **old)
+    split.router.wait_for(split.workers)
+    ask = lambda: split.router.post(*question("chat", long_text(), stream=False))  # noqa: E731
+    if side == "prefiller":
+        wait_until(lambda: record_of(split.router, ask())["failed_moves"])
+    else:
+        wait_until(lambda: "vLLM 0.35" in str(split.router.workers()[split.decoder.url]))
+    assert ask().headers[SOURCE] is None
+    assert "do_remote_prefill" not in str(split.decoder.requests())
 
 
 def test_a_continued_stream_gets_no_second_use_of_the_hand_over(cluster, plain):

@@ -5,6 +5,7 @@ Text alone would not show it, since a model often writes the same words from wro
 
 import random
 import secrets
+import time
 
 import psutil
 import pytest
@@ -91,6 +92,7 @@ def test_the_add_on_tells_what_each_worker_can_do(pair):
     assert [info["role"] in ("both", "prefill") for info in infos] == [True, False]
     for info in infos:
         assert (info["cpu_tier_bytes"], info["hand_over_lease_s"]) == (TIER_GIB * 2**30, 30)
+        assert info["checks_lease"]
         assert (info["max_sequences"], info["priority_policy"]) == (4, True)
         assert info["simulated"] or info["weights_id"] == infos[0]["weights_id"] is not None
 
@@ -126,6 +128,26 @@ def test_a_hand_over(pair, plain, salt):
     before = decoder.metric("vllm:nixl_bytes_transferred_sum")
     assert_same(complete(decoder, salt, kv_transfer_params=first.json()["kv_transfer_params"]), plain)
     assert decoder.metric("vllm:nixl_bytes_transferred_sum") > before
+
+
+def test_a_hand_over_that_is_read_late_is_discarded(cluster, pair, plain, salt):
+    if cluster.settings.model != REAL_MODEL:
+        pytest.skip("test_moves.py has simulated workers with a short lease")
+    prefiller, decoder = pair
+    checked, unchecked = (
+        complete(prefiller, each, max_tokens=1, kv_transfer_params={"do_remote_decode": True}).json()[
+            "kv_transfer_params"
+        ]
+        for each in (salt, salt + "unchecked")
+    )
+    time.sleep(prefiller.get("/warmroute/info").json()["hand_over_lease_s"])
+    for _ in range(3):  # other prompts take the blocks
+        complete(prefiller, secrets.token_hex(), PROMPT[::-1] * 5, max_tokens=1)
+    assert_same(complete(decoder, salt, kv_transfer_params=checked), plain)
+    assert_same(complete(decoder, salt), plain)
+    unchecked["remote_blocks_expiry_time"] = None
+    with pytest.raises(AssertionError):
+        assert_same(complete(decoder, salt + "unchecked", kv_transfer_params=unchecked), plain)
 
 
 @pytest.fixture

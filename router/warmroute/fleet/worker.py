@@ -125,9 +125,13 @@ class Worker:
 
     @property
     def role(self) -> Role | None:
-        """Which side of a hand-over it takes. None if it has no connector for one."""
-        told = self.info.add_on.role if self.info and self.info.add_on else None
-        return "prefill" if self.prefill_only and told == "both" else told
+        """Which side of a hand-over it takes. None if it has no connector, or might read one too late."""
+        add_on = self.info.add_on if self.info else None
+        if add_on is None:
+            return None
+        if add_on.role == "prefill" or (self.prefill_only and add_on.role == "both"):
+            return "prefill"
+        return add_on.role if add_on.checks_lease else None
 
     @property
     def serves_replies(self) -> bool:

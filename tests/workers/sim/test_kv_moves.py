@@ -149,7 +149,7 @@ def test_a_source_that_is_gone_delays_each_request_after_the_first(cluster):
 @pytest.mark.parametrize("misuse", ["none", "twice", "late", "other ids", "shorter", "five more"])
 def test_a_misused_hand_over_gives_wrong_kv_that_stays_and_spreads(cluster, misuse):
     prefiller = cluster.add_worker(role="prefill", hand_over_lease_s=0.01 if misuse == "late" else 60)
-    decoder, other = cluster.add_workers(2, role="decode", peer_pull=True)
+    decoder, other = cluster.add_workers(2, role="decode", peer_pull=True, checks_lease=misuse != "late")
     prompt = {"other ids": ids(100, 301), "shorter": ids(40), "five more": ids(105)}.get(misuse, PROMPT)
     hand_over = prefill(prefiller)
     if misuse == "twice":

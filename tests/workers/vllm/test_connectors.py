@@ -2,6 +2,7 @@
 
 import json
 import socket
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -21,6 +22,7 @@ def config_of(prepared):
 
 
 def abilities(prepared, monkeypatch):
+    monkeypatch.setitem(sys.modules, "vllm", SimpleNamespace(__version__="0.36.0"))
     for name, value in prepared.environment.items():
         monkeypatch.setenv(name, value)
     vllm_config = SimpleNamespace(
@@ -47,10 +49,10 @@ def test_a_gpu_worker_runs_only_vllms_own_code_and_recomputes_what_it_cannot_loa
     ("moves", "expected"),
     [
         ({"cpu_tier_gib": 0.5}, {"role": None, "cpu_tier_bytes": 2**29}),
-        ({"role": "decode"}, {"role": "decode", "hand_over_lease_s": 30}),
+        ({"role": "decode"}, {"role": "decode", "hand_over_lease_s": 30, "checks_lease": True}),
         (
             EVERYTHING,
-            {"role": "prefill", "hand_over_lease_s": 30, "cpu_tier_bytes": 2**31}
+            {"role": "prefill", "hand_over_lease_s": 30, "checks_lease": True, "cpu_tier_bytes": 2**31}
             | {"peer_pull": {"host": "127.0.0.1", "port": 7000}},
         ),
     ],
@@ -64,6 +66,16 @@ def test_the_add_on_reports_what_was_set_up(tmp_path, monkeypatch, moves, expect
 def test_a_role_lays_states_out_as_nixl_needs_them(tmp_path):
     environments = (prepare(tmp_path, moves=moves).environment for moves in ({"role": "decode"}, {}))
     assert [each.get("VLLM_SSM_CONV_STATE_LAYOUT") for each in environments] == ["DS", None]
+
+
+@pytest.mark.parametrize(
+    ("version", "on_cpu", "checks_lease"),
+    [("0.35.0", False, True), ("0.32.0", False, False), ("0.32.0+cpu", True, True), ("0.33.0", True, False)],
+)
+def test_the_add_on_tells_whether_a_late_hand_over_is_discarded(version, on_cpu, checks_lease, monkeypatch):
+    monkeypatch.setitem(sys.modules, "vllm", SimpleNamespace(__version__=version))
+    config = connectors.transfer_config(connectors.Moves(role="decode"), "engine", on_cpu)
+    assert addon._connector_abilities(config)["checks_lease"] is checks_lease
 
 
 def test_side_channels_have_a_port_for_each_rank_and_are_as_open_as_the_worker(tmp_path, monkeypatch):

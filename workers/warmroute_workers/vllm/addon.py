@@ -10,6 +10,7 @@ import hashlib
 import importlib
 import json
 import os
+import re
 import struct
 import sys
 import uuid
@@ -38,6 +39,8 @@ _WEIGHT_FILES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
 # Even a fine-tune that changes a tenth of the weights is all but sure to change a sample.
 _SAMPLES_PER_FILE, _SAMPLE_BYTES = 256, 1024
 _ROLES = {"kv_both": "both", "kv_producer": "prefill", "kv_consumer": "decode"}
+# vLLM discards a hand-over that it has read too late. For one earlier release, this module does it.
+LEASE_CHECK_MODULE, _RELEASE_OF_MODULE, _FIRST_TO_CHECK_LEASE = "warmroute_lease_check", (0, 32), (0, 35)
 
 _Message = dict[str, Any]
 _Receive = Callable[[], Awaitable[_Message]]
@@ -146,6 +149,7 @@ def _connector_abilities(connector: dict[str, Any]) -> dict[str, Any]:
     elif name == "NixlConnector":
         abilities["role"] = _ROLES[connector["kv_role"]]
         abilities["hand_over_lease_s"] = extra.get("kv_lease_duration", 30)
+        abilities["checks_lease"] = _checks_lease(connector.get("kv_connector_module_path"))
     elif name == "OffloadingConnector":
         abilities["cpu_tier_bytes"] = int(extra["cpu_bytes_to_use"])
         for tier in extra.get("secondary_tiers", ()):
@@ -154,6 +158,12 @@ def _connector_abilities(connector: dict[str, Any]) -> dict[str, Any]:
                 port = tier.get("port") or os.environ.get("VLLM_P2P_SIDE_CHANNEL_PORT", 5710)
                 abilities["peer_pull"] = {"host": host, "port": int(port)}
     return abilities
+
+
+def _checks_lease(module: str | None) -> bool:
+    version = getattr(sys.modules.get("vllm"), "__version__", "")
+    release = tuple(map(int, re.findall(r"\d+", version)[:2]))
+    return release >= _FIRST_TO_CHECK_LEASE or (module, release) == (LEASE_CHECK_MODULE, _RELEASE_OF_MODULE)
 
 
 def _weights_id(state: Any) -> str | None:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from warmroute.errors import SetupError
 from warmroute_workers.network import free_run_of_ports, is_loopback
-from warmroute_workers.vllm import cpu_tier
+from warmroute_workers.vllm import addon, cpu_tier
 from warmroute_workers.vllm.flags import VllmFlags
 
 FLAG = "--kv-transfer-config"
@@ -75,7 +75,8 @@ def transfer_config(moves: Moves, engine_id: str, on_cpu: bool) -> JsonObject | 
     threads = {"num_threads": 1} if on_cpu else {}  # a NIXL thread keeps a core busy that the model needs
     connectors: list[JsonObject] = []
     if moves.role:  # first, since the first connector that offers blocks gets to load them
-        connectors.append(_connector("NixlConnector", _ROLES[moves.role], threads))
+        ours = {"kv_connector_module_path": addon.LEASE_CHECK_MODULE} if on_cpu else {}
+        connectors.append(_connector("NixlConnector", _ROLES[moves.role], threads) | ours)
     if moves.cpu_tier_gib:
         extra: JsonObject = {
             "spec_name": cpu_tier.SPEC_NAME if on_cpu else "TieringOffloadingSpec",

@@ -12,7 +12,7 @@ from warmroute.cli.options import to_flags
 from warmroute.errors import SetupError
 from warmroute.settings import RenderSettings, WorkerSettings
 from warmroute_workers.network import is_loopback
-from warmroute_workers.vllm import addon, connectors, cpu_tier, state_models
+from warmroute_workers.vllm import addon, connectors, cpu_tier, lease_check, state_models
 from warmroute_workers.vllm.connectors import Moves
 from warmroute_workers.vllm.flags import VllmFlags
 from warmroute_workers.vllm.install import Vllm
@@ -102,6 +102,7 @@ def prepare(
     # A copy on PYTHONPATH needs no installation, and shows vLLM nothing else of our environment.
     shutil.copy(addon.__file__, folder / f"{_ADDON_MODULE}.py")
     shutil.copy(cpu_tier.__file__, folder / f"{connectors.CPU_TIER_MODULE}.py")
+    shutil.copy(lease_check.__file__, folder / f"{addon.LEASE_CHECK_MODULE}.py")
     boot_id = uuid.uuid4().hex
     transfer = connectors.transfer_config(moves, boot_id, vllm.on_cpu)
     defaults = {

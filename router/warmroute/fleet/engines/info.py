@@ -33,6 +33,7 @@ class AddOn(msgspec.Struct, frozen=True):
     reasoning_parser: str | None = None
     priority_policy: bool | None = None
     hand_over_lease_s: Annotated[float, msgspec.Meta(ge=0)] | None = None
+    checks_lease: bool | None = None
     max_sequences: Count | None = None
     role: Role | None = None
     cpu_tier_bytes: Annotated[int, msgspec.Meta(ge=0, lt=1 << 60)] | None = None

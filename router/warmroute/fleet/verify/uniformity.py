@@ -54,7 +54,7 @@ def why_no_hand_over(prefiller: Capabilities, serving: Iterable[Capabilities]) -
     """Why none of the workers that serve replies can take a prompt over from a prefill worker."""
     formats = {each.kv_format for each in serving if each.role}
     if not formats:
-        return "no other worker can take its KV; start them with --role decode"
+        return "no other worker can take its KV; start them with --role decode, on vLLM 0.35 or later"
     if prefiller.kv_format not in formats:
         return (
             "it and the other workers differ in weights, adapters, vLLM release or KV settings, "

@@ -13,6 +13,7 @@ from warmroute.request import Conversation, Prompt, PromptMode, Request, WorkerR
 from warmroute_workers.vllm import addon
 
 HELD = {"do_remote_prefill": True, "remote_block_ids": [[4, 5]], "remote_host": "a", "of_a_later_release": 1}
+HELD["remote_blocks_expiry_time"] = 1234.5
 
 
 def engine(**told):

@@ -48,6 +48,7 @@ class TransferParams(Struct):
     remote_request_id: str = ""
     remote_host: str = ""
     remote_port: int = 0
+    remote_blocks_expiry_time: float | None = None  # by the prefiller's clock
     remote_prefill_cached_tokens: int | None = None
 
 

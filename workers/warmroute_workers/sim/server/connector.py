@@ -1,13 +1,14 @@
 """One rank's KV connectors: pulls from a peer's CPU tier, and the hand-over from prefill to decode.
 
-As in vLLM, a decoder checks nothing about a hand-over. One that is used twice, late or with other ids
-gives status 200 and wrong KV, which stays in the cache. Real blocks turn wrong only once other traffic
-has overwritten them; here they do so at once, so that a test cannot pass by luck.
+As in vLLM, a decoder checks at most a hand-over's lease. One that is used twice, with other ids, or late
+without that check gives status 200 and wrong KV, which stays in the cache. Real blocks turn wrong only once
+other traffic has overwritten them; here they do so at once, so that a test cannot pass by luck.
 """
 
 import asyncio
 import contextlib
 import secrets
+import time
 import uuid
 from collections.abc import AsyncIterator
 
@@ -22,6 +23,7 @@ from warmroute_workers.sim.server.script import Faults
 from warmroute_workers.sim.server.side_channel import Answer, Question, ask
 
 _GONE_FACTOR = 3  # vLLM waits 10 s for a frozen source, and 30 s for one that it already knows to be gone
+_LEASE_MARGIN_S = 0.1  # a timer may end a lease a moment early
 
 
 class Connector:
@@ -48,13 +50,14 @@ class Connector:
             finally:
                 self._rank.release(request)
         else:
-            yield Answer()
+            yield Answer(clock_s=time.monotonic())
 
     def offer(self, request: EngineRequest, host: str) -> JsonObject:
         """Leases out the blocks of a finished prefill leg, and returns the hand-over."""
         request_id = f"cmpl-{secrets.token_hex(8)}-0-{secrets.token_hex(4)}"
         loop = asyncio.get_running_loop()
-        expiry = loop.call_later(self._options.hand_over_lease_s, self._expire, request_id)
+        lease_s = self._options.hand_over_lease_s
+        end_s, expiry = time.monotonic() + lease_s, loop.call_later(lease_s, self._expire, request_id)
         self._leases[request_id] = request, expiry
         block_count = -(-request.computed_tokens // self._engine.block_tokens)
         return {
@@ -69,7 +72,7 @@ class Connector:
             "dcp_size": 1,
             "pp_size": 1,
             "remote_num_tokens": request.computed_tokens,
-            "remote_blocks_expiry_time": None,
+            "remote_blocks_expiry_time": end_s if self._options.checks_lease else None,
             "transfer_mode": "pull",
             "remote_prefill_cached_tokens": request.cached_tokens,
         }
@@ -119,7 +122,8 @@ class Connector:
             answer = await connection.enter_async_context(self._ask_prefiller(params))
         except OSError:
             answer = Answer(refused=True)
-        if answer.refused:
+        end_s = params.remote_blocks_expiry_time if self._options.checks_lease else None
+        if answer.refused or (end_s is not None and answer.clock_s + _LEASE_MARGIN_S >= end_s):
             counts.failed_hand_overs += 1
             if not self._options.recomputes_failed_loads:
                 raise VllmError("Internal server error", 500)

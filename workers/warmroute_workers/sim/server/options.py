@@ -37,6 +37,7 @@ class SimOptions(Struct, kw_only=True, forbid_unknown_fields=True):
     peer_pull: bool = False
     role: Literal["both", "prefill", "decode"] | None = None
     hand_over_lease_s: float = 30.0
+    checks_lease: bool = True  # as vLLM does from 0.35; before, it reads a late hand-over
     peer_timeout_s: float = 10.0  # not scaled by `time_scale`
     recomputes_failed_loads: bool = True  # as `warmroute worker` sets vLLM up; by default it answers 500
     accepts_ids: bool = True  # vLLM 0.36 ignores them without --enable-prompt-token-ids, or a role

@@ -75,6 +75,7 @@ class Routes:
             "priority_policy": options.priority_policy,
             "role": options.role,
             "hand_over_lease_s": options.hand_over_lease_s if options.role else None,
+            "checks_lease": options.checks_lease if options.role else None,
             "cpu_tier_bytes": options.cpu_tier_bytes,
             "peer_pull": {"host": None, "port": connector.port} if connector and options.peer_pull else None,
             "packed_ids": options.packed_ids,

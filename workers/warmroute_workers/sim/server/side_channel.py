@@ -29,6 +29,7 @@ class Answer(Struct, kw_only=True):
     reach_tokens: int = 0  # how far the pull takes the asker
     wrong_from: int | None = None  # the index of the first pulled hash whose block holds wrong KV
     contents: str | None = None  # a digest of the prompt that a hand-over's blocks were computed from
+    clock_s: float = 0.0  # the answerer's own time, if it no longer holds the hand-over
 
 
 Responder = Callable[[Question], contextlib.AbstractAsyncContextManager[Answer]]

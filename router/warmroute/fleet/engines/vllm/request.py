@@ -30,7 +30,8 @@ INTERVAL_SAFE_TOOL_PARSERS = frozenset(
 _PACKED_IDS_HEADER = "x-warmroute-packed-ids"
 _FEWEST_IDS_TO_PACK = 2000  # below this JSON costs the worker no more
 # A prefill worker holds KV for a limited time, its lease. We start a hand-over only in the first half,
-# which leaves the request time to reach the decode worker. That one renews the lease from then on.
+# which leaves the request time to reach the decode worker. That one renews the lease from then on,
+# and discards what it has read too late.
 _USABLE_SHARE_OF_LEASE = 0.5
 
 
@@ -85,6 +86,8 @@ def read_hand_over(outgoing: WorkerRequest, body: bytes, lease_s: float) -> Hand
     except (ValueError, RecursionError, msgspec.DecodeError):
         return None
     if not fields or not fields.get("do_remote_prefill") or not fields.get("remote_block_ids"):
+        return None
+    if fields.get("remote_blocks_expiry_time") is None:  # so the decode worker could not tell that it is late
         return None
     fields.pop("prompt_token_ids", None)
     usable_until = time.monotonic() + _USABLE_SHARE_OF_LEASE * lease_s
