@@ -20,6 +20,7 @@ class Fault(enum.Enum):
     UNKNOWN_MODEL = "unknown_model"
     NOT_FOUND = "not_found"
     WRONG_METHOD = "wrong_method"
+    NO_UPGRADE = "no_upgrade"  # a proxy has taken the headers off a WebSocket handshake
     SLOW_SENDER = "slow_sender"
     TOO_LARGE = "too_large"
     RATE_LIMITED = "rate_limited"  # this tenant asks for too much
@@ -75,6 +76,13 @@ class ContextOverflowError(RequestError):
         )
         self.prompt_tokens = prompt_tokens
         self.context_tokens = context_tokens
+
+
+class LongWaitError(RequestError):
+    """The request goes to a fallback, though its own model might still answer it."""
+
+    def __init__(self) -> None:
+        super().__init__("The wait for a worker is longer than `fallback_after_s`.", Fault.OVERLOADED)
 
 
 class SetupError(Exception):

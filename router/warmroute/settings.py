@@ -82,6 +82,9 @@ class ModelSettings(RenderSettings, kw_only=True, forbid_unknown_fields=True):
     ] = "auto"
     alias: Aliases = []
     fallback: Fallback = []
+    fallback_after_s: Annotated[
+        Seconds | None, _doc("A request that has waited this long, or is expected to, falls back.")
+    ] = None
     price: Pricing = None
     stream_interval_ms: Annotated[
         float, Meta(ge=0, le=1000), _doc("How much text one event may gather; 0 is an event for each token.")
@@ -106,6 +109,9 @@ class UpstreamSettings(Struct, kw_only=True, forbid_unknown_fields=True):
     upstream_api_key: Annotated[str | None, _doc("The key that the endpoints ask for.")] = None
     alias: Aliases = []
     fallback: Fallback = []
+    first_token_timeout_s: Annotated[
+        Seconds | None, _doc("Then the next endpoint or the fallback answers; by default, 300 for a stream.")
+    ] = None
     price: Pricing = None
 
     @property

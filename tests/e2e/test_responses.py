@@ -365,6 +365,20 @@ def test_an_interrupt_or_a_close_aborts_the_workers_request(router, worker):
     wait_until(lambda: router.workers()[worker.url]["inflight"] == 0)
 
 
+@pytest.mark.parametrize("has_reached_worker", [False, True])
+def test_an_interrupt_before_the_first_token_ends_the_turn(router, worker, has_reached_worker):
+    worker.faults(hang=True)
+    with open_socket(router) as socket:
+        send(socket, input="weather?")
+        if has_reached_worker:
+            wait_until(worker.open_requests)
+        socket.send(json.dumps({"type": "response.interrupt"}))
+        response = check_response_events(events_until(socket))
+        assert (response["incomplete_details"], response["output"]) == ({"reason": "interrupted"}, [])
+        worker.faults()
+        assert turn(socket, input="more", previous_response_id=response["id"])["status"] == "completed"
+
+
 def test_rerank_and_score_are_routed_and_counted(router, worker):
     documents = ["the world", "the weather in Oslo", {"text": "hello"}]
     before = router.metric("warmroute_requests_total", status="200")

@@ -1,7 +1,7 @@
 """What the gateway needs from each dialect."""
 
 from collections.abc import Callable
-from typing import Protocol
+from typing import Protocol, Self
 
 import msgspec
 
@@ -57,3 +57,6 @@ class ParsedRequest(msgspec.Struct):
 
     request: Request
     encoder: Callable[[ReplyContext], Encoder]
+
+    def keep_id_of(self, first: Self) -> None:
+        """This is `first` parsed again for a fallback model. The client may have the reply's id already."""

@@ -32,6 +32,7 @@ _WORDING = {
     Fault.UNKNOWN_MODEL: _Wording(404, _BAD_REQUEST, "model_not_found", "not_found_error"),
     Fault.NOT_FOUND: _Wording(404, _BAD_REQUEST, "not_found", "not_found_error"),
     Fault.WRONG_METHOD: _Wording(405, _BAD_REQUEST, "method_not_allowed", _BAD_REQUEST),
+    Fault.NO_UPGRADE: _Wording(426, _BAD_REQUEST, "upgrade_required", _BAD_REQUEST),
     Fault.SLOW_SENDER: _Wording(408, _BAD_REQUEST, "request_timeout", "timeout_error"),
     Fault.TOO_LARGE: _Wording(413, _BAD_REQUEST, "request_too_large", "request_too_large"),
     Fault.RATE_LIMITED: _Wording(429, "rate_limit_error", "rate_limit_exceeded", "rate_limit_error"),

@@ -32,6 +32,7 @@ _Parsed = TypeVar("_Parsed")
 
 _DNS_ROUNDS = 5  # probe intervals between two look-ups
 _WORKERS_NAMED_IN_REFUSAL = 4
+_LONGEST_START_S = 30.0  # for finding the workers and checking them
 
 
 class Fleet:
@@ -40,6 +41,8 @@ class Fleet:
     ) -> None:
         self.workers: dict[str, Worker] = {}
         self.ready = False
+        # Set for good once a worker is ready, or all have been found and checked, or that has taken too long.
+        self.is_known = asyncio.Event()
         self.takes_packed_ids = self.takes_thinking_budget = False  # every ready worker does
         self.engine = usual_engine()  # a ready worker's, for questions that come before one is chosen
         self.context_tokens: int | None = None
@@ -61,6 +64,7 @@ class Fleet:
 
     async def start(self) -> None:
         self._resolver = asyncio.create_task(self._resolve_forever())
+        asyncio.get_running_loop().call_later(_LONGEST_START_S, self.is_known.set)
         self._follow_roster()
 
     async def close(self) -> None:
@@ -180,6 +184,8 @@ class Fleet:
         for worker in self.workers.values():
             self._tell_scheduler(worker)
         self.ready = bool(ready)
+        if ready or not self._is_looking_for_workers():
+            self.is_known.set()
         self.takes_packed_ids = self.ready and all(worker.engine.takes_packed_ids for worker in ready)
         if ready:
             self.takes_thinking_budget = all(worker.engine.takes_thinking_budget for worker in ready)
@@ -190,6 +196,10 @@ class Fleet:
             self.context_tokens = min(lengths, default=None)
         self.adapters.review()
         self._on_change()
+
+    def _is_looking_for_workers(self) -> bool:
+        states = (worker.state for worker in self.workers.values())
+        return self._roster.awaits_first_answer or WorkerState.STARTING in states
 
     def _tell_scheduler(self, worker: Worker) -> None:
         scheduler, capabilities = self._scheduler, worker.capabilities

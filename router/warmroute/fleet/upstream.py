@@ -1,5 +1,6 @@
 """One OpenAI-compatible endpoint: the requests to it, and its health."""
 
+import asyncio
 import email.utils
 import math
 import time
@@ -17,16 +18,15 @@ from warmroute.fleet.reply_reader import broken
 from warmroute.fleet.upstream_reader import UpstreamReader
 from warmroute.request import JsonObject
 
-_TIMEOUT = aiohttp.ClientTimeout(sock_connect=5, sock_read=600)  # a hosted model may think in silence
+_CONNECT_S = 5.0
+_LONGEST_PAUSE_S = 600.0  # after its first token, a hosted model may still think in silence
 _DEFAULT_WAIT_S = 2.0  # after a refusal that names no wait
 _LONGEST_WAIT_S = 10.0  # a longer Retry-After often holds only for requests as large as the refused one
 _LONGEST_BACK_OFF_S = 30.0
 
 
 def open_session() -> aiohttp.ClientSession:
-    return aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0), timeout=_TIMEOUT, cookie_jar=aiohttp.DummyCookieJar()
-    )
+    return aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), cookie_jar=aiohttp.DummyCookieJar())
 
 
 class Upstream:
@@ -77,11 +77,13 @@ class Upstream:
         reason = "" if state == "ready" else self._reason
         return {"url": self.url, "state": state, "reason": reason, "inflight": self.inflight}
 
-    async def run(self, session: aiohttp.ClientSession, sent: Body, reply: UpstreamReader) -> None:
+    async def run(
+        self, session: aiohttp.ClientSession, sent: Body, reply: UpstreamReader, first_token_s: float
+    ) -> None:
         """Reads a complete reply, which may lack its usage. A failure counts against the endpoint."""
         self.inflight += 1
         try:
-            await self._post(session, sent, reply)
+            await self._post(session, sent, reply, first_token_s)
         except RequestError as error:
             if self._api_key:
                 error.message = error.message.replace(self._api_key, "[upstream_api_key]")
@@ -97,18 +99,34 @@ class Upstream:
             self.inflight -= 1
         self._failures_in_a_row, self._cooldown_until = 0, -math.inf
 
-    async def _post(self, session: aiohttp.ClientSession, sent: Body, reply: UpstreamReader) -> None:
+    async def _post(
+        self, session: aiohttp.ClientSession, sent: Body, reply: UpstreamReader, first_token_s: float
+    ) -> None:
         url = self._base_url + sent.request.route.removeprefix("/v1") + self._query
+        timeout = aiohttp.ClientTimeout(
+            sock_connect=_CONNECT_S, sock_read=max(_LONGEST_PAUSE_S, first_token_s)
+        )
+        first_token = asyncio.timeout(first_token_s)  # comment lines and empty events do not put it off
         try:
             # A redirect could take the prompt and the key to a host that the operator never named.
-            async with session.post(
-                url, data=sent.content, headers=self._headers, proxy=self._proxy, allow_redirects=False
-            ) as response:
+            async with (
+                first_token,
+                session.post(
+                    url,
+                    data=sent.content,
+                    headers=self._headers,
+                    proxy=self._proxy,
+                    allow_redirects=False,
+                    timeout=timeout,
+                ) as response,
+            ):
                 reply.on_content_type(response.content_type)
                 async for data in response.content.iter_any():
                     reply.on_body(response.status, data)
                     if reply.outcome.done():
                         break
+                    if first_token.when() is not None and reply.normalizer.estimated_tokens:
+                        first_token.reschedule(None)
                 reply.on_end(response.status)
         except (aiohttp.ClientProxyConnectionError, aiohttp.ClientHttpProxyError):
             raise WorkerError(FailureKind.UNREACHABLE, "cannot be reached through the proxy") from None
@@ -116,6 +134,8 @@ class Upstream:
             cause = "TLS failed" if isinstance(error, aiohttp.ClientSSLError) else "no connection"
             raise WorkerError(FailureKind.UNREACHABLE, f"cannot be reached ({cause})") from None
         except (aiohttp.ClientError, TimeoutError):
+            if first_token.expired():
+                raise WorkerError(FailureKind.UNREACHABLE, f"sent no token in {first_token_s:g} s") from None
             raise broken("broke off its reply") from None
         if failure := reply.outcome.result():
             if (

@@ -14,6 +14,7 @@ from warmroute.errors import Fault, RequestError, without_frames
 from warmroute.gateway.executor import UNBOUNDED_BYTES
 from warmroute.gateway.record import Candidate, Fallback, Record
 from warmroute.gateway.reply_stream import ReplyStream
+from warmroute.gateway.wait_limit import WaitLimit
 from warmroute.prompt.renderer import Renderer
 from warmroute.repairs import headers_for, kind_of
 from warmroute.request import JsonObject, Prompt, PromptMode
@@ -45,6 +46,8 @@ class RequestContext:
         self.bill: Bill | None = None  # set once it is admitted
         self.stream: ReplyStream | None = None  # set if the reply is streamed
         self.error: RequestError | None = None  # what the client is told, if the request has failed
+        self.has_fallback = False  # whether another model would be asked if this one failed
+        self.wait_limit = WaitLimit()
         self.body_bytes = 0
         self.known_bytes = 0  # the part of the body that the conversation cache has parsed and rendered
         self.body_repairs: list[str] = []
@@ -147,6 +150,7 @@ class RequestContext:
     def note_first_token(self) -> None:
         if self.record.first_token_s is None:
             self.record.first_token_s = self.elapsed_s()
+            self.wait_limit.lift()
 
     def note_repair(self, *repairs: str) -> None:
         """A stream's client hears only of those that are noted before its first token."""

@@ -81,6 +81,11 @@ class Dispatcher:
                 cors.check_page(http, gateway.settings.server, has_key=False)
             self._let_client_in(ctx)
         handler = route.handlers.get("GET" if http.method == "HEAD" else http.method)
+        if handler is None and route.websocket and http.method == "GET":
+            # On 426 Codex uses HTTP at once. On 405 it would first try again five times.
+            ctx.reply_headers["upgrade"] = "websocket"
+            message = "A GET here opens a WebSocket, but lacks `Upgrade`. A proxy may have removed it."
+            raise RequestError(message, Fault.NO_UPGRADE)
         if handler is None:
             ctx.reply_headers["allow"] = ", ".join(route.handlers)
             raise RequestError(f"This route takes {' or '.join(route.handlers)}.", Fault.WRONG_METHOD)

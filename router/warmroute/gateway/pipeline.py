@@ -11,7 +11,7 @@ from typing import TypeVar
 from warmroute.api.allowed_calls import check_whole
 from warmroute.api.dialect import ParsedRequest, ReplyContext
 from warmroute.api.openai import unstreamed
-from warmroute.errors import RequestError
+from warmroute.errors import LongWaitError, RequestError
 from warmroute.gateway import media
 from warmroute.gateway.context import NeedsThreadError, RequestContext
 from warmroute.gateway.http.streaming import EventStream
@@ -20,6 +20,7 @@ from warmroute.gateway.inference.backend import PreparedRequest
 from warmroute.gateway.inference.delivery import Delivery, NewStream
 from warmroute.gateway.inference.generation import run_together
 from warmroute.gateway.models.fallback import ModelChain
+from warmroute.gateway.models.pool import Pool
 from warmroute.gateway.state import Gateway
 from warmroute.reply import Usage
 
@@ -32,21 +33,37 @@ async def run(
 ) -> tuple[_Parsed, bytes]:
     """Returns the request and what is still to be sent: its whole reply, or the end of its stream.
 
-    `parse` is called again for each fallback model, since preparing changes a request.
+    `parse` is called again for each fallback model, since preparing changes a request. A stream falls back
+    until the client has a token of it.
     """
     models = ModelChain(gateway.catalog, ctx.tenant)
     new_stream = new_stream or partial(EventStream, ctx, gateway.settings.server)
-    while True:
-        try:
-            parsed, last_bytes = await _run_on_one_model(gateway, ctx, parse, models, new_stream)
-            ctx.record.note_reply(last_bytes)
-            return parsed, last_bytes
-        except RequestError as error:
-            if ctx.stream and ctx.stream.is_open:
-                raise
-            if gateway.drain.has_begun or not models.move_on(error):
-                raise _first_error(ctx, models, error) from None
-            ctx.note_fallback(models.failures[-1][0].model.name, error)
+    first: _Parsed | None = None
+
+    def parse_for_same_reply() -> _Parsed:
+        nonlocal first
+        parsed = parse()
+        first = first or parsed
+        parsed.keep_id_of(first)
+        return parsed
+
+    try:
+        while True:
+            try:
+                parsed, rest = await _run_on_one_model(gateway, ctx, parse_for_same_reply, models, new_stream)
+                ctx.record.note_reply(rest)
+                return parsed, rest
+            except RequestError as error:
+                if ctx.stream and ctx.stream.has_tokens:
+                    raise
+                is_leaving = gateway.drain.has_begun and not isinstance(error, LongWaitError)
+                if is_leaving or not models.move_on(error):
+                    raise _first_error(ctx, models, error) from None
+                ctx.note_fallback(models.failures[-1][0].model.name, error)
+    finally:
+        if ctx.stream:
+            ctx.stream.stop()
+            ctx.record.note_reply(ctx.stream.head)
 
 
 async def execute(gateway: Gateway, ctx: RequestContext, work: Callable[[], _Result]) -> _Result:
@@ -68,6 +85,7 @@ async def _run_on_one_model(
         return parsed, backend.prepare(ctx, models.current(parsed.request), parsed.request, counting=False)
 
     parsed, prepared = await execute(gateway, ctx, parse_and_prepare)
+    ctx.has_fallback = models.has_next
     await media.resolve_urls(gateway, ctx, prepared)
     await charge(gateway, ctx, prepared)
     context = _reply_context(ctx, prepared, is_fallback=bool(models.failures))
@@ -78,15 +96,10 @@ async def _run_on_one_model(
         return parsed, await gateway.executor.run(
             size_bytes, partial(unstreamed.merge, bodies, context, usage)
         )
-    delivery = Delivery(parsed, context, new_stream)
+    delivery = Delivery(parsed, context, ctx.stream, new_stream)
     ctx.stream = delivery.stream
-    try:
-        usage, _ = await generate(gateway, ctx, prepared, delivery)
-        return parsed, delivery.finish(usage)
-    finally:
-        if delivery.stream:
-            delivery.stream.stop()
-            ctx.record.note_reply(delivery.stream.head)
+    usage, _ = await generate(gateway, ctx, prepared, delivery)
+    return parsed, delivery.finish(usage)
 
 
 async def charge(gateway: Gateway, ctx: RequestContext, prepared: PreparedRequest) -> None:
@@ -103,9 +116,14 @@ async def generate(
     """Runs every prompt, at the tenant's cost. Without a delivery, the replies come back whole."""
     assert ctx.bill is not None
     generations, record = backend.generations(ctx, prepared, delivery), ctx.record
+    limit: contextlib.AbstractAsyncContextManager[None] = contextlib.nullcontext()
+    if ctx.has_fallback and isinstance(pool := prepared.pool, Pool):
+        await pool.fleet.is_known.wait()  # workers that have not been looked at yet are not down
+        limit = ctx.wait_limit.running(pool.settings.fallback_after_s)
     try:
-        work = generations[0].run() if len(generations) == 1 else run_together(generations)
-        usage = await gateway.drain.within(work)
+        async with limit:
+            work = generations[0].run() if len(generations) == 1 else run_together(generations)
+            usage = await gateway.drain.within(work)
     finally:
         for generation in generations:
             record.charged_prompt_tokens += generation.charged_prompt_tokens
@@ -118,7 +136,8 @@ def _first_error(ctx: RequestContext, models: ModelChain, last: RequestError) ->
     """If no fallback can answer either, the client hears of the model that it asked for."""
     if not models.failures:
         return last
-    (model, adapter), first = models.failures[0]
+    asked, _ = models.failures[0]
+    (model, adapter), first = [failure for failure in models.failures if failure[0] == asked][-1]
     ctx.note_fallback(ctx.record.model or "", last)
     ctx.note_model(model.name, adapter)
     return first

@@ -16,6 +16,8 @@ class ReplyStream(ABC):
         self.head = b""  # its first events, which have the reply's id
         self.is_open = False
         self.is_stopped = False
+        self.has_tokens = False  # from then on no other model can take it over
+        self._keep_alive_count = 0
         self._is_quiet = False  # nothing was written since the last tick; `write` clears it
         self._tick_s = keep_alive_interval_s / 2
         self._timer = asyncio.get_running_loop().call_later(self._tick_s, self._tick)
@@ -24,6 +26,14 @@ class ReplyStream(ABC):
         self.is_open = True
         self.head = self.encoder.start()
         self.write(self.head)
+
+    def switch_to(self, encoder: Encoder) -> None:
+        """For a fallback model. Its encoder goes through what was sent, so that events are numbered on."""
+        self.encoder = encoder
+        if self.is_open:
+            encoder.start()
+            for _ in range(self._keep_alive_count):
+                encoder.keep_alive()
 
     @abstractmethod
     def write(self, data: bytes) -> None:
@@ -43,5 +53,6 @@ class ReplyStream(ABC):
             if not self.is_open:
                 self.open()
             self.write(self.encoder.keep_alive())
+            self._keep_alive_count += 1
         self._is_quiet = True
         self._timer = asyncio.get_running_loop().call_later(self._tick_s, self._tick)

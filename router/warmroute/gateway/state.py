@@ -79,6 +79,7 @@ class Gateway:
             self._open_database(settings.server.database)
         self.replication = _replication(settings.server, self.quotas, self.accounts, processes.router_id)
         self._durable_responses = self.accounts and self.replication.keep_responses_in(self.accounts.database)
+        self._first_fleets_known: list[asyncio.Event] = []
         self._read_settings = read_settings
         self._reloading = asyncio.Lock()
         self._reloads: set[asyncio.Task[None]] = set()
@@ -87,7 +88,14 @@ class Gateway:
     def is_ready(self) -> bool:
         if self.drain.has_begun or (self.accounts and not self.accounts.keyring.is_loaded):
             return False
+        if not self.are_workers_known:
+            return False
         return bool(self.catalog.upstreams) or any(pool.fleet.ready for pool in self.catalog.pools.values())
+
+    @property
+    def are_workers_known(self) -> bool:
+        """Those of the models that it started with. A model that a reload adds must not make it unready."""
+        return all(event.is_set() for event in self._first_fleets_known)
 
     def tenant_names(self) -> set[str]:
         tenants = self.accounts.keyring.tenant_settings() if self.accounts else self.settings.tenants
@@ -116,6 +124,7 @@ class Gateway:
             if not (server.admin_key or server.named_admin_keys or (server.jwt and server.jwt.admins)):
                 _log.warning("without --admin-key, no key can be created or revoked through this router")
         await self._follow_models(self.settings, renderers)
+        self._first_fleets_known = [pool.fleet.is_known for pool in self.catalog.pools.values()]
         await self.replication.start()
         if self._durable_responses:
             self._durable_responses.start()

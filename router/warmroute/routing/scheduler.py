@@ -160,6 +160,10 @@ class Scheduler:
             self._enqueue(demand, now)
         return lease
 
+    def expected_wait_s(self, job: Job) -> float:
+        """Of a job in the queue. It is 0 until the fleet's speed is learnt, since it would be a guess."""
+        return self._queue.demands[job].expected_wait_s if self._load.speeds.prefill.samples else 0.0
+
     def withdraw(self, job: Job) -> None:
         """Takes a job out of the queue. Does nothing if it is not there."""
         self._displaced.pop(job, None)
@@ -372,6 +376,7 @@ class Scheduler:
             lease.target.note_overflow(lease.charge, demand.job.priority)
             return lease
         demand.choice, demand.reviewed_at = best, now
+        demand.expected_wait_s = best.wait_s + ahead_s.get(best.prefill_target, 0.0)
         if not demand.is_held:
             # However long it has lain idle, its cache is not free for the taking.
             demand.awaited = best.target.memory.await_path(demand.prefix_path.tip)

@@ -115,12 +115,19 @@ class _Compacted(Struct):
 
 
 class ResponseCall(ParsedRequest):
-    response_id: str
+    echoed: JsonObject  # the fields of its response that the request decides
     store: bool
     items: list[Any]  # the request's own input
     writers: list[ResponseWriter]  # one for each attempt at a reply; the last one holds the reply
     outlasting: list[JsonObject] | None  # of a compaction, the items that are kept beside the summary
     earlier: Sequence[StoredTurn] = ()  # the turns that it continues, which its handler sets
+
+    @property
+    def response_id(self) -> str:
+        return str(self.echoed["id"])
+
+    def keep_id_of(self, first: "ResponseCall") -> None:
+        self.echoed["id"] = first.response_id
 
     def response(self) -> bytes:
         return self.writers[-1].whole()
@@ -225,7 +232,7 @@ def _parse(body: JsonObject, history: list[JsonObject], carries_instructions: bo
     return ResponseCall(
         request,
         guarding_calls(request, new_encoder),
-        echoed["id"],
+        echoed,
         echoed["store"],
         items,
         writers,

@@ -112,6 +112,10 @@ class Roster:
     def unresolved_names(self) -> list[str]:
         return [name.url for name in self._names() if name.base_url not in self._resolved]
 
+    @property
+    def awaits_first_answer(self) -> bool:
+        return any(name.base_url not in (*self._resolved, *self._failing) for name in self._names())
+
     async def resolve(self) -> None:
         for name in self._names():
             if name.by_kubernetes and name.base_url not in self._watches:

@@ -61,6 +61,8 @@ async def ready(gateway: Gateway, ctx: RequestContext) -> JsonObject:
         raise RequestError("The router is shutting down.", Fault.UNAVAILABLE)
     if gateway.accounts and not gateway.accounts.keyring.is_loaded:
         raise RequestError("The router has not been able to read its database yet.", Fault.UNAVAILABLE)
+    if not gateway.are_workers_known:
+        raise RequestError("The router is still finding and checking its workers.", Fault.UNAVAILABLE)
     if gateway.access.requires_key:  # this route needs no key
         raise RequestError("No worker can take traffic. /admin/workers says why.", Fault.UNAVAILABLE)
     reasons = [pool.fleet.refusal().message for pool in gateway.catalog.pools.values()]

@@ -13,20 +13,29 @@ NewStream = Callable[[Encoder], ReplyStream]
 class Delivery:
     """The events of every prompt and every back end pass through here, into the dialect's encoder."""
 
-    def __init__(self, parsed: ParsedRequest, context: ReplyContext, new_stream: NewStream) -> None:
+    def __init__(
+        self, parsed: ParsedRequest, context: ReplyContext, stream: ReplyStream | None, new_stream: NewStream
+    ) -> None:
+        """`stream` is the one that an earlier model has left without a token."""
         self.request = parsed.request
         self.context = context
         self._new_encoder = parsed.encoder
         self._encoder = parsed.encoder(context)
-        self.stream = new_stream(self._encoder) if parsed.request.stream else None
-        if self.stream is None:
+        self.stream = stream
+        if stream is not None:
+            stream.switch_to(self._encoder)
+        elif parsed.request.stream:
+            self.stream = new_stream(self._encoder)
+        else:
             self._encoder.start()
 
     def feed(self, events: Events, first_index: int) -> None:
         """`first_index` is the number that the client knows this prompt's first choice by."""
         stream, feed = self.stream, self._encoder.feed
-        if stream is not None and not stream.is_open:
-            stream.open()
+        if stream is not None and not stream.has_tokens:
+            stream.has_tokens = True
+            if not stream.is_open:
+                stream.open()
         if len(events) == 1:  # the usual case, in which a comprehension would only cost time
             data = feed(*events[0], first_index)
         else:

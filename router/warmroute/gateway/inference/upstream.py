@@ -28,6 +28,9 @@ from warmroute.tenants.access import Tenant
 
 _MAX_RESENDS = 8  # most providers name only one refused field at a time
 _TOKENS_PER_S = 50  # what a hosted model is taken to write while we wait for its whole reply
+# Without a first_token_timeout_s. A reasoning model may think in silence for minutes, and a whole reply shows
+# no token until it ends. If nothing else could answer, only a hang is worth ending.
+_FIRST_TOKEN_S, _WHOLE_REPLY_S, _LAST_RESORT_S = 300.0, 600.0, 1800.0
 
 
 class ForwardedRequest:
@@ -138,7 +141,7 @@ class UpstreamGeneration(Generation[Upstream]):
         reply = UpstreamReader(sent, on_events if self._buffer else None)
         self.charged_prompt_tokens = sent.estimated_tokens
         try:
-            await endpoint.run(self._pool.session, sent, reply)
+            await endpoint.run(self._pool.session, sent, reply, self._first_token_timeout_s())
         except WorkerError:
             if not (self._buffer and self._buffer.has_reached_client):
                 self.charged_prompt_tokens = self.output_tokens = 0
@@ -159,6 +162,13 @@ class UpstreamGeneration(Generation[Upstream]):
             self._deliver(held)
             self._check_not_swallowed(usage)
         return usage
+
+    def _first_token_timeout_s(self) -> float:
+        if timeout_s := self._pool.settings.first_token_timeout_s:
+            return timeout_s
+        if not self._ctx.has_fallback and len(self._failures) + 1 == len(self._pool.endpoints):
+            return _LAST_RESORT_S
+        return _FIRST_TOKEN_S if "stream" in self._sent.fields else _WHOLE_REPLY_S
 
     def _usage_of(self, reply: UpstreamReader) -> WorkerUsage:
         sent, read = self._sent, reply.normalizer

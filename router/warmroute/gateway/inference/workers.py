@@ -48,12 +48,18 @@ class WorkerGeneration(Generation[Lease]):
         max_tokens, _ = prepared.token_cap(self._prompt, self._generated_tokens)
         if prepared.adapter:
             await pool.fleet.adapters.place(prepared.adapter, self._failures)
+        job = prepared.job(self._prompt, max_tokens, set(self._failures), only)
+        wait_limit = self._ctx.wait_limit
         try:
-            lease = await pool.acquire(prepared.job(self._prompt, max_tokens, set(self._failures), only))
+            lease = await pool.acquire(job, wait_limit.left_s)
         except RequestError as error:
             if error.fault is not Fault.UNAVAILABLE:
                 raise
             raise self._why_no_worker(is_quarantined=only is not None) from None
+        if self._buffer:
+            wait_limit.allow_for_prefill(lease)
+        else:  # a whole reply shows no first token
+            wait_limit.lift()
         if self._position == 0:
             self._ctx.note_placement(lease, self._original)
             self._ctx.record.rank_count = len(pool.scheduler.targets)

@@ -1,6 +1,6 @@
 """Which model a request tries next, when one cannot answer."""
 
-from warmroute.errors import Fault, RequestError, without_frames
+from warmroute.errors import Fault, LongWaitError, RequestError, without_frames
 from warmroute.gateway.models.catalog import Catalog, Choice
 from warmroute.request import PlainPrompts, Request, WorkerRoute
 from warmroute.tenants.access import Tenant
@@ -20,6 +20,11 @@ class ModelChain:
         self._catalog = catalog
         self._tenant = tenant
         self._choices: list[Choice] = []
+        self._busy: list[Choice] = []  # left for a long wait, which is still better than no answer
+
+    @property
+    def has_next(self) -> bool:
+        return len(self.failures) + 1 < len(self._choices)
 
     def current(self, request: Request) -> Choice:
         """Call it with each new parse of the request, since an alias fills in its defaults."""
@@ -27,20 +32,26 @@ class ModelChain:
         if not self._choices:
             fallbacks = self._catalog.fallbacks(first, self._tenant)
             self._choices = [first] if not fallbacks or _is_for_one_model(request) else [first, *fallbacks]
-        return self._choices[len(self.failures)]
+        return self._current
+
+    @property
+    def _current(self) -> Choice:
+        return [*self._choices, *self._busy][len(self.failures)]
 
     def move_on(self, error: RequestError) -> bool:
         """Whether there is another model to try. A fallback that refuses the request is passed over too."""
         is_first = not self.failures
         if (
             len(self._choices) < 2
-            or error.fault in _TENANT_LIMITS
+            or (error.fault in _TENANT_LIMITS and not self._busy)
             or (is_first and error.fault not in _CANNOT_ANSWER)
         ):
             self.failures.clear()  # so that the client hears this error, and no earlier one
             return False
-        self.failures.append((self._choices[len(self.failures)], without_frames(error)))
-        return len(self.failures) < len(self._choices)
+        if isinstance(error, LongWaitError):
+            self._busy.append(self._current)
+        self.failures.append((self._current, without_frames(error)))
+        return len(self.failures) < len(self._choices) + len(self._busy)
 
 
 def _is_for_one_model(request: Request) -> bool:

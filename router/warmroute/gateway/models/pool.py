@@ -1,10 +1,11 @@
 """One model that has workers: its renderer, its fleet, and the event loop's side of its scheduler."""
 
 import asyncio
+import math
 import time
 
 from warmroute.cluster.replication import Replication
-from warmroute.errors import RequestError
+from warmroute.errors import LongWaitError, RequestError
 from warmroute.fleet.client.connection import ConnectionPool
 from warmroute.fleet.client.failures import FailureKind, WorkerError
 from warmroute.fleet.exchange import Exchange
@@ -107,8 +108,13 @@ class Pool:
         timeout_s = _STALLS_TO_LOSE_A_REPLY * self.settings.stall_timeout_s
         return Exchange(worker, self._connections[worker.url], choice_count, on_events, timeout_s)
 
-    async def acquire(self, job: Job) -> Lease:
-        lease = self.scheduler.submit(job, time.monotonic()) or await self._wait(job)
+    async def acquire(self, job: Job, patience_s: float = math.inf) -> Lease:
+        """Raises LongWaitError at once if the job is expected to wait for longer than `patience_s`."""
+        if (lease := self.scheduler.submit(job, time.monotonic())) is None:
+            if self.scheduler.expected_wait_s(job) > patience_s:
+                self.scheduler.withdraw(job)
+                raise LongWaitError
+            lease = await self._wait(job)
         self._replication.changed()
         return lease
 

@@ -17,7 +17,7 @@ class UpstreamPool:
         self.settings = settings
         self.name = settings.served_name
         self.model_name = settings.upstream_model or self.name
-        self.engine = OpenAiEngine(self.model_name, prefers_whole=True)
+        self.engine = OpenAiEngine(self.model_name, prefers_whole=settings.first_token_timeout_s is None)
         endpoints = [Upstream(url, settings.upstream_api_key) for url in settings.upstream]
         self.endpoints = {endpoint.url: endpoint for endpoint in endpoints}
         self._session: aiohttp.ClientSession | None = None

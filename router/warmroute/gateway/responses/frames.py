@@ -47,6 +47,7 @@ class FrameQueue:
         self._timeout_s = timeout_s
         self._frames: asyncio.Queue[bytes | None] = asyncio.Queue()  # None: frames were dropped from here on
         self._unsent_bytes = 0
+        self._is_quiet = True  # no frame was sent since `ping_for_ever` last looked
 
     def add(self, frame: bytes) -> None:
         self._frames.put_nowait(frame if self._unsent_bytes <= _MAX_UNSENT_BYTES else None)
@@ -62,8 +63,17 @@ class FrameQueue:
                 async with asyncio.timeout(self._timeout_s):
                     await self.socket.send_frame(frame, WSMsgType.TEXT)
                 self._unsent_bytes -= len(frame)
+                self._is_quiet = False
                 self._frames.task_done()
         raise ConnectionResetError
+
+    async def ping_for_ever(self, interval_s: float) -> None:
+        """Between turns nothing else is sent, and a proxy would drop the connection."""
+        while True:
+            self._is_quiet = True
+            await asyncio.sleep(interval_s / 2)
+            if self._is_quiet:
+                await self.socket.ping()
 
 
 class FrameStream(ReplyStream):

@@ -45,6 +45,10 @@ class _Event(msgspec.Struct):
     stream_id: str | None = None
 
 
+class _InterruptedError(Exception):
+    """The client has stopped the turn before it was sent to a model."""
+
+
 class _Turn:
     """One `response.create`, as far as it has come."""
 
@@ -52,21 +56,22 @@ class _Turn:
         self.ctx = ctx
         self.opening = b"{"  # of each event, which repeats the request's `stream_id`
         self.previous_id: str | None = None
-        self.parsed: ResponseCall | None = None
+        self.calls: list[ResponseCall] = []  # its request, parsed once for each model that is tried
         self.task: asyncio.Future[object] | None = None
         self.is_interrupted = False
 
     def parse(self, parse: Callable[[], ResponseCall]) -> ResponseCall:
-        self.parsed = parse()
-        return self.parsed
+        self.calls.append(parse())
+        return self.calls[-1]
 
     def interrupt(self, response_id: str | None) -> None:
         """An interruption that comes too late, or names another response, changes nothing."""
-        is_flowing = self.ctx.stream and self.ctx.stream.is_open and not self.ctx.stream.is_stopped
-        is_named = self.parsed and response_id in (None, self.parsed.response_id)
-        if self.task and is_flowing and is_named and not self.is_interrupted:
+        stream = self.ctx.stream
+        is_named = response_id is None or (self.calls and response_id == self.calls[0].response_id)
+        if is_named and not self.is_interrupted and not (stream and stream.is_stopped):
             self.is_interrupted = True
-            self.task.cancel()
+            if self.task and stream:  # otherwise the turn ends once it has a stream to say so on
+                self.task.cancel()
 
 
 async def serve_socket(gateway: Gateway, ctx: RequestContext, serve_turn: ServeTurn) -> web.StreamResponse:
@@ -98,6 +103,7 @@ class _Connection:
         self._out = FrameQueue(socket, gateway.settings.server.client_timeout_s)
         self._waiting: asyncio.Queue[bytes] = asyncio.Queue(_MAX_WAITING)
         self._turn: _Turn | None = None
+        self._interrupts_next_turn = False
         self._remembered: Sequence[StoredTurn] = ()
         self._remembered_bytes = 0
         self._arriving_bytes = 0  # of a frame that is not whole yet
@@ -109,7 +115,8 @@ class _Connection:
         """Until the client leaves, which aborts its turn, or the connection's time is up."""
         if transport := self._ctx.http.transport:
             transport.set_protocol(ArrivalMeter(self._ctx.http.protocol, self._accept_bytes))
-        jobs = (self._read(), self._answer(), self._out.send_for_ever(), self._tell_of_overload())
+        pings = self._out.ping_for_ever(self._gateway.settings.server.keep_alive_interval_s)
+        jobs = (self._read(), self._answer(), self._out.send_for_ever(), pings, self._tell_of_overload())
         tasks = list(map(asyncio.create_task, jobs))
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -152,6 +159,8 @@ class _Connection:
             if interruption := _interruption(raw):
                 if self._turn:
                     self._turn.interrupt(interruption.response_id)
+                elif interruption.response_id is None:  # it may have come in one packet with its request
+                    self._interrupts_next_turn = not self._waiting.empty()
                 continue
             self._hold(len(raw))
             await self._waiting.put(raw)
@@ -175,6 +184,7 @@ class _Connection:
             return
         ctx = RequestContext(self._ctx.http, self._ctx.record.route, "")
         self._turn = turn = _Turn(ctx)
+        turn.is_interrupted, self._interrupts_next_turn = self._interrupts_next_turn, False
         turn.task = asyncio.ensure_future(self._serve_turn(ctx, partial(self._create, turn, raw)))
         await turn.task
         if ctx.error and not (ctx.stream and ctx.stream.is_open):  # an open stream has told of it already
@@ -220,13 +230,24 @@ class _Connection:
             new_bytes = ctx.body_bytes - history.size_bytes(earlier)
             await gateway.executor.run_if_huge(new_bytes, partial(_check_results, body, earlier))
         parse = partial(turn.parse, await parser_of(gateway, ctx, body, earlier, self._remembered))
+
+        def new_stream(encoder: Encoder) -> FrameStream:
+            ctx.stream = stream = self._new_stream(turn, encoder)
+            if turn.is_interrupted:
+                raise _InterruptedError
+            return stream
+
         try:
-            return await pipeline.run(gateway, ctx, parse, partial(self._new_stream, turn))
+            with contextlib.suppress(_InterruptedError):
+                return await pipeline.run(gateway, ctx, parse, new_stream)
         except asyncio.CancelledError:
             task = asyncio.current_task()
-            if not (turn.is_interrupted and task and turn.parsed) or task.uncancel():  # the client has left
+            if not (turn.is_interrupted and task and ctx.stream) or task.uncancel():  # the client has left
                 raise
-        return turn.parsed, turn.parsed.writers[-1].interrupt()
+        if ctx.stream and not ctx.stream.is_open:
+            ctx.stream.open()
+        parsed = [call for call in turn.calls if call.writers][-1]
+        return parsed, parsed.writers[-1].interrupt()
 
     async def _warm_up(
         self, turn: _Turn, body: Body, earlier: Sequence[StoredTurn]
