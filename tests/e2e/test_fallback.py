@@ -1,4 +1,4 @@
-"""Falling back in a slow outage: after a hang, a slow first token or a long queue, on a stream that is open."""
+"""Falling back after a hang, a slow first token or a long queue, on a stream that is already open."""
 
 import contextlib
 import itertools
@@ -210,12 +210,12 @@ def test_a_long_queue_is_left(cluster, start, queue):
 
 
 def test_a_request_that_is_expected_to_wait_too_long_does_not_wait(cluster, start):
-    worker = cluster.add_worker(max_running=1, time_scale=5)
-    with start(worker, "fallback_after_s = 20") as router:
-        ask(router, max_tokens=2)
-        with filling(router, 8):
+    worker = cluster.add_worker(max_running=1, time_scale=1)
+    with start(worker, "fallback_after_s = 10") as router:
+        ask(router, max_tokens=300, ignore_eos=True)  # which shows it how long a reply takes
+        with filling(router, 16):
             started_s = time.monotonic()
-            assert ask(router).headers[MODEL] == "spare" and time.monotonic() - started_s < 15
+            assert ask(router).headers[MODEL] == "spare" and time.monotonic() - started_s < 8
 
 
 def test_computing_a_long_prompt_is_not_waiting(cluster, start):

@@ -3,6 +3,7 @@
 import json
 import re
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import yaml
@@ -76,6 +77,13 @@ def test_a_canary(follow):
 def test_overflow(follow):
     recipe = follow("overflow")
     assert recipe.run_curls()[0].split()[1] == "coder"
+    recipe.workers[0].faults(hang=True)
+    with ThreadPoolExecutor() as clients:
+        inside = clients.submit(recipe.ask, "coder", key="legal-key")
+        wait_until(recipe.workers[0].open_requests)
+        assert recipe.run_curls()[0].split()[1] == "hosted" and not inside.done()
+        recipe.workers[0].faults()
+    assert inside.result().headers["x-warmroute-model"] == "coder"
     recipe.workers[0].kill()
     assert wait_until(lambda: recipe.run_curls()[0].split()[1] == "hosted")
     count = len(recipe.hosted.requests)

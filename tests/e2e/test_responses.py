@@ -373,7 +373,9 @@ def test_an_interrupt_before_the_first_token_ends_the_turn(router, worker, has_r
         if has_reached_worker:
             wait_until(worker.open_requests)
         socket.send(json.dumps({"type": "response.interrupt"}))
-        response = check_response_events(events_until(socket))
+        events = events_until(socket)
+        assert [event["type"] for event in events].count("response.created") == 1
+        response = events[-1]["response"]
         assert (response["incomplete_details"], response["output"]) == ({"reason": "interrupted"}, [])
         worker.faults()
         assert turn(socket, input="more", previous_response_id=response["id"])["status"] == "completed"

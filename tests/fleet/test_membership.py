@@ -1,3 +1,4 @@
+import asyncio
 import socket
 
 import pytest
@@ -6,6 +7,7 @@ from tests.support.fleets import Bench, OpenRequest, reaches, rounds, until
 from warmroute.errors import Fault, RequestError, SetupError
 from warmroute.fleet.client.address import EventSource, parse_address
 from warmroute.fleet.discovery import roster
+from warmroute.fleet.discovery.pods import Place
 from warmroute.settings import ModelSettings
 
 
@@ -119,6 +121,28 @@ async def test_workers_follow_dns_and_outlive_its_failure(bench, dns):
     await until(lambda: states(fleet) == {first.url: "ready"})
     fleet.remove(name)
     assert not fleet.workers
+
+
+async def test_a_fleet_is_known_once_its_first_list_of_pods_is_read_and_checked(bench, monkeypatch):
+    listed = asyncio.Event()
+    stock = await bench.stock()
+
+    async def watch(self):
+        await listed.wait()
+        self._on_answer([Place(stock.host, stock.port)])
+
+    monkeypatch.setattr("warmroute.fleet.discovery.kubernetes.PodWatch._keep_watching", watch)
+    fleet = await bench.fleet("k8s+http://vllm.models:8000")
+    await asyncio.sleep(0.2)
+    assert not fleet.is_known.is_set()
+    listed.set()
+    await fleet.is_known.wait()
+    assert fleet.ready
+
+
+async def test_a_name_that_cannot_be_looked_up_delays_nothing(bench, dns):
+    fleet = await bench.fleet("dns+http://workers:8000")
+    await asyncio.wait_for(fleet.is_known.wait(), 10)
 
 
 def test_naming_a_workers_events_keeps_its_password():

@@ -18,7 +18,7 @@ async def bench(tmp_path):
 
 
 async def with_add_on(bench, ranks=1, **told):
-    info = {"render_version": bench.renderer.render_version, "boot_id": "a", **told}
+    info = {"render_version": bench.renderer.render_version, "boot_id": "a", "checks_lease": True, **told}
     return await bench.stock(ranks=ranks, overrides={"/warmroute/info": info})
 
 
