@@ -51,7 +51,7 @@ async def run(
         while True:
             try:
                 parsed, rest = await _run_on_one_model(gateway, ctx, parse_for_same_reply, models, new_stream)
-                ctx.record.note_reply(rest)
+                ctx.record.note_reply(ctx.stream.head if ctx.stream else rest)
                 return parsed, rest
             except RequestError as error:
                 if ctx.stream and ctx.stream.has_tokens:
