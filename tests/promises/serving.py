@@ -68,8 +68,8 @@ def candidate_paths():
 def describe_http(router, paths):
     """Its routes among `paths`, its reply headers, its metrics and the keys of its admin replies."""
     found = set()
-    for path in paths:
-        answer = router.request("PATCH", path, {}, ADMIN if path.startswith("/admin") else KEY)
+    for path in paths:  # no route takes this method, so the refusal lists all that it does take
+        answer = router.request("PROPFIND", path, {}, ADMIN if path.startswith("/admin") else KEY)
         found |= {f"route {method} {path}" for method in re.findall(r"\w+", answer.headers.get("allow", ""))}
     for _ in range(2):
         answer = router.post("/v1/chat/completions", CHAT)
