@@ -344,3 +344,19 @@ def test_a_chart_of_years_has_all_their_usage(page, cluster, router):
         expect(page.locator("#chart-title")).to_have_text(title)
         expect(page.locator(".readout")).to_have_text(f"{column}Requests 3")
     expect(page.locator("#chart .column")).to_have_count(48)
+
+
+def test_a_viewer_sees_who_did_what_and_is_offered_no_change(page, cluster):
+    flags = "--database", cluster.folder / "viewed.db", "--viewer-key=viewer"
+    router = cluster.add_router(*flags, admin_key=ADMIN_KEY)
+    spend(router, new_key(router, "seen"))
+    page.goto(f"{router.url}/status#keys")
+    page.get_by_label("Admin key").fill("viewer")
+    page.keyboard.press("Enter")
+    expect(page.locator("#badges")).to_contain_text("read only")
+    expect(page.locator("#key-rows")).to_contain_text("seen-key")
+    expect(page.locator("#audit-rows tbody tr").first).to_contain_text("admin")
+    expect(page.locator("#keys-view button:visible")).to_have_text(["Newer", "Older"])
+    assert "false" not in page.locator("#keys-view").inner_text()
+    page.goto(f"{router.url}/status#usage")
+    expect(page.locator("#usage-view")).to_contain_text("seen")

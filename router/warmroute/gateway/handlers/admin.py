@@ -28,6 +28,7 @@ from warmroute.gateway.telemetry.recent import (
     summarize_window,
 )
 from warmroute.request import JsonObject
+from warmroute.tenants.access import VIEWER
 
 _Arguments = TypeVar("_Arguments")
 
@@ -104,6 +105,7 @@ async def status(gateway: Gateway, ctx: RequestContext) -> JsonObject:
         "now_unix_s": now_s,
         "started_unix_s": gateway.started_unix_s,
         "ready": gateway.is_ready,
+        "is_read_only": ctx.record.actor == VIEWER,
         "draining": gateway.drain.has_begun,
         "redis_up": gateway.replication.redis.is_up,
         "peer_count": gateway.replication.redis.other_router_count,

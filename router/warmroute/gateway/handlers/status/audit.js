@@ -10,6 +10,7 @@ const ITEMS_SHOWN = 20; // of a list, such as the keys that went with a tenant
 const ACTIONS = {
   "tenant.put": "Tenant saved", "tenant.delete": "Tenant deleted", "tenant.replace": "Tenant replaced",
   "key.create": "Key created", "key.expire": "Expiry changed", "key.revoke": "Key revoked", "settings.reload": "Settings reloaded",
+  "key.change": "Key changed", "admin.refuse": "Access refused",
 };
 
 let pageEnds = []; // the id of the last entry on each newer page
@@ -28,7 +29,7 @@ export const audit = repeating(async (isLatest) => {
     ["Change", (entry) => [ACTIONS[entry.action] ?? entry.action.replace(".", " "), element("small", entry.subject)], "name"],
     ["Details", (entry) => describe(entry.details), "wide"],
     ["Time", (entry) => minute(entry.time), "time"],
-    ["From", (entry) => entry.address ?? "–", "time"],
+    ["By", (entry) => [entry.actor ?? "–", entry.address && element("small", entry.address)], "time"],
   ], entries.slice(0, PAGE_ENTRIES)));
 }, PAUSE_MS);
 

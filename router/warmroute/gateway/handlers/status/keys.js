@@ -28,10 +28,12 @@ let tenants = [];
 let keys = [];
 let newestTenant = null; // the name of the last that this page created
 let isPriced = false;
+let isReadOnly = false;
 let routerAheadMs = 0;
 
 export function showKeys(status) {
   isPriced = Object.keys(status.database.prices).length > 0;
+  isReadOnly = byId("new-tenant").hidden = byId("new-key").hidden = status.is_read_only;
   routerAheadMs = status.now_unix_s * 1000 - Date.now();
   tables.whenDue();
   audit.whenDue();
@@ -47,7 +49,7 @@ const tables = repeating(async (isLatest) => {
 }, PAUSE_MS);
 
 const button = (action, id, text, subject) =>
-  element("button", { type: "button", "data-action": action, "data-id": id, "aria-label": `${text} ${subject}` }, text);
+  !isReadOnly && element("button", { type: "button", "data-action": action, "data-id": id, "aria-label": `${text} ${subject}` }, text);
 const keyName = (key) => key.name || key.id;
 
 const filter = () => byId("filter").value.trim().toLowerCase();

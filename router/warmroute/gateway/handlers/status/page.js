@@ -68,6 +68,7 @@ function badges(status) {
     endpoints.length > 0 && readiness(endpoints, "upstream endpoint", strandedUpstreams.length),
     ...stranded.map((model) => badge("bad", `${model.name} has no ready worker`)),
     ...strandedUpstreams.map((model) => badge("bad", `${model.name} has no ready endpoint`)),
+    status.is_read_only && badge("info", "read only"),
     status.draining && badge("warn", "shutting down"),
     workers.some((worker) => worker.simulated) && badge("info", "Simulated workers: no model runs"),
     status.models.some((model) => model.policy === "round_robin") && badge("warn", "round robin: the cache is ignored"),
