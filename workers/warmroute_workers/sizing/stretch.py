@@ -9,7 +9,7 @@ from warmroute_workers.replay.workload import Conversation, Turn
 
 # A turn is sent when the reply before it has ended, which only a simulation can time exactly.
 _REPLY_TOKEN_S = 0.012
-_MOST_REQUESTS = 12_000  # `plan` and `report` each make about nine runs, which take most of a minute
+_MOST_REQUESTS = 8000  # `plan` and `report` each make about nine runs, which take most of a minute
 _SHORTEST_S = 60.0
 
 
