@@ -80,6 +80,9 @@ class ModelSettings(RenderSettings, kw_only=True, forbid_unknown_fields=True):
         Literal["auto", "always", "never"],
         _doc("When a prompt goes to a prefill worker. auto decides for each request."),
     ] = "auto"
+    prefill_ahead: Annotated[
+        bool, _doc("In a pause, compute the history as the next user message will rewrite it.")
+    ] = True
     alias: Aliases = []
     fallback: Fallback = []
     fallback_after_s: Annotated[

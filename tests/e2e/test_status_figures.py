@@ -68,7 +68,9 @@ def any_record(chance):
         if record.worker == "upstream":
             record.cached_tokens = (record.cached_tokens or 0) + cached
         else:
-            miss = Miss({chance.choice(list(Cause)).value: tokens - cached})
+            ahead = chance.choice([0, cached // 2])
+            record.ahead_tokens += ahead
+            miss = Miss({chance.choice(list(Cause)).value: tokens - cached + ahead})
             record.add_cache_use(chance.choice([cached, tokens]), cached, miss)
     record.charged_prompt_tokens = record.prompt_tokens * (chance.random() < 0.9)  # counting is free
     return record

@@ -52,6 +52,11 @@ TINY_TEMPLATE = """\
 {%- if enable_thinking is defined and not enable_thinking %}{{- '<think>\\n\\n</think>\\n\\n' }}{%- endif %}
 {%- endif %}
 """
+# As in many templates, only the replies after the last user message keep their thoughts.
+THOUGHT_DROPPING_TEMPLATE = TINY_TEMPLATE.replace(
+    "if message.reasoning_content",
+    "if message.reasoning_content and 'user' not in messages[loop.index :] | map(attribute='role')",
+)
 
 _WORDS = """
 the of and to in is it that for on with as be at by this have from or not are was we you can will one all

@@ -101,6 +101,13 @@ def _model_families(pools: list[Pool]) -> Iterator[Metric]:
     for pool in pools:
         info.add_metric([pool.name, pool.renderer.render_version], 1)
     yield info
+    ahead = _family(
+        "prefill_ahead_tokens_total", "Tokens computed before a client asked.", "model", "outcome"
+    )
+    for pool in pools:
+        for outcome, tokens in pool.scheduler.ahead.tokens.items():
+            ahead.add_metric([pool.name, outcome], tokens)
+    yield ahead
     for name, (text, read) in _POOL_READINGS.items():
         family = _family(name, text, "model")
         for pool in pools:

@@ -71,6 +71,7 @@ class Record(Struct, kw_only=True):
     prompt_tokens: int = 0
     predicted_cached_tokens: int | None = None
     cached_tokens: int | None = None
+    ahead_tokens: int = 0  # the part of `cached_tokens` that was computed ahead, and so counts as missed
     completion_tokens: int = 0
     render_s: float | None = None
     queue_s: float | None = None
@@ -115,7 +116,7 @@ class Record(Struct, kw_only=True):
             return {}
         if self.cached_tokens is None:
             return {"unreported": self.prompt_tokens}
-        cached, uncached = self.cached_tokens, self.prompt_tokens - self.cached_tokens
+        cached, uncached = self.hit_tokens, self.prompt_tokens - self.hit_tokens
         if self.predicted_cached_tokens is None:
             sources = {"upstream_cached": cached, "upstream_computed": uncached}
         else:
@@ -130,6 +131,11 @@ class Record(Struct, kw_only=True):
         """Takes the reply's id from the first bytes that have one, whoever made it."""
         if self.reply_id is None and (found := _REPLY_ID.search(data, 0, _REPLY_HEAD_BYTES)):
             self.reply_id = found[1].decode()
+
+    @property
+    def hit_tokens(self) -> int:
+        """What the hit rate counts."""
+        return (self.cached_tokens or 0) - self.ahead_tokens
 
     def add_cache_use(self, predicted_tokens: int, cached_tokens: int, miss: Miss) -> None:
         """Adds one prompt's figures. The first call replaces the prediction that was noted at placement."""

@@ -9,6 +9,7 @@ from warmroute.routing.estimates.lineage import PrefixPath
 from warmroute.routing.estimates.transfers import TransferSpeed
 
 NORMAL_PRIORITY = 1  # 0 is high, and 2 is low
+AHEAD_PRIORITY = 3  # of work done ahead, which no client waits for
 
 
 class Job(Struct, eq=False):

@@ -1,5 +1,6 @@
 """Enters a request in the lineage, its target's load and its index together, and takes it out again."""
 
+from warmroute.routing.ahead import WorkAhead
 from warmroute.routing.cache.index import Hit
 from warmroute.routing.estimates.lineage import Lineage
 from warmroute.routing.estimates.speeds import FleetSpeeds, prefill_work
@@ -20,6 +21,7 @@ class LoadTracker:
         self.lineage = Lineage()
         self.speeds = FleetSpeeds()
         self.transfers = TransferSpeeds(self.speeds.prefill)
+        self.ahead = WorkAhead(self.lineage)
         self.open_count = 0
         self.idle_since = 0.0
 
@@ -30,6 +32,7 @@ class LoadTracker:
         if job.max_tokens is not None and job.max_tokens < output_tokens:
             output_tokens = job.max_tokens
         prefix_path = self.lineage.enter(job.prefix.keys(self.lineage.block_tokens), now)
+        self.ahead.note_arrival(prefix_path.tip)
         if (common := prefix_path.common) is not None and not common.idle_since:
             # While a shared start is first being computed, waiting for it beats computing it elsewhere too.
             work = prefill_work(0, common.end * self.lineage.block_tokens)
@@ -125,6 +128,10 @@ class LoadTracker:
         lease.target.index.settled(
             lease.claim, now, ran=ran, cached_tokens=cached_tokens, output_tokens=reply_tokens
         )
+        if ran:
+            found_tokens = lease.predicted_cached_tokens if cached_tokens is None else cached_tokens
+            lease.ahead_tokens += self.ahead.note_answer(lease.charge.prefix_path.tip, found_tokens)
+            lease.ahead_tokens = min(lease.ahead_tokens, found_tokens)
         self.lineage.leave(lease.charge.prefix_path.tip, now, turn_ended)
         self.open_count -= 1
         self.idle_since = now

@@ -21,15 +21,19 @@ A job waits here, and not in a worker's own queue, because here its turn and its
 It waits for one of two reasons. Either its cheapest target is busy with other prompts, or the job is
 *held*: it is cold, and would evict conversations that are about to come back (see admission.py).
 No job waits longer than `max_wait_s`.
+
+A target with nothing else to compute may get a prefix that no client has sent yet (see ahead.py).
 """
 
 from collections.abc import Sequence
+from itertools import islice
 from operator import attrgetter
 from random import Random
 
 from warmroute.errors import Fault, RequestError
 from warmroute.routing import admission
-from warmroute.routing.cache.index import CacheIndex
+from warmroute.routing.ahead import Piece
+from warmroute.routing.cache.index import CacheIndex, Claim
 from warmroute.routing.capabilities import Capabilities
 from warmroute.routing.cost import CostModel
 from warmroute.routing.job import NORMAL_PRIORITY, Job
@@ -67,14 +71,17 @@ class Scheduler:
         max_queue_length: int = 2048,
         seed: int | None = None,
         prefill_split: str = "auto",
+        prefill_ahead: bool = True,
     ) -> None:
         self.policy = policy
         self.prefill_split = prefill_split
+        self.prefill_ahead = prefill_ahead
         self.max_queue_length = max_queue_length
         self._targets: list[Target] = []
         self._available: list[Target] = []
         self._serving: list[Target] = []  # the available ones, without those that only prefill
         self._load = LoadTracker()
+        self.ahead = self._load.ahead
         self._peers = Peers(self._load)
         self._model = CostModel(self._load.lineage, self._load.speeds, Random(seed), self._load.transfers)
         self._moves = Moves(self._load.transfers)
@@ -98,6 +105,11 @@ class Scheduler:
     def queue_length(self) -> int:
         """The jobs whose outcome a later `poll` will give."""
         return len(self._queue.demands) + len(self._displaced)
+
+    @property
+    def works_ahead(self) -> bool:
+        """It is of use only if the next turn is computed where its cache is."""
+        return self.prefill_ahead and self.policy != "round_robin" and self.prefill_split != "always"
 
     @property
     def max_wait_s(self) -> float:
@@ -188,9 +200,27 @@ class Scheduler:
             pass
         return outcomes
 
+    def next_pieces(self, now: float) -> list[Piece]:
+        """The work to do ahead now. Call it after each `poll`, new forecast and end of a piece."""
+        if not (self.ahead.has_work and self.works_ahead):
+            return []
+        self._advance(now)
+        if any(demand.is_held for demand in self._queue.demands.values()):  # memory is short everywhere
+            return []
+        return self.ahead.next_pieces(self._queued_s if self._queue.demands else (), now)
+
     def first_token(self, lease: Lease, now: float) -> None:
         if lease.charge.first_token_at is None and not lease.released:
             self._load.first_token(lease, now)
+
+    def primed(self, lease: Lease, now: float, *, ran: bool, cached_tokens: int | None = None) -> None:
+        """The lease's primer has ended, and its own prompt is sent now."""
+        if (primer := lease.primer) is not None:
+            lease.primer = None
+            lease.target.index.settled(primer, now, ran=ran, cached_tokens=cached_tokens, output_tokens=1)
+            if ran:
+                lease.ahead_tokens = lease.predicted_cached_tokens - primer.hit.tokens
+                self.ahead.tokens["used"] += lease.ahead_tokens
 
     def prefilled(self, lease: Lease, now: float, cached_tokens: int | None = None) -> None:
         """The first leg of the lease's split has answered, and the second is sent now."""
@@ -216,6 +246,7 @@ class Scheduler:
         finish_reason: str | None = None,
     ) -> None:
         """`ran` says whether the worker computed the prompt. A first leg that is still open ends too."""
+        self.primed(lease, now, ran=False)
         if lease.plan is not None:
             self._end_first_leg(lease, now, ran=False)
         if self._queue.demands and lease.target.sequences >= lease.target.slots.limit(now):
@@ -287,6 +318,7 @@ class Scheduler:
             self._hold.note_queue(self._queue.prompt_tokens / max(gpu_tokens, 1), elapsed_s)
             self._expire_at = now + _REFRESH_S
             self._peers.expire(now)
+            self.ahead.expire(now)
             for pauses in load.lineage.pauses, load.lineage.turn_pauses:
                 pauses.set_horizon(admission.HORIZON_FACTOR * load.speeds.cold_prompt_s)
             for target in self._targets:
@@ -409,7 +441,10 @@ class Scheduler:
 
     def _dispatch(self, demand: Demand, cost: Cost, costs: list[Cost], now: float) -> Lease:
         if cost.first_leg is None:
+            primer = self._primer(demand, cost, now)  # first, so that the lease's own claim counts on it
             lease = self._load.open(demand, cost.target, cost.cached_tokens, now, cost.source)
+            if primer is not None:
+                lease.primer, lease.predicted_cached_tokens = primer, lease.claim.hit.tokens
         else:
             lease = self._load.open_split(demand, cost, now)
             first_leg = lease.open_first_leg
@@ -427,11 +462,21 @@ class Scheduler:
         self._queue.note_running(demand.job.tenant, demand.job.choice_count)
         return lease
 
+    def _primer(self, demand: Demand, cost: Cost, now: float) -> Claim | None:
+        job, queued = demand.job, self._queue.demands
+        if not (queued and cost.target.index.layout.is_hybrid and self.works_ahead):
+            return None
+        if cost.source is not None or not job.may_move:
+            return None
+        waiting = [each.prefix for each in islice(queued, self._queue.front_length) if each is not job]
+        return self.ahead.primer(job.prefix, waiting, cost.target, now)
+
     def _end_first_leg(
         self, lease: Lease, now: float, *, ran: bool, cached_tokens: int | None = None
     ) -> None:
         if (first_leg := lease.open_first_leg) is not None:
             self._load.close(first_leg, now, ran=ran, output_tokens=0, cached_tokens=cached_tokens)
+            lease.ahead_tokens += first_leg.ahead_tokens
             first_leg.target.inflight -= 1
             self._peers.note_closed(first_leg, ran=ran)
 

@@ -57,6 +57,7 @@ class Target:
         self.peer_inflight = 0  # from its replicas
         self.borrowers: set[Charge] = set()  # pulls from this target that have no first token yet
         self.cooldown_until = -inf  # after a move from it failed or came late, it is no source of KV
+        self.ahead_tokens = 0  # the length of the prompt that it is computing ahead, if any
         # A fading count of the new conversations placed here, as of the fleet's `placed_at`-th.
         self.placements = 0.0
         self.placed_at = 0
@@ -91,6 +92,7 @@ class Target:
         self._was_waiting = False
         self._peak_sequences = 0
         self._peak_held_tokens = 0
+        self._peak_ahead_tokens = 0
 
     @property
     def learnt_prefill_tokens_per_s(self) -> float | None:
@@ -201,6 +203,12 @@ class Target:
         self.prefill_backlog_tokens += charge.new_tokens
         self.prefill_work += charge.work
 
+    def note_piece(self, prompt_tokens: int, new_tokens: int) -> None:
+        """Work done ahead is no load, but it must not pass for another sender's in the worker's report."""
+        self.ahead_tokens = prompt_tokens
+        self._peak_ahead_tokens = max(self._peak_ahead_tokens, prompt_tokens)
+        self._sent_tokens += new_tokens
+
     def note_overflow(self, charge: Charge, priority: int) -> None:
         charge.overflow_class = priority
         self.overflow[priority] = self.overflow.get(priority, 0) + 1
@@ -261,12 +269,13 @@ class Target:
 
     def note_report(self, now: float, running: int, waiting: int, kv_usage: float) -> None:
         """A report is a little old, so only the load beyond our own peak since the last one is foreign."""
-        self.foreign_requests = max(running + waiting - self._peak_sequences, 0)
+        own_requests = self._peak_sequences + bool(self._peak_ahead_tokens)
+        self.foreign_requests = max(running + waiting - own_requests, 0)
         self.foreign_waiting = min(waiting, self.foreign_requests)
         if self.foreign_requests:
             self._sent_tokens = 0
         unexplained = int(min(kv_usage, 1.0) * self.gpu_tokens) - self._peak_held_tokens
-        self.foreign_tokens = max(unexplained, 0) if running else 0
+        self.foreign_tokens = max(unexplained - self._peak_ahead_tokens, 0) if running else 0
         self.backed_up = self._was_waiting and waiting > 0
         self._was_waiting = waiting > 0
         if self.slots.probed:
@@ -275,6 +284,7 @@ class Target:
             self.slots.note_report(running, is_full, now)
         self._peak_sequences = self.sequences
         self._peak_held_tokens = self.memory.held_tokens
+        self._peak_ahead_tokens = self.ahead_tokens
         self._reported_at = now
 
     def refresh(self, now: float) -> None:

@@ -20,6 +20,7 @@ from warmroute_workers.replay.rivals import RIVALS
 from warmroute_workers.replay.settings import ReplaySettings
 from warmroute_workers.replay.simulation import POLICIES, Setup, Simulation
 from warmroute_workers.replay.summary import Summary, as_table
+from warmroute_workers.replay.thoughts import drop_thoughts
 from warmroute_workers.replay.traces import read_trace, trace_settings
 from warmroute_workers.replay.workload import Conversation, count_turns, reshape
 from warmroute_workers.sim.block_needs import BlockNeeds
@@ -120,6 +121,7 @@ def build_setup(settings: ReplaySettings) -> Setup:
         peer_pull=settings.peer_gbps is not None,
         prefill_workers=settings.prefill_workers,
         prefill_split=settings.prefill_split,
+        prefill_ahead=settings.prefill_ahead,
     )
 
 
@@ -147,7 +149,7 @@ def load_traffic(trace: str, settings: ReplaySettings) -> list[Conversation]:
         raise SetupError(f"Every request is longer than {limit} tokens. See {flag} and --shrink.")
     if too_long:
         click.echo(f"Left out {too_long} requests of more than {limit} tokens.", err=True)
-    return conversations
+    return drop_thoughts(conversations) if settings.drop_thoughts else conversations
 
 
 def simulate(conversations: list[Conversation], setup: Setup, policy: str) -> Summary:

@@ -1,13 +1,16 @@
 """Routers in a simulation: the production scheduler, and a rival's rule that dispatches at once."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from random import Random
 from typing import Any, Protocol
 
 from msgspec import Struct
 
 from warmroute.errors import RequestError
+from warmroute.routing.ahead import Piece
 from warmroute.routing.cache.index import CacheIndex
+from warmroute.routing.cache.keys import Prefix
 from warmroute.routing.capabilities import Capabilities
 from warmroute.routing.job import Job
 from warmroute.routing.lease import Lease
@@ -16,7 +19,7 @@ from warmroute.routing.target import Target
 from warmroute_workers.replay.index_feed import feed_index
 from warmroute_workers.replay.rivals import Rival
 from warmroute_workers.replay.virtual import Clock
-from warmroute_workers.replay.workload import TracePrefix
+from warmroute_workers.replay.workload import Rewrite, TracePrefix, Turn
 from warmroute_workers.sim.block_pool import CacheEvent, Cleared
 from warmroute_workers.sim.engine import Engine
 from warmroute_workers.sim.engine_request import EngineRequest
@@ -24,6 +27,8 @@ from warmroute_workers.sim.engine_request import EngineRequest
 _SCRAPE_INTERVAL_S = 2.0
 # From a change in one replica to the others' knowing it. Through a nearby Redis it takes less.
 _REPORT_DELAY_S = 0.1
+# From the end of one piece of work ahead until the worker has read and hashed the next request.
+_ROUND_TRIP_S = 0.015
 
 
 class Flight(Struct, eq=False):
@@ -35,6 +40,9 @@ class Flight(Struct, eq=False):
     finish_reason: str | None = None
     pull_from: int | None = None
     first_leg: tuple[int, EngineRequest] | None = None  # a prefill worker, and its part of the request
+    rewrite: Rewrite | None = None  # what a renderer could foresee once it has ended
+    has_returned: bool = False  # its conversation has had an earlier user turn
+    ahead_tokens: int = 0  # the part of its hit that was computed ahead
 
 
 class Router(Protocol):
@@ -54,6 +62,9 @@ class Fleet(Protocol):
     def send(self, flight: Flight, worker: int) -> None: ...
 
     def send_first_leg(self, flight: Flight, worker: int) -> None: ...
+
+    def send_ahead(self, prefix: Prefix, worker: int, on_end: Callable[[int | None], None]) -> None:
+        """Asks for one token after the prefix. `on_end` gets the cached tokens."""
 
     def refuse(self, flight: Flight, retry_after_s: float) -> None: ...
 
@@ -93,9 +104,15 @@ class SchedulerRouter:
         seed: int,
         capabilities: Sequence[Capabilities] = (),
         prefill_split: str = "auto",
+        prefill_ahead: bool = True,
     ) -> None:
         self.schedulers = [
-            Scheduler(max_wait_s=max_wait_s, seed=seed + each, prefill_split=prefill_split)
+            Scheduler(
+                max_wait_s=max_wait_s,
+                seed=seed + each,
+                prefill_split=prefill_split,
+                prefill_ahead=prefill_ahead,
+            )
             for each in range(replicas)
         ]
         self._fleet = fleet
@@ -153,6 +170,8 @@ class SchedulerRouter:
                     cached_tokens=request.cached_tokens,
                     finish_reason=request.owner.finish_reason,
                 )
+                request.owner.ahead_tokens = lease.ahead_tokens
+                self._look_ahead(scheduler, request.owner, lease.target)
         for scheduler in dict.fromkeys(request.owner.routing[0] for request in (*started, *finished)):
             self._report_soon(scheduler)
             self._poll(scheduler)
@@ -169,6 +188,10 @@ class SchedulerRouter:
         self._report_soon(scheduler)
         if plan is not None and plan.prefill is not None:
             self._fleet.send_first_leg(flight, int(plan.source.worker))
+        elif outcome.primer is not None:
+            self._fleet.send_ahead(
+                outcome.primer.prefix, int(outcome.target.worker), partial(self._primed, flight)
+            )
         else:
             flight.pull_from = None if plan is None else int(plan.source.worker)
             self._fleet.send(flight, int(outcome.target.worker))
@@ -176,6 +199,35 @@ class SchedulerRouter:
     def _poll(self, scheduler: Scheduler) -> None:
         for job, outcome in scheduler.poll(self._clock.now):
             self._act(scheduler, job.owner, outcome)
+        for piece in scheduler.next_pieces(self._clock.now):
+            self._fleet.send_ahead(
+                piece.prefix, int(piece.target.worker), partial(self._end_piece, scheduler, piece)
+            )
+
+    def _look_ahead(self, scheduler: Scheduler, flight: Flight, target: Target) -> None:
+        if (rewrite := flight.rewrite) is None or not scheduler.works_ahead:
+            return
+        ahead, now, client = scheduler.ahead, self._clock.now, (flight.has_returned, rewrite.loop_steps > 0)
+        prefix = TracePrefix(Turn(rewrite.pieces, 1), self._fleet.engines[0].hash_tokens)
+        if flight.finish_reason != "stop":
+            if ahead.wants_checkpoint(client, target, rewrite.loop_steps):
+                history = prefix.head(flight.prefix.token_count)
+                ahead.keep_checkpoint(client, history, rewrite.parting_tokens, target, None, now)
+        elif ahead.wants_forecast(client):
+            ahead.foresee(client, prefix, target, None, now)
+
+    def _end_piece(self, scheduler: Scheduler, piece: Piece, cached_tokens: int | None) -> None:
+        scheduler.ahead.end_piece(piece, self._clock.now, ran=True, cached_tokens=cached_tokens)
+        self._clock.at(self._clock.now + _ROUND_TRIP_S, self._poll_with_events, scheduler)
+
+    def _primed(self, flight: Flight, cached_tokens: int | None) -> None:
+        scheduler, lease = flight.routing
+        scheduler.primed(lease, self._clock.now, ran=True, cached_tokens=cached_tokens)
+        self._clock.at(self._clock.now + _ROUND_TRIP_S, partial(self._act, scheduler, flight), lease)
+
+    def _poll_with_events(self, scheduler: Scheduler) -> None:
+        self._fleet.deliver_events()
+        self._poll(scheduler)
 
     def _keep_ticking(self) -> None:
         if not self._tick_is_due and any(scheduler.queue_length for scheduler in self.schedulers):

@@ -55,3 +55,7 @@ class ReplaySettings(Struct, kw_only=True, forbid_unknown_fields=True):
     prefill_split: Annotated[
         Literal["auto", "always", "never"], _doc("When a prompt goes to a prefill worker.")
     ] = "auto"
+    drop_thoughts: Annotated[
+        bool, _doc("Rewrite each tool loop at the next user message, as many templates do.")
+    ] = False
+    prefill_ahead: Annotated[bool, _doc("Let `warmroute` work ahead, as the router does.")] = True

@@ -8,6 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from warmroute.routing.cache.groups import CacheLayout
+from warmroute.routing.cache.keys import Prefix
 from warmroute.routing.capabilities import Capabilities
 from warmroute_workers.replay.holding_rivals import HOLDING_RIVALS
 from warmroute_workers.replay.rivals import RIVALS, FleetFacts
@@ -45,6 +46,7 @@ class Setup(Struct, frozen=True, kw_only=True):
     peer_pull: bool = False
     prefill_workers: int = 0  # the last so many of `workers`; a rival uses them like the others
     prefill_split: str = "auto"
+    prefill_ahead: bool = True
     window_s: tuple[float, float] | None = None  # measure only this stretch, and send nothing after it
 
     @property
@@ -88,6 +90,7 @@ class _Client(Struct, eq=False):
     is_session: bool  # it has more than one turn
     parent: "_Client | None" = None
     running_subagents: int = 0
+    has_returned: bool = False  # after a reply that ended its turn
     sent_at: float = 0.0
     first_token_at: float = 0.0
 
@@ -106,6 +109,7 @@ class Simulation:
         self._pulls_for_router = setup.peer_pull and policy != "warmroute"
         self._unstarted = deque(conversations)
         self._events: deque[tuple[float, int, list[CacheEvent]]] = deque()
+        self._ahead: dict[EngineRequest, Callable[[int | None], None]] = {}
         self._reply_key = _FIRST_REPLY_KEY
         self._refusals = self._pulls = self._splits = 0
         self._gaps = TokenGaps()
@@ -157,6 +161,11 @@ class Simulation:
         self._splits += 1
         self._workers[worker].add(request)
 
+    def send_ahead(self, prefix: Prefix, worker: int, on_end: Callable[[int | None], None]) -> None:
+        request = EngineRequest(prefix.token_count, 1, list(prefix.keys(self._hash_tokens)))
+        self._ahead[request] = on_end
+        self._workers[worker].add(request)
+
     def refuse(self, flight: Flight, retry_after_s: float) -> None:
         self._refusals += 1
         self.clock.at(self.clock.now + retry_after_s, self._submit, flight)
@@ -184,7 +193,13 @@ class Simulation:
         if policy == "warmroute":
             capabilities = [setup.capabilities(number, engine) for number, engine in enumerate(self.engines)]
             return SchedulerRouter(
-                self, setup.replicas, setup.max_wait_s, setup.seed, capabilities, setup.prefill_split
+                self,
+                setup.replicas,
+                setup.max_wait_s,
+                setup.seed,
+                capabilities,
+                setup.prefill_split,
+                setup.prefill_ahead,
             )
         if policy in HOLDING_RIVALS:
             return HOLDING_RIVALS[policy](self, setup.rival_facts())
@@ -199,7 +214,9 @@ class Simulation:
             client.sent_at = self.clock.now
             client.turns_left -= 1
             prefix = TracePrefix(client.turn, self._hash_tokens)
-            self._submit(Flight(prefix, client, finish_reason=client.turn.finish_reason))
+            flight = Flight(prefix, client, finish_reason=client.turn.finish_reason)
+            flight.rewrite, flight.has_returned = client.turn.rewrite, client.has_returned
+            self._submit(flight)
 
     def _submit(self, flight: Flight) -> None:
         self.deliver_events()
@@ -213,19 +230,25 @@ class Simulation:
             self._events.append((self.clock.now + self._setup.event_delay_s, worker, step.events))
         if step.started or step.finished:
             self.deliver_events()
+            for request in [each for each in step.finished if each in self._ahead]:
+                step.started.remove(request)
+                step.finished.remove(request)
+                self._ahead.pop(request)(request.cached_tokens)
             self.router.note_progress(step.started, step.finished)
             for request in step.started:
                 request.owner.client.first_token_at = self.clock.now
             for request in step.finished:
                 if not request.keeps_blocks:
                     computed_by = request.owner.first_leg[1] if request.handed_over else request
-                    self._answer(request.owner.client, computed_by.cached_tokens or 0)
+                    hit_tokens = (computed_by.cached_tokens or 0) - request.owner.ahead_tokens
+                    self._answer(request.owner.client, hit_tokens)
 
     def _answer(self, client: _Client, cached_tokens: int) -> None:
         now = self._ended_at = self.clock.now
         turn, sent_at = client.turn, client.sent_at
         times = client.first_token_at - sent_at, now - sent_at, sent_at
         self.timings.append(Timing(turn.prompt_tokens, cached_tokens, turn.output_tokens, *times))
+        client.has_returned |= turn.finish_reason == "stop"
         client.running_subagents = len(turn.subagents)
         for subagent in turn.subagents:
             self.clock.at(now + subagent.start_s, self._start_turn, _client(subagent, client))

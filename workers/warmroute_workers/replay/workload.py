@@ -14,6 +14,14 @@ Piece = tuple[int, int]
 _POSITION_BITS = 24
 
 
+class Rewrite(Struct, frozen=True):
+    """A turn's prompt and reply, as the template will show them once a user speaks again."""
+
+    pieces: tuple[Piece, ...]
+    parting_tokens: int  # where the tool loop began
+    loop_steps: int  # the replies since then
+
+
 class Turn(Struct, frozen=True):
     pieces: tuple[Piece, ...]
     output_tokens: int
@@ -23,6 +31,7 @@ class Turn(Struct, frozen=True):
     subagents: tuple["Conversation", ...] = ()
     # The prompt with as much of the reply as the next prompt repeats, where the trace tells.
     echoed: tuple[Piece, ...] = ()
+    rewrite: Rewrite | None = None  # see thoughts.py
 
     @property
     def prompt_tokens(self) -> int:
@@ -74,6 +83,9 @@ class TracePrefix:
         self.token_count = turn.prompt_tokens
         self._pieces = turn.pieces
         self._keys: dict[int, array[int]] = {}
+
+    def head(self, token_count: int) -> "TracePrefix":
+        return TracePrefix(Turn(cut_pieces(self._pieces, token_count), 1), self._hash_tokens)
 
     def keys(self, block_tokens: int, lookahead_tokens: int = 0) -> "array[int]":
         """A trace does not say at which token two prompts part, so a drafter's lookahead changes no key."""

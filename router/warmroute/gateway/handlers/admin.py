@@ -3,7 +3,8 @@
 import asyncio
 import re
 import time
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterable
 from functools import cache
 from importlib import resources
 from typing import TypeVar
@@ -120,6 +121,7 @@ async def status(gateway: Gateway, ctx: RequestContext) -> JsonObject:
             if model.fallback
         },
         "window": summarize_window(digests, gateway.started_unix_s, now_s),
+        "prefill_ahead_tokens": _sum(digest.ahead_tokens for digest in digests),
         "recent": [describe(record) for record in records[:_RECORDS_SHOWN]],
     }
 
@@ -173,7 +175,9 @@ def process_answers(gateway: Gateway) -> dict[str, Callable[[str], bytes]]:
     """How this process answers the others behind the same port, by topic."""
 
     def recent(_: str) -> bytes:
-        return msgspec.json.encode(gateway.recent.digest(time.time() - _WINDOW_S, _RECORDS_SHOWN))
+        digest = gateway.recent.digest(time.time() - _WINDOW_S, _RECORDS_SHOWN)
+        digest.ahead_tokens = _sum(pool.scheduler.ahead.tokens for pool in gateway.catalog.pools.values())
+        return msgspec.json.encode(digest)
 
     def request(request_id: str) -> bytes:
         record = gateway.recent.get(request_id)
@@ -228,6 +232,10 @@ def chosen_pool(gateway: Gateway, model: str | None, is_meant: Callable[[Pool], 
 
 def _rows(pool: Pool) -> list[JsonObject]:
     return [worker.describe() | {"model": pool.name} for worker in pool.fleet.workers.values()]
+
+
+def _sum(counts: Iterable[dict[str, int]]) -> dict[str, int]:
+    return sum(map(Counter, counts), Counter[str]())
 
 
 def _describe_database(gateway: Gateway) -> JsonObject | None:

@@ -62,6 +62,10 @@ class Attempt:
         """`generated_tokens` of the prompt are the reply so far, from a worker that failed."""
         usage, pool, buffer = None, self._pool, self._buffer
         try:
+            if self._lease.primer:
+                await pool.foresight.send_primer(
+                    self._lease, self._prepared.request.route, self._prepared.scope
+                )
             worker = pool.worker_of(self._lease)
             outgoing = self._request_for(worker, prompt, generated_tokens, request_id)
             usage = self._move and await self._with_moved_kv(worker, outgoing, self._move)

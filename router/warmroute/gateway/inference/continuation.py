@@ -8,7 +8,7 @@ token ids instead would make every reply echo its whole prompt.
 from warmroute.errors import Fault, RequestError
 from warmroute.fleet.reply_reader import Events
 from warmroute.gateway.inference.rendered import RenderedRequest
-from warmroute.request import Conversation, Request
+from warmroute.request import Conversation, JsonObject, Request
 
 
 class Received:
@@ -39,6 +39,12 @@ class Received:
                 self.has_tool_call = True
             if self._must_go_on_reasoning and (delta.content or delta.tool_calls):
                 raise _wrong_channel()
+
+    def as_message(self) -> JsonObject | None:
+        """None if it calls a tool, since calls are not kept."""
+        if self.has_tool_call:
+            return None
+        return {"role": "assistant", "content": "".join(self.content), "reasoning": "".join(self.reasoning)}
 
     def expect_same_channel(self) -> None:
         """The next worker must go on reasoning if the last one was, and answering if it was answering.

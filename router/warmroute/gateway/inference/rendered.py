@@ -7,6 +7,7 @@ import msgspec
 
 from warmroute.api.truncation import fit_turns
 from warmroute.errors import ContextOverflowError, RequestError
+from warmroute.gateway.models.foresight import CacheScope
 from warmroute.gateway.models.pool import Pool
 from warmroute.prompt.incremental.state import RememberedConversation
 from warmroute.prompt.messages.chat import refuse_repairs
@@ -32,6 +33,10 @@ class RenderedRequest(msgspec.Struct, kw_only=True):
     @property
     def messages(self) -> Sequence[JsonObject]:
         return self.request.input.messages if isinstance(self.request.input, Conversation) else ()
+
+    @property
+    def scope(self) -> CacheScope:
+        return CacheScope(self.adapter, self.salt)
 
     @property
     def worker_model(self) -> str:

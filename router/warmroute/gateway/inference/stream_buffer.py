@@ -19,7 +19,8 @@ class StreamBuffer:
         self._has_one_choice = request.choice_count == 1
         # Several prompts share one encoder, which cannot start over for just one of them.
         self._holds_all = not request.stream and delivery.context.prompt_count > 1
-        self._received = Received() if request.stream else None  # a whole reply has none
+        self.received = Received()
+        self._is_streamed = request.stream
         self._held: Events = []
         self._is_flowing = False  # whether any event has been passed on
 
@@ -45,7 +46,7 @@ class StreamBuffer:
 
     @property
     def has_reached_client(self) -> bool:
-        return self._is_flowing and self._received is not None
+        return self._is_flowing and self._is_streamed
 
     @property
     def finish_reason(self) -> str | None:
@@ -57,19 +58,17 @@ class StreamBuffer:
     def rewind(self) -> Received | None:
         """After a failure: returns what the client has, or None if the reply can start over."""
         self._held = []
-        if self._is_flowing and self._received is None:
+        if self._is_flowing and not self._is_streamed:
             self._delivery.start_over()
-            self._is_flowing = False
-        return self._received if self._is_flowing else None
+            self.received, self._is_flowing = Received(), False
+        return self.received if self._is_flowing else None
 
     def resume(self) -> None:
-        assert self._received is not None
-        self._received.expect_same_channel()
+        self.received.expect_same_channel()
         self._delivery.resume()
 
     def _pass_on(self, events: Events) -> None:
         if events:
             self._is_flowing = True
-            if self._received is not None:
-                self._received.add(events)
+            self.received.add(events)
             self._delivery.feed(events, self._first_index)

@@ -12,6 +12,7 @@ from warmroute.gateway.inference.continuation import Received, obstacle
 from warmroute.gateway.inference.delivery import Delivery
 from warmroute.gateway.inference.generation import Generation
 from warmroute.gateway.inference.rendered import RenderedRequest
+from warmroute.gateway.models.foresight import Answered
 from warmroute.reply import Usage, WorkerUsage
 from warmroute.request import PromptMode
 from warmroute.routing.lease import Lease
@@ -111,22 +112,44 @@ class WorkerGeneration(Generation[Lease]):
             worker = pool.fleet.workers.get(url)
             if worker and error.kind in (FailureKind.BROKEN, FailureKind.UNREACHABLE):
                 worker.note_served_elsewhere(error.health_changes)
+        if pool.scheduler.works_ahead:
+            self._look_ahead(lease, usage)
+        # Tokens that were computed ahead count as missed, with the cause that they would have had.
+        hit_tokens = usage.cached_tokens and usage.cached_tokens - lease.ahead_tokens
         if pool.capture and prepared.reads_cache:
             pool.capture.record(
                 pool.name,
                 pool.scheduler.targets,
                 lease,
                 output_tokens=usage.completion_tokens,
-                cached_tokens=usage.cached_tokens,
+                cached_tokens=hit_tokens,
                 finish_reason=self._buffer.finish_reason if self._buffer else None,
             )
         if self._sighting and usage.cached_tokens is not None:
             starts = partial(prepared.message_starts, self._original)
-            explain = partial(self._sighting.explain, lease, usage.prompt_tokens, usage.cached_tokens, starts)
+            explain = partial(self._sighting.explain, lease, usage.prompt_tokens, hit_tokens or 0, starts)
             is_slow = len(prepared.messages) > _MESSAGES_EXPLAINED_INLINE and self._sighting.may_have_changed
             miss = await asyncio.to_thread(explain) if is_slow else explain()
             predicted_tokens = min(lease.predicted_cached_tokens, usage.prompt_tokens)
             self._ctx.record.add_cache_use(predicted_tokens, usage.cached_tokens, miss)
+            self._ctx.record.ahead_tokens += lease.ahead_tokens
+
+    def _look_ahead(self, lease: Lease, usage: Usage) -> None:
+        prepared, conversation = self._prepared, self._prepared.conversation
+        if not (self._buffer and conversation and prepared.request.choice_count == 1):
+            return
+        reply, tenant = self._buffer.received.as_message(), prepared.tenant.owners[0]
+        self._pool.foresight.note_reply(
+            Answered(
+                conversation,
+                self._original,
+                reply,
+                usage.completion_tokens,
+                lease.target,
+                tenant,
+                prepared.scope,
+            )
+        )
 
     def _why_no_worker(self, *, is_quarantined: bool) -> RequestError:
         fleet = self._pool.fleet

@@ -13,6 +13,7 @@ from warmroute.fleet.fleet import Fleet
 from warmroute.fleet.reply_reader import OnEvents
 from warmroute.fleet.worker import Worker
 from warmroute.gateway.capture import Capture
+from warmroute.gateway.models.foresight import Foresight
 from warmroute.gateway.models.quarantine import Quarantine
 from warmroute.gateway.models.stream_pace import StreamPace
 from warmroute.prompt.renderer import Renderer
@@ -48,7 +49,9 @@ class Pool:
             max_wait_s=settings.max_queue_wait_s,
             max_queue_length=settings.max_queue_length,
             prefill_split=settings.prefill_split,
+            prefill_ahead=settings.prefill_ahead,
         )
+        self.foresight = Foresight(self)
         self.fleet = Fleet(settings, renderer, self.scheduler, self._fleet_changed)
         self._replication = replication
         self._connections: dict[str, ConnectionPool] = {}
@@ -73,11 +76,13 @@ class Pool:
         self.settings = settings
         self.fleet.reconfigure(settings)
         self.scheduler.prefill_split = settings.prefill_split
+        self.scheduler.prefill_ahead = settings.prefill_ahead
         self.scheduler.policy = settings.policy
         self.scheduler.max_wait_s = settings.max_queue_wait_s
         self.scheduler.max_queue_length = settings.max_queue_length
 
     async def close(self) -> None:
+        self.foresight.close()
         await self.fleet.close()
         self._close_connections(keep=set())
 
@@ -150,16 +155,15 @@ class Pool:
         self._load_fell()
 
     def poll(self) -> None:
-        """Hand out what the scheduler has decided for the jobs that wait."""
+        """Hand out what the scheduler has decided for the jobs that wait, and then the work to do ahead."""
         self._is_poll_due = False
-        if not self.scheduler.queue_length:
-            return
         for job, decision in self.scheduler.poll(time.monotonic()):
             if not job.owner.cancelled():
                 job.owner.set_result(decision)
             elif not isinstance(decision, RequestError):
                 self.release(decision, ran=False)
         self._poll_later()
+        self.foresight.send_pieces()
 
     async def _wait(self, job: Job) -> Lease:
         decided: asyncio.Future[Lease | RequestError] = asyncio.Future()
@@ -180,7 +184,7 @@ class Pool:
     def _load_fell(self) -> None:
         """Schedules one poll for all the requests that end in this pass of the event loop."""
         self._replication.changed()
-        if self.scheduler.queue_length and not self._is_poll_due:
+        if (self.scheduler.queue_length or self.scheduler.ahead.has_work) and not self._is_poll_due:
             self._is_poll_due = True
             asyncio.get_running_loop().call_soon(self.poll)
 

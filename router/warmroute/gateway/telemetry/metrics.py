@@ -165,7 +165,7 @@ class Metrics:
         if not record.is_answered:
             return
         count(self._prompt_tokens, model, record.tenant).inc(record.prompt_tokens)
-        count(self._cached_tokens, model, record.tenant).inc(record.cached_tokens or 0)
+        count(self._cached_tokens, model, record.tenant).inc(record.hit_tokens)
         if (predicted := record.predicted_cached_tokens) is None:  # an upstream's cache is not known
             return
         count(self._predicted, model).inc(predicted)

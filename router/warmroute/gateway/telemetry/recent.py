@@ -44,8 +44,8 @@ class Sample(Struct, array_like=True, gc=False):
         predicted, cached = record.predicted_cached_tokens, record.cached_tokens if sources else None
         was_foreseen = None if predicted is None or cached is None else predicted == cached
         return cls(
-            ended_unix_s(record), failed, record.worker, record.first_token_s, sources, cached or 0,
-            was_foreseen, record.move_outcome,
+            ended_unix_s(record), failed, record.worker, record.first_token_s, sources,
+            record.hit_tokens if sources else 0, was_foreseen, record.move_outcome,
         )  # fmt: skip
 
 
@@ -55,6 +55,7 @@ class Digest(Struct):
     records: list[Record]
     samples: list[Sample]
     complete_since_unix_s: float  # later than was asked for, if older records have been dropped
+    ahead_tokens: dict[str, int] = {}  # used and wasted, since the process started
 
 
 class RecentRecords:

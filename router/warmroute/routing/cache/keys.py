@@ -79,6 +79,9 @@ class TokenPrefix:
             keys = self._keys[block_tokens, lookahead_tokens] = self._cache._chain(root, tokens, block_tokens)
         return keys
 
+    def head(self, token_count: int) -> TokenPrefix:
+        return TokenPrefix(self._cache, self.root, self._ids[:token_count], self.exact)
+
     def ids_between(self, start: int, stop: int) -> array[int]:
         return self._ids[start:stop]
 

@@ -102,6 +102,18 @@ class Lineage:
             span = self._extend(span, keys, now)
         return PrefixPath(span, known_tokens, common, share, forks > 2)
 
+    def enter_foreseen(self, keys: Sequence[int], now: float) -> PrefixPath:
+        """Like `enter` for a prompt that no client has sent. Its new blocks get a span of their own."""
+        span = self._root
+        while span.end < len(keys) and (child := span.children.get(keys[span.end])):
+            span = self._matching_part(child, keys)
+            self._idle.pop(span, None)
+            span.users += 1
+        known_tokens = span.end * self.block_tokens
+        if span.end < len(keys):
+            span = self._branch(span, keys, now)
+        return PrefixPath(span, known_tokens, None, 0.0, False)
+
     def share(self, span: Span) -> None:
         """Marks a path that is in use as used once more, until another `leave`."""
         while span.parent is not None:
@@ -186,11 +198,15 @@ class Lineage:
         return head
 
     def _extend(self, span: Span, keys: Sequence[int], now: float) -> Span:
-        self._blocks += len(keys) - span.end
         if span.parent is not None and not span.children and span.users == 1:
+            self._blocks += len(keys) - span.end
             span.history_from = min(span.history_from, span.end)
             span.keys, span.end = keys[span.start :], len(keys)
             return span
+        return self._branch(span, keys, now)
+
+    def _branch(self, span: Span, keys: Sequence[int], now: float) -> Span:
+        self._blocks += len(keys) - span.end
         leaf = Span(span, span.end, len(keys), keys[span.end :], span.history_from, first_seen_at=now)
         leaf.users, leaf.visits = 1, 1.0
         leaf.counted_at = leaf.first_visit = self._visit_count

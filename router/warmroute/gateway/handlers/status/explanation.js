@@ -94,6 +94,7 @@ function explanation(record, choice) {
     [moveLabel(record), record.kv_source && workerName(record.kv_source)],
     ["Failed KV moves", record.failed_moves && count(record.failed_moves)],
     ["Missed", missed.join(", ")],
+    ["Prefilled ahead", record.ahead_tokens && count(record.ahead_tokens)],
     ["Hit foreseen", record.predicted_cached_tokens != null && count(record.predicted_cached_tokens)],
     ["Arrived", clock(record.started_unix_s)],
     ["Route", record.route],

@@ -38,7 +38,7 @@ function show(status) {
   main.classList.remove("stale");
   update(byId("badges"), badges(status));
   update(byId("uptime"), `up ${duration(status.now_unix_s - status.started_unix_s)}`);
-  showSummary(status.window);
+  showSummary(status.window, status.prefill_ahead_tokens);
   showWorkers(status);
   showDecisions(status);
   showView();

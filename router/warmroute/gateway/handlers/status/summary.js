@@ -32,7 +32,7 @@ const classOf = (source) => (source === "gpu" ? "cached" : source);
 /** [class, tokens] pairs, for one request or for a window of them. */
 export const tokenSegments = (sources) => [...HITS, ...OTHERS].map(([source]) => [classOf(source), sources[source] ?? 0]);
 
-export function showSummary(sums) {
+export function showSummary(sums, aheadTokens) {
   const trend = (name) => sums.steps.map((step) => step[name]);
   const rate = sums.requests / sums.length_s;
   const cached = `${roughly(sums.cached_tokens)} of ${roughly(sums.prompt_tokens)} prompt tokens`;
@@ -49,7 +49,7 @@ export function showSummary(sums) {
     tile("exact", "Hits foreseen", percent(sums.exact_prediction_rate),
       "of workers' replies, to the token", sparkline(trend("exact_prediction_rate"), 1)),
   );
-  update(byId("causes"), bar(tokenSegments(sums.token_sources), sums.prompt_tokens), sourceTable(sums), footnote(sums));
+  update(byId("causes"), bar(tokenSegments(sums.token_sources), sums.prompt_tokens), sourceTable(sums), footnote(sums, aheadTokens));
 }
 
 export function tile(id, title, figure, note, trend) {
@@ -80,12 +80,13 @@ function sourceTable({ token_sources: sources, prompt_tokens: total, cached_toke
   return element("table", element("tbody", rows));
 }
 
-function footnote({ kv_moves: { pull, split, failed }, token_sources: sources }) {
+function footnote({ kv_moves: { pull, split, failed }, token_sources: sources }, { used = 0, wasted = 0 }) {
   const told = [
     (sources.cpu || sources.disk || sources.peer) && "Workers count the hits; their places are as the router expected.",
     pull && `${plural(pull, "request")} pulled KV from a peer.`,
     split && `${plural(split, "prompt")} went to a prefill worker.`,
     failed && `${plural(failed, "move")} of KV failed.`,
+    (used || wasted) && `Of the tokens prefilled ahead since the start, ${roughly(used)} were used and ${roughly(wasted)} wasted. They count as missed.`,
   ].filter(Boolean);
   return told.length > 0 && element("small.glossary", told.join(" "));
 }
