@@ -125,7 +125,8 @@ def test_an_item_lives_as_long_as_its_response_and_for_its_tenant(router, worker
     for answer in (other, router.post("/v1/responses", body)):
         assert (answer.status, message.id in answer.json()["error"]["message"]) == (404, True)
     empty = {"type": "reasoning", "id": reasoning.id, "summary": []}
-    assert client.create(model="sim", input=[empty, user("more")]).output_text
+    answer = router.post("/v1/responses", {"input": [empty, user("more")]})
+    assert (answer.status, reasoning.id in answer.json()["error"]["message"]) == (404, True)
 
 
 @pytest.mark.parametrize("stream", [True, False])
