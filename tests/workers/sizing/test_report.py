@@ -75,6 +75,7 @@ def test_a_tie_and_a_replay_that_is_far_off_are_said_plainly(tmp_path):
     text = invoke("report", capture(tmp_path / "t", shares_history=False)).stdout
     assert "A tie with round robin" in text.splitlines()[0]
     assert "far off" in text and "hit 0.0% against 77.7% recorded" in text
+    assert "recorded a hit rate of 77.7%" in invoke("replay", tmp_path / "t").stdout
 
 
 def test_a_tier_is_worth_what_replay_says(tmp_path):

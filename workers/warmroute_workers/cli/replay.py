@@ -13,6 +13,7 @@ import msgspec
 
 from warmroute.cli.options import load_section, settings_options
 from warmroute.errors import SetupError
+from warmroute_workers.replay.captures import recorded
 from warmroute_workers.replay.chart import Panel, draw
 from warmroute_workers.replay.generated import GENERATORS
 from warmroute_workers.replay.live import Endpoint, LiveReplay
@@ -21,7 +22,7 @@ from warmroute_workers.replay.settings import ReplaySettings
 from warmroute_workers.replay.simulation import POLICIES, Setup, Simulation
 from warmroute_workers.replay.summary import Summary, as_table
 from warmroute_workers.replay.thoughts import drop_thoughts
-from warmroute_workers.replay.traces import read_trace, trace_settings
+from warmroute_workers.replay.traces import read_trace, recorded_requests, trace_settings
 from warmroute_workers.replay.workload import Conversation, count_turns, reshape
 from warmroute_workers.sim.block_needs import BlockNeeds
 from warmroute_workers.sim.layouts import parse_layout
@@ -53,6 +54,9 @@ def command(trace: str, **flags: Any) -> None:
     else:
         results = {name: simulate(conversations, setup, name) for name in policies}
     click.echo(msgspec.json.format(msgspec.json.encode(results)) if settings.json else as_table(results))
+    real = None if settings.json else recorded(recorded_requests(Path(trace), settings.served_model_name))
+    if real and real.hit_rate is not None:
+        click.echo(f"The capture recorded a hit rate of {real.hit_rate:.1%}.")
     if settings.chart:
         _write_chart(Path(settings.chart), conversations, setup, results)
     if any(summary.failures for summary in results.values()):

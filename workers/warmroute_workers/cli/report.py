@@ -39,7 +39,7 @@ def command(capture: str, **flags: Any) -> None:
     """
     settings = msgspec.structs.replace(load_settings(capture, flags), url=[])
     setup, conversations = build_setup(settings), load_traffic(capture, settings)
-    lines = recorded_requests(Path(capture), settings.served_model_name) if Path(capture).exists() else []
+    lines = recorded_requests(Path(capture), settings.served_model_name)
     notes = []
     if not settings.requests and (stretch := busiest_stretch(conversations)):
         conversations, notes = stretch.conversations, [stretch.note]

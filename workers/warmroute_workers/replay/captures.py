@@ -3,7 +3,7 @@
 import binascii
 from array import array
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from statistics import fmean
 
 import msgspec
@@ -26,6 +26,13 @@ _SAME_MOMENT_S = 0.05  # a client can send its next turn before the router has n
 # Blocks so large that a prompt has only this many cost about half a point of hit rate.
 _BLOCKS_IN_A_PROMPT = 100
 _LARGEST_BLOCK_TOKENS = 512
+
+
+class Recorded(Struct):
+    """What the real workers did."""
+
+    hit_rate: float | None  # None if they reported no cached tokens
+    e2e_mean_s: float
 
 
 class _Request(Struct, eq=False):
@@ -95,6 +102,16 @@ def captured_settings(documents: Documents, model: str | None = None) -> dict[st
 
 def request_lines(documents: Documents, model: str | None = None) -> list[RequestLine]:
     return [line for _, line in _lines_of(documents, model) if isinstance(line, RequestLine)]
+
+
+def recorded(lines: Sequence[RequestLine]) -> Recorded | None:
+    if not lines:
+        return None
+    prompt_tokens = sum(line.prompt_tokens for line in lines if line.cached_tokens is not None)
+    cached_tokens = sum(line.cached_tokens or 0 for line in lines)
+    return Recorded(
+        cached_tokens / prompt_tokens if prompt_tokens else None, fmean(line.duration_s for line in lines)
+    )
 
 
 def _simulated_block_tokens(layout: CacheLayout, mean_prompt_tokens: float) -> int:

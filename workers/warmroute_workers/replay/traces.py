@@ -109,7 +109,7 @@ def trace_settings(path: Path, model: str | None = None) -> dict[str, float | st
 
 def recorded_requests(path: Path, model: str | None = None) -> list[RequestLine]:
     """What real workers did with the requests. Only a capture says."""
-    return request_lines(_documents(path), model) if _is_capture(path) else []
+    return request_lines(_documents(path), model) if path.exists() and _is_capture(path) else []
 
 
 def _is_capture(path: Path) -> bool:

@@ -3,12 +3,12 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from math import ceil
-from statistics import fmean
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from warmroute.gateway.capture import RequestLine
+from warmroute_workers.replay.captures import Recorded, recorded
 from warmroute_workers.replay.simulation import Setup
 from warmroute_workers.replay.summary import Summary
 from warmroute_workers.sim.step_times import StepTimes
@@ -27,13 +27,6 @@ _EDITS = {
     "assistant": "Keep earlier replies as they were. If the template drops past thoughts, switch that off "
     "with `--default-chat-template-kwargs`",
 }
-
-
-class Recorded(Struct):
-    """What the real workers did."""
-
-    hit_rate: float | None  # None if they reported no cached tokens
-    e2e_mean_s: float
 
 
 class Step(Struct):
@@ -66,7 +59,7 @@ def find_savings(run: Callable[[Setup, str], Summary], setup: Setup, lines: Sequ
         step = Step(name, advice, ours.prefill_s - after.prefill_s, ours.ttft_mean_s - after.ttft_mean_s)
         if gain(step) >= NOISE:
             steps.append(step)
-    return Savings(policies, sorted(steps, key=gain, reverse=True), _recorded(lines) if lines else None)
+    return Savings(policies, sorted(steps, key=gain, reverse=True), recorded(lines))
 
 
 def _fleet_changes(setup: Setup) -> Iterator[tuple[str, str, Setup]]:
@@ -86,11 +79,3 @@ def _edits(lines: Sequence[RequestLine], times: StepTimes) -> Iterator[Step]:
             pairs = tokens * ((line.cached_tokens or 0) + tokens / 2)
             seconds[line.changed_role] += times.duration_s(tokens, 0, pairs) - times.step_s
     return (Step(f"changed_{role}", _EDITS[role], seconds[role]) for role in seconds)
-
-
-def _recorded(lines: Sequence[RequestLine]) -> Recorded:
-    prompt_tokens = sum(line.prompt_tokens for line in lines if line.cached_tokens is not None)
-    cached_tokens = sum(line.cached_tokens or 0 for line in lines)
-    return Recorded(
-        cached_tokens / prompt_tokens if prompt_tokens else None, fmean(line.duration_s for line in lines)
-    )
