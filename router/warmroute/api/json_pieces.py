@@ -12,7 +12,7 @@ from typing import Any
 
 import msgspec
 
-from warmroute.api.json_size import HIDDEN_BACKSLASH, without_escaped_backslashes
+from warmroute.api.json_size import hide_escape, without_escaped_backslashes
 
 _REOPENED, _END = secrets.token_hex(16), secrets.token_hex(16)  # random, so that no client can send them
 _OPENINGS = {ord("["): b"[", ord("{"): b'{"%b":' % _REOPENED.encode()}
@@ -57,8 +57,10 @@ def _cuts(text: bytes, max_depth: int) -> Iterator[tuple[int, bytes]]:
     """Yields the offset of each piece's last comma outside strings, and the brackets that are open there."""
     end, in_string, brackets = 0, False, b""
     for stretch in without_escaped_backslashes(text):
-        runs = stretch.replace(b'\\"', HIDDEN_BACKSLASH).split(b'"')
         end += len(stretch)
+        if in_string and b'"' not in stretch:
+            continue
+        runs = hide_escape(stretch, b'\\"').split(b'"')
         before, comma, after = b"".join(runs[in_string::2]).rpartition(b",")
         if comma:
             last = next(at for at in reversed(range(in_string, len(runs), 2)) if b"," in runs[at])

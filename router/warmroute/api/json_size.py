@@ -12,7 +12,7 @@ from warmroute.pacing import pace
 from warmroute.request import JsonObject
 
 PIECE_BYTES = 256 << 10  # a call on this much takes a few milliseconds at worst
-HIDDEN_BACKSLASH = b"\0\0"  # stands in for a two-byte escape; valid JSON never has a NUL byte
+_HIDDEN_ESCAPE = b"\0\0"  # stands in for a two-byte escape; valid JSON never has a NUL byte
 
 _UNCHECKED_BYTES = 1 << 20  # even the densest JSON of this size parses into less than 50 MB
 # Every byte except those that start a string, start a container or separate values.
@@ -63,7 +63,7 @@ def without_escaped_backslashes(text: bytes) -> Iterator[bytes]:
     """
     start = 0
     while start < len(text):
-        piece = text[start : start + PIECE_BYTES].replace(b"\\\\", HIDDEN_BACKSLASH)
+        piece = hide_escape(text[start : start + PIECE_BYTES], b"\\\\")
         if piece.endswith(b"\\") and start + PIECE_BYTES < len(text):
             piece = piece[:-1]
         start += len(piece)
@@ -71,12 +71,19 @@ def without_escaped_backslashes(text: bytes) -> Iterator[bytes]:
         yield piece
 
 
+def hide_escape(piece: bytes, escape: bytes) -> bytes:
+    # Most of a big body is base64. One byte is ruled out in it many times faster than two.
+    return piece.replace(escape, _HIDDEN_ESCAPE) if b"\\" in piece else piece
+
+
 def _check(texts: Iterable[bytes], size_bytes: int, divisor: int, subject: str) -> int:
     containers = separators = 0
     for text in texts:
         in_string = False
         for piece in without_escaped_backslashes(text):
-            runs = piece.replace(b'\\"', b"").translate(None, _NO_MARKS).split(b'"')
+            if in_string and b'"' not in piece:
+                continue
+            runs = hide_escape(piece, b'\\"').translate(None, _NO_MARKS).split(b'"')
             # The runs between quotes lie inside and outside strings in turn. Keep those outside.
             marks = b"".join(runs[in_string::2])
             in_string ^= len(runs) % 2 == 0

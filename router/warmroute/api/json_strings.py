@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from warmroute.api.json_size import HIDDEN_BACKSLASH, PIECE_BYTES, without_escaped_backslashes
+from warmroute.api.json_size import PIECE_BYTES, hide_escape, without_escaped_backslashes
 from warmroute.errors import Fault, RequestError
 from warmroute.pacing import pace
 
@@ -47,7 +47,7 @@ def _long_strings(text: bytes) -> Iterator[tuple[int, int]]:
     """Yields the start and end offset of each long string, without its quotes."""
     at, start, in_string = 0, 0, False
     for piece in without_escaped_backslashes(text):
-        marks = piece.replace(b'\\"', HIDDEN_BACKSLASH)
+        marks = hide_escape(piece, b'\\"')
         if (first := marks.find(b'"')) >= 0:
             if in_string and at + first - start > LONG_BYTES:
                 yield start, at + first

@@ -1,20 +1,32 @@
 """Replies that vLLM gives only whole: embeddings, scores, prompt logprobs, beam search and echo."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import msgspec
+from msgspec import Raw
 
 from warmroute.api.dialect import ReplyContext
-from warmroute.api.wire import add_refusal_logprobs, decode_reply, unreadable_reply, usage_object
+from warmroute.api.wire import add_refusal_logprobs, unreadable_reply, usage_object
+from warmroute.pacing import pace
 from warmroute.reply import Usage
 from warmroute.request import JsonObject
+
+_Scalar = str | int | float | bool | None
+# The fields of each entry stay as the worker wrote them, since nearly all of their bytes are numbers.
+_decode = msgspec.json.Decoder(
+    dict[str, list[dict[str, Raw] | list[Any] | _Scalar] | JsonObject | _Scalar]
+).decode
 
 
 def merge(bodies: Sequence[bytes], context: ReplyContext, usage: Usage) -> bytes:
     """The workers' replies, in the order of the prompts, as one reply with our model name and usage."""
-    replies = [decode_reply(body) for body in bodies]
-    field = next((name for name in ("data", "results") if name in replies[0]), "choices")
-    entries = [entry for reply in replies for entry in _entries(reply, field)]
+    try:
+        replies = [_decode(body) for body in bodies]
+        field = next((name for name in ("data", "results") if name in replies[0]), "choices")
+        entries = [entry for reply in replies for entry in _entries(reply, field)]
+    except (ValueError, KeyError, TypeError, RecursionError):
+        raise unreadable_reply() from None
     billed = usage_object(usage)
     if field != "choices":
         del billed["completion_tokens"]
@@ -28,7 +40,9 @@ def merge(bodies: Sequence[bytes], context: ReplyContext, usage: Usage) -> bytes
 
 
 def _entries(reply: JsonObject, field: str) -> list[JsonObject]:
-    try:
-        return sorted(msgspec.convert(reply.get(field), list[JsonObject]), key=lambda entry: entry["index"])
-    except (msgspec.ValidationError, KeyError, TypeError):
-        raise unreadable_reply() from None
+    pace()
+    entries = msgspec.convert(reply.get(field), list[JsonObject])
+    for entry in entries:
+        if "logprobs" in entry:
+            entry["logprobs"] = msgspec.json.decode(entry["logprobs"])
+    return sorted(entries, key=lambda entry: msgspec.json.decode(entry["index"], type=int))
