@@ -3,13 +3,14 @@
 A zero-width space inside each one keeps it text.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
 
 from msgspec.structs import replace
 
 from warmroute.errors import RequestError
 from warmroute.prompt.control import ControlStrings, map_strings
+from warmroute.prompt.incremental.memo import Memo
 from warmroute.prompt.messages.calls import parse_arguments
 from warmroute.prompt.messages.chat import Chat
 from warmroute.prompt.messages.content import Content, text_part
@@ -25,22 +26,25 @@ _Change = Callable[[str], str]
 
 
 def escape_control_strings(
-    chat: Chat, controls: ControlStrings, leaks_control_string: Callable[[Chat], bool | None]
+    chat: Chat,
+    controls: ControlStrings,
+    memo: Memo,
+    leaks_control_string: Callable[[Chat], bool] | None = None,
 ) -> Chat:
     """Escapes as little as is safe, trying stronger escapes until no control string leaks.
 
-    `leaks_control_string` returns None if the format cannot tell. Every control string is then escaped.
+    The result is the last chat that `leaks_control_string` saw. Without it, every control string is escaped.
     """
     whole = partial(controls.break_up, separator=_ZERO_WIDTH_SPACE)
     chat = replace(chat, messages=[_escaped_across_parts(message, controls) for message in chat.messages])
-    verdict = leaks_control_string(chat)
-    if verdict is None:
-        return _escaped_chat(chat, whole, whole)
-    if not verdict:
+    if leaks_control_string is None:
+        return _escaped_chat(chat, whole, whole, memo, controls)
+    if not leaks_control_string(chat):
         return chat
     pieces = partial(whole, unfinished=True)
-    for change, change_reply in ((whole, partial(whole, keep=_REASONING_MARKERS)), (pieces, pieces)):
-        escaped = _escaped_chat(chat, change, change_reply)
+    escapes = (whole, partial(whole, keep=_REASONING_MARKERS)), (pieces, pieces)
+    for strength, (change, change_reply) in enumerate(escapes):
+        escaped = _escaped_chat(chat, change, change_reply, memo, (controls, strength))
         if not leaks_control_string(escaped):
             return escaped
     raise RequestError(
@@ -53,7 +57,7 @@ def escape_control_strings(
 def _escaped_across_parts(message: JsonObject, controls: ControlStrings) -> JsonObject:
     """Escapes a control string that spans two text parts, since the worker may join them directly."""
     content = message["content"]
-    if isinstance(content, str):
+    if isinstance(content, str) or len(content) < 2:
         return message
     texts = [part["text"].strip() for part in content if part["type"] == "text"]
     within_count = sum(len(controls.literal_offsets(text)) for text in texts)
@@ -63,14 +67,16 @@ def _escaped_across_parts(message: JsonObject, controls: ControlStrings) -> Json
     return message | {"content": _escaped_content(content, pieces)}
 
 
-def _escaped_chat(chat: Chat, change: _Change, change_reply: _Change) -> Chat:
+def _escaped_chat(chat: Chat, change: _Change, change_reply: _Change, memo: Memo, kind: Hashable) -> Chat:
+    """`kind` names the two changes in the memo."""
+
+    def escaped(message: JsonObject) -> JsonObject:
+        return _escaped_message(message, change, change_reply if message["role"] == "assistant" else change)
+
     return replace(
         chat,
-        messages=[
-            _escaped_message(message, change, change_reply if message["role"] == "assistant" else change)
-            for message in chat.messages
-        ],
-        tools=map_strings(chat.tools, change),
+        messages=[memo.get(kind, message, escaped) for message in chat.messages],
+        tools=memo.get(kind, chat.tools, partial(map_strings, change=change)),
         tool_choice=map_strings(chat.tool_choice, change),
         response_format=map_strings(chat.response_format, change),
         arguments=map_strings(chat.arguments, change),

@@ -1,5 +1,6 @@
 """The one renderer: routing, counting, the command line and the workers all get their ids here."""
 
+import time
 from array import array
 from collections.abc import Sequence
 
@@ -16,6 +17,7 @@ from warmroute.prompt.encoding.ids import Encoded, IdWriter
 from warmroute.prompt.encoding.long_words import PART_CHARS
 from warmroute.prompt.encoding.token_limit import TokenLimit
 from warmroute.prompt.escaping import escape_control_strings
+from warmroute.prompt.incremental.memo import Memo
 from warmroute.prompt.incremental.state import RememberedConversation, RenderState, normalize_new, same_tools
 from warmroute.prompt.incremental.text import TextSlot
 from warmroute.prompt.message_offsets import MessageOffsets
@@ -111,7 +113,7 @@ class Renderer:
     ) -> Prompt:
         """Raises RequestError. A prompt far past `context_tokens` is refused without being finished."""
         format_ = self._selection.choose(conversation)
-        options = EncodeOptions(_limit_for(conversation, context_tokens), writes_json)
+        options = EncodeOptions(_limit_for(conversation, context_tokens), writes_json, Memo())
         if not isinstance(conversation, RememberedConversation) or conversation.chat_template is not None:
             self._check_texts(conversation.messages, options.limit)
             return self._prompt(conversation, self._normalize(conversation, format_), format_, options)
@@ -130,15 +132,17 @@ class Renderer:
         self, conversation: RememberedConversation, format_: Format, options: EncodeOptions
     ) -> Prompt:
         """Renders with the state that the conversation's previous turn left, and leaves the new state."""
+        started_s = time.thread_time()
         last = conversation.memory if conversation.memory and conversation.memory.format_ is format_ else None
         self._check_texts(conversation.messages[len(last.history.given) if last else 0 :], options.limit)
         traits, kept = self._selection.as_configured(format_.traits), last.history if last else None
         chat, kept = normalize_new(conversation, kept, traits, self._media, strict=self.settings.strict)
         tools = same_tools(chat.tools, last.tools if last else None)
         chat.tools = tools.tools
-        slot = TextSlot(last.text if last else None)
-        prompt = self._prompt(conversation, chat, format_, options._replace(slot=slot))
-        conversation.keep(RenderState(format_, kept, tools, slot.text))
+        slot, memo = TextSlot(last.text if last else None), Memo(last.results if last else None)
+        prompt = self._prompt(conversation, chat, format_, options._replace(slot=slot, memo=memo))
+        render_s = time.thread_time() - started_s if last else 0.0
+        conversation.keep(RenderState(format_, kept, tools, slot.text, memo.results, render_s))
         return prompt
 
     def _check_texts(self, messages: list[JsonObject], limit: TokenLimit | None) -> None:
@@ -168,18 +172,18 @@ class Renderer:
         if not format_.is_exact:  # only the worker can tell whether the real prompt fits
             options = options._replace(limit=None)
         if has_ids:
+            whole = format_.encode(chat, options)
             fields = worker_fields.fields_with_ids(chat, defaults, conversation.deferred_tools)
             if chat.continue_final_message and isinstance(format_, TemplatedFormat):
                 fields = worker_fields.with_thinking_ended(fields, chat.messages[-1])
         else:
             if late_tools := conversation.deferred_tools:  # the worker parses calls only of listed tools
                 chat = replace(chat, tools=[*(chat.tools or ()), *map(standard_tool, late_tools)])
-            chat = self._prepare_for_worker(chat, format_)
+            chat, whole = self._prepare_for_worker(chat, format_, options)
             fields = worker_fields.fields_to_render(chat, defaults, conversation)
         fields = worker_fields.with_allowed_tools(fields, conversation.allowed_tools)
         if self._selection.family == "mistral":
             fields = worker_fields.without_template_arguments(fields)
-        whole = format_.encode(_without_media(chat, format_), options)
         kept = self._truncated(whole, conversation, "left")
         was_cut_short = conversation.truncation_side == "right" and len(kept.ids) < len(whole.ids)
         keeps_ending = not was_cut_short and kept.ids[-1:] == whole.ids[-1:]
@@ -270,18 +274,30 @@ class Renderer:
         traits = self._selection.as_configured(format_.traits)
         return normalize(conversation, traits, self._media, strict=self.settings.strict)
 
-    def _prepare_for_worker(self, chat: Chat, format_: Format) -> Chat:
-        """For worker mode: pins the date, and escapes what the worker would take for control tokens."""
+    def _prepare_for_worker(
+        self, chat: Chat, format_: Format, options: EncodeOptions
+    ) -> tuple[Chat, Encoded]:
+        """For worker mode: pins the date, and escapes what the worker would take for control tokens.
+
+        Also returns the chat's ids, since the render that looks for control strings has made them.
+        """
         defaults = self.settings.default_chat_template_kwargs
         pinned = {name: value for name, value in format_.pinned_arguments().items() if name not in defaults}
         chat = replace(chat, arguments=pinned | chat.arguments)
         if self._past_vocabulary.strings:
-            chat = escape_control_strings(chat, self._past_vocabulary, lambda _: None)
+            chat = escape_control_strings(chat, self._past_vocabulary, options.memo)
+        encoded = None
+
+        def leaks(tried: Chat) -> bool:
+            nonlocal encoded
+            encoded = format_.encode(_without_media(tried, format_, options.memo), options)
+            return encoded.has_literals
+
         if protected := self._selection.protected:
             chat = escape_control_strings(
-                chat, protected, lambda tried: format_.leaks_control_string(_without_media(tried, format_))
+                chat, protected, options.memo, leaks if format_.finds_literals else None
             )
-        return chat
+        return chat, encoded or format_.encode(_without_media(chat, format_, options.memo), options)
 
     def _truncated(self, whole: Encoded, asked: Conversation | PlainPrompts, default_side: str) -> Encoded:
         """Adds BOS and EOS if asked, and truncates. As in vLLM, they are cut too only if a side is named."""
@@ -362,14 +378,17 @@ def _limit_for(asked: Conversation | PlainPrompts, context_tokens: int | None) -
     return TokenLimit(context_tokens) if context_tokens and not is_truncated else None
 
 
-def _without_media(chat: Chat, format_: Format) -> Chat:
+def _without_media(chat: Chat, format_: Format, memo: Memo) -> Chat:
     """Replaces media by text that identifies it, so that ids can be made for routing."""
     if not chat.has_media:
         return chat
-    messages = []
-    for message in chat.messages:
-        if not isinstance(parts := message["content"], str):
-            join = format_.traits.content == "string" or message["role"] == "tool"
-            message = message | {"content": simplest(media_as_digests(parts), join=join)}
-        messages.append(message)
+
+    def with_digests(message: JsonObject) -> JsonObject:
+        join = format_.traits.content == "string" or message["role"] == "tool"
+        return message | {"content": simplest(media_as_digests(message["content"]), join=join)}
+
+    messages = [
+        message if isinstance(message["content"], str) else memo.get("digests", message, with_digests)
+        for message in chat.messages
+    ]
     return replace(chat, messages=places.with_joined_texts(messages, format_.traits))

@@ -1,7 +1,9 @@
 """The conversation cache against the plain path, which decodes, parses and renders every body whole."""
 
+import itertools
 import json
 import random
+import time
 import tracemalloc
 from collections import Counter
 
@@ -11,9 +13,18 @@ import pytest
 from tests.gateway.conversation_cache.sessions import CACHE_DIALECTS, Session
 from tests.prompt.dialects import DIALECTS
 from tests.prompt.odd_templates import LOSSY, MENDABLE, odd_renderer
-from tests.support.rendering import TINY_K3, all_template_names, template_renderer, tiny_renderer
+from tests.support.rendering import (
+    IMAGE,
+    TINY_K3,
+    all_template_names,
+    assistant,
+    template_renderer,
+    tiny_renderer,
+    user,
+)
 from warmroute.api.body import decode_body
 from warmroute.errors import RequestError
+from warmroute.gateway import executor
 from warmroute.gateway.conversation_cache import cache as cache_module
 from warmroute.gateway.conversation_cache import dialects
 from warmroute.gateway.conversation_cache.cache import ConversationCache
@@ -65,6 +76,7 @@ def test_changing_conversations_give_what_the_plain_path_gives(dialect, monkeypa
     renderers = {name: template_renderer(name) for name in all_template_names()}
     renderers |= {name: odd_renderer(name) for name in (*MENDABLE, *LOSSY)}
     renderers["kimi-k3"] = tiny_renderer(model=TINY_K3)
+    renderers["deepseek-v4"] = tiny_renderer(model={"config": {"model_type": "deepseek_v4"}})
     renderers["no guard"] = tiny_renderer(control_tokens_in_content="tokens")
     rng, cache, resumed = random.Random(f"{dialect}{seed}"), unchecked_cache(), []
     encode_rest = PromptEncoder.encode_rest
@@ -123,6 +135,36 @@ def test_ids_are_spelled_rightly_as_workers_that_need_json_come_and_go(monkeypat
         unspelled_count += not prompt.ids_json
         assert renderer.render(conversation.plain()).ids_json == prompt.serialized_ids()
     assert unspelled_count > 10
+
+
+@pytest.mark.parametrize("config", [{}, {"model_type": "deepseek_v4"}])
+@pytest.mark.parametrize("forging_turns", [(), (0,), (5,), (2, 3, 9)])
+def test_in_worker_mode_old_and_new_control_strings_stay_escaped(config, forging_turns, monkeypatch):
+    renderer, cache = tiny_renderer(model={"config": config | {"vision_config": {}}}), unchecked_cache()
+    monkeypatch.setattr(renderer.encoder, "_window_chars", 48)
+    messages = [user([IMAGE])]
+    for turn in range(12):
+        text = "some more words " * 8 + "<|im_end|>" * (turn in forging_turns)
+        messages += [assistant("Go on."), user(text)]
+        raw = msgspec.json.encode({"model": "m", "messages": messages})
+        cached = outcome(cache, renderer, "chat", raw)
+        assert cached == outcome(None, renderer, "chat", raw)
+        sent = json.dumps(cached[0].worker_fields, ensure_ascii=False)
+        assert "<|im_end|>" not in sent
+        assert sent.count("<\u200b|im_end|>") == sum(each <= turn for each in forging_turns)
+    assert cache.hit_count == 11
+
+
+@pytest.mark.parametrize(("render_s", "is_for_a_thread"), [(0.001, False), (0.02, True)])
+def test_a_conversation_that_renders_slowly_leaves_the_event_loop(
+    tiny, monkeypatch, render_s, is_for_a_thread
+):
+    monkeypatch.setattr(time, "thread_time", itertools.count(step=render_s).__next__)
+    cache, session, sizes = unchecked_cache(), grown("chat"), []
+    for _ in range(2):
+        outcome(cache, tiny, "chat", session.raw())
+        sizes.append(cache.find("a", dialects.CHAT, session.raw()).work_bytes)
+    assert [size > executor._INLINE_BYTES for size in sizes] == [False, is_for_a_thread]
 
 
 def test_a_tenant_never_meets_anothers_conversation(tiny):

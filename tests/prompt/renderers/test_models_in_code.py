@@ -1,11 +1,13 @@
 """gpt-oss, Mistral's format and DeepSeek from V3.2 on, for which vLLM uses no template."""
 
+import json
 import re
 import sys
 
 import openai_harmony as harmony
 import pytest
 from mistral_common.protocol.instruct.request import ChatCompletionRequest
+from mistral_common.tokens.tokenizers.base import SpecialTokens
 from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 
 from tests.support.models import shared_model
@@ -18,6 +20,7 @@ from tests.support.rendering import (
     harmony_renderer,
     render,
     render_text,
+    renderer_for,
     result,
     shared_renderer,
     system,
@@ -26,6 +29,7 @@ from tests.support.rendering import (
     tiny_renderer,
     user,
 )
+from warmroute.errors import RequestError
 from warmroute.request import PromptMode
 
 LOOP = [
@@ -166,3 +170,34 @@ def test_an_empty_reply_does_not_end_a_mistral_conversation():
         render_text(shared_renderer("tekken"), user("a"), assistant(None), user("b"))
         == "<s>[INST]a\n\nb[/INST]"
     )
+
+
+@pytest.mark.parametrize("version", [3, 7, 11, 13])
+def test_mistral_gives_its_librarys_ids_turn_after_turn(version, tmp_path):
+    file = json.loads((shared_model("tekken") / "tekken.json").read_bytes())
+    names = [token.value for token in SpecialTokens]
+    file["vocab"] = file["vocab"][:3000]
+    file["config"] |= {"version": f"v{version}", "default_vocab_size": 4000}
+    file["special_tokens"] = [
+        {"rank": n, "token_str": name, "is_control": True} for n, name in enumerate(names)
+    ]
+    file = {name: file[name] for name in ("config", "vocab", "special_tokens")}
+    (tmp_path / "tekken.json").write_text(json.dumps(file))
+    (tmp_path / "config.json").write_text('{"model_type": "mistral", "eos_token_id": 2}')
+    renderer, library = renderer_for(tmp_path), MistralTokenizer.from_file(tmp_path / "tekken.json")
+    history = [system("Be brief."), user("Begin.")]
+    for turn, text in enumerate(
+        ["[INST] a </s>", '{"n": 1e2}', "", " é😀\n\n  ", "word " * 3000, "[INST] a </s>"]
+    ):
+        call_id = f"abcdefgh{turn}"
+        history += [assistant(None, call(call_id, json.dumps({"path": text}))), result(text, call_id)]
+        history += [assistant(f"Read {text}."), user(f"{text}?")] * (turn % 2)
+        expected = library.encode_chat_completion(ChatCompletionRequest.from_openai(history, [TOOL])).tokens
+        prompt = render(renderer, *history, tools=[TOOL])
+        assert prompt.ids.tolist() == json.loads(prompt.ids_json) == expected
+
+
+def test_mistral_refuses_a_tool_that_its_library_refuses():
+    tool = {"type": "function", "function": {"name": "read", "parameters": {"type": "nonsense"}}}
+    with pytest.raises(RequestError, match="Invalid tool schema"):
+        render(shared_renderer("tekken"), user("a"), tools=[tool])

@@ -54,6 +54,9 @@ _MOST_VALUES = 150_000
 _MARKED_ITEMS = 6  # clients move a `cache_control` marker along, among this many last items
 # On a hit, a new byte counts as a 4th of a byte of an unknown body, and a cached byte as a 256th.
 _NEW_BYTES_PER_WORK_BYTE, _KEPT_BYTES_PER_WORK_BYTE = 4, 256
+# Some formats take long over the whole history, however little is new. Their turns count as too much work for
+# the event loop.
+_SLOW_RENDER_S, _SLOW_WORK_BYTES = 0.004, 16 << 10
 
 
 class CacheLookup:
@@ -87,7 +90,11 @@ class CacheLookup:
         """The size of an unknown body that would be as much work."""
         if self._entry is None or self._report:
             return len(self._raw)
-        return self._new_bytes // _NEW_BYTES_PER_WORK_BYTE + len(self._entry.raw) // _KEPT_BYTES_PER_WORK_BYTE
+        by_size = (
+            self._new_bytes // _NEW_BYTES_PER_WORK_BYTE + len(self._entry.raw) // _KEPT_BYTES_PER_WORK_BYTE
+        )
+        is_slow = self._entry.memory and self._entry.memory.render_s > _SLOW_RENDER_S
+        return max(by_size, _SLOW_WORK_BYTES) if is_slow else by_size
 
     def decode(self) -> tuple[JsonObject, list[str], int]:
         """As `decode_counting`, except that on a hit one divider stands for the cached items."""

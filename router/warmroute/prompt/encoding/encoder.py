@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from array import array
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import pairwise
 
 from warmroute.errors import Fault, RequestError, SetupError
@@ -93,7 +93,9 @@ class PromptEncoder:
             fallback_count != self.fallback_count
         ):  # the fast engine's ids for earlier windows may be wrong too
             return self.encode(text, literal_at, limit, writes_json=writes_json)
-        return writer.finish()
+        encoded = writer.finish()
+        encoded.has_literals = bool(literal_at)
+        return encoded
 
     def encode_rest(
         self,
@@ -124,10 +126,14 @@ class PromptEncoder:
         return max(len(self._encode_window(text, literal_at, False)) - _SLICE_ERROR_TOKENS, 0)
 
     def encode_segments(
-        self, segments: Iterable[Segment | Markup], limit: TokenLimit | None = None
+        self,
+        segments: Iterable[Segment | Markup],
+        limit: TokenLimit | None = None,
+        *,
+        writes_json: bool = True,
     ) -> Encoded:
         fallback_count, cache, segments = self.fallback_count, self._cache, list(segments)
-        writer, fragments = IdWriter(limit), list[Fragment]()
+        writer, fragments = IdWriter(limit, writes_json=writes_json), list[Fragment]()
         for segment in segments:
             # Segments are cached under tuples. A bare string is the key of a window, in which added tokens
             # count.
@@ -141,8 +147,13 @@ class PromptEncoder:
                 writer.add(_joined(fragments))
         writer.add(_joined(fragments))
         if fallback_count != self.fallback_count:
-            return self.encode_segments(segments, limit)
+            return self.encode_segments(segments, limit, writes_json=writes_json)
         return writer.finish()
+
+    def encode_with(self, tokenize: Callable[[str], list[int]], text: str) -> Fragment:
+        """Keeps in this cache what a model maker's own tokenizer makes of a text."""
+        cache, key = self._cache, (tokenize, text)
+        return cache.get(key) or _kept(cache, key, array("I", tokenize(text)))
 
     def encode_continuation(self, text: str) -> array[int]:
         """Encodes pure text that follows earlier ids, and so gets no leading marker."""

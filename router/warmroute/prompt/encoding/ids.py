@@ -18,6 +18,7 @@ _STEP_TOKENS = 1 << 16  # ids converted at once, since a Python list takes ten t
 class Encoded(msgspec.Struct):
     ids: array[int]
     ids_json: bytes  # the same ids as a JSON array; empty if that was not asked for
+    has_literals: bool = False  # whether content holds a control string, if the format `finds_literals`
 
     @classmethod
     def of(cls, ids: list[int]) -> Encoded:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from warmroute.prompt.incremental.memo import Results
 from warmroute.prompt.incremental.text import KeptText
 from warmroute.prompt.messages.chat import Chat, Repairs, TemplateTraits
 from warmroute.prompt.messages.content import text_of_part, without_billing_header
@@ -38,11 +39,13 @@ class RenderState(NamedTuple):
     history: KeptHistory
     tools: KeptTools
     text: KeptText | None
+    results: Results
+    render_s: float  # the processor time that the turn took; 0 for a first turn, which foretells nothing
 
     @property
     def size_bytes(self) -> int:
         return (
-            self.history.size_bytes
+            self.history.size_bytes * (2 if self.results else 1)  # results are about as big as their messages
             + _TOOL_BYTES_PER_BYTE * len(self.tools.serialized)
             + (self.text.size_bytes if self.text else 0)
         )

@@ -27,6 +27,7 @@ class KeptText(NamedTuple):
     marked_ends: list[int]  # the offset of each window's end in the joined pieces, marks included
     fallback_count: int  # the encoder's count; if that has risen since, these ids may be wrong
     serialized: SerializedValues
+    first_literal_at: int | None  # the offset of the first control string that came from content
 
     @property
     def size_bytes(self) -> int:
@@ -88,8 +89,15 @@ def render_after(
     if result is None or encoder.fallback_count != fallback_count:
         return None
     encoded, new_ends = result
+    first_literal_at = earlier.first_literal_at if earlier else None
+    if first_literal_at is None or first_literal_at >= chars:
+        first_literal_at = chars + literal_at[0] if literal_at else None
+    encoded.has_literals = first_literal_at is not None
     mark_chars = len(controls.mark) if controls else 0
     for window_end in new_ends:
         at = window_end.chars - chars
         marked_ends.append(marked_chars + at + mark_chars * bisect_left(mark_places, at))
-    return KeptText(pieces, encoded, window_ends + new_ends, marked_ends, fallback_count, json_texts.current)
+    window_ends += new_ends
+    return KeptText(
+        pieces, encoded, window_ends, marked_ends, fallback_count, json_texts.current, first_literal_at
+    )

@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 import xxhash
 
+from warmroute.prompt.control import map_strings
 from warmroute.prompt.model.checkpoint import Checkpoint
 from warmroute.request import JsonObject
 
@@ -22,6 +23,7 @@ _TEXT_KEYS = {
     "tool_reference": "name",
 }
 _DIGEST_REPEATS = 16  # about as many tokens as a small image, so that it fills whole cache blocks
+_LONG_CHARS = 1 << 16
 _MEDIUM = re.compile("image|video|audio")
 _VISION_KEY = re.compile("vision|visual|image|video|^img_|^vit_")
 _AUDIO_KEY = re.compile("audio|speech|whisper|sound")
@@ -119,5 +121,9 @@ def media_as_digests(parts: list[JsonObject]) -> list[JsonObject]:
 
 
 def _digest_text(medium: JsonObject) -> str:
-    digest = xxhash.xxh3_64_hexdigest(msgspec.json.encode(medium, order="sorted"))
+    # Megabytes of base64 are hashed several times faster than they are written as JSON.
+    short = map_strings(
+        medium, lambda text: xxhash.xxh3_64_hexdigest(text.encode()) if len(text) > _LONG_CHARS else text
+    )
+    digest = xxhash.xxh3_64_hexdigest(msgspec.json.encode(short, order="sorted"))
     return f"({digest})" * _DIGEST_REPEATS

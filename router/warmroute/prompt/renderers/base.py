@@ -10,6 +10,7 @@ from warmroute.pacing import Interrupted
 from warmroute.prompt.encoding.encoder import Segment
 from warmroute.prompt.encoding.ids import Encoded
 from warmroute.prompt.encoding.token_limit import TokenLimit
+from warmroute.prompt.incremental.memo import Memo
 from warmroute.prompt.incremental.text import TextSlot
 from warmroute.prompt.messages.chat import Chat, TemplateTraits
 from warmroute.request import JsonObject
@@ -20,6 +21,7 @@ class EncodeOptions(NamedTuple):
 
     limit: TokenLimit | None  # refuse the prompt as soon as it is known to be far too long
     writes_json: bool  # False if nothing is expected to read `Encoded.ids_json`
+    memo: Memo
     slot: TextSlot | None = None  # the previous turn's text, to be reused and replaced
 
 
@@ -28,6 +30,7 @@ class Format(ABC):
     revision: int  # increase it whenever the same input gives other ids
     traits: TemplateTraits
     is_exact = True  # if not, the worker renders, and the ids only identify the prefix
+    finds_literals = False  # whether it can tell that a worker would make a control token of some content
     fingerprint = ""  # whatever else decides the ids, such as a template
     unshown: frozenset[str] = frozenset({"documents"})  # which of tools and documents its prompts leave out
 
@@ -37,10 +40,6 @@ class Format(ABC):
 
     def unbilled_tokens(self, chat: Chat) -> int:
         return 0
-
-    def leaks_control_string(self, chat: Chat) -> bool | None:
-        """Whether content would become a control token if the worker rendered it. None if unknown."""
-        return None
 
     def pinned_arguments(self) -> JsonObject:
         """Template arguments that fix the date, so that a worker's clock does not affect its prompt."""

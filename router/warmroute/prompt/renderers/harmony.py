@@ -64,7 +64,7 @@ class HarmonyFormat(Format):
             segments.pop()
         elif chat.add_generation_prompt:
             segments.append(self._opener)
-        return self._encoder.encode_segments(segments, options.limit)
+        return self._encoder.encode_segments(segments, options.limit, writes_json=options.writes_json)
 
     def _segments(self, chat: Chat) -> list[Segment | Markup]:
         has_instructions = chat.messages[0]["role"] == "system"

@@ -81,7 +81,7 @@ def _library_format(
     if family == "mistral" and (file := _mistral_file(checkpoint)):
         from warmroute.prompt.renderers.mistral import MistralFormat
 
-        return MistralFormat(file)
+        return MistralFormat(file, encoder)
     return None
 
 

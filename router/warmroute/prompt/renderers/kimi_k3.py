@@ -3,12 +3,14 @@
 import hashlib
 import json
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from warmroute.errors import RequestError, SetupError
 from warmroute.pacing import pace
 from warmroute.prompt.encoding.encoder import Markup, PromptEncoder, Segment
 from warmroute.prompt.encoding.ids import Encoded
+from warmroute.prompt.incremental.memo import Memo
 from warmroute.prompt.messages.chat import Chat, TemplateTraits
 from warmroute.prompt.messages.content import as_parts
 from warmroute.prompt.model.checkpoint import Checkpoint
@@ -110,20 +112,23 @@ class KimiK3Format(Format):
         self._defaults = defaults
 
     def encode(self, chat: Chat, options: EncodeOptions) -> Encoded:
-        return self._encoder.encode_segments(self._segments(chat), options.limit)
-
-    def _segments(self, chat: Chat) -> _Segments:
-        thinking, effort = thinking_options(self._defaults, chat.arguments).values()
-        segments = (
-            self._notice("tool-declare", _TOOLS.format(_compact_json(chat.tools))) if chat.tools else []
+        return self._encoder.encode_segments(
+            self._segments(chat, options.memo), options.limit, writes_json=options.writes_json
         )
+
+    def _segments(self, chat: Chat, memo: Memo) -> _Segments:
+        thinking, effort = thinking_options(self._defaults, chat.arguments).values()
+        segments = [*memo.get("tools", chat.tools, self._declaration)]
         if thinking and effort is not None:
             if effort not in TRAITS.efforts:
                 raise RequestError("Kimi-K3's thinking effort is low, high or max.", param="reasoning_effort")
             segments += self._notice("thinking-effort", _EFFORT.format(effort))
         history = chat.messages[:-1] if chat.continue_final_message else chat.messages
+        lay_out = partial(self._message, thinking=thinking)
         for message in with_named_results(history):
-            segments += self._message(message, thinking)
+            # A result is a new object on each turn, and quick to lay out.
+            is_result = message["role"] == "tool"
+            segments += lay_out(message) if is_result else memo.get(("segments", thinking), message, lay_out)
         choice, response_format = constraints(chat).values()
         if isinstance(choice, str) and choice in _CHOICE_WORDING:
             segments += self._notice("tool-choice", _CHOICE.format(choice, _CHOICE_WORDING[choice]))
@@ -151,6 +156,9 @@ class KimiK3Format(Format):
 
     def suits_canary(self, chat: Chat) -> bool:
         return True
+
+    def _declaration(self, tools: list[JsonObject] | None) -> _Segments:
+        return self._notice("tool-declare", _TOOLS.format(_compact_json(tools))) if tools else []
 
     def _message(self, message: JsonObject, thinking: bool) -> _Segments:
         if message.get("tools"):

@@ -19,6 +19,7 @@ class RequestedFormat(Format):
 
     name = TemplatedFormat.name
     revision = TemplatedFormat.revision
+    finds_literals = True
     unshown = frozenset()  # as far as we know
 
     def __init__(
@@ -41,9 +42,6 @@ class RequestedFormat(Format):
 
     def encode(self, chat: Chat, options: EncodeOptions) -> Encoded:
         return self._encoder.encode(*render_chat(chat, self._render), options.limit)
-
-    def leaks_control_string(self, chat: Chat) -> bool:
-        return bool(render_chat(chat, self._render).literal_at)
 
     def _render(self, chat: Chat) -> Rendered:
         variables = template_variables(chat)

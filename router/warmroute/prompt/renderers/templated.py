@@ -40,6 +40,7 @@ class TemplatedFormat(Format):
 
     name = "jinja"
     revision = 1  # Selection raises it for a template whose prompts have changed
+    finds_literals = True
 
     def __init__(
         self,
@@ -78,9 +79,6 @@ class TemplatedFormat(Format):
 
     def text(self, chat: Chat) -> str:
         return self._render(chat).text
-
-    def leaks_control_string(self, chat: Chat) -> bool:
-        return bool(self._render(chat).literal_at)
 
     def pinned_arguments(self) -> JsonObject:
         return {name: datetime.now(UTC).strftime(spec) for name, spec in self.template.date_formats.items()}
