@@ -101,19 +101,25 @@ async def _end_reply(
     """Writes the last bytes, and aborts the connection if the client stops reading them."""
     if (transport := http.transport) is None:
         raise ConnectionResetError
-
-    timer: asyncio.TimerHandle
-
-    def check(unread_before_bytes: float) -> None:
-        nonlocal timer
-        if (unread_bytes := transport.get_write_buffer_size()) >= unread_before_bytes:
-            transport.abort()
-        else:
-            timer = loop.call_later(timeout_s / 2, check, unread_bytes)
-
-    loop = asyncio.get_running_loop()
-    timer = loop.call_later(timeout_s / 2, check, float("inf"))
+    watch = _ReaderWatch(transport, timeout_s / 2)
     try:
         await response.write_eof(data)
     finally:
-        timer.cancel()
+        watch.timer.cancel()
+
+
+class _ReaderWatch:
+    """Aborts a connection whose client has read nothing between two checks."""
+
+    def __init__(self, transport: asyncio.Transport, interval_s: float) -> None:
+        self._transport, self._interval_s = transport, interval_s
+        self._check_later(float("inf"))
+
+    def _check_later(self, unread_bytes: float) -> None:
+        self.timer = asyncio.get_running_loop().call_later(self._interval_s, self._check, unread_bytes)
+
+    def _check(self, unread_before_bytes: float) -> None:
+        if (unread_bytes := self._transport.get_write_buffer_size()) >= unread_before_bytes:
+            self._transport.abort()
+        else:
+            self._check_later(unread_bytes)
