@@ -3,6 +3,7 @@
 import itertools
 import json
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from websockets.sync.client import connect
@@ -15,6 +16,7 @@ SCHEMA = {"type": "object", "properties": {}}
 RESULT, ANSWER = "the quick brown fox " * 300, ("say hello again " * 60).strip()
 THOUGHT = ("think step one " * 80).strip()
 QUESTION_TOKENS = 40  # a short user message, the tokens around it, and the rest of a block
+HYBRID = "3xstate,full,block=64,unit=16"
 _numbers = itertools.count()
 
 
@@ -230,6 +232,46 @@ def test_a_reply_is_foreseen_without_the_thoughts_that_its_client_drops(keeping)
     run_loop(worker, client)
     pause(worker, since)
     assert client.say("thanks") < QUESTION_TOKENS
+
+
+def test_a_hybrid_model_gets_a_checkpoint_where_the_next_user_turn_will_part(dropping):
+    worker = dropping.add_worker(cache_layout=HYBRID)
+    client = Chat(dropping.add_router(workers=[worker]))
+    call = Reply(reasoning=THOUGHT, tool_calls=[ToolCall("read")])
+    worker.script(call, call)
+    question_tokens = client.say("question " * 100)
+    client.give_result()
+    pause(worker, 0)
+    (piece,) = pieces(worker)
+    assert 0 < len(piece["body"]["kv_transfer_params"]["prompt_token_ids"]) - question_tokens <= 17
+    since = worker.request_count()
+    worker.script(Reply(reasoning=THOUGHT, text=ANSWER))
+    client.give_result()
+    pause(worker, since)
+    assert client.say("thanks") < QUESTION_TOKENS
+
+
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/completions"])
+def test_a_hybrid_model_computes_a_prefix_once_for_requests_that_wait_together(dropping, path):
+    worker = dropping.add_worker(cache_layout=HYBRID, max_running=1)
+    router = dropping.add_router(workers=[worker])
+
+    def ask(text):
+        asked = {"messages": [{"role": "user", "content": text}]} if "chat" in path else {"prompt": text}
+        return router.post(path, {"model": "sim", "max_tokens": 1, **asked}).json()["usage"]["prompt_tokens"]
+
+    ask("hello " * 100)  # from its events, the router learns that the model is hybrid
+    worker.faults(hang=True)
+    with ThreadPoolExecutor(5) as threads:
+        threads.submit(ask, "hi")
+        wait_until(worker.open_requests)
+        burst = threads.map(ask, [RESULT * 5 + f"{number} question " * 100 for number in range(4)])
+        wait_until(lambda: router.metric("warmroute_queue_length") == 4)
+        hit_tokens = router.metric("warmroute_cached_tokens_total")
+        worker.faults()
+    assert min(burst) > 6000
+    assert router.metric(AHEAD, outcome="used") == pytest.approx(6000, abs=20)
+    assert router.metric("warmroute_cached_tokens_total") - hit_tokens == pytest.approx(3 * 6000, abs=60)
 
 
 def test_it_backs_off_from_clients_that_do_not_come_back(dropping):

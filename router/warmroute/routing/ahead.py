@@ -1,6 +1,6 @@
 """Work done ahead: in a pause, a worker computes the prefix that a conversation's next turn will have.
 
-    expects_return ──> foresee ──> next_pieces ──> end_piece ──> the real turn arrives, and ends
+    wants_forecast ──> foresee ──> next_pieces ──> end_piece ──> the real turn arrives, and ends
                                         ^──────────────┘
 
 A *forecast* is such a prefix, on the target that ran the conversation. It is sent in *pieces*, each a longer
@@ -35,7 +35,7 @@ _PIECE_S = 0.1
 _LEAST_PIECE_TOKENS = 512
 # Each piece stalls the running replies, so none is sent while they hold this share of a GPU's memory.
 _BUSY_SHARE = 0.3
-_FULL_SHARE = 0.9  # of a GPU's memory: the rest is left for newcomers and for replies to grow
+_FULL_SHARE = 0.9  # of a GPU's memory, which a prefix may fill together with the running requests
 _LIVE_SHARE = 0.1  # it may evict tokens that are due back soon, up to this share of its own
 _MOST_WAITING = 8  # forecasts for each target, since each keeps its ids in memory
 _MOST_KEPT = 16_384

@@ -2,7 +2,7 @@
 
 Many templates drop the thoughts of a tool loop once a user speaks again, and some clients do. Either changes
 the prompt from the loop's start on. The scheduler decides whether, and in what pieces (routing/ahead.py).
-No client waits for any of this, and a failure only ends it.
+No client waits for any of this, and a failure only ends it. A lease's primer is sent the same way.
 """
 
 import asyncio
