@@ -19,6 +19,7 @@ class Fault(enum.Enum):
     FORBIDDEN = "forbidden"
     UNKNOWN_MODEL = "unknown_model"
     NOT_FOUND = "not_found"
+    CONFLICT = "conflict"
     WRONG_METHOD = "wrong_method"
     NO_UPGRADE = "no_upgrade"  # a proxy has taken the headers off a WebSocket handshake
     SLOW_SENDER = "slow_sender"
@@ -83,6 +84,14 @@ class LongWaitError(RequestError):
 
     def __init__(self) -> None:
         super().__init__("The wait for a worker is longer than `fallback_after_s`.", Fault.OVERLOADED)
+
+
+class PausedError(RequestError):
+    """Every worker is paused. A trainer knows vLLM's own error object, so it gets that unchanged."""
+
+    def __init__(self, written: dict[str, object]) -> None:
+        super().__init__(str(written.get("message")), Fault.UNAVAILABLE, reason="The workers are paused.")
+        self.written = written
 
 
 class SetupError(Exception):

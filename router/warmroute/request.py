@@ -48,6 +48,7 @@ class PlainPrompts(msgspec.Struct, kw_only=True):
     truncate_prompt_tokens: int | None = None
     truncation_side: str | None = None
     default_side: str = "left"  # the side to truncate if none is named: "right" for embeddings, as in vLLM
+    has_media: bool = False  # the worker expands some of the ids, so they only name the prefix
 
 
 class WorkerRoute(enum.StrEnum):
@@ -56,6 +57,13 @@ class WorkerRoute(enum.StrEnum):
     EMBEDDINGS = "/v1/embeddings"
     RERANK = "/v1/rerank"
     SCORE = "/v1/score"
+    GENERATE = "/inference/v1/generate"
+    SKYRL_GENERATE = "/skyrl/v1/generate"  # the same on SkyRL's workers, with expert routes and no usage
+
+    @property
+    def passes_ids(self) -> bool:
+        """Ids go in and come out, and the client gets the worker's reply unchanged."""
+        return self in _PASSING_IDS
 
     @property
     def scores_pairs(self) -> bool:
@@ -64,7 +72,11 @@ class WorkerRoute(enum.StrEnum):
 
     @property
     def generates(self) -> bool:
-        return self in (WorkerRoute.CHAT, WorkerRoute.COMPLETIONS)
+        return self in _GENERATING
+
+
+_PASSING_IDS = frozenset({WorkerRoute.GENERATE, WorkerRoute.SKYRL_GENERATE})
+_GENERATING = _PASSING_IDS | {WorkerRoute.CHAT, WorkerRoute.COMPLETIONS}
 
 
 class Request(msgspec.Struct, kw_only=True):
@@ -81,6 +93,11 @@ class Request(msgspec.Struct, kw_only=True):
     repairs: list[str] = []  # each thing that parsing repaired or skipped; see repairs.py
     thinking_budget_tokens: int | None = None  # the most that the model should reason, where that can be set
     has_default_cap: bool = False  # max_tokens is the dialect's, not the client's
+
+    @property
+    def wants_ids(self) -> bool:
+        """Its client is a trainer, for whom an abort is an answer and not a failure."""
+        return self.route in _PASSING_IDS or bool(self.options.get("return_token_ids"))
 
 
 class PromptMode(enum.StrEnum):

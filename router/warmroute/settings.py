@@ -198,6 +198,8 @@ class ServerSettings(Struct, kw_only=True, forbid_unknown_fields=True):
     conversation_cache_mib: Annotated[
         int, Meta(ge=0), _doc("Memory for recent conversations, so that a turn costs only what is new.")
     ] = 256
+    session_store_mib: Annotated[Count, _doc("Memory for the ids and logprobs of open sessions.")] = 1024
+    session_idle_s: Annotated[Seconds, _doc("How long a session is kept after its last use.")] = 3600.0
     response_ttl_s: Annotated[
         Seconds | None, _doc("How long a stored response is kept: an hour, or 30 days with a database.")
     ] = None

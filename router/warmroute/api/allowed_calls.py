@@ -98,9 +98,9 @@ class _Guard:
         return b"" if self._unnamed else self._release()
 
     def finish(self, usage: Usage) -> bytes:
-        """A call may lack its name only because the token cap came first."""
+        """A call may lack its name only because the token cap or an abort came first."""
         reasons = {choice.finish_reason for _, chunk, _ in self._held for choice in chunk.choices}
-        is_nameless = self._unnamed and "length" not in reasons
+        is_nameless = self._unnamed and reasons.isdisjoint(("length", "abort"))
         if breach := self._breach or (self._rule.breach(None, 1) if is_nameless else None):
             raise RequestError(breach, Fault.WORKER_FAILED)
         return self._release() + self._encoder.finish(usage)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import msgspec
 
 from warmroute.api.dialect import ErrorReply
-from warmroute.errors import ContextOverflowError, Fault, RequestError
+from warmroute.errors import ContextOverflowError, Fault, PausedError, RequestError
 from warmroute.request import JsonObject
 
 # Bounds for Retry-After. Without the header, the SDKs use up all their retries in two seconds. If it is above
@@ -31,6 +31,7 @@ _WORDING = {
     Fault.FORBIDDEN: _Wording(403, "permission_error", "permission_denied", "permission_error"),
     Fault.UNKNOWN_MODEL: _Wording(404, _BAD_REQUEST, "model_not_found", "not_found_error"),
     Fault.NOT_FOUND: _Wording(404, _BAD_REQUEST, "not_found", "not_found_error"),
+    Fault.CONFLICT: _Wording(409, _BAD_REQUEST, "conflict", _BAD_REQUEST),
     Fault.WRONG_METHOD: _Wording(405, _BAD_REQUEST, "method_not_allowed", _BAD_REQUEST),
     Fault.NO_UPGRADE: _Wording(426, _BAD_REQUEST, "upgrade_required", _BAD_REQUEST),
     Fault.SLOW_SENDER: _Wording(408, _BAD_REQUEST, "request_timeout", "timeout_error"),
@@ -81,7 +82,7 @@ def responses_error(error: RequestError, request_id: str) -> ErrorReply:
 def socket_error_event(error: RequestError) -> bytes:
     """An error of the Responses API as a WebSocket event, in which `code` must be a string."""
     reply, details = responses_error(error, ""), openai_error_body(error)["error"]
-    details["code"] = details["code"] or "invalid_request"
+    details["code"] = str(details.get("code") or "invalid_request")
     if error.fault is Fault.NOT_FOUND and error.param == "previous_response_id":
         reply.status, details["code"] = 400, "previous_response_not_found"
     wait = (
@@ -98,6 +99,8 @@ def anthropic_error(error: RequestError, request_id: str) -> ErrorReply:
 
 
 def openai_error_body(error: RequestError) -> JsonObject:
+    if isinstance(error, PausedError):
+        return {"error": dict(error.written)}
     wording = _WORDING[error.fault]
     return {
         "error": {

@@ -188,7 +188,7 @@ class Adapters:
         return [
             worker
             for worker in self._workers.values()
-            if worker.state is WorkerState.READY and worker.serves_replies and worker.url not in excluded
+            if worker.takes_traffic and worker.serves_replies and worker.url not in excluded
         ]
 
     def _serving_holders(self, adapter: Adapter, excluded: Collection[str]) -> list[Worker]:

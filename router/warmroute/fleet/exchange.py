@@ -1,15 +1,32 @@
 """One request to one worker, and what its outcome says of the worker."""
 
 import asyncio
+import time
 from collections.abc import Sequence
 
+import msgspec
+
 from warmroute.fleet.client.connection import Connection, ConnectionPool
-from warmroute.fleet.client.failures import FailureKind, WorkerError, classify_connect_error
+from warmroute.fleet.client.failures import (
+    FailureKind,
+    WorkerError,
+    WorkerPausedError,
+    classify_connect_error,
+)
+from warmroute.fleet.client.probe import Answer
 from warmroute.fleet.engines.worker_request import WorkerCall
 from warmroute.fleet.reply_reader import OnEvents, ReplyReader, broken, is_possible
 from warmroute.fleet.worker import Worker
 from warmroute.reply import WorkerUsage
-from warmroute.request import Prompt, PromptMode
+from warmroute.request import Prompt, PromptMode, WorkerRoute
+
+
+class _Sampled(msgspec.Struct):
+    token_ids: list[int] | None = None
+
+
+class _SampledReply(msgspec.Struct):
+    choices: list[_Sampled]
 
 
 class Exchange(ReplyReader):
@@ -30,14 +47,19 @@ class Exchange(ReplyReader):
         self._pool = pool
         self._timeout_s = timeout_s
         self._was_aborted = False
+        self._uncounted_prompt: Prompt | None = None  # set if its route is known to report no usage
         self._has_progressed = False
         self._was_closed_unanswered = False
         self._watchdog: asyncio.TimerHandle | None = None
         self._connecting: asyncio.Task[Connection] | None = None
 
-    async def run_and_judge(self, call: WorkerCall, prompt: Prompt) -> WorkerUsage:
+    async def run_and_judge(
+        self, call: WorkerCall, prompt: Prompt, *, wants_ids: bool = False
+    ) -> WorkerUsage:
         """Like `run`. It also checks that the worker ran our ids, and reports to the worker's health."""
-        worker = self._worker
+        worker, self._keeps_aborted = self._worker, wants_ids
+        if call.path == WorkerRoute.SKYRL_GENERATE:
+            self._uncounted_prompt = prompt
         try:
             usage = await self.run(call.path, call.headers, call.body)
             if prompt.mode is PromptMode.IDS and usage.prompt_tokens != len(prompt.ids):
@@ -47,6 +69,8 @@ class Exchange(ReplyReader):
             error.health_changes = worker.health_changes
             if error.kind in (FailureKind.OTHER_VERSION, FailureKind.WRONG_PROMPT):
                 worker.note_mismatch(f"it {error.reason}")
+            elif isinstance(error, WorkerPausedError):
+                worker.note_pause(True)
             elif not self._was_aborted:
                 worker.note_failure(error.reason)
             raise
@@ -66,6 +90,8 @@ class Exchange(ReplyReader):
         finally:
             self._watchdog.cancel()
             self._worker.exchanges.discard(self)
+        if self.usage is None and self._uncounted_prompt:
+            self.usage = _count(self._uncounted_prompt, self.body)
         if self.usage is None:
             raise broken("sent a reply without usage")
         if not is_possible(self.usage):
@@ -130,7 +156,13 @@ class Exchange(ReplyReader):
 
     def _check_progress(self) -> None:
         """The fleet notices a whole worker that hangs. This notices one reply that a live worker has lost."""
-        if not self._has_progressed:
+        if not self._has_progressed and time.monotonic() - self._worker.paused_at_s > self._timeout_s:
             self._end(broken(f"sent nothing for {self._timeout_s:g} s"))
         self._has_progressed = False
         self._watchdog = asyncio.get_running_loop().call_later(self._timeout_s, self._check_progress)
+
+
+def _count(prompt: Prompt, body: bytes) -> WorkerUsage | None:
+    if (reply := Answer("", 200, body).decode_if_possible(_SampledReply)) is None:
+        return None
+    return WorkerUsage(len(prompt.ids), sum(len(choice.token_ids or ()) for choice in reply.choices))

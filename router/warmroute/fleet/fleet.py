@@ -43,6 +43,7 @@ class Fleet:
         self.ready = False
         # Set for good once a worker is ready, or all have been found and checked, or that has taken too long.
         self.is_known = asyncio.Event()
+        self.has_unpaused_worker = False
         self.takes_packed_ids = self.takes_thinking_budget = False  # every ready worker does
         self.engine = usual_engine()  # a ready worker's, for questions that come before one is chosen
         self.context_tokens: int | None = None
@@ -57,6 +58,9 @@ class Fleet:
         )
         self._monitors: dict[str, Monitor] = {}  # by base URL
         self._drained: set[str] = set()
+        self._paused: set[str] = set()
+        self._reading_adapters = asyncio.Lock()
+        self._adapters_read_at = 0.0
         self._warnings: list[str] = []
         self._roster_changed = asyncio.Event()
         self._resolver: asyncio.Task[None] | None = None
@@ -104,6 +108,17 @@ class Fleet:
         self._members_of(url)
         self._roster.remove(parse_address(url).base_url)
         self._follow_roster()
+
+    async def read_adapters(self) -> None:
+        """Asks every worker for its adapters now. Callers that wait together share one round."""
+        asked_at = time.monotonic()
+        async with self._reading_adapters:
+            if self._adapters_read_at < asked_at:
+                self._adapters_read_at = time.monotonic()
+                reads = [
+                    each.read_adapters(self._settings) for each in self.workers.values() if each.is_sound
+                ]
+                await asyncio.gather(*reads, return_exceptions=True)  # its monitor judges one that fails
 
     def refusal(self) -> RequestError:
         """Why no worker can take traffic."""
@@ -178,9 +193,8 @@ class Fleet:
     def _update_availability(self) -> None:
         """Call it when any worker has changed. It tells the scheduler, and updates the fleet's summary."""
         self._compare_workers()
-        ready = [
-            each for each in self.workers.values() if each.state is WorkerState.READY and each.serves_replies
-        ]
+        self._follow_pauses()
+        ready = [each for each in self.workers.values() if each.takes_traffic and each.serves_replies]
         for worker in self.workers.values():
             self._tell_scheduler(worker)
         self.ready = bool(ready)
@@ -201,13 +215,27 @@ class Fleet:
         states = (worker.state for worker in self.workers.values())
         return self._roster.awaits_first_answer or WorkerState.STARTING in states
 
+    def _follow_pauses(self) -> None:
+        """If all are paused, they get the requests anyway: a trainer may wait for those before it resumes."""
+        workers = self.workers.values()
+        self.has_unpaused_worker = any(
+            each.state is WorkerState.READY and each.serves_replies for each in workers
+        )
+        paused = {each.url for each in workers if each.state is WorkerState.PAUSED}
+        for worker in workers:
+            is_last_resort = worker.url in paused and worker.serves_replies and not self.has_unpaused_worker
+            worker.takes_traffic = worker.state is WorkerState.READY or is_last_resort
+            if paused != self._paused:  # a trainer pauses and resumes them all together
+                worker.probe_now.set()
+        self._paused = paused
+
     def _tell_scheduler(self, worker: Worker) -> None:
         scheduler, capabilities = self._scheduler, worker.capabilities
         for target in worker.targets:
             scheduler.set_capabilities(target, capabilities)
             scheduler.set_doubted(target, bool(worker.doubts))
             scheduler.set_draining(target, worker.is_sound and worker.state is WorkerState.DRAINING)
-            scheduler.set_available(target, worker.state is WorkerState.READY)
+            scheduler.set_available(target, worker.takes_traffic)
 
     def _compare_workers(self) -> None:
         workers = self.workers

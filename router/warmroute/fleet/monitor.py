@@ -2,7 +2,8 @@
 
 Each round of probes checks that the worker is alive. Some rounds also read its load, or look for signs of
 a restart. A worker that is new, has restarted or was down is verified before it gets traffic, and one that
-was ejected is verified again after a growing pause. A watchdog for each rank notices hangs.
+was ejected is verified again after a growing pause. A watchdog for each rank notices hangs. A worker that a
+trainer has paused runs nothing, so it is neither verified nor watched until it resumes.
 """
 
 import asyncio
@@ -36,6 +37,7 @@ _ROUNDS_TO_RESET_BACK_OFF = 60
 
 _HEALTH_TIMEOUT_S = 4.0
 _SILENCE_WHEN_DOWN_S = 2.0  # a worker that shuts down gracefully closes its port but finishes its streams
+_PAUSE_TIMEOUT_S = 4.0
 _FEED_CONNECT_S = 1.0
 _SHORTEST_PAUSE_S = 0.02
 
@@ -54,6 +56,7 @@ class Monitor:
         self._watchdogs: list[Watchdog] = []
         self._ranks_info: WorkerInfo | None = None  # what the worker said when its ranks were built
         self._needs_verifying = True  # it is new, or may have restarted
+        self._may_pause = True  # until it turns out to have no route for that
         self._lost_connections = 0
         self._retry_count = 0
         self._retry_at: float | None = None
@@ -115,7 +118,9 @@ class Monitor:
 
     def _run_watchdogs(self) -> None:
         for watchdog in self._watchdogs:
-            if self.worker.health is WorkerState.READY or self.worker.exchanges:
+            if not self.worker.is_paused and (
+                self.worker.health is WorkerState.READY or self.worker.exchanges
+            ):
                 watchdog.look(time.monotonic(), self._settings.stall_timeout_s)
             else:
                 watchdog.stop()
@@ -130,11 +135,13 @@ class Monitor:
             worker.set_health(WorkerState.DOWN, str(error))
             self._needs_verifying, self._retry_at = True, None
             return
+        if self._may_pause or self._needs_verifying or worker.is_paused:
+            await self._check_pause()
         try:
             await self._refresh()
         except ProbeError:  # liveness alone decides whether it is down
             worker.doubt()
-        if self._needs_verifying or self._is_retry_due():
+        if not worker.is_paused and (self._needs_verifying or self._is_retry_due()):
             await self._verify()
         if not any(watchdog.is_suspicious for watchdog in self._watchdogs):
             worker.clear_doubts(doubts)
@@ -156,6 +163,14 @@ class Monitor:
             return
         if answer.status != 200 and not answer.is_refusal:
             raise ProbeError(answer.describe())
+
+    async def _check_pause(self) -> None:
+        """An update of the weights can block the answer. Without one, the last state stays."""
+        is_paused: bool | None = self.worker.is_paused
+        with contextlib.suppress(ProbeError):
+            is_paused = await self.worker.engine.read_pause(self._prober, _PAUSE_TIMEOUT_S)
+        self._may_pause = is_paused is not None
+        self.worker.note_pause(bool(is_paused))
 
     async def _refresh(self) -> None:
         """Reads its load, and looks for signs of a restart."""

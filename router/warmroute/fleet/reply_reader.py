@@ -59,6 +59,7 @@ class ReplyReader:
         self._choice_count = choice_count
         self._on_events = on_events
         self._pending = bytearray()
+        self._keeps_aborted = False  # whether a reply that the worker aborts counts as complete
 
     def on_body(self, status: int, data: bytes) -> None:
         if self.outcome.done():
@@ -119,12 +120,16 @@ class ReplyReader:
             if chunk.usage is not None:
                 self.usage = chunk.usage
                 self.usage.system_fingerprint = chunk.system_fingerprint
+                if self._keeps_aborted and self._unfinished and not chunk.choices:
+                    payload = _aborted(payload, self._unfinished)
+                    chunk = self._decode_chunk(payload)
             for choice in chunk.choices:
                 if not 0 <= choice.index < self._choice_count:
                     raise broken("sent a choice that was not asked for")
                 if choice.finish_reason is not None:
-                    if choice.finish_reason in ("abort", "error"):
-                        raise broken(f"gave up on the request ({choice.finish_reason})")
+                    reason = choice.finish_reason
+                    if reason == "error" or (reason == "abort" and not self._keeps_aborted):
+                        raise broken(f"gave up on the request ({reason})")
                     self._unfinished.discard(choice.index)
             if chunk.choices:
                 events.append((payload, chunk))
@@ -159,6 +164,15 @@ class ReplyReader:
 
 def broken(reason: str) -> WorkerError:
     return WorkerError(FailureKind.BROKEN, reason)
+
+
+def _aborted(usage_event: bytes, indexes: set[int]) -> bytes:
+    """The event that vLLM leaves out for choices that are aborted before their first token."""
+    event = msgspec.json.decode(usage_event, type=JsonObject)
+    del event["usage"]
+    empty: JsonObject = {"text": ""} if event.get("object") == "text_completion" else {"delta": {}}
+    ending = empty | {"logprobs": None, "finish_reason": "abort", "token_ids": []}
+    return msgspec.json.encode(event | {"choices": [{"index": index} | ending for index in sorted(indexes)]})
 
 
 def is_possible(usage: WorkerUsage) -> bool:

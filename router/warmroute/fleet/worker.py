@@ -7,6 +7,8 @@ only puts the worker in doubt, and wakes its monitor. The monitor's probes then 
 import asyncio
 import enum
 import logging
+import math
+import time
 from collections.abc import Callable
 from typing import Protocol
 
@@ -17,7 +19,7 @@ from warmroute.fleet.client.address import Address, host_for_peers
 from warmroute.fleet.client.probe import ProbeError, Prober, one_line
 from warmroute.fleet.engines.detect import usual_engine
 from warmroute.fleet.engines.info import Role, WorkerInfo
-from warmroute.fleet.engines.model_list import read_adapter_names
+from warmroute.fleet.engines.model_list import read_adapter_names, read_model
 from warmroute.fleet.engines.worker_request import Pull
 from warmroute.fleet.events.feed import EventFeed
 from warmroute.fleet.rank import Rank
@@ -26,6 +28,7 @@ from warmroute.loopback import is_loopback
 from warmroute.request import JsonObject
 from warmroute.routing.capabilities import Capabilities
 from warmroute.routing.target import Target
+from warmroute.settings import ModelSettings
 
 _log = logging.getLogger(__name__)
 
@@ -35,6 +38,7 @@ _PROVEN_FAILURES_TO_EJECT = 3
 class WorkerState(enum.StrEnum):
     STARTING = "starting"
     READY = "ready"
+    PAUSED = "paused"
     DRAINING = "draining"
     DOWN = "down"
     EJECTED = "ejected"
@@ -69,8 +73,11 @@ class Worker:
         self.health = WorkerState.STARTING  # `state` adds what the fleet has decided
         self.health_changes = 0
         self._health_reason = "not probed yet"
+        self.is_paused = False  # by a trainer, who is changing its weights
+        self.paused_at_s = -math.inf  # when that was last seen, by time.monotonic
 
         # Written by its fleet.
+        self.takes_traffic = False  # it is ready, or it is paused and no other is ready
         self.drained_because: str | None = None
         self.objection: str | None = None  # why it must not serve beside the other workers
         self.fleet_warnings: list[str] = []
@@ -82,7 +89,11 @@ class Worker:
     def state(self) -> WorkerState:
         if self.drained_because:
             return WorkerState.DRAINING
-        return WorkerState.MISMATCH if self.objection and self.health is WorkerState.READY else self.health
+        if self.health is not WorkerState.READY:
+            return self.health
+        if self.objection:
+            return WorkerState.MISMATCH
+        return WorkerState.PAUSED if self.is_paused else WorkerState.READY
 
     @property
     def reason(self) -> str:
@@ -153,7 +164,7 @@ class Worker:
         """Where to pull a rank's KV from. None if in doubt, since a pull from a dead worker takes 30 s."""
         channel = self.side_channel
         source = next((each for each in self.ranks if each.target.rank == rank), None)
-        if channel is None or source is None or self.doubts or not self.is_sound:
+        if channel is None or source is None or self.doubts or self.is_paused or not self.is_sound:
             return None
         if source.feed and source.feed.was_lost:
             return None
@@ -170,6 +181,13 @@ class Worker:
             others = {each: at for each, at in self.info.model.adapters.items() if each != name}
             model = replace(self.info.model, adapters=others | ({name: path} if path else {}))
             self.update_info(replace(self.info, model=model))
+
+    async def read_adapters(self, settings: ModelSettings) -> None:
+        """Learns of adapters that were loaded behind the router's back. Raises ProbeError."""
+        changes, model = self.adapter_changes, await read_model(self.prober, settings)
+        if self.info and changes == self.adapter_changes and model.adapters != self.info.model.adapters:
+            self.adapter_changes += 1
+            self.update_info(replace(self.info, model=replace(self.info.model, adapters=model.adapters)))
 
     @property
     def warnings(self) -> list[str]:
@@ -189,6 +207,14 @@ class Worker:
         self.failures_in_a_row += 1
         self.doubt()
         self.probe_now.set()
+
+    def note_pause(self, is_paused: bool) -> None:
+        if is_paused:
+            self.paused_at_s = time.monotonic()
+        if is_paused != self.is_paused:
+            self.is_paused = is_paused
+            _log.info("worker %s %s", self.url, "is paused" if is_paused else "has resumed")
+            self._on_change()
 
     def doubt(self) -> None:
         """A worker in doubt still gets requests, which can be retried, but no peer pulls KV from it."""

@@ -14,6 +14,7 @@ from warmroute.errors import Fault, RequestError, without_frames
 from warmroute.gateway.executor import UNBOUNDED_BYTES
 from warmroute.gateway.record import Candidate, Fallback, Record
 from warmroute.gateway.reply_stream import ReplyStream
+from warmroute.gateway.sessions.store import Session
 from warmroute.gateway.wait_limit import WaitLimit
 from warmroute.prompt.renderer import Renderer
 from warmroute.repairs import headers_for, kind_of
@@ -38,6 +39,7 @@ class NeedsThreadError(Exception):
 
 class RequestContext:
     tenant: Tenant  # set once the key is checked
+    session: Session | None = None  # set if its path names one
 
     def __init__(self, http: web.BaseRequest, route: str, path_id: str) -> None:
         self.http = http

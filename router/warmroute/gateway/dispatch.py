@@ -15,12 +15,13 @@ from warmroute.gateway.http import cors
 from warmroute.gateway.http.connections import Connections
 from warmroute.gateway.http.streaming import send_whole
 from warmroute.gateway.request_log import RequestLog
-from warmroute.gateway.route_table import Guard, Reply, Route, match, with_version
+from warmroute.gateway.route_table import Guard, Reply, Route, match, split_path
 from warmroute.gateway.state import Gateway
 from warmroute.tenants.access import VIEWER
 
 _HUNG_UP_STATUS = 499  # nginx's, for logs and metrics only
-_NEVER_CROSS_ORIGIN = ("/admin", "/metrics", "/status")
+_ADMIN_PATHS = ("/admin", "/workers")
+_NEVER_CROSS_ORIGIN = (*_ADMIN_PATHS, "/metrics", "/status")
 
 
 class Dispatcher:
@@ -30,7 +31,7 @@ class Dispatcher:
         self._connections = connections
 
     async def __call__(self, http: web.BaseRequest) -> web.StreamResponse:
-        route, pattern, path_id = match(with_version(http.path).rstrip("/"))
+        route, pattern, path_id = match(split_path(http.path)[1].rstrip("/"))
         self._connections.note_request(http.protocol)
         try:
             response = await self._answer(route, RequestContext(http, pattern, path_id))
@@ -96,6 +97,7 @@ class Dispatcher:
     def _serve_turn(self, ctx: RequestContext, create: Callable[[], Awaitable[bytes]]) -> Awaitable[object]:
         def handle() -> Awaitable[bytes]:
             ctx.note_tenant(self._gateway.access.tenant(ctx.http.headers))  # the key may have been revoked
+            self._join_session(ctx)
             ctx.bill = self._gateway.admit(ctx, counting=False)
             return create()
 
@@ -105,6 +107,11 @@ class Dispatcher:
         ctx.note_tenant(self._gateway.access.tenant(ctx.http.headers))
         current_tenant.set(ctx.tenant.name)
         self._connections.admit_request(ctx)
+        self._join_session(ctx)
+
+    def _join_session(self, ctx: RequestContext) -> None:
+        if session_id := split_path(ctx.http.path)[0]:
+            ctx.session = self._gateway.sessions.get(ctx.tenant.owners[0], session_id)
 
     async def _serve(
         self, ctx: RequestContext, handle: Callable[[], Awaitable[Reply]], *, is_logged: bool = True
@@ -133,7 +140,7 @@ class Dispatcher:
             gateway.body_reader.release(ctx)
             if is_logged:
                 self._request_log.end(ctx)
-            elif ctx.record.route.startswith("/admin"):
+            elif ctx.record.route.startswith(_ADMIN_PATHS):
                 self._request_log.end_admin(ctx)
 
 
@@ -157,7 +164,7 @@ def _raise(exception: Exception) -> Awaitable[Reply]:
 
 
 def _error_response(ctx: RequestContext, error: RequestError) -> web.Response:
-    path = with_version(ctx.http.path)
+    _, path = split_path(ctx.http.path)
     if path.startswith("/v1/responses"):
         reply = responses_error(error, ctx.record.id)
     elif path.startswith("/v1/messages") or (

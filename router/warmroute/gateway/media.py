@@ -28,6 +28,30 @@ async def resolve_urls(gateway: Gateway, ctx: RequestContext, prepared: Prepared
     """For a worker, puts data in the place of each URL. An upstream gets the URLs, unless one is private."""
     if not (fields := _fields_with_parts(prepared)):
         return
+    if not isinstance(prepared, RenderedRequest):
+        if urls := await _urls_in(gateway, ctx, fields):
+            await refuse_private(urls, gateway.settings.server.private_media)
+        return
+    inlined, request = await inline_urls(gateway, ctx, fields), prepared.request
+    if request.route.scores_pairs:
+        request.options = inlined
+    elif request.route.passes_ids:
+        request.options["content_parts"] = [part["image"] for part in inlined["parts"]["content"]]
+    elif inlined is not fields:
+        prepared.prompts[0] = msgspec.structs.replace(prepared.prompts[0], worker_fields=inlined)
+
+
+async def inline_urls(gateway: Gateway, ctx: RequestContext, fields: JsonObject) -> JsonObject:
+    if not (urls := await _urls_in(gateway, ctx, fields)):
+        return fields
+    allowed = gateway.settings.server.private_media
+    data_urls = await download_all(urls, allowed, partial(gateway.body_reader.hold, ctx))
+    return await gateway.executor.run_if_huge(
+        ctx.body_bytes, partial(_with_urls, fields, lambda url: data_urls.get(url, url))
+    )
+
+
+async def _urls_in(gateway: Gateway, ctx: RequestContext, fields: JsonObject) -> list[str]:
     allowed, urls = gateway.settings.server.private_media, list[str]()
 
     def note(url: str) -> str:
@@ -36,21 +60,9 @@ async def resolve_urls(gateway: Gateway, ctx: RequestContext, prepared: Prepared
         return url
 
     await gateway.executor.run_if_huge(ctx.body_bytes, partial(_with_urls, fields, note))
-    if not urls:
-        return
     if len(urls) > _MOST_URLS:
         raise RequestError(f"A request may name at most {_MOST_URLS} media by URL.")
-    if not isinstance(prepared, RenderedRequest):
-        await refuse_private(urls, allowed)
-        return
-    data_urls = await download_all(urls, allowed, partial(gateway.body_reader.hold, ctx))
-    inlined = await gateway.executor.run_if_huge(
-        ctx.body_bytes, partial(_with_urls, fields, lambda url: data_urls.get(url, url))
-    )
-    if prepared.request.route.scores_pairs:
-        prepared.request.options = inlined
-    else:
-        prepared.prompts[0] = msgspec.structs.replace(prepared.prompts[0], worker_fields=inlined)
+    return urls
 
 
 def _fields_with_parts(prepared: PreparedRequest) -> JsonObject:
@@ -58,6 +70,8 @@ def _fields_with_parts(prepared: PreparedRequest) -> JsonObject:
     request = prepared.request
     if request.route.scores_pairs:
         return request.options
+    if request.route.passes_ids and (parts := request.options.get("content_parts")):
+        return {"parts": {"content": [{"image": part} for part in parts]}}  # in the shape of a message
     if not isinstance(request.input, Conversation):
         return {}
     if not isinstance(prepared, RenderedRequest):

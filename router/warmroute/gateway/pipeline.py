@@ -15,7 +15,7 @@ from warmroute.errors import LongWaitError, RequestError
 from warmroute.gateway import media
 from warmroute.gateway.context import NeedsThreadError, RequestContext
 from warmroute.gateway.http.streaming import EventStream
-from warmroute.gateway.inference import backend
+from warmroute.gateway.inference import backend, recording
 from warmroute.gateway.inference.backend import PreparedRequest
 from warmroute.gateway.inference.delivery import Delivery, NewStream
 from warmroute.gateway.inference.generation import run_together
@@ -36,7 +36,7 @@ async def run(
     `parse` is called again for each fallback model, since preparing changes a request. A stream falls back
     until the client has a token of it.
     """
-    models = ModelChain(gateway.catalog, ctx.tenant)
+    models = ModelChain(gateway.catalog, ctx.tenant, falls_back=ctx.session is None)
     new_stream = new_stream or partial(EventStream, ctx, gateway.settings.server)
     first: _Parsed | None = None
 
@@ -82,7 +82,13 @@ async def _run_on_one_model(
 ) -> tuple[_Parsed, bytes]:
     def parse_and_prepare() -> tuple[_Parsed, PreparedRequest]:
         parsed = parse()
-        return parsed, backend.prepare(ctx, models.current(parsed.request), parsed.request, counting=False)
+        session = ctx.session if ctx.session and parsed.request.route.generates else None
+        if session:
+            recording.overrule(parsed.request, session)
+        prepared = backend.prepare(ctx, models.current(parsed.request), parsed.request, counting=False)
+        if session:
+            recording.begin_turn(gateway.sessions, ctx, parsed, prepared)
+        return parsed, prepared
 
     parsed, prepared = await execute(gateway, ctx, parse_and_prepare)
     ctx.has_fallback = models.has_next
@@ -91,6 +97,8 @@ async def _run_on_one_model(
     context = _reply_context(ctx, prepared, is_fallback=bool(models.failures))
     if prepared.request.unstreamable:
         usage, bodies = await generate(gateway, ctx, prepared, None)
+        if prepared.request.route.passes_ids:
+            return parsed, bodies[0]
         size_bytes = sum(map(len, bodies))
         await gateway.executor.run_if_huge(size_bytes, partial(check_whole, prepared.request, bodies))
         return parsed, await gateway.executor.run(

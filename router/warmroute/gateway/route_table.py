@@ -1,6 +1,7 @@
 """Every path that the router serves. One that ends in a slash is followed by an id."""
 
 import enum
+import re
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import NamedTuple
@@ -11,11 +12,11 @@ from warmroute.api.anthropic import messages
 from warmroute.api.openai import chat, completions, embeddings, scoring
 from warmroute.gateway.context import RequestContext
 from warmroute.gateway.conversation_cache import dialects
-from warmroute.gateway.handlers import accounts, adapters, admin, counting, inference
+from warmroute.gateway.handlers import accounts, adapters, admin, counting, inference, sessions, trainers
 from warmroute.gateway.responses import routes as responses
 from warmroute.gateway.responses.websocket import ServeTurn, serve_socket
 from warmroute.gateway.state import Gateway
-from warmroute.request import JsonObject
+from warmroute.request import JsonObject, WorkerRoute
 
 # Bytes are a JSON body, or the end of the request's stream if it has one. The dispatcher sends them.
 Reply = web.Response | bytes | JsonObject | list[JsonObject]
@@ -62,6 +63,18 @@ ROUTES = {
     "/v1/usage": Route(Guard.COUNTING, {"GET": accounts.own_usage}),
     "/tokenize": Route(Guard.COUNTING, {"POST": counting.tokenize_prompt}),
     "/detokenize": Route(Guard.COUNTING, {"POST": counting.detokenize_ids}),
+    **{
+        route.value: Route(Guard.GENERATING, {"POST": partial(trainers.generate_ids, route)})
+        for route in WorkerRoute
+        if route.passes_ids
+    },
+    "/v1/chat/completions/render": Route(Guard.COUNTING, {"POST": trainers.render_chat}),
+    "/tokenizer_info": Route(Guard.COUNTING, {"GET": trainers.tokenizer_info}),
+    "/finish_session": Route(Guard.CLIENT, {"POST": trainers.finish_session}),
+    "/sessions": Route(Guard.COUNTING, {"POST": sessions.create}),
+    "/sessions/": Route(Guard.COUNTING, {"GET": sessions.traces, "DELETE": sessions.delete}),
+    "/workers": Route(Guard.ADMIN, {"GET": trainers.list_workers, "POST": trainers.add_worker}),
+    "/workers/": Route(Guard.ADMIN, {"DELETE": trainers.remove_worker}),
     "": Route(Guard.OPEN, {"GET": admin.home}),
     "/health": Route(Guard.OPEN, {"GET": admin.health}),
     "/ready": Route(Guard.OPEN, {"GET": admin.ready}),
@@ -104,11 +117,19 @@ ROUTES = {
 }
 _ID_PREFIXES = tuple(path for path in ROUTES if path.endswith("/"))
 _OPENAI_PATHS = ("/chat/completions", "/completions", "/embeddings", "/responses", "/models")
+_CLIENT_PATHS = ("/v1/", "/tokenize", "/detokenize", *_OPENAI_PATHS)
+_IN_SESSION = re.compile(f"/sessions/([^/]+)((?:{'|'.join(_CLIENT_PATHS)}).*)")
 
 
-def with_version(path: str) -> str:
-    """OpenAI's routes also work without /v1, for clients whose base URL lacks it."""
-    return f"/v1{path}" if path.startswith(_OPENAI_PATHS) else path
+def split_path(path: str) -> tuple[str, str]:
+    """The id of the session that a client's base URL names, if any, and the path as ROUTES has it.
+
+    OpenAI's routes also work without /v1, for clients whose base URL lacks it.
+    """
+    session_id = ""
+    if path.startswith("/sessions/") and (found := _IN_SESSION.fullmatch(path)):
+        session_id, path = found.groups()
+    return session_id, f"/v1{path}" if path.startswith(_OPENAI_PATHS) else path
 
 
 def match(path: str) -> tuple[Route | None, str, str]:

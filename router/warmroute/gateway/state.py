@@ -21,6 +21,7 @@ from warmroute.gateway.http.drain import Drain
 from warmroute.gateway.models.catalog import Catalog, check_catalog
 from warmroute.gateway.models.pool import Pool
 from warmroute.gateway.process.ipc import ProcessGroup
+from warmroute.gateway.sessions.store import SessionStore
 from warmroute.gateway.telemetry.metrics import Metrics
 from warmroute.gateway.telemetry.recent import RecentRecords
 from warmroute.prompt.renderer import Renderer, load_renderer
@@ -69,6 +70,7 @@ class Gateway:
         self.body_reader = BodyReader(settings.server)
         self.executor = Executor()
         self.conversations = ConversationCache(settings.server.conversation_cache_mib << 20)
+        self.sessions = SessionStore(lambda: self.settings.server)
         self.drain = Drain()
         self.recent = RecentRecords()
         self.metrics = Metrics()

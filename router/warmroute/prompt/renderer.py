@@ -211,7 +211,8 @@ class Renderer:
             else:
                 self._check_ids(prompt)
                 kept = self._truncated(Encoded.of(prompt), as_given, prompts.default_side)
-            rendered.append(Prompt(mode=PromptMode.IDS, ids=kept.ids, ids_json=kept.ids_json))
+            mode = PromptMode.WORKER if prompts.has_media else PromptMode.IDS
+            rendered.append(Prompt(mode=mode, ids=kept.ids, ids_json=kept.ids_json))
         return rendered
 
     def resume(

@@ -28,8 +28,8 @@ class _SentChoice:
 
     def set_finish_reason(self, written: JsonObject, at_cap: bool) -> None:
         """If a call was cut off, reports `length` and leaves the call's JSON unclosed."""
-        if at_cap or written["finish_reason"] == "length":
-            written["finish_reason"] = "length"
+        if at_cap or written["finish_reason"] in ("length", "abort"):
+            written["finish_reason"] = "abort" if written["finish_reason"] == "abort" else "length"
             for function in self._closing_deltas:
                 function["arguments"] = ""
         elif any(call.is_open for call in self.calls.values()):

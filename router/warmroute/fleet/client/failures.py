@@ -30,6 +30,14 @@ class WorkerError(Exception):
         self.health_changes = 0  # the worker's `health_changes` when it failed
 
 
+class WorkerPausedError(WorkerError):
+    """A trainer has paused the worker, which refuses new requests with this error object."""
+
+    def __init__(self, refusal: dict[str, Any]) -> None:
+        super().__init__(FailureKind.BUSY, "is paused")
+        self.refusal = refusal
+
+
 def classify_status(
     status: int, error: Any, read_overflow: Callable[[str], ContextOverflowError | None]
 ) -> RequestError | WorkerError:

@@ -96,6 +96,10 @@ class Engine(ABC):
     async def read_add_on(self, prober: Prober) -> AddOn | None:
         return None
 
+    async def read_pause(self, prober: Prober, timeout_s: float) -> bool | None:
+        """Whether a trainer has paused it. None if it has no route for that."""
+        return None
+
     async def read_report(self, prober: Prober) -> LoadReport:
         page = await read_metrics(prober)
         return LoadReport(read_start_time(page), self.load_metrics.read(page))

@@ -46,7 +46,7 @@ _PAGE_HEADERS = {
 }
 
 
-class _WorkerChange(msgspec.Struct, forbid_unknown_fields=True):
+class WorkerChange(msgspec.Struct, forbid_unknown_fields=True):
     url: str
     model: str | None = None
     kv_events: str | None = None
@@ -151,7 +151,12 @@ async def list_workers(gateway: Gateway, ctx: RequestContext) -> list[JsonObject
 
 
 async def change_worker(action: WorkerAction, gateway: Gateway, ctx: RequestContext) -> list[JsonObject]:
-    change = await read_arguments(gateway, ctx, _WorkerChange)
+    return await apply_worker_change(action, await read_arguments(gateway, ctx, WorkerChange), gateway, ctx)
+
+
+async def apply_worker_change(
+    action: WorkerAction, change: WorkerChange, gateway: Gateway, ctx: RequestContext
+) -> list[JsonObject]:
     model = chosen_pool(gateway, change.model, lambda pool: change.url in pool.fleet.workers).name
     await gateway.replication.change_worker(model, action, change.url, change.kv_events)
     without_password = re.sub(r"[^/]*@", "", change.url)

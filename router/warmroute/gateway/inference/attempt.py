@@ -163,7 +163,7 @@ class Attempt:
         exchange = self._pool.exchange(worker, outgoing.request.choice_count, on_events)
         self._tokens_per_event, was_refused = call.tokens_per_event, False
         try:
-            usage = await exchange.run_and_judge(call, outgoing.prompt)
+            usage = await exchange.run_and_judge(call, outgoing.prompt, wants_ids=outgoing.request.wants_ids)
         except (RequestError, WorkerError) as error:
             was_refused = isinstance(error, RequestError) or error.kind in _REFUSALS
             raise

@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 
 from warmroute.api.unread_fields import name_hints
+from warmroute.errors import RequestError
 from warmroute.gateway.context import RequestContext
 from warmroute.gateway.inference.delivery import Delivery
 from warmroute.gateway.inference.generation import Generation
@@ -29,6 +30,8 @@ def prepare(ctx: RequestContext, choice: Choice, request: Request, *, counting: 
     ctx.note_model(model.name, adapter)
     _set_thinking_budget(request, not isinstance(model, UpstreamPool) and model.fleet.takes_thinking_budget)
     if isinstance(model, UpstreamPool):
+        if request.route.passes_ids:
+            raise RequestError(f"`{model.name}` is an upstream model, which takes no ids.", param="model")
         forwarded = ForwardedRequest(model, _for_one_token(request) if counting else request, ctx.tenant)
         ctx.note_prompt(PromptMode.WORKER, forwarded.billed_tokens, request.repairs)
         return forwarded

@@ -60,6 +60,8 @@ def obstacle(prepared: RenderedRequest, received: Received) -> str | None:
     request, options = prepared.request, prepared.request.options
     if request.choice_count > 1 or len(prepared.prompts) > 1:
         return "it has several choices"
+    if request.route.passes_ids:
+        return "it has token ids"
     if prepared.conversation and prepared.conversation.chat_template:
         return "it brought its own template"
     if received.has_tool_call:

@@ -53,11 +53,15 @@ class RenderedRequest(msgspec.Struct, kw_only=True):
     @property
     def reads_cache(self) -> bool:
         """Whether a worker uses its cache. For a prompt's logprobs, it computes all of the prompt again."""
-        return not (self.request.unstreamable or self.request.options.get("echo"))
+        request = self.request
+        if request.route.passes_ids:
+            return request.options["sampling_params"].get("prompt_logprobs") is None
+        return not (request.unstreamable or request.options.get("echo"))
 
     @property
     def _may_move(self) -> bool:
-        return self.reads_cache and self.request.route.generates and len(self.prompts) == 1
+        route = self.request.route
+        return self.reads_cache and route.generates and not route.passes_ids and len(self.prompts) == 1
 
     def message_starts(self, prompt: Prompt) -> list[int]:
         return self.pool.renderer.message_starts(self.conversation, prompt) if self.conversation else []

@@ -22,6 +22,7 @@ class StreamBuffer:
         self.received = Received()
         self._is_streamed = request.stream
         self._held: Events = []
+        self._passes_ids = request.route.passes_ids  # every event of such a reply has content
         self._is_flowing = False  # whether any event has been passed on
 
     def add(self, events: Events) -> None:
@@ -31,7 +32,8 @@ class StreamBuffer:
             return self._pass_on(events)
         ready, last = (events[:-1], events[-1:]) if ends_reply else (events, [])
         if self._holds_all or not (
-            self._is_flowing or any(has_content(chunk, self.tool_names) for _, chunk in ready)
+            self._is_flowing
+            or any(self._passes_ids or has_content(chunk, self.tool_names) for _, chunk in ready)
         ):
             self._held += events
         else:

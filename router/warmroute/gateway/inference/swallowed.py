@@ -38,6 +38,8 @@ def was_swallowed(
         if has_content(chunk, tool_names):
             return False
         for choice in chunk.choices:
+            if choice.finish_reason == "abort":
+                return False
             if isinstance(choice.stop_reason, str):  # a stop string, which is not shown
                 explained_tokens += len(choice.stop_reason.encode())
             elif choice.finish_reason:

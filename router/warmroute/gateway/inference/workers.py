@@ -4,8 +4,8 @@ import asyncio
 import time
 from functools import partial
 
-from warmroute.errors import Fault, RequestError
-from warmroute.fleet.client.failures import FailureKind, WorkerError
+from warmroute.errors import Fault, PausedError, RequestError
+from warmroute.fleet.client.failures import FailureKind, WorkerError, WorkerPausedError
 from warmroute.gateway.context import RequestContext
 from warmroute.gateway.inference.attempt import Attempt
 from warmroute.gateway.inference.continuation import Received, obstacle
@@ -43,6 +43,8 @@ class WorkerGeneration(Generation[Lease]):
 
     async def _choose(self) -> tuple[str, Lease]:
         prepared, pool = self._prepared, self._pool
+        if self._failures and not pool.fleet.has_unpaused_worker and (refusal := self._pause_refusal()):
+            raise refusal
         only = pool.quarantine.workers_for(
             prepared.request, self._original, time.monotonic(), prepared.tenant.name
         )
@@ -136,7 +138,8 @@ class WorkerGeneration(Generation[Lease]):
 
     def _look_ahead(self, lease: Lease, usage: Usage) -> None:
         prepared, conversation = self._prepared, self._prepared.conversation
-        if not (self._buffer and conversation and prepared.request.choice_count == 1):
+        # A session keeps the sampled ids, so no template rewrites its history.
+        if self._ctx.session or not (self._buffer and conversation and prepared.request.choice_count == 1):
             return
         reply, tenant = self._buffer.received.as_message(), prepared.tenant.owners[0]
         self._pool.foresight.note_reply(
@@ -151,8 +154,14 @@ class WorkerGeneration(Generation[Lease]):
             )
         )
 
+    def _pause_refusal(self) -> PausedError | None:
+        refusals = (each.refusal for each in self._failures.values() if isinstance(each, WorkerPausedError))
+        return next(map(PausedError, refusals), None)
+
     def _why_no_worker(self, *, is_quarantined: bool) -> RequestError:
         fleet = self._pool.fleet
+        if refusal := self._pause_refusal():
+            return refusal
         if self._has_failed_as(FailureKind.BUSY):
             return RequestError("Every worker is full.", Fault.OVERLOADED, retry_after_s=2)
         if not fleet.ready and not self._has_failed_as(FailureKind.BROKEN):

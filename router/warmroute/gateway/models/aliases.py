@@ -33,7 +33,7 @@ class WeightedAlias:
 
     def fill_in(self, request: Request) -> None:
         """Adds the defaults. A value that the client has given stays."""
-        if not request.route.generates:
+        if not request.route.generates or request.route.passes_ids:
             return
         defaults, asked = self._defaults, request.input
         request.options = self._sampling | request.options

@@ -15,10 +15,11 @@ _ID_OPTIONS = ("stop_token_ids", "allowed_token_ids", "logit_bias")
 class ModelChain:
     """One request's model, and that model's fallbacks."""
 
-    def __init__(self, catalog: Catalog, tenant: Tenant) -> None:
+    def __init__(self, catalog: Catalog, tenant: Tenant, *, falls_back: bool = True) -> None:
         self.failures: list[tuple[Choice, RequestError]] = []
         self._catalog = catalog
         self._tenant = tenant
+        self._falls_back = falls_back
         self._choices: list[Choice] = []
         self._busy: list[Choice] = []  # left for a long wait, which is still better than no answer
 
@@ -30,7 +31,7 @@ class ModelChain:
         """Call it with each new parse of the request, since an alias fills in its defaults."""
         first = self._catalog.choose(request, self._tenant)
         if not self._choices:
-            fallbacks = self._catalog.fallbacks(first, self._tenant)
+            fallbacks = self._catalog.fallbacks(first, self._tenant) if self._falls_back else []
             self._choices = [first] if not fallbacks or _is_for_one_model(request) else [first, *fallbacks]
         return self._current
 

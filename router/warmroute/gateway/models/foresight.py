@@ -92,6 +92,7 @@ class Foresight:
     async def send_primer(self, lease: Lease, route: WorkerRoute, scope: CacheScope) -> None:
         """The lease's client would wait for these tokens anyway, so they go at its priority."""
         assert lease.primer is not None
+        route = WorkerRoute.COMPLETIONS if route.passes_ids else route
         usage = await self._compute(lease.primer.prefix, lease.target, route, scope, lease.job.priority)
         cached_tokens = usage.cached_tokens if usage else None
         self._pool.scheduler.primed(lease, time.monotonic(), ran=bool(usage), cached_tokens=cached_tokens)

@@ -78,7 +78,7 @@ class Pool:
         self.scheduler.prefill_split = settings.prefill_split
         self.scheduler.prefill_ahead = settings.prefill_ahead
         self.scheduler.policy = settings.policy
-        self.scheduler.max_wait_s = settings.max_queue_wait_s
+        self._set_longest_wait()
         self.scheduler.max_queue_length = settings.max_queue_length
 
     async def close(self) -> None:
@@ -200,7 +200,13 @@ class Pool:
         self._close_connections(keep=set(self.fleet.workers))
         self.quarantine.forget_departed(self.fleet.workers.keys())
         self.pace.forget_departed(self.fleet.workers.keys())
+        self._set_longest_wait()
         self.poll()
+
+    def _set_longest_wait(self) -> None:
+        """Nothing waits here while all workers are paused, since that could deadlock a trainer."""
+        is_paused = self.fleet.ready and not self.fleet.has_unpaused_worker
+        self.scheduler.max_wait_s = 0.0 if is_paused else self.settings.max_queue_wait_s
 
     def _close_connections(self, keep: set[str]) -> None:
         for url in self._connections.keys() - keep:

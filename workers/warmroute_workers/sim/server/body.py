@@ -60,6 +60,9 @@ class Body(Struct, kw_only=True):
     prompt: Prompts | None = None
     input: Prompts | None = None
     tokens: list[TokenId] = []
+    token_ids: list[TokenId] = []
+    sampling_params: JsonObject | None = None
+    request_id: str | None = None
     kv_transfer_params: TransferParams | None = None
     cache_salt: str | None = None
 
@@ -93,6 +96,7 @@ class Body(Struct, kw_only=True):
     top_logprobs: int | None = None
     prompt_logprobs: int | None = None
     return_token_ids: bool | None = None
+    return_weight_versions: bool = False
     return_token_strs: bool | None = None
     include_reasoning: bool = True
     encoding_format: str | None = None

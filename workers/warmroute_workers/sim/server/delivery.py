@@ -15,7 +15,7 @@ from warmroute_workers.sim.server.body import TransferParams, VllmError
 from warmroute_workers.sim.server.connector import Connector
 from warmroute_workers.sim.server.planner import Plan
 from warmroute_workers.sim.server.rank import Rank, Sequence
-from warmroute_workers.sim.server.script import Faults
+from warmroute_workers.sim.server.script import Faults, Pause
 from warmroute_workers.sim.server.wire import DONE, Wire, event
 from warmroute_workers.sim.server.writer import Writer
 
@@ -38,6 +38,7 @@ class Delivery(msgspec.Struct, kw_only=True):
     request: web.Request
     rank: Rank
     faults: Faults
+    pause: Pause
     plans: list[Plan]
     choice_count: int
     adapter: str | None
@@ -50,6 +51,7 @@ class Delivery(msgspec.Struct, kw_only=True):
     connector: Connector | None = None
     transfer: TransferParams | None = None
     writer: Writer | None = None  # garbles a reply that runs on wrong KV
+    is_aborted: bool = False
     hand_over: JsonObject | None = None  # known at the end of a prefill leg
 
     async def stream(self, wire: Wire) -> web.StreamResponse:
@@ -87,6 +89,9 @@ class Delivery(msgspec.Struct, kw_only=True):
             while sent != lengths:
                 await moved.wait()
                 moved.clear()
+                if self.is_aborted:
+                    yield self._abort(sent)
+                    break
                 last = self.faults.die_after_tokens
                 ready = [each.ready_tokens for each in sequences]
                 allowed = ready if last is None else [min(count, last) for count in ready]
@@ -98,6 +103,14 @@ class Delivery(msgspec.Struct, kw_only=True):
                 sent = ready
         if self.reports_cached_tokens:
             self.cached_tokens = sum(each.cached_tokens for each in sequences[:: self.choice_count])
+
+    def _abort(self, sent: list[int]) -> list[tuple[int, int, int]]:
+        """Ends each unfinished choice after the tokens that it has had."""
+        spans = [(index, end, end) for index, end in enumerate(sent) if end < len(self.plans[index].tokens)]
+        for index, _, end in spans:
+            plan = self.plans[index]
+            plan.tokens, plan.finish_reason, plan.stop_reason = plan.tokens[:end], "abort", None
+        return spans
 
     @contextlib.asynccontextmanager
     async def _running(self, moved: asyncio.Event) -> AsyncIterator[list[Sequence]]:
@@ -116,7 +129,14 @@ class Delivery(msgspec.Struct, kw_only=True):
         ]
         requests = [self.rank.request_for(sequence) for sequence in sequences]
         host = self.request.get_extra_info("sockname", ("",))[0]
+
+        def abort() -> None:
+            self.is_aborted = True
+            moved.set()
+
         async with contextlib.AsyncExitStack() as stack:
+            self.pause.open_requests.add(abort)
+            stack.callback(self.pause.open_requests.discard, abort)
             for plan, request in zip(self.plans, requests, strict=True):
                 if self.connector and self.transfer:
                     await self.connector.fetch(request, self.transfer, stack)

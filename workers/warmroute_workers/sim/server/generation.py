@@ -3,8 +3,10 @@
 import base64
 import math
 import random
+import secrets
 from array import array
 
+import msgspec
 from aiohttp import web
 from msgspec import Struct, field
 
@@ -18,7 +20,7 @@ from warmroute_workers.sim.server.planner import Plan, Planner
 from warmroute_workers.sim.server.prompts import chat_ids, plain_ids
 from warmroute_workers.sim.server.rank import Rank
 from warmroute_workers.sim.server.script import Control
-from warmroute_workers.sim.server.wire import DONE, Wire, event
+from warmroute_workers.sim.server.wire import DONE, IdsWire, Wire, event
 from warmroute_workers.sim.server.writer import Kind, Token
 from warmroute_workers.vllm.addon import PACKED_IDS_HEADER
 
@@ -39,6 +41,16 @@ class Generation(Struct, kw_only=True):
 
     async def completions(self, request: web.Request) -> web.StreamResponse:
         return await self._generate(request, chat=False)
+
+    async def generate_ids(self, request: web.Request) -> web.StreamResponse:
+        """The generate route, as a completion with the fields of its `sampling_params`."""
+        outer = await self._accept(request)
+        if outer.sampling_params is None:
+            raise VllmError("1 validation error: sampling_params: Field required")
+        fields = msgspec.to_builtins(outer) | outer.sampling_params | {"prompt": outer.token_ids}
+        body = decode(msgspec.json.encode(fields), Body)
+        body.max_tokens = body.max_tokens or max(self.planner.context_tokens - len(body.token_ids), 1)
+        return await self._answer(request, body, chat=False)
 
     async def embeddings(self, request: web.Request) -> web.Response:
         body = await self._accept(request)
@@ -69,12 +81,16 @@ class Generation(Struct, kw_only=True):
         return sum(map(len, prompts))
 
     async def _generate(self, request: web.Request, *, chat: bool) -> web.StreamResponse:
-        body = await self._accept(request)
+        return await self._answer(request, await self._accept(request), chat=chat)
+
+    async def _answer(self, request: web.Request, body: Body, *, chat: bool) -> web.StreamResponse:
         faults = self.control.faults
         if faults.only_done and body.stream:
             return event_response(DONE)
         try:
             self.check_model(body)
+            if self.control.pause.mode in ("abort", "wait"):
+                raise VllmError("Generation is paused. Please retry after it resumes.", 503, in_engine=True)
             if chat:
                 accepts_ids = (self.options.accepts_ids or self.options.role) and not faults.ignore_ids
                 prompts = [chat_ids(self.renderer, body, ignore_ids=not accepts_ids)]
@@ -88,14 +104,23 @@ class Generation(Struct, kw_only=True):
             if error.in_engine and body.stream:
                 return event_response(event(error.body) + DONE)
             raise
-        request_id = request.headers.get("X-Request-Id")
-        wire = Wire(
-            body, plans, self.planner.writer, chat=chat, model=self._model(body), request_id=request_id
+        request_id, writer, model = (
+            request.headers.get("X-Request-Id"),
+            self.planner.writer,
+            self._model(body),
         )
+        if request.path.endswith("/generate"):
+            request_id = request_id or body.request_id or secrets.token_hex(8)
+            wire: Wire = IdsWire(body, plans, writer, model=model, request_id=request_id)
+        else:
+            wire = Wire(body, plans, writer, chat=chat, model=model, request_id=request_id)
         if body.stream:
             return await delivery.stream(wire)
         await delivery.wait()
-        return json_response(wire.whole(delivery.cached_tokens) | {"kv_transfer_params": delivery.hand_over})
+        reply = wire.whole(delivery.cached_tokens)
+        if request.path.startswith("/skyrl"):  # the route that SkyRL adds to its workers
+            return json_response({"choices": reply["choices"]})
+        return json_response(reply | {"kv_transfer_params": delivery.hand_over})
 
     async def _accept(self, request: web.Request) -> Body:
         raw = await request.read()
@@ -118,6 +143,7 @@ class Generation(Struct, kw_only=True):
             request=request,
             rank=rank,
             faults=self.control.faults,
+            pause=self.control.pause,
             plans=plans,
             choice_count=body.n or 1,
             adapter=body.model if weights else None,

@@ -12,7 +12,7 @@ from warmroute_workers.sim.engine_request import EngineRequest
 from warmroute_workers.sim.server.adapters import Adapter
 from warmroute_workers.sim.server.events import as_vllm, block_hashes
 from warmroute_workers.sim.server.publisher import Publisher
-from warmroute_workers.sim.server.script import Faults
+from warmroute_workers.sim.server.script import Faults, Pause
 
 _MOST_STEPS_AT_ONCE = 256
 _LONGEST_CATCH_UP_S = 0.25
@@ -54,7 +54,12 @@ class Moves(Struct):
 
 class Rank:
     def __init__(
-        self, engine: Engine, publisher: Publisher | None, time_scale: float, faults: Faults
+        self,
+        engine: Engine,
+        publisher: Publisher | None,
+        time_scale: float,
+        faults: Faults,
+        pause: Pause | None = None,
     ) -> None:
         self.engine = engine
         self.publisher = publisher
@@ -65,6 +70,7 @@ class Rank:
         self._loading: set[asyncio.Task[None]] = set()
         self._time_scale = time_scale
         self._faults = faults
+        self._pause = pause or Pause()
         self._has_work = asyncio.Event()
         self._task = asyncio.create_task(self._run())
 
@@ -106,8 +112,12 @@ class Rank:
         self.wrong_blocks.update(request.block_hashes[hit:])
         return True
 
+    @property
+    def _stands_still(self) -> bool:
+        return self._faults.hang or self._pause.mode == "keep"
+
     async def until_thawed(self) -> None:
-        while self._faults.hang:
+        while self._stands_still:
             await asyncio.sleep(_HANG_POLL_S)
 
     def close(self) -> None:
@@ -124,7 +134,7 @@ class Rank:
                 step = self.engine.step(self._step_count(behind_s=clock() - due))
                 due = max(due, clock() - _LONGEST_CATCH_UP_S) + step.duration_s * self._time_scale
                 await asyncio.sleep(max(due - clock(), 0))
-                if self._faults.hang:
+                if self._stands_still:
                     await self.until_thawed()
                     due = clock()
                 self._announce(step)

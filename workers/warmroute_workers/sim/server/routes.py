@@ -11,6 +11,7 @@ from warmroute_workers.sim.server.body import Body, VllmError, decode
 from warmroute_workers.sim.server.delivery import json_response
 from warmroute_workers.sim.server.generation import Generation
 from warmroute_workers.sim.server.metrics import Metrics
+from warmroute_workers.sim.server.pauses import pause_routes
 from warmroute_workers.sim.server.prompts import chat_ids, plain_ids
 from warmroute_workers.sim.server.scoring import Scoring
 from warmroute_workers.sim.server.script import Faults, Reply
@@ -41,6 +42,11 @@ class Routes:
         routes = [
             web.post("/v1/chat/completions", self._generation.chat),
             web.post("/v1/completions", self._generation.completions),
+            web.post("/inference/v1/generate", self._generation.generate_ids),
+            web.post("/skyrl/v1/generate", self._generation.generate_ids),
+            web.post("/v1/chat/completions/render", self._render),
+            web.get("/tokenizer_info", _constant(self._renderer.checkpoint.special_tokens)),
+            *pause_routes(self._control.pause),
             web.post("/v1/embeddings", self._generation.embeddings),
             *(web.post(f"{version}/rerank", scoring.rerank) for version in ("", "/v1", "/v2")),
             *(web.post(f"{version}/score", scoring.score) for version in ("", "/v1")),
@@ -121,6 +127,12 @@ class Routes:
         return json_response(
             {"count": len(ids), "max_model_len": context_tokens, "tokens": ids.tolist(), "token_strs": texts}
         )
+
+    async def _render(self, request: web.Request) -> web.Response:
+        body = decode(await request.read(), Body)
+        self._generation.check_model(body)
+        ids, sampling = chat_ids(self._renderer, body).tolist(), {"max_tokens": body.max_tokens}
+        return json_response({"token_ids": ids, "sampling_params": sampling, "model": body.model})
 
     async def _detokenize(self, request: web.Request) -> web.Response:
         body = decode(await request.read(), Body)

@@ -41,6 +41,16 @@ class Faults(Struct, kw_only=True, forbid_unknown_fields=True):
     garble_events: bool = False  # live batches are cut short
 
 
+class Pause(Struct):
+    mode: str | None = None  # None while the engine runs
+    open_requests: set[Callable[[], None]] = set()  # each one's way to be aborted
+
+    def abort_all(self) -> int:
+        for abort in self.open_requests:
+            abort()
+        return len(self.open_requests)
+
+
 class Received(Struct):
     path: str
     headers: dict[str, str]  # names in lower case
@@ -52,6 +62,7 @@ class Control:
 
     def __init__(self) -> None:
         self.faults = Faults()
+        self.pause = Pause()
         self.request_count = 0
         self._replies: deque[Reply] = deque(maxlen=_MOST_REPLIES)
         self._requests: deque[tuple[str, Mapping[str, str], bytes]] = deque(maxlen=_KEPT_REQUESTS)

@@ -43,10 +43,12 @@ class Wire:
         """The events for one choice's tokens from `start` to `end`. An interval may hold the last back."""
         plan, body = self._plans[index], self._body
         events = self._chat_opening(index) if self._chat and start == 0 else []
-        while (position := self._sent_counts[index]) < end:
+        owes_abort = plan.finish_reason == "abort" and end > 0  # before the first token, vLLM says nothing
+        while (position := self._sent_counts[index]) < end or owes_abort:
             stop = min(position + (body.stream_interval or 1) if position else 1, len(plan.tokens))
             if stop > end:
                 break
+            owes_abort = False
             self._sent_counts[index] = stop
             tokens, last = plan.tokens[position:stop], stop == len(plan.tokens)
             choice: JsonObject = {"index": index}
@@ -64,6 +66,8 @@ class Wire:
             choice["finish_reason"] = plan.finish_reason if last else None
             if last:
                 choice["stop_reason"] = plan.stop_reason
+                if body.return_weight_versions:
+                    choice["weight_versions"] = [{"version": "default", "start": 0, "end": stop}]
             choice["token_ids"] = [token.id for token in tokens] if body.return_token_ids else None
             events.append(event({**self._head, "choices": [choice], **self._running_usage(plan, stop)}))
         return events
@@ -93,7 +97,7 @@ class Wire:
         return [event({**self._head, "choices": [choice], **rest}) for choice in choices]
 
     def _deltas(self, index: int, tokens: Sequence[Token]) -> JsonObject:
-        if self._plans[index].is_swallowed:
+        if self._plans[index].is_swallowed or not tokens:
             return {}
         merged = self._delta(index, tokens[0])
         for token in tokens[1:]:
@@ -214,3 +218,31 @@ def _call_head() -> JsonObject:
 
 def _text(plan: Plan, kind: Kind) -> str:
     return "".join([token.text for token in plan.tokens if token.kind is kind])
+
+
+class IdsWire(Wire):
+    """A reply of the generate route, which has ids and no text."""
+
+    def __init__(self, body: Body, plans: list[Plan], writer: Writer, *, model: str, request_id: str) -> None:
+        super().__init__(body, plans, writer, chat=False, model=model, request_id=request_id)
+        self._head, self._model = {"request_id": f"generate-tokens-{request_id}"}, model
+
+    def events(self, index: int, start: int, end: int) -> list[bytes]:
+        return [event({**self._head, "choices": [self._choice(index, start, end)], "usage": None})]
+
+    def whole(self, cached_tokens: int | None) -> JsonObject:
+        choices = [self._choice(index, 0, len(plan.tokens)) for index, plan in enumerate(self._plans)]
+        reply = {**self._head, "model": self._model, "choices": choices, "usage": self._usage(cached_tokens)}
+        return reply | self._about_prompt(self._plans[0])
+
+    def _choice(self, index: int, start: int, end: int) -> JsonObject:
+        plan = self._plans[index]
+        ids, is_last = [token.id for token in plan.tokens[start:end]], end == len(plan.tokens)
+        scores = [{"token_id": each, "logprob": _LOGPROB, "rank": 1, "top_logprobs": []} for each in ids]
+        return {
+            "index": index,
+            "logprobs": {"content": scores} if self._wants_logprobs else None,
+            "finish_reason": plan.finish_reason if is_last else None,
+            "stop_reason": plan.stop_reason if is_last else None,
+            "token_ids": ids,
+        }

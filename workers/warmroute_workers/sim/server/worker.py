@@ -69,7 +69,7 @@ async def serving(
                 tier_blocks=(tier_bytes or 0) // block_bytes,
             )
             publisher = _publisher(options, number, host, f"ipc://{folder}") if options.events else None
-            ranks.append(Rank(engine, publisher, options.time_scale, control.faults))
+            ranks.append(Rank(engine, publisher, options.time_scale, control.faults, control.pause))
             stack.callback(ranks[-1].close)
         generation = Generation(
             renderer=renderer,

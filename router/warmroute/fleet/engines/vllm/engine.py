@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from warmroute.errors import ContextOverflowError, RequestError
-from warmroute.fleet.client.failures import FailureKind, WorkerError, classify_status
+from warmroute.fleet.client.failures import FailureKind, WorkerError, WorkerPausedError, classify_status
 from warmroute.fleet.client.probe import Answer, Prober, UncheckableError
 from warmroute.fleet.engines.base import Advice, Engine, tokenize
 from warmroute.fleet.engines.info import AddOn, WorkerInfo
@@ -35,6 +35,10 @@ _CONTEXT_LIMIT = re.compile(r"maximum (?:context|model) length (?:is |of |\()(\d
 _PROMPT_LENGTH = re.compile(r"\b(\d{1,12}) input tokens|(?:Input length \(|prompt \(length )(\d{1,12})")
 # The sure way to learn a prompt's ids: /tokenize is other code, and for gpt-oss gives other ids.
 _RETURN_IDS = {"return_token_ids": True}
+
+
+class _Pause(msgspec.Struct):
+    is_paused: bool
 
 
 class Vllm(Engine):
@@ -80,9 +84,12 @@ class Vllm(Engine):
         message = error.get("message") if isinstance(error, dict) else error
         if status == 404 and message == "Not Found":  # a missing route; for a missing model it gives the name
             return RequestError(
-                "This model does not serve this route: vLLM either generates or embeds or scores.",
+                "This model does not serve this route: vLLM either generates or embeds or scores. "
+                "It takes token ids only with --enable-scale-out.",
                 param="model",
             )
+        if status == 503 and isinstance(error, dict) and str(message).startswith("Generation is paused"):
+            return WorkerPausedError(error)
         if status == 409:
             return WorkerError(FailureKind.OTHER_VERSION, "refused our render_version")
         return classify_status(status, error, _read_overflow)
@@ -96,6 +103,10 @@ class Vllm(Engine):
 
     async def read_add_on(self, prober: Prober) -> AddOn | None:
         return await read_add_on(prober)
+
+    async def read_pause(self, prober: Prober, timeout_s: float) -> bool | None:
+        answer = await prober.ask("/is_paused", timeout_s=timeout_s)
+        return None if answer.is_refusal else answer.decode(_Pause).is_paused
 
     def smallest_request(
         self, route: WorkerRoute, model_name: str, ids: list[int], render_version: str

@@ -51,9 +51,15 @@ class _PrefillReply(msgspec.Struct):
 def write_request(outgoing: WorkerRequest, abilities: Abilities) -> WorkerCall:
     headers = outgoing.headers()
     headers[VERSION_HEADER] = outgoing.render_version
-    route, fields = outgoing.request.route, _fields(outgoing)
+    route = outgoing.request.route
+    fields = _generate_fields(outgoing) if route.passes_ids else _fields(outgoing)
     if abilities.takes_priority and outgoing.priority != NORMAL_PRIORITY:
         fields["priority"] = outgoing.priority - NORMAL_PRIORITY
+    if route.passes_ids:
+        if "request_id" in fields:  # a trainer aborts by its own id, and the header would replace that
+            del headers["x-request-id"]
+        opened = msgspec.json.encode(fields)[:-1]
+        return WorkerCall(route, headers, [opened, b',"token_ids":', outgoing.prompt.serialized_ids(), b"}"])
     interval = 1
     if abilities.takes_interval and outgoing.is_streamed:
         is_safe = not fields.get("tools") or abilities.tool_parser in INTERVAL_SAFE_TOOL_PARSERS
@@ -110,6 +116,23 @@ def _fields(outgoing: WorkerRequest) -> JsonObject:
     for name in ("tools", "tool_choice", "response_format"):  # each could have a grammar compiled
         fields.pop(name, None)
     return fields | {"max_tokens": 1} | ({"cache_salt": outgoing.salt} if outgoing.salt else {})
+
+
+def _generate_fields(outgoing: WorkerRequest) -> JsonObject:
+    """How to sample and when to stop is the trainer's business, so no stop ids are added."""
+    fields = {**outgoing.request.options, "model": outgoing.adapter or outgoing.model_name}
+    fields["sampling_params"] = sampling = dict(fields["sampling_params"])
+    sampling.pop("max_tokens", None)
+    if outgoing.max_tokens is not None:
+        sampling["max_tokens"] = outgoing.max_tokens
+    if outgoing.is_streamed:
+        fields |= {"stream": True, "stream_options": {"include_usage": True}}
+    if salt := outgoing.salt:
+        fields["cache_salt"] = salt
+        if features := fields.get("features"):  # vLLM keeps images under these names, whatever the salt
+            hashes = {kind: [salt + each for each in names] for kind, names in features["mm_hashes"].items()}
+            fields["features"] = features | {"mm_hashes": hashes}
+    return fields
 
 
 def _move_fields(outgoing: WorkerRequest) -> JsonObject | None:

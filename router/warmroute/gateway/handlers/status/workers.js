@@ -3,7 +3,7 @@
 import { bar, byId, element, glossary, update } from "./elements.js";
 import { count, percent, plural, roughly, workerName } from "./format.js";
 
-const TONES = { ready: "good", starting: "warn", draining: "warn", limited: "warn" };
+const TONES = { ready: "good", starting: "warn", paused: "warn", draining: "warn", limited: "warn" };
 const toneOf = (worker) => TONES[worker.state] ?? "bad";
 const hasWarnings = (worker) => Boolean(worker.in_doubt || worker.warnings?.length);
 const health = (worker) => ({ bad: 0, warn: 1 })[toneOf(worker)] ?? (hasWarnings(worker) ? 2 : 3);
@@ -55,7 +55,7 @@ function table(noun, workers, sumsByWorker) {
 function rows(worker, sums) {
   const figure = (label, text) => element("td.number", { "data-label": label }, text);
   const note = (kind, text) => element("tr.note", element(`td.${kind}`, { colspan: 7 }, text));
-  const isHeard = ["ready", "draining"].includes(worker.state); // of any other, the last figures are stale
+  const isHeard = ["ready", "paused", "draining"].includes(worker.state); // of any other, the last figures are stale
   return element("tbody",
     element("tr",
       element("th.address", { scope: "row" }, workerName(worker.url),
