@@ -22,7 +22,7 @@ from typing import Any, Protocol, runtime_checkable
 
 from msgspec import Struct
 
-from warmroute.routing.cache.index import Claim
+from warmroute.routing.cache.claim import Claim
 from warmroute.routing.cache.keys import Prefix, shared_blocks
 from warmroute.routing.estimates.lineage import Lineage, Span
 from warmroute.routing.estimates.speeds import prefill_work

@@ -6,7 +6,7 @@ docs/routing.md explains the terms, and docs/contributing.md says which weights 
 from collections.abc import Callable, Sequence
 from random import Random
 
-from warmroute.routing.cache.index import Hit
+from warmroute.routing.cache.claim import Hit
 from warmroute.routing.estimates.lineage import Lineage
 from warmroute.routing.estimates.speeds import DECODE_DOUBLING_TOKENS, FleetSpeeds, prefill_work
 from warmroute.routing.estimates.transfers import TransferSpeeds

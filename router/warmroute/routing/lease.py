@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from warmroute.routing.cache.index import Claim
+from warmroute.routing.cache.claim import Claim
 from warmroute.routing.estimates.lineage import Cohort, PrefixPath
 from warmroute.routing.job import Charge, Job
 from warmroute.routing.target import Target

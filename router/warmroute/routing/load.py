@@ -1,7 +1,7 @@
 """Enters a request in the lineage, its target's load and its index together, and takes it out again."""
 
 from warmroute.routing.ahead import WorkAhead
-from warmroute.routing.cache.index import Hit
+from warmroute.routing.cache.claim import Hit
 from warmroute.routing.estimates.lineage import Lineage
 from warmroute.routing.estimates.speeds import FleetSpeeds, prefill_work
 from warmroute.routing.estimates.transfers import TransferSpeed, TransferSpeeds

@@ -5,7 +5,7 @@ from operator import attrgetter
 
 from msgspec import Struct
 
-from warmroute.routing.cache.index import Hit
+from warmroute.routing.cache.claim import Hit
 from warmroute.routing.estimates.speeds import prefill_work
 from warmroute.routing.estimates.transfers import TransferSpeeds
 from warmroute.routing.job import Job

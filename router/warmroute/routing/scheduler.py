@@ -33,7 +33,8 @@ from random import Random
 from warmroute.errors import Fault, RequestError
 from warmroute.routing import admission
 from warmroute.routing.ahead import Piece
-from warmroute.routing.cache.index import CacheIndex, Claim
+from warmroute.routing.cache.claim import Claim
+from warmroute.routing.cache.index import CacheIndex
 from warmroute.routing.capabilities import Capabilities
 from warmroute.routing.cost import CostModel
 from warmroute.routing.job import NORMAL_PRIORITY, Job

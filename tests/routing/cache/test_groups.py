@@ -10,8 +10,9 @@ import pytest
 from tests.support.kv_events import MODEL, prefix_of, removed, stored, tell
 from tests.support.shared import shared_path
 from warmroute.fleet.engines.vllm.events import decode_batch_lazily
+from warmroute.routing.cache.claim import Hit
 from warmroute.routing.cache.groups import CacheGroup, CacheLayout
-from warmroute.routing.cache.index import CacheIndex, Hit
+from warmroute.routing.cache.index import CacheIndex
 from warmroute.routing.job import Job
 from warmroute.routing.misses import MissAnalyst
 from warmroute.routing.scheduler import Scheduler

@@ -28,7 +28,7 @@ def held(reader, prefix):
 
 @pytest.fixture
 def reader():
-    return EventReader(MODEL, LayoutReader(CacheLayout.plain(BLOCK), 0), 1000)
+    return EventReader(MODEL, LayoutReader(CacheLayout.plain(BLOCK), 0), 1000, tier_blocks=0)
 
 
 def test_each_chunk_of_a_prefill_is_recognised(reader):

@@ -7,7 +7,8 @@ import pytest
 
 from tests.routing.cache.test_index_against_engine import BLOCK, Agents
 from tests.support.kv_events import CLEARED, MODEL, Rig, prefix_of, removed, stored, tell
-from warmroute.routing.cache.index import CacheIndex, Hit
+from warmroute.routing.cache.claim import Hit
+from warmroute.routing.cache.index import CacheIndex
 
 TOKENS = list(range(1, 13))
 

@@ -26,26 +26,29 @@ ASSUMED = 254  # we sent it, and no event has named it
 ALIAS = 255  # stands for tokens that the worker rendered itself, which events name differently
 _MAX_COPIES = 253
 
+# Tables for bytes.translate, which changes the states of many blocks at once: each maps a state to its
+# successor.
 _ADD_COPY = bytes([*range(1, _MAX_COPIES + 1), _MAX_COPIES, 1, 1])
 _KEEP_ANNOUNCED = bytes([*range(_MAX_COPIES + 1), _ABSENT, _ABSENT])
 _DROP_SPARE_COPY = bytes([_ABSENT, 1, *range(1, _MAX_COPIES), ASSUMED, ALIAS])
-_FILL = {state: bytes([state, *range(1, 256)]) for state in (ASSUMED, ALIAS)}
-# A store shows that its ancestors were used. Noting that for every decoded block would be waste.
+_FILL_ABSENT = {state: bytes([state, *range(1, 256)]) for state in (ASSUMED, ALIAS)}
+# A stored block shows that its ancestors were just used. They move to the end of the eviction order at most
+# this often, because doing so for every decoded block would waste CPU.
 _REFRESH_INTERVAL_S = 1.0
 _NEAR_END_BLOCKS = 64
-_FEWEST_IN_BULK = 16
+_MIN_BULK_EVICTION = 16
 
 
 class Run:
-    __slots__ = ("fork", "handles", "keys", "parent", "states", "ticket", "used_at")
+    __slots__ = ("age_key", "handles", "keys", "last_branch", "parent", "states", "used_at")
 
     def __init__(self, keys: array[int], handles: list[Handle | None], states: bytearray) -> None:
         self.keys = keys
         self.handles = handles
         self.states = states
         self.parent: Handle | None = None
-        self.fork = 1  # where the last branch left, and so where the next is likely to
-        self.ticket = 0
+        self.last_branch = 1  # the offset of the last split, where the next prompt is likely to part too
+        self.age_key = 0  # its key in `BlockTree._by_age`, which the tail inherits at a split
         self.used_at = 0.0
 
     def shared(self, keys: Sequence[int], depth: int, offset: int = 0) -> int:
@@ -54,9 +57,9 @@ class Run:
         low, high = offset + 1, min(len(own), len(keys) - shift)
         if own[high - 1] == keys[high - 1 + shift]:
             return high
-        fork = self.fork
-        if low <= fork < high and own[fork - 1] == keys[fork - 1 + shift] and own[fork] != keys[fork + shift]:
-            return fork
+        at = self.last_branch
+        if low <= at < high and own[at - 1] == keys[at - 1 + shift] and own[at] != keys[at + shift]:
+            return at
         while low < high:
             middle = (low + high) // 2
             if own[middle] == keys[middle + shift]:
@@ -66,7 +69,9 @@ class Run:
         return low
 
     def offset_of(self, handle: Handle) -> int:
-        """Events name blocks near the end, so the search starts there."""
+        """The block's position in this run. Events mostly name blocks near the end, so the search starts
+        there.
+        """
         handles = self.handles
         if handles[-1] == handle:
             return len(handles) - 1
@@ -81,7 +86,7 @@ class BlockTree:
         self._runs: dict[int, Run] = {}
         self._by_handle: dict[Handle, Run] = {}
         self._by_age: OrderedDict[int, Run] = OrderedDict()
-        self._tickets = itertools.count()
+        self._age_keys = itertools.count()
         self.announced = 0  # copies included
         self.assumed = 0
         self.aliases = 0
@@ -144,7 +149,7 @@ class BlockTree:
                 if count < len(run.keys):
                     self._split(run, count)
                 if _ABSENT in run.states:
-                    self._translate(run, 0, count, _FILL[state])
+                    self._translate(run, 0, count, _FILL_ABSENT[state])
                 runs.append(run)
             else:
                 count = self._count_unknown(keys, depth)
@@ -190,7 +195,7 @@ class BlockTree:
             done += count
             offset += count
         if run and (moved or now - run.used_at >= _REFRESH_INTERVAL_S):
-            self._touch(self._lineage(run), now)
+            self._touch(self._with_ancestors(run), now)
 
     def append(self, parent: Handle | None, handle: Handle, tokens: bytes, now: float) -> bool:
         """A short cut for most events: one new block at the end of a run. False if `store` is needed."""
@@ -207,7 +212,7 @@ class BlockTree:
         by_handle[handle] = run
         self.announced += 1
         if now - run.used_at >= _REFRESH_INTERVAL_S:
-            self._touch(self._lineage(run), now)
+            self._touch(self._with_ancestors(run), now)
         return True
 
     def evict(self, handles: Sequence[Handle]) -> None:
@@ -215,7 +220,7 @@ class BlockTree:
         by_handle = self._by_handle
         if (self.assumed or self.aliases) and not by_handle.keys().isdisjoint(handles):
             self._expire_unannounced()
-        bulk_count = self._evict_ends(handles) if len(handles) >= _FEWEST_IN_BULK else 0
+        bulk_count = self._evict_ends(handles) if len(handles) >= _MIN_BULK_EVICTION else 0
         for handle in handles[bulk_count:]:
             run = by_handle.get(handle)
             if run is None:
@@ -241,7 +246,7 @@ class BlockTree:
             self._confirm(run, offset, [handle])
 
     def doomed(self, block_count: int) -> dict[Run, int]:
-        """The runs that evicting so many blocks would shorten, with the length left to each."""
+        """The runs that evicting `block_count` blocks would shorten, each with the length that it would keep."""
         doomed = {}
         for run in self._by_age.values():
             if block_count <= 0:
@@ -263,7 +268,7 @@ class BlockTree:
             self._cut(run, 0)
 
     def _evict_ends(self, handles: Sequence[Handle]) -> int:
-        """Evicts the first handles for as long as they go backwards through runs, and returns their count."""
+        """Evicts the first handles for as long as they go backwards through runs. Returns their count."""
         done = 0
         while done < len(handles) and (run := self._by_handle.get(handles[done])):
             count = min(len(run.handles), len(handles) - done)
@@ -284,7 +289,7 @@ class BlockTree:
             yield run, depth, shared
             depth += shared
 
-    def _lineage(self, run: Run) -> Iterator[Run]:
+    def _with_ancestors(self, run: Run) -> Iterator[Run]:
         seen = set()  # garbled events can name a descendant as the parent
         ancestor: Run | None = run
         while ancestor and ancestor not in seen:
@@ -295,7 +300,7 @@ class BlockTree:
     def _touch(self, runs: Iterable[Run], now: float) -> None:
         for run in runs:
             run.used_at = now
-            self._by_age.move_to_end(run.ticket)
+            self._by_age.move_to_end(run.age_key)
 
     def _count_unknown(self, keys: Sequence[int], depth: int) -> int:
         """How many blocks from `depth` on precede the next known run, which has outlived its parent."""
@@ -306,7 +311,7 @@ class BlockTree:
 
     def _new_run(self, first_key: int) -> Run:
         run = self._runs[first_key] = Run(array("Q"), [], bytearray())
-        self._enlist(run)
+        self._add_as_newest(run)
         return run
 
     def _grow(self, run: Run, keys: Sequence[int], handles: Sequence[Handle | None], state: int) -> None:
@@ -320,28 +325,30 @@ class BlockTree:
         else:
             self.announced += len(keys)
 
-    def _enlist(self, run: Run) -> None:
-        run.ticket = next(self._tickets)
-        self._by_age[run.ticket] = run
+    def _add_as_newest(self, run: Run) -> None:
+        run.age_key = next(self._age_keys)
+        self._by_age[run.age_key] = run
 
     def _split(self, run: Run, offset: int) -> None:
         """Move the blocks from `offset` on to a run of their own. The head is about to be used."""
         tail = Run(run.keys[offset:], run.handles[offset:], run.states[offset:])
-        tail.parent, tail.ticket, tail.used_at = run.handles[offset - 1], run.ticket, run.used_at
+        tail.parent, tail.age_key, tail.used_at = run.handles[offset - 1], run.age_key, run.used_at
         del run.keys[offset:], run.handles[offset:], run.states[offset:]
-        run.fork = offset
-        self._runs[tail.keys[0]] = self._by_age[tail.ticket] = tail
+        run.last_branch = offset
+        self._runs[tail.keys[0]] = self._by_age[tail.age_key] = tail
         self._by_handle.update({handle: tail for handle in tail.handles if handle is not None})
-        self._enlist(run)
+        self._add_as_newest(run)
 
     def _confirm(self, run: Run, offset: int, handles: Sequence[Handle]) -> None:
+        """Adds an announced copy to blocks that the run already has, and gives them the event's handles."""
         stop = offset + len(handles)
         former = run.handles[offset:stop]
         if former.count(None) < len(former):
             for position, (old, new) in enumerate(zip(former, handles, strict=True), offset):
                 if old is not None:
                     del self._by_handle[old]
-                    if old != new:  # its copies can no longer be counted down
+                    # The block has a new hash, so no removal will reach the copies under its old one.
+                    if old != new:
                         self.announced -= run.states[position]
                         run.states[position] = _ABSENT
         run.handles[offset:stop] = handles
@@ -349,7 +356,10 @@ class BlockTree:
         self._register(run, offset, handles)
 
     def _register(self, run: Run, offset: int, handles: Sequence[Handle]) -> None:
-        """Enter the handles of the blocks from `offset` on. One that is in use already names nothing."""
+        """Makes the blocks from `offset` on findable by handle.
+
+        A handle that already names another block is dropped, and its block counts as assumed.
+        """
         entries = dict.fromkeys(handles, run)
         if len(entries) == len(handles) and self._by_handle.keys().isdisjoint(entries):
             self._by_handle.update(entries)
@@ -387,6 +397,7 @@ class BlockTree:
         self._tally(after, 1)
 
     def _tally(self, states: bytearray, sign: int) -> None:
+        """Adds these blocks to the totals by state, or with a `sign` of -1 subtracts them."""
         self.assumed += sign * states.count(ASSUMED)
         self.aliases += sign * states.count(ALIAS)
         self.announced += sign * sum(states.translate(_KEEP_ANNOUNCED))
@@ -396,9 +407,10 @@ class BlockTree:
             self._cut(run, len(run.states.rstrip(b"\0")))
 
     def _cut(self, run: Run, length: int) -> None:
+        """Shortens a run to at most `length` blocks, and removes it if none is left."""
         length = len(run.states[:length].rstrip(b"\0"))
         if not length:
-            del self._runs[run.keys[0]], self._by_age[run.ticket]
+            del self._runs[run.keys[0]], self._by_age[run.age_key]
         self._tally(run.states[length:], -1)
         for handle in run.handles[length:]:
             if handle is not None:

@@ -37,7 +37,8 @@ class DeviceCheckpoints:
         copies = self.copies[group]
         for handle in handles:
             copies[handle] = copies.get(handle, 0) + 1
-        while len(copies) > self._max_blocks:  # removals were lost
+        # A group can only outgrow the pool if removal events were lost.
+        while len(copies) > self._max_blocks:
             del copies[next(iter(copies))]
 
     def remove(self, group: int, handles: Iterable[Handle]) -> None:
@@ -59,8 +60,8 @@ class InnerBlocks:
         self._is_cached = is_cached
         self._partial: dict[int, Handle] = {}  # by our key for the prompt up to there
         self._unplaced: dict[int, Handle] = {}  # of other clients' prompts, by their last tokens
-        self._is_placed: dict[Handle, bool] = {}
-        self._previous: dict[Handle, Handle] = {}
+        self._is_placed: dict[Handle, bool] = {}  # for each partial block, whether it is in `_partial`
+        self._previous: dict[Handle, Handle] = {}  # for each small block, the handle of the one before it
         self._prune_at = _FEWEST_NAMES_TO_PRUNE
 
     @property
@@ -98,9 +99,10 @@ class InnerBlocks:
         block_handles: Sequence[Handle | None],
         may_guess: Callable[[int], bool],
     ) -> HandleAt:
-        """`block_handles` are those of the prompt's leading full-attention blocks.
+        """Returns a function that gives the handle of this prompt's block at a position.
 
-        `may_guess` says at which positions a partial block may be taken for this prompt's by its last tokens.
+        `block_handles` are those of the prompt's leading full-attention blocks. `may_guess` says at which
+        positions a partial block may be taken for this prompt's by its last tokens alone.
         """
         size, unit, ahead = layout.block_tokens, layout.match_unit_tokens, layout.lookahead_tokens
         unit_keys = prefix.keys(unit, ahead) if unit else ()

@@ -25,15 +25,17 @@ from warmroute.routing.cache.offload import OffloadedBlocks
 from warmroute.routing.cache.own_prompts import OwnPrompts
 from warmroute.routing.cache.tier_reader import TierReader, medium_of
 
-_ON_DEVICE = frozenset({None, "GPU"})  # "GPU" on every backend
-_OFFLOAD_CAPACITIES = 32  # tiers do not report their size; this bounds each, in multiples of the device's
-_RECOGNISED_FROM_TOKENS = 256  # decoding fewer is cheaper than looking among our prompts
+_ON_DEVICE = frozenset({None, "GPU"})  # vLLM calls the device "GPU" on every backend
+# Tiers do not report their size. To bound memory, we track at most this many times the GPU's blocks in each.
+_OFFLOAD_CAPACITIES = 32
+# An event with fewer tokens is decoded and hashed, which is cheaper than finding it among our prompts.
+_RECOGNISED_FROM_TOKENS = 256
 
 
 class EventReader:
     """Keeps the first full-attention group's blocks in `tree`, and all others as checkpoints."""
 
-    def __init__(self, model: str, layouts: LayoutReader, capacity_blocks: int, tier_blocks: int = 0) -> None:
+    def __init__(self, model: str, layouts: LayoutReader, capacity_blocks: int, tier_blocks: int) -> None:
         self._model = model
         self._capacity_blocks = capacity_blocks
         self._max_tier_blocks = max(_OFFLOAD_CAPACITIES * capacity_blocks, tier_blocks)
@@ -51,7 +53,7 @@ class EventReader:
         self._tiers = TierReader(self.offloaded, self._guess_keys)
 
     def expect(self, claim: Hashable, prefix: TokenPrefix, cached_blocks: int = 0) -> None:
-        """Note a prompt that the worker is running, to know its blocks again."""
+        """Note a prompt that the worker is running, so that its events can be recognised without hashing."""
         self._prompts.add(claim, prefix, cached_blocks)
 
     def stop_expecting(self, claim: Hashable, *, events_due: bool) -> None:
@@ -98,7 +100,9 @@ class EventReader:
 
     def store_checkpoints(self, group: int, handles: Sequence[Handle], block_tokens: int) -> None:
         self.checkpoints.store(group, handles)
-        if block_tokens < self.block_tokens or self._tree_group is None:  # its first event may yet come
+        # Until the full-attention group's first event, any group's blocks may turn out to be the smaller
+        # ones.
+        if block_tokens < self.block_tokens or self._tree_group is None:
             self.inner_blocks.link(handles)
 
     def _clear_device(self) -> None:
@@ -197,6 +201,7 @@ class EventReader:
         return _pack(ids)
 
     def _own_keys(self, event: LazyBlockStored) -> array[int] | None:
+        """The event's keys, if it stores a part of a prompt that we sent, whose keys we have already."""
         parent, block_count = event.parent_block_hash, len(event.block_hashes)
         token_count = block_count * self.block_tokens
         if token_count < _RECOGNISED_FROM_TOKENS or self._lookahead_tokens or _has_media(event):

@@ -37,7 +37,8 @@ class CacheGroup(Struct, frozen=True, omit_defaults=True):
         size = self.block_tokens
         if self.kind == "state":
             return range(position, max(position - 1, 0), -1)
-        if self.kind == "full":  # blocks are evicted from the end, so the last one vouches for the others
+        # Full attention's blocks are evicted from the end, so if the last one is cached, all are.
+        if self.kind == "full":
             position -= position % size
             start = position - size
         elif self.kind == "window":

@@ -93,7 +93,9 @@ class HybridLookup:
         return handle_at, holds
 
     def _may_guess(self, position: int) -> bool:
-        """Another prompt may end in the same tokens. So trust them only where a replica's request has left a
+        """Whether a partial block at `position` may be taken for this prompt's by its last tokens alone.
+
+        Another prompt may end in the same tokens. So they count only where a replica's request has left a
         checkpoint, or in a block that no request we know of has reached, as after a restart of the router.
         """
         size, step = self._layout.block_tokens, self._layout.step_tokens
@@ -102,7 +104,10 @@ class HybridLookup:
         return position in known or (start > 0 and not known)
 
     def _full_attention(self, blocks: int, holds: Holds) -> tuple[int, int]:
-        """How far it reaches with so many whole blocks and its partial one, and how far one could reach."""
+        """How far full attention reaches with `blocks` whole blocks and a cached partial one after them.
+
+        The second result is how far it would reach if the longest possible partial block were cached.
+        """
         layout = self._layout
         size, step = layout.block_tokens, layout.step_tokens
         whole_end = min(blocks * size // step * step, self._limit_tokens)
@@ -113,7 +118,10 @@ class HybridLookup:
     def _positions_with_checkpoint(
         self, full_tokens: int, handles: Sequence[Handle | None], copies: Sequence[Container[Handle | None]]
     ) -> Iterable[int] | None:
-        """Narrows the rule's search in bulk: a state or a window needs the block that ends at the hit."""
+        """The positions worth testing for a hit, the last one first, or None if all must be tested.
+
+        A state or window group needs the block that ends at the hit, which rules most positions out at once.
+        """
         layout, partial_keys = self._layout, self._mirror.inner_blocks.partial_keys
         numbers = [
             number for number, group in layout.other_groups.items() if group.kind in ("state", "window")

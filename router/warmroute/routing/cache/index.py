@@ -25,11 +25,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from msgspec import Struct
-
 from warmroute.routing.cache.block_tree import ALIAS, ASSUMED, BlockTree, Handle, Run
 from warmroute.routing.cache.checkpoints import ExpectedCheckpoints
-from warmroute.routing.cache.due_events import Footprint, Silence
+from warmroute.routing.cache.claim import Claim, Hit
+from warmroute.routing.cache.due_events import Footprint, Silence, footprint_of
 from warmroute.routing.cache.event_reader import EventReader
 from warmroute.routing.cache.events import Event
 from warmroute.routing.cache.groups import CacheLayout
@@ -39,35 +38,9 @@ from warmroute.routing.cache.layout_reader import LayoutReader
 from warmroute.routing.cache.offload import CPU, STORAGE
 from warmroute.routing.cache.tiers import Tiers
 
-_REPLY_KEY_MASK = 0x5DEECE66D1CE4E5B  # turns the key of a prompt's end into one for its reply
+# Without events, a reply's blocks have no keys. They get made-up ones: the prompt's last key XOR this mask.
+_REPLY_KEY_MASK = 0x5DEECE66D1CE4E5B
 _USUAL_CHUNK_TOKENS = 8192  # of chunked attention, in Llama 4
-# So many hits in a row must be exactly one block short to show a drafter. One alone may be an eviction.
-_SHORT_HITS_OF_A_DRAFTER = 2
-
-
-class Hit(Struct, frozen=True, gc=False):
-    """The start of a prompt that a worker need not compute, by where each part is."""
-
-    gpu_tokens: int = 0
-    cpu_tokens: int = 0
-    disk_tokens: int = 0
-    # Full attention has this many tokens more, which another group has no checkpoint for.
-    unserved_tokens: int = 0
-
-    @property
-    def tokens(self) -> int:
-        return self.gpu_tokens + self.cpu_tokens + self.disk_tokens
-
-
-class Claim(Struct, eq=False):
-    """One dispatch, until it is settled."""
-
-    prefix: Prefix
-    matched_blocks: int
-    announced_before: int  # where the count of announced blocks will stand when its own begin
-    hit: Hit = Hit()
-    moved: bool = False  # KV comes from another worker, so the reply's count says nothing of this cache
-    checkpoint_keys: Sequence[int] = ()  # where it will leave checkpoints
 
 
 class CacheIndex:
@@ -102,7 +75,6 @@ class CacheIndex:
         self._reserved_blocks = reserved_blocks
         self._told_tier_blocks = cpu_tier_blocks
         self._expected = ExpectedCheckpoints(capacity_blocks + cpu_tier_blocks)
-        self._short_hits = 0
         self.clear()
 
     def clear(self) -> None:
@@ -110,6 +82,7 @@ class CacheIndex:
         self._reader.reset()
         self.reset_count += 1
         self._forget_tier_history()
+        # The runs that the worker must be evicting for what we have sent. None until a lookup needs them.
         self._doomed: dict[Run, int] | None = None
         self._last = Footprint()
         self._silence = Silence()
@@ -229,7 +202,7 @@ class CacheIndex:
         reported = None if cached_tokens is None else cached_tokens // size
         # With a tier, a hit beyond the prediction was loaded, and the GPU announces those blocks.
         found = predicted if reported is None else min(reported, predicted) if self.has_cpu_tier else reported
-        self._last = self._footprint(claim, found, output_tokens, now)
+        self._last = footprint_of(claim, self.layout, found, output_tokens, now)
         events_due = self.awaits_events
         if events_due and self._reader.announced_total <= claim.announced_before:
             self._silence.note_request(now)
@@ -237,13 +210,14 @@ class CacheIndex:
         if cached_tokens is not None:
             self._correct(claim, cached_tokens, predicted, found)
         self._tiers.note_use(keys, predicted, claim.hit.tokens // size, reported, now)
-        if self._on_history:
-            self._remember(claim, (reported or 0) > predicted, now)
+        if self._relies_on_history:
+            self._simulate_caching(claim, (reported or 0) > predicted, now)
         elif events_due or not claim.prefix.exact:
-            self._assume(claim, now)  # again, since late removals for earlier requests may have hit it
+            # Assumed once more, because late removals for earlier requests may have taken its blocks out.
+            self._assume(claim, now)
         else:
             self._tree.touch(keys, now)
-        # The count of due blocks does not cover a partial one.
+        # With partial blocks an event may always be due, because `awaits_events` counts only whole ones.
         self._reader.stop_expecting(claim, events_due=events_due or self.layout.step_tokens < size)
         self._changed()
 
@@ -262,7 +236,7 @@ class CacheIndex:
             self._forget_tier_history()
         if self._reader.offloaded.has_heard and not had_heard:
             self._tiers.history.clear()
-        self._heard()
+        self._note_events()
 
     # Replay knows each block's key, and gives these in place of events.
 
@@ -271,11 +245,11 @@ class CacheIndex:
     ) -> None:
         self._reader.announced_total += len(keys)
         self._tree.store(parent, handles, keys, now)
-        self._heard()
+        self._note_events()
 
     def remove(self, handles: Sequence[Handle]) -> None:
         self._tree.evict(handles)
-        self._heard()
+        self._note_events()
 
     def store_in_tier(self, handles: Sequence[Handle], keys: Sequence[int]) -> None:
         if not self._reader.offloaded.has_heard:
@@ -307,13 +281,13 @@ class CacheIndex:
         return self._reader.tree
 
     @property
-    def _on_history(self) -> bool:
+    def _relies_on_history(self) -> bool:
         return not self.has_events or self._silence.has_lasted or self.layout.full_group is None
 
     @property
     def _other_blocks(self) -> int:
         layouts = self._layouts
-        if not layouts.layout.is_hybrid or self._on_history:
+        if not layouts.layout.is_hybrid or self._relies_on_history:
             return 0
         return self._reader.checkpoints.block_count(layouts.numbers[at] for at in layouts.layout.other_groups)
 
@@ -331,7 +305,7 @@ class CacheIndex:
         layouts = self._layouts
         if not (layouts.layout.other_groups or layouts.layout.drops_last_block):
             return None
-        due, on_history = self.awaits_events, self._on_history
+        due, on_history = self.awaits_events, self._relies_on_history
         return HybridLookup(
             prefix, layouts, self._reader, self._expected, are_events_due=due, is_on_history=on_history
         )
@@ -367,8 +341,8 @@ class CacheIndex:
         """The blocks that the worker must evict for what we have sent, and has not yet said so."""
         tree = self._tree
         unannounced = tree.assumed
-        if not self._on_history:
-            unannounced += self._last.due_room(self._reader.announced_total)
+        if not self._relies_on_history:
+            unannounced += self._last.unreported_blocks(self._reader.announced_total)
         return max(
             min(tree.announced + self._other_blocks + unannounced - self.usable_blocks, unannounced), 0
         )
@@ -376,32 +350,11 @@ class CacheIndex:
     def _assume(self, claim: Claim, now: float) -> None:
         self._tree.assume(self.keys(claim.prefix), ASSUMED if claim.prefix.exact else ALIAS, now)
 
-    def _footprint(self, claim: Claim, found_blocks: int, output_tokens: int, now: float) -> Footprint:
-        layout, prompt_tokens = self.layout, claim.prefix.token_count
-        prompt_blocks = prompt_tokens // self.block_tokens
-        # The last token sampled is never computed.
-        computed_tokens = prompt_tokens + max(output_tokens - 1, 0)
-        full_blocks, rest = divmod(computed_tokens, self.block_tokens)
-        footprint = Footprint(now, reply_blocks=full_blocks - prompt_blocks, ends_in_partial_block=rest > 0)
-        if claim.prefix.exact:
-            hashed_tokens = min(computed_tokens, prompt_tokens + output_tokens - layout.lookahead_tokens)
-            stored_blocks = (hashed_tokens - hashed_tokens % layout.step_tokens) // self.block_tokens
-            footprint.announced_after = claim.announced_before + stored_blocks - found_blocks
-            footprint.copied_last_block = claim.matched_blocks == prompt_blocks == found_blocks + 1
-            footprint.last_step_allocated = rest == 1 and output_tokens > 1
-        return footprint
-
     def _correct(self, claim: Claim, cached_tokens: int, predicted_blocks: int, found_blocks: int) -> None:
         """Learns from a reply whose hit differs from the prediction."""
         layout, hit = self.layout, claim.hit
         surplus_tokens = cached_tokens - hit.tokens
-        if hit.tokens or surplus_tokens:
-            is_one_short = surplus_tokens == -layout.step_tokens and not layout.lookahead_tokens
-            self._short_hits = self._short_hits + 1 if is_one_short else 0
-        if layout.drops_last_block and surplus_tokens == hit.unserved_tokens == layout.step_tokens:
-            self._layouts.note_drop_of_last_block(False)
-        elif self._short_hits == _SHORT_HITS_OF_A_DRAFTER and not layout.drops_last_block:
-            self._layouts.note_drop_of_last_block(True)
+        self._layouts.note_reply(hit, cached_tokens)
         if layout.is_hybrid and surplus_tokens and (lookup := self._lookup(claim.prefix)):
             for key in lookup.checkpoint_keys([hit.tokens]):
                 self._expected.past.pop(key, None)
@@ -411,24 +364,26 @@ class CacheIndex:
             # The removal of these blocks never reached us, so the copies just announced are the only ones.
             self._tree.drop_spare_copies(self.keys(claim.prefix), found_blocks, predicted_blocks)
 
-    def _remember(self, claim: Claim, hit_last_reply: bool, now: float) -> None:
+    def _simulate_caching(self, claim: Claim, hit_last_reply: bool, now: float) -> None:
         """Do to the mirror what the request did to the cache, since no event will."""
         keys = self.keys(claim.prefix)
         if hit_last_reply and 0 < claim.matched_blocks <= len(keys):
-            self._tree.forget(keys[claim.matched_blocks - 1] ^ _REPLY_KEY_MASK)  # now it has real keys
+            # This prompt contains the previous reply, so that reply's made-up keys give way to real ones.
+            self._tree.forget(keys[claim.matched_blocks - 1] ^ _REPLY_KEY_MASK)
         if keys and self._last.reply_blocks:
             first = keys[-1] ^ _REPLY_KEY_MASK
             self._tree.assume([first ^ block for block in range(self._last.reply_blocks)], ASSUMED, now)
         self._assume(claim, now)
         self._tree.shrink_to(self.usable_blocks - self._last.ends_in_partial_block)
 
-    def _heard(self) -> None:
+    def _note_events(self) -> None:
         self._silence.end()
         self._tiers.is_silent = False
         self._changed()
 
     def _changed(self) -> None:
         self._doomed = None
-        # A bound on memory, for a worker that announces more than it removes. Aliases double a count.
+        # This bounds memory if a worker announces more than it removes. The limit is loose, because a prompt
+        # that the worker rendered itself is in the tree twice: as an alias, and as its events name it.
         if len(self._reader.tree) > 3 * self.capacity_blocks:
             self._tree.shrink_to(2 * self.capacity_blocks)

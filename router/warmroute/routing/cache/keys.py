@@ -74,7 +74,9 @@ class TokenPrefix:
         keys = self._keys.get((block_tokens, lookahead_tokens))
         if keys is None:
             root, tokens = self.root, memoryview(self._ids).cast("B")
-            if ahead_bytes := lookahead_tokens * TOKEN_BYTES:  # the blocks shift, and the root takes the rest
+            # Each key must also cover the lookahead, so the first tokens go into the root and the blocks
+            # shift.
+            if ahead_bytes := lookahead_tokens * TOKEN_BYTES:
                 root, tokens = block_key(root, bytes(tokens[:ahead_bytes])), tokens[ahead_bytes:]
             keys = self._keys[block_tokens, lookahead_tokens] = self._cache._chain(root, tokens, block_tokens)
         return keys
@@ -91,7 +93,8 @@ class TokenPrefix:
 
 
 class KeyCache:
-    """Remembers keys a span of blocks at a time, so that what a turn repeats costs one digest a span.
+    """Remembers keys for spans of about 1,024 tokens, so that a repeated span costs one hash, and not one for
+    each block.
 
     Threads may share it: each step on the table is atomic, and a lost entry is only computed again.
     """

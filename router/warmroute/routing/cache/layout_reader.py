@@ -2,10 +2,12 @@
 
 from msgspec.structs import replace
 
+from warmroute.routing.cache.claim import Hit
 from warmroute.routing.cache.events import BlockStored, token_count_of
 from warmroute.routing.cache.groups import CacheGroup, CacheLayout, GroupKind
 
-# Every kind needs at least the block that ends at a hit, as a state does. So an unknown one counts as that.
+# vLLM's names for the kinds of group. An unknown kind counts as a state, because a state needs only the block
+# that ends at a hit, which every kind needs.
 _KINDS: dict[str | None, GroupKind] = {
     None: "full",
     "full_attention": "full",
@@ -16,19 +18,26 @@ _KINDS: dict[str | None, GroupKind] = {
     "chunked_local_attention": "chunked",
 }
 _MAX_GROUPS = 256  # a bound on memory, against garbled events
+# So many hits in a row must be exactly one block short to show a drafter. One alone may be an eviction.
+_SHORT_HITS_OF_A_DRAFTER = 2
 
 
 class LayoutReader:
-    """`told` is what is known before any event. Events do not give the length of a chunked group's chunks."""
+    """`told` is the layout known before any event, and `chunk_tokens` the span of chunked attention, which no
+    event gives.
+    """
 
     def __init__(self, told: CacheLayout, chunk_tokens: int) -> None:
         self.layout = told
-        self.numbers = list(range(len(told.groups)))  # that events give the layout's groups; some send none
+        # Each group's `group_idx` in events. These can have gaps, because some groups send no events.
+        self.numbers = list(range(len(told.groups)))
         self._told = told
+        self._short_hits = 0
         self._chunk_tokens = chunk_tokens
         self._unit_tokens = told.match_unit_tokens
         self._groups = dict(enumerate(told.groups)) if told.is_hybrid else {}
-        if not told.is_hybrid:  # the unit counts only once a state group shows itself
+        # The match unit has no effect until an event shows a state group.
+        if not told.is_hybrid:
             self.layout = replace(told, match_unit_tokens=0)
 
     def read(self, event: BlockStored) -> CacheGroup | None:
@@ -48,16 +57,24 @@ class LayoutReader:
             self._rebuild(lookahead_tokens)
         return group
 
-    def note_drop_of_last_block(self, drops: bool) -> None:
-        """Only replies can tell this."""
-        self.layout = replace(self.layout, drops_last_block=drops)
+    def note_reply(self, hit: Hit, cached_tokens: int) -> None:
+        """Learns whether a drafter computes each hit's last block again. No event shows that."""
+        layout, surplus_tokens = self.layout, cached_tokens - hit.tokens
+        if hit.tokens or surplus_tokens:
+            is_one_short = surplus_tokens == -layout.step_tokens and not layout.lookahead_tokens
+            self._short_hits = self._short_hits + 1 if is_one_short else 0
+        if layout.drops_last_block and surplus_tokens == hit.unserved_tokens == layout.step_tokens:
+            self.layout = replace(layout, drops_last_block=False)
+        elif self._short_hits == _SHORT_HITS_OF_A_DRAFTER and not layout.drops_last_block:
+            self.layout = replace(layout, drops_last_block=True)
 
     def _new_group(self, kind: GroupKind, event: BlockStored, size: int) -> CacheGroup:
         if kind == "chunked":
             return CacheGroup(kind, size, self._chunk_tokens)
         if kind == "window" and (event.kv_cache_spec_sliding_window or 0) > 0:
             return CacheGroup(kind, size, event.kv_cache_spec_sliding_window or 0)
-        # A group may announce a partial block before any whole one, so the told size counts as seen.
+        # A group may announce a partial block before any whole one, so a size that divides the told block
+        # size may be only that of a partial block.
         is_partial = size == self._unit_tokens or kind != "full"
         block_tokens = self._told.block_tokens if is_partial and self._told.block_tokens % size == 0 else size
         return CacheGroup("full" if kind == "full" else "state", block_tokens)

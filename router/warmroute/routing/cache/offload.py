@@ -48,11 +48,11 @@ class OffloadedBlocks:
     def __init__(self, max_blocks: int) -> None:
         self._max_blocks = max_blocks
         self._cpu, self._storage = _Tier(), _Tier()
-        self.named_every = 1  # blocks
+        self.named_every = 1  # events name one block in so many
         self.chunk_blocks = 1
-        self.has_heard = False
+        self.has_heard = False  # whether any tier has sent an event
         self.cpu_capacity_blocks = 0  # known once the tier has evicted
-        self.unconfirmed: set[Handle] = set()  # their keys are guesses, or unknown
+        self.unconfirmed: set[Handle] = set()  # handles whose keys are guessed or unknown
         self._before_reset: set[Handle] = set()
         self._checkpoints_before_reset: set[tuple[int, Handle]] = set()
         self._most_cpu_blocks = 0
@@ -141,7 +141,11 @@ class OffloadedBlocks:
         self._checkpoints_before_reset = set(self._cpu.checkpoints)
 
     def settle_reset(self, stored: Iterable[Handle]) -> None:
-        """The CPU tier announces no chunk that it holds, so one from before a reset shows it was emptied."""
+        """Drops the blocks from before a reset if one of them is stored again.
+
+        The CPU tier never announces a chunk that it already holds, so such a store shows that the reset
+        emptied it.
+        """
         if self._before_reset and not self._before_reset.isdisjoint(stored):
             gone, self._before_reset = self._before_reset, set()
             for handle in gone:

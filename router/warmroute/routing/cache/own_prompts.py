@@ -46,22 +46,27 @@ class OwnPrompts:
     ) -> array[int] | None:
         """The keys of the blocks after `parent_key`, if a prompt has the ids of this msgpack list there."""
         theirs, comparisons = None, 0
-        for prompt, start in self._followers(parent_key, block_count, block_tokens):
+        for prompt, start in self._candidates(parent_key, block_count, block_tokens):
             prefix, stop = prompt.prefix, start + block_count
             theirs = theirs or encoded[3 if encoded[0] == _LIST_16 else 5 :].translate(None, _FILLER)
-            if not theirs.endswith(_gist(prefix.ids_between((stop - 1) * block_tokens, stop * block_tokens))):
+            if not theirs.endswith(
+                _without_filler(prefix.ids_between((stop - 1) * block_tokens, stop * block_tokens))
+            ):
                 continue
-            if theirs == _gist(prefix.ids_between(start * block_tokens, stop * block_tokens)):
+            if theirs == _without_filler(prefix.ids_between(start * block_tokens, stop * block_tokens)):
                 prompt.next_block = stop
                 return prefix.keys(block_tokens)[start:stop]
             if (comparisons := comparisons + 1) == _MOST_COMPARISONS:
                 break
         return None
 
-    def _followers(
+    def _candidates(
         self, parent_key: int, block_count: int, block_tokens: int
     ) -> Iterator[tuple[_Prompt, int]]:
-        """An event goes on from the last one, or reaches the prompt's end, or starts the prompt."""
+        """The prompts that an event may belong to, each with the block at which the event would start.
+
+        An event goes on from the prompt's last event, or reaches the prompt's end, or starts the prompt.
+        """
         for prompt in (*self._open.values(), *self._ended):
             keys = prompt.prefix.keys(block_tokens)
             last_start = len(keys) - block_count
@@ -74,7 +79,8 @@ class OwnPrompts:
                     break
 
 
-def _gist(ids: array[int]) -> bytes:
+def _without_filler(ids: array[int]) -> bytes:
+    """Our ids in the form that a msgpack list of them has once `_FILLER` is taken out. Changes `ids`."""
     if sys.byteorder == "little":
         ids.byteswap()
     return ids.tobytes().translate(None, _FILLER)

@@ -1,4 +1,4 @@
-"""A CPU tier as far as no event tells of it: the prompts that we sent, and a size learnt from replies."""
+"""A model of a CPU tier that no event describes, from the prompts that we sent and the hits in replies."""
 
 from collections.abc import Sequence
 
@@ -9,11 +9,11 @@ _MARGIN = 4
 
 
 class TierHistory:
-    """The tier takes every prompt, and evicts the least recently used from its end."""
+    """Assumes that the tier takes every prompt, and evicts the least recently used one, last block first."""
 
     def __init__(self, device_blocks: int, capacity_blocks: int) -> None:
         self.capacity_blocks = capacity_blocks  # 0 while nothing shows a tier
-        self.is_kept = capacity_blocks > 0
+        self.is_kept = capacity_blocks > 0  # prompts are recorded only once there is a sign of a tier
         self._is_told = capacity_blocks > 0
         self._device_blocks = device_blocks
         self.clear()
@@ -43,12 +43,16 @@ class TierHistory:
         self._doomed = None
 
     def leave_room(self, block_count: int) -> None:
-        """For a tier whose events name the rest of its blocks."""
+        """Sets how many blocks history may claim, in a tier whose events account for the others."""
         self.capacity_blocks = max(block_count, 0)
         self._doomed = None
 
     def learn(self, keys: Sequence[int], device_blocks: int, hit_blocks: int) -> None:
-        """Call it before `remember`. A prompt's place in the order of use bounds the size either way."""
+        """Adjusts the tier's size to a reply's hit. Call it before `remember`.
+
+        A block that was found shows that the tier holds at least all that was used after it. A block that was
+        lost shows that it holds no more than that.
+        """
         known = self._tree.match(keys, {})
         if self._is_told or known <= device_blocks + 1:
             return
@@ -56,6 +60,7 @@ class TierHistory:
             needed = self._tree.blocks_outliving(keys, found - 1) + 1
             if needed > self._device_blocks:
                 self.capacity_blocks = max(self.capacity_blocks, needed)
-        if hit_blocks < known - 1:  # one short may be the rule of the last token
+        # A hit that is one block short proves nothing, because the last token is always computed.
+        if hit_blocks < known - 1:
             most = self._tree.blocks_outliving(keys, known - 1 if hit_blocks <= device_blocks else hit_blocks)
             self.capacity_blocks = min(self.capacity_blocks, most) if most > self._device_blocks else 0

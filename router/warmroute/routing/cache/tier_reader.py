@@ -1,4 +1,4 @@
-"""Turns the events of slower tiers into blocks under our own keys, mostly by what the device announced."""
+"""Turns the events of slower tiers into blocks under our own keys, mostly found by the GPU's handles."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -30,7 +30,9 @@ class TierReader:
             self._store(medium_of(name), list(group), tree)
 
     def note_device_store(self, handles: Sequence[Handle], tree: BlockTree) -> None:
-        """Blocks from disk or a peer reach the CPU tier first. Only the device's event has their salt."""
+        """Corrects guessed keys. Blocks from disk or a peer reach the CPU tier first, but only the GPU's
+        event has their salt.
+        """
         if guessed := self._blocks.unconfirmed.intersection(handles):
             keys = tree.keys_of(guessed)
             self._blocks.confirm((handle, keys[handle]) for handle in guessed if handle in keys)

@@ -25,12 +25,12 @@ class Tiers:
         return self.announced.has_heard or self.history.capacity_blocks > 0
 
     @property
-    def is_heard(self) -> bool:
+    def has_live_events(self) -> bool:
         return self.announced.has_heard and not self.is_silent
 
     @property
     def cpu_blocks(self) -> int:
-        return (self.announced.block_count(CPU) if self.is_heard else 0) + self.history.block_count
+        return (self.announced.block_count(CPU) if self.has_live_events else 0) + self.history.block_count
 
     @property
     def cpu_capacity_blocks(self) -> int:
@@ -44,24 +44,28 @@ class Tiers:
     def reach(self, keys: Sequence[int], depth: int, *, with_storage: bool) -> int:
         """Where the blocks end that can be loaded from block `depth` on, or `depth` if there are none."""
         end = max(depth, self.history.match(keys))
-        if self.is_heard:
+        if self.has_live_events:
             end = self.announced.reach(keys, end, with_storage=with_storage)
         return end if end - depth >= self.announced.chunk_blocks else depth
 
     def note_use(
         self, keys: Sequence[int], device_blocks: int, predicted: int, reported: int | None, now: float
     ) -> None:
-        """A prompt has run. `device_blocks` were on the GPU, and the others count its whole hit in blocks."""
+        """Notes that a prompt has run.
+
+        `device_blocks` of it were on the GPU. `predicted` and `reported` are its whole hit in blocks, by our
+        count and by the worker's.
+        """
         history, announced = self.history, self.announced
-        surprise = reported if reported is not None and reported > predicted else 0
-        history.is_kept = history.is_kept or surprise > 0 or announced.has_heard
+        unexpected_hit = reported if reported is not None and reported > predicted else 0
+        history.is_kept = history.is_kept or unexpected_hit > 0 or announced.has_heard
         if not history.is_kept:
             return
         capacity = self.cpu_capacity_blocks
-        if self.is_heard:
+        if self.has_live_events:
             history.touch(keys, now)
-            if surprise and not announced.count_from(keys[:surprise], surprise - 1):
-                history.remember(keys[:surprise], now)
+            if unexpected_hit and not announced.count_from(keys[:unexpected_hit], unexpected_hit - 1):
+                history.remember(keys[:unexpected_hit], now)
             # History gets the room that events do not account for.
             named = announced.block_count(CPU)
             history.leave_room(capacity - named if self._told_blocks else capacity + self._device_blocks)

@@ -9,10 +9,13 @@ from itertools import islice
 
 from msgspec import Struct
 
+from warmroute.routing.cache.keys import shared_blocks
 from warmroute.routing.estimates.pauses import Pauses
 
-_MAX_IDLE_SPANS = 16_384  # more knows a conversation again after a longer pause, and costs memory
-_REFIT_SAMPLE = 256  # more fits the pauses better, and costs CPU
+# With more idle spans, a conversation is recognised after a longer pause, at the cost of memory.
+_MAX_IDLE_SPANS = 16_384
+# How many idle spans a fit of the pauses looks at. More gives a better fit, at the cost of CPU.
+_REFIT_SAMPLE = 256
 _NEVER = 1 << 62
 
 
@@ -40,7 +43,7 @@ class Span(Struct, eq=False):
     start: int
     end: int
     keys: Sequence[int]
-    # From this block on, the path grew turn by turn: it is one conversation's history.
+    # From this block on, the path grew turn by turn, so it is one conversation's history.
     history_from: int = _NEVER
     children: dict[int, "Span"] = {}
     copies: dict[object, Copy] = {}
@@ -79,7 +82,10 @@ class Lineage:
         self._next_refit = 0
 
     def resize(self, block_tokens: int, fleet_tokens: int, target_count: int) -> None:
-        """Keeps the first block size given. It remembers more than the fleet caches, to see long pauses."""
+        """Fits the tree to the fleet. It remembers more than the fleet caches, so as to see long pauses.
+
+        The first block size given stays, because the keys in the tree depend on it.
+        """
         self.block_tokens = self.block_tokens or block_tokens
         self._max_blocks = 4 * fleet_tokens // self.block_tokens
         self._target_count = target_count
@@ -95,8 +101,13 @@ class Lineage:
             span = self._matching_part(child, keys)
             self._use(span, now)
             forks = len(span.children) + (span.end < length and keys[span.end] not in span.children)
-            if forks > 2 and span.end <= span.history_from and self._share(span) * self._target_count > 1.5:
-                common, share = span, self._share(span)
+            # A common start: several prompts part here, and more of them come than one target's fair share.
+            if (
+                forks > 2
+                and span.end <= span.history_from
+                and self._share_of_prompts(span) * self._target_count > 1.5
+            ):
+                common, share = span, self._share_of_prompts(span)
         known_tokens = span.end * self.block_tokens
         if span.end < length:
             span = self._extend(span, keys, now)
@@ -140,7 +151,7 @@ class Lineage:
     def _pauses_of(self, tokens: Span | Cohort) -> Pauses:
         return self.turn_pauses if tokens.turn_ended else self.pauses
 
-    def _share(self, span: Span) -> float:
+    def _share_of_prompts(self, span: Span) -> float:
         """The share of recent prompts that have this span.
 
         Prompts from before it was first seen do not count, so that a new system prompt soon spreads.
@@ -159,16 +170,8 @@ class Lineage:
 
     def _matching_part(self, span: Span, keys: Sequence[int]) -> Span:
         """The span itself if the prompt covers it, else its shared start, split off."""
-        low, high = span.start + 1, min(span.end, len(keys))
-        if span.keys[high - 1 - span.start] == keys[high - 1]:
-            return span if high == span.end else self._split(span, high)
-        while low < high:
-            middle = (low + high) // 2
-            if span.keys[middle - span.start] == keys[middle]:
-                low = middle + 1
-            else:
-                high = middle
-        return self._split(span, low)
+        end = span.start + shared_blocks(span.keys, keys, span.start)
+        return span if end == span.end else self._split(span, end)
 
     def _split(self, span: Span, at: int) -> Span:
         """Returns the new first half. `span` stays the second, since requests point at it."""

@@ -42,7 +42,10 @@ class KvMemory:
         return tokens
 
     def hold(self, span: Span, block_tokens: int, extra_tokens: int, checkpoint_tokens: int = 0) -> None:
-        """`extra_tokens` are freed at the release. `checkpoint_tokens` stay cached with the prompt's end."""
+        """Holds the path to `span` for a request.
+
+        `extra_tokens` are freed at the release. `checkpoint_tokens` stay cached with the prompt's end.
+        """
         self.held_tokens += extra_tokens
         while span.parent is not None:
             copy = span.copies.get(self)

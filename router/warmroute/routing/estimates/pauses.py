@@ -23,8 +23,8 @@ class Pauses:
     def __init__(self) -> None:
         self._returned = [0.0] * _BINS
         self._resumed = [0.0] * _BINS  # the part that came back as a conversation's next turn
-        self._lost = [0.0] * _BINS
-        self._horizon = 0
+        self._lost = [0.0] * _BINS  # tokens that were forgotten before they came back
+        self._horizon = 0  # the first bin beyond the horizon
         # Of all tokens that go idle, the shares still idle and already resumed at the start of each bin.
         self._idle_shares = [1.0] * (_BINS + 1)
         self._resumed_shares = [0.0] * (_BINS + 1)
@@ -40,7 +40,7 @@ class Pauses:
         return 1 - self._idle_shares[end] / self._idle_shares[first]
 
     def resume_chance(self, idle_s: float) -> float:
-        """The chance that it belongs to a conversation that goes on by the horizon."""
+        """The chance that a token unused for so long is in a conversation that goes on by the horizon."""
         first = _bin(idle_s)
         resumed = self._resumed_shares[self._horizon] - self._resumed_shares[first]
         return resumed / self._idle_shares[first] if resumed > 0 else 0.0

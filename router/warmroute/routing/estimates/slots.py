@@ -7,19 +7,21 @@ that does not tell gets only a few more than it has been seen to run.
 from math import inf
 
 # A request that starts within this time has not waited enough to matter, whatever it waited for.
-_PROMPT_START_S = 0.25
-# A worker found full is probed again after this many times the probe's wait, so few requests meet a probe.
+_QUICK_START_S = 0.25
+# A probe is a request sent beyond the proven number of slots. If one had to wait, the next is sent only after
+# this many times that wait, so that few requests are delayed by probing.
 _REST_FACTOR = 10.0
 _LONGEST_REST_S = 60.0
 
 
 class Slots:
     def __init__(self) -> None:
-        self.told: int | None = None
-        self.probed = False  # it does not tell, and serves more than one tenant or class
+        self.told: int | None = None  # the worker's own figure for its slots
+        # Slots are probed if the worker does not tell, and serves more than one tenant or class.
+        self.probed = False
         self.sure: float = inf  # below so many sequences there is surely a slot
         self.last_priority = 0  # of the last request with several choices, which may wait for slots
-        self._proven = 0
+        self._proven = 0  # the most sequences that it has been seen to run at once
         self._full_until = -inf
         self._freed_at = -inf
 
@@ -43,7 +45,7 @@ class Slots:
         waited_s = now - sent_at
         if place > self._proven and (
             not self._proven
-            or waited_s < _PROMPT_START_S
+            or waited_s < _QUICK_START_S
             or (self._freed_at < sent_at and not _is_late(waited_s, expected_s))
         ):
             self._proven = place
@@ -67,4 +69,4 @@ class Slots:
 
 
 def _is_late(waited_s: float, expected_s: float) -> bool:
-    return waited_s > 2 * expected_s + _PROMPT_START_S
+    return waited_s > 2 * expected_s + _QUICK_START_S

@@ -13,12 +13,14 @@ DECODE_DOUBLING_TOKENS = 150_000
 # What a request costs before its first token, whatever its length.
 _REQUEST_OVERHEAD_TOKENS = 300
 
-# What a timing still weighs after the next. Less follows a change of speed sooner, and follows noise too.
+# Each new timing multiplies the weight of earlier ones by this. A lower value follows a change of speed
+# sooner, and follows noise too.
 _DECAY = 0.97
 # Timings within this factor of the fleet's, or within the slack, are noise.
 _TOLERANCE = 1.25
 _SLACK_S = 0.25
-# A target that gets no traffic is forgiven over this many of the fleet's samples, and so tried again.
+# A slow target's excess over the average halves once the fleet has this many timings without it, so that the
+# target is tried again.
 _FORGIVING_SAMPLES = 200
 _BUSY_WINDOW_S = 60.0
 
@@ -77,7 +79,7 @@ class Speed:
 
 
 class FleetSpeeds:
-    """The first guesses are an 8B model on an H100. The first reply replaces them."""
+    """The fleet's averages. The first guesses are for an 8B model on an H100, until a reply replaces them."""
 
     def __init__(self) -> None:
         self.prefill = FleetSpeed(2e-5)

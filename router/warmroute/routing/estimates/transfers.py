@@ -1,28 +1,19 @@
 """How long KV takes to reach a GPU from each place, learnt from the first tokens that waited for it."""
 
-from typing import Protocol
-
+from warmroute.routing.cache.claim import Hit
 from warmroute.routing.estimates.speeds import FleetSpeed
 
 # The first guess weighs as much as this many measured tokens, so one odd timing does not overturn it.
 _GUESS_TOKENS = 30_000
-# What a timing may hold besides the copy: a step of the engine, and the network.
+# This much of each timing is put down to an engine step and the network, and not to the copy.
 _SLACK_S = 0.02
 _DECAY = 0.9
 # Timings fade by half in this time, so a path that was found slow is tried again.
 _HALF_LIFE_S = 600.0
 
 
-class _Hit(Protocol):
-    @property
-    def cpu_tokens(self) -> int: ...
-
-    @property
-    def disk_tokens(self) -> int: ...
-
-
 class TransferSpeed:
-    """Until it is measured, a token's copy is taken as `guessed_share` of computing a prompt's first."""
+    """Seconds to copy one token's KV. Until measured, it is `guessed_share` of the time to prefill one."""
 
     def __init__(self, prefill: FleetSpeed, guessed_share: float) -> None:
         self._prefill = prefill
@@ -54,7 +45,7 @@ class TransferSpeeds:
         self.peer = TransferSpeed(prefill, 0.33)
         self.hand_over = TransferSpeed(prefill, 0.33)
 
-    def load_s(self, hit: _Hit) -> float:
+    def load_s(self, hit: Hit) -> float:
         """The time to bring a hit up from a worker's own tiers."""
         return hit.cpu_tokens * self.cpu.token_s + hit.disk_tokens * self.disk.token_s
 
