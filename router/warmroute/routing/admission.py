@@ -14,23 +14,23 @@ _LEAD_S = 0.1
 # A job is held only if more than this share of its prompt is uncached. A lower share would hold turns that
 # are nearly warm, and a higher one would let each turn evict the next.
 _COLD_SHARE = 0.3
-# It is also held only if this share of what it would evict is wanted again soon, and if prefill takes this
-# share of the fleet's time. Both keep a fleet with room to spare from holding anything.
+# A job is also held only if more than `_LIVE_SHARE` of what it would evict is wanted again soon, and prefill
+# takes more than `_SPARE_SHARE` of the fleet's time. So a fleet with room to spare holds nothing.
 _LIVE_SHARE = 0.1
 _SPARE_SHARE = 0.1
 # A paused conversation's memory is protected for this many times what a usual prompt takes to recompute.
 # A larger factor makes others wait for clients that are slow to come back.
 HORIZON_FACTOR = 10.0
 # Seconds of hold for each second of the job's prefill, scaled by how far both shares above are exceeded.
-_PATIENCE = 3000.0
-# The longest hold is the first of these, plus the second times the cube of the overload. Longer holds
-# improve the mean latency, and worsen its tail.
-_LEAST_HOLD_S = 34.0
-_HOLD_S = 32.0
+_HOLD_S_PER_PREFILL_S = 3000.0
+# The longest hold is `_BASE_HOLD_S + _OVERLOAD_HOLD_S * overload**3`, where the overload is the waiting
+# prompts' tokens over the fleet's GPU memory. Longer holds improve the mean latency, and worsen its tail.
+_BASE_HOLD_S = 34.0
+_OVERLOAD_HOLD_S = 32.0
 # The overload is averaged over this long, so that one burst does not lengthen holds.
 _HOLD_WINDOW_S = 60.0
 # A new conversation has nobody waiting in the middle of a task, so it is held this many times as long.
-_NEW_FACTOR = 1.1
+_NEW_CONVERSATION_FACTOR = 1.1
 
 
 class Hold:
@@ -41,15 +41,15 @@ class Hold:
     """
 
     def __init__(self) -> None:
-        self._excess = 0.0
+        self._overload = 0.0
 
     def note_queue(self, excess: float, elapsed_s: float) -> None:
         """`excess` is the waiting prompts' tokens, over the fleet's GPU memory."""
-        self._excess += (excess - self._excess) * (1 - exp(-elapsed_s / _HOLD_WINDOW_S))
+        self._overload += (excess - self._overload) * (1 - exp(-elapsed_s / _HOLD_WINDOW_S))
 
     def longest_s(self, demand: Demand) -> float:
-        hold_s = _LEAST_HOLD_S + _HOLD_S * self._excess**3
-        return hold_s if demand.is_under_way else hold_s * _NEW_FACTOR
+        hold_s = _BASE_HOLD_S + _OVERLOAD_HOLD_S * self._overload**3
+        return hold_s if demand.is_under_way else hold_s * _NEW_CONVERSATION_FACTOR
 
 
 def is_open(target: Target, now: float) -> bool:
@@ -118,4 +118,6 @@ def patience_s(demand: Demand, cost: Cost, resume_chance: Chance, prefill_share:
     evicted = cost.target.evicted_tokens(new_tokens)
     live_tokens = cost.target.memory.wanted_part(evicted, resume_chance, now, demand.prefix_path.tip)
     live_share = live_tokens / new_tokens
-    return _PATIENCE * cost.prefill_s * (live_share - _LIVE_SHARE) * (prefill_share - _SPARE_SHARE)
+    return (
+        _HOLD_S_PER_PREFILL_S * cost.prefill_s * (live_share - _LIVE_SHARE) * (prefill_share - _SPARE_SHARE)
+    )

@@ -42,7 +42,7 @@ _MOST_KEPT = 16_384
 _KEPT_S = 3600.0  # a forecast that nobody has asked for by then was wasted
 # A forecast costs its kind of client one credit, and earns `_REWARD` if it is used. So a kind keeps being
 # served if a third come back. One without credit still gets a few, to find out whether it has changed.
-_FIRST_CREDIT, _MOST_CREDIT, _REWARD, _PITY = 16.0, 64.0, 3.0, 1 / 32
+_FIRST_CREDIT, _MOST_CREDIT, _REWARD, _CREDIT_PER_REFUSAL = 16.0, 64.0, 3.0, 1 / 32
 _CHECKPOINT_COST = 1 / 16
 # From 0.35, vLLM evicts a state first once its conversation is two requests further, so the first checkpoint
 # is made after a loop's second request. It is renewed after every so many more, each time for one token.
@@ -106,7 +106,7 @@ class WorkAhead:
     def wants_forecast(self, client: Hashable) -> bool:
         """Whether to foresee the next turn of this kind of client. Ask once for each turn's last reply."""
         credit = self._credit.get(client, _FIRST_CREDIT)
-        self._credit[client] = credit - 1 if credit >= 1 else credit + _PITY
+        self._credit[client] = credit - 1 if credit >= 1 else credit + _CREDIT_PER_REFUSAL
         return credit >= 1
 
     def wants_checkpoint(self, client: Hashable, target: Target, loop_steps: int) -> bool:

@@ -25,9 +25,10 @@ _CROWDING_WEIGHT = 0.1
 # A pulled conversation leaves a copy behind, so each second of the pull is charged this many times more.
 # A lower weight shortens the slowest first tokens, and uses more memory.
 _PULL_WEIGHT = 2.0
-# Two margins against rough estimates, which were not tuned. A conversation leaves its cache only to gain
-# this much, and leaves an idle target only if that target costs this many times as much as another.
+# A conversation leaves the target that has its cache only to gain at least this much. This margin and the
+# next guard against rough estimates, and were not tuned.
 _MOVE_S = 0.1
+# If the target that has its cache is idle, a conversation leaves only for one this many times cheaper.
 _IDLE_HOME_FACTOR = 4.0
 # A pull that would save less than this is not worth the risk that its source fails.
 _LEAST_PULL_GAIN_S = 0.005
@@ -60,6 +61,7 @@ class CostModel:
         reaches = [hit.gpu_tokens + hit.cpu_tokens + hit.disk_tokens for hit in hits]
         best_cached = max(reaches)
         common_tokens, free_tokens = self._common_tokens(demand)
+        # A prompt's home is the target that has cached most of it, beyond a start that many prompts share.
         has_home = best_cached > common_tokens
         move_s = _MOVE_S if has_home and not demand.prefix_path.has_many_siblings else 0.0
         least_work = prefill_work(max(best_cached, free_tokens), prompt_tokens)
@@ -152,10 +154,10 @@ class CostModel:
         return fill + self._recent_placements(target) + 0.01 * self._random()
 
     def _common_tokens(self, demand: Demand) -> tuple[int, int]:
-        """The start that the prompt shares with many others, and how much of it is free to copy.
+        """The length of the start that the prompt shares with many others, and how much of it is not charged.
 
-        A start deserves as large a share of the targets as it has of the traffic. Until it has that,
-        computing it once more is an investment and not this job's cost.
+        Such a start should be cached on as large a share of the targets as it has of the traffic. Until it
+        is, computing it on one more target serves later prompts, and is not counted as this job's cost.
         """
         common = demand.prefix_path.common
         if common is None:

@@ -57,7 +57,7 @@ class Charge(Struct, eq=False):
     extra_tokens: int  # memory beyond the prompt's full blocks
     dispatched_at: float
     first_token_at: float | None = None
-    # The target's state at the first token, to learn its decode speed from.
+    # The target's total prefill time and context at the first token, to learn its decode speed from.
     prefill_clock_s: float = 0.0
     context_tokens: int = 0
     transfer: Transfer | None = None

@@ -11,7 +11,8 @@ from warmroute.routing.target import Target
 
 # After a failed move, its source is passed over for long enough that a health probe can judge it.
 _COOLDOWN_S = 5.0
-# A pull that comes this much later than computing would have ended has waited for a source that hangs.
+# If a pull ends this much later than computing the prompt would have, its source is taken to hang, and is
+# passed over for `_LATE_COOLDOWN_S`.
 _LATE_S = 5.0
 _LATE_COOLDOWN_S = 30.0
 
@@ -47,7 +48,9 @@ class LoadTracker:
     def open(
         self, demand: Demand, target: Target, cached_tokens: int, now: float, source: Target | None = None
     ) -> Lease:
-        """With a `source`, what `cached_tokens` has beyond the target's own hit is pulled from there."""
+        """Gives the job its lease. With a `source`, the `cached_tokens` beyond the target's own hit are
+        pulled from there.
+        """
         lease = self._lease(demand, target, cached_tokens, now, moved=source is not None)
         charge, hit = lease.charge, lease.claim.hit
         if source is not None:

@@ -22,7 +22,7 @@ from warmroute.routing.cache.keys import TOKEN_BYTES, TokenPrefix, shared_blocks
 from warmroute.routing.lease import Lease
 from warmroute.routing.target import Target
 
-_TAIL_TOKENS = 12  # a generation prompt, which the next turn may spell differently
+_TAIL_TOKENS = 12  # a prompt's generation prompt, which the next turn may write differently
 _OPENING_TOKENS = 32  # two conversations may start alike for this long
 _TURNS_LOOKED_BACK = 3
 _FINGERPRINT_CHARS = 256
@@ -30,6 +30,7 @@ _MAX_TURNS = 32_768
 _MAX_INSTRUCTIONS = 16  # messages
 _INSTRUCTING_ROLES = ("system", "developer")
 _TRAIL_OVERHEAD_BYTES = 400
+# Maps the low byte of a token id to its mark: four bits that tell most ids apart, and reveal no text.
 _MARK_OF_BYTE = bytes(byte * 167 % 251 % 16 for byte in range(256))
 
 
@@ -118,7 +119,8 @@ class Sighting(Struct):
         gone = self.former_home.cause_of_miss() if self.former_home else Cause.EVICTED
         if self.home:  # a reset that was announced meanwhile came before this prompt
             self.home.reset_count = lease.target.index.reset_count
-        # Each cause explains up to here.
+        # For each cause, the position up to which it explains the miss. Earlier causes take their tokens
+        # first.
         reach = {Cause.MOVE_FAILED: self.moving_tokens, Cause.BUSY: covered}
         reach |= {Cause.CHECKPOINT: self.full_attention_tokens, gone: self.seen_tokens}
         if lease.best_cached_tokens > lease.predicted_cached_tokens:
@@ -138,7 +140,8 @@ class Sighting(Struct):
         """How far the prompt would have been cached but for a change, and the message that has it."""
         if self.previous_tokens > explained:
             return self.previous_tokens, max(bisect_right(message_starts(), self.parted_at) - 1, 0)
-        # A hit past the parting means that the prompt before this one went through another replica.
+        # A hit beyond the point where the prompts part shows that nothing changed: the previous turn went
+        # through another replica, so we never saw it.
         if not (self.history or self.varied_instructions) or explained > self.parted_at:
             return 0, None
         starts = message_starts()
@@ -161,7 +164,8 @@ class MissAnalyst:
         self._block_tokens = 0
         self._trails: OrderedDict[int, _Trail] = OrderedDict()
         self._turn_tokens: OrderedDict[int, int] = OrderedDict()  # by the fingerprint of a turn's ending
-        self._instructions: OrderedDict[int, int] = OrderedDict()  # a digest of all, by one of their ending
+        # A digest of each system prompt, by the digest of its last characters.
+        self._instructions: OrderedDict[int, int] = OrderedDict()
 
     def observe(self, lease: Lease, messages: Sequence[JsonObject] = ()) -> Sighting:
         """Call it once for each prompt, when it is first placed."""
@@ -268,7 +272,7 @@ def _last_replies(messages: Sequence[JsonObject]) -> list[int]:
 
 
 def _fingerprint(root: int, messages: Sequence[JsonObject], count: int) -> int:
-    """Knows a turn by the last two of its `count` messages, whatever has changed ahead of them."""
+    """Identifies a turn by the last two of its `count` messages, whatever has changed before them."""
     words = []
     for message in messages[max(count - 2, 0) : count]:
         if message.get("role") not in _INSTRUCTING_ROLES:

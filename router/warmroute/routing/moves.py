@@ -17,10 +17,10 @@ _LEAST_SPLIT_TOKENS = 1024
 # Seconds charged for each running stream that a second of local prefill stalls. More evens the gaps between
 # tokens, at the price of a queue at the prefill workers.
 _SPLIT_STALL_WEIGHT = 0.2
-# The same for the streams yet to come, if the prompt is cold. It must outweigh the copy, or an idle fleet
-# would leave its prefill workers unused.
+# A cold prompt is charged this much more, for the streams that will start during its prefill. It must
+# outweigh the copy, or an idle fleet would leave its prefill workers unused.
 _COLD_STALL_WEIGHT = 0.5
-# So many holders of a prefix are compared as the source of a pull. Each costs a walk of its index.
+# At most this many workers are compared as the source of a pull, since each costs a walk of its index.
 _LENDERS_ASKED = 3
 _total_s = attrgetter("total_s")
 
@@ -32,7 +32,7 @@ class Lender(Struct):
 
 
 def can_pull(target: Target, source: Target) -> bool:
-    return target is not source and target.capabilities.peer_pull and _alike(target, source)
+    return target is not source and target.capabilities.peer_pull and _same_kv_format(target, source)
 
 
 class Moves:
@@ -40,13 +40,13 @@ class Moves:
         self._transfers = transfers
         self.has_lenders = False
         self.has_prefillers = False
-        self._lenders_aside: list[Target] = []  # draining and prefill workers, which get no costs
+        self._non_serving_lenders: list[Target] = []  # draining and prefill workers, which get no costs
         self._prefillers: list[Target] = []
         self._stand_ins: list[Target] = []  # workers that serve replies and could also prefill
 
     def survey(self, targets: Sequence[Target]) -> None:
         lenders = [target for target in targets if target.capabilities.peer_pull]
-        self._lenders_aside = [
+        self._non_serving_lenders = [
             each for each in lenders if each.draining or each.capabilities.role == "prefill"
         ]
         self._prefillers = [
@@ -61,13 +61,14 @@ class Moves:
     ) -> Lender | None:
         """The peer that holds most of the prompt.
 
-        Only a CPU tier can be pulled from, and reading one takes a look-up for each block. So until
-        the puller's `start_tokens` are given, this hopes that the tier holds all that the peer's hit does.
+        Only a CPU tier can be pulled from, and checking one takes a look-up for each block. So without the
+        puller's `start_tokens` this gives a quick estimate, which assumes that the tier holds the peer's
+        whole hit.
         """
         prefix = job.prefix
         reaches = {target: hit.tokens for target, hit in zip(targets, hits, strict=True)}
         least = min(reaches.values()) if start_tokens is None else start_tokens
-        for target in self._lenders_aside:
+        for target in self._non_serving_lenders:
             reaches[target] = target.index.hit(prefix).tokens
         sources = [
             target
@@ -166,11 +167,11 @@ def _can_hand_over(source: Target, target: Target) -> bool:
     return (
         target.capabilities.role in ("both", "decode")
         and target.worker != source.worker
-        and _alike(target, source)
+        and _same_kv_format(target, source)
     )
 
 
-def _alike(target: Target, source: Target) -> bool:
+def _same_kv_format(target: Target, source: Target) -> bool:
     return (
         target.capabilities.kv_format == source.capabilities.kv_format
         and target.index.block_tokens == source.index.block_tokens

@@ -51,6 +51,7 @@ class _ReportedPrefix:
 
 
 def _keys_name(block_tokens: int, lookahead_tokens: int) -> int:
+    """Packs both sizes into one number, under which a report lists the keys made with them."""
     return block_tokens + (lookahead_tokens << 32)
 
 

@@ -27,7 +27,9 @@ class Planner:
         return self._price(demand, shortlist(demand, targets, ahead_s), None, now)
 
     def one_leg(self, demand: Demand, costs: list[Cost], ahead_s: dict[Target, float], now: float) -> Cost:
-        """The cheapest of `costs`, which are made anew if a pull must be checked against its source."""
+        """The cheapest of `costs`. If that is a pull, all `costs` are replaced by ones that check the
+        source's tier.
+        """
         best = _cheapest(costs, ahead_s)
         if best.source is None:
             return best

@@ -10,12 +10,12 @@ from warmroute.routing.job import Job
 from warmroute.routing.lease import Demand
 from warmroute.routing.target import Target
 
-# A job that takes a second longer to prefill ranks as if it had come this much later. So short and cached
-# prompts go first, and a long one is passed only for a while. More favours the mean over the tail.
+# For each second of its prefill, a job ranks as if it had come this many seconds later. So short and cached
+# prompts go first, and a long one is passed only for a while. A higher weight favours the mean over the tail.
 _SIZE_WEIGHT = 20.0
 _rank = attrgetter("rank")
 
-# Jobs that differ only in rank: class, tenant, the workers allowed, whether retried, whether held.
+# A lane has the jobs that agree in class, tenant, allowed workers, being a retry and being held.
 _Lane = tuple[int, str, frozenset[str] | None, bool, bool]
 
 
@@ -96,7 +96,9 @@ class WaitQueue:
         return [each for each in self.front(now) if self._place(each, now) <= place]
 
     def displaced_by(self, job: Job) -> Demand | None:
-        """The job that makes room in a full queue: the last of a lower class, or of a tenant with more."""
+        """The job to drop from a full queue for this one: the last of a lower class, or of a tenant with more
+        jobs waiting.
+        """
         lasts = [lane[-1] for lane in self._lanes.values() if not lane[-1].job.is_retry]
         if not lasts:
             return None

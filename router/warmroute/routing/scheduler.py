@@ -87,7 +87,7 @@ class Scheduler:
         self._model = CostModel(self._load.lineage, self._load.speeds, Random(seed), self._load.transfers)
         self._moves = Moves(self._load.transfers)
         self._planner = Planner(self._model, self._moves)
-        self._is_shared = False  # by tenants or classes, so that the order of requests matters
+        self._is_shared = False  # whether there are tenants or classes, so that the order of requests matters
         self._queue = WaitQueue(max_wait_s)
         self._hold = admission.Hold()
         self._sizing = Sizing(self._load.lineage, self._load.speeds)
@@ -96,7 +96,7 @@ class Scheduler:
         self._queued_s: dict[Target, float] = {}  # the prefill that waits for each target
         self._turn = 0
         self._now = 0.0
-        self._expire_at = 0.0
+        self._next_refresh_at = 0.0
 
     @property
     def targets(self) -> Sequence[Target]:
@@ -109,7 +109,7 @@ class Scheduler:
 
     @property
     def works_ahead(self) -> bool:
-        """It is of use only if the next turn is computed where its cache is."""
+        """Whether to prefill ahead, which helps only if the next turn is computed where its cache is."""
         return self.prefill_ahead and self.policy != "round_robin" and self.prefill_split != "always"
 
     @property
@@ -174,7 +174,7 @@ class Scheduler:
         return lease
 
     def expected_wait_s(self, job: Job) -> float:
-        """Of a job in the queue. It is 0 until the fleet's speed is learnt, since it would be a guess."""
+        """A queued job's expected wait, or 0 while the fleet's speed is still a guess."""
         return self._queue.demands[job].expected_wait_s if self._load.speeds.prefill.samples else 0.0
 
     def withdraw(self, job: Job) -> None:
@@ -311,13 +311,13 @@ class Scheduler:
 
     def _advance(self, now: float) -> None:
         self._now = now
-        if now >= self._expire_at:
+        if now >= self._next_refresh_at:
             load = self._load
-            elapsed_s = now - self._expire_at + _REFRESH_S
+            elapsed_s = now - self._next_refresh_at + _REFRESH_S
             load.transfers.fade(elapsed_s)
             gpu_tokens = sum([target.gpu_tokens for target in self._serving])
             self._hold.note_queue(self._queue.prompt_tokens / max(gpu_tokens, 1), elapsed_s)
-            self._expire_at = now + _REFRESH_S
+            self._next_refresh_at = now + _REFRESH_S
             self._peers.expire(now)
             self.ahead.expire(now)
             for pauses in load.lineage.pauses, load.lineage.turn_pauses:
@@ -411,7 +411,7 @@ class Scheduler:
         demand.choice, demand.reviewed_at = best, now
         demand.expected_wait_s = best.wait_s + ahead_s.get(best.prefill_target, 0.0)
         if not demand.is_held:
-            # However long it has lain idle, its cache is not free for the taking.
+            # The cached tokens that the job waits for now count as wanted, however long they have been idle.
             demand.awaited = best.target.memory.await_path(demand.prefix_path.tip)
         delay_s = patience_s - waited_s if demand.is_held else best.wait_s / 2
         demand.review_at = now + max(delay_s, 2 * POLL_INTERVAL_S)

@@ -6,12 +6,11 @@ from operator import attrgetter
 from warmroute.routing.lease import Demand
 from warmroute.routing.target import Target
 
+_SMALL_FLEET = 8  # up to this size, a shortlist would hold about every target
 # How many of each kind are costed. More finds the best target more surely, and costs CPU for each request.
-# A fleet smaller than the three together gains nothing by a shortlist.
-_SMALL_FLEET = 8
-_WARM = 3
-_QUIET = 4
-_ROOMY = 2
+_WARMEST_COUNT = 3
+_LEAST_BUSY_COUNT = 4
+_EMPTIEST_COUNT = 2
 _oldest_freed_at = attrgetter("memory.oldest_freed_at")
 
 
@@ -19,13 +18,15 @@ def shortlist(demand: Demand, targets: Sequence[Target], ahead_s: dict[Target, f
     if len(targets) <= _SMALL_FLEET:
         return targets
     by_load = _by_load(targets, ahead_s)
-    chosen = _warm(demand, by_load) + by_load[:_QUIET]
-    chosen += sorted(by_load[_QUIET : len(by_load) // 2], key=_oldest_freed_at)[:_ROOMY]
+    chosen = _warm(demand, by_load) + by_load[:_LEAST_BUSY_COUNT]
+    chosen += sorted(by_load[_LEAST_BUSY_COUNT : len(by_load) // 2], key=_oldest_freed_at)[:_EMPTIEST_COUNT]
     return list(dict.fromkeys(chosen))
 
 
 def _by_load(targets: Sequence[Target], ahead_s: dict[Target, float]) -> list[Target]:
-    """Ranks by tokens of work, and equals by who last got a new conversation."""
+    """Sorts the targets by their work in tokens. Of equals, the one that last got a new conversation comes
+    last.
+    """
 
     def load(target: Target) -> float:
         requests = target.sequences + target.foreign_requests
@@ -41,11 +42,11 @@ def _warm(demand: Demand, targets: list[Target]) -> list[Target]:
     """Those that ran the deepest parts of this prompt, and any whose index knows more than our history."""
     warm: list[Target] = []
     span = demand.prefix_path.tip
-    while span.parent is not None and len(warm) < _WARM:
+    while span.parent is not None and len(warm) < _WARMEST_COUNT:
         if copies := span.copies:
             warm += [target for target in targets if target.memory in copies and target not in warm]
         span = span.parent
-    return warm[:_WARM] + _beyond_history(demand, targets)
+    return warm[:_WARMEST_COUNT] + _beyond_history(demand, targets)
 
 
 def _beyond_history(demand: Demand, targets: list[Target]) -> list[Target]:
@@ -53,4 +54,4 @@ def _beyond_history(demand: Demand, targets: list[Target]) -> list[Target]:
     prefix, known_tokens = demand.job.prefix, demand.prefix_path.known_tokens
     cached = {target: target.index.cached_tokens(prefix) for target in targets if target.has_unknown_blocks}
     warmer = [target for target, tokens in cached.items() if tokens > known_tokens]
-    return sorted(warmer, key=cached.__getitem__, reverse=True)[:_WARM]
+    return sorted(warmer, key=cached.__getitem__, reverse=True)[:_WARMEST_COUNT]

@@ -13,7 +13,8 @@ from warmroute.routing.target import Target
 # How full a fleet of the wanted size is. The rest takes bursts, and growth while a new worker starts.
 _MEMORY_FILL = 0.75
 _COMPUTE_FILL = 0.7
-# Demand is averaged over this long, and a queue should clear in it. Less follows bursts, and more is late.
+# Demand is averaged over this long, and a queue should clear in this time. A shorter window would follow
+# bursts, and a longer one would scale up late.
 _WINDOW_S = 60.0
 # Cached tokens that no conversation is expected back for still count this much.
 _STALE_WORTH = 0.05

@@ -28,7 +28,7 @@ from warmroute.routing.estimates.slots import Slots
 from warmroute.routing.estimates.speeds import DECODE_DOUBLING_TOKENS, FleetSpeeds, Speed
 from warmroute.routing.job import Charge, Job
 
-# A worker's report of its load counts for this long. Less forgets others' traffic when a scrape is late.
+# A worker's report of its load counts for this long. With less, a late scrape would hide foreign requests.
 _REPORT_TTL_S = 5.0
 # An engine computes fewer prompt tokens than this in one step, so there is no order to choose among them.
 STEP_TOKENS = 4096
@@ -58,7 +58,8 @@ class Target:
         self.borrowers: set[Charge] = set()  # pulls from this target that have no first token yet
         self.cooldown_until = -inf  # after a move from it failed or came late, it is no source of KV
         self.ahead_tokens = 0  # the length of the prompt that it is computing ahead, if any
-        # A fading count of the new conversations placed here, as of the fleet's `placed_at`-th.
+        # A fading count of the new conversations placed here. `placed_at` numbers the last among the whole
+        # fleet's.
         self.placements = 0.0
         self.placed_at = 0
         # The account of all routers' requests, kept by the steps of a charge.
@@ -154,7 +155,7 @@ class Target:
         return self.sequences < limit
 
     def evicted_tokens(self, new_tokens: int) -> int:
-        """The cached tokens that computing so many would push out of the last tier."""
+        """How many cached tokens would be pushed out of the last tier by computing `new_tokens`."""
         memory = self.memory
         blank = memory.capacity_tokens - memory.held_tokens - self.foreign_tokens - memory.idle_tokens
         return new_tokens if blank <= 0 else new_tokens - blank if new_tokens > blank else 0

@@ -69,9 +69,7 @@ class Run:
         return low
 
     def offset_of(self, handle: Handle) -> int:
-        """The block's position in this run. Events mostly name blocks near the end, so the search starts
-        there.
-        """
+        """The block's position in this run. The search starts at the end, which most events name."""
         handles = self.handles
         if handles[-1] == handle:
             return len(handles) - 1
@@ -246,7 +244,7 @@ class BlockTree:
             self._confirm(run, offset, [handle])
 
     def doomed(self, block_count: int) -> dict[Run, int]:
-        """The runs that evicting `block_count` blocks would shorten, each with the length that it would keep."""
+        """The runs that evicting `block_count` blocks would shorten, with the length that each would keep."""
         doomed = {}
         for run in self._by_age.values():
             if block_count <= 0:
