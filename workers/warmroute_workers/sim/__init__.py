@@ -1,1 +1,1 @@
-"""A simulated vLLM: the engine model and its HTTP face."""
+"""A simulated vLLM: a model of its engine, and an HTTP server around that."""

@@ -32,7 +32,8 @@ class BlockNeeds(Struct, frozen=True):
 
     def _peak_in(self, group: CacheGroup, tokens: int) -> int:
         size, step_tokens = group.block_tokens, self.max_step_tokens
-        if group.kind == "state":  # the state that a step reads, the one that it writes, and one for a draft
+        # It holds the state that a step reads, the one that it writes, and one for a drafter.
+        if group.kind == "state":
             return 2 + self.layout.lookahead_tokens
         if group.kind == "window":  # one more, because a window need not begin at a block's edge
             return -(-min(tokens, group.span_tokens - 1 + step_tokens) // size) + 1

@@ -13,7 +13,9 @@ from msgspec import Struct
 
 
 class Stored(Struct):
-    """Consecutive blocks of one group. A partial block is counted in hashes, and not in whole blocks."""
+    """Consecutive blocks of one group. For a partial block, `first_block` counts hashes, and not whole
+    blocks.
+    """
 
     request: Any
     first_block: int
@@ -60,7 +62,8 @@ class Block(Struct, eq=False, gc=False):
     hash: int
     group: int
     holders: int = 1
-    partial_hash: int | None = None  # a whole block is also found by that of a prompt which ended inside it
+    # If a prompt ended inside this block, the hash of that part, by which the block can be found too.
+    partial_hash: int | None = None
 
 
 class BlockPool:
@@ -118,7 +121,7 @@ class BlockPool:
         self._events.append(event)
 
     def remove_hashes(self, group: int, blocks: list[Block]) -> None:
-        """Leaves blocks that are in use blank."""
+        """Takes blocks out of the cache, and announces that. One that a request still holds becomes blank."""
         cached, spare_copies, hashes = self._cached[group], self._spare_copies[group], []
         for block in blocks:
             if block.hash in spare_copies:

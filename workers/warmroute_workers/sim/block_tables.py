@@ -15,7 +15,7 @@ from warmroute_workers.sim.engine_request import EngineRequest
 
 
 class Prompt(Struct, gc=False):
-    """What all the tables of one request go by. Positions are in tokens."""
+    """What the tables of one request share. Positions are in tokens."""
 
     request: EngineRequest
     layout: CacheLayout
@@ -36,13 +36,13 @@ class Prompt(Struct, gc=False):
 
 
 def whole_block_hashes(hashes: Sequence[int], hash_tokens: int, group: CacheGroup) -> Sequence[int]:
-    """A block goes by the last hash in it."""
+    """One hash for each of the group's blocks: the last of those that fall in it."""
     count = group.block_tokens // hash_tokens
     return hashes if count == 1 else hashes[count - 1 :: count]
 
 
 def first_read_block(group: CacheGroup, computed_tokens: int) -> int:
-    """The first block that a request still reads when it has computed so much."""
+    """The first block that a request still reads once it has computed `computed_tokens`."""
     if group.kind == "full":
         return 0
     if group.kind == "chunked":

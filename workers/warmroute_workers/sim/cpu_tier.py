@@ -1,4 +1,4 @@
-"""vLLM's KV tier in host memory: every prompt is copied there, and the least recently used block goes."""
+"""vLLM's KV tier in host memory. It gets every prompt, and evicts the least recently used block."""
 
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -43,13 +43,13 @@ class CpuTier:
         self._events += stored
 
     def touch(self, run: TierStored) -> None:
-        """Tail first, so that the start of a prompt is the last to go."""
+        """Marks blocks as used, the last one first, so that the start of a prompt is evicted last."""
         blocks = self._blocks
         for key in filter(blocks.__contains__, reversed(_keys(run.group, run.hashes))):
             blocks.move_to_end(key)
 
     def clear(self) -> None:
-        """As in vLLM, no event says so."""
+        """Empties the tier. As in vLLM, no event announces that."""
         self._blocks.clear()
 
     def take_events(self) -> list[CacheEvent]:

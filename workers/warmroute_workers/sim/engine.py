@@ -72,8 +72,9 @@ class Engine:
         self._short_of_blocks = False  # the head of `waiting` did not fit, and nothing was freed since
         self._arrivals = 0
         self._load: Load | None = None
-        self._loaded: deque[EngineRequest] = deque()  # these hold their blocks, and go first
-        self._awaiting_load: list[EngineRequest] = []  # others pass these while a load is under way
+        self._loaded: deque[EngineRequest] = deque()  # loaded requests, which hold their blocks and go first
+        # Requests whose load must wait for the one under way. Requests that need no load pass them.
+        self._awaiting_load: list[EngineRequest] = []
 
     @property
     def running(self) -> list[EngineRequest]:
@@ -155,7 +156,8 @@ class Engine:
         if not decoding or self._prefilling or self._can_admit:
             return 0
         blocks_each = self.pool.free_blocks // len(decoding)
-        if not self._is_plain:  # what its groups keep depends on each block edge, so none is passed over
+        # In other layouts, what a group keeps is decided at each block's edge, so no edge may be skipped.
+        if not self._is_plain:
             steps = min([request.next_stop - request.computed_tokens for request in decoding])
             return steps - (blocks_each < len(self.layout.groups))
         steps = min([request.output_tokens - request.generated_tokens for request in decoding])
@@ -206,7 +208,7 @@ class Engine:
             self._short_of_blocks = False
 
     def _decode(self, count: int) -> list[EngineRequest]:
-        """Advances the decoding requests, and returns those that reached a stop."""
+        """Advances the decoding requests, and returns those that reached their `next_stop`."""
         due = []
         # Preemption shortens the list from its end, which the loop has not reached yet.
         for request in self._decoding:
@@ -285,9 +287,9 @@ class Engine:
         return Load(request, tokens, tokens * self.times.tier_token_s) if tokens else None
 
     def _grow_or_preempt(self, request: EngineRequest, start: int, end: int) -> bool:
-        """Gives a request the blocks to compute these tokens, preempting the last in line.
+        """Gives a request the blocks to compute these tokens, preempting the last in line as needed.
 
-        False if it was the last itself.
+        Returns False if the request was itself preempted.
         """
         while not self.cache.grow(request, start, end):
             if self._preempt_last(request) is request:

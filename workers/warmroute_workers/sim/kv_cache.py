@@ -145,7 +145,7 @@ class KvCache:
         return True
 
     def release(self, request: EngineRequest) -> None:
-        """A second call does nothing."""
+        """Frees the request's blocks. A second call does nothing."""
         if request not in self._held:
             return
         prompt, tables = self._held.pop(request)
@@ -202,7 +202,7 @@ class KvCache:
         if self._is_hybrid:
             kept = prompt.checkpoints | layout.checkpoint_positions(request.prompt_tokens)
             ends = sorted(end for end in kept if prompt.resumed_at <= end <= request.prompt_tokens)
-        # After a load from the tier, vLLM leaves what the GPU had out of the tier's order of use.
+        # After a load from the tier, vLLM does not mark the blocks that the GPU had as used in the tier.
         start = prompt.hit_tokens if prompt.resumed_at > prompt.hit_tokens and not request.handed_over else 0
         for end in ends:
             yield from self._runs(request, start, min(end, len(request.block_hashes) * self.hash_tokens))

@@ -4,9 +4,10 @@ from warmroute_workers.sim.block_pool import BlockPool
 
 
 class StaleStates:
-    """A conversation's latest state and the one before it stay. The one two turns behind is stale.
+    """A conversation's latest state and the one before it are kept. The one two turns behind is stale.
 
-    A state from which two requests went on is shared, and so is one at a junction. Those age as usual.
+    A state is shared if two requests went on from it, or if it is at a junction. Shared states never turn
+    stale, and are evicted in the usual order.
     """
 
     def __init__(self, pool: BlockPool, groups: list[int]) -> None:

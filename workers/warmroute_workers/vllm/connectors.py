@@ -20,7 +20,8 @@ _SHARED_MEMORY = Path("/dev/shm")
 _ROLES = {"both": "kv_both", "prefill": "kv_producer", "decode": "kv_consumer"}
 # Workers arrange a transfer over a side channel, and then move the bytes with NIXL.
 _PULL_CHANNEL, _HAND_OVER_CHANNEL = "VLLM_P2P_SIDE_CHANNEL", "VLLM_NIXL_SIDE_CHANNEL"
-# These reach other machines through a side channel or not at all, never at vLLM's own address.
+# These connectors reach other machines through a side channel or not at all. So with them, vLLM's own
+# processes can stay on loopback.
 _KNOWN_CONNECTORS = {"OffloadingConnector", "SimpleCPUOffloadConnector", "NixlConnector"}
 _WORKERS_PER_MACHINE = 8
 
@@ -46,7 +47,7 @@ def refuse_conflicts(moves: Moves, flags: VllmFlags) -> None:
 
 
 def with_tier(moves: Moves, on_cpu: bool) -> Moves:
-    """Peers read only from the tier in host memory, so pulls bring one along."""
+    """Adds a tier in host memory if pulls are wanted without one, since peers read only from that tier."""
     if not moves.peer_pull or moves.cpu_tier_gib:
         return moves
     share_gib = shutil.disk_usage(_SHARED_MEMORY).total / GIB / _WORKERS_PER_MACHINE
@@ -65,7 +66,7 @@ def check_room(moves: Moves, tiers: int) -> None:
 
 
 def remove_tiers(engine_id: str) -> None:
-    """A vLLM that dies, and some that stop, leave their tiers in memory until the machine restarts."""
+    """Deletes a worker's tiers from shared memory. A vLLM that dies, and some that stop, leave them there."""
     for path in _SHARED_MEMORY.glob(f"vllm_offload_{engine_id}*.mmap"):
         path.unlink(missing_ok=True)
 
@@ -115,7 +116,9 @@ def _channels(moves: Moves) -> list[str]:
 
 
 def _address_for_peers(host: str, variable: str) -> str:
-    """vLLM binds the very address that it gives to peers, so a wildcard will not do."""
+    """The address at which peers reach this worker. vLLM gives them the one that it binds, so a wildcard will
+    not do.
+    """
     if is_loopback(host):
         return "127.0.0.1"
     try:
@@ -158,7 +161,9 @@ def is_known(config: JsonObject) -> bool:
 
 
 def transport_defaults(config: JsonObject, variables: dict[str, str], on_cpu: bool) -> dict[str, str]:
-    """NIXL's transport, UCX, listens on every interface unless told otherwise."""
+    """Keeps NIXL's transport, UCX, on loopback if the side channels are. By default it listens on every
+    interface.
+    """
     hosts = [variables.get(f"{channel}_HOST", "localhost") for channel in (_PULL_CHANNEL, _HAND_OVER_CHANNEL)]
     names_a_host = '"host"' in json.dumps(config)  # as a peer tier's own settings may
     if names_a_host or not all(map(is_loopback, hosts)):

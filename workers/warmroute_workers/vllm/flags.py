@@ -85,5 +85,5 @@ class VllmFlags:
 
     @property
     def stop_timeout_s(self) -> int:
-        """How long vLLM may take to stop. It never does by itself while a client keeps a stream open."""
+        """How long to wait for vLLM to stop, which it never does by itself while a stream is open."""
         return self.number("--shutdown-timeout", 0) + 10

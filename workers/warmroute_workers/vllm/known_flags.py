@@ -11,9 +11,9 @@ _TIMEOUT_S = 300
 
 
 def known_flags(command: Path) -> set[str]:
-    """Empty if the command will not tell.
+    """The flags that the command takes, or none if it will not tell.
 
-    Its help imports all of vLLM, which takes 10 s or more. So its source is read, where that can be found.
+    Its --help imports all of vLLM, which takes 10 s or more. So its source is read, where that can be found.
     """
     flags = _in_source(command)
     return flags if flags >= _IN_EVERY_VERSION else _in_help(command)

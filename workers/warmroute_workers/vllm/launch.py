@@ -62,7 +62,7 @@ class Launch(NamedTuple):
 
 
 def refuse_our_flags(flags: VllmFlags) -> None:
-    """The router must get these too, so they cannot go to vLLM alone."""
+    """Refuses flags that the router must get too, and that would go to vLLM alone after the `--`."""
     for name in _SHARED_WITH_ROUTER:
         if flags.decides(name):
             raise SetupError(f"{name} is a flag of warmroute's own: give it before the --")
@@ -83,7 +83,7 @@ def _is_guarded(worker: WorkerSettings, flags: VllmFlags) -> bool:
 
 
 def cpu_threads(workers: int) -> str:
-    """Threads that compete for a core slow vLLM down severalfold."""
+    """Each worker's share of the cores, since threads that compete for a core slow vLLM down severalfold."""
     return str(min(max(len(os.sched_getaffinity(0)) // workers, 1), 8))
 
 

@@ -21,7 +21,7 @@ class Parsers(NamedTuple):
     reasoning: str | None = None
 
 
-# These have no template, or one that vLLM does not use.
+# These models have no template, or one that vLLM does not use.
 _BY_MODEL_TYPE = {
     "kimi_k3": Parsers("kimi_k3", "kimi_k3"),
     "gpt_oss": Parsers("openai", "openai_gptoss"),
@@ -78,8 +78,8 @@ _BY_CALL: list[tuple[str, str, Parsers]] = [
     (r"\[NAME\(", "<|header_start|>", Parsers("llama4_pythonic")),
     (r"\[NAME\(", "<|start_header_id|>", Parsers("pythonic")),
 ]
-# Likewise for the source of a template that writes no call for us. It may tell the model how to call, or have
-# marks that only one format has.
+# The same rows for a template that writes no call for us, matched against its source. The source may tell the
+# model how to call, or have marks that only one format has.
 _BY_SOURCE: list[tuple[str, str, Parsers]] = [
     (r"<\|tool_call\|>", "<|start_of_role|>", Parsers("granite")),
     (r'<tool_call>(\s|\\n)*\{+\\?"name\\?":.{1,40}"arguments', "", Parsers("hermes")),
@@ -91,14 +91,14 @@ _BY_SOURCE: list[tuple[str, str, Parsers]] = [
     (r"<seed:tool_call>", "", Parsers("seed_oss", "seed_oss")),
     (r"\[TOOL_CALLS\]", "", Parsers("mistral")),
 ]
-# vLLM takes a forced tool_choice only if it has a parser, whose format its grammar then makes the model
-# write. This one passes all other text on.
+# vLLM accepts a forced tool_choice only if it has a parser, and then makes the model write that parser's
+# format. For a model without a format of its own we use this parser, which leaves all other text unchanged.
 _FOR_FORCED_CALLS = "hermes"
 _MENTIONS_CALLS = re.compile(r"tools|tool_call|function", re.IGNORECASE)
 
 _THINK = ("<think>", "</think>")
 _DEEPSEEK_CALLS = ("<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>")
-# These parsers stop vLLM as it starts, or at each request, unless their marks are tokens.
+# These parsers make vLLM fail, at its start or at each request, unless their marks are in the vocabulary.
 _TOOL_TOKENS: dict[str, tuple[str, ...]] = {
     "deepseek_v3": _DEEPSEEK_CALLS,
     "deepseek_v31": _DEEPSEEK_CALLS,
@@ -124,15 +124,16 @@ def known_parsers(
         return _WITHOUT_TEMPLATE.get(model_type or "", Parsers())
     tools, reasoning = _by_template(template)
     reasoning = reasoning or _think_parser(template)
-    # olmo3 finds the marks of deepseek_r1 in text.
+    # If <think> is not a token, the olmo3 parser can stand in for deepseek_r1: it finds the same marks as
+    # text.
     choices = [reasoning, "olmo3"] if reasoning == "deepseek_r1" else [reasoning]
 
-    def starts(parser: str | None, tokens: Mapping[str, tuple[str, ...]]) -> bool:
+    def has_its_tokens(parser: str | None, tokens: Mapping[str, tuple[str, ...]]) -> bool:
         return all(map(is_token, tokens.get(parser or "", ())))
 
     return Parsers(
-        tools if starts(tools, _TOOL_TOKENS) else None,
-        next((choice for choice in choices if starts(choice, _REASONING_TOKENS)), None),
+        tools if has_its_tokens(tools, _TOOL_TOKENS) else None,
+        next((choice for choice in choices if has_its_tokens(choice, _REASONING_TOKENS)), None),
     )
 
 
@@ -215,7 +216,10 @@ def _written_calls(source: str) -> Iterator[str]:
 
 
 def _think_parser(template: str) -> str | None:
-    """Both parsers take a reply without </think> for reasoning, so a mention of <think> is not enough."""
+    """The reasoning parser for a template that uses <think>.
+
+    Both candidates take a reply without </think> for reasoning, so a mere mention of <think> is not enough.
+    """
     if "<think>" in template and "enable_thinking" in template:
         return "qwen3"
     _, found, generation_prompt = template.rpartition("add_generation_prompt")

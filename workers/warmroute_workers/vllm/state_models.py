@@ -19,8 +19,8 @@ _BLOCK_SIZE = "--block-size"
 # A hit then loses 32 tokens on average. A finer unit saves little more, and costs a hash for each unit.
 _UNIT_TOKENS = 64
 _LEAST_UNIT_TOKENS = 16
-# We have read how vLLM caches these. Of the others, LFM2's states are too small to make its blocks grow,
-# and Qwen4 and GLM-5.3-Flash have further kinds of layer.
+# The architectures whose caching in vLLM we have checked. Of the others, LFM2's states are too small to make
+# its blocks grow, and Qwen4 and GLM-5.3-Flash have further kinds of layer.
 _ARCHITECTURES = re.compile(
     r"(Qwen3Next|Qwen3_5(Moe)?|KimiLinear|KimiK31?|NemotronH|GraniteMoeHybrid)"
     r"For(CausalLM|ConditionalGeneration)"
@@ -45,7 +45,8 @@ _CHANGE_THE_CACHE = (
 )
 _OVERRIDES_LAYERS = re.compile(r"architectures|layer|window|interval|pattern|attn|dsa")
 _DRAFTER_FLAGS = ("--speculative-config", "--spec-method", "--spec-model")
-# These add no layer, or one of full attention. A drafter that is a model of its own may have windows.
+# These drafters add no layer, or one of full attention. A drafter that is a model of its own may have
+# windows.
 _PLAIN_DRAFTER = re.compile(r"method\W+(\w*mtp|ngram|suffix)")
 _STATE_LAYERS = {"linear_attention", "mamba"}
 _FULL_LAYERS = {"full_attention", "attention"}
@@ -68,7 +69,8 @@ def match_unit_flags(config: dict[str, Any], flags: VllmFlags, block_tokens: int
     is_batch_invariant = os.environ.get("VLLM_BATCH_INVARIANT", "0") != "0"  # then vLLM takes no finer unit
     if unit_tokens < (_UNIT_TOKENS if is_batch_invariant else _LEAST_UNIT_TOKENS):
         return {}
-    # With latent attention it grows in multiples of 128 anyway, and some of those kernels refuse 64.
+    # With latent attention, blocks grow in multiples of 128 anyway, and some of its kernels refuse a size of
+    # 64.
     is_latent = "kv_lora_rank" in _text_config(config)
     return {MATCH_UNIT: str(unit_tokens)} | ({} if is_latent else {_BLOCK_SIZE: str(block_tokens)})
 
@@ -104,7 +106,7 @@ def _text_config(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _layer_kinds(text_config: dict[str, Any]) -> set[str]:
-    """Each family lists its layers in another way."""
+    """The kinds of layer that the model has. Each family lists them in another way."""
     match text_config:
         case {"layer_types": [*kinds]} | {"layers_block_type": [*kinds]}:
             return set(map(str, kinds))

@@ -22,7 +22,8 @@ from warmroute_workers.sim.server.rank import Rank, Sequence
 from warmroute_workers.sim.server.script import Faults
 from warmroute_workers.sim.server.side_channel import Answer, Question, ask
 
-_GONE_FACTOR = 3  # vLLM waits 10 s for a frozen source, and 30 s for one that it already knows to be gone
+# vLLM waits 10 s for a source that hangs, and three times as long for one that it knows to be gone.
+_GONE_FACTOR = 3
 _LEASE_MARGIN_S = 0.1  # a timer may end a lease a moment early
 
 
@@ -172,5 +173,5 @@ class Connector:
 
 
 def _contents(sequence: Sequence) -> str:
-    """What KV depends on. A salt changes only the name under which it is cached."""
+    """A digest of what the KV depends on. The salt is left out, since it changes only the blocks' hashes."""
     return f"{sequence.adapter} {xxhash.xxh3_64_hexdigest(sequence.ids[: sequence.prompt_tokens].tobytes())}"

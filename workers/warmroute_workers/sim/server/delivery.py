@@ -66,7 +66,7 @@ class Delivery(msgspec.Struct, kw_only=True):
                         )
                 await response.write_eof(wire.ending(self.cached_tokens))
             except _Died:
-                await response.write_eof(await self._last_words())
+                await response.write_eof(await self._die())
             except VllmError as error:
                 await response.write_eof(event(error.body) + DONE)
         return response
@@ -77,7 +77,7 @@ class Delivery(msgspec.Struct, kw_only=True):
             async for _ in self._progress():
                 pass
         except _Died:
-            await self._last_words()
+            await self._die()
             raise _engine_death() from None
 
     async def _progress(self) -> AsyncGenerator[list[tuple[int, int, int]], None]:
@@ -152,7 +152,7 @@ class Delivery(msgspec.Struct, kw_only=True):
         elif request.keeps_blocks and self.connector:
             self.hand_over = self.connector.offer(request, host)
 
-    async def _last_words(self) -> bytes:
+    async def _die(self) -> bytes:
         if self.faults.death == "silence":
             await asyncio.Event().wait()
         if self.faults.death == "reset" and self.request.transport:

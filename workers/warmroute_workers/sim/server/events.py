@@ -30,7 +30,9 @@ class Tokens(Protocol):
 
 
 def block_hashes(tokens: Tokens, layout: CacheLayout) -> list[int]:
-    """Deliberately not the router's keys, which must treat a worker's hashes as opaque."""
+    """The worker's hashes. They differ from the router's keys on purpose, since the router must treat them as
+    opaque.
+    """
     data, width = tokens.ids.tobytes(), tokens.ids.itemsize
     size = tokens_per_hash(layout) * width
     covered = size + layout.lookahead_tokens * width
@@ -63,7 +65,7 @@ def _removed(hashes: list[int], medium: str, group: int) -> JsonObject:
 
 
 def _stored(event: Stored, layout: CacheLayout) -> JsonObject:
-    """Its tokens also span the skipped blocks."""
+    """A BlockStored event. As in vLLM, its `token_ids` include those of skipped blocks."""
     tokens: Tokens = event.request.owner
     group, hash_tokens = layout.groups[event.group], tokens_per_hash(layout)
     size = hash_tokens if event.is_partial else group.block_tokens
@@ -95,7 +97,9 @@ def _stored(event: Stored, layout: CacheLayout) -> JsonObject:
 
 
 def _stored_in_tier(event: TierStored, at: int, layout: CacheLayout) -> JsonObject:
-    """It lacks the keys that hold a salt. Only full attention's events have tokens."""
+    """A tier's event for one block. As in vLLM, it has no `extra_keys`, and so no salt. Only full attention's
+    events have tokens.
+    """
     one = Stored(
         event.request, event.first_block + at, event.hashes[at : at + 1], event.group, event.is_partial
     )

@@ -68,5 +68,7 @@ class Publisher:
 
 
 def _as_listed(endpoint: str) -> str:
-    """vLLM lists a bound TCP socket with a wildcard; a host there would mean that it connects."""
+    """The endpoint as vLLM lists it: with a wildcard for the host, since a host would mean that vLLM connects
+    there.
+    """
     return f"tcp://*:{endpoint.rpartition(':')[2]}" if endpoint.startswith("tcp://") else endpoint

@@ -151,7 +151,9 @@ class Rank:
             await on_loaded()
 
     def _step_count(self, behind_s: float) -> int:
-        """Steps that are overdue go out together, so a busy process writes less often instead of lagging."""
+        """How many steps to run at once. Overdue steps are merged, so a busy process writes less often
+        instead of lagging.
+        """
         most = min(self.engine.quiet_steps(), _MOST_STEPS_AT_ONCE)
         if most > 1 and self._time_scale:
             most = min(most, int(behind_s / (self.engine.quiet_duration_s(1) * self._time_scale)))

@@ -22,7 +22,7 @@ class _Rerank(Struct):
 
 
 class _Score(Struct):
-    """Each side has several names."""
+    """The first three fields are vLLM's names for one side's texts, and the rest are for the other's."""
 
     text_1: _Texts | None = None
     data_1: _Texts | None = None

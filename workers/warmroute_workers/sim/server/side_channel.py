@@ -36,7 +36,7 @@ Responder = Callable[[Question], contextlib.AbstractAsyncContextManager[Answer]]
 
 
 async def listen(stack: contextlib.AsyncExitStack, host: str, responders: Sequence[Responder]) -> int:
-    """Gives each rank's responder a port, counted up from the one that it returns."""
+    """Serves each rank's responder on consecutive ports, and returns the first port."""
     for _ in range(_BIND_ATTEMPTS):
         async with contextlib.AsyncExitStack() as attempt:
             with contextlib.suppress(OSError, OverflowError):
@@ -66,14 +66,14 @@ async def ask(host: str, port: int, question: Question, timeout_s: float) -> Asy
 async def _serve(stack: contextlib.AsyncExitStack, respond: Responder, host: str, port: int) -> int:
     tasks: set[asyncio.Task[None]] = set()
 
-    async def converse(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def answer_question(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.closing(writer), contextlib.suppress(OSError, ValueError):
             async with respond(msgspec.json.decode(await reader.readline(), type=Question)) as answer:
                 writer.write(msgspec.json.encode(answer) + b"\n")
                 await reader.read(1)
 
     def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        tasks.add(task := asyncio.create_task(converse(reader, writer)))
+        tasks.add(task := asyncio.create_task(answer_question(reader, writer)))
         task.add_done_callback(tasks.discard)
 
     server = await asyncio.start_server(accept, host, port, limit=_LONGEST_LINE_BYTES)

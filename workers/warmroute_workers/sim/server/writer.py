@@ -33,7 +33,7 @@ class Kind(enum.Enum):
     END = "end"  # the end-of-sequence token
 
 
-_SPOKEN = (Kind.CONTENT, Kind.REASONING, Kind.ARGUMENTS)
+_WITH_TEXT = (Kind.CONTENT, Kind.REASONING, Kind.ARGUMENTS)
 
 
 class Token(msgspec.Struct, frozen=True, gc=False):
@@ -50,9 +50,9 @@ class Writer:
         self._can_think = _THINK in self._vocabulary.added_tokens
         self._end = Token(next(iter(renderer.stop_ids), 0), Kind.END)
         self._words = self._single_tokens([f" {word}" for word in _WORDS.split()])
-        self._openers = self._single_tokens(_WORDS.split())
+        self._line_start_words = self._single_tokens(_WORDS.split())
         if len(self._words) < 4:
-            self._words = self._openers = self._letters()
+            self._words = self._line_start_words = self._letters()
         if not self._words:
             raise SetupError("the simulated worker needs a vocabulary with Latin letters")
         self._starts_line = functools.lru_cache(4096)(self._follows_break)
@@ -108,11 +108,11 @@ class Writer:
         return tokens[said:] if reply.cut and tokens[said:] else [*tokens[said:], self._end]
 
     def garble(self, tokens: Sequence[Token]) -> list[Token]:
-        """What comes of wrong KV: another word in the place of each."""
+        """The reply that wrong KV gives: each word is replaced by another."""
         words = self._words
         others = [words[-1] if token.id == words[0].id else words[0] for token in tokens]
         return [
-            Token(other.id, token.kind, other.text) if token.kind in _SPOKEN else token
+            Token(other.id, token.kind, other.text) if token.kind in _WITH_TEXT else token
             for token, other in zip(tokens, others, strict=True)
         ]
 
@@ -128,7 +128,7 @@ class Writer:
         return self._encoder.encode_continuation(text).tolist()
 
     def _next_word(self, context: "_Context") -> Token:
-        words = (self._starts_line(context.last_id) and self._openers) or self._words
+        words = (self._starts_line(context.last_id) and self._line_start_words) or self._words
         return words[context.digest() % len(words)]
 
     def _follows_break(self, token_id: int) -> bool:
@@ -161,7 +161,7 @@ class Writer:
         return self._spell(text, Kind.CONTENT, self._vocabulary.encode(text))
 
     def _spell(self, text: str, kind: Kind, ids: Sequence[int] | None = None) -> list[Token]:
-        """Gives each token its share of the text. Half a character waits for its other half."""
+        """Splits the text into tokens. A character that spans several tokens becomes the text of the last."""
         ids = self._encode(text) if ids is None else ids
         anchor = self._words[0].id  # decoded first, since a decoder may drop a leading space
         skipped = len(self.text([anchor]))
