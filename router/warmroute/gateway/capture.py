@@ -140,7 +140,7 @@ class Capture:
         if miss and miss.diverged_at_message is not None:
             line.changed_tokens = miss.tokens[Cause.CHANGED]
             changed = messages[miss.diverged_at_message : miss.diverged_at_message + 1]
-            line.changed_role = _ROLES.get(changed[0]["role"]) if changed else None
+            line.changed_role = _ROLES.get(str(changed[0].get("role"))) if changed else None
         fleet = FleetLine(model, len(roles) - prefilling, prefilling, *sizes)
         if layout != CacheLayout.plain(size):
             fleet.layout = layout

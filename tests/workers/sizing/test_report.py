@@ -6,6 +6,8 @@ from xml.etree import ElementTree
 
 import pytest
 
+from tests.support.cluster import Cluster
+from tests.support.models import tiny_model
 from tests.workers.sizing.test_plan import invoke
 from warmroute_workers.cli import plan
 from warmroute_workers.replay.workload import Conversation, Turn
@@ -90,6 +92,26 @@ def test_a_tier_is_worth_what_replay_says(tmp_path):
 
 def test_workers_that_report_no_cached_tokens_have_no_recorded_hit_rate(tmp_path):
     assert as_json(capture(tmp_path / "t", cached_tokens=None))["recorded"]["hit_rate"] is None
+
+
+def test_a_real_capture_shows_the_edit_that_costs_most(tmp_path):
+    def text(word):
+        return " ".join(f"{word}{number}" for number in range(60))
+
+    with Cluster(tiny_model(tmp_path / "model")) as cluster:
+        cluster.add_worker()
+        router = cluster.add_router(f"--capture={tmp_path / 'c'}")
+        messages = [{"role": "system", "content": text("rule")}]
+        for turn in range(4):
+            messages.append({"role": "user", "content": text(f"ask{turn}")})
+            if turn == 3:
+                messages[3] = {"role": "user", "content": "cleared"}
+            body = {"model": cluster.model, "messages": messages, "max_tokens": 2}
+            assert router.post("/v1/chat/completions", body).status == 200
+            messages.append({"role": "assistant", "content": f"Reply {turn}."})
+        assert router.process.terminate() == 0
+    [step] = [each for each in as_json(tmp_path / "c")["steps"] if each["name"].startswith("changed")]
+    assert step["name"] == "changed_user" and step["prefill_s"] > 0
 
 
 def test_the_busiest_stretch_cuts_conversations_and_keeps_their_times(monkeypatch):

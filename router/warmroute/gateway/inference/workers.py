@@ -118,15 +118,7 @@ class WorkerGeneration(Generation[Lease]):
             self._look_ahead(lease, usage)
         # Tokens that were computed ahead count as missed, with the cause that they would have had.
         hit_tokens = usage.cached_tokens and usage.cached_tokens - lease.ahead_tokens
-        if pool.capture and prepared.reads_cache:
-            pool.capture.record(
-                pool.name,
-                pool.scheduler.targets,
-                lease,
-                output_tokens=usage.completion_tokens,
-                cached_tokens=hit_tokens,
-                finish_reason=self._buffer.finish_reason if self._buffer else None,
-            )
+        miss = None
         if self._sighting and usage.cached_tokens is not None:
             starts = partial(prepared.message_starts, self._original)
             explain = partial(self._sighting.explain, lease, usage.prompt_tokens, hit_tokens or 0, starts)
@@ -135,6 +127,17 @@ class WorkerGeneration(Generation[Lease]):
             predicted_tokens = min(lease.predicted_cached_tokens, usage.prompt_tokens)
             self._ctx.record.add_cache_use(predicted_tokens, usage.cached_tokens, miss)
             self._ctx.record.ahead_tokens += lease.ahead_tokens
+        if pool.capture and prepared.reads_cache:
+            pool.capture.record(
+                pool.name,
+                pool.scheduler.targets,
+                lease,
+                output_tokens=usage.completion_tokens,
+                cached_tokens=hit_tokens,
+                finish_reason=self._buffer.finish_reason if self._buffer else None,
+                miss=miss,
+                messages=prepared.messages,
+            )
 
     def _look_ahead(self, lease: Lease, usage: Usage) -> None:
         prepared, conversation = self._prepared, self._prepared.conversation
