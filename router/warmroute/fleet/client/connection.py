@@ -1,4 +1,4 @@
-"""Keep-alive HTTP/1.1 connections to a worker, for the requests that carry tokens.
+"""Keep-alive HTTP/1.1 connections to a worker.
 
 Bytes are pushed to a receiver straight from the socket's callback. aiohttp's client wakes a task for
 each chunk, which alone costs more than the Rust routers spend on one.
@@ -29,6 +29,7 @@ class Connection(asyncio.Protocol):
 
     def __init__(self, idle: dict["Connection", float]) -> None:
         self.is_reused = False
+        self.has_broken_off = False  # a reply was not HTTP, or ended before the end that it had promised
         self._idle = idle
         self._receiver: Receiver | None = None
         self._status = 0
@@ -69,7 +70,7 @@ class Connection(asyncio.Protocol):
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
-            self._is_complete, self._is_reusable = True, False
+            self._is_complete, self._is_reusable, self.has_broken_off = True, False, True
         if self._pieces:
             body = b"".join(self._pieces)
             self._pieces.clear()
@@ -85,15 +86,16 @@ class Connection(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._idle.pop(self, None)
+        self.has_broken_off |= bool(self._status and not self._is_complete and self._is_reusable)
         del self._parser  # it refers back to us, and the cycle would wait for the garbage collector
         self._end()
 
     def on_headers_complete(self) -> None:
         self._status = self._parser.get_status_code()
+        self._is_reusable = self._parser.should_keep_alive()  # not if only closing can end the reply
 
     def on_message_complete(self) -> None:
         self._is_complete = self._status >= 200
-        self._is_reusable = self._parser.should_keep_alive()
 
     def _end(self) -> None:
         receiver, self._receiver = self._receiver, None
@@ -110,11 +112,11 @@ class ConnectionPool:
         self._headers = f"host: {address.host_header}\r\ncontent-type: application/json\r\n"
         self._idle: dict[Connection, float] = {}  # when each became idle; the newest is last
 
-    def head(self, path: str, headers: dict[str, str], body_bytes: int) -> bytes:
-        """The start of a POST. The caller vouches that no header value holds a line break."""
+    def head(self, path: str, headers: dict[str, str], body_bytes: int, method: str = "POST") -> bytes:
+        """The start of a request. The caller vouches that no header value holds a line break."""
         lines = "".join([f"{name}: {value}\r\n" for name, value in headers.items()])
         return (
-            f"POST {self._address.path_prefix}{path} HTTP/1.1\r\n{self._headers}{lines}"
+            f"{method} {self._address.path_prefix}{path} HTTP/1.1\r\n{self._headers}{lines}"
             f"content-length: {body_bytes}\r\n\r\n"
         ).encode()
 

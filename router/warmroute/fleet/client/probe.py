@@ -5,13 +5,10 @@ import os
 import ssl
 from typing import TypeVar
 
-import aiohttp
 import msgspec
-from aiohttp.http import HttpProcessingError
-from yarl import URL
 
 from warmroute.fleet.client.address import Address
-from warmroute.fleet.client.connection import CONNECT_TIMEOUT_S, MAX_IDLE_S
+from warmroute.fleet.client.connection import Connection, ConnectionPool
 from warmroute.fleet.client.failures import is_out_of_resources
 from warmroute.request import JsonObject
 
@@ -77,18 +74,32 @@ class Answer(msgspec.Struct, frozen=True):
         return f"{self.path} answered {self.status}" + (f": {one_line(detail)}" if detail.strip() else "")
 
 
+class _Reply:
+    def __init__(self, path: str) -> None:
+        self.body = bytearray()
+        self.status: asyncio.Future[int] = asyncio.Future()
+        self._path = path
+
+    def on_body(self, status: int, data: bytes) -> None:
+        self.body += data
+        if len(self.body) > _MAX_REPLY_BYTES and not self.status.done():
+            self.status.set_exception(ProbeError(f"the answer to {self._path} has no end"))
+
+    def on_end(self, status: int) -> None:
+        if not self.status.done():
+            self.status.set_result(status)
+
+
 class Prober:
     def __init__(self, address: Address, authorization: str | None) -> None:
         self.address = address
         self.authorization = authorization
         self.lost_connections = 0  # kept-alive connections that had to be replaced
         self._was_reused = False
-        self._session: aiohttp.ClientSession | None = None
+        self._pool = ConnectionPool(address)
 
     async def aclose(self) -> None:
-        session, self._session = self._session, None
-        if session:
-            await session.close()
+        self._pool.close()
 
     async def ask(
         self,
@@ -99,67 +110,52 @@ class Prober:
         timeout_s: float | None = 10.0,
     ) -> Answer:
         """GETs the path, or POSTs the body to it."""
-        content = None if body is None else msgspec.json.encode(body)
+        content = b"" if body is None else msgspec.json.encode(body)
         if self.authorization:
             headers = {**(headers or {}), "authorization": self.authorization}
+        head = self._pool.head(path, headers or {}, len(content), "POST" if content else "GET")
         try:
             async with asyncio.timeout(timeout_s):
-                try:
-                    return await self._send(path, content, headers)
-                except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError):
-                    if content is None or not self._was_reused:
-                        raise
-                    # It closed an idle connection just as we used it. aiohttp repeats only a GET.
-                    return await self._send(path, content, headers)
+                if idle := self._pool.take_idle():
+                    self._was_reused = True
+                    if answer := await _send(idle, path, head, content):
+                        return answer
+                # If there was an idle connection, the worker closed it just as we used it.
+                if answer := await _send(await self._connect(), path, head, content):
+                    return answer
         except TimeoutError:
             raise ProbeTimeoutError(f"{path} did not answer in time") from None
-        except aiohttp.ClientConnectorError as error:
-            cause = error.__cause__ if isinstance(error.__cause__, OSError) else error
-            if is_out_of_resources(cause):
-                raise RouterOverloadedError(f"the router cannot open a connection: {_cause(cause)}") from None
-            raise ProbeError(f"cannot connect: {_cause(cause)}") from None
-        except (aiohttp.ClientError, HttpProcessingError, OSError):
-            raise ProbeError(f"{path} broke off, or its answer is not HTTP") from None
+        raise _broke_off(path)
 
-    async def _send(self, path: str, content: bytes | None, headers: dict[str, str] | None) -> Answer:
-        address = self.address
-        self._session = self._session or self._open()
-        async with self._session.request(
-            "GET" if content is None else "POST",
-            URL(address.base_url + path, encoded=True),
-            data=content,
-            headers=headers,
-            allow_redirects=False,
-            server_hostname=address.server_name if address.tls else None,
-        ) as reply:
-            body = bytearray()
-            async for piece in reply.content.iter_any():
-                body += piece
-                if len(body) > _MAX_REPLY_BYTES:
-                    raise ProbeError(f"the answer to {path} has no end")
-            return Answer(path, reply.status, bytes(body))
-
-    def _open(self) -> aiohttp.ClientSession:
-        trace = aiohttp.TraceConfig()
-        trace.on_connection_reuseconn.append(self._note_reuse)
-        trace.on_connection_create_start.append(self._note_new_connection)
-        return aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(keepalive_timeout=MAX_IDLE_S, use_dns_cache=False),
-            headers={"host": self.address.host_header, "content-type": "application/json"},
-            skip_auto_headers=["accept-encoding"],
-            auto_decompress=False,
-            cookie_jar=aiohttp.DummyCookieJar(),
-            timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_TIMEOUT_S),
-            trace_configs=[trace],
-        )
-
-    async def _note_reuse(self, *_: object) -> None:
-        self._was_reused = True
-
-    async def _note_new_connection(self, *_: object) -> None:
+    async def _connect(self) -> Connection:
         # A new connection after a reused one means that it was lost. Some servers never keep one open.
         self.lost_connections += self._was_reused
         self._was_reused = False
+        try:
+            return await self._pool.connect()
+        except TimeoutError:
+            raise
+        except OSError as error:
+            if is_out_of_resources(error):
+                raise RouterOverloadedError(f"the router cannot open a connection: {_cause(error)}") from None
+            raise ProbeError(f"cannot connect: {_cause(error)}") from None
+
+
+async def _send(connection: Connection, path: str, head: bytes, content: bytes) -> Answer | None:
+    """None if the connection closed before any answer."""
+    reply = _Reply(path)
+    connection.send(head, [content], reply)
+    try:
+        status = await reply.status
+    finally:
+        connection.leave(reply, linger=False)
+    if connection.has_broken_off:
+        raise _broke_off(path)
+    return Answer(path, status, bytes(reply.body)) if status else None
+
+
+def _broke_off(path: str) -> ProbeError:
+    return ProbeError(f"{path} broke off, or its answer is not HTTP")
 
 
 def one_line(text: str) -> str:
