@@ -33,7 +33,7 @@ _PARTS_PER_PACE = 16
 
 
 Segment = str | int  # text that is encoded alone and holds no control token, or an id
-Markup = tuple[Segment, ...]  # segments that recur together, and so are cached as one
+Markup = tuple["Segment | Markup", ...]  # segments that recur together, and so are cached as one
 
 
 class PromptEncoder:
@@ -150,6 +150,11 @@ class PromptEncoder:
             return self.encode_segments(segments, limit, writes_json=writes_json)
         return writer.finish()
 
+    def grouped(self, segments: list[Segment | Markup]) -> list[Segment | Markup]:
+        """Makes one markup of segments that will recur together, unless they have a long text."""
+        is_long = any(isinstance(each, str) and len(each) > self._window_chars for each in segments)
+        return segments if is_long else [tuple(segments)]
+
     def encode_with(self, tokenize: Callable[[str], list[int]], text: str) -> Fragment:
         """Keeps in this cache what a model maker's own tokenizer makes of a text."""
         cache, key = self._cache, (tokenize, text)
@@ -163,9 +168,13 @@ class PromptEncoder:
         return ids
 
     def _encode_markup(self, markup: Markup) -> array[int]:
-        ids = array("I")
+        ids, cache = array("I"), self._cache
+        pace()
         for segment in markup:
-            ids.extend((segment,) if isinstance(segment, int) else self.encode_continuation(segment))
+            if isinstance(segment, tuple):
+                ids.frombytes((cache.get(segment) or _kept(cache, segment, self._encode_markup(segment)))[0])
+            else:
+                ids.extend((segment,) if isinstance(segment, int) else self.encode_continuation(segment))
         return ids
 
     def _write_pure(self, writer: IdWriter, text: str, limit: TokenLimit | None) -> None:

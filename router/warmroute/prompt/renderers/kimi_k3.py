@@ -15,7 +15,7 @@ from warmroute.prompt.messages.chat import Chat, TemplateTraits
 from warmroute.prompt.messages.content import as_parts
 from warmroute.prompt.model.checkpoint import Checkpoint
 from warmroute.prompt.renderers.base import EncodeOptions, Format
-from warmroute.prompt.renderers.kimi_k3_calls import split_arguments, with_named_results
+from warmroute.prompt.renderers.kimi_k3_calls import Label, split_arguments, with_named_results
 from warmroute.request import JsonObject
 
 MODEL_TYPES = ("kimi_k3", "kimi_linear")
@@ -124,11 +124,8 @@ class KimiK3Format(Format):
                 raise RequestError("Kimi-K3's thinking effort is low, high or max.", param="reasoning_effort")
             segments += self._notice("thinking-effort", _EFFORT.format(effort))
         history = chat.messages[:-1] if chat.continue_final_message else chat.messages
-        lay_out = partial(self._message, thinking=thinking)
-        for message in with_named_results(history):
-            # A result is a new object on each turn, and quick to lay out.
-            is_result = message["role"] == "tool"
-            segments += lay_out(message) if is_result else memo.get(("segments", thinking), message, lay_out)
+        for message, label in with_named_results(history):
+            segments += memo.get((label, thinking), message, partial(self._message, label, thinking))
         choice, response_format = constraints(chat).values()
         if isinstance(choice, str) and choice in _CHOICE_WORDING:
             segments += self._notice("tool-choice", _CHOICE.format(choice, _CHOICE_WORDING[choice]))
@@ -160,18 +157,18 @@ class KimiK3Format(Format):
     def _declaration(self, tools: list[JsonObject] | None) -> _Segments:
         return self._notice("tool-declare", _TOOLS.format(_compact_json(tools))) if tools else []
 
-    def _message(self, message: JsonObject, thinking: bool) -> _Segments:
+    def _message(self, label: Label | None, thinking: bool, message: JsonObject) -> _Segments:
         if message.get("tools"):
             return self._notice("tool-declare", _NEW_TOOLS.format(_compact_json(message["tools"])))
         role, body = message["role"], _texts(message)
-        if role == "tool":
-            header = {"tool": message["tool"], "index": message["index"]}
+        if label:
+            header = {"tool": label[0], "index": str(label[1])}
         else:
             header = {"name": message["name"]} if message.get("name") else {}
         if role == "assistant":
             thought = self._element("think", [_reasoning(message)]) if thinking else []
             body = thought + self._element("response", body) + self._calls(message.get("tool_calls", ()))
-        return [*self._element("message", body, role=role, **header), self._end]
+        return self._encoder.grouped([*self._element("message", body, role=role, **header), self._end])
 
     def _calls(self, calls: Sequence[JsonObject]) -> _Segments:
         body: _Segments = []

@@ -11,6 +11,7 @@ from warmroute.prompt.messages.calls import parse_arguments, without_surrogates
 from warmroute.request import JsonObject
 
 Member = tuple[str, str, str]  # key, JSON type, text
+Label = tuple[str, int]  # a result's tool and number
 
 _read_value = json.JSONDecoder(strict=False).raw_decode
 _PUNCTUATION = re.compile(r"[ \t\r\n]*([}:,])[ \t\r\n]*")
@@ -18,34 +19,37 @@ _OPENING = re.compile(r"[ \t\r\n]*\{[ \t\r\n]*")
 _TYPES = {str: "string", bool: "boolean", int: "number", float: "number", dict: "object", list: "array"}
 
 
-def with_named_results(messages: list[JsonObject]) -> Iterator[JsonObject]:
-    """Gives each result its tool and number, and puts a run of results in the order of their calls."""
+def with_named_results(messages: list[JsonObject]) -> Iterator[tuple[JsonObject, Label | None]]:
+    """Yields each message, a result with its label. A run of results is put in the order of their calls."""
     names: list[str] = []  # of the latest assistant message's calls
     places: dict[str, int] = {}
     earlier_names: dict[str, str] = {}
     number = 0
     for is_result, group in groupby(messages, key=lambda message: message["role"] == "tool"):
-        for message in _in_call_order(list(group), places, names) if is_result else group:
-            if message["role"] == "assistant":
-                calls, number = message.get("tool_calls", []), 0
-                names = [call["function"]["name"] for call in calls]
-                places = {call["id"]: place for place, call in reversed(list(enumerate(calls)))}
-                earlier_names.update((call["id"], call["function"]["name"]) for call in calls)
-            elif is_result:
-                number += 1
-                name = message.get("tool", message.get("name"))
-                if not name or not isinstance(name, str):
-                    by_id = earlier_names.get(message.get("tool_call_id", ""), "")
-                    name = names[number - 1] if number <= len(names) else by_id
-                message = message | {"tool": name, "index": str(number)}
-            yield message
-
-
-def _in_call_order(run: list[JsonObject], places: dict[str, int], names: list[str]) -> list[JsonObject]:
-    if not all(result.get("tool_call_id") in places for result in run):
-        return run
-    ordered = sorted(run, key=lambda result: places[result["tool_call_id"]])
-    return [result | {"tool": names[places[result["tool_call_id"]]]} for result in ordered]
+        if not is_result:
+            for message in group:
+                if message["role"] == "assistant":
+                    names, places, number = [], {}, 0
+                    for call in message.get("tool_calls", ()):
+                        places.setdefault(call["id"], len(names))
+                        names.append(call["function"]["name"])
+                        earlier_names[call["id"]] = names[-1]
+                yield message, None
+            continue
+        run = list(group)
+        if is_matched := all(result.get("tool_call_id") in places for result in run):
+            run.sort(key=lambda result: places[result["tool_call_id"]])
+        for result in run:
+            number += 1
+            name = (
+                names[places[result["tool_call_id"]]]
+                if is_matched
+                else result.get("tool", result.get("name"))
+            )
+            if not name or not isinstance(name, str):
+                by_id = earlier_names.get(result.get("tool_call_id", ""), "")
+                name = names[number - 1] if number <= len(names) else by_id
+            yield result, (name, number)
 
 
 def split_arguments(arguments: Any, *, keep_source_text: bool) -> list[Member] | None:
