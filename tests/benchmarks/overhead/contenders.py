@@ -15,8 +15,17 @@ from tests.support.models import shared_model
 
 MODEL = "bench"
 CONTEXT_TOKENS = 400_000
-_ROWS = {"qwen3": 151_936, "smollm2": 49_152}
+# The vocabulary, the template, and keys for config.json.
+_MODELS = {
+    "qwen3": ("qwen3", "qwen3", {"vocab_size": 151_936}),
+    "smollm2": ("smollm2", "smollm2", {"vocab_size": 49_152}),
+    "qwen3.6": ("qwen3", "qwen3.6", {"vocab_size": 151_936, "vision_config": {}}),
+    "mistral": ("tekken", None, {}),
+    "kimi-k3": ("kimi", None, {}),
+    "deepseek-v4": ("deepseek-v4", None, {"model_type": "deepseek_v4"}),
+}
 STEP_S = 0.0066  # of the simulated worker, with a few short streams
+_SMG = ("launch", "--backend", "vllm", "--log-level", "warn")
 
 OURS = "warmroute"
 WITH_ACCOUNTS = "with accounts"
@@ -41,7 +50,7 @@ class Contender(Server):
             answers.append(self.post("/v1/chat/completions", body))
             return answers[-1].status == 200
 
-        wait_until(serves, 60, lambda: f"{self.name}: {answers[-1:]}\n{self.process.output()[-2000:]}")
+        wait_until(serves, 240, lambda: f"{self.name}: {answers[-1:]}\n{self.process.output()[-2000:]}")
         self._family[1:] = self._family[0].children(recursive=True)
 
     def cpu_s(self):
@@ -55,20 +64,43 @@ class Contender(Server):
 class Arena(contextlib.ExitStack):
     """One model's processes, which end with the block."""
 
-    def __init__(self, model_name):
+    def __init__(self, model_name, context_tokens=CONTEXT_TOKENS):
         super().__init__()
         self.cluster = self.enter_context(Cluster("", served_model_name=MODEL))
         self.folder = self.cluster.folder / model_name
-        shutil.copytree(shared_model(model_name, model_name), self.folder)
+        vocabulary, template, config = _MODELS[model_name]
+        shutil.copytree(shared_model(vocabulary, template), self.folder)
         self.cluster.settings.model = str(self.folder)
-        self._amend("config.json", max_position_embeddings=CONTEXT_TOKENS, vocab_size=_ROWS[model_name])
-        self._amend("tokenizer_config.json", model_max_length=CONTEXT_TOKENS)
+        self._amend("config.json", max_position_embeddings=context_tokens, **config)
+        if (self.folder / "tokenizer_config.json").exists():
+            self._amend("tokenizer_config.json", model_max_length=context_tokens)
 
     def ours(self, workers, *flags, name=OURS, tree=None):
         """With nothing but a model and its workers, as a user would start it, unless `flags` add to that."""
         port = free_port()
         flags = [f"--model={self.folder}", f"--served-model-name={MODEL}", f"--port={port}", *flags]
         flags += [f"--worker={worker.url}" for worker in workers]
+        return self._serve(name, port, flags, tree)
+
+    def ours_before_upstream(self, url, name=OURS, tree=None):
+        port, file = free_port(), self.cluster.folder / "warmroute.toml"
+        file.write_text(f'[[models]]\nserved_model_name = "{MODEL}"\nupstream = ["{url}/v1"]')
+        return self._serve(name, port, [f"--port={port}", f"--config={file}"], tree)
+
+    def litellm(self, url):
+        port, file = free_port(), self.cluster.folder / "litellm.yaml"
+        upstream = {"model": f"openai/{MODEL}", "api_base": f"{url}/v1", "api_key": "none"}
+        file.write_text(json.dumps({"model_list": [{"model_name": MODEL, "litellm_params": upstream}]}))
+        command = [installed("litellm"), "--config", file, "--host", "127.0.0.1", "--port", port]
+        offline = {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS": "True"}
+        return Contender("LiteLLM", port, self._run([*command, "--telemetry", "False"], offline))
+
+    def smg_over_http(self, worker_urls):
+        return self._peer(
+            "smg characters", [installed("smg"), *_SMG, "--disable-tokenizer-autoload"], worker_urls
+        )
+
+    def _serve(self, name, port, flags, tree):
         environment = {"PYTHONPATH": f"{tree}/router:{tree}/workers"} if tree else {}
         return Contender(name, port, self.cluster.run("serve", *flags, environment=environment))
 
@@ -93,7 +125,7 @@ class Arena(contextlib.ExitStack):
         smg, vllm_router = installed("smg"), installed("vllm-router")
         http = [worker.url for worker in http_workers]
         grpc = self._grpc_workers(smg.with_name("python"), step_s)
-        launch = [smg, "launch", "--backend", "vllm", "--log-level", "warn"]
+        launch = [smg, *_SMG]
         return [
             self._peer(
                 "smg gRPC", [*launch, "--model-path", self.folder, "--tokenizer-cache-enable-l1"], grpc
@@ -104,8 +136,8 @@ class Arena(contextlib.ExitStack):
                 grpc,
                 {"VLLM_ROUTER_TOKENIZER": str(self.folder), "VLLM_ROUTER_L1_CACHE": "1"},
             ),
-            self._peer("smg characters", [*launch, "--disable-tokenizer-autoload"], http),
-            self._proxy(http),
+            self.smg_over_http(http),
+            self.proxy(http),
         ]
 
     def _peer(self, name, command, worker_urls, environment=()):
@@ -122,7 +154,7 @@ class Arena(contextlib.ExitStack):
         ]
         return Contender(name, port, self._run([*command, *bind, *routing], environment))
 
-    def _proxy(self, worker_urls):
+    def proxy(self, worker_urls):
         port = free_port()
         process = self._run([sys.executable, Path(__file__).with_name("proxy.py"), port, *worker_urls])
         return Contender("aiohttp proxy", port, process)

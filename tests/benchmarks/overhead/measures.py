@@ -14,7 +14,7 @@ import aiohttp
 from tests.benchmarks.overhead.contenders import OURS
 from tests.benchmarks.overhead.workloads import CHAT
 
-_SETTLE_S = 0.06  # for the work that follows a reply: KV events, metrics and the log
+SETTLE_S = 0.06  # for the work that follows a reply: KV events, metrics and the log
 _LEAD_S, _QUIET_S = 3, 2
 
 
@@ -37,11 +37,11 @@ async def request_cpu_ms(client, contender, batch):
     """The CPU time of a request, and the prompt length that was reported for the last."""
     for body in batch.unmeasured:
         await post(client, contender, batch.path, body)
-    await asyncio.sleep(_SETTLE_S)
+    await asyncio.sleep(SETTLE_S)
     before_s = contender.cpu_s()
     for body in batch.measured:
         headers, content = await post(client, contender, batch.path, body)
-    await asyncio.sleep(_SETTLE_S)
+    await asyncio.sleep(SETTLE_S)
     cpu_ms = (contender.cpu_s() - before_s) * 1e3 / len(batch.measured)
     if contender.name == OURS:
         assert headers["x-warmroute-prompt-mode"] == "ids"
@@ -56,7 +56,7 @@ async def streamed_turn_cpu_ms(client, contender, path, waves, reply_tokens):
     before_s, replies = contender.cpu_s(), []
     for wave in waves:
         replies += await asyncio.gather(*(post(client, contender, path, body) for body in wave))
-    await asyncio.sleep(_SETTLE_S)
+    await asyncio.sleep(SETTLE_S)
     cpu_ms = (contender.cpu_s() - before_s) * 1e3 / len(replies)
     _require_whole(contender, replies, reply_tokens)
     return cpu_ms, sum(content.count(b"data: ") for _, content in replies) / len(replies)

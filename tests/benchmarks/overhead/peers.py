@@ -8,6 +8,7 @@ from pathlib import Path
 REQUIREMENTS = {
     "smg": ("smg==1.13.0", "smg-grpc-proto==0.4.28"),
     "vllm-router": ("vllm-router==0.1.17",),
+    "litellm": ("litellm==1.108.22", "litellm[proxy]"),
     "aiperf": ("aiperf==0.13.0",),
 }
 

@@ -23,7 +23,7 @@ async def application(worker_urls):
                 await response.write(piece)
             return response
 
-    app = web.Application(client_max_size=64 << 20)
+    app = web.Application(client_max_size=1 << 30)
     app.router.add_route("*", "/{path:.*}", relay)
     return app
 

@@ -44,7 +44,7 @@ def beside_peers(figures):
     for title, our_row, which, their_row in _COMPARISONS:
         if our_row in figures:
             shown = figures[our_row] | {OURS: figures[our_row][which]}
-            cells = [f"{_ratio(shown[OURS], figures[their_row][name]):.2f}" for name in TOKENIZING]
+            cells = [f"{ratio(shown[OURS], figures[their_row][name]):.2f}" for name in TOKENIZING]
             rows.append([title, *cells, *(_number(median(shown[n])) if n in shown else "" for n in names)])
     return _lines(rows)
 
@@ -62,13 +62,13 @@ def by_itself(figures):
     if "busy gap" in figures:
         busy, quiet = figures["busy gap"][OURS], figures["quiet gap"][OURS]
         measured = (
-            f"{_number(median(busy))} ms against {_number(median(quiet))}: {_ratio(busy, quiet):.1f} times"
+            f"{_number(median(busy))} ms against {_number(median(quiet))}: {ratio(busy, quiet):.1f} times"
         )
         rows.append(["p99 gap between tokens under twenty cold 200k prompts, against none", measured])
     return _lines(rows)
 
 
-def _ratio(numerators, denominators):
+def ratio(numerators, denominators):
     """Taken within each round, since the machine's speed drifts between rounds."""
     return median(over / under for over, under in zip(numerators, denominators, strict=True))
 

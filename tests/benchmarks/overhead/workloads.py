@@ -53,7 +53,9 @@ def _source():
 class AgentSession:
     """A coding agent's conversation, as Claude Code sends it over Messages, and the same as chat."""
 
-    def __init__(self, text, token_count=140_000, step_count=120):
+    def __init__(self, text, token_count=140_000, step_count=120, images=()):
+        """The images, as content blocks, are in the first user's message."""
+        self._images = images
         self._text = text
         self._system = text(3000)
         field = {"type": "string", "description": "What it is for."}
@@ -91,6 +93,8 @@ class AgentSession:
             call = {"type": "tool_use", "id": call_id, "name": "tool_0", "input": arguments}
             answer = {"type": "tool_result", "tool_use_id": call_id, "content": result}
             messages += [_message("assistant", [thinking, call]), _message("user", [answer])]
+        if self._images:
+            messages[0] = _message("user", [{"type": "text", "text": messages[0]["content"]}, *self._images])
         answer["cache_control"] = {"type": "ephemeral"}  # it moves on with each turn
         return body(
             MESSAGES,
