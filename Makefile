@@ -4,7 +4,7 @@ VERSION =
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: help run demo cluster test test-vllm try-vllm test-install lint bench fuzz release-snapshot
+.PHONY: help run demo cluster test test-vllm try-vllm test-install test-cluster lint bench fuzz release-snapshot
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{printf "make %-17s %s\n", $$1, $$2}'
@@ -30,6 +30,9 @@ try-vllm: .venv/installed-dev ## the worker's contract on any release of vLLM, w
 
 test-install: .venv/installed-dev ## installs the checkout, a wheel and a git URL, and runs each
 	$(BIN)/pytest -v -rfEs -m install --timeout 900 $(ARGS)
+
+test-cluster: .venv/installed-dev ## deploy/up.sh under traffic, as root on a Docker engine of its own
+	$(BIN)/pytest -v -rfEs -m 'cluster and not slow' --timeout 1800 $(ARGS)
 
 lint: .venv/installed-dev ## style, types and the import rules
 	$(BIN)/ruff check .

@@ -2,14 +2,12 @@
 #   docker compose -f compose.yaml -f compose.sim.yaml up
 services:
   worker:
-    image: warmroute-sim
-    build: !override
-      context: ..
-      dockerfile: deploy/router.Dockerfile
-      args:
-        EXTRAS: ${ROUTER_EXTRAS:-}
+    image: warmroute-router
+    pull_policy: never
+    build: !reset null
     entrypoint: !reset null
-    command: worker --engine sim --host 0.0.0.0 --port 8000 --events-port 5557
+    environment:
+      WARMROUTE_ENGINE: sim
     volumes: !override
       - models:/models
       - ${FILES:-no-files}:/files:ro
@@ -17,14 +15,10 @@ services:
     deploy:
       resources: !reset null
   prefill:
-    image: warmroute-sim-prefill
-    build: !override
-      context: ..
-      dockerfile: deploy/router.Dockerfile
-      args:
-        EXTRAS: ${ROUTER_EXTRAS:-}
+    image: warmroute-router
     entrypoint: !reset null
-    command: worker --engine sim --host 0.0.0.0 --port 8000 --events-port 5557
+    environment:
+      WARMROUTE_ENGINE: sim
     volumes: !override
       - models:/models
       - ${FILES:-no-files}:/files:ro

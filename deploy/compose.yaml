@@ -21,6 +21,29 @@ x-model: &model
   HTTPS_PROXY: ${HTTPS_PROXY:-}
   HF_HUB_DISABLE_TELEMETRY: "1"
 
+# Workers get all of .env. These are blanked, so that they hold no other service's secret, and an edit leaves them be.
+x-not-for-workers: &not-for-workers
+  WARMROUTE_API_KEY: ""
+  WARMROUTE_ADMIN_KEY: ""
+  WARMROUTE_VIEWER_KEY: ""
+  GRAFANA_PASSWORD: ""
+  REDIS_PASSWORD: ""
+  DATABASE_PASSWORD: ""
+  WARMROUTE_DATABASE: ""
+  WORKERS: ""
+  PREFILL_WORKERS: ""
+  HAND_OVER_SECONDS: ""
+  WARMROUTE_PREFILL_SPLIT: ""
+  ROUTERS: ""
+  WARMROUTE_ALIAS: ""
+  WARMROUTE_CORS_ORIGIN: ""
+  ROUTER_EXTRAS: ""
+  GATEWAY_ADDRESS: ""
+  GATEWAY_PORT: ""
+  GRAFANA_ADDRESS: ""
+  GRAFANA_PORT: ""
+  COMPOSE_FILE: ""
+
 x-service: &service
   restart: unless-stopped
   security_opt: [no-new-privileges:true]
@@ -74,12 +97,14 @@ services:
       WARMROUTE_API_KEY: ${WARMROUTE_API_KEY:?set it in .env}
       WARMROUTE_ADMIN_KEY: ${WARMROUTE_ADMIN_KEY:?set it in .env}
       WARMROUTE_VIEWER_KEY: ${WARMROUTE_VIEWER_KEY:-}
-      WARMROUTE_REDIS: redis://:${REDIS_PASSWORD:?set it in .env}@redis:6379
+      WARMROUTE_REDIS: redis://redis:6379
+      REDISCLI_AUTH: ${REDIS_PASSWORD:?set it in .env}
       WARMROUTE_ALIAS: ${WARMROUTE_ALIAS:-}
       WARMROUTE_CORS_ORIGIN: ${WARMROUTE_CORS_ORIGIN:-}
       WARMROUTE_PREFILL_WORKER: ${PREFILL_WORKERS:+dns+http://prefill:8000}
       WARMROUTE_PREFILL_SPLIT: ${WARMROUTE_PREFILL_SPLIT:-}
-      WARMROUTE_DATABASE: ${WARMROUTE_DATABASE:-${DATABASE_PASSWORD:+postgresql://warmroute:${DATABASE_PASSWORD}@database/warmroute}}
+      WARMROUTE_DATABASE: ${WARMROUTE_DATABASE:-${DATABASE_PASSWORD:+postgresql://warmroute@database/warmroute}}
+      PGPASSWORD: ${DATABASE_PASSWORD:-}
     volumes:
       - models:/models
       - ${FILES:-no-files}:/files:ro
@@ -95,35 +120,22 @@ services:
       start_period: 5m
     stop_grace_period: 140s # drain_timeout_s, and a margin
 
-  worker: &worker
+  prefill: &worker
     <<: *service
     image: warmroute-worker
-    pull_policy: build
-    build:
-      context: ..
-      dockerfile: deploy/worker.Dockerfile
-      args:
-        VLLM_IMAGE: ${VLLM_IMAGE:-vllm/vllm-openai:v0.36.0}
+    pull_policy: never # the service below builds it
     entrypoint: [claim-gpus.sh, /gpu-claims, "${TENSOR_PARALLEL_SIZE:-1}", warmroute]
     command: >-
       worker --host 0.0.0.0 --port 8000 --events-port 5557
       -- --tensor-parallel-size ${TENSOR_PARALLEL_SIZE:-1} --shutdown-timeout 120 ${VLLM_FLAGS:-}
-    # All else in .env, such as VLLM_* and NCCL_*, reaches the workers. The other services' secrets do not.
-    env_file: [{ path: .env, required: false }]
+    env_file: [{ path: .env, required: false }] # for what the operator adds, such as VLLM_* and NCCL_*
     environment: &worker-environment
-      <<: *model
+      <<: [*model, *not-for-workers]
       GPUS: ${GPUS:-}
       WARMROUTE_ALLOW_UNAUTHENTICATED: "true" # only the routers share a network with the workers
       WARMROUTE_CPU_TIER_GIB: ${WARMROUTE_CPU_TIER_GIB:-}
       WARMROUTE_PEER_PULL: ${WARMROUTE_PEER_PULL:-}
-      WARMROUTE_ROLE: ${PREFILL_WORKERS:+decode}
-      WARMROUTE_API_KEY: ""
-      WARMROUTE_ADMIN_KEY: ""
-      WARMROUTE_VIEWER_KEY: ""
-      WARMROUTE_DATABASE: ""
-      DATABASE_PASSWORD: ""
-      GRAFANA_PASSWORD: ""
-      REDIS_PASSWORD: ""
+      WARMROUTE_ROLE: prefill
     volumes:
       - models:/models
       - ${FILES:-no-files}:/files:ro
@@ -133,7 +145,7 @@ services:
     shm_size: ${WORKER_SHM_SIZE:-${WARMROUTE_CPU_TIER_GIB:+10}16gb}
     networks: [private, downloads]
     deploy:
-      replicas: ${WORKERS:-2}
+      replicas: ${PREFILL_WORKERS:-0}
       resources: &gpus
         reservations:
           devices:
@@ -143,14 +155,19 @@ services:
       start_period: 60m # to download and load the weights
     stop_grace_period: 140s
 
-  prefill:
+  worker:
     <<: *worker
-    image: warmroute-prefill # two builds cannot share a name, though they share their layers
+    pull_policy: build
+    build:
+      context: ..
+      dockerfile: deploy/worker.Dockerfile
+      args:
+        VLLM_IMAGE: ${VLLM_IMAGE:-vllm/vllm-openai:v0.36.0}
     environment:
       <<: *worker-environment
-      WARMROUTE_ROLE: prefill
+      WARMROUTE_ROLE: ${PREFILL_WORKERS:+decode}
     deploy:
-      replicas: ${PREFILL_WORKERS:-0}
+      replicas: ${WORKERS:-2}
       resources: *gpus
 
   database:
@@ -190,6 +207,8 @@ services:
       - ./prometheus/prometheus.yml:/etc/prometheus/prometheus.yml:ro
       - ./prometheus/alerts.yml:/etc/prometheus/alerts.yml:ro
       - prometheus:/prometheus
+    environment:
+      VIEWER_KEY: ${WARMROUTE_VIEWER_KEY:-} # Compose replaces a container for a new variable, but not for a new config
     configs:
       - { source: viewer-key, target: /etc/prometheus/viewer-key }
     networks: [front]

@@ -1,10 +1,11 @@
 #!/bin/sh
-# up.sh [--sim] [MODEL]: starts the Compose cluster.
+# up.sh [--sim] [MODEL]: starts the Compose cluster, or brings it in line with .env while it serves.
 #
 # The first run writes .env from .env.example, with random secrets and as many workers as the GPUs
 # allow. Later runs keep it. --sim starts simulated workers, which need no GPU.
-set -eu
+set -euf
 cd "$(dirname "$0")"
+. ./roll.sh
 
 fail() {
     echo "up.sh: $1" >&2
@@ -21,7 +22,7 @@ secret() {
 
 count_workers() {
     # shellcheck disable=SC2086 # the flags are several words
-    size=$(set -f && ./count-gpus.sh "${TENSOR_PARALLEL_SIZE:-1}" ${VLLM_FLAGS:-})
+    size=$(./count-gpus.sh "${TENSOR_PARALLEL_SIZE:-1}" ${VLLM_FLAGS:-})
     case ${PREFILL_WORKERS:-} in 0* | *[!0-9]*) fail "PREFILL_WORKERS must be empty or a positive number" ;; esac
     gpus=${GPUS:-$(nvidia-smi --query-gpu=index --format=csv,noheader 2>/dev/null)} ||
         fail "nvidia-smi finds no GPU; for simulated workers, run: $0 --sim"
@@ -37,6 +38,12 @@ value_in_env() {
         -e "s/^[[:space:]]*(export[[:space:]]+)?$1[[:space:]]*[=:][[:space:]]*//" -e 't found' -e d -e ':found' \
         -e "s/^\"([^\"]*)\".*/\\1/p" -e t -e "s/^'([^']*)'.*/\\1/p" -e t \
         -e 's/ #.*//' -e 's/[[:space:]]+$//' -e p | tail -n 1
+}
+
+# setting NAME DEFAULT. As in Compose, the shell's variable beats that of .env.
+setting() {
+    value=$(printenv "$1" || value_in_env "$1")
+    echo "${value:-$2}"
 }
 
 # Fills in .env.example from the environment, so a variable given to the first run is kept.
@@ -84,6 +91,9 @@ elif [ $# -gt 0 ] && [ "$(value_in_env WARMROUTE_MODEL)" != "$1" ]; then
     fail "$PWD/.env names another model; change WARMROUTE_MODEL there"
 fi
 
-compose up --detach --build --wait
+# An attestation holds the time of the build, so each run would give new images, and replace everything.
+BUILDX_NO_DEFAULT_ATTESTATIONS=1 compose build
+roll
+compose up --detach --no-build --wait
 echo "Gateway: http://$(compose port gateway 8000)/v1 (WARMROUTE_API_KEY), and /status (WARMROUTE_ADMIN_KEY)"
 echo "Grafana: http://$(compose port grafana 3000) (admin, GRAFANA_PASSWORD)"

@@ -51,7 +51,9 @@ def test_no_secret_has_a_default(secret):
 
 def test_the_example_lists_every_variable():
     used = set(re.findall(r"\$\{(\w+)", (DEPLOY / "compose.yaml").read_text()))
-    assert used | {"COMPOSE_FILE"} == set(re.findall(r"^(\w+)=", (DEPLOY / ".env.example").read_text(), re.M))
+    assert used | {"COMPOSE_FILE", "HAND_OVER_SECONDS"} == set(
+        re.findall(r"^(\w+)=", (DEPLOY / ".env.example").read_text(), re.M)
+    )
 
 
 @pytest.mark.parametrize("files", [GPU, SIMULATED])
@@ -69,7 +71,7 @@ def test_what_is_published_private_and_watched(files):
     assert ("nvidia" in json.dumps(services)) == (files == GPU)
     for service in services.values():
         assert service["restart"] == "unless-stopped" and service["healthcheck"]["test"]
-        assert "build" in service or re.search(r":v?\d+\.\d+", service["image"])
+        assert re.search(r"^warmroute-|:v?\d+\.\d+", service["image"])
         assert all(
             Path(each["source"]).exists() for each in service.get("volumes", []) if each["type"] == "bind"
         )
@@ -115,7 +117,8 @@ def test_one_variable_turns_on_each_of_a_tier_pulls_prefill_workers_and_the_data
     }
     assert changes(DATABASE_PASSWORD="word") == {
         "database": 1,
-        "url": "postgresql://warmroute:word@database/warmroute",
+        "url": "postgresql://warmroute@database/warmroute",
+        "PGPASSWORD": "word",
     }
 
 
@@ -140,9 +143,9 @@ def start(engine, cluster, name, folder, **more_environment):
     entrypoint, environment = [], {}
     if name == "prometheus":
         entrypoint = ["prometheus"]
-    elif "build" in service:
+    elif service["image"].startswith("warmroute-"):
         entrypoint, environment = image_defaults(
-            Path(service["build"]["context"], service["build"]["dockerfile"])
+            DEPLOY / f"{service['image'].removeprefix('warmroute-')}.Dockerfile"
         )
     # A named volume becomes a folder, and the path of a bound one is absolute.
     mounts = {each["target"]: folder / each["source"] for each in service.get("volumes", [])}

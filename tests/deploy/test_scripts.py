@@ -6,6 +6,7 @@ import shutil
 import subprocess
 
 import pytest
+import yaml
 
 from tests.deploy.containers import DEPLOY, PATH, require, write_program
 from warmroute_workers.vllm.flags import VllmFlags
@@ -85,6 +86,21 @@ def test_workers_get_the_rest_of_env_but_no_secret_of_the_others(deploy, environ
         assert [secret in json.dumps(worker) for secret in secrets] == [False] * 6
 
 
+def test_only_variables_that_workers_use_would_replace_them(deploy, environment):
+    assert up(deploy, environment, "--sim").returncode == 0
+    before = started(deploy)["worker"]["environment"]
+    names = set(re.findall(r"^(\w+)=", (deploy / ".env").read_text(), re.M)) - {"COMPOSE_FILE"}
+    with (deploy / ".env").open("a") as file:
+        file.writelines(f"{name}={'127.0.0.2' if 'ADDRESS' in name else 7}\n" for name in names - {"FILES"})
+    assert up(deploy, environment).returncode == 0
+    changed = {name for name, _ in started(deploy)["worker"]["environment"].items() - before.items()}
+    shared = yaml.safe_load((deploy / "compose.yaml").read_text())["x-model"]
+    assert changed - shared.keys() == {
+        *("GPUS", "TENSOR_PARALLEL_SIZE", "VLLM_FLAGS", "VLLM_IMAGE", "WORKER_SHM_SIZE"),
+        *("WARMROUTE_CPU_TIER_GIB", "WARMROUTE_PEER_PULL", "WARMROUTE_ROLE"),
+    }
+
+
 @pytest.mark.parametrize(
     "flags",
     ["", "-pp 2 --data_parallel_size=3", "-dp 8 -dpl=2 --seed 0", "-tp 4 --prefill-context-parallel-size 2"],
@@ -99,7 +115,7 @@ def test_without_gpus_it_points_to_the_simulated_variant(deploy, environment, tm
     refused = up(deploy, environment)
     assert (refused.returncode, "--sim" in refused.stderr, (deploy / ".env").exists()) == (1, True, False)
     assert up(deploy, environment, "--sim").returncode == 0
-    assert "sim" in started(deploy)["worker"]["command"]
+    assert started(deploy)["worker"]["environment"]["WARMROUTE_ENGINE"] == "sim"
 
 
 def test_workers_claim_separate_gpus_and_a_killed_one_frees_its_own(environment, tmp_path):

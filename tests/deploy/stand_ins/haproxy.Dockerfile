@@ -1,0 +1,2 @@
+FROM debian-root
+USER haproxy

@@ -1,0 +1,4 @@
+FROM debian-root
+RUN install -d -o nobody /prometheus
+USER nobody
+ENTRYPOINT ["prometheus"]
