@@ -10,6 +10,7 @@ from websockets.sync.client import connect
 
 from tests.support.cluster import Cluster, Reply, ToolCall, wait_until
 from tests.support.models import THOUGHT_DROPPING_TEMPLATE, tiny_model
+from tests.support.rollouts import open_session
 
 AHEAD = "warmroute_prefill_ahead_tokens_total"
 SCHEMA = {"type": "object", "properties": {}}
@@ -159,6 +160,17 @@ def test_without_it_the_loop_is_computed_again(dropping):
     time.sleep(0.5)
     assert client.say("thanks") > 2400
     assert not pieces(worker)
+
+
+def test_a_session_needs_none_since_it_keeps_the_sampled_ids(site):
+    worker, router = site
+    since, client = worker.request_count(), Chat(router)
+    session, post = open_session(router), client.post
+    client.post = lambda path, **body: post(session + path, **body)
+    run_loop(worker, client)
+    time.sleep(0.5)
+    assert client.say("thanks") < QUESTION_TOKENS
+    assert not pieces(worker, since)
 
 
 def test_it_keeps_the_salt_and_adapter_and_goes_last(site):

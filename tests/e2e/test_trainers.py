@@ -252,6 +252,8 @@ def test_an_adapter_can_be_used_as_soon_as_the_workers_have_it(cluster):
     assert router.post(GENERATE, body).status == 404
     assert worker.post("/v1/load_lora_adapter", {"lora_name": "step-7", "lora_path": "/a"}).status == 200
     assert router.post(GENERATE, body).json()["model"] == "step-7"
+    chat = {"model": "step-7", "messages": [{"role": "user", "content": "go"}]}
+    assert router.post("/v1/chat/completions/render", chat).json()["model"] == "step-7"
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from warmroute.api.options import Envelope, forward_all
 from warmroute.api.shapes import FEW_PARTS, ChoiceCount, Positive, TokenId, field_names, read
 from warmroute.api.wire import decode_reply, usage_object
 from warmroute.errors import RequestError
+from warmroute.repairs import named
 from warmroute.reply import Chunk, Usage
 from warmroute.request import JsonObject, PlainPrompts, WorkerRoute
 
@@ -28,6 +29,7 @@ class _Sampling(Struct):
 
 class _StreamOptions(Struct):
     include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
 
 
 class _Features(Struct):
@@ -64,8 +66,10 @@ def parse(route: WorkerRoute, body: JsonObject) -> ParsedRequest:
     request = read(body, Envelope).request(route, prompts, options, repairs)
     request.max_tokens, request.choice_count = asked.sampling_params.max_tokens, asked.sampling_params.n
     request.unstreamable = not request.stream
-    include_usage = bool(asked.stream_options and asked.stream_options.include_usage)
-    return ParsedRequest(request, partial(_Stream, include_usage))
+    stream_options = asked.stream_options or _StreamOptions()
+    if stream_options.continuous_usage_stats:
+        repairs.append(named("skipped_field", "stream_options.continuous_usage_stats"))
+    return ParsedRequest(request, partial(_Stream, bool(stream_options.include_usage)))
 
 
 class _Stream:

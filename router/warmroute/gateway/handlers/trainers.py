@@ -7,12 +7,13 @@ from typing import Literal
 
 import msgspec
 from aiohttp import web
+from msgspec.structs import replace
 
 from warmroute.api import generate
 from warmroute.api.openai import chat
 from warmroute.api.options import forward_all
 from warmroute.errors import Fault, RequestError
-from warmroute.fleet.client.probe import ProbeError, Prober
+from warmroute.fleet.client.probe import Answer, ProbeError, Prober
 from warmroute.gateway import media, pipeline
 from warmroute.gateway.context import RequestContext
 from warmroute.gateway.handlers import admin
@@ -57,12 +58,16 @@ async def render_chat(gateway: Gateway, ctx: RequestContext) -> web.Response:
     if request.input.chat_template and not pool.settings.trust_request_chat_template:
         raise RequestError("This server does not take a request's own template.", param="chat_template")
     fields = forward_all(body, frozenset({"model"}), frozenset(body), [])
-    return await _relay(ctx, pool, ctx.record.route, await media.inline_urls(gateway, ctx, fields))
+    answer = await _relay(ctx, pool, await media.inline_urls(gateway, ctx, fields))
+    if adapter and (rendered := answer.decode_if_possible(dict[str, msgspec.Raw])):
+        # The reply is a body for the generate route, and must not send that to the base model.
+        answer = replace(answer, body=msgspec.json.encode({**rendered, "model": adapter}))
+    return _response(ctx, answer)
 
 
 async def tokenizer_info(gateway: Gateway, ctx: RequestContext) -> web.Response:
     pool = gateway.catalog.pool(ctx.http.query.get("model"), ctx.tenant)
-    return await _relay(ctx, pool, ctx.record.route, None)
+    return _response(ctx, await _relay(ctx, pool, None))
 
 
 async def finish_session(gateway: Gateway, ctx: RequestContext) -> JsonObject:
@@ -85,26 +90,28 @@ async def remove_worker(gateway: Gateway, ctx: RequestContext) -> JsonObject:
     return {"workers": await admin.apply_worker_change("remove", change, gateway, ctx)}
 
 
-async def _relay(ctx: RequestContext, pool: Pool, path: str, body: JsonObject | None) -> web.Response:
+async def _relay(ctx: RequestContext, pool: Pool, body: JsonObject | None) -> Answer:
+    """Asks any worker on the request's own route."""
     workers = [worker for worker in pool.fleet.workers.values() if worker.is_sound]
-    if not workers:
-        raise pool.fleet.refusal()
+    failure = pool.fleet.refusal()
     for worker in random.sample(workers, min(len(workers), _WORKERS_ASKED)):
         # Not the worker's own prober, whose new connections are taken for signs of a restart.
         prober = Prober(worker.address, worker.prober.authorization)
+        fields = body and body | {"model": worker.model_name}
         ctx.note_worker(worker.url)
         try:
-            answer = await prober.ask(
-                path, body and body | {"model": worker.model_name}, timeout_s=_RELAY_TIMEOUT_S
-            )
+            return await prober.ask(ctx.record.route, fields, timeout_s=_RELAY_TIMEOUT_S)
         except ProbeError as error:
-            problem = f"Worker {worker.url} failed: {error}."
-            continue
+            failure = RequestError(f"Worker {worker.url} failed: {error}.", Fault.WORKER_FAILED)
         finally:
             await prober.aclose()
-        if answer.status != 200:
-            ctx.note_failure(RequestError(f"The worker answered with status {answer.status}."))
-        return web.Response(
-            status=answer.status, body=answer.body, headers=ctx.reply_headers, content_type="application/json"
-        )
-    raise RequestError(problem, Fault.WORKER_FAILED)
+    raise failure
+
+
+def _response(ctx: RequestContext, answer: Answer) -> web.Response:
+    if answer.status != 200:
+        fault = Fault.INVALID if answer.is_refusal else Fault.WORKER_FAILED
+        ctx.note_failure(RequestError(f"The worker answered with status {answer.status}.", fault))
+    return web.Response(
+        status=answer.status, body=answer.body, headers=ctx.reply_headers, content_type="application/json"
+    )

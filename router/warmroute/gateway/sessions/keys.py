@@ -50,6 +50,6 @@ def _content(message: JsonObject) -> list[object]:
 
 def _function(call: JsonObject) -> tuple[str, object]:
     arguments = call["function"].get("arguments")
-    with contextlib.suppress(TypeError, ValueError, RecursionError):
+    with contextlib.suppress(TypeError, ValueError, msgspec.DecodeError, RecursionError):
         arguments = msgspec.json.decode(arguments)
     return call["function"]["name"], arguments
