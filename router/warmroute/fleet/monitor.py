@@ -195,6 +195,8 @@ class Monitor:
             self._note_restart()
         for rank in self.worker.ranks:
             rank.load = load = report.loads.get(rank.number)
+            if load and load.cpu_tier_blocks:
+                rank.target.index.note_cpu_tier_size(load.cpu_tier_blocks)
             if load:
                 self._scheduler.report_load(
                     rank.target,

@@ -79,6 +79,7 @@ class CacheIndex:
 
     def clear(self) -> None:
         """Forget all blocks: the worker has restarted, or events are lost for good."""
+        self._layouts.forget()
         self._reader.reset()
         self.reset_count += 1
         self._forget_tier_history()
@@ -143,6 +144,10 @@ class CacheIndex:
     def awaits_events(self) -> bool:
         """Whether the request that ended last stored blocks which no event has announced yet."""
         return self._last.due_blocks(self._reader.announced_total) > 0
+
+    def note_cpu_tier_size(self, blocks: int) -> None:
+        """vLLM tells it only once it has run a step."""
+        self._told_tier_blocks = self._tiers.told_blocks = blocks
 
     def keys(self, prefix: Prefix) -> Sequence[int]:
         """The prompt's keys, one for each full-attention block."""

@@ -34,11 +34,15 @@ class LayoutReader:
         self._told = told
         self._short_hits = 0
         self._chunk_tokens = chunk_tokens
-        self._unit_tokens = told.match_unit_tokens
-        self._groups = dict(enumerate(told.groups)) if told.is_hybrid else {}
+        self.forget()
         # The match unit has no effect until an event shows a state group.
         if not told.is_hybrid:
             self.layout = replace(told, match_unit_tokens=0)
+
+    def forget(self) -> None:
+        """The next events describe the groups afresh. Until then the present layout is the best guess."""
+        self._groups = dict(enumerate(self._told.groups)) if self._told.is_hybrid else {}
+        self._unit_tokens, self._lookahead_tokens = self._told.match_unit_tokens, self._told.lookahead_tokens
 
     def read(self, event: BlockStored) -> CacheGroup | None:
         """The group of an event from the GPU, or None if the event makes no sense."""
@@ -50,11 +54,12 @@ class LayoutReader:
         is_whole = token_count_of(event) == size * len(event.block_hashes) > 0
         if size <= 0 or not 0 <= number < _MAX_GROUPS or (kind == "full" and not is_whole):
             return None
-        known = group, self._unit_tokens, self.layout.lookahead_tokens
+        known = group, self._unit_tokens, self._lookahead_tokens
         group = self._groups[number] = self._with_size(group or self._new_group(kind, event, size), size)
-        lookahead_tokens = len(event.lookahead_token_ids[0]) if event.lookahead_token_ids else known[2]
-        if (group, self._unit_tokens, lookahead_tokens) != known:
-            self._rebuild(lookahead_tokens)
+        if event.lookahead_token_ids:
+            self._lookahead_tokens = len(event.lookahead_token_ids[0])
+        if (group, self._unit_tokens, self._lookahead_tokens) != known:
+            self._rebuild()
         return group
 
     def note_reply(self, hit: Hit, cached_tokens: int) -> None:
@@ -86,13 +91,13 @@ class LayoutReader:
             self._unit_tokens = smaller
         return replace(group, block_tokens=larger)
 
-    def _rebuild(self, lookahead_tokens: int) -> None:
+    def _rebuild(self) -> None:
         self.numbers = sorted(self._groups)
         groups = tuple(self._groups[number] for number in self.numbers)
         has_states = any(group.kind == "state" for group in groups)
         self.layout = CacheLayout(
             groups,
             self._unit_tokens if has_states else 0,
-            lookahead_tokens,
-            self.layout.drops_last_block and not lookahead_tokens,
+            self._lookahead_tokens,
+            self.layout.drops_last_block and not self._lookahead_tokens,
         )

@@ -18,7 +18,7 @@ class Tiers:
         self.history = TierHistory(device_blocks, told_blocks)
         self.is_silent = False  # the worker's events have stopped
         self._device_blocks = device_blocks
-        self._told_blocks = told_blocks
+        self.told_blocks = told_blocks
 
     @property
     def exist(self) -> bool:
@@ -35,8 +35,8 @@ class Tiers:
     @property
     def cpu_capacity_blocks(self) -> int:
         """0 without a tier. One that has not yet evicted is taken to be half full."""
-        if self._told_blocks:
-            return self._told_blocks
+        if self.told_blocks:
+            return self.told_blocks
         if not self.announced.has_heard:
             return self.history.capacity_blocks
         return self.announced.cpu_capacity_blocks or max(2 * self.announced.block_count(CPU), 1)
@@ -68,7 +68,7 @@ class Tiers:
                 history.remember(keys[:unexpected_hit], now)
             # History gets the room that events do not account for.
             named = announced.block_count(CPU)
-            history.leave_room(capacity - named if self._told_blocks else capacity + self._device_blocks)
+            history.leave_room(capacity - named if self.told_blocks else capacity + self._device_blocks)
             return
         if announced.has_heard:
             history.leave_room(capacity)
