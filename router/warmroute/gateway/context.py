@@ -34,7 +34,7 @@ _TRACEPARENT = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
 
 
 class NeedsThreadError(Exception):
-    """Work has to start again, now that `work_bytes` says that it may be slow."""
+    """Work that began on the event loop has turned out to be slow, and must start again in a thread."""
 
 
 class RequestContext:
@@ -54,7 +54,8 @@ class RequestContext:
         self.known_bytes = 0  # the part of the body that the conversation cache has parsed and rendered
         self.body_repairs: list[str] = []
         self._repairs: list[str] = []  # all that were made for the model that answers
-        self.may_be_slow = False  # at any size: a client's template, or a model's own code
+        # True if even a small body may render slowly: with a client's template, or a model's own code.
+        self.may_be_slow = False
         self.placed_s: float | None = None  # the time from its arrival to its first lease
         # A client may use one request id twice, so replies and workers get one of our own.
         self.reply_id = os.urandom(12).hex()

@@ -44,7 +44,10 @@ class Dispatcher:
         return response
 
     async def _answer(self, route: Route | None, ctx: RequestContext) -> web.StreamResponse:
-        """A preflight or a WebSocket is logged only if it is refused. A socket's turns are its requests."""
+        """Serves a request. A preflight or a WebSocket handshake is logged only if it is refused.
+
+        Each turn on a WebSocket is logged as a request of its own.
+        """
         http, settings = ctx.http, self._gateway.settings.server
         try:
             if settings.cors_origin and not http.path.startswith(_NEVER_CROSS_ORIGIN):

@@ -24,12 +24,13 @@ _Result = TypeVar("_Result")
 
 current_tenant: ContextVar[str] = ContextVar("current_tenant", default="")  # whose request this task serves
 
-_INLINE_BYTES = 8 << 10  # takes about as long as a hop to a thread
+_INLINE_BYTES = 8 << 10  # work of this size takes about as long as handing it to a thread
 _HUGE_BYTES = 512 << 10  # some 128,000 tokens
 UNBOUNDED_BYTES = _HUGE_BYTES + 1  # the size to give for work that may be slow at any size
 _QUEUE_LIMITS_BYTES = (64 << 10, _HUGE_BYTES, 4 << 20)  # one more queue takes all that is bigger
 _THREADS_PER_QUEUE = 2  # more would only compete with the event loop for the interpreter
-_LOOP_BUDGET_S = 0.004  # after this much work, tokens, probes and new connections are served
+# After this much work in one pass, the event loop gets back to tokens, probes and new connections.
+_LOOP_BUDGET_S = 0.004
 _LONGEST_ON_LOOP_S = 0.01
 
 
@@ -82,11 +83,11 @@ class Executor:
         self._spent_s = 0.0  # of the loop's budget
 
     async def run(self, size_bytes: int, work: Callable[[], _Result]) -> _Result:
-        """`size_bytes` is what is new in the request."""
+        """Runs work on the event loop or in a thread, by the size of what is new in the request."""
         return await (self._on_thread if size_bytes > _INLINE_BYTES else self._on_loop)(size_bytes, work)
 
     async def run_if_huge(self, size_bytes: int, work: Callable[[], _Result]) -> _Result:
-        """For work that takes under a millisecond at the usual sizes."""
+        """As `run`, but only huge work goes to a thread. For work that usually takes under a millisecond."""
         return await (self._on_thread if size_bytes > _HUGE_BYTES else self._on_loop)(size_bytes, work)
 
     def close(self) -> None:
@@ -112,7 +113,8 @@ class Executor:
         started_s, end_cpu_s = time.monotonic(), time.thread_time() + _LONGEST_ON_LOOP_S
 
         def has_time() -> bool:
-            # Processor time decides, since a busy host stretches quick work. The other clock is cheaper.
+            # CPU time decides, since a busy host stretches quick work. The wall clock is read first because
+            # that is cheaper.
             return time.monotonic() < started_s + _LONGEST_ON_LOOP_S or time.thread_time() < end_cpu_s
 
         try:

@@ -38,7 +38,7 @@ class Candidate(Struct, gc=False):
     crowding_s: float
     source: str | None = None  # the worker whose KV would be moved here
     transfer_s: float = 0.0  # the part of `prefill_s` that copies KV
-    is_split: bool = False  # `source` would compute the prompt, where otherwise it has it already
+    is_split: bool = False  # whether `source` would compute the prompt, and not have it cached
     is_chosen: bool = False
 
     @classmethod
@@ -63,8 +63,8 @@ class Record(Struct, kw_only=True):
     key_name: str | None = None  # a stored key's name, or a token's user
     actor: str | None = None  # the operator, on an admin route
     address: str | None = None
-    forwarded_for: str | None = None  # as a proxy or the client says
-    user: str | None = None  # as the request says
+    forwarded_for: str | None = None  # from X-Forwarded-For, which is not verified
+    user: str | None = None  # from the request's body, which is not verified
     model: str | None = None
     prompt_mode: str | None = None
     worker: str | None = None
@@ -91,7 +91,7 @@ class Record(Struct, kw_only=True):
     failed_moves: int = 0
     tier_tokens: dict[str, int] = {}  # the predicted cached tokens, by place: gpu, cpu, disk or peer
     fallbacks: list[Fallback] = []  # the models that were tried before `model`
-    rank_count: int = 0  # of the model, of which `costs` may be a shortlist
+    rank_count: int = 0  # all of the model's ranks; `costs` may cover only a shortlist
     is_follow_up: bool = False  # its messages hold an earlier reply
     reply_id: str | None = None  # the id in the reply's body
 
@@ -111,7 +111,10 @@ class Record(Struct, kw_only=True):
         return self.kv_move if is_known else None
 
     def token_sources(self) -> dict[str, int]:
-        """An answered prompt's tokens, each under one tier, cause of a miss, or word for an upstream."""
+        """An answered prompt's tokens, by the tier that had them or the cause of their miss.
+
+        An upstream's tokens are only told apart as cached or computed.
+        """
         if not self.is_answered:
             return {}
         if self.cached_tokens is None:

@@ -28,7 +28,10 @@ class ReplyStream(ABC):
         self.write(self.head)
 
     def switch_to(self, encoder: Encoder) -> None:
-        """For a fallback model. Its encoder goes through what was sent, so that events are numbered on."""
+        """Hands the stream to a fallback model's encoder.
+
+        The encoder repeats what was sent, unseen, so that its event numbers go on from there.
+        """
         self.encoder = encoder
         if self.is_open:
             encoder.start()

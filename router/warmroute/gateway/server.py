@@ -121,6 +121,6 @@ def _tune_process() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft_limit, min(hard_limit, 1 << 20)), hard_limit))
     # The event loop waits this long for a rendering thread to let go of the interpreter, at every wake-up.
     sys.setswitchinterval(0.0005)
-    # The collector need not walk the vocabulary, nor run several times in each big request.
+    # Keeps the garbage collector from walking the vocabulary, and from running many times in a big request.
     gc.freeze()
     gc.set_threshold(20_000, 5, 2)

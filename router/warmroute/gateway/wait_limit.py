@@ -11,14 +11,14 @@ from collections.abc import AsyncIterator
 from warmroute.errors import LongWaitError
 from warmroute.routing.lease import Lease
 
-# Computing the prompt is not waiting. It may take this multiple of the expected time,
+# Computing the prompt does not count as waiting, so the limit grows by this multiple of the expected prefill.
 _PREFILL_FACTOR = 2
-# or, until the fleet's speed is learnt, as long as a CPU would take.
+# Until the fleet's speed is learnt, the prefill is assumed to be this slow, as on a CPU.
 _SLOWEST_TOKENS_PER_S = 100
 
 
 class WaitLimit:
-    """It limits nothing outside `running`."""
+    """Has no effect except inside `running`."""
 
     def __init__(self) -> None:
         self._timeout: asyncio.Timeout | None = None

@@ -11,7 +11,9 @@ _log = logging.getLogger(__name__)
 _SPOT_CHECK_INTERVAL = 256
 _SMALLEST_BODY_BYTES = 8 << 10  # below this, caching costs more than it saves
 _LARGEST_BODY_BYTES = 16 << 20
-_BYTES_PER_BODY_BYTE = 4  # an entry holds at least the body, its messages, the template's text and the ids
+# An entry is at least this many times its body: it has the body, its messages, the template's text and the
+# ids.
+_BYTES_PER_BODY_BYTE = 4
 
 
 class ConversationCache:
@@ -42,7 +44,10 @@ class ConversationCache:
         return CacheLookup(dialect, raw, found.end(), entry, partial(table.put, scope), report)
 
     def _report(self, is_same: bool) -> None:
-        """Takes the result of a spot check. Until one has reported, every hit is checked."""
+        """Takes the result of a spot check, and turns the cache off if it failed.
+
+        Once a check is due, every hit is checked until one of them reports.
+        """
         self._hits_until_check = _SPOT_CHECK_INTERVAL - 1
         if not is_same:
             self.failed_check_count += 1

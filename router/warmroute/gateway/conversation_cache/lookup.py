@@ -49,10 +49,12 @@ _Parsed = TypeVar("_Parsed", bound=ParsedRequest)
 _DIVIDER = {"role": "user", "content": secrets.token_hex(16)}
 _DIVIDER_BYTES = msgspec.json.encode(_DIVIDER) + b","
 _NO_SEPARATOR = re.compile(rb"[^ \t\r\n,]")
-# Limits are checked only on the new part, so a body that could come near one is not cached.
+# The limits on a body's JSON are checked only on the new part, so a body that could come near one is not
+# cached.
 _MOST_VALUES = 150_000
-_MARKED_ITEMS = 6  # clients move a `cache_control` marker along, among this many last items
-# On a hit, a new byte counts as a 4th of a byte of an unknown body, and a cached byte as a 256th.
+# Clients move a `cache_control` marker from turn to turn. It is looked for among this many last items.
+_MARKED_ITEMS = 6
+# On a hit, a new byte takes about 1/4 of the work of a byte in an unknown body, and a cached byte 1/256.
 _NEW_BYTES_PER_WORK_BYTE, _KEPT_BYTES_PER_WORK_BYTE = 4, 256
 # Some formats take long over the whole history, however little is new. Their turns count as too much work for
 # the event loop.
@@ -272,7 +274,9 @@ def _without_comma(items: memoryview) -> memoryview:
 
 
 def _value_count(values: list[Any]) -> int:
-    """About how many JSON values are nested in these. The collector's walk is the fastest that Python has."""
+    """About how many JSON values are nested in these. `gc.get_referents` is Python's fastest way to walk
+    them.
+    """
     count = 0
     while values:
         count += len(values)
@@ -281,6 +285,6 @@ def _value_count(values: list[Any]) -> int:
 
 
 def _serialized(request: Request) -> bytes:
-    """As JSON, which tells 1 from 1.0 and one order of keys from another."""
+    """The request as JSON, for comparison. Unlike `==`, that tells 1 from 1.0, and sees the order of keys."""
     conversation = {name: getattr(request.input, name) for name in Conversation.__struct_fields__}
     return msgspec.json.encode(asdict(request) | {"input": conversation, "repairs": sorted(request.repairs)})

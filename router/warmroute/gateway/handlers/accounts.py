@@ -99,7 +99,7 @@ async def own_usage(gateway: Gateway, ctx: RequestContext) -> web.Response | byt
 async def _report(gateway: Gateway, ctx: RequestContext, holder: Tenant | None) -> web.Response | bytes:
     query = ctx.http.query
     parameters = {name: ",".join(query.getall(name)) for name in query}
-    await _await_processes(gateway, "written")
+    await _wait_for_processes(gateway, "written")
     body = await _with_database(gateway.reports).usage(parameters, holder)
     if parameters.get("format") != "csv":
         return body
@@ -109,12 +109,14 @@ async def _report(gateway: Gateway, ctx: RequestContext, holder: Tenant | None) 
 
 async def _changed(gateway: Gateway, answer: JsonObject) -> JsonObject:
     """Answers once the other processes know of the change, since the next request may reach one."""
-    await _await_processes(gateway, "read")
+    await _wait_for_processes(gateway, "read")
     return answer
 
 
-async def _await_processes(gateway: Gateway, step: str) -> None:
-    """Waits until every process has "read" the accounts anew, or has "written" its usage."""
+async def _wait_for_processes(gateway: Gateway, step: str) -> None:
+    """Waits briefly until every process has done the `step`: "read" the accounts anew, or "written" its
+    usage.
+    """
     asked = f"{step} {time.monotonic()}"
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(_PROCESS_PATIENCE_S):

@@ -23,7 +23,7 @@ class _Registration(msgspec.Struct, forbid_unknown_fields=True):
 
 class _Deletion(msgspec.Struct, forbid_unknown_fields=True):
     name: str
-    path: str | None = None  # so that the registration's own body will do
+    path: str | None = None  # ignored, and allowed so that the body that registered it can be sent again
     model: str | None = None
 
 

@@ -33,7 +33,8 @@ async def count_tokens(gateway: Gateway, ctx: RequestContext, parse: Callable[[]
     try:
         await _ask_for_one_token(gateway, ctx, prepared)
     except ContextOverflowError as error:
-        # A worker's refusal names the count, unless that is where vLLM stops counting.
+        # A worker's refusal has the prompt's length, unless that is the context plus one, where vLLM stops
+        # counting.
         if not isinstance(prepared, RenderedRequest) or error.prompt_tokens == error.context_tokens + 1:
             raise
         return prepared.prompts[0].billed_tokens(error.prompt_tokens)
@@ -83,7 +84,10 @@ async def _prompt_ids(gateway: Gateway, ctx: RequestContext, rendered: RenderedR
 
 
 async def _ask_for_one_token(gateway: Gateway, ctx: RequestContext, prepared: PreparedRequest) -> bytes:
-    """Only a reply tells of a prompt that we do not render: vLLM's own /tokenize can differ from its chat."""
+    """Has a server answer with one token, to learn of a prompt that we do not render.
+
+    vLLM's own /tokenize will not do, since its result can differ from that of its chat route.
+    """
     if not isinstance(prepared, RenderedRequest):  # its provider charges for the prompt
         await pipeline.charge(gateway, ctx, prepared)
         _, [body] = await pipeline.generate(gateway, ctx, prepared, None)

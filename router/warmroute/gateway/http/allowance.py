@@ -5,7 +5,7 @@ _RESERVE_SHARE = 8
 
 
 class Allowance:
-    """An eighth more than the limit is in reserve, for tenants that hold under a 32nd of the limit."""
+    """Past the limit there is a reserve of 1/8 of it, only for tenants that hold at most 1/32 of it."""
 
     def __init__(self) -> None:
         self.total = 0

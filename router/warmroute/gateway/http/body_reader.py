@@ -77,7 +77,8 @@ class BodyReader:
         if added_bytes > 0:
             self._value_bytes[ctx] = self._value_bytes.get(ctx, 0) + added_bytes
             self.memory.add(ctx.record.tenant or "", added_bytes)
-            if self.memory.total > value_count * _BYTES_PER_VALUE:  # if it is alone, a retry could not help
+            # A request that is the only one in memory is let through, since a retry could not help it.
+            if self.memory.total > value_count * _BYTES_PER_VALUE:
                 self._check_memory(ctx)
 
     def _check_memory(self, ctx: RequestContext) -> None:

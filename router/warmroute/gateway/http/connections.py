@@ -18,11 +18,12 @@ from warmroute.gateway.http.allowance import Allowance, with_reserve
 
 _log = logging.getLogger(__name__)
 
-_IDLE_CONNECTION_S = 620.0  # above the usual load balancers', so that they close first
+# Longer than the usual load balancers keep an idle connection, so that they are the ones to close it.
+_IDLE_CONNECTION_S = 620.0
 _BACKLOG = 4096
 # The event loop's own server accepts one connection per pass, so a health probe could wait for seconds.
 _MOST_ACCEPTED_AT_ONCE = 256
-_GRACE_S = 0.25  # for a new connection to send its request
+_GRACE_S = 0.25  # a connection is not closed for room until it has been quiet this long
 _PAUSE_S = 0.05
 _WARNING_INTERVAL_S = 60.0
 _SPARE_CONNECTIONS = 4  # for probes, and for telling clients of the overload
@@ -52,7 +53,9 @@ class Connections:
 
     @property
     def limit(self) -> int:
-        """A request takes a second descriptor for its worker, and the rest of the router needs some."""
+        """How many requests may be open. Each takes a second descriptor for its worker, and the rest of the
+        router needs some.
+        """
         spare = max(32, self._descriptor_count // 5)
         return max(1, min(self._max_connections(), (self._descriptor_count - spare) // 2))
 
@@ -114,7 +117,8 @@ class Connections:
         for accepted_count in range(batch_size):
             if self.count >= place_count:
                 if accepted_count:
-                    return  # only the next call shows whether another one waits
+                    # We cannot tell whether another connection waits. If one does, the loop calls again.
+                    return
                 if not self._make_room():
                     self._pause(listener, f"all {place_count} places for connections are taken")
                     return
@@ -146,7 +150,11 @@ class Connections:
         self._opening[connection].add_done_callback(opened)
 
     def _make_room(self) -> bool:
-        """Closes one connection. The newest silent one goes first, which spares those from before a flood."""
+        """Closes one connection without an open request, and returns whether there was one.
+
+        The newest that has sent nothing goes first, so a flood of connections closes its own and spares older
+        ones.
+        """
         before_s = time.monotonic() - _GRACE_S
         silent = (each for each, since_s in reversed(self._silent.items()) if since_s < before_s)
         idle = (each for each, since_s in self._idle.items() if since_s < before_s and _has_sent_all(each))

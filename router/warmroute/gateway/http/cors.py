@@ -47,10 +47,11 @@ def preflight_headers(http: web.BaseRequest, settings: ServerSettings, methods: 
 
 
 def check_page(http: web.BaseRequest, settings: ServerSettings, *, has_key: bool) -> None:
-    """Refuses what a browser sends for any page without asking: a simple request or a WebSocket's handshake.
+    """Refuses a request from a web page whose origin is not allowed.
 
-    A page whose DNS name was pointed at the router counts as same-origin, and only its Host gives it away.
-    Programs may use any Host, so that alone refuses nothing.
+    A browser sends simple requests and WebSocket handshakes for any page, with no preflight. A page whose DNS
+    name was pointed at the router (DNS rebinding) even counts as same-origin, and only its Host gives it
+    away. Programs may use any Host, so the Host is checked only for browsers.
     """
     headers = http.headers
     origin, host = headers.get("Origin"), headers.get("Host", "localhost")

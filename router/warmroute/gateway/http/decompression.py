@@ -47,7 +47,8 @@ class Decompressor:
                         f"The request body is not in its content-encoding, {self._encoding}."
                     ) from None
                 yield piece
-                data = getattr(frame, "unconsumed_tail", b"")  # zlib hands back what zstd keeps
+                # zlib returns the input that it has not read yet, while zstd keeps it inside.
+                data = getattr(frame, "unconsumed_tail", b"")
                 if len(piece) < _STEP_BYTES and not frame.eof:
                     return
             data, self._frame = frame.unused_data, None

@@ -96,7 +96,10 @@ async def download_all(
 
 
 async def refuse_private(urls: Sequence[str], allowed: Sequence[str]) -> None:
-    """For URLs that another server fetches. It may know names that we do not, and stores such as gs://."""
+    """Refuses URLs with a private host, before an upstream is given them.
+
+    A name that we cannot resolve passes, as do gs:// and s3://, since the upstream may know them.
+    """
     guard = _Guard(allowed)
     web_urls = [url for url in urls if not url.startswith(("gs://", "s3://"))]
     end_s = asyncio.get_running_loop().time() + _TIMEOUT_S
@@ -116,9 +119,8 @@ def _web_url(url: str) -> URL:
     # Parsers disagree on where a host ends if a backslash or a space is near.
     if re.match(r"https?://[^/?#\\\s]+([/?#]|\Z)", url, re.IGNORECASE):
         with contextlib.suppress(ValueError):
-            return URL(
-                url, encoded=url.isascii() and url.isprintable() and " " not in url
-            )  # it may be signed
+            # A URL that needs no quoting is sent exactly as given, since a change would break its signature.
+            return URL(url, encoded=url.isascii() and url.isprintable() and " " not in url)
     raise _refusal(url, "it is not an http, https or data URL")
 
 

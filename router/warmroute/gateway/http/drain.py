@@ -18,7 +18,10 @@ class Drain:
         self._working: set[asyncio.Task[Any]] = set()
 
     async def within(self, work: Awaitable[_Result]) -> _Result:
-        """Work that outlasts the drain ends in an error, since a closed socket could pass for success."""
+        """Runs work, and raises RequestError if the drain's time ends first.
+
+        The client then gets an error, whereas a socket that just closes could pass for a complete reply.
+        """
         task = asyncio.current_task()
         assert task is not None
         self._working.add(task)

@@ -53,7 +53,8 @@ class EventStream(ReplyStream):
         if transport is None:
             self._early.append(data)
         elif data and not transport.is_closing():
-            # StreamResponse.write is a coroutine, and a task's wake-up for each token is most of its cost.
+            # This writes to the transport directly. StreamResponse.write is a coroutine, and waking a task
+            # for each token would be most of a stream's cost.
             framed = b"%x\r\n%b\r\n" % (len(data), data) if self._is_chunked else data
             transport.write(framed)
             self._is_quiet = False

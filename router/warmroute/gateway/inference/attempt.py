@@ -75,7 +75,7 @@ class Attempt:
                 and (unseen := buffer.unseen)
                 and was_swallowed(outgoing.request, unseen, usage, buffer.tool_names)
             ):
-                usage = await self._ask_for_it_whole(worker, outgoing, buffer, usage)
+                usage = await self._ask_for_whole_reply(worker, outgoing, buffer, usage)
             elif self._event_count:
                 output_tokens = (usage.completion_tokens or 0) // outgoing.request.choice_count
                 pool.pace.observe(worker.url, output_tokens, time.monotonic() - self._first_event_s)
@@ -135,7 +135,7 @@ class Attempt:
         move.conclude(usage)
         return usage
 
-    async def _ask_for_it_whole(
+    async def _ask_for_whole_reply(
         self, worker: Worker, streamed: WorkerRequest, buffer: StreamBuffer, first: WorkerUsage
     ) -> WorkerUsage:
         """The worker's stream parser let nothing through, so use its parser of whole replies."""

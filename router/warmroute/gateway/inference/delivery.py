@@ -16,7 +16,7 @@ class Delivery:
     def __init__(
         self, parsed: ParsedRequest, context: ReplyContext, stream: ReplyStream | None, new_stream: NewStream
     ) -> None:
-        """`stream` is the one that an earlier model has left without a token."""
+        """`stream` is given if an earlier model failed before its first token, and is taken over."""
         self.request = parsed.request
         self.context = context
         self._new_encoder = parsed.encoder

@@ -18,7 +18,7 @@ from warmroute.gateway.record import Failure
 from warmroute.reply import WorkerUsage
 from warmroute.routing.lease import Lease, Plan
 
-# A prefill worker is late after this multiple of its expected time, and these seconds more.
+# A prefill worker is given up after `_LATE_FACTOR` times its expected time, plus `_LATE_S`.
 _LATE_FACTOR, _LATE_S = 4, 10.0
 
 
@@ -53,7 +53,7 @@ class KvMove:
         self._ctx.note_failed_move()
 
     def conclude(self, usage: WorkerUsage) -> None:
-        """A pull that finds nothing gives no error, so only the count of cached tokens shows it."""
+        """Notes a pull that found nothing. It gives no error, so only the cached tokens show that."""
         own_tokens = self._lease.predicted_cached_tokens - self._plan.moved_tokens
         if (
             self._plan.prefill is None

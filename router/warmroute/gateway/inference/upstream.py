@@ -28,8 +28,9 @@ from warmroute.tenants.access import Tenant
 
 _MAX_RESENDS = 8  # most providers name only one refused field at a time
 _TOKENS_PER_S = 50  # what a hosted model is taken to write while we wait for its whole reply
-# Without a first_token_timeout_s. A reasoning model may think in silence for minutes, and a whole reply shows
-# no token until it ends. If nothing else could answer, only a hang is worth ending.
+# The time limits if first_token_timeout_s is not set. They are long, since a reasoning model may think in
+# silence for minutes, and a whole reply shows no token until it ends. The longest is for the last endpoint of
+# a model without a fallback, where giving up gains nothing unless it hangs.
 _FIRST_TOKEN_S, _WHOLE_REPLY_S, _LAST_RESORT_S = 300.0, 600.0, 1800.0
 
 
@@ -65,8 +66,9 @@ class UpstreamGeneration(Generation[Upstream]):
         self._pool = prepared.pool
         self._request, self._sent = prepared.prompts[position], prepared.bodies[position]
         self._conversation_key = prepared.conversation_key
-        self._trial: list[Remedy] = []  # for what was refused. They are remembered if the reply succeeds
-        self._has_noted_repairs = position > 0  # every prompt of a request has the same
+        # Changes that answer the endpoint's refusals. The engine remembers them if the reply then succeeds.
+        self._tried_remedies: list[Remedy] = []
+        self._has_noted_repairs = position > 0  # all prompts of a request have the same repairs
         self._hides_cached_tokens = False
 
     async def run(self) -> Usage:
@@ -104,19 +106,21 @@ class UpstreamGeneration(Generation[Upstream]):
                     return WorkerUsage(self._sent.estimated_tokens, cap_of(self._sent.fields))
                 else:
                     raise
-        if self._trial:
-            self._pool.engine.remember(self._sent.sender, self._trial)
+        if self._tried_remedies:
+            self._pool.engine.remember(self._sent.sender, self._tried_remedies)
         return usage
 
     def _rewrite_for(self, refusal: RequestError) -> bool:
         """Returns False if no change is left that might get the request accepted."""
         refused = self._sent
-        remedies = [each for each in remedies_for(refusal, refused.fields) if each not in self._trial]
+        remedies = [
+            each for each in remedies_for(refusal, refused.fields) if each not in self._tried_remedies
+        ]
         if remedies:
-            self._trial += remedies
+            self._tried_remedies += remedies
         elif refusal.fault is not Fault.CONTEXT_OVERFLOW or not self._drop_old_turns():
             return False
-        self._sent = self._pool.engine.write(self._request, refused.sender, self._trial)
+        self._sent = self._pool.engine.write(self._request, refused.sender, self._tried_remedies)
         return self._sent.content != refused.content
 
     def _drop_old_turns(self) -> bool:
@@ -136,7 +140,8 @@ class UpstreamGeneration(Generation[Upstream]):
             (held.extend if may_pass_cap else self._deliver)(events)
 
         sent, cap, started_s = self._sent, self._request.max_tokens, time.monotonic()
-        may_pass_cap = cap is not None and (cap_of(sent.fields) or 0) > cap  # it refuses a cap so small
+        # Some endpoints refuse a very small cap, and were sent a larger one. Their reply is held and checked.
+        may_pass_cap = cap is not None and (cap_of(sent.fields) or 0) > cap
         held: Events = []
         reply = UpstreamReader(sent, on_events if self._buffer else None)
         self.charged_prompt_tokens = sent.estimated_tokens
@@ -175,8 +180,10 @@ class UpstreamGeneration(Generation[Upstream]):
         if read.cache_field is not None:
             self._pool.engine.cache_field = read.cache_field
         # In a cache that tenants share, the count would tell one of them what another has sent.
-        heeded = CACHE_FIELDS if read.cache_field is None else [read.cache_field]
-        self._hides_cached_tokens = bool(sent.sender.cache_scope) and sent.fields.keys().isdisjoint(heeded)
+        cache_fields = CACHE_FIELDS if read.cache_field is None else [read.cache_field]
+        self._hides_cached_tokens = bool(sent.sender.cache_scope) and sent.fields.keys().isdisjoint(
+            cache_fields
+        )
         usage = read.usage if read.usage and is_possible(read.usage) else WorkerUsage(0)
         if not usage.prompt_tokens or (read.estimated_tokens and not usage.completion_tokens):
             self._ctx.note_repair("estimated_usage")

@@ -46,7 +46,7 @@ def _instructions(asked: Conversation) -> Iterable[JsonObject]:
 
 
 def _text_of(message: JsonObject) -> str:
-    """Clients write one text as a string in one turn, and as a part with a cache marker in the next."""
+    """A message's text, which clients may send as a string in one turn and as parts in the next."""
     content = message.get("content") or ""
     parts = content if isinstance(content, list) else [content]
     return "".join(without_billing_header(_text_of_part(part)) for part in parts)

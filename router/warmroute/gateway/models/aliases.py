@@ -8,7 +8,7 @@ from warmroute.errors import SetupError
 from warmroute.request import Conversation, JsonObject, Request
 from warmroute.settings import AliasSettings
 
-# These all switch thinking, so a client that sets one of them gets the default of none.
+# Each of these switches thinking. If a client sets one, the alias's defaults for all of them are left out.
 _THINKING_ARGUMENTS = frozenset({"enable_thinking", "thinking", "thinking_mode", "reasoning_effort"})
 
 

@@ -76,7 +76,9 @@ class Catalog:
         return Choice(self._models[name])
 
     def fallbacks(self, choice: Choice, tenant: Tenant) -> list[Choice]:
-        """Only the model's own list counts. A fallback's list could send prompts where nobody meant to."""
+        """The model's own fallbacks. Theirs are not followed, as that could send prompts where nobody meant
+        to.
+        """
         if choice.adapter or not choice.model.settings.fallback:  # no other model has the adapter's weights
             return []
         models, names = self._models, dict.fromkeys(choice.model.settings.fallback)

@@ -21,7 +21,9 @@ class ModelChain:
         self._tenant = tenant
         self._falls_back = falls_back
         self._choices: list[Choice] = []
-        self._busy: list[Choice] = []  # left for a long wait, which is still better than no answer
+        # Models that were passed over for a long wait. They are tried again last, since waiting beats no
+        # answer.
+        self._busy: list[Choice] = []
 
     @property
     def has_next(self) -> bool:

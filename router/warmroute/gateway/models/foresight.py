@@ -35,9 +35,11 @@ if TYPE_CHECKING:
     from warmroute.gateway.models.pool import Pool
 
 _THOUGHT_FIELDS = ("reasoning", "reasoning_content")
-_HEAD_START_S = 0.02  # for the reply's last bytes and its KV events, before rendering competes with them
+# Rendering waits this long, so as not to compete with the reply's last bytes and its KV events.
+_HEAD_START_S = 0.02
 _MOST_RENDERING = 16  # each keeps a whole request in memory until the thread has got to it
-_STUB_FIELDS: JsonObject = {"messages": [{"role": "user", "content": "."}]}  # the ids are what runs
+# The chat route needs a message, but the worker runs the ids that come with it.
+_STUB_FIELDS: JsonObject = {"messages": [{"role": "user", "content": "."}]}
 
 
 class CacheScope(NamedTuple):

@@ -12,7 +12,9 @@ _MAX_CONFINED = 1024
 
 
 class Quarantine:
-    """Such a request may only go to those same workers. If it was harmless, it succeeds when they recover."""
+    """Such a request may go only to the workers that it failed on. If it was harmless, it succeeds once they
+    recover.
+    """
 
     def __init__(self) -> None:
         self._confined: dict[int, tuple[float, frozenset[str]]] = {}  # oldest first

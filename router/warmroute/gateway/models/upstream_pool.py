@@ -1,4 +1,4 @@
-"""One model behind OpenAI-compatible endpoints. Their caches are unknown, so a conversation keeps to one."""
+"""One model behind OpenAI-compatible endpoints. Their caches are unknown, so a conversation stays on one."""
 
 import aiohttp
 

@@ -162,7 +162,9 @@ class _Supervisor:
         return _Child(process, pipe)
 
     def _run_child(self, number: int, supervisor: Connection, supervisor_pid: int) -> None:
-        os.setpgid(0, 0)  # or Ctrl-C would arrive twice, from the terminal and from the supervisor
+        # In a process group of its own, it gets Ctrl-C only from the supervisor, and not from the terminal
+        # too.
+        os.setpgid(0, 0)
         for signal_number in _FORWARDED_SIGNALS:
             signal.signal(signal_number, signal.SIG_DFL)
         # SIGHUP stays blocked until the router is able to reload.

@@ -22,7 +22,9 @@ _Found = TypeVar("_Found")
 async def among_own(
     ctx: RequestContext, look_up: Callable[[str, str], Awaitable[_Found]], response_id: str
 ) -> _Found | None:
-    """Calls one of the store's methods for each owner whose responses the caller has, until one has it."""
+    """The first result of `look_up`, a method of the store, for any of the owners whose responses the caller
+    may read.
+    """
     for owner in ctx.tenant.owners:
         if found := await look_up(owner, response_id):
             return found
@@ -63,11 +65,11 @@ async def with_whole_items(
     wanted: defaultdict[str | None, list[str]] = defaultdict(list)
     for item_id in named.values():
         wanted[history.owner_of(item_id)].append(item_id)
-    at_hand = {turn.response_id: turn for turn in unstored}
+    unstored_by_id = {turn.response_id: turn for turn in unstored}
     found: dict[str, JsonObject] = {}
     for response_id, item_ids in wanted.items():
         if response_id is not None:
-            items = await _items_of(gateway, ctx, response_id, item_ids, at_hand.get(response_id))
+            items = await _items_of(gateway, ctx, response_id, item_ids, unstored_by_id.get(response_id))
             # An item that is named twice counts twice, since it is rendered twice.
             gateway.body_reader.hold(ctx, sum(items[name][1] for name in item_ids if name in items))
             found.update((name, items[name][0]) for name in item_ids if name in items)

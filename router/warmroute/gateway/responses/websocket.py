@@ -292,7 +292,7 @@ class _Connection:
 
 
 def _check_results(body: Body, earlier: Sequence[StoredTurn]) -> None:
-    """No history is resent here, so a result without a call is a mistake that the client can mend."""
+    """Refuses a tool result without its call. The client resends no history here, so that is its mistake."""
     history.check_results(body.whole().get("input"), earlier)
 
 
