@@ -1,5 +1,9 @@
 """Every token reaches the client: past a parser that swallows it, and when events gather several."""
 
+import contextlib
+import json
+from http.client import HTTPConnection
+
 import pytest
 
 from tests.support.cluster import Cluster, Reply, ToolCall, wait_until
@@ -100,3 +104,34 @@ def test_a_hang_up_is_charged_for_tokens_and_not_for_events(cluster):
     record = wait_until(lambda: (got := router.get("/admin/requests/gone")).status == 200 and got.json())
     assert 81 <= record["completion_tokens"] <= worker.metric("vllm:generation_tokens_total") + 1
     assert record["charged_prompt_tokens"] == record["prompt_tokens"] > 0
+
+
+@pytest.mark.parametrize("dialect", DIALECTS)
+def test_a_reply_that_nobody_streams_is_the_same_in_long_events(cluster, worker, dialect):
+    router, intervals, heard = cluster.add_router(workers=[worker]), [], []
+    for _ in range(2):
+        answer = router.post(*question(dialect, "Go.", stream=False, max_tokens=300, ignore_eos=True))
+        heard.append(hear(dialect, answer.body))
+        intervals.append(worker.requests()[-1]["body"].get("stream_interval", 1))
+    assert heard[0] == heard[1] and intervals == [1, 128]
+
+
+def test_long_events_neither_look_like_a_stall_nor_falsify_a_hang_ups_charge(cluster):
+    worker = cluster.add_worker(time_scale=3)
+    router = cluster.add_router("--stall-timeout-s=6", workers=[worker])
+
+    def asked(max_tokens):
+        return question("chat", "Go.", stream=False, max_tokens=max_tokens, ignore_eos=True, n=8)
+
+    assert [router.post(*asked(count)).status for count in (20, 100)] == [200, 200]
+    interval = worker.requests()[-1]["body"]["stream_interval"]
+    assert 1 < interval <= 30 and router.metric("warmroute_worker_failures_total") == 0
+    before = worker.metric("vllm:generation_tokens_total")
+    path, body = asked(50_000)
+    with contextlib.closing(HTTPConnection("127.0.0.1", router.port)) as connection:
+        connection.request("POST", path, json.dumps(body), {"x-request-id": "left"})
+        wait_until(lambda: worker.metric("vllm:generation_tokens_total") - before > 8 * 2.5 * interval)
+    record = wait_until(lambda: (got := router.get("/admin/requests/left")).status == 200 and got.json())
+    wait_until(lambda: not worker.open_requests())
+    made = worker.metric("vllm:generation_tokens_total") - before
+    assert abs(record["completion_tokens"] - made) <= 8 * interval

@@ -61,6 +61,11 @@ class ReplyReader:
         self._pending = bytearray()
         self._keeps_aborted = False  # whether a reply that the worker aborts counts as complete
 
+    @property
+    def finished_count(self) -> int:
+        """How many of a stream's choices have ended."""
+        return self._choice_count - len(self._unfinished)
+
     def on_body(self, status: int, data: bytes) -> None:
         if self.outcome.done():
             return

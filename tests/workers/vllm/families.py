@@ -102,7 +102,9 @@ def cases(name, renderer, parsers):
 
     def add(case, prompt, reply, expected):
         found[case] = {"prompt": prompt.ids.tolist(), "fields": prompt.worker_fields, "reply": reply}
-        found[case]["intervals"] = [None, *range(1, 9), 16] if case == "call" else [None, 1, 4]
+        found[case]["intervals"] = (
+            [None, *range(1, 9), 16, 32, 128] if case == "call" else [None, 1, 4, 16, 128]
+        )
         found[case]["expected"] = [THOUGHT * (THOUGHT in reply), *expected]
 
     least = TOOLS if name == "hermes-3-tool-use" else None  # it is only for requests with tools

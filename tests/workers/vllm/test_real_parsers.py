@@ -13,7 +13,8 @@ from tests.support import newest_vllm
 from tests.support.real import vllm_command
 from tests.support.rendering import all_template_names, harmony_renderer
 from tests.workers.vllm import families
-from warmroute.fleet.engines.vllm.request import INTERVAL_SAFE_TOOL_PARSERS
+from warmroute.fleet.engines.info import Parsers
+from warmroute.fleet.engines.vllm.request import bears_interval
 from warmroute.prompt.tokenizers.ranks import BYTE_OF_CHARACTER
 from warmroute_workers.vllm import install, parsers
 
@@ -74,7 +75,7 @@ def each_case(run):
         assert isinstance(run[1][name], dict), f"{name}: {run[1][name]}"
         for label, case in model["cases"].items():
             outcomes = {interval: plain(outcome) for interval, outcome in run[1][name][label].items()}
-            yield name, model["parsers"][0], label, case, outcomes
+            yield name, Parsers(*model["parsers"]), label, case, outcomes
 
 
 @VERSIONS
@@ -97,7 +98,7 @@ def test_several_tokens_to_an_event_change_nothing_where_the_router_asks_for_the
         (parser, label, interval): outcome
         for _, parser, label, case, outcomes in each_case(runs[version])
         for interval, outcome in outcomes.items()
-        if parser in INTERVAL_SAFE_TOOL_PARSERS or "tools" not in case["fields"]
+        if bears_interval(parser, "tools" in case["fields"])
         if interval != "None" and outcome != outcomes["1"]
     }
     assert changed == {}

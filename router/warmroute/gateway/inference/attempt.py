@@ -16,11 +16,10 @@ from warmroute.gateway.inference.stray_mark import StrayMark
 from warmroute.gateway.inference.stream_buffer import StreamBuffer
 from warmroute.gateway.inference.swallowed import was_swallowed
 from warmroute.reply import WorkerUsage
-from warmroute.request import Prompt
+from warmroute.request import Prompt, WorkerRoute
 from warmroute.routing.lease import Lease
 
 _REFUSALS = (FailureKind.UNREACHABLE, FailureKind.BUSY, FailureKind.OTHER_VERSION)
-_UNBATCHED_EVENTS = 2  # a worker sends the role and the first token alone, whatever the stream interval
 
 
 class Attempt:
@@ -32,6 +31,7 @@ class Attempt:
         self._lease = lease
         self.body = b""
         self._event_count = 0
+        self._finished_count = 0  # of the choices
         self._ctx = ctx
         self._prepared = prepared
         self._pool = prepared.pool
@@ -54,9 +54,20 @@ class Attempt:
     @property
     def output_tokens(self) -> int:
         """An estimate from the count of events, for a reply whose usage never came."""
-        return self._event_count + max(self._event_count - _UNBATCHED_EVENTS, 0) * (
-            self._tokens_per_event - 1
+        request, more_each = self._prepared.request, self._tokens_per_event - 1
+        # Whatever the interval, a chat's role and the first token come alone, and the last event is not full.
+        short_count = (
+            request.choice_count * (2 if request.route is WorkerRoute.CHAT else 1) + self._finished_count
         )
+        sent_tokens = self._event_count + max(self._event_count - short_count, 0) * more_each
+        if request.stream or not self._event_count:
+            return sent_tokens
+        # The worker may hold seconds of tokens for its next event.
+        open_count = request.choice_count - self._finished_count
+        paced_tokens = self._pool.pace.tokens_in(
+            self._lease.target.worker, time.monotonic() - self._first_event_s
+        )
+        return min(max(sent_tokens, paced_tokens * open_count), sent_tokens + more_each * open_count)
 
     async def run(self, prompt: Prompt, generated_tokens: int, request_id: str) -> WorkerUsage:
         """`generated_tokens` of the prompt are the reply so far, from a worker that failed."""
@@ -106,7 +117,9 @@ class Attempt:
             stop_ids=pool.renderer.stop_ids,
             rank=self._lease.target.rank,
             priority=self._lease.job.priority,
-            stream_interval=pool.pace.tokens_per_event(worker.url, pool.settings.stream_interval_ms / 1000),
+            stream_interval=pool.pace.tokens_per_event(
+                worker.url, pool.settings, streams=prepared.request.stream
+            ),
             trace_headers=self._ctx.trace_headers,
         )
 
@@ -168,6 +181,7 @@ class Attempt:
             was_refused = isinstance(error, RequestError) or error.kind in _REFUSALS
             raise
         finally:
+            self._finished_count = exchange.finished_count
             self._was_taken |= exchange.was_sent and not was_refused
         self.body = exchange.body
         return usage

@@ -50,8 +50,19 @@ def test_priority_is_sent_only_where_the_policy_takes_it(sign, sent):
     [("0.32.0+cpu", {}, 4), ("1.0.0", {"stream_interval": 2}, 2), ("0.27.1", {}, 1), (None, {}, 1)],
 )
 def test_the_stream_interval_in_force(version, options, interval):
-    call = engine(engine_version=version).write(ask(options=options, stream_interval=4))
+    call = engine(engine_version=version, parsers=Parsers(None, None)).write(
+        ask(options=options, stream_interval=4)
+    )
     assert (body(call).get("stream_interval", 1), call.tokens_per_event) == (interval, interval)
+
+
+@pytest.mark.parametrize(
+    ("parsers", "interval"), [(Parsers(None, "qwen3"), 4), (Parsers(None, "olmo3"), 1), (None, 1)]
+)
+def test_a_chat_gets_our_interval_only_where_the_reasoning_parser_bears_it(parsers, interval):
+    routes = WorkerRoute.CHAT, WorkerRoute.COMPLETIONS
+    calls = [engine(parsers=parsers).write(ask(route=route, stream_interval=4)) for route in routes]
+    assert [body(call).get("stream_interval", 1) for call in calls] == [interval, 4]
 
 
 @pytest.mark.parametrize(

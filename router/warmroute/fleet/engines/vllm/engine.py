@@ -131,7 +131,7 @@ def _abilities(info: WorkerInfo) -> Abilities:
         takes_priority=bool(info.priority_sign),
         takes_interval=found is not None and (int(found[1]), int(found[2])) >= _FIRST_WITH_STREAM_INTERVAL,
         takes_packed_ids=bool(info.add_on and info.add_on.packed_ids) and sys.byteorder == "little",
-        tool_parser=info.parsers.tool if info.parsers else None,
+        parsers=info.parsers,
     )
 
 

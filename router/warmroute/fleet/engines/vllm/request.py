@@ -5,6 +5,7 @@ import time
 
 import msgspec
 
+from warmroute.fleet.engines.info import Parsers
 from warmroute.fleet.engines.worker_request import (
     Body,
     HandOver,
@@ -24,7 +25,25 @@ INTERVAL_SAFE_TOOL_PARSERS = frozenset(
     {
         *("sim", "hermes", "qwen3_coder", "glm47", "kimi_k2", "gemma4", "mistral", "minimax_m2"),
         *("deepseek_v4", "deepseek_v41", "muse_glimmer", "granite", "granite4", "ling3", "poolside_v1"),
-        *("hy_v3", "lfm2", "minimax_m3", "minicpm5", "openai", "llama3_json"),
+        *("hy_v3", "lfm2", "minimax_m3", "minicpm5", "openai"),
+    }
+)
+# Likewise, olmo3's reasoning parser drops the answer that shares an event with the end of the thought.
+INTERVAL_SAFE_REASONING_PARSERS = frozenset(
+    {
+        *(
+            None,
+            "sim",
+            "deepseek_r1",
+            "deepseek_v3",
+            "deepseek_v4",
+            "deepseek_v41",
+            "gemma4",
+            "glm45",
+            "hy_v3",
+        ),
+        *("kimi_k2", "ling3", "minimax_m2", "minimax_m3", "mistral", "muse_glimmer", "nemotron_v3"),
+        *("openai_gptoss", "poolside_v1", "qwen3"),
     }
 )
 _PACKED_IDS_HEADER = "x-warmroute-packed-ids"
@@ -41,7 +60,7 @@ class Abilities(msgspec.Struct, frozen=True, kw_only=True):
     takes_priority: bool = False
     takes_interval: bool = False
     takes_packed_ids: bool = False
-    tool_parser: str | None = None
+    parsers: Parsers | None = None  # None if the worker does not tell
 
 
 class _PrefillReply(msgspec.Struct):
@@ -62,7 +81,9 @@ def write_request(outgoing: WorkerRequest, abilities: Abilities) -> WorkerCall:
         return WorkerCall(route, headers, [opened, b',"token_ids":', outgoing.prompt.serialized_ids(), b"}"])
     interval = 1
     if abilities.takes_interval and outgoing.is_streamed:
-        is_safe = not fields.get("tools") or abilities.tool_parser in INTERVAL_SAFE_TOOL_PARSERS
+        is_safe = route is not WorkerRoute.CHAT or bears_interval(
+            abilities.parsers, bool(fields.get("tools"))
+        )
         interval = fields.get("stream_interval") or (outgoing.stream_interval if is_safe else None) or 1
         if interval != 1:
             fields["stream_interval"] = interval
@@ -84,6 +105,15 @@ def write_request(outgoing: WorkerRequest, abilities: Abilities) -> WorkerCall:
     else:
         body = [opened, before, outgoing.prompt.serialized_ids(), after]
     return WorkerCall(route, headers, body, moves_kv=bool(move), tokens_per_event=interval)
+
+
+def bears_interval(parsers: Parsers | None, has_tools: bool) -> bool:
+    """Whether a chat's reply is known to come out the same with several tokens to an event."""
+    return (
+        parsers is not None
+        and parsers.reasoning in INTERVAL_SAFE_REASONING_PARSERS
+        and (not has_tools or parsers.tool in INTERVAL_SAFE_TOOL_PARSERS)
+    )
 
 
 def read_hand_over(outgoing: WorkerRequest, body: bytes, lease_s: float) -> HandOver | None:
