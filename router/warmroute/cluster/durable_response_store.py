@@ -40,7 +40,7 @@ class DurableResponseStore:
         self._interim = interim
         self._reader, self._writer = database.new_thread(), database.new_thread()
         self._waiting: dict[tuple[str, str], float] = {}  # each one's expiry, by owner and id
-        self._is_down = False  # then no reply waits for the database
+        self._is_down = False  # while it is set, no reply waits for the database
         self._tasks: list[asyncio.Task[None]] = []
 
     def start(self) -> None:
@@ -122,7 +122,10 @@ class DurableResponseStore:
         owner: str,
         response_id: str,
     ) -> _Found | None:
-        """Looks in the order in which responses move. One is unknown only if both stores say so."""
+        """Looks in the interim store and then in the database, the order in which responses move.
+
+        A response counts as unknown only if both stores answer that they lack it.
+        """
         if not response_id.isprintable():  # the database would refuse it
             return None
         redis_error = None
@@ -170,7 +173,7 @@ class DurableResponseStore:
 
 @contextlib.contextmanager
 def _hiding_the_cause() -> Iterator[None]:
-    """The cause of a database's failure names its address, which is not for clients."""
+    """Keeps the cause of a database's failure from the client, since it names the database's address."""
     try:
         yield
     except RequestError as error:

@@ -32,7 +32,8 @@ ADAPTERS_KEY = _PREFIX + "adapters"
 _RESPONSE_PREFIX = _PREFIX + "response:"
 _TURNS_PREFIX = _PREFIX.encode() + b"turns:"
 _BEHIND_KEY = _PREFIX + "behind"  # exists while any replica holds a record that Redis refuses
-_SPARE_KEY = _PREFIX + "spare"  # becomes _BEHIND_KEY: a full Redis makes no new key, but still renames one
+# Renamed to _BEHIND_KEY when that is needed, because a full Redis makes no new key but still renames one.
+_SPARE_KEY = _PREFIX + "spare"
 
 TOMBSTONE = b"deleted"  # the value under the key of a response that has been deleted
 
@@ -108,7 +109,7 @@ class RedisLink:
         return entries[0][0] if entries else b"0-0"
 
     async def reports_after(self, report_id: bytes) -> list[tuple[bytes, str, bytes]]:
-        """Waits a while for (id, sender, report)."""
+        """The reports after this one, each as (id, sender, report). Waits a second if there are none."""
         async with _deadline(_TIMEOUT_S + _READ_BLOCK_MS / 1000):
             streams = await self._redis.xread({_REPORTS_KEY: report_id}, count=256, block=_READ_BLOCK_MS)
         return [
@@ -190,6 +191,7 @@ class RedisLink:
             raise RedisDownError("it is full, or being refilled")
 
     async def _in_this_epoch(self, *command: str | bytes) -> Any:
+        """Runs one command, and raises if Redis has lost its data since the last probe."""
         results, epoch = await self._run_with_epoch(
             self._redis.pipeline(transaction=False).execute_command(*command)
         )
@@ -199,6 +201,7 @@ class RedisLink:
 
     async def _run_with_epoch(self, commands: Any) -> tuple[list[Any], bytes]:
         """Runs the commands, and returns their results with the epoch. Also learns if Redis takes writes."""
+        # The key's value is the cause that other replicas log once it has become _BEHIND_KEY.
         commands.set(_SPARE_KEY, "it has refused another replica's", nx=True, px=_ABANDONED_AFTER_MS)
         commands.set(_EPOCH_KEY, secrets.token_hex(8), nx=True).info("server").mget(_EPOCH_KEY, _BEHIND_KEY)
         async with _deadline():
@@ -290,7 +293,7 @@ async def _deadline(timeout_s: float = _TIMEOUT_S) -> AsyncIterator[None]:
 
 
 def _connection_pool(url: str) -> BlockingConnectionPool:
-    """The library's own errors can quote a piece of a malformed password, so none is passed on."""
+    """Raises SetupError with a message of our own, since the library's can quote a malformed password."""
     try:
         parts = urlsplit(url)
         if parts.scheme != "unix" and "@" in parts.path + parts.query + parts.fragment:

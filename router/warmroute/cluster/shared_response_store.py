@@ -63,7 +63,9 @@ class SharedResponseStore(ResponseStore):
         super().__init__(cache)
         self._link = link
         self._on_delete = on_delete
-        self._name = secrets.token_hex(8)  # each replica has its own turns on Redis, to drop as it sees fit
+        # Each replica keeps its turns on Redis under its own name, so that it alone decides when they are
+        # dropped.
+        self._name = secrets.token_hex(8)
         self._tombstones = ResponseCache(_TOMBSTONES_BYTES, cache.ttl_s)
         # For each turn on Redis, by serial: `link.losses` when it was written. If that has risen, it is lost.
         self._written_turns: dict[int, int] = {}
@@ -124,7 +126,7 @@ class SharedResponseStore(ResponseStore):
             self._unwritten_tombstones.difference_update(self._tombstones.add(key, b"", time.monotonic()))
 
     def note_missed_reports(self) -> None:
-        """Any of our records may have been deleted meanwhile."""
+        """Has all our records checked for tombstones, since the missed reports may have deleted any."""
         self._unchecked.update(self._cache.keys())
 
     async def catch_up(self) -> None:
@@ -211,6 +213,7 @@ class SharedResponseStore(ResponseStore):
         elif self._cache.find(key, now) is None:  # it was deleted or evicted meanwhile
             (self._unwritten_tombstones if self._tombstones.find(key, now) else self._evicted).add(key)
         elif entry.last_turn and not is_whole:  # Redis has evicted the conversation, or was just emptied
+            # -1 matches no count of losses, so every turn is written again.
             self._written_turns.update((node.serial, -1) for node in entry.last_turn.lineage())
             await self._write(key)
         if losses == self._link.losses:

@@ -60,7 +60,7 @@ class WorkerChanges:
         self._keep(replace(change, listed=None, draining=False), after=change)
 
     def merge(self, others: Iterable[WorkerChange]) -> list[WorkerChange]:
-        """Takes in those that are later than ours, and returns them, oldest first."""
+        """Adopts the changes that are later than ours, and returns them, oldest first."""
         later = {
             theirs.field: theirs
             for theirs in others

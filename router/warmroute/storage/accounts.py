@@ -49,9 +49,10 @@ def lock_tenant(connection: Connection, name: str, *, must_exist: bool) -> str |
 
 
 def put_tenant(connection: Connection, row: TenantRow, keys: list[KeyRow] | None, entry: AuditEntry) -> None:
-    """`keys` replace those that earlier calls imported, and None leaves them.
+    """Creates or replaces a tenant. `keys` replace those that earlier calls imported, and None leaves them.
 
-    A tenant that exists keeps its generation. A new one gets no key that was made for an earlier one.
+    A tenant that exists keeps its generation. For a new one, the keys of any earlier tenant of its name are
+    revoked.
     """
     revision = next_revision(connection)
     if live := connection.execute(select(tenants).where(_is_live(row.name))).first():
@@ -138,7 +139,7 @@ def read_audit(connection: Connection, before_id: int, limit: int) -> list[tuple
 
 
 def _import_key(connection: Connection, key: KeyRow, revision: int) -> bool:
-    """Whether it is new."""
+    """Adds the key unless its tenant has it already. Returns whether it was added."""
     known = connection.execute(select(api_keys).where(api_keys.c.digest == key.digest)).first()
     if known is None:
         connection.execute(api_keys.insert(), key._asdict() | {"revision": revision})

@@ -49,7 +49,7 @@ class Database:
 
     @property
     def unwritten_folder(self) -> Path:
-        """Where usage waits for this database between two lives of a router."""
+        """Where a router that stops saves the usage that it could not write, for the next one to start."""
         url = self.engine.url
         if url.get_backend_name() == "sqlite":
             return Path(f"{url.database}-unwritten")
@@ -109,7 +109,8 @@ class DatabaseThread:
             with self._engine.begin() as connection:
                 result = work(connection)
         except SQLAlchemyError as error:
-            cause = error.orig if isinstance(error, DBAPIError) else error  # the driver's omits the statement
+            # The driver's own error is used, since SQLAlchemy's quotes the statement.
+            cause = error.orig if isinstance(error, DBAPIError) else error
             future.set_exception(DatabaseError(str(cause).strip().partition("\n")[0]))
         except Exception as error:
             future.set_exception(error)

@@ -56,7 +56,9 @@ def read_record(connection: Connection, owner: str, response_id: str, now_unix_s
 def read_conversation(
     connection: Connection, owner: str, response_id: str, now_unix_s: float
 ) -> tuple[bytes, list[Turn]] | None:
-    """The record is read last: if it is still there, nothing deleted its turns meanwhile."""
+    """A response's record and turns. The record is read last: if it is still there, no turn was deleted
+    meanwhile.
+    """
     rows = connection.execute(_CONVERSATION, {"holder": owner, "name": response_id}).all()
     record = read_record(connection, owner, response_id, now_unix_s)
     return None if record is None else (record, [(turn_id, items) for turn_id, items in rows])
@@ -82,6 +84,8 @@ def expired_responses(connection: Connection, now_unix_s: float, count: int) -> 
 
 
 def _lock(connection: Connection, first_id: str) -> None:
-    """No one deletes a conversation's turns while another continues it. SQLite has one writer anyway."""
+    """Locks a conversation, so that its turns are not deleted while it is continued. SQLite has only one
+    writer anyway.
+    """
     if connection.dialect.name != "sqlite":
         connection.execute(_LOCK, {"first_id": first_id})

@@ -1,4 +1,4 @@
-"""The tables as they are today. A test holds the migrations to them."""
+"""The tables as they are today. A test checks that the migrations give the same."""
 
 from collections.abc import Sequence
 from functools import cache

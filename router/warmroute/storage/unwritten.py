@@ -48,7 +48,7 @@ def load(folder: Path) -> dict[Path, list[Batch]]:
         try:
             file = msgspec.json.decode(path.read_bytes(), type=_File)
         except FileNotFoundError:
-            continue  # another process has just written it
+            continue  # another process has written it to the database, and deleted it
         except (OSError, msgspec.DecodeError) as error:
             raise SetupError(f"the unwritten usage in {path} cannot be read: {error}") from None
         found[path] = [

@@ -60,10 +60,11 @@ class Tenant(Struct, frozen=True, kw_only=True):
         )
 
     def with_key(self, digest: bytes, key_id: str, key_name: str = "") -> "Tenant":
-        """The tenant as the holder of one of its keys has it."""
+        """The tenant as seen by the holder of one of its keys."""
         if self.is_declared:
             return replace(self, key_id=key_id, key_name=key_name)
-        # What was stored under `default` itself, by an earlier release or without a key, has no one owner.
+        # Each plain key gets a cache and responses of its own. It can also read what was stored under
+        # `default` itself, by an earlier release or without a key, since that has no single owner.
         owner = f"{self.name}/{digest.hex()[:32]}"
         return replace(
             self, key_id=key_id, key_name=key_name, cache_scope=f"key:{owner}", owners=(owner, self.name)
@@ -191,6 +192,7 @@ class Access:
         """The operator's name. Keys of the file come first, so they work whatever else is down."""
         digests = _presented_digests(headers)
         if names := [self._operators[digest] for digest in digests if digest in self._operators]:
+            # If both headers have a key, an admin's outranks the viewer's.
             return min(names, key=VIEWER.__eq__)
         admins = self.identity.settings.admins if self.identity else []
         if self.identity and admins and (token := _presented_token(headers)):

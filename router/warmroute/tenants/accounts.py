@@ -25,8 +25,9 @@ from warmroute.tenants.quotas import Quotas
 _log = logging.getLogger(__name__)
 
 _INTERVAL_S = 0.5
-_PATIENCE_S = 5.0  # at the start, at the end, and before a silent database counts as down
-_REQUEST_PATIENCE_S = 2.0
+# How long the database is waited for at the start and at the end, and before a silent one counts as down.
+_TIMEOUT_S = 5.0
+_REQUEST_TIMEOUT_S = 2.0
 
 
 class Accounts:
@@ -38,7 +39,8 @@ class Accounts:
         # Two threads, so that revocations still arrive while writes wait for a lock or a full disk.
         self._reader, self._writer = self.database.new_thread(), self.database.new_thread()
         self._quotas = quotas
-        self._inherited = unwritten.load(self.database.unwritten_folder)  # from routers that have stopped
+        # usage that earlier routers left on disk
+        self._saved_batches = unwritten.load(self.database.unwritten_folder)
         self._revision: int | None = None  # None: migrate, and read everything
         # Two steps repeat in the background. Their names complete "the database cannot be ...".
         self._due = {"read": asyncio.Event(), "written": asyncio.Event()}
@@ -68,9 +70,9 @@ class Accounts:
     async def start(self) -> None:
         """Refuses a database that can never work. One that is down is waited for in the background."""
         try:
-            async with asyncio.timeout(_PATIENCE_S):
+            async with asyncio.timeout(_TIMEOUT_S):
                 await self.read()
-                if self._inherited:
+                if self._saved_batches:
                     await self.write()
                     await self.read()
         except TimeoutError:
@@ -81,7 +83,7 @@ class Accounts:
             self._note_problem("read", str(error))
         self._tasks = [
             asyncio.create_task(self._repeat("read", self.read)),
-            asyncio.create_task(self._repeat("written", self._write_in_turn)),
+            asyncio.create_task(self._repeat("written", self._write_periodically)),
         ]
 
     async def close(self) -> None:
@@ -89,7 +91,7 @@ class Accounts:
         for task in self._tasks:
             task.cancel()
         try:
-            async with asyncio.timeout(_PATIENCE_S):
+            async with asyncio.timeout(_TIMEOUT_S):
                 await self.write()
         except (DatabaseError, TimeoutError):
             self._save_unwritten()
@@ -103,7 +105,9 @@ class Accounts:
         self._apply_limits()
 
     def hurry(self, step: str, since_s: float) -> bool:
-        """Has a step run now, unless it has run since `since_s` or is failing. True if it is yet to run."""
+        """Has a step run now, unless it has run since `since_s` or is failing. Returns whether it is still to
+        run.
+        """
         is_behind = self._done_up_to[step] < since_s and step not in self._problems
         if is_behind:
             self._due[step].set()
@@ -114,7 +118,7 @@ class Accounts:
         if any(self._stuck_peers.values()):
             raise RequestError("The database does not take another replica's usage.", Fault.UNAVAILABLE)
         try:
-            async with asyncio.timeout(_PATIENCE_S):
+            async with asyncio.timeout(_TIMEOUT_S):
                 await self.write()
                 await self._writer.run(next_revision)  # if we cannot write, others' usage waits too
         except (DatabaseError, TimeoutError) as error:
@@ -124,11 +128,11 @@ class Accounts:
     async def try_briefly(self, step: Callable[[], Awaitable[None]]) -> None:
         """Runs `read` or `write` so that an answer is up to date, but goes on if the database is down."""
         with contextlib.suppress(DatabaseError, TimeoutError):
-            async with asyncio.timeout(_REQUEST_PATIENCE_S):
+            async with asyncio.timeout(_REQUEST_TIMEOUT_S):
                 await step()
 
     async def read(self) -> None:
-        is_complete = not self._inherited
+        is_complete = not self._saved_batches
         try:
             if self._revision is None:
                 await self._reader.run(migrate)
@@ -152,10 +156,10 @@ class Accounts:
 
     async def write(self) -> None:
         """Writes all that the ledger holds now."""
-        for path, batches in list(self._inherited.items()):
-            for inherited in batches:
-                await self._writer.run(partial(write_batch, batch=inherited))
-            self._inherited.pop(path, None)
+        for path, batches in list(self._saved_batches.items()):
+            for saved in batches:
+                await self._writer.run(partial(write_batch, batch=saved))
+            self._saved_batches.pop(path, None)
             with contextlib.suppress(OSError):  # the next start then writes it again, to no effect
                 path.unlink()
         for _ in range(2):  # a batch whose write failed earlier, and then the open one
@@ -165,7 +169,7 @@ class Accounts:
         await self._revoke_replaced()
 
     async def _revoke_replaced(self) -> None:
-        """Makes it last that the keys of a replaced tenant are refused."""
+        """Revokes a replaced tenant's keys in the database, so that they stay refused after a restart."""
         replaced = self.keyring.replaced_unix_s
         for name, left_unix_s in list(replaced.items()):
             entry = AuditEntry(time.time(), "tenant.replace", name)
@@ -173,7 +177,7 @@ class Accounts:
             await self.read()
             replaced.pop(name, None)
 
-    async def _write_in_turn(self) -> None:
+    async def _write_periodically(self) -> None:
         await self.write()
         self.budgets.note_ledger_written()
 
@@ -201,7 +205,7 @@ class Accounts:
             due.clear()
             began_s = time.monotonic()
             alarm = asyncio.get_running_loop().call_later(
-                _PATIENCE_S, self._note_problem, name, "it does not answer"
+                _TIMEOUT_S, self._note_problem, name, "it does not answer"
             )
             try:
                 await step()

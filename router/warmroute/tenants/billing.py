@@ -26,7 +26,8 @@ _LONGEST_WAIT_S = 20.0
 _RETRY_PAUSE_S = 0.02, 0.2  # drawn from this range, so that replicas do not try in step
 _REPORT_DELAY_S = 0.1  # by then the other replicas have heard of a hold, and we of theirs
 _LEAST_CAP = 16
-# A request with no cap keeps none while its longest reply would take only a share of what is left.
+# A request without a token cap stays so if its longest reply would cost at most this share of what is left.
+# Otherwise it gets `_DEFAULT_CAP`.
 _UNCAPPED_SHARE = 0.25
 _DEFAULT_CAP = 8192  # nearly every hosted model accepts it
 _LONGEST_HOSTED_REPLY = 131_072
@@ -47,7 +48,7 @@ class Outcome(Protocol):
 class Order(NamedTuple):
     """What a request asks of one model."""
 
-    price: Price | None  # None: an upstream without one, which is not free
+    price: Price | None  # None for an upstream without a price, which does not mean that it is free
     prompt_tokens: int  # of all its prompts
     prompt_count: int = 1
     reply_count: int = 0
@@ -105,12 +106,14 @@ class Bill:
         while left := {each: budgets.left(each, day_of(time.time())) for each in budgets.of(self._tenant)}:
             tightest = min(left, key=left.__getitem__)
             cap, cost = _fit(order, order.price, tightest, left[tightest])
-            if not cost or not (taken := await self._try_to_hold(budgets, left, cost)):
+            if not cost or not (full_budget := await self._try_to_hold(budgets, left, cost)):
                 return cap
             if time.monotonic() > end_s:
                 message = "Open requests may spend the rest of it. Try again when they end."
                 raise RequestError(
-                    f"{taken.describe(day_of(time.time()))} {message}", Fault.RATE_LIMITED, retry_after_s=1
+                    f"{full_budget.describe(day_of(time.time()))} {message}",
+                    Fault.RATE_LIMITED,
+                    retry_after_s=1,
                 )
             await asyncio.sleep(random.uniform(*_RETRY_PAUSE_S))
         return order.max_tokens
@@ -123,18 +126,18 @@ class Bill:
             others = ((each, budgets.held(each.account) - own_cost) for each in left)
             return next((each for each, held in others if held > max(left[each] - cost, 0) + 1e-12), None)
 
-        if taken := without_room(0.0):
-            return taken
+        if full_budget := without_room(0.0):
+            return full_budget
         for budget in left:
             budgets.hold(budget.account, cost)
             self._holds.append((budget.account, cost))
         if any(budgets.may_collide(each.account, left[each] - budgets.held(each.account)) for each in left):
             self._on_change()
             await asyncio.sleep(_REPORT_DELAY_S)
-            if taken := without_room(cost):
+            if full_budget := without_room(cost):
                 self._release()
                 self._on_change()
-        return taken
+        return full_budget
 
     def _release(self) -> None:
         while self._accounts and self._holds:
@@ -159,7 +162,8 @@ class Bill:
 def _fit(order: Order, price: Price, budget: Budget, left: float) -> tuple[int | None, float]:
     """The token cap with which a request alone fits what is left, and the most that it can then cost."""
     cap, prompt_cost = order.max_tokens, order.prompt_tokens * price.input / 1e6
-    # One prompt may overshoot, since most of it is usually cached. A list of them may not.
+    # A single prompt is priced as if cached, since most of it usually is, and so may overshoot the budget. A
+    # list of prompts is priced in full.
     cached_price = price.input if price.cached is None else price.cached
     spare = left - (prompt_cost if order.prompt_count > 1 else order.prompt_tokens * cached_price / 1e6)
     is_affordable, reply_cost = spare >= 0 or order.prompt_count == 1, 0.0

@@ -11,7 +11,8 @@ from warmroute.settings import TenantSettings
 from warmroute.storage.rows import describe_account
 from warmroute.tenants.access import Tenant
 
-# After this many more writes of the ledger, half a second apart, the other replicas have read a cost.
+# By the time the ledger has been written this often, half a second apart, the other replicas have read a
+# cost.
 _WRITES_UNTIL_READ = 4
 
 
@@ -83,12 +84,14 @@ class Budgets:
             self.left(budget, day)
 
     def held(self, account: str) -> float:
-        """For open requests, on all replicas."""
+        """The cost that open requests hold against the account, on all replicas."""
         elsewhere = sum(held.get(account, 0.0) for held in self._held_by_peer.values())
         return self._holds.get(account, (0, 0.0))[1] + elsewhere
 
     def may_collide(self, account: str, free: float) -> bool:
-        """Whether the other replicas would overspend by holding as much as we do, before they hear of it."""
+        """Whether the budget would be overspent if each other replica, before it hears from us, held as much
+        as we do.
+        """
         return self._holds[account][1] * len(self._held_by_peer) > max(free, 0.0)
 
     def hold(self, account: str, cost: float) -> None:

@@ -15,9 +15,9 @@ from warmroute.settings import JwtSettings
 _log = logging.getLogger(__name__)
 
 _REFRESH_S = 300.0  # a key that the provider has withdrawn works for this long
-_REST_S = 1.0  # between two fetches, since anyone can send a token that names an unknown key
+_MIN_FETCH_INTERVAL_S = 1.0  # since anyone can cause a fetch, with a token that names an unknown key
 _TIMEOUT_S = 3.0
-_CLOCK_SKEW_S = 60  # for a token that seems to come from the future; none outlives its `exp`
+_CLOCK_SKEW_S = 60  # A token may seem to be issued this far in the future. Its expiry gets no such leeway.
 _LONGEST_USER = 200
 
 
@@ -47,7 +47,7 @@ class IdentityProvider:
             self._next_refresh.cancel()
 
     async def learn_key(self, token: str) -> None:
-        """It waits only for a signing key that is not known yet."""
+        """Fetches the provider's keys, but only if the token names a signing key that is not known yet."""
         with contextlib.suppress(jwt.PyJWTError):
             if not self._keys_for(token):
                 await asyncio.shield(self.refresh())
@@ -97,7 +97,7 @@ class IdentityProvider:
         return [key for key in self._keys if key_id in (None, key.key_id)]
 
     async def _fetch_keys(self) -> None:
-        await asyncio.sleep(max(self._fetched_s + _REST_S - time.monotonic(), 0))
+        await asyncio.sleep(max(self._fetched_s + _MIN_FETCH_INTERVAL_S - time.monotonic(), 0))
         try:
             async with (
                 aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(_TIMEOUT_S), trust_env=True) as session,

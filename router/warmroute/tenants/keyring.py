@@ -27,8 +27,8 @@ class _Departure(NamedTuple):
     keys: list[str] | None
     unix_s: float
 
-    def is_of(self, returning: TenantSettings) -> bool:
-        """Only its keys tell a tenant that is put back from a new one that takes its name."""
+    def is_same_tenant(self, returning: TenantSettings) -> bool:
+        """Only the keys tell a tenant that is put back from a new one that takes its name."""
         return self.keys == returning.keys or not set(self.keys or ()).isdisjoint(returning.keys or ())
 
 
@@ -70,12 +70,12 @@ class KeyRing:
             self._departures[name] = _Departure(before[name][0].keys, time.time())
         for name in self._departures.keys() & self.in_file.keys():
             departure = self._departures.pop(name)
-            if not departure.is_of(self.in_file[name][0]) and name not in self._stored:
+            if not departure.is_same_tenant(self.in_file[name][0]) and name not in self._stored:
                 self.replaced_unix_s[name] = departure.unix_s
 
     def has_left_file(self, tenant: TenantSettings) -> bool:
         departure = self._departures.get(tenant.name)
-        return departure is not None and bool(tenant.keys) and departure.is_of(tenant)
+        return departure is not None and bool(tenant.keys) and departure.is_same_tenant(tenant)
 
     def apply(self, changes: Changes) -> None:
         if changes.is_whole:

@@ -12,9 +12,11 @@ from warmroute.storage.rows import MISS_CAUSES, SUMS, AuditEntry, Batch, UsageGr
 
 _log = logging.getLogger(__name__)
 
-_MOST_GROUPS = 100_000  # that may wait for the database: some 50 MB, or ten days of 10,000 keys
+# How many usage groups may wait for the database: some 50 MB, or ten days of 10,000 keys.
+_MOST_GROUPS = 100_000
 _MOST_AUDIT_ENTRIES = 1000
-_MOST_TOKENS = 2**31  # an endpoint's absurd count must not overflow a column, and block every later batch
+# An endpoint may report an absurd count. It must not overflow a column, which would block every later batch.
+_MOST_TOKENS = 2**31
 _COST = SUMS.index("cost")
 
 
@@ -35,7 +37,7 @@ class Ledger:
         return int(sum(sums[0] for batch in self.unwritten_batches for sums in batch.usage.values()))
 
     def check_room(self) -> None:
-        """Refuses a new request while the room that is left may be needed by the open ones."""
+        """Refuses new requests once the buffer is half full, to leave room for the usage of open ones."""
         if len(self._open.usage) >= _MOST_GROUPS / 2:
             message = "The router cannot record usage until its database is back."
             raise RequestError(message, Fault.UNAVAILABLE, retry_after_s=10)

@@ -113,11 +113,14 @@ class _Account:
         self.open_count = 0
         self.requests = _Meter()
         self.tokens = _Meter()
-        self.countings = _Meter()  # requests to count tokens, of which agents make several for each turn
+        # Requests to count tokens have a meter of their own, since agents make several for each turn.
+        self.countings = _Meter()
         self.refused = _RefusedPrompt(0, 0, 0.0)
 
     def expected_tokens(self, body_bytes: int, now: float) -> int:
-        """A guess before the body is read: 1, unless it looks like the retry of a prompt just refused."""
+        """A guess at a prompt's tokens before its body is read: 1, unless it looks like the retry of one just
+        refused.
+        """
         is_retry = now < self.refused.until and 0 < self.refused.body_bytes <= body_bytes
         return self.refused.tokens if is_retry else 1
 

@@ -171,6 +171,8 @@ class Registry:
             raise RequestError("The name in the body is not the one in the path.", param="name")
         given = _checked_tenant({"name": name} | body)
         keys = None if given.keys is None else self._imported_keys(name, given.keys)
+        # A tenant that moves from the file into the database keeps its cache and responses. Any other starts
+        # afresh.
         generation = "" if self._keyring.has_left_file(given) else secrets.token_hex(8)
 
         def save(connection: Connection) -> TenantSettings:

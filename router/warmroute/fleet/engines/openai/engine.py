@@ -16,7 +16,7 @@ _MAX_SENDERS = 10_000
 
 
 class Sender(msgspec.Struct, frozen=True):
-    """Whose request it is. Nothing that one sender's request brings about applies to another's."""
+    """Whose request it is. What one sender's refusals teach is never applied to another's requests."""
 
     tenant_name: str
     cache_scope: str | None
@@ -34,7 +34,9 @@ class Body(msgspec.Struct):
 
 class OpenAiEngine:
     def __init__(self, model_name: str, *, prefers_whole: bool = False) -> None:
-        self.cache_field: str | None = None  # what keeps its users' caches apart, if a reply has shown that
+        # The request field by which the endpoint keeps its users' caches apart, once a reply has shown which
+        # it is.
+        self.cache_field: str | None = None
         self._model_name = model_name
         self._prefers_whole = prefers_whole
         self._remedies: dict[Sender, tuple[float, list[Remedy]]] = {}  # with the time at which they expire

@@ -36,7 +36,7 @@ def classify_error(status: int, body: Any) -> RequestError | WorkerError:
     error = _innermost(body, _MAX_WRAPPINGS)
     message = str(error.get("message") or "The upstream refused the request.")[:_MAX_MESSAGE_CHARS]
     words = f"{error.get('code')} {error.get('type')} {message}"
-    # A 400 may quote the client, who could then make the account seem empty.
+    # The words do not count in a 400: it may quote the client, who could thus make the account seem empty.
     if status == 402 or (status not in CLIENT_STATUSES and _NO_CREDIT.search(words)):
         return WorkerError(FailureKind.NO_CREDIT, f"says that the account has no credit (status {status})")
     if status == 403 and _FLAGGED.search(words):
@@ -92,7 +92,7 @@ def _innermost(error: Any, wrappings: int) -> JsonObject:
 
 
 def _problem(problem: JsonObject) -> str:
-    """Leaves out the list indexes, so that a fault of every message is told once."""
+    """One validation error. List indexes are left out, so that a fault in every message is told only once."""
     place = problem.get("loc")
     names = [step for step in place if isinstance(step, str)] if isinstance(place, list) else []
     return f"{'.'.join(names).removeprefix('body.')}: {problem.get('msg')}"

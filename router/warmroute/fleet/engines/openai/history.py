@@ -61,13 +61,17 @@ def write_messages(
 
 def callable_tools(asked: Conversation) -> list[JsonObject]:
     tools = asked.offered_tools()
-    if asked.allowed_tools and asked.tool_choice == "required":  # or it could be forced to a forbidden call
+    # Only the allowed tools are sent, or `required` could force a call to a forbidden one.
+    if asked.allowed_tools and asked.tool_choice == "required":
         return [tool for tool in tools if tool["function"]["name"] in asked.allowed_tools]
     return tools
 
 
 def with_sent_name(tool: JsonObject) -> JsonObject:
-    """A tool, or a `tool_choice` that names one. Other types of tool would run at the operator's cost."""
+    """A tool, or a `tool_choice` that names one, under the name that is sent.
+
+    The type is always `function`, since a provider's own tools would run at the operator's cost.
+    """
     function = tool["function"] | {"name": sent_name(tool["function"]["name"])}
     marker = {"cache_control": tool["cache_control"]} if "cache_control" in tool else {}
     return {"type": "function", "function": function, **marker}
@@ -87,7 +91,9 @@ def _call_id(call_id: str, is_short: bool) -> str:
 
 def _rewrite_function(function: JsonObject) -> None:
     function["name"] = sent_name(function["name"])
-    if "\\u" in function["arguments"]:  # an escaped `<` would hide a control string until it is parsed
+    # An escaped `<` would hide a control string from our escaping, and reappear when the server parses the
+    # arguments.
+    if "\\u" in function["arguments"]:
         function["arguments"] = msgspec.json.encode(calls.parse_arguments(function["arguments"])).decode()
 
 

@@ -40,27 +40,27 @@ _PREFILL_FIELDS = ("continue_final_message", "add_generation_prompt")
 _NO_SIGNATURE = {"google": {"thought_signature": "skip_thought_signature_validator"}}  # Google's placeholder
 
 
-def _words(pattern: str) -> re.Pattern[str]:
+def _any_case(pattern: str) -> re.Pattern[str]:
     return re.compile(pattern, re.IGNORECASE)
 
 
 _NAME = re.compile(r"[\w-]+")
 _NUMBER = re.compile(r"(?<![\w.-])(?:\d{1,3}(?:,\d{3}){1,2}|\d{1,9})(?![\w-])")
 _QUOTED_WORD = re.compile(r"""['"`]([a-z]+)['"`]""")
-_UNKNOWN = _words(
+_UNKNOWN = _any_case(
     r"un(supported|known|recognized) (param|name|field|request arg|arg)|not permitted|is unsupported"
     r"|argument not supported|not support param"
 )
-_OFFER = _words(r"supported values|one of|effort to")  # the words before a list of efforts
-_MISSING = _words(r"missing|passed back|required")
-_CAP = _words(r"\bmax(imum)?[_ ]?(completion|output|new)?[_ ]?tokens\b")
-_CAP_TOO_SMALL = _words(
+_OFFER = _any_case(r"supported values|one of|effort to")  # the words before a list of efforts
+_MISSING = _any_case(r"missing|passed back|required")
+_CAP = _any_case(r"\bmax(imum)?[_ ]?(completion|output|new)?[_ ]?tokens\b")
+_CAP_TOO_SMALL = _any_case(
     r"limit was reached|higher max|below minimum|at least \d|>= ?\d|greater than or equal"
 )
-_CAP_TOO_LARGE = _words(r"too (large|high|big)|exceed|at most|range|less than|maximum|<=|\d > \d")
-_PROMPT = _words(r"\b(inputs?|prompt|messages)\b")
-_CALL_ID = _words(r"tool[_ ]?(call|use)s?(\[\d+\])?[_. ]id\b.*(must be|pattern|length)")
-_ROLE_ORDER = _words(r"role '\w+' after role|system message must be")
+_CAP_TOO_LARGE = _any_case(r"too (large|high|big)|exceed|at most|range|less than|maximum|<=|\d > \d")
+_PROMPT = _any_case(r"\b(inputs?|prompt|messages)\b")
+_CALL_ID = _any_case(r"tool[_ ]?(call|use)s?(\[\d+\])?[_. ]id\b.*(must be|pattern|length)")
+_ROLE_ORDER = _any_case(r"role '\w+' after role|system message must be")
 
 
 class Action(enum.Enum):
@@ -72,7 +72,7 @@ class Action(enum.Enum):
     RAISE_CAP = enum.auto()
     SET_STREAMING = enum.auto()
     ADD_REASONING = enum.auto()  # DeepSeek and Kimi refuse a past call without it
-    ADD_SIGNATURES = enum.auto()  # Gemini does, without its own
+    ADD_SIGNATURES = enum.auto()  # Gemini refuses a past call without a thought signature
     SHORTEN_IDS = enum.auto()  # Mistral takes nine letters and digits
     ORDER_STRICTLY = enum.auto()
 
@@ -81,7 +81,8 @@ class Remedy(NamedTuple):
     action: Action
     field: str = ""
     value: Any = None
-    # If only a value was refused, that value and whether there were tools. It says nothing of other requests.
+    # Set if only one value of the field was refused: that value, and whether the request had tools. The
+    # remedy then applies only to requests that agree in both.
     only_for: tuple[Any, bool] | None = None
     lasts: bool = True  # false if the refusal depended on the prompt's length
 
@@ -92,7 +93,7 @@ def remedied(request: Request, style: Style, remedies: Collection[Remedy]) -> Dr
         request, style, strict_order=Action.ORDER_STRICTLY in actions, short_ids=Action.SHORTEN_IDS in actions
     )
     for remedy in remedies:
-        applies = remedy.only_for in (None, _case(written.fields, remedy.field))
+        applies = remedy.only_for in (None, _circumstances(written.fields, remedy.field))
         if applies and (repair := _apply(remedy, written)):
             written.repairs.append(repair)
     return written
@@ -110,7 +111,7 @@ def remedies_for(error: RequestError, fields: JsonObject) -> list[Remedy]:
     if _MISSING.search(message) and "thought_signature" in message:
         return [Remedy(Action.ADD_SIGNATURES)]
     if _MISSING.search(message) and "reasoning_content" in message:
-        # DeepSeek takes an empty text. Kimi takes it for none.
+        # An empty text satisfies DeepSeek. Kimi counts it as missing, and so gets a space on the next try.
         lacks_field = any("reasoning_content" not in reply for reply in _replies(fields))
         return [Remedy(Action.ADD_REASONING, value="" if lacks_field else " ")]
     return [*_for_cap(error, fields), *_for_named_fields(error, fields)]
@@ -163,14 +164,16 @@ def _for_named_fields(error: RequestError, fields: JsonObject) -> Iterator[Remed
     if is_named("stream") and not is_named("stream_options"):
         yield Remedy(Action.SET_STREAMING, value="stream" not in fields)
     if is_named("reasoning_effort") and (effort := _other_effort(message, fields.get("reasoning_effort"))):
-        yield Remedy(Action.SET_EFFORT, "reasoning_effort", effort, _case(fields, "reasoning_effort"))
+        yield Remedy(
+            Action.SET_EFFORT, "reasoning_effort", effort, _circumstances(fields, "reasoning_effort")
+        )
         return
     refused = {field for field in fields.keys() & OPTIONAL_FIELDS if is_named(field)}
     if refused.intersection(_PREFILL_FIELDS):
         refused.update(_PREFILL_FIELDS)
     for field in sorted(refused):
         is_whole_field = is_unknown or field in CACHE_FIELDS
-        yield Remedy(Action.DROP, field, only_for=None if is_whole_field else _case(fields, field))
+        yield Remedy(Action.DROP, field, only_for=None if is_whole_field else _circumstances(fields, field))
     for field in filter(is_named, _NESTED_FIELDS if "messages" in fields else ()):
         if (is_unknown or "_" in field) and any(field in holder for holder in _holders(fields)):
             yield Remedy(Action.DROP_NESTED, field)
@@ -184,7 +187,7 @@ def _other_effort(message: str, sent: str | None) -> str | None:
     return nearest_effort(sent if sent and sent in EFFORTS else "medium", levels) if levels else None
 
 
-def _case(fields: JsonObject, field: str) -> tuple[Any, bool]:
+def _circumstances(fields: JsonObject, field: str) -> tuple[Any, bool]:
     return cap_of(fields) if field in CAP_FIELDS else fields.get(field), "tools" in fields
 
 

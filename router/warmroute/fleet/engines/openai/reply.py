@@ -33,11 +33,12 @@ _FINISH_REASONS = {
     for word in words
 }
 _WORD = re.compile(r"\w{1,40}", re.ASCII)
-# Servers that ignore `prompt_cache_key`: a field that only their replies have, and the field that they heed.
+# For servers that ignore `prompt_cache_key`: a field that only their replies have, and the request field that
+# keeps their caches apart.
 _CACHE_FIELD_BY_MARK = {
     **dict.fromkeys(REPLY_MARKS, "cache_salt"),
     "prompt_cache_hit_tokens": "user_id",  # DeepSeek
-    "timings": "",  # llama.cpp heeds none
+    "timings": "",  # llama.cpp has no such field
 }
 _LONGEST_REPLY_TOKENS = 1 << 18
 # A reply is ended when its estimate passes this many times its cap, and this many tokens more.

@@ -22,7 +22,7 @@ CAP_FIELDS = ("max_tokens", "max_completion_tokens")
 # The fields by which endpoints keep their users' caches apart: OpenAI's, vLLM's and DeepSeek's.
 CACHE_FIELDS = ("prompt_cache_key", "cache_salt", "user_id")
 
-# A reply is of use without these, so one that the endpoint refuses is given up.
+# A reply is still useful without these fields, so any that the endpoint refuses is dropped.
 OPTIONAL_FIELDS = frozenset(
     {
         *("temperature", "top_p", "top_k", "top_a", "min_p", "seed", "random_seed", "logit_bias", "stop"),
@@ -51,12 +51,14 @@ _SAFE_OPTIONS = OPTIONAL_FIELDS.difference(CACHE_FIELDS) | {
     *("max_tokens_per_query", "max_tokens_per_doc", "truncate_prompt_tokens", "truncation_side"),
 }
 _PROMPT_FIELDS = ("messages", "tools", "documents", "chat_template_kwargs")
-_TOKENS_PER_MEDIUM = 1000  # providers count a few hundred to a few thousand, whatever its bytes
+# Providers count a few hundred to a few thousand tokens for an image or a clip, whatever its size in bytes.
+_TOKENS_PER_MEDIUM = 1000
 # A longer reply could outlast our wait for its first byte, so it is streamed.
 _MAX_WHOLE_TOKENS = 16_384
 
-# The endpoint's tokenizer is not known, so these are the shapes by which open models end a turn or a result.
-# They are sought in JSON text. Each pattern starts with one fixed byte, which is many times faster to find.
+# The endpoint's tokenizer is not known, so we look for the strings with which open models end a turn or a
+# tool result. The patterns run on JSON text. Each starts with one fixed byte, which makes the search many
+# times faster.
 _CONTROL_STRINGS = {
     b"<": re.compile(
         r'<(?=(?:\||｜)[^<>\s"]{1,64}>|[^<>\s"]{1,64}(?:\||｜)>|(?:start|end)_of_turn>|/tool_response>)'.encode()
@@ -84,7 +86,7 @@ class Style(msgspec.Struct, frozen=True):
     prefers_whole: bool  # whether a client that does not stream may get its reply from one body
 
 
-def draft(request: Request, style: Style, *, strict_order: bool = False, short_ids: bool = False) -> Draft:
+def draft(request: Request, style: Style, *, strict_order: bool, short_ids: bool) -> Draft:
     fields = {name: value for name, value in request.options.items() if name in _SAFE_OPTIONS}
     unsafe = request.options.keys() - fields.keys() - {"prompt_cache_key"}
     repairs = [named("skipped_field", name) for name in unsafe if request.options[name]]
@@ -191,6 +193,7 @@ def _add_chat_fields(written: Draft, asked: Conversation) -> None:
         "continue_final_message": asked.continue_final_message or None,
         "add_generation_prompt": None if asked.add_generation_prompt else False,
     }
-    if "reasoning" in written.fields:  # the client's own way of saying the same
+    # The client has set the effort in its own way, in `reasoning`.
+    if "reasoning" in written.fields:
         del fields["reasoning_effort"]
     written.fields |= {name: value for name, value in fields.items() if value is not None}
