@@ -94,11 +94,6 @@ class Request(msgspec.Struct, kw_only=True):
     thinking_budget_tokens: int | None = None  # the most that the model should reason, where that can be set
     has_default_cap: bool = False  # max_tokens is the dialect's, not the client's
 
-    @property
-    def wants_ids(self) -> bool:
-        """Its client is a trainer, for whom an abort is an answer and not a failure."""
-        return self.route in _PASSING_IDS or bool(self.options.get("return_token_ids"))
-
 
 class PromptMode(enum.StrEnum):
     IDS = "ids"  # the worker executes exactly our ids

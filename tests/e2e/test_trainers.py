@@ -110,6 +110,7 @@ def test_an_abort_is_an_answer(router, worker, threads, route, stream):
     refused = router.post(path, body | {"stream": stream})
     assert (refused.status, refused.json()["error"]["message"]) == (503, PAUSED)
     direct = worker.post(path, body)
+    assert direct.json()["error"]["type"] == "ServiceUnavailableError"
     assert (direct.status, direct.json()["error"]["message"]) == (503, PAUSED)
     if (
         route == "generate" and not stream

@@ -176,7 +176,7 @@ def _aborted(usage_event: bytes, indexes: set[int]) -> bytes:
     event = msgspec.json.decode(usage_event, type=JsonObject)
     del event["usage"]
     empty: JsonObject = {"text": ""} if event.get("object") == "text_completion" else {"delta": {}}
-    ending = empty | {"logprobs": None, "finish_reason": "abort", "token_ids": []}
+    ending: JsonObject = empty | {"logprobs": None, "finish_reason": "abort", "token_ids": []}
     return msgspec.json.encode(event | {"choices": [{"index": index} | ending for index in sorted(indexes)]})
 
 

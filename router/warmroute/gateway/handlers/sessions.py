@@ -3,7 +3,7 @@
 import uuid
 from typing import Annotated
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, json
 
 from warmroute.api.openai import chat
 from warmroute.api.options import Sampling
@@ -56,7 +56,9 @@ async def traces(gateway: Gateway, ctx: RequestContext) -> bytes:
     recorded = list(session.traces)
 
     def encode() -> bytes:
-        return b"[%b]" % b",".join([each.encode(session.id, as_delta=delta == "true") for each in recorded])
+        # One at a time, since a list of ids takes six times the memory of its JSON.
+        records = (each.as_record(session.id, as_delta=delta == "true") for each in recorded)
+        return b"[%b]" % b",".join(map(json.encode, records))
 
     return await gateway.executor.run(min(session.size_bytes * len(recorded), UNBOUNDED_BYTES), encode)
 

@@ -4,6 +4,7 @@ import time
 
 import msgspec
 
+from warmroute.api.sampled import wants_ids
 from warmroute.errors import Fault, RequestError
 from warmroute.fleet.client.failures import FailureKind, WorkerError
 from warmroute.fleet.engines.worker_request import WorkerCall, WorkerRequest
@@ -176,7 +177,7 @@ class Attempt:
         exchange = self._pool.exchange(worker, outgoing.request.choice_count, on_events)
         self._tokens_per_event, was_refused = call.tokens_per_event, False
         try:
-            usage = await exchange.run_and_judge(call, outgoing.prompt, wants_ids=outgoing.request.wants_ids)
+            usage = await exchange.run_and_judge(call, outgoing.prompt, wants_ids=wants_ids(outgoing.request))
         except (RequestError, WorkerError) as error:
             was_refused = isinstance(error, RequestError) or error.kind in _REFUSALS
             raise

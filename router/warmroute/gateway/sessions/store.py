@@ -5,15 +5,13 @@ from __future__ import annotations
 import asyncio
 from array import array
 from collections.abc import Callable, Iterable
-from typing import Literal
 
 import msgspec
 
+from warmroute.api.traces import BreakReason, TraceRecord
 from warmroute.errors import Fault, RequestError
 from warmroute.request import JsonObject, Request
 from warmroute.settings import ServerSettings
-
-BreakReason = Literal["no_match", "template", "context", "media", "off"]
 
 _OBJECT_BYTES = 1024  # what a session or a trace takes besides its arrays
 _SHARE_FOR_NEW_SESSIONS = 0.75  # the rest of the store lets the open ones finish
@@ -42,23 +40,22 @@ class Trace(msgspec.Struct, kw_only=True, eq=False):
             ids += trace.sampled_ids
         return ids
 
-    def encode(self, session_id: str, *, as_delta: bool) -> bytes:
+    def as_record(self, session_id: str, *, as_delta: bool) -> TraceRecord:
         prompt = self.new_prompt_ids
         if self.parent and not as_delta:
             prompt = self.parent.all_ids() + prompt
-        fields = {
-            "trace_id": self.trace_id,
-            "session_id": session_id,
-            "model": self.model,
-            "prompt_token_ids": prompt.tolist(),
-            "completion_token_ids": self.sampled_ids.tolist(),
-            "logprobs": self.logprobs.tolist(),
-            "finish_reason": self.finish_reason,
-            "weight_versions": self.weight_versions,
-            "parent_trace_id": self.parent and self.parent.trace_id,
-            "break_reason": self.break_reason,
-        }
-        return msgspec.json.encode(fields)
+        return TraceRecord(
+            trace_id=self.trace_id,
+            session_id=session_id,
+            model=self.model,
+            prompt_ids=prompt.tolist(),
+            completion_token_ids=self.sampled_ids.tolist(),
+            logprobs=self.logprobs.tolist(),
+            finish_reason=self.finish_reason,
+            weight_versions=self.weight_versions,
+            parent_trace_id=self.parent.trace_id if self.parent else None,
+            break_reason=self.break_reason,
+        )
 
 
 class Session(msgspec.Struct, kw_only=True, eq=False):

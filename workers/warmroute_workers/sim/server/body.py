@@ -26,6 +26,13 @@ class VllmError(Exception):
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": status}}
 
 
+def paused_error(*, is_stream: bool) -> VllmError:
+    error = VllmError("Generation is paused. Please retry after it resumes.", 503, in_engine=True)
+    if not is_stream:
+        error.body["error"]["type"] = "ServiceUnavailableError"
+    return error
+
+
 class StreamOptions(Struct):
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None

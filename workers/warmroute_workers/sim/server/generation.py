@@ -12,7 +12,7 @@ from msgspec import Struct, field
 
 from warmroute.prompt.renderer import Renderer
 from warmroute_workers.sim.server.adapters import Adapters
-from warmroute_workers.sim.server.body import Body, VllmError, decode, with_ids_unpacked
+from warmroute_workers.sim.server.body import Body, VllmError, decode, paused_error, with_ids_unpacked
 from warmroute_workers.sim.server.connector import Connector
 from warmroute_workers.sim.server.delivery import Delivery, event_response, json_response
 from warmroute_workers.sim.server.options import SimOptions
@@ -90,7 +90,7 @@ class Generation(Struct, kw_only=True):
         try:
             self.check_model(body)
             if self.control.pause.mode in ("abort", "wait"):
-                raise VllmError("Generation is paused. Please retry after it resumes.", 503, in_engine=True)
+                raise paused_error(is_stream=bool(body.stream))
             if chat:
                 accepts_ids = (self.options.accepts_ids or self.options.role) and not faults.ignore_ids
                 prompts = [chat_ids(self.renderer, body, ignore_ids=not accepts_ids)]
