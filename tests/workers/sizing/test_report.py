@@ -135,6 +135,14 @@ def test_long_traffic_is_cut_with_a_note_unless_requests_are_given(tmp_path, mon
     assert "Only the busiest" in cut.output and "Only the busiest" not in whole.output
 
 
+@pytest.mark.parametrize(("most_requests", "is_whole"), [(40, True), (39, False)])
+def test_plans_main_answer_has_all_the_traffic_up_to_a_limit(tmp_path, monkeypatch, most_requests, is_whole):
+    monkeypatch.setattr(stretch, "_MOST_REQUESTS", 20)
+    monkeypatch.setattr(plan, "_MOST_WHOLE_REQUESTS", most_requests)
+    cases = json.loads(invoke("plan", capture(tmp_path / "t"), "--ttft-p95-s=5", "--json").stdout)["cases"]
+    assert [case["runs"][0]["requests"] == 40 for case in cases[:2]] == [is_whole, False]
+
+
 def test_plan_only_bounds_the_double_of_much_traffic(tmp_path, monkeypatch):
     monkeypatch.setattr(plan, "_MOST_DOUBLED_REQUESTS", 20)
     arguments = "plan", capture(tmp_path / "t"), "--ttft-p95-s=5", "--chart=plan.svg"

@@ -23,6 +23,7 @@ from warmroute_workers.sizing.search import Search, fewest_workers
 from warmroute_workers.sizing.stretch import busiest_stretch
 
 _MOST_DOUBLED_REQUESTS = 4000  # with more, the searches at twice the traffic would take minutes
+_MOST_WHOLE_REQUESTS = 20_000  # a stretch can be off by a worker or two, so the main answer does without
 _WARM_UP_SHARE = 0.25  # of a stretch, whose conversations begin half-way and so with nothing cached
 
 
@@ -57,12 +58,18 @@ def command(trace: str, **flags: Any) -> None:
     if settings.policy not in POLICIES:
         raise SetupError(f"plan takes one --policy of {', '.join(POLICIES)}.")
     setup, conversations = build_setup(settings), load_traffic(trace, settings)
+    cases, first_traffic = list(_cases(setup)), conversations
     keeps_its_times = not settings.requests and not settings.concurrency and settings.speed == 1
     if keeps_its_times and (stretch := busiest_stretch(conversations)):
         conversations = stretch.conversations
-        setup = replace(setup, window_s=(_WARM_UP_SHARE * stretch.duration_s, stretch.duration_s))
-        click.echo(stretch.note, err=True)
-    cases = list(_cases(setup))
+        cases = list(
+            _cases(replace(setup, window_s=(_WARM_UP_SHARE * stretch.duration_s, stretch.duration_s)))
+        )
+        if is_whole := count_turns(first_traffic) <= _MOST_WHOLE_REQUESTS:
+            cases[0].setup = setup
+        else:
+            first_traffic = conversations
+        click.echo(stretch.note + " The first case has all of it already." * is_whole, err=True)
     traffic = {1: conversations}
     if settings.requests or count_turns(conversations) <= _MOST_DOUBLED_REQUESTS:
         traffic[2] = doubled(conversations, settings.seed)
@@ -72,7 +79,8 @@ def command(trace: str, **flags: Any) -> None:
         known = searches[max(number - 2, 0)].workers if searches else None
         guess = case.traffic * (known or settings.workers)
         if case.traffic in traffic:
-            searches.append(_search(case, traffic[case.traffic], settings.policy, plan, guess))
+            sent = traffic[case.traffic] if number else first_traffic
+            searches.append(_search(case, sent, settings.policy, plan, guess))
         else:
             searches.append(Search(known and guess, {}))
     if settings.json:
