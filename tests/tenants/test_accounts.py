@@ -29,7 +29,7 @@ from warmroute.storage.schema import METADATA
 from warmroute.storage.usage import write_batch
 from warmroute.tenants.access import Access, Tenant
 from warmroute.tenants.accounts import Accounts
-from warmroute.tenants.billing import Bill, Order
+from warmroute.tenants.billing import Bill, RequestedWork
 from warmroute.tenants.budgets import Budgets, reset_time
 from warmroute.tenants.ledger import Ledger
 from warmroute.tenants.quotas import Quotas
@@ -66,7 +66,7 @@ class Replica:
     async def open(self, key, prompt_tokens=10, **fields):
         tenant, record = self.holder(key), Record(id="", route="", started_unix_s=0, model="m", **fields)
         bill = Bill(tenant, record, self.quotas.open(tenant, time.monotonic()), self.accounts, lambda: None)
-        await bill.charge(Order(PRICE, prompt_tokens))
+        await bill.charge(RequestedWork(PRICE, prompt_tokens))
         return bill
 
     async def serve(self, key, prompt_tokens=10, **fields):

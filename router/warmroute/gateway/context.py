@@ -85,6 +85,9 @@ class RequestContext:
             self.may_be_slow = True
             raise NeedsThreadError
 
+    def no_such_route(self) -> RequestError:
+        return RequestError(f"There is no route {self.http.path[:200]!a}.", Fault.NOT_FOUND)
+
     def settle_bill(self) -> None:
         if self.bill:
             self.bill.settle()

@@ -73,7 +73,7 @@ class Dispatcher:
         """All limits are checked here, before the handler reads the body."""
         http, gateway = ctx.http, self._gateway
         if route is None:
-            raise RequestError(f"There is no route {http.path[:200]!a}.", Fault.NOT_FOUND)
+            raise ctx.no_such_route()
         if route.guard is Guard.ADMIN:
             ctx.record.actor = gateway.access.check_admin(http.headers)
             if ctx.record.actor == VIEWER and http.method not in ("GET", "HEAD"):

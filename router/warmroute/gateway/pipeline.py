@@ -112,7 +112,7 @@ async def _run_on_one_model(
 
 async def charge(gateway: Gateway, ctx: RequestContext, prepared: PreparedRequest) -> None:
     assert ctx.bill is not None
-    cap = await ctx.bill.charge(backend.order(prepared))
+    cap = await ctx.bill.charge(backend.requested_work(prepared))
     if cap is not None and cap != prepared.request.max_tokens:
         ctx.note_repair("budget_cap")
         await gateway.executor.run_if_huge(ctx.body_bytes, partial(prepared.lower_cap, cap))

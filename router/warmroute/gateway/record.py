@@ -42,9 +42,9 @@ class Candidate(Struct, gc=False):
     is_chosen: bool = False
 
     @classmethod
-    def of(cls, cost: Cost, lease: Lease | None = None) -> "Candidate":
-        is_split, has_split = cost.first_leg is not None, bool(lease and lease.plan and lease.plan.prefill)
-        is_chosen = lease is not None and cost.target is lease.target and is_split == has_split
+    def of(cls, cost: Cost, lease: Lease) -> "Candidate":
+        is_split, has_split = cost.first_leg is not None, bool(lease.plan and lease.plan.prefill)
+        is_chosen = cost.target is lease.target and is_split == has_split
         return cls(
             cost.target.worker, cost.target.rank, cost.cached_tokens, cost.total_s, cost.wait_s,
             cost.prefill_s, cost.delay_s, cost.decode_s, cost.eviction_s, cost.crowding_s,

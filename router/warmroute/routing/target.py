@@ -102,6 +102,7 @@ class Target:
 
     @property
     def lent(self) -> int:
+        """How many pulls from this target are under way."""
         return len(self.borrowers)
 
     def is_trusted(self, now: float) -> bool:
@@ -253,7 +254,7 @@ class Target:
         charge.context_tokens = self.context_tokens
 
     def discharge(
-        self, charge: Charge, now: float, *, ran: bool, output_tokens: int, turn_ended: bool = False
+        self, charge: Charge, now: float, *, ran: bool, output_tokens: int, turn_ended: bool
     ) -> None:
         if charge.first_token_at is None:
             self.end_prefill(charge)

@@ -45,7 +45,7 @@ class Outcome(Protocol):
     missed_tokens: dict[str, int]
 
 
-class Order(NamedTuple):
+class RequestedWork(NamedTuple):
     """What a request asks of one model."""
 
     price: Price | None  # None for an upstream without a price, which does not mean that it is free
@@ -76,13 +76,13 @@ class Bill:
         self._is_settled = False
         on_change()
 
-    async def charge(self, order: Order) -> int | None:
+    async def charge(self, work: RequestedWork) -> int | None:
         """Fixes the price, and returns the token cap to use. It may refuse. A later call replaces it."""
         self._release()
-        self._price, cap = order.price or Price(), order.max_tokens
+        self._price, cap = work.price or Price(), work.max_tokens
         if self._accounts and self._accounts.budgets.of(self._tenant):
-            cap = await self._wait_for_budget(self._accounts.budgets, order)
-        self._ticket.charge_prompt(order.prompt_tokens, time.monotonic())
+            cap = await self._wait_for_budget(self._accounts.budgets, work)
+        self._ticket.charge_prompt(work.prompt_tokens, time.monotonic())
         self._on_change()
         return cap
 
@@ -98,14 +98,14 @@ class Bill:
         if self._accounts:
             self._enter_in_ledger(self._accounts)
 
-    async def _wait_for_budget(self, budgets: Budgets, order: Order) -> int | None:
-        if order.price is None:
+    async def _wait_for_budget(self, budgets: Budgets, work: RequestedWork) -> int | None:
+        if work.price is None:
             message = f"The model {self._record.model} has no `price`, so no budget can pay for it."
             raise RequestError(message, Fault.FORBIDDEN, param="model")
         end_s = time.monotonic() + _LONGEST_WAIT_S
         while left := {each: budgets.left(each, day_of(time.time())) for each in budgets.of(self._tenant)}:
             tightest = min(left, key=left.__getitem__)
-            cap, cost = _fit(order, order.price, tightest, left[tightest])
+            cap, cost = _fit(work, work.price, tightest, left[tightest])
             if not cost or not (full_budget := await self._try_to_hold(budgets, left, cost)):
                 return cap
             if time.monotonic() > end_s:
@@ -116,7 +116,7 @@ class Bill:
                     retry_after_s=1,
                 )
             await asyncio.sleep(random.uniform(*_RETRY_PAUSE_S))
-        return order.max_tokens
+        return work.max_tokens
 
     async def _try_to_hold(self, budgets: Budgets, left: dict[Budget, float], cost: float) -> Budget | None:
         """Returns a budget that has no room beside the open requests, or None once the cost is held."""
@@ -159,23 +159,23 @@ class Bill:
             accounts.budgets.spend(account, cost, group.day)
 
 
-def _fit(order: Order, price: Price, budget: Budget, left: float) -> tuple[int | None, float]:
+def _fit(work: RequestedWork, price: Price, budget: Budget, left: float) -> tuple[int | None, float]:
     """The token cap with which a request alone fits what is left, and the most that it can then cost."""
-    cap, prompt_cost = order.max_tokens, order.prompt_tokens * price.input / 1e6
+    cap, prompt_cost = work.max_tokens, work.prompt_tokens * price.input / 1e6
     # A single prompt is priced as if cached, since most of it usually is, and so may overshoot the budget. A
     # list of prompts is priced in full.
     cached_price = price.input if price.cached is None else price.cached
-    spare = left - (prompt_cost if order.prompt_count > 1 else order.prompt_tokens * cached_price / 1e6)
-    is_affordable, reply_cost = spare >= 0 or order.prompt_count == 1, 0.0
-    if token_cost := order.reply_count * price.output / 1e6:  # of one more token in each reply
-        longest = order.room_tokens or _LONGEST_HOSTED_REPLY
+    spare = left - (prompt_cost if work.prompt_count > 1 else work.prompt_tokens * cached_price / 1e6)
+    is_affordable, reply_cost = spare >= 0 or work.prompt_count == 1, 0.0
+    if token_cost := work.reply_count * price.output / 1e6:  # of one more token in each reply
+        longest = work.room_tokens or _LONGEST_HOSTED_REPLY
         if cap is None and longest * token_cost > left * _UNCAPPED_SHARE:
             cap = min(longest, _DEFAULT_CAP)
-        tokens = longest if cap is None else min(cap, order.room_tokens or cap)
+        tokens = longest if cap is None else min(cap, work.room_tokens or cap)
         affordable_tokens = spare / token_cost + 1e-6
         if tokens > max(affordable_tokens, _LEAST_CAP):
             cap = tokens = int(max(affordable_tokens, _LEAST_CAP))
-        is_affordable &= order.reply_count == 1 or tokens <= affordable_tokens
+        is_affordable &= work.reply_count == 1 or tokens <= affordable_tokens
         reply_cost = tokens * token_cost
     if not is_affordable:
         message = f"Only {left:.4g} is left, which is too little for so many prompts or choices."

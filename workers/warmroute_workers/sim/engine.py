@@ -65,7 +65,7 @@ class Engine:
         self._is_plain = layout == CacheLayout.plain(layout.block_tokens)
         self._max_step_tokens = max_step_tokens
         self._max_chunk_tokens = min(long_prefill_token_threshold or max_step_tokens, max_step_tokens)
-        self._max_running = min(max_running, max_step_tokens)
+        self.max_running = min(max_running, max_step_tokens)
         self._decoding: list[EngineRequest] = []
         self._prefilling: list[EngineRequest] = []
         self._context_tokens = 0  # of the decoding requests together
@@ -89,10 +89,6 @@ class Engine:
     def loading_count(self) -> int:
         """The requests that wait for KV to be copied. vLLM counts them as waiting, and as deferred."""
         return (self._load is not None) + len(self._loaded) + len(self._awaiting_load)
-
-    @property
-    def max_running(self) -> int:
-        return self._max_running
 
     @property
     def kv_usage(self) -> float:
@@ -196,7 +192,7 @@ class Engine:
     def _can_admit(self) -> bool:
         if not self._loaded and (not self.waiting or self._short_of_blocks):
             return False
-        return len(self._decoding) + len(self._prefilling) < self._max_running
+        return len(self._decoding) + len(self._prefilling) < self.max_running
 
     def _enqueue(self, request: EngineRequest) -> None:
         waiting = self.waiting

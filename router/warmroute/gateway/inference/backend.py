@@ -18,7 +18,7 @@ from warmroute.gateway.models.upstream_pool import UpstreamPool
 from warmroute.repairs import named
 from warmroute.request import PromptMode, Request
 from warmroute.settings import Price
-from warmroute.tenants.billing import Order
+from warmroute.tenants.billing import RequestedWork
 
 PreparedRequest = RenderedRequest | ForwardedRequest
 
@@ -49,8 +49,8 @@ def prepare(ctx: RequestContext, choice: Choice, request: Request, *, counting: 
     return rendered
 
 
-def order(prepared: PreparedRequest) -> Order:
-    """What its bill must allow for. Our own workers are free unless they have a price."""
+def requested_work(prepared: PreparedRequest) -> RequestedWork:
+    """What the request's bill must allow for. Our own workers are free unless they have a price."""
     request, price, prompt_count = prepared.request, prepared.pool.settings.price, len(prepared.prompts)
     reply_count = prompt_count * request.choice_count if request.route.generates else 0
     room_tokens = None
@@ -58,7 +58,9 @@ def order(prepared: PreparedRequest) -> Order:
         price = price or Price()
         if context_tokens := prepared.pool.context_tokens:
             room_tokens = max(context_tokens - min(len(prompt.ids) for prompt in prepared.prompts), 1)
-    return Order(price, prepared.billed_tokens, prompt_count, reply_count, request.max_tokens, room_tokens)
+    return RequestedWork(
+        price, prepared.billed_tokens, prompt_count, reply_count, request.max_tokens, room_tokens
+    )
 
 
 def generations(

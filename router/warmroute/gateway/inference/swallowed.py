@@ -9,7 +9,7 @@ from warmroute.request import Request, WorkerRoute
 _HEADER_TOKENS = 4  # a reply that is cut this early may be all control tokens, or half a character
 
 
-def has_content(chunk: Chunk, tool_names: Collection[str] = ()) -> bool:
+def has_content(chunk: Chunk, tool_names: Collection[str]) -> bool:
     """Whether an event carries text, reasoning or a tool call.
 
     Some stream parsers mistake a JSON answer that has a "name" for a tool call, and drop the rest of it.

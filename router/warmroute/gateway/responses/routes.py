@@ -47,7 +47,7 @@ async def get(gateway: Gateway, ctx: RequestContext) -> bytes:
         page = partial(history.input_items_reply, *stored, ctx.http.query)
         return await gateway.executor.run(ctx.body_bytes, page)
     if action:
-        raise _no_such_route(ctx)
+        raise ctx.no_such_route()
     if ctx.http.query.get("stream", "false").lower() != "false":
         raise RequestError("A stored response can only be fetched whole.", param="stream")
     if (record := await store.among_own(ctx, gateway.replication.store.get, response_id)) is None:
@@ -57,7 +57,7 @@ async def get(gateway: Gateway, ctx: RequestContext) -> bytes:
 
 async def delete(gateway: Gateway, ctx: RequestContext) -> bytes:
     if "/" in ctx.path_id:
-        raise _no_such_route(ctx)
+        raise ctx.no_such_route()
     if not await store.among_own(ctx, gateway.replication.store.delete, ctx.path_id):
         raise store.no_such_response(ctx.path_id, None)
     return responses.deleted_reply(ctx.path_id)
@@ -88,7 +88,3 @@ async def _read(
                 len(record), partial(responses.with_head_of, record, body)
             )
     return partial(parse_after, earlier, parse, await store.with_whole_items(gateway, ctx, body))
-
-
-def _no_such_route(ctx: RequestContext) -> RequestError:
-    return RequestError(f"There is no route {ctx.http.path[:200]!a}.", Fault.NOT_FOUND)

@@ -78,9 +78,6 @@ class Rank:
     def deferred_count(self) -> int:
         return self.fetching + self.engine.loading_count
 
-    def add(self, sequence: Sequence) -> EngineRequest:
-        return self.start(self.request_for(sequence))
-
     def request_for(self, sequence: Sequence) -> EngineRequest:
         hashes = block_hashes(sequence, self.engine.layout)
         output_tokens = len(sequence.ids) - sequence.prompt_tokens
