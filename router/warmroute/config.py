@@ -6,7 +6,7 @@ import os
 import re
 import tomllib
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -42,23 +42,32 @@ _OTHER_TOOLS_REFERENCE = re.compile(r"os\.environ/|\$\{\w+[^}]*\}|\A\$[A-Z][A-Z0
 
 Section = TypeVar("Section", bound=msgspec.Struct)
 Table = dict[str, Any]
+LearnModel = Callable[[ModelSettings], ModelSettings]
 
 
-def load_settings(flags: Mapping[str, Any]) -> Settings:
-    """All of the router's settings. `flags["config"]` names the TOML file, if there is one."""
+def load_settings(flags: Mapping[str, Any], learn_model: LearnModel | None = None) -> Settings:
+    """All of the router's settings. `flags["config"]` names the TOML file, if there is one.
+
+    `learn_model` completes the settings of workers whose `model` is not given.
+    """
     file = _read_file(flags.get("config"))
     if isinstance(file.get("workers"), list):
         raise SetupError("workers is how many `up` starts; a list of URLs goes under the key worker")
     overrides = _overrides(ModelSettings, flags)
-    models = [_convert(ModelSettings, table, place) for place, table in _model_tables(file, overrides)]
+    models = [
+        _convert(ModelSettings, ({"model": ""} if learn_model and table.get("worker") else {}) | table, place)
+        for place, table in _model_tables(file, overrides)
+    ]
     upstreams = [
         _convert(UpstreamSettings, table, place) for place, table in _tables(file, "models", upstream=True)
     ]
     tenants = [_convert(TenantSettings, table, place) for place, table in _tables(file, "tenants")]
     aliases = [_convert(AliasSettings, table, place) for place, table in _tables(file, "aliases")]
-    _check_names([*models, *upstreams], aliases)
     _refuse_repeats("tenant", [tenant.name for tenant in tenants])
     server = _convert(ServerSettings, _pick(ServerSettings, file) | _overrides(ServerSettings, flags))
+    if learn_model:  # after the other checks, since it may wait
+        models = [model if model.model else learn_model(model) for model in models]
+    _check_names([*models, *upstreams], aliases)
     return Settings(server=server, models=models, tenants=tenants, upstreams=upstreams, aliases=aliases)
 
 

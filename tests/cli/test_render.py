@@ -61,6 +61,11 @@ def test_a_bad_request_gives_an_error_line_and_the_rest_go_on(model):
         assert cause in line["error"]
 
 
+def test_refusals_are_counted_on_standard_error(model):
+    for stdin, note in ((LINE, ""), (f"{LINE}\n{{}}", 'Refused 1 of 2 requests: see "error".\n')):
+        assert CliRunner().invoke(command, ["--model", str(model), "-"], stdin).stderr == note
+
+
 def test_a_broken_document_is_one_error_but_broken_lines_are_one_each(model):
     assert len(run(model, "-", stdin=json.dumps(REQUEST, indent=2)[:-1])) == 1
     assert len(run(model, "-", stdin='{"a": \n{"b": ')) == 2
@@ -72,8 +77,9 @@ def test_a_broken_document_is_one_error_but_broken_lines_are_one_each(model):
         f"  {LINE}\r  {LINE}".encode(),
         f"{LINE}\r\n".encode("utf-8-sig") * 2,
         f"{json.dumps(REQUEST, indent=2)}\n{json.dumps(REQUEST, indent=0)}\n".encode(),
+        json.dumps([REQUEST, REQUEST], indent=2).encode(),
     ],
-    ids=["indented lines", "joined files", "as jq prints them"],
+    ids=["indented lines", "joined files", "as jq prints them", "an array"],
 )
 def test_several_requests_however_they_were_saved(model, saved):
     assert run(model, "-", stdin=saved) == run(model, "-", stdin=LINE) * 2

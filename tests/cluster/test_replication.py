@@ -15,7 +15,7 @@ from tests.support.redis import RedisServer
 from warmroute.cluster.replica import Replica
 from warmroute.errors import Fault, RequestError, SetupError
 from warmroute.fleet.adapters import Adapter
-from warmroute.routing.cache.keys import KeyCache, root_key
+from warmroute.routing.cache.keys import ANY_MODEL, KeyCache, root_key
 from warmroute.routing.job import Job
 from warmroute.settings import ServerSettings, Settings, TenantSettings
 from warmroute.tenants.access import Tenant
@@ -81,7 +81,7 @@ async def test_a_dispatch_is_load_and_cache_on_the_other_replica(bench, redis):
     stock = await bench.stock()
     ours, theirs = await replica(bench, redis.url, stock), await replica(bench, redis.url, stock)
     await until(lambda: ours.fleet.ready and theirs.fleet.ready)
-    prefix = KeyCache().prefix(root_key("tiny", None, None), array("I", range(513)))
+    prefix = KeyCache().prefix(root_key(ANY_MODEL, None, None), array("I", range(513)))
     lease = ours.scheduler.submit(Job(prefix=prefix, max_tokens=1), time.monotonic())
     ours.shared.changed()
     [target] = theirs.scheduler.targets

@@ -10,7 +10,7 @@ from tests.support.models import tiny_model
 from tests.support.stock import StockWorker
 from warmroute.fleet.fleet import Fleet
 from warmroute.prompt.renderer import load_renderer
-from warmroute.routing.cache.keys import KeyCache, root_key
+from warmroute.routing.cache.keys import ANY_MODEL, KeyCache, root_key
 from warmroute.routing.job import Job
 from warmroute.routing.scheduler import Scheduler
 from warmroute.settings import ModelSettings
@@ -49,7 +49,7 @@ class Bench(contextlib.AsyncExitStack):
         return await reaches(fleet.workers[stock.url], state)
 
     def lease(self, token_count=1):
-        prefix = KeyCache().prefix(root_key("tiny", None, None), array("I", [7] * token_count))
+        prefix = KeyCache().prefix(root_key(ANY_MODEL, None, None), array("I", [7] * token_count))
         return self.scheduler.submit(Job(prefix=prefix, max_tokens=1), time.monotonic())
 
 

@@ -13,13 +13,14 @@ from warmroute.config import load_section, load_settings, variable_name
 from warmroute.errors import RequestError, SetupError
 from warmroute.fleet.client.probe import ProbeError, Prober, one_line
 from warmroute.fleet.discovery.roster import Entry, Roster
+from warmroute.fleet.discovery.served_model import ModelLearner, load_workers_renderer
 from warmroute.fleet.engines.detect import read_info
 from warmroute.fleet.engines.info import WorkerInfo
 from warmroute.fleet.verify.cache_check import check_cache
 from warmroute.fleet.verify.uniformity import mixed_settings, other_models
 from warmroute.fleet.verify.verification import GREETING, Finding, Level, Verdict, Verifier
 from warmroute.gateway.models.catalog import check_catalog
-from warmroute.prompt.renderer import Renderer, load_renderer
+from warmroute.prompt.renderer import Renderer
 from warmroute.request import PromptMode
 from warmroute.settings import ModelSettings
 
@@ -58,7 +59,7 @@ def _chosen_models(flags: dict[str, Any]) -> list[ModelSettings]:
     """--model picks a [[models]] table, as it does for `render` and `worker`."""
     if flags.get("model") or os.environ.get(variable_name("model")):
         return [load_section(ModelSettings, flags)]
-    settings = load_settings(flags)
+    settings = load_settings(flags, ModelLearner(waits=False))
     check_catalog(settings)
     return settings.models
 
@@ -71,7 +72,7 @@ async def _examine(settings: ModelSettings) -> list[_Report]:
     subject = f"Model {settings.model}"
     try:
         roster = Roster(settings)
-        renderer = load_renderer(settings)
+        renderer = await asyncio.to_thread(load_workers_renderer, settings)
     except SetupError as error:
         return [_Report(subject, [Finding(Level.FAULT, str(error))])]
     await roster.resolve()
@@ -97,6 +98,8 @@ def _examine_model(renderer: Renderer) -> list[Finding]:
         if renderer.stop_ids
         else Finding(Level.WARNING, "its files name no eos_token_id, so replies may run to max_tokens"),
     ]
+    if commit := checkpoint.files.commit:
+        findings.append(Finding(Level.OK, f"its files are those of commit {commit}"))
     try:
         prompt = renderer.render(GREETING)
     except RequestError as error:

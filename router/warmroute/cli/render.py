@@ -31,12 +31,17 @@ def command(file: str, with_text: bool, **flags: Any) -> None:
     renderer = load_renderer(load_section(RenderSettings, flags))
     if not (renderer.can_chat or renderer.settings.trust_request_chat_template):
         raise SetupError(renderer.why_no_chat())
+    refused_count = 0
     for raw in requests:
         try:
             line = _describe(renderer, raw, with_text)
         except RequestError as error:
             line = {"error": error.message}
+            refused_count += 1
         sys.stdout.buffer.write(msgspec.json.encode(line) + b"\n")
+    if refused_count:
+        sys.stdout.flush()
+        click.echo(f'Refused {refused_count} of {len(requests)} requests: see "error".', err=True)
 
 
 def _describe(renderer: Renderer, raw: bytes, with_text: bool) -> JsonObject:

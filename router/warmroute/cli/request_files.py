@@ -1,10 +1,12 @@
-"""Requests as people save them: one JSON document, or several that each start on a new line."""
+"""Requests as people save them: one JSON document, an array of them, or several that each start a line."""
 
 import json
 import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+
+import msgspec
 
 from warmroute.errors import SetupError
 
@@ -23,10 +25,21 @@ def read_requests(file: str) -> list[bytes]:
     except UnicodeDecodeError as error:
         raise SetupError(f"Cannot read {file}: it is not valid {error.encoding}.") from error
     documents = _documents(re.sub("\r\n?", "\n", text))
-    requests = [document.encode(errors="surrogateescape") for document in documents]
+    requests = [each for document in documents for each in _items(document.encode(errors="surrogateescape"))]
     if not requests:
         raise SetupError(f"{'Standard input' if file == '-' else file} holds no request.")
     return requests
+
+
+def _items(document: bytes) -> list[bytes]:
+    """An array's requests, each as it was written. An array of messages stays whole, to be refused once."""
+    try:
+        items = msgspec.json.decode(document, type=list[dict[str, msgspec.Raw]])
+        if items and not any("role" in item for item in items):
+            return [bytes(each) for each in msgspec.json.decode(document, type=list[msgspec.Raw])]
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        pass
+    return [document]
 
 
 def _documents(text: str) -> Iterator[str]:

@@ -14,18 +14,22 @@ from warmroute.settings import ModelSettings, ServerSettings, Settings
 @settings_options(ModelSettings, ServerSettings)
 def command(**flags: Any) -> None:
     """Route requests to workers that are running, or will be."""
+    from warmroute.fleet.discovery.served_model import ModelLearner
     from warmroute.gateway.http.cors import check_origins
     from warmroute.gateway.process.supervisor import run_processes
     from warmroute.gateway.server import serve
     from warmroute.gateway.telemetry.logs import configure_logs
     from warmroute.tenants.access import check_exposure
 
+    learner = ModelLearner(waits=True)
+
     def read_settings() -> Settings:
-        settings = load_settings(flags)
+        settings = load_settings(flags, learner)
         check_origins(settings.server)
         return settings
 
     settings = read_settings()
+    learner.waits = False  # a reload must end
     check_exposure(settings)
     configure_logs(settings.server.log_level, settings.server.log_format)
     run_processes(settings, partial(serve, read_settings))

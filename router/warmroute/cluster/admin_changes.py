@@ -54,6 +54,11 @@ class AdminChanges:
         """Call it when the model has got a new fleet."""
         self._apply(change for change in self._changes if change.model == model)
 
+    def rename(self, old: str, new: str) -> None:
+        """Copies the changes, for replicas that start under the new name. Others may still have the old."""
+        copies = [msgspec.structs.replace(each, model=new) for each in self._changes if each.model == old]
+        self._changes.merge(copies)
+
     def forget_drained(self) -> None:
         """Call it when workers leave because of our own settings, which must not undo their drains."""
         self._drains_seen.clear()

@@ -91,6 +91,11 @@ class Replica(Replication):
         self._schedulers[model] = scheduler, on_change
         self._admin_changes.apply_to(model)
 
+    def rename(self, old: str, new: str) -> None:
+        super().rename(old, new)
+        self._schedulers[new] = self._schedulers.pop(old)
+        self._admin_changes.rename(old, new)
+
     def detach(self, model: str) -> None:
         super().detach(model)
         self._schedulers.pop(model, None)

@@ -58,6 +58,9 @@ class Replication:
         """`on_change` is called when the other replicas' load has changed."""
         self._fleets[model] = fleet
 
+    def rename(self, old: str, new: str) -> None:
+        self._fleets[new] = self._fleets.pop(old)
+
     def detach(self, model: str) -> None:
         self._fleets.pop(model, None)
 

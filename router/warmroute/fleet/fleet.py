@@ -88,6 +88,14 @@ class Fleet:
         self._roster_changed.set()
         self._follow_roster()
 
+    def take_over(self, old: "Fleet") -> None:
+        """Keeps the changes that operators made to the fleet which this one replaces."""
+        self._roster.take_over(old._roster)
+        self._drained |= old._drained
+        for adapter in old.adapters.entries.values():
+            self.adapters.merge(adapter)
+        self._follow_roster()
+
     def add(self, url: str, kv_events: str | None = None) -> None:
         address = _checked("url", parse_worker_address, url)
         events = _checked("kv_events", parse_event_source, kv_events) if kv_events else None

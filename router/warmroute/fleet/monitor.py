@@ -24,6 +24,7 @@ from warmroute.fleet.rank import Rank
 from warmroute.fleet.verify.verification import Verifier
 from warmroute.fleet.watchdog import Watchdog
 from warmroute.fleet.worker import Worker, WorkerState
+from warmroute.routing.cache.keys import ANY_MODEL
 from warmroute.routing.scheduler import Scheduler
 from warmroute.settings import ModelSettings
 
@@ -211,7 +212,9 @@ class Monitor:
             self._note_restart()
             return
         known, adapter_changes = info.model, self.worker.adapter_changes
-        model = await read_model(self._prober, self._settings)
+        # Sought by the worker's own name for it, so that a rename in the router does not look like a restart.
+        listed = await read_model(self._prober, replace(self._settings, served_model_name=known.name))
+        model = replace(listed, is_named=known.is_named)
         if replace(model, adapters=known.adapters) != known:
             self._note_restart()
         elif model != known and adapter_changes == self.worker.adapter_changes:  # or the list predates ours
@@ -279,7 +282,7 @@ class Monitor:
             worker.set_health(WorkerState.STARTING, "its cache is being read again")
         await self._drop_ranks()
         for number in info.ranks:
-            index = info.new_index(self._settings.served_name, number, self._verifier.attention_chunk_tokens)
+            index = info.new_index(ANY_MODEL, number, self._verifier.attention_chunk_tokens)
             target = self._scheduler.add_target(worker.url, info.place_of(number), index)
             self._scheduler.set_available(target, False)
             worker.ranks.append(Rank(number, target, info, worker.engine))

@@ -11,6 +11,7 @@ import queue
 import secrets
 import threading
 import time
+from array import array
 from collections import OrderedDict
 from collections.abc import Sequence
 from pathlib import Path
@@ -21,7 +22,7 @@ from msgspec import Struct
 from warmroute.errors import SetupError
 from warmroute.request import JsonObject
 from warmroute.routing.cache.groups import CacheLayout
-from warmroute.routing.cache.keys import shared_blocks
+from warmroute.routing.cache.keys import root_key, shared_blocks
 from warmroute.routing.lease import Lease
 from warmroute.routing.misses import Cause, Miss
 from warmroute.routing.target import Target
@@ -180,6 +181,8 @@ class Capture:
         return True
 
     def _fill_in(self, line: RequestLine, keys: Sequence[int]) -> None:
+        model_key = root_key(line.model, None, None)  # two models share no KV, even for equal ids
+        keys = array("Q", [key ^ model_key for key in keys])
         self._count += 1
         line.id = f"{self._writer_id}-{self._count}"
         depth, trail, shared = 0, None, 0

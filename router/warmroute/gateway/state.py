@@ -12,6 +12,7 @@ import msgspec
 from warmroute.cluster.replication import Replication
 from warmroute.errors import SetupError
 from warmroute.fleet.discovery.roster import check_workers
+from warmroute.fleet.discovery.served_model import commit_to_follow, load_workers_renderer
 from warmroute.gateway.capture import Capture
 from warmroute.gateway.context import RequestContext
 from warmroute.gateway.conversation_cache.cache import ConversationCache
@@ -26,9 +27,9 @@ from warmroute.gateway.telemetry.metrics import Metrics
 from warmroute.gateway.telemetry.recent import RecentRecords
 from warmroute.prompt.renderer import Renderer, load_renderer
 from warmroute.request import JsonObject
-from warmroute.settings import RenderSettings, ServerSettings, Settings
+from warmroute.settings import ModelSettings, RenderSettings, ServerSettings, Settings, TenantSettings
 from warmroute.storage.rows import AuditEntry, Caller
-from warmroute.tenants.access import DEFAULT_TENANT, Access
+from warmroute.tenants.access import DEFAULT_TENANT, Access, Tenant
 from warmroute.tenants.billing import Bill
 from warmroute.tenants.budgets import day_of
 from warmroute.tenants.quotas import Quotas
@@ -54,6 +55,8 @@ _FIXED_SERVER_KEYS = (
 )
 # A change to rendering would make every running worker mismatch at once, so it needs new routers.
 _FIXED_MODEL_KEYS = tuple(name for name in RenderSettings.__struct_fields__ if name != "served_model_name")
+_COMMIT_CHECK_S = 1.0
+_COMMIT_RETRY_S = 30.0
 
 
 class Gateway:
@@ -100,8 +103,7 @@ class Gateway:
         return all(event.is_set() for event in self._first_fleets_known)
 
     def tenant_names(self) -> set[str]:
-        tenants = self.accounts.keyring.tenant_settings() if self.accounts else self.settings.tenants
-        return {DEFAULT_TENANT, *(tenant.name for tenant in tenants)}
+        return {DEFAULT_TENANT, *(tenant.name for tenant in self._tenants())}
 
     def admit(self, ctx: RequestContext, *, counting: bool) -> Bill:
         """Checks the tenant's limits, before the body is read. A `counting` request needs no budget."""
@@ -125,9 +127,10 @@ class Gateway:
             server = self.settings.server
             if not (server.admin_key or server.named_admin_keys or (server.jwt and server.jwt.admins)):
                 _log.warning("without --admin-key, no key can be created or revoked through this router")
-        await self._follow_models(self.settings, renderers)
+        await self._follow_models(self.settings, renderers, {})
         self._first_fleets_known = [pool.fleet.is_known for pool in self.catalog.pools.values()]
         await self.replication.start()
+        self._reloads.add(asyncio.create_task(self._follow_commits()))
         if self._durable_responses:
             self._durable_responses.start()
 
@@ -168,16 +171,18 @@ class Gateway:
             Settings(server=self.settings.server, models=[], tenants=self.settings.tenants)
         )
 
-    async def reload(self, caller: Caller | None) -> None:
+    async def reload(self, caller: Caller | None) -> list[str]:
         """Read the settings again. If they are bad, raise SetupError and change nothing.
 
-        Of several processes, only one gets the `caller`, and writes the audit entry.
+        Returns warnings. Of several processes, only one gets the `caller`, and writes the audit entry.
         """
         async with self._reloading:
             try:
-                settings = self._read_settings()
+                settings = await asyncio.to_thread(self._read_settings)  # it may ask the workers
                 self._check_change(settings)
-                renderers = await asyncio.to_thread(load_renderers, settings, set(self.catalog.pools))
+                kept = self._kept_pools(settings)
+                renderers = await asyncio.to_thread(load_renderers, settings, set(kept))
+                usable = [(each, set(self.catalog.names(Tenant.of(each)))) for each in self._tenants()]
                 self._follow_keys(settings)
             except Exception as error:  # a broken file can upset a parser in any way
                 refusal = (
@@ -191,18 +196,20 @@ class Gateway:
             is_resized = (
                 settings.server.conversation_cache_mib != self.body_reader.settings.conversation_cache_mib
             )
-            if is_resized or self.catalog.pools.keys() - {model.served_name for model in settings.models}:
+            if is_resized or len(kept) < len(self.catalog.pools):
                 # The cache's entries would keep a removed model's renderer in memory.
                 self.conversations = ConversationCache(settings.server.conversation_cache_mib << 20)
             self.body_reader.settings = settings.server
             self.replication.reconfigure(settings.server)
             logging.getLogger("warmroute").setLevel(settings.server.log_level.upper())
-            await self._follow_models(settings, renderers)
+            await self._follow_models(settings, renderers, kept)
+            warnings = self._warn_of_lost_models(usable)
             await self.agree_on_keys()
             self.metrics.count_reload(ok=True)
             if caller:
                 self.audit("settings.reload", "", {}, caller)
             _log.info("configuration reloaded")
+            return warnings
 
     def reload_soon(self, caller: Caller | None = None) -> None:
         async def reload() -> None:
@@ -236,17 +243,69 @@ class Gateway:
         for model in settings.models:
             if pool := self.catalog.pools.get(model.served_name):
                 _refuse_change(pool.settings, model, _FIXED_MODEL_KEYS, f" of {pool.name}")
-                check_workers(model)
+            check_workers(model)
 
-    async def _follow_models(self, settings: Settings, renderers: dict[str, Renderer]) -> None:
+    def _tenants(self) -> list[TenantSettings]:
+        return list(self.accounts.keyring.tenant_settings() if self.accounts else self.settings.tenants)
+
+    def _kept_pools(self, settings: Settings) -> dict[str, Pool]:
+        """The running pools that go on, by their names in `settings`. One may have been renamed."""
+        pools, names = self.catalog.pools, {model.served_name for model in settings.models}
+        kept = {name: pool for name, pool in pools.items() if name in names}
+        for model in settings.models:
+            for pool in pools.values():
+                if pool not in kept.values() and _is_same_model(pool.settings, model):
+                    kept.setdefault(model.served_name, pool)
+        return kept
+
+    def _warn_of_lost_models(self, usable: list[tuple[TenantSettings, set[str]]]) -> list[str]:
+        """`usable` has the names that each tenant had. A change to its own `models` is meant."""
+        served, warnings = self.catalog.names(Tenant(name=DEFAULT_TENANT)).keys(), []
+        patterns = {tenant.name: tenant.models for tenant in self._tenants()}
+        for tenant, had in usable:
+            has = self.catalog.names(Tenant.of(tenant)).keys()
+            lost = (had & served) - has if has else had
+            if lost and patterns.get(tenant.name) == tenant.models:
+                warnings.append(
+                    f"tenant {tenant.name} can no longer use {', '.join(sorted(lost))}: its models must name "
+                    f"one of {', '.join([*self.catalog.pools, *self.catalog.upstreams])}, not an alias"
+                )
+                _log.warning("%s", warnings[-1])
+        return warnings
+
+    async def _follow_commits(self) -> None:
+        """Once all of a model's workers have restarted on a newer commit of it, so must its renderer."""
+        while True:
+            await asyncio.sleep(_COMMIT_CHECK_S)
+            try:
+                async with self._reloading:
+                    for pool in self.catalog.pools.values():
+                        if commit := commit_to_follow(pool.settings, pool.renderer, pool.fleet):
+                            await self._change_commit(pool, commit)
+            except SetupError as error:
+                _log.error("cannot take the commit that the workers run: %s", error)
+                await asyncio.sleep(_COMMIT_RETRY_S)
+
+    async def _change_commit(self, old: Pool, commit: str) -> None:
+        _log.warning("%s: no worker fits, so taking commit %s, which they run", old.name, commit)
+        settings = msgspec.structs.replace(old.settings, revision=commit)
+        renderer = await asyncio.to_thread(load_renderer, settings)
+        self.conversations = ConversationCache(self.settings.server.conversation_cache_mib << 20)
+        kept = {name: pool for name, pool in self.catalog.pools.items() if pool is not old}
+        await self._follow_models(self.settings, {old.name: renderer}, kept)
+        self.catalog.pools[old.name].fleet.take_over(old.fleet)
+
+    async def _follow_models(
+        self, settings: Settings, renderers: dict[str, Renderer], kept: dict[str, Pool]
+    ) -> None:
         pools = {}
         for model in settings.models:
-            if pool := self.catalog.pools.get(model.served_name):
-                pool.reconfigure(model)
-            else:
+            self.metrics.add_model(model.served_name)
+            if not (pool := kept.get(model.served_name)):
                 pool = Pool(model, renderers[model.served_name], self.replication, self.capture)
-                self.metrics.add_model(pool.name)
                 await pool.start()
+            elif pool.settings is not model:
+                pool.reconfigure(model)
             pools[pool.name] = pool
         for name in self.catalog.pools.keys() - pools.keys():
             self.replication.detach(name)
@@ -260,7 +319,12 @@ def load_renderers(settings: Settings, loaded: set[str]) -> dict[str, Renderer]:
     models = [model for model in settings.models if model.served_name not in loaded]
     for model in models:
         check_workers(model)
-    return {model.served_name: load_renderer(model) for model in models}
+    return {model.served_name: load_workers_renderer(model) for model in models}
+
+
+def _is_same_model(old: ModelSettings, new: ModelSettings) -> bool:
+    shares_workers = old.worker == new.worker or not set(old.worker).isdisjoint(new.worker)
+    return shares_workers and all(getattr(old, key) == getattr(new, key) for key in _FIXED_MODEL_KEYS)
 
 
 def _refuse_change(old: msgspec.Struct, new: msgspec.Struct, keys: tuple[str, ...], owner: str) -> None:

@@ -37,6 +37,16 @@ def test_a_port_is_the_services_or_else_the_pods():
     assert [service.pod_port(port, pod("a")) for port in (80, 81, 7000)] == [9000, 8001, 7000]
 
 
+@pytest.mark.parametrize(("policy", "places"), [("Always", [Place("127.0.0.2", 9001)]), (None, [])])
+def test_a_named_port_may_be_a_sidecars_and_a_pod_without_it_is_skipped(policy, places):
+    service = msgspec.convert({"spec": {"ports": [{"port": 80, "targetPort": "proxy"}]}}, Service)
+    container = {"restartPolicy": policy, "ports": [{"name": "proxy", "containerPort": 9001}]}
+    fields = msgspec.to_builtins(pod("a")) | {"spec": {"initContainers": [container]}}
+    table = PodTable(80)
+    table.replace(service, [msgspec.convert(fields, Pod)])
+    assert table.places() == places
+
+
 def test_a_name_needs_its_namespace():
     with pytest.raises(SetupError, match=r"SERVICE\.NAMESPACE"):
         check_workers(ModelSettings(model="m", worker=["k8s+http://vllm:8000"]))

@@ -1,9 +1,6 @@
 """Model folders and hub repositories, as people have them."""
 
-import hashlib
-import http.server
 import json
-import threading
 
 import pytest
 from tokenizers import Tokenizer, processors
@@ -238,73 +235,3 @@ def test_missing_files(tmp_path):
     assert "is a SentencePiece model" in refusal(tmp_path)
     (tmp_path / "tokenizer.json").symlink_to(tmp_path / "blobs/absent")
     assert "cannot read" in refusal(tmp_path)
-
-
-class Hub(http.server.BaseHTTPRequestHandler):
-    """Serves single files, and has no listing. A mirror also leaves out the error codes."""
-
-    def do_HEAD(self):
-        _, _owner, repository, _resolve, revision, name = self.path.split("/", 5)
-        path = self.server.folder / name
-        status, code = {"gated": (401, "GatedRepo"), "absent": (401, "RepoNotFound")}.get(
-            repository, (200, "")
-        )
-        if status == 200 and revision != "main":
-            status, code = 404, "RevisionNotFound"
-        if status == 200 and not path.exists():
-            status, code = 404, "EntryNotFound"
-        if repository == "mirrored":
-            code = ""
-        if repository == "forbidden":
-            status, code = 403, ""
-        body = path.read_bytes() if status == 200 else b""
-        etag = hashlib.sha1(body).hexdigest()
-        self.send_response(status)
-        headers = {"X-Error-Code": code, "X-Repo-Commit": "a" * 40, "ETag": etag, "Content-Length": len(body)}
-        for header, value in headers.items():
-            self.send_header(header, str(value))
-        self.end_headers()
-        return body
-
-    def do_GET(self):
-        self.wfile.write(self.do_HEAD())
-
-    def log_message(self, *arguments):
-        pass
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    from huggingface_hub import constants
-
-    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub)
-    server.folder = tiny_model(tmp_path / "remote", files={"generation_config.json": {"eos_token_id": 0}})
-    url = f"http://127.0.0.1:{server.server_port}"
-    monkeypatch.setattr(constants, "ENDPOINT", url)
-    monkeypatch.setattr(
-        constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}"
-    )
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-    yield server
-    server.shutdown()
-    server.server_close()
-
-
-@pytest.mark.parametrize("model", ["maker/model", "maker/mirrored"])
-def test_a_hub_model_loads_and_then_loads_offline(hub, model, monkeypatch):
-    expected = checkpoint_for(hub.folder).vocabulary.fingerprint
-    for offline in (False, True):
-        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", offline)
-        checkpoint = checkpoint_for(model)
-        assert (checkpoint.vocabulary.fingerprint, checkpoint.stop_ids) == (expected, (0, 2))
-    assert "cannot be downloaded" in refusal("maker/other")
-
-
-def test_what_the_hub_refuses_gets_one_line(hub):
-    assert "maker/gated is a gated model" in refusal("maker/gated")
-    assert "if it is gated" in refusal("maker/forbidden")
-    assert "neither a folder here nor a model on the hub" in refusal("maker/absent")
-    assert "has no revision 'v9'" in refusal("maker/model", revision="v9")

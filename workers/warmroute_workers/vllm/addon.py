@@ -120,8 +120,8 @@ async def _describe_vllm(state: Any) -> dict[str, Any]:
         raise RuntimeError(f"cannot compute render_version. {problem.decode(errors='replace').strip()}")
     tool_parser = arguments.tool_call_parser if arguments.enable_auto_tool_choice else None
     reasoning_parser = arguments.reasoning_parser or arguments.structured_outputs_config.reasoning_parser
-    version = output.decode().split()[-1]
-    abilities = _abilities(state)
+    commit, _, version = output.decode().splitlines()[-1].rpartition(" ")
+    abilities = _abilities(state) | {"commit": commit or None}
     abilities |= {"packed_ids": await _accept_packed_ids(state), "weights_id": _weights_id(state)}
     return describe(version, "vllm", tool_parser, reasoning_parser or None, **abilities)
 

@@ -1,4 +1,4 @@
-"""Prints a model's render_version, for the add-on."""
+"""Prints a model's commit, if it is on the hub, and its render_version, for the add-on."""
 
 from typing import Any
 
@@ -14,7 +14,8 @@ from warmroute.settings import RenderSettings
 @settings_options(RenderSettings)
 def _main(**flags: Any) -> None:
     try:
-        click.echo(load_renderer(load_section(RenderSettings, flags)).render_version)
+        renderer = load_renderer(load_section(RenderSettings, flags))
+        click.echo(f"{renderer.checkpoint.files.commit or ''} {renderer.render_version}".strip())
     except SetupError as error:
         raise click.ClickException(str(error)) from None
 

@@ -20,12 +20,14 @@ class _ContainerPort(Struct, rename="camel"):
     name: str = ""
 
 
-class _Container(Struct):
+class _Container(Struct, rename="camel"):
     ports: list[_ContainerPort] = []
+    restart_policy: str | None = None
 
 
-class _PodSpec(Struct):
+class _PodSpec(Struct, rename="camel"):
     containers: list[_Container] = []
+    init_containers: list[_Container] = []
 
 
 class _Condition(Struct):
@@ -71,13 +73,17 @@ class _ServiceSpec(Struct):
 class Service(Struct):
     spec: _ServiceSpec
 
-    def pod_port(self, port: int, pod: Pod) -> int:
-        """Where the Service would send `port`. One that it does not list is the pods' own."""
+    def pod_port(self, port: int, pod: Pod) -> int | None:
+        """Where the Service would send `port`. One that it does not list is the pods' own.
+
+        None if the pod lacks the named port, and so gets none of the Service's traffic.
+        """
         target = next((each.target_port for each in self.spec.ports if each.port == port), port)
         if isinstance(target, int):
             return target
-        ports = (each for container in pod.spec.containers for each in container.ports)
-        return next((each.container_port for each in ports if each.name == target), port)
+        sidecars = [each for each in pod.spec.init_containers if each.restart_policy == "Always"]
+        ports = (each for container in (*pod.spec.containers, *sidecars) for each in container.ports)
+        return next((each.container_port for each in ports if each.name == target), None)
 
 
 class Place(NamedTuple):
@@ -117,8 +123,11 @@ class PodTable:
             leaving = f"its pod {pod.metadata.name} is terminating"
         elif not pod.is_ready:
             leaving = f"its pod {pod.metadata.name} is not ready"
-        return Place(pod.status.ip, self._service.pod_port(self._port, pod), leaving)
+        port = self._service.pod_port(self._port, pod)
+        assert port is not None  # the table holds no other pods
+        return Place(pod.status.ip, port, leaving)
 
     def _counts(self, pod: Pod) -> bool:
         is_alive = bool(pod.status.ip) and pod.status.phase not in ("Succeeded", "Failed")
-        return is_alive and (pod.is_ready or pod.metadata.uid in self.pods)
+        has_port = self._service.pod_port(self._port, pod) is not None
+        return is_alive and has_port and (pod.is_ready or pod.metadata.uid in self.pods)

@@ -81,6 +81,9 @@ class Roster:
         self._configured = check_workers(settings)
         self._removed.clear()
 
+    def take_over(self, old: "Roster") -> None:
+        self._added, self._removed = dict(old._added), set(old._removed)
+
     def add(self, entry: Entry) -> None:
         key = entry.address.base_url
         self._removed.discard(key)

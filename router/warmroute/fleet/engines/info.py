@@ -40,6 +40,7 @@ class AddOn(msgspec.Struct, frozen=True):
     peer_pull: SideChannel | None = None
     packed_ids: bool | None = None
     weights_id: str | None = None
+    commit: str | None = None  # on the hub, of the files that gave `render_version`
 
 
 class ServedModel(msgspec.Struct, frozen=True):

@@ -165,15 +165,16 @@ async def apply_worker_change(
 
 
 async def reload(gateway: Gateway, ctx: RequestContext) -> JsonObject:
-    async def reload_all() -> None:
-        await gateway.reload(ctx.caller)
+    async def reload_all() -> list[str]:
+        warnings = await gateway.reload(ctx.caller)
         await gateway.processes.ask("reload", str(gateway.processes.number))
+        return warnings
 
     try:
-        await asyncio.shield(reload_all())  # a caller that hangs up must not leave it half done
+        warnings = await asyncio.shield(reload_all())  # a caller that hangs up must not leave it half done
     except SetupError as error:
         raise RequestError(f"The running configuration stays: {error}") from None
-    return {"status": "reloaded"}
+    return {"status": "reloaded"} | ({"warnings": warnings} if warnings else {})
 
 
 def process_answers(gateway: Gateway) -> dict[str, Callable[[str], bytes]]:

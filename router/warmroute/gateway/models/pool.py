@@ -18,7 +18,7 @@ from warmroute.gateway.models.quarantine import Quarantine
 from warmroute.gateway.models.stream_pace import StreamPace
 from warmroute.prompt.renderer import Renderer
 from warmroute.request import Prompt, PromptMode
-from warmroute.routing.cache.keys import KeyCache, TokenPrefix, root_key
+from warmroute.routing.cache.keys import ANY_MODEL, KeyCache, TokenPrefix, root_key
 from warmroute.routing.job import Job
 from warmroute.routing.lease import Lease
 from warmroute.routing.misses import MissAnalyst
@@ -73,7 +73,9 @@ class Pool:
         self._replication.attach(self.name, self.scheduler, self.fleet, self.poll)
 
     def reconfigure(self, settings: ModelSettings) -> None:
-        self.settings = settings
+        if settings.served_name != self.name:
+            self._replication.rename(self.name, settings.served_name)
+        self.settings, self.name = settings, settings.served_name
         self.fleet.reconfigure(settings)
         self.scheduler.prefill_split = settings.prefill_split
         self.scheduler.prefill_ahead = settings.prefill_ahead
@@ -88,7 +90,7 @@ class Pool:
 
     def prefix(self, prompt: Prompt, adapter: str | None, salt: str | None) -> TokenPrefix:
         """The prompt as routing knows it, with its blocks hashed. A thread may call it."""
-        root = root_key(self.name, adapter, salt)
+        root = root_key(ANY_MODEL, adapter, salt)
         prefix = self.keys.prefix(root, prompt.ids, exact=prompt.mode is PromptMode.IDS)
         for target in self.scheduler.targets[:1]:
             target.index.keys(prefix)

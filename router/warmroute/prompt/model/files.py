@@ -1,6 +1,7 @@
 """A model's files, wherever they are and however they were saved."""
 
 import codecs
+import contextlib
 import json
 import logging
 import re
@@ -31,7 +32,7 @@ class ModelFiles:
         elif location.is_file():
             self.file = _refuse_pointer(location)
             self._folder = None if self.is_gguf else location.parent
-        elif _HUB_ID.fullmatch(model) and not model.endswith(_FILE_SUFFIXES):
+        elif is_hub_id(model):
             self._hub = _HubRepository(model, revision)
         else:
             raise SetupError(f"{model!r} is not a folder, a file or a hub id")
@@ -41,6 +42,11 @@ class ModelFiles:
         return self.file is not None and (
             self.file.suffix.lower() == ".gguf" or _head(self.file, 4) == b"GGUF"
         )
+
+    @property
+    def commit(self) -> str | None:
+        """The hub's commit from which its files have come."""
+        return self._hub.snapshot.name if self._hub and self._hub.snapshot else None
 
     def path(self, name: str) -> Path | None:
         """Where the file is on this machine, downloaded if need be. None if the model has no such file."""
@@ -68,6 +74,11 @@ class ModelFiles:
         if self._folder is None:
             return []
         return sorted(path.relative_to(self._folder).as_posix() for path in self._folder.glob(pattern))
+
+
+def is_hub_id(model: str) -> bool:
+    is_name = _HUB_ID.fullmatch(model) and not model.endswith(_FILE_SUFFIXES)
+    return bool(is_name) and not Path(model).exists()
 
 
 def read_text(path: Path) -> str:
@@ -120,67 +131,108 @@ def _refuse_pointer(path: Path) -> Path:
 
 
 class _HubRepository:
-    def __init__(self, name: str, revision: str | None) -> None:
-        from huggingface_hub import try_to_load_from_cache
+    """All files come from one commit. One is absent only if the hub has said so, now or earlier."""
 
+    def __init__(self, name: str, revision: str | None) -> None:
+        self.snapshot: Path | None = None  # the commit's folder in the cache, once a file has come from it
         self._name = name
         self._revision = revision
         self._paths: dict[str, Path | None] = {}
-        self._is_unreachable = False
+        self._denied_names: set[str] = set()  # for which a mirror has just answered 404
+        self._has_failed = False
         try:
-            cached = [try_to_load_from_cache(name, file, revision=revision) for file in _TOKENIZER_FILES]
+            self._was_cached = any(isinstance(self._cached(file), str) for file in _TOKENIZER_FILES)
         except ValueError as error:
             raise SetupError(f"{name!r} is not a folder, a file or a hub id") from error
-        self._was_cached = any(isinstance(path, str) for path in cached)
 
     def download(self, name: str) -> Path | None:
         if name not in self._paths:
-            self._paths[name] = self._download(name)
+            self._paths[name] = path = self._download(name)
+            snapshot = path.parents[name.count("/")] if path else self.snapshot
+            if self.snapshot not in (None, snapshot):
+                raise SetupError(f"the hub gave files of two commits of {self._name}; try again")
+            self.snapshot = snapshot
+            self._record_denials()
         return self._paths[name]
 
     def _download(self, name: str) -> Path | None:
         from huggingface_hub import errors, hf_hub_download
 
+        if self._has_failed:  # each further failure would take its retries
+            if isinstance(cached := self._cached(name), str):
+                return Path(cached)
+            if self._is_recorded_absent(name):
+                return None
         try:
-            return Path(
-                hf_hub_download(
-                    self._name, name, revision=self._revision, local_files_only=self._is_unreachable
-                )
-            )
-        except errors.LocalEntryNotFoundError as error:
-            if _http_status(error.__cause__) != 404:  # a mirror answers 404 for a file that does not exist
-                self._go_on_from_cache(name, error)
-        except errors.EntryNotFoundError:
-            pass
-        except errors.GatedRepoError as error:
-            raise SetupError(
-                f"{self._name} is a gated model: accept its terms on the hub, then set HF_TOKEN"
-            ) from error
+            return Path(hf_hub_download(self._name, name, revision=self._revision))
         except errors.RevisionNotFoundError as error:
             raise SetupError(f"{self._name} has no revision {self._revision!r}") from error
-        except errors.RepositoryNotFoundError as error:
-            raise SetupError(
-                f"{self._name} is neither a folder here nor a model on the hub (a private one needs HF_TOKEN)"
-            ) from error
         except Exception as error:  # the hub's HTTP client, whose errors these are, changes between releases
-            raise SetupError(f"cannot download {name} of {self._name}: {first_line(error)}") from error
+            if isinstance(error, errors.LocalEntryNotFoundError) and _http_status(error.__cause__) == 404:
+                self._denied_names.add(name)
+            elif isinstance(error, errors.LocalEntryNotFoundError) or not isinstance(
+                error, errors.EntryNotFoundError
+            ):
+                self._go_on_without(name, error)
         return None
 
-    def _go_on_from_cache(self, name: str, error: Exception) -> None:
-        """The hub cannot be reached. Goes on with the cached files if there are any, and otherwise raises."""
-        if self._is_unreachable:
-            return
-        if not self._was_cached and (status := _http_status(error.__cause__)) in (401, 403):
-            raise SetupError(
-                f"the hub answers {status} for {self._name}: if it is gated, accept its terms, set HF_TOKEN"
-            ) from error
-        if not self._was_cached:
-            raise SetupError(
-                f"{self._name} is not a folder here, is not in the hub's cache, and cannot be downloaded: "
-                f"{first_line(error.__cause__ or error)}"
-            ) from error
-        self._is_unreachable = True
-        _log.warning("the hub gave no answer for %s of %s; using only the cached files", name, self._name)
+    def _go_on_without(self, name: str, error: Exception) -> None:
+        """The hub has not said whether the file exists. Raises unless the cache can stand in for it."""
+        from huggingface_hub import constants
+
+        if self._is_recorded_absent(name):
+            if not self._has_failed:
+                _log.warning("the hub gave no answer for %s of %s; using its cache", name, self._name)
+        elif self._was_cached and constants.HF_HUB_OFFLINE:
+            # The operator vouches for the cache, and an offline worker reads it in the same way.
+            _log.warning("offline, so %s is taken to have no %s, which is not cached", self._name, name)
+        else:
+            raise SetupError(self._explain(name, error)) from error
+        self._has_failed = True
+
+    def _explain(self, name: str, error: Exception) -> str:
+        from huggingface_hub import errors
+
+        model, cause = self._name, first_line(error.__cause__ or error)
+        if isinstance(error, errors.GatedRepoError):
+            text = f"{model} is a gated model: accept its terms on the hub, then set HF_TOKEN"
+        elif isinstance(error, errors.RepositoryNotFoundError):
+            text = f"{model} is neither a folder here nor a model on the hub (a private one needs HF_TOKEN)"
+        elif (status := _http_status(error.__cause__)) in (401, 403):
+            text = f"the hub answers {status} for {model}: if it is gated, accept its terms, set HF_TOKEN"
+        elif self._was_cached or self.snapshot:
+            text = f"cannot download {name} of {model}, or learn that there is none: {cause}"
+        else:
+            text = (
+                f"{model} is not a folder here, is not in the hub's cache, and cannot be downloaded: {cause}"
+            )
+        return text + ". If the cache holds all its files, set HF_HUB_OFFLINE=1" * self._was_cached
+
+    def _cached(self, name: str) -> object:
+        """The file's path, a mark that it does not exist, or None if the cache does not know."""
+        from huggingface_hub import try_to_load_from_cache
+
+        revision = self.snapshot.name if self.snapshot else self._revision
+        return try_to_load_from_cache(self._name, name, revision=revision)
+
+    def _is_recorded_absent(self, name: str) -> bool:
+        from huggingface_hub import _CACHED_NO_EXIST, errors, get_cached_repo_tree
+
+        if self._cached(name) is _CACHED_NO_EXIST:
+            return True
+        try:  # `hf download` leaves the list of the commit's files
+            revision = self.snapshot.name if self.snapshot else self._revision
+            return all(file.path != name for file in get_cached_repo_tree(self._name, revision=revision))
+        except errors.CachedRepoTreeNotFoundError:
+            return False
+
+    def _record_denials(self) -> None:
+        """The library records only the hub's own 404, which has an error code."""
+        while self.snapshot and self._denied_names:
+            mark = self.snapshot.parent.parent / ".no_exist" / self.snapshot.name / self._denied_names.pop()
+            with contextlib.suppress(OSError):  # a cache may be read-only
+                mark.parent.mkdir(parents=True, exist_ok=True)
+                mark.touch()
 
 
 def _http_status(error: BaseException | None) -> int | None:

@@ -14,6 +14,9 @@ TOKEN_BYTES = array("I").itemsize
 _SPAN_TOKENS = 1024
 _SPAN_BYTES = 750  # the keys of one span in 16-token blocks, with their cache entry
 
+# A fleet serves one model, so its keys need no name. They outlast a rename, and replicas still agree on them.
+ANY_MODEL = ""
+
 
 def root_key(model: str, adapter: str | None, salt: str | None) -> int:
     """The key that comes before a prompt's first block. Like vLLM, it takes an empty salt for none."""

@@ -86,6 +86,7 @@ class Routes:
             "peer_pull": {"host": None, "port": connector.port} if connector and options.peer_pull else None,
             "packed_ids": options.packed_ids,
             "weights_id": options.weights_id,
+            "commit": self._renderer.checkpoint.files.commit,
         }
 
     @web.middleware
