@@ -93,13 +93,15 @@ def test_console_examples_use_real_flags_and_targets(page):
 
 
 @pages_with("toml")
-def test_toml_examples_load(page, tmp_path):
+def test_toml_examples_load(page, tmp_path, monkeypatch):
     for example in examples(page, "toml"):
+        for variable in re.findall(r'env = "(\w+)"', example):
+            monkeypatch.setenv(variable, f"the-secret-in-{variable}")
         table = tomllib.loads(example)
         if "model_providers" not in table:  # Codex's file
             (file := tmp_path / "warmroute.toml").write_text(example)
             model = {} if "models" in table else {"model": "any"}
-            loaded = config.load_settings({"config": str(file), **model})
+            loaded = config.load_settings({"config": str(file), **model}, learn_model=lambda given: given)
             assert loaded.models or loaded.upstreams
 
 

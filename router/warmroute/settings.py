@@ -35,7 +35,9 @@ class RenderSettings(Struct, kw_only=True, forbid_unknown_fields=True):
     """How a model's prompts are made. The router and its workers must agree on these."""
 
     model: Annotated[str, _doc("A hub id, a folder or a .gguf file.")]
-    revision: Annotated[str | None, _doc("The hub revision of the model.")] = None
+    revision: Annotated[
+        str | None, _doc("The model's hub revision. A router takes its workers' by default.")
+    ] = None
     tokenizer: Annotated[str | None, _doc("Take the tokenizer from another hub id, folder or file.")] = None
     chat_template: Annotated[
         str | None, _doc("A Jinja template: a file, its text, or the name of one of the model's own.")

@@ -12,6 +12,7 @@ from typing import Any
 
 import click
 
+from warmroute.cli.help import Group
 from warmroute.errors import SetupError
 
 # Imported on use, so that the router's memory holds no simulator and each command starts quickly.
@@ -31,11 +32,20 @@ _COMMAND_MODULES = {
     "usage": "warmroute.cli.usage",
     "audit": "warmroute.cli.audit",
 }
+_SECTIONS = {
+    "Run": ["up", "serve", "worker"],
+    "Check": ["doctor", "render", "diff"],
+    "Measure": ["report", "plan", "replay", "calibrate"],
+    "Administer a router that has a database": ["tenants", "keys", "usage", "audit"],
+}
 
 
-class _Commands(click.Group):
+class _Commands(Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_COMMAND_MODULES)
+
+    def sections(self, ctx: click.Context) -> dict[str, list[str]]:
+        return _SECTIONS
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMAND_MODULES:
@@ -51,7 +61,9 @@ class _Commands(click.Group):
 
 
 @click.group(
-    cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110}
+    cls=_Commands,
+    epilog="serve --worker http://gpu1:8000 --worker http://gpu2:8000\nserve --help",
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(package_name="warmroute")
 def main() -> None:

@@ -3,9 +3,10 @@
 import click
 
 from warmroute.cli.admin_client import AdminClient, json_option, print_rows, with_client
+from warmroute.cli.help import Command
 
 
-@click.command("audit")
+@click.command("audit", cls=Command, epilog="audit --limit 20")
 @with_client
 @click.option("--limit", help="How many changes, up to 1000. [default: 100]")
 @click.option("--before", metavar="ID", help="Only those before the one with this id.")

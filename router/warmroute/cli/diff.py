@@ -10,6 +10,7 @@ import msgspec
 from warmroute.api.anthropic import messages
 from warmroute.api.body import decode_body
 from warmroute.api.openai import chat, responses
+from warmroute.cli.help import Command
 from warmroute.cli.options import load_section, settings_options
 from warmroute.cli.request_files import read_requests
 from warmroute.config import variable_name
@@ -33,7 +34,7 @@ _CONTEXT_TOKENS = 16
 _CONTEXT_CHARS = 40
 
 
-@click.command("diff")
+@click.command("diff", cls=Command, epilog="diff --model Qwen/Qwen3-8B first.json second.json")
 @settings_options(RenderSettings)
 @click.option("--dialect", type=click.Choice(list(_PARSERS)), help="By default it is told from each body.")
 @click.argument("first_file", metavar="A.json")

@@ -8,6 +8,7 @@ from typing import Any
 import click
 import msgspec
 
+from warmroute.cli.help import Command
 from warmroute.cli.options import settings_options
 from warmroute.config import load_section, load_settings, variable_name
 from warmroute.errors import RequestError, SetupError
@@ -33,10 +34,12 @@ class _Report(msgspec.Struct):
     verified: tuple[WorkerInfo, Verdict] | None = None
 
 
-@click.command("doctor")
+@click.command("doctor", cls=Command, epilog="doctor --worker http://gpu1:8000\ndoctor --model Qwen/Qwen3-8B")
 @settings_options(ModelSettings)
 def command(**flags: Any) -> None:
     """Check model files and workers.
+
+    Without --model, it asks the workers which model they run.
 
     Exits with 1 on a fault: something that would keep the router from starting, or a worker from traffic.
     """

@@ -9,6 +9,7 @@ from urllib.parse import quote
 import click
 
 from warmroute.cli.admin_client import AdminClient, json_option, print_rows, with_client
+from warmroute.cli.help import Group
 from warmroute.cli.key_files import read_keys
 
 _COLUMNS = ("id", "tenant", "name", "state", "created_at", "expires_at", "spent", "budget")
@@ -16,12 +17,15 @@ _KEYS_A_CALL = 1000
 _UNIT_S = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
 
 
-@click.group("keys")
+@click.group("keys", cls=Group, epilog="keys create search --name staging")
 def command() -> None:
-    """Create, import, list, expire and revoke the API keys of a router that has a database."""
+    """Create, import, list, expire and revoke API keys.
+
+    The router must have a database.
+    """
 
 
-@command.command("create")
+@command.command("create", epilog="keys create search --name ada --budget 50 --expires 90d")
 @with_client
 @click.argument("tenant")
 @click.option("--name", default="", help="Who or what holds it.")
@@ -41,7 +45,7 @@ def create_key(client: AdminClient, expires: str, as_json: bool, **fields: Any) 
     click.echo(json.dumps(key, indent=2) if as_json else key["key"])
 
 
-@command.command("import")
+@command.command("import", epilog="keys import keys.csv --tenant search")
 @with_client
 @click.argument("file", type=click.File("rb"))
 @click.option("--tenant", help="The tenant of the rows that name none.")
@@ -57,7 +61,7 @@ def import_keys(client: AdminClient, file: BinaryIO, tenant: str | None) -> None
         click.echo(f"Imported {counts['imported']}, and skipped {counts['skipped']} that were there already.")
 
 
-@command.command("list")
+@command.command("list", epilog="keys list --tenant search")
 @with_client
 @click.option("--tenant", help="Only this tenant's.")
 @json_option
@@ -66,7 +70,7 @@ def list_keys(client: AdminClient, tenant: str | None, as_json: bool) -> None:
     print_rows(client.call("GET", "keys", tenant=tenant), _COLUMNS, as_json)
 
 
-@command.command("expire")
+@command.command("expire", epilog="keys expire key_0123abcd 12h")
 @with_client
 @click.argument("key_id", metavar="ID")
 @click.argument("when", default="0s")
@@ -76,7 +80,7 @@ def expire_key(client: AdminClient, key_id: str, when: str) -> None:
     print_rows([key], _COLUMNS, as_json=False)
 
 
-@command.command("revoke")
+@command.command("revoke", epilog="keys revoke key_0123abcd")
 @with_client
 @click.argument("key_id", metavar="ID")
 def revoke_key(client: AdminClient, key_id: str) -> None:

@@ -20,6 +20,10 @@ class _SettingOption(click.Option):
         super().__init__(*arguments, **options)
         self.section = section
 
+    def get_help_record(self, ctx: click.Context) -> tuple[str, str] | None:
+        record = super().get_help_record(ctx)
+        return (f"--[no-]{self.opts[0][2:]}", record[1]) if record and self.secondary_opts else record
+
 
 def settings_options(*sections: type[msgspec.Struct]) -> Callable[[Command], Command]:
     """Give a command `--config` and one flag for each field. A flag that is not given is None."""
@@ -75,7 +79,7 @@ def _option(section: type[msgspec.Struct], field: inspect.Field) -> Callable[[Co
     elif isinstance(kind, inspect.LiteralType):
         options["type"] = click.Choice(kind.values)
     elif isinstance(kind, inspect.IntType | inspect.FloatType):
-        options["type"] = int if isinstance(kind, inspect.IntType) else float
+        options |= {"type": int if isinstance(kind, inspect.IntType) else float, "metavar": "N"}
     if default and default is not msgspec.NODEFAULT:
         text += f" [default: {default}]"
     return click.option(flag, field.name, cls=_SettingOption, section=section, help=text, **options)

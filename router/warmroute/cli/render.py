@@ -8,6 +8,7 @@ import msgspec
 
 from warmroute.api.body import decode_body
 from warmroute.api.openai.chat import parse
+from warmroute.cli.help import Command
 from warmroute.cli.options import load_section, settings_options
 from warmroute.cli.request_files import read_requests
 from warmroute.errors import RequestError, SetupError
@@ -17,7 +18,7 @@ from warmroute.request import Conversation, JsonObject, PromptMode
 from warmroute.settings import RenderSettings
 
 
-@click.command("render")
+@click.command("render", cls=Command, epilog="render --model Qwen/Qwen3-8B --text request.json")
 @settings_options(RenderSettings)
 @click.option("--text", "with_text", is_flag=True, help="Add the prompt's text to each line.")
 @click.argument("file")

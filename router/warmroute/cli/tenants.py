@@ -6,17 +6,21 @@ from urllib.parse import quote
 import click
 
 from warmroute.cli.admin_client import AdminClient, json_option, print_rows, with_client
+from warmroute.cli.help import Group
 
 _LIMITS = ("requests_per_minute", "tokens_per_minute", "max_concurrency")
 _COLUMNS = ("name", "source", "priority", "models", *_LIMITS, "spent", "budget", "budget_period")
 
 
-@click.group("tenants")
+@click.group("tenants", cls=Group, epilog="tenants set search --budget 500")
 def command() -> None:
-    """Create, change, list and delete the tenants of a router that has a database."""
+    """Create, change, list and delete tenants.
+
+    The router must have a database.
+    """
 
 
-@command.command("list")
+@command.command("list", epilog="tenants list")
 @with_client
 @json_option
 def list_tenants(client: AdminClient, as_json: bool) -> None:
@@ -24,7 +28,7 @@ def list_tenants(client: AdminClient, as_json: bool) -> None:
     print_rows(client.call("GET", "tenants"), _COLUMNS, as_json)
 
 
-@command.command("set")
+@command.command("set", epilog="tenants set search --budget 500 --max-concurrency 32")
 @with_client
 @click.argument("name")
 @click.option(
@@ -56,7 +60,7 @@ def set_tenant(client: AdminClient, name: str, unset: tuple[str, ...], **fields:
     print_rows([tenant], _COLUMNS, as_json=False)
 
 
-@command.command("delete")
+@command.command("delete", epilog="tenants delete search")
 @with_client
 @click.argument("name")
 def delete_tenant(client: AdminClient, name: str) -> None:

@@ -5,10 +5,11 @@ import json
 import click
 
 from warmroute.cli.admin_client import AdminClient, json_option, print_rows, with_client
+from warmroute.cli.help import Command
 from warmroute.storage.rows import COSTS, COUNTS, SUMS
 
 
-@click.command("usage")
+@click.command("usage", cls=Command, epilog="usage --group-by tenant,day --csv")
 @with_client
 @click.option("--group-by", default="tenant", show_default=True, help="Any of tenant,key,model,day.")
 @click.option("--from", "first_day", metavar="DATE", help="The first day, in UTC.")

@@ -7,6 +7,7 @@ import aiohttp
 import click
 import msgspec
 
+from warmroute.cli.help import Command
 from warmroute.errors import SetupError
 from warmroute_workers.sizing.fit import FITTED, Decode, Timing, fit, held_out_errors
 from warmroute_workers.sizing.timing import WorkerTimer
@@ -15,7 +16,7 @@ _TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=10, sock_read=300)
 _POOR_ERROR = 0.15
 
 
-@click.command("calibrate")
+@click.command("calibrate", cls=Command, epilog="calibrate --worker http://gpu1:8000")
 @click.option("--worker", required=True, metavar="URL", help="An idle vLLM worker.")
 @click.option("--worker-api-key", envvar="WARMROUTE_WORKER_API_KEY", help="The key that the worker asks for.")
 @click.option(

@@ -10,6 +10,7 @@ import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
+from warmroute.cli.help import Command
 from warmroute.cli.options import load_section, settings_options
 from warmroute.errors import SetupError
 from warmroute_workers.cli.replay import build_setup, load_settings, load_traffic, simulate
@@ -41,14 +42,14 @@ class _Case(Struct):
     traffic: int = 1  # times the trace's
 
 
-@click.command("plan")
+@click.command("plan", cls=Command, epilog="plan traffic.jsonl --ttft-p95-s 2")
 @click.argument("trace")
 @settings_options(PlanSettings, ReplaySettings)
 def command(trace: str, **flags: Any) -> None:
-    """Find the fewest workers that meet a latency goal, and what a CPU tier or more traffic would change.
+    """Find the fewest workers that meet a latency goal.
 
-    TRACE and the fleet are given as for `replay`. The search starts at --workers, and --chart draws the
-    latency of each fleet that it tried.
+    It also says what a CPU tier or more traffic would change. TRACE and the fleet are given as for `replay`.
+    The search starts at --workers, and --chart draws the latency of each fleet that it tried.
     """
     plan, settings = load_section(PlanSettings, flags), load_settings(trace, flags)
     if (goal_s := plan.ttft_p95_s) is None:

@@ -11,6 +11,7 @@ from typing import Any
 import click
 import msgspec
 
+from warmroute.cli.help import Command
 from warmroute.cli.options import load_section, settings_options
 from warmroute.errors import SetupError
 from warmroute_workers.replay.captures import recorded
@@ -37,7 +38,7 @@ _CHART_PANELS = {
 }
 
 
-@click.command("replay")
+@click.command("replay", cls=Command, epilog="replay agents --policy warmroute,round_robin")
 @click.argument("trace")
 @settings_options(ReplaySettings)
 def command(trace: str, **flags: Any) -> None:

@@ -8,6 +8,7 @@ import click
 import msgspec
 from msgspec import Meta, Struct
 
+from warmroute.cli.help import Command
 from warmroute.cli.options import load_section, settings_options
 from warmroute.errors import SetupError
 from warmroute_workers.cli.replay import build_setup, load_settings, load_traffic, simulate
@@ -28,14 +29,14 @@ class ReportSettings(Struct, kw_only=True, forbid_unknown_fields=True):
     ] = None
 
 
-@click.command("report")
+@click.command("report", cls=Command, epilog="report traffic.jsonl")
 @click.argument("capture")
 @settings_options(ReportSettings, ReplaySettings)
 def command(capture: str, **flags: Any) -> None:
     """Say what routing saved on your traffic, and what would help next.
 
     CAPTURE is a file from --capture, or any other trace that `replay` takes. It is replayed under warmroute,
-    round robin and other routers' rules. For example: warmroute report traffic.jsonl
+    round robin and other routers' rules.
     """
     settings = msgspec.structs.replace(load_settings(capture, flags), url=[])
     setup, conversations = build_setup(settings), load_traffic(capture, settings)

@@ -11,6 +11,7 @@ from typing import Annotated, Any
 import click
 import msgspec
 
+from warmroute.cli.help import Command
 from warmroute.cli.options import load_section, settings_options
 from warmroute.config import flag_name, load_settings
 from warmroute.prompt.renderer import load_renderer
@@ -42,7 +43,7 @@ class _UpModel(ModelSettings, kw_only=True):
     )
 
 
-@click.command("up")
+@click.command("up", cls=Command, epilog="up --model Qwen/Qwen3-8B --workers 2\nup --engine sim --traffic")
 @settings_options(UpSettings, EngineSettings, _UpModel, ServerSettings)
 @click.argument("vllm_flags", nargs=-1, type=click.UNPROCESSED, metavar="[-- VLLM FLAGS]")
 def command(vllm_flags: tuple[str, ...], **given: Any) -> None:

@@ -11,6 +11,7 @@ import click
 import msgspec
 import uvloop
 
+from warmroute.cli.help import Command
 from warmroute.cli.options import load_section, settings_options
 from warmroute.prompt.renderer import Renderer, load_renderer
 from warmroute.settings import EngineSettings, RenderSettings, WorkerSettings
@@ -27,7 +28,9 @@ from warmroute_workers.vllm.parsers import Parsers, choose_parsers, overridden
 from warmroute_workers.vllm.state_models import MATCH_UNIT
 
 
-@click.command("worker")
+@click.command(
+    "worker", cls=Command, epilog="worker --model Qwen/Qwen3-8B --port 8001 -- --max-model-len 32768"
+)
 @settings_options(RenderSettings, WorkerSettings, EngineSettings)
 @click.argument("vllm_flags", nargs=-1, type=click.UNPROCESSED, metavar="[-- VLLM FLAGS]")
 def command(vllm_flags: tuple[str, ...], **given: Any) -> None:
