@@ -3,13 +3,13 @@
 The index knows what each worker has cached. This tree knows how prompts are used, wherever they ran.
 """
 
+from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Sequence
 from itertools import islice
 
 from msgspec import Struct
 
-from warmroute.routing.cache.keys import shared_blocks
 from warmroute.routing.estimates.pauses import Pauses
 
 # With more idle spans, a conversation is recognised after a longer pause, at the cost of memory.
@@ -170,8 +170,12 @@ class Lineage:
 
     def _matching_part(self, span: Span, keys: Sequence[int]) -> Span:
         """The span itself if the prompt covers it, else its shared start, split off."""
-        end = span.start + shared_blocks(span.keys, keys, span.start)
-        return span if end == span.end else self._split(span, end)
+        low, high = span.start + 1, min(span.end, len(keys))
+        if span.keys[high - 1 - span.start] == keys[high - 1]:
+            return span if high == span.end else self._split(span, high)
+        # Keys are chained, so once they differ they go on differing.
+        end = bisect_left(range(high), True, low, key=lambda at: span.keys[at - span.start] != keys[at])
+        return self._split(span, end)
 
     def _split(self, span: Span, at: int) -> Span:
         """Returns the new first half. `span` stays the second, since requests point at it."""

@@ -1,6 +1,7 @@
 """How long KV takes to reach a GPU from each place, learnt from the first tokens that waited for it."""
 
-from warmroute.routing.cache.claim import Hit
+from typing import Protocol
+
 from warmroute.routing.estimates.speeds import FleetSpeed
 
 # The first guess weighs as much as this many measured tokens, so one odd timing does not overturn it.
@@ -10,6 +11,15 @@ _SLACK_S = 0.02
 _DECAY = 0.9
 # Timings fade by half in this time, so a path that was found slow is tried again.
 _HALF_LIFE_S = 600.0
+
+
+class _Hit(Protocol):
+    """The part of the cache's `Hit` that is read here. Estimates do not import the cache."""
+
+    @property
+    def cpu_tokens(self) -> int: ...
+    @property
+    def disk_tokens(self) -> int: ...
 
 
 class TransferSpeed:
@@ -45,7 +55,7 @@ class TransferSpeeds:
         self.peer = TransferSpeed(prefill, 0.33)
         self.hand_over = TransferSpeed(prefill, 0.33)
 
-    def load_s(self, hit: Hit) -> float:
+    def load_s(self, hit: _Hit) -> float:
         """The time to bring a hit up from a worker's own tiers."""
         return hit.cpu_tokens * self.cpu.token_s + hit.disk_tokens * self.disk.token_s
 
