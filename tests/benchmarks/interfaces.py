@@ -19,7 +19,7 @@ from aiohttp import web
 from tests.benchmarks.overhead import measures, report
 from tests.benchmarks.overhead.contenders import CONTEXT_TOKENS, MODEL, OTHER_TREE, OURS, STEP_S, Arena
 from tests.benchmarks.overhead.workloads import CHAT, MESSAGES, RESPONSES, AgentSession, Workloads, body
-from tests.support.cluster import Reply, Router, free_port
+from tests.support.cluster import Router, free_port
 from tests.support.upstream import USAGE, chunk, stream
 
 EMBEDDINGS = "/v1/embeddings"
@@ -174,14 +174,10 @@ def _contenders(arena, row, endpoint, trees):
     if row.model == UPSTREAM:
         ours = [arena.ours_before_upstream(endpoint.url, name, tree) for name, tree in trees.items()]
         return [*ours, arena.litellm(endpoint.url)]
-
-    def add_worker():
-        options = {"time_scale": 0.018 / STEP_S if row.is_paced else 0, "render": {"fast_engines": True}}
-        worker = arena.cluster.add_worker(**options)
-        worker.script(Reply(text=" word" * 50, repeat=True))
-        return worker
-
-    return [arena.ours([add_worker()], name=name, tree=tree) for name, tree in trees.items()]
+    time_scale = 0.018 / STEP_S if row.is_paced else 0
+    return [
+        arena.ours([arena.worker(time_scale, tree)], name=name, tree=tree) for name, tree in trees.items()
+    ]
 
 
 async def _measure(rows, size, round_count, trees):
@@ -219,16 +215,14 @@ async def _measure(rows, size, round_count, trees):
             )
 
 
-def _idle(size, trees):
+def _idle(size):
     count = round(64 * size)
     with Arena("smollm2") as arena:
         workers = arena.cluster.add_workers(count)
-        routers = [arena.ours(workers, name=name, tree=tree) for name, tree in trees.items()]
-        routers.append(arena.smg_over_http([worker.url for worker in workers]))
+        routers = ours, _ = arena.ours(workers), arena.smg_over_http([worker.url for worker in workers])
         for router in routers:
             router.await_answers()
-        for router in routers[:-1]:
-            Router(router.port, router.process).wait_for(workers, timeout_s=240)
+        Router(ours.port, ours.process).wait_for(workers, timeout_s=240)
         time.sleep(2)
         before_s = [router.cpu_s() for router in routers]
         time.sleep(_IDLE_S)
@@ -275,7 +269,7 @@ def main(names, size, rounds, beside):
     _print(["---", "---:", "---:", "---", "---:"])
     uvloop.run(_run(names, size, rounds, trees))
     if "idle" in names:
-        _print(_idle(size, trees))
+        _print(_idle(size))
 
 
 if __name__ == "__main__":

@@ -261,7 +261,7 @@ class Cluster:
     def add_workers(self, count, **options):
         return [self.add_worker(**options) for _ in range(count)]
 
-    def add_worker_process(self, *flags, port=None, render=(), time_scale=0):
+    def add_worker_process(self, *flags, port=None, render=(), time_scale=0, environment=()):
         """`warmroute worker --engine sim FLAGS`, which can be frozen, and has a core of its own."""
         port = port or free_port()
         arguments = [
@@ -272,7 +272,9 @@ class Cluster:
         ]
 
         def start():
-            process = self.run("worker", *arguments, *flags, environment={"TMPDIR": str(self.folder)})
+            process = self.run(
+                "worker", *arguments, *flags, environment={"TMPDIR": str(self.folder), **dict(environment)}
+            )
             process.wait_until(lambda: Server(f"http://127.0.0.1:{port}").get("/health").status == 200)
             return process, process.kill
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 
 from tests.benchmarks.overhead.peers import installed
-from tests.support.cluster import Cluster, Process, Server, free_port, wait_until
+from tests.support.cluster import Cluster, Process, Reply, Server, free_port, wait_until
 from tests.support.models import shared_model
 
 MODEL = "bench"
@@ -61,6 +61,10 @@ class Contender(Server):
         return sum(member.memory_info().rss for member in self._family) / 1e6
 
 
+def _importing_from(tree):
+    return {"PYTHONPATH": f"{tree}/router:{tree}/workers"} if tree else {}
+
+
 class Arena(contextlib.ExitStack):
     """One model's processes, which end with the block."""
 
@@ -82,6 +86,12 @@ class Arena(contextlib.ExitStack):
         flags += [f"--worker={worker.url}" for worker in workers]
         return self._serve(name, port, flags, tree)
 
+    def worker(self, time_scale, tree=None):
+        """A checkout gets a worker of its own, since routers refuse workers with another render version."""
+        worker = self.cluster.add_worker_process(time_scale=time_scale, environment=_importing_from(tree))
+        worker.script(Reply(text=" word" * 50, repeat=True))
+        return worker
+
     def ours_before_upstream(self, url, name=OURS, tree=None):
         port, file = free_port(), self.cluster.folder / "warmroute.toml"
         file.write_text(f'[[models]]\nserved_model_name = "{MODEL}"\nupstream = ["{url}/v1"]')
@@ -101,8 +111,7 @@ class Arena(contextlib.ExitStack):
         )
 
     def _serve(self, name, port, flags, tree):
-        environment = {"PYTHONPATH": f"{tree}/router:{tree}/workers"} if tree else {}
-        return Contender(name, port, self.cluster.run("serve", *flags, environment=environment))
+        return Contender(name, port, self.cluster.run("serve", *flags, environment=_importing_from(tree)))
 
     def with_accounts(self, workers):
         """With a key from the database, its quotas and budget, a price, CORS and a capture."""
