@@ -8,6 +8,7 @@ import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from statistics import median
 from typing import NamedTuple
 
@@ -38,11 +39,11 @@ class Row(NamedTuple):
     is_paced: bool = False  # the worker takes 18 ms for a token, and a round's requests go at once
 
 
-def _agent_turns(workloads, size, images=()):
+def _agent_turns(workloads, size, images=(), **fields):
     session = AgentSession(workloads.text, 11_000 + int(129_000 * size), round(120 * size), images)
     while True:
         session.step()
-        yield session.bodies()[OURS]
+        yield session.bodies(**fields)[OURS]
 
 
 def _image(size_bytes):
@@ -89,6 +90,13 @@ ROWS = {
     "short": Row("Short chat", "qwen3", CHAT, _questions(CHAT, 190), 100),
     "cold": Row("Cold 27k prompt", "qwen3", CHAT, _cold_prompts, 6),
     "qwen": Row("140k turn, Qwen3", "qwen3", MESSAGES, _agent_turns, 8),
+    "answer": Row(
+        "The same, ending in an answer, with prefill ahead",
+        "qwen3",
+        MESSAGES,
+        partial(_agent_turns, max_tokens=20),
+        4,
+    ),
     "mistral": Row("140k turn, Mistral's format", "mistral", MESSAGES, _agent_turns, 8),
     "kimi": Row("140k turn, Kimi-K3", "kimi-k3", MESSAGES, _agent_turns, 8),
     "deepseek": Row("140k turn, DeepSeek V4", "deepseek-v4", MESSAGES, _agent_turns, 8),

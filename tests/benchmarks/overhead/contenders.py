@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import secrets
 import shutil
 import sys
 import time
@@ -103,7 +104,11 @@ class Arena(contextlib.ExitStack):
         file.write_text(json.dumps({"model_list": [{"model_name": MODEL, "litellm_params": upstream}]}))
         command = [installed("litellm"), "--config", file, "--host", "127.0.0.1", "--port", port]
         offline = {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS": "True"}
-        return Contender("LiteLLM", port, self._run([*command, "--telemetry", "False"], offline))
+        key = f"sk-{secrets.token_hex(32)}"
+        process = self._run([*command, "--telemetry", "False"], offline | {"LITELLM_MASTER_KEY": key})
+        peer = Contender("LiteLLM", port, process)
+        peer.headers["authorization"] = f"Bearer {key}"
+        return peer
 
     def smg_over_http(self, worker_urls):
         return self._peer(

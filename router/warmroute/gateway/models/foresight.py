@@ -220,6 +220,7 @@ def _is_foreseeable(turn: Answered, renderer: Renderer) -> bool:
     conversation = turn.conversation
     return (
         turn.prompt.mode is PromptMode.IDS
+        and turn.reply_tokens > 1  # one token is a probe or a warm-up, which no user answers
         and conversation.add_generation_prompt
         and not conversation.continue_final_message
         and conversation.truncate_prompt_tokens is None

@@ -37,12 +37,17 @@ class LogWriter(QueueHandler):
         self.dropped_count = self._reported_count = 0
         self.queue = Queue(_MAX_WAITING_LINES)
         listener = QueueListener(self.queue)
-        listener.handle = self._write_line  # type: ignore[assignment]
+        listener.handle = self._write_lines  # type: ignore[assignment]
         listener.start()
 
-    def _write_line(self, line: bytes) -> None:
-        if not self._write(line):
-            self.dropped_count += 1
+    def _write_lines(self, first: bytes) -> None:
+        """Adds the lines that wait, but only so many that a pipe does not mix them with another process's."""
+        lines, waiting = [first], self.queue.queue
+        while waiting and sum(map(len, lines)) + len(waiting[0]) <= select.PIPE_BUF:
+            lines.append(self.queue.get())
+            self.queue.task_done()  # `flush` still waits for the first
+        if not self._write(b"".join(lines)):
+            self.dropped_count += len(lines)
         elif self.queue.empty() and (count := self.dropped_count - self._reported_count):
             self._reported_count += count
             message = f"{count} lines of the log were dropped, since nobody read them in time"
