@@ -75,12 +75,11 @@ def _cold_prompts(workloads, size):
         yield body(CHAT, workloads.conversation(int(27_000 * size)))
 
 
-def _embeddings(count, encoding):
+def _embeddings(count, encoding, **fields):
     def bodies(workloads, size):
         while True:
             texts = [workloads.text(50) for _ in range(min(int(count * size), 2048))]
-            fields = {"input": texts, "encoding_format": encoding, "dimensions": _DIMENSIONS}
-            yield msgspec.json.encode({"model": MODEL, **fields})
+            yield msgspec.json.encode({"model": MODEL, "input": texts, "encoding_format": encoding, **fields})
 
     return bodies
 
@@ -103,8 +102,12 @@ ROWS = {
     "image-turn": Row("140k turn with an image, Qwen3.6", "qwen3.6", MESSAGES, _turns_with_image, 8),
     "images": Row("20 images of 1 MB", "qwen3.6", MESSAGES, _images, 2),
     "rollouts": Row("8 rollouts of 200 tokens, with logprobs and ids", "qwen3", CHAT, _ROLLOUTS, 4, True),
-    "embeddings": Row("512 embeddings in base64", "qwen3", EMBEDDINGS, _embeddings(512, "base64"), 2),
-    "floats": Row("512 embeddings as floats", "qwen3", EMBEDDINGS, _embeddings(512, "float"), 2),
+    "embeddings": Row(
+        "512 embeddings in base64", "qwen3", EMBEDDINGS, _embeddings(512, "base64", dimensions=_DIMENSIONS), 2
+    ),
+    "floats": Row(
+        "512 embeddings as floats", "qwen3", EMBEDDINGS, _embeddings(512, "float", dimensions=_DIMENSIONS), 2
+    ),
     **{
         f"upstream-{name.lower()}": Row(
             f"Upstream, whole reply of 300 tokens, {name}", UPSTREAM, path, _questions(path, 50, 300), 50
