@@ -77,6 +77,8 @@ class WorkerRoute(enum.StrEnum):
 
 _PASSING_IDS = frozenset({WorkerRoute.GENERATE, WorkerRoute.SKYRL_GENERATE})
 _GENERATING = _PASSING_IDS | {WorkerRoute.CHAT, WorkerRoute.COMPLETIONS}
+# The options whose values are token ids, and so fit only one model's vocabulary.
+TOKEN_ID_OPTIONS = ("stop_token_ids", "allowed_token_ids", "logit_bias")
 
 
 class Request(msgspec.Struct, kw_only=True):

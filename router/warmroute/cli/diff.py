@@ -1,7 +1,7 @@
 """`warmroute diff`: where the prompts of two requests first differ, and so where a cache stops helping."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import click
@@ -15,6 +15,7 @@ from warmroute.cli.options import load_section, settings_options
 from warmroute.cli.request_files import read_requests
 from warmroute.config import variable_name
 from warmroute.errors import RequestError, SetupError
+from warmroute.fleet.verify.parity import shared_length
 from warmroute.prompt.messages.chat import Chat, TemplateTraits
 from warmroute.prompt.messages.normalize import normalize
 from warmroute.prompt.renderer import Renderer, load_renderer
@@ -102,7 +103,7 @@ def _render(renderer: Renderer, conversation: Conversation, file: str) -> Prompt
 
 
 def _compare_prompts(renderer: Renderer, second: Conversation, a: Prompt, b: Prompt) -> list[str]:
-    shared = _shared_length(a.ids, b.ids)
+    shared = shared_length(a.ids, b.ids)
     lines = [f"A has {len(a.ids)} tokens and B has {len(b.ids)}. They share the first {shared}."]
     if PromptMode.WORKER in (a.mode, b.mode):
         lines.append("A worker renders these, so the tokens are those of the router's outline of the prompt.")
@@ -144,15 +145,10 @@ def _describe_difference(subject: str, a: Any, b: Any) -> list[str]:
     left, right = (msgspec.json.encode(value).decode() for value in (a, b))
     if left == right:
         return []
-    at = _shared_length(left, right)
+    at = shared_length(left, right)
     excerpt = slice(max(at - _CONTEXT_CHARS, 0), at + _CONTEXT_CHARS)
     return [
         f"The requests differ in {subject}:",
         f"  A has  {left[excerpt]!r}",
         f"  B has  {right[excerpt]!r}",
     ]
-
-
-def _shared_length(a: Sequence[object], b: Sequence[object]) -> int:
-    pairs = enumerate(zip(a, b, strict=False))
-    return next((at for at, (left, right) in pairs if left != right), min(len(a), len(b)))

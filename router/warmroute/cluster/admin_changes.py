@@ -60,7 +60,9 @@ class AdminChanges:
         self._changes.merge(copies)
 
     def forget_drained(self) -> None:
-        """Call it when workers leave because of our own settings, which must not undo their drains."""
+        """Call it when workers leave because our own settings have changed, so that their drains are not
+        undone.
+        """
         self._drains_seen.clear()
 
     def record(self, model: str, action: WorkerAction, url: str, kv_events: str | None) -> None:
@@ -68,7 +70,9 @@ class AdminChanges:
         self._unapplied.pop(self._changes.record(model, action, url, kv_events).field, None)
 
     def note_reload(self) -> None:
-        """A reload brings back the removed workers that the settings name; a late replica must agree."""
+        """Undoes the removals, as a reload brings back the workers that the settings name. A late replica
+        must agree.
+        """
         self.forget_drained()
         for change in self._changes:
             if change.listed is False:

@@ -38,7 +38,8 @@ _REMEMBERED_BLOCKS = 2_000_000
 _TRAIL_OVERHEAD_BLOCKS = 40
 _CLOSE_S = 5.0
 _ROLES = {"developer": "system"} | {role: role for role in ("system", "user", "assistant", "tool")}
-# Never written, so that nobody can test a guess at a prompt against the file. Forked processes share it.
+# The key of the block hashes. It is never written, so that nobody can test a guess at a prompt against the
+# file. Forked processes share it.
 _SECRET = secrets.token_bytes(32)
 
 
@@ -116,6 +117,7 @@ class Capture:
             return
         if self._waiting.qsize() >= _WAITING_REQUESTS:
             self._dropped += 1
+            # Warns at 1, 2, 4, 8 and so on, so that the log does not fill up.
             if self._dropped.bit_count() == 1:
                 _log.warning("the capture cannot keep up, and has left out %d requests", self._dropped)
             return
@@ -181,6 +183,9 @@ class Capture:
         return True
 
     def _fill_in(self, line: RequestLine, keys: Sequence[int]) -> None:
+        """Gives the line its id, and its blocks: a reference to those that the file has, and hashes of the
+        rest.
+        """
         model_key = root_key(line.model, None, None)  # two models share no KV, even for equal ids
         keys = array("Q", [key ^ model_key for key in keys])
         self._count += 1
@@ -195,7 +200,7 @@ class Capture:
             line.shares = trail.line_id, depth
         if depth == len(keys):
             return
-        line.hashes = base64.b64encode(b"".join(map(_keyed, keys[depth:]))).decode()
+        line.hashes = base64.b64encode(b"".join(map(_secret_hash, keys[depth:]))).decode()
         if trail and shared == len(trail.keys):
             trail.keys, trail.line_id = keys[depth - shared :], line.id
         else:
@@ -206,7 +211,7 @@ class Capture:
             self._remembered_blocks -= len(self._trails.popitem(last=False)[1].keys) + _TRAIL_OVERHEAD_BLOCKS
 
 
-def _keyed(key: int) -> bytes:
+def _secret_hash(key: int) -> bytes:
     return hashlib.blake2s(key.to_bytes(8), digest_size=HASH_BYTES, key=_SECRET).digest()
 
 

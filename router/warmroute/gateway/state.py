@@ -99,7 +99,9 @@ class Gateway:
 
     @property
     def are_workers_known(self) -> bool:
-        """Those of the models that it started with. A model that a reload adds must not make it unready."""
+        """Whether the workers of the models present at the start are known. Models added by a reload do not
+        count.
+        """
         return all(event.is_set() for event in self._first_fleets_known)
 
     def tenant_names(self) -> set[str]:

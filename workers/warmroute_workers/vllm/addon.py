@@ -24,8 +24,8 @@ INFO_PATH = "/warmroute/info"
 VERSION_HEADER = "x-warmroute-render-version"
 # A JSON list: the command that prints the version, with the rendering settings that vLLM does not have.
 VERSION_COMMAND_VARIABLE = "WARMROUTE_ADDON_COMMAND"
-# With data parallelism vLLM runs several HTTP servers on one port, which must all report one boot_id.
 STATE_LAYOUT_VARIABLE = "VLLM_SSM_CONV_STATE_LAYOUT"
+# With data parallelism vLLM runs several HTTP servers on one port, which must all report one boot_id.
 BOOT_ID_VARIABLE = "WARMROUTE_ADDON_BOOT_ID"
 VERSION_COMMAND = [sys.executable, "-m", "warmroute_workers.vllm.version"]
 
@@ -39,7 +39,7 @@ _WEIGHT_FILES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
 # Even a fine-tune that changes a tenth of the weights is all but sure to change a sample.
 _SAMPLES_PER_FILE, _SAMPLE_BYTES = 256, 1024
 _ROLES = {"kv_both": "both", "kv_producer": "prefill", "kv_consumer": "decode"}
-# vLLM discards a hand-over that it has read too late. For one earlier release, this module does it.
+# From 0.35, vLLM discards a hand-over that it has read too late. For 0.32, our lease_check.py does that.
 LEASE_CHECK_MODULE, _RELEASE_OF_MODULE, _FIRST_TO_CHECK_LEASE = "warmroute_lease_check", (0, 32), (0, 35)
 
 _Message = dict[str, Any]
@@ -190,7 +190,8 @@ def _weights_id(state: Any) -> str | None:
                     digest.update(opened.read(_SAMPLE_BYTES))
         if (place / "config.json").exists():  # it says how positions are encoded
             digest.update((place / "config.json").read_bytes())
-        if not weights:  # vLLM keeps them elsewhere, and this is the name of their commit
+        # If vLLM keeps the weights elsewhere, the folder's name is their commit, which identifies them.
+        if not weights:
             digest.update(os.fsencode(place.name))
     except (AttributeError, ImportError, OSError, TypeError, ValueError):
         return None
@@ -244,7 +245,9 @@ async def _runs_packed_ids(state: Any, renderer: Any) -> bool:
 
 
 def _without_ids(scope: _Message, receive: _Receive, count: int) -> tuple[_Message, _Receive]:
-    """The request as vLLM is to see it. Ids are read only as it reads, so after it has checked the key."""
+    """The request without its packed ids. They are read only when vLLM reads the body, so after it has
+    checked the API key.
+    """
     size, packed = count * _ID_BYTES, bytearray()
     _packed_ids.set(packed)
 

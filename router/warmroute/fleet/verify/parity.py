@@ -98,8 +98,8 @@ class Parity:
             return None
         our_text, their_text = self._text(ours), self._text(theirs)
         same_text = our_text == their_text or self._unspaced(our_text) == self._unspaced(their_text)
-        our_at = their_at = _shared_length(ours, theirs)
-        shared = _shared_length(our_text, their_text)
+        our_at = their_at = shared_length(ours, theirs)
+        shared = shared_length(our_text, their_text)
         if not same_text and len(self._text(ours[: our_at + _CONTEXT_TOKENS // 2])) < shared:
             # That was a harmless split, well before the place that matters.
             our_at, their_at = self._token_at(ours, shared, our_at), self._token_at(theirs, shared, their_at)
@@ -135,7 +135,8 @@ class Parity:
         return "".join(self._text([i]) if 0 <= i < self._vocabulary.size else f"<id {i}>" for i in ids)
 
 
-def _shared_length(ours: Sequence[object], theirs: Sequence[object]) -> int:
+def shared_length(ours: Sequence[object], theirs: Sequence[object]) -> int:
+    """The length of the start that both have in common."""
     pairs = enumerate(zip(ours, theirs, strict=False))
     return next((at for at, (our, their) in pairs if our != their), min(len(ours), len(theirs)))
 

@@ -72,7 +72,7 @@ async def delete(gateway: Gateway, ctx: RequestContext) -> JsonObject:
 def _session_at(gateway: Gateway, ctx: RequestContext, action: str) -> Session:
     session_id, _, rest = ctx.path_id.partition("/")
     if rest != action:
-        raise RequestError(f"There is no route {ctx.http.path[:200]!a}.", Fault.NOT_FOUND)
+        raise ctx.no_such_route()
     return gateway.sessions.get(ctx.tenant.owners[0], session_id)
 
 

@@ -48,7 +48,9 @@ async def generate_ids(route: WorkerRoute, gateway: Gateway, ctx: RequestContext
 
 
 async def render_chat(gateway: Gateway, ctx: RequestContext) -> web.Response:
-    """A worker answers, since its reply has the features of images, and sampling fields in its own form."""
+    """Relays the request to a worker, since only vLLM can give an image's features and its own sampling
+    fields.
+    """
     body = await read_json(gateway, ctx)
     request = (await gateway.executor.run(ctx.work_bytes, partial(chat.parse, body))).request
     model, adapter = gateway.catalog.choose(request, ctx.tenant)
@@ -71,7 +73,7 @@ async def tokenizer_info(gateway: Gateway, ctx: RequestContext) -> web.Response:
 
 
 async def finish_session(gateway: Gateway, ctx: RequestContext) -> JsonObject:
-    """vllm-router forgets here which worker a session sticks to. We place by prefix, and keep nothing."""
+    """Does nothing. vllm-router unpins a session from its worker here, but we place requests by prefix."""
     return {}
 
 

@@ -48,7 +48,7 @@ class KvMove:
         return move
 
     def drop(self) -> None:
-        self._pool.drop_move(self._lease, failed=True)
+        self._pool.drop_move(self._lease)
         self._ctx.note_placement(self._lease, self._prompt)
         self._ctx.note_failed_move()
 

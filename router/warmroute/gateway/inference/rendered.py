@@ -11,7 +11,15 @@ from warmroute.gateway.models.foresight import CacheScope
 from warmroute.gateway.models.pool import Pool
 from warmroute.prompt.incremental.state import RememberedConversation
 from warmroute.prompt.messages.chat import refuse_repairs
-from warmroute.request import Conversation, JsonObject, PlainPrompts, Prompt, PromptMode, Request
+from warmroute.request import (
+    TOKEN_ID_OPTIONS,
+    Conversation,
+    JsonObject,
+    PlainPrompts,
+    Prompt,
+    PromptMode,
+    Request,
+)
 from warmroute.routing.cache.keys import TokenPrefix
 from warmroute.routing.job import Job
 from warmroute.tenants.access import Tenant
@@ -159,7 +167,7 @@ def _least_reply_tokens(request: Request) -> int:
 
 
 def _check_option_ids(options: JsonObject, vocabulary_size: int) -> None:
-    for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
+    for name in TOKEN_ID_OPTIONS:
         if options.get(name) and (largest := max(map(int, options[name]))) >= vocabulary_size:
             message = f"{name}: Token id {largest} is outside the vocabulary of {vocabulary_size}."
             raise RequestError(message, param=name)

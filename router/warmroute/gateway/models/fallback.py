@@ -2,14 +2,13 @@
 
 from warmroute.errors import Fault, LongWaitError, RequestError, without_frames
 from warmroute.gateway.models.catalog import Catalog, Choice
-from warmroute.request import PlainPrompts, Request, WorkerRoute
+from warmroute.request import TOKEN_ID_OPTIONS, PlainPrompts, Request, WorkerRoute
 from warmroute.tenants.access import Tenant
 
 _CANNOT_ANSWER = frozenset(
     {Fault.UNAVAILABLE, Fault.OVERLOADED, Fault.CONTEXT_OVERFLOW, Fault.WORKER_FAILED, Fault.NO_CREDIT}
 )
 _TENANT_LIMITS = frozenset({Fault.RATE_LIMITED, Fault.BUDGET_SPENT})
-_ID_OPTIONS = ("stop_token_ids", "allowed_token_ids", "logit_bias")
 
 
 class ModelChain:
@@ -62,4 +61,6 @@ def _is_for_one_model(request: Request) -> bool:
     if request.route is WorkerRoute.EMBEDDINGS:
         return True
     prompts = request.input.prompts if isinstance(request.input, PlainPrompts) else []
-    return any(isinstance(prompt, list) for prompt in prompts) or any(map(request.options.get, _ID_OPTIONS))
+    return any(isinstance(prompt, list) for prompt in prompts) or any(
+        map(request.options.get, TOKEN_ID_OPTIONS)
+    )

@@ -1,7 +1,6 @@
 """One model that has workers: its renderer, its fleet, and the event loop's side of its scheduler."""
 
 import asyncio
-import math
 import time
 
 from warmroute.cluster.replication import Replication
@@ -34,7 +33,7 @@ class Pool:
         settings: ModelSettings,
         renderer: Renderer,
         replication: Replication,
-        capture: Capture | None = None,
+        capture: Capture | None,
     ) -> None:
         self.settings = settings
         self.capture = capture
@@ -115,7 +114,7 @@ class Pool:
         timeout_s = _STALLS_TO_LOSE_A_REPLY * self.settings.stall_timeout_s
         return Exchange(worker, self._connections[worker.url], choice_count, on_events, timeout_s)
 
-    async def acquire(self, job: Job, patience_s: float = math.inf) -> Lease:
+    async def acquire(self, job: Job, patience_s: float) -> Lease:
         """Raises LongWaitError at once if the job is expected to wait for longer than `patience_s`."""
         if (lease := self.scheduler.submit(job, time.monotonic())) is None:
             if self.scheduler.expected_wait_s(job) > patience_s:
@@ -133,8 +132,8 @@ class Pool:
         self.scheduler.prefilled(lease, time.monotonic(), cached_tokens)
         self._load_fell()
 
-    def drop_move(self, lease: Lease, *, failed: bool) -> None:
-        self.scheduler.drop_move(lease, time.monotonic(), failed)
+    def drop_move(self, lease: Lease) -> None:
+        self.scheduler.drop_move(lease, time.monotonic(), failed=True)
         self._load_fell()
 
     def release(

@@ -14,7 +14,7 @@ from warmroute.prompt.messages.content import as_parts, text_of_part, without_bi
 from warmroute.request import Conversation, JsonObject
 
 _encode = msgspec.json.Encoder(order="sorted").encode
-# The others are in the messages, or do not show in a prompt.
+# The fields that shape a prompt. Those left out are hashed with the messages, or do not show in a prompt.
 _SHAPING_FIELDS = sorted({*Conversation.__struct_fields__} - {"messages", "deferred_tools", "allowed_tools"})
 
 
@@ -31,7 +31,11 @@ class HistoryHash:
             self._hash.update(_encode([named, _content(message), calls]))
 
     def keys_with(self, reply: JsonObject) -> list[bytes]:
-        """The closest first. Arguments only tell apart two replies whose call ids are the same (Kimi)."""
+        """The keys of the history so far followed by this reply, the most specific first.
+
+        A reply with calls is known by their ids. Its arguments matter only if two replies have the same ids,
+        as with Kimi.
+        """
         calls = reply.get("tool_calls") or ()
         ids = [call.get("id") for call in calls]
         marks = [[ids, [_function(call) for call in calls]], [ids]] if calls else [_content(reply)]
