@@ -22,7 +22,7 @@ _SPARE_SHARE = 0.1
 # A larger factor makes others wait for clients that are slow to come back.
 HORIZON_FACTOR = 10.0
 # Seconds of hold for each second of the job's prefill, scaled by how far both shares above are exceeded.
-_HOLD_S_PER_PREFILL_S = 3000.0
+_HOLD_FACTOR = 3000.0
 # The longest hold is `_BASE_HOLD_S + _OVERLOAD_HOLD_S * overload**3`, where the overload is the waiting
 # prompts' tokens over the fleet's GPU memory. Longer holds improve the mean latency, and worsen its tail.
 _BASE_HOLD_S = 34.0
@@ -118,6 +118,4 @@ def patience_s(demand: Demand, cost: Cost, resume_chance: Chance, prefill_share:
     evicted = cost.target.evicted_tokens(new_tokens)
     live_tokens = cost.target.memory.wanted_part(evicted, resume_chance, now, demand.prefix_path.tip)
     live_share = live_tokens / new_tokens
-    return (
-        _HOLD_S_PER_PREFILL_S * cost.prefill_s * (live_share - _LIVE_SHARE) * (prefill_share - _SPARE_SHARE)
-    )
+    return _HOLD_FACTOR * cost.prefill_s * (live_share - _LIVE_SHARE) * (prefill_share - _SPARE_SHARE)

@@ -21,7 +21,7 @@ from warmroute.reply import Usage, WorkerUsage
 _Server = TypeVar("_Server")
 
 _MAX_BROKEN_SERVERS = 2  # a request that two servers fail on may be what breaks them
-_MAY_BE_CAUSED_BY_REQUEST = (FailureKind.BROKEN, FailureKind.WRONG_PROMPT)
+_BREAKAGES = (FailureKind.BROKEN, FailureKind.WRONG_PROMPT)  # the request may be their cause
 _PROMPTS_AT_ONCE = 32  # of one request's list, so that it cannot fill the queue by itself
 
 
@@ -79,9 +79,7 @@ class Generation(ABC, Generic[_Server]):
         """Makes ready for another server, or raises what the client is told."""
         self._failures[url] = without_frames(error)
         self._ctx.record.failures.append(Failure(url, error.kind.value, error.reason))
-        broken_urls = frozenset(
-            url for url, each in self._failures.items() if each.kind in _MAY_BE_CAUSED_BY_REQUEST
-        )
+        broken_urls = frozenset(url for url, each in self._failures.items() if each.kind in _BREAKAGES)
         if len(broken_urls) >= _MAX_BROKEN_SERVERS:
             self._quarantine(broken_urls)
             raise self._failed(

@@ -67,7 +67,7 @@ class UpstreamGeneration(Generation[Upstream]):
         self._request, self._sent = prepared.prompts[position], prepared.bodies[position]
         self._conversation_key = prepared.conversation_key
         # Changes that answer the endpoint's refusals. The engine remembers them if the reply then succeeds.
-        self._tried_remedies: list[Remedy] = []
+        self._remedies: list[Remedy] = []
         self._has_noted_repairs = position > 0  # all prompts of a request have the same repairs
         self._hides_cached_tokens = False
 
@@ -106,21 +106,19 @@ class UpstreamGeneration(Generation[Upstream]):
                     return WorkerUsage(self._sent.estimated_tokens, cap_of(self._sent.fields))
                 else:
                     raise
-        if self._tried_remedies:
-            self._pool.engine.remember(self._sent.sender, self._tried_remedies)
+        if self._remedies:
+            self._pool.engine.remember(self._sent.sender, self._remedies)
         return usage
 
     def _rewrite_for(self, refusal: RequestError) -> bool:
         """Returns False if no change is left that might get the request accepted."""
         refused = self._sent
-        remedies = [
-            each for each in remedies_for(refusal, refused.fields) if each not in self._tried_remedies
-        ]
+        remedies = [each for each in remedies_for(refusal, refused.fields) if each not in self._remedies]
         if remedies:
-            self._tried_remedies += remedies
+            self._remedies += remedies
         elif refusal.fault is not Fault.CONTEXT_OVERFLOW or not self._drop_old_turns():
             return False
-        self._sent = self._pool.engine.write(self._request, refused.sender, self._tried_remedies)
+        self._sent = self._pool.engine.write(self._request, refused.sender, self._remedies)
         return self._sent.content != refused.content
 
     def _drop_old_turns(self) -> bool:
@@ -180,9 +178,9 @@ class UpstreamGeneration(Generation[Upstream]):
         if read.cache_field is not None:
             self._pool.engine.cache_field = read.cache_field
         # In a cache that tenants share, the count would tell one of them what another has sent.
-        cache_fields = CACHE_FIELDS if read.cache_field is None else [read.cache_field]
+        key_fields = CACHE_FIELDS if read.cache_field is None else [read.cache_field]
         self._hides_cached_tokens = bool(sent.sender.cache_scope) and sent.fields.keys().isdisjoint(
-            cache_fields
+            key_fields
         )
         usage = read.usage if read.usage and is_possible(read.usage) else WorkerUsage(0)
         if not usage.prompt_tokens or (read.estimated_tokens and not usage.completion_tokens):

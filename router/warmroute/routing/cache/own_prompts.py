@@ -49,9 +49,8 @@ class OwnPrompts:
         for prompt, start in self._candidates(parent_key, block_count, block_tokens):
             prefix, stop = prompt.prefix, start + block_count
             theirs = theirs or encoded[3 if encoded[0] == _LIST_16 else 5 :].translate(None, _FILLER)
-            if not theirs.endswith(
-                _without_filler(prefix.ids_between((stop - 1) * block_tokens, stop * block_tokens))
-            ):
+            last_block = prefix.ids_between((stop - 1) * block_tokens, stop * block_tokens)
+            if not theirs.endswith(_without_filler(last_block)):
                 continue
             if theirs == _without_filler(prefix.ids_between(start * block_tokens, stop * block_tokens)):
                 prompt.next_block = stop

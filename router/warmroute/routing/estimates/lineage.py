@@ -105,9 +105,9 @@ class Lineage:
             if (
                 forks > 2
                 and span.end <= span.history_from
-                and self._share_of_prompts(span) * self._target_count > 1.5
+                and self._frequency(span) * self._target_count > 1.5
             ):
-                common, share = span, self._share_of_prompts(span)
+                common, share = span, self._frequency(span)
         known_tokens = span.end * self.block_tokens
         if span.end < length:
             span = self._extend(span, keys, now)
@@ -151,7 +151,7 @@ class Lineage:
     def _pauses_of(self, tokens: Span | Cohort) -> Pauses:
         return self.turn_pauses if tokens.turn_ended else self.pauses
 
-    def _share_of_prompts(self, span: Span) -> float:
+    def _frequency(self, span: Span) -> float:
         """The share of recent prompts that have this span.
 
         Prompts from before it was first seen do not count, so that a new system prompt soon spreads.

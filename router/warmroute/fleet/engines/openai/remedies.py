@@ -93,7 +93,7 @@ def remedied(request: Request, style: Style, remedies: Collection[Remedy]) -> Dr
         request, style, strict_order=Action.ORDER_STRICTLY in actions, short_ids=Action.SHORTEN_IDS in actions
     )
     for remedy in remedies:
-        applies = remedy.only_for in (None, _circumstances(written.fields, remedy.field))
+        applies = remedy.only_for in (None, _situation(written.fields, remedy.field))
         if applies and (repair := _apply(remedy, written)):
             written.repairs.append(repair)
     return written
@@ -164,16 +164,14 @@ def _for_named_fields(error: RequestError, fields: JsonObject) -> Iterator[Remed
     if is_named("stream") and not is_named("stream_options"):
         yield Remedy(Action.SET_STREAMING, value="stream" not in fields)
     if is_named("reasoning_effort") and (effort := _other_effort(message, fields.get("reasoning_effort"))):
-        yield Remedy(
-            Action.SET_EFFORT, "reasoning_effort", effort, _circumstances(fields, "reasoning_effort")
-        )
+        yield Remedy(Action.SET_EFFORT, "reasoning_effort", effort, _situation(fields, "reasoning_effort"))
         return
     refused = {field for field in fields.keys() & OPTIONAL_FIELDS if is_named(field)}
     if refused.intersection(_PREFILL_FIELDS):
         refused.update(_PREFILL_FIELDS)
     for field in sorted(refused):
         is_whole_field = is_unknown or field in CACHE_FIELDS
-        yield Remedy(Action.DROP, field, only_for=None if is_whole_field else _circumstances(fields, field))
+        yield Remedy(Action.DROP, field, only_for=None if is_whole_field else _situation(fields, field))
     for field in filter(is_named, _NESTED_FIELDS if "messages" in fields else ()):
         if (is_unknown or "_" in field) and any(field in holder for holder in _holders(fields)):
             yield Remedy(Action.DROP_NESTED, field)
@@ -187,7 +185,7 @@ def _other_effort(message: str, sent: str | None) -> str | None:
     return nearest_effort(sent if sent and sent in EFFORTS else "medium", levels) if levels else None
 
 
-def _circumstances(fields: JsonObject, field: str) -> tuple[Any, bool]:
+def _situation(fields: JsonObject, field: str) -> tuple[Any, bool]:
     return cap_of(fields) if field in CAP_FIELDS else fields.get(field), "tools" in fields
 
 
