@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 from array import array
+from functools import cached_property
 from typing import Any
 
 import msgspec
@@ -60,17 +61,17 @@ class WorkerRoute(enum.StrEnum):
     GENERATE = "/inference/v1/generate"
     SKYRL_GENERATE = "/skyrl/v1/generate"  # the same on SkyRL's workers, with expert routes and no usage
 
-    @property
+    @cached_property
     def passes_ids(self) -> bool:
         """Ids go in and come out, and the client gets the worker's reply unchanged."""
         return self in _PASSING_IDS
 
-    @property
+    @cached_property
     def scores_pairs(self) -> bool:
         """Only the worker knows how its model joins two texts, so they go to it unrendered, in `options`."""
         return self in (WorkerRoute.RERANK, WorkerRoute.SCORE)
 
-    @property
+    @cached_property
     def generates(self) -> bool:
         return self in _GENERATING
 
@@ -106,6 +107,9 @@ class Prompt(msgspec.Struct, kw_only=True):
     mode: PromptMode
     ids: array[int]  # type code "I"
     ids_json: bytes  # `ids` as a JSON array; empty in worker mode, or if no worker was expected to need it
+    is_batch: bool = (
+        False  # of embedding inputs: `ids` has them end to end, and `ids_json` is a list of lists
+    )
     unbilled_tokens: int = 0  # tokens at the prompt's end that usage does not count (Kimi-K3)
     worker_fields: JsonObject = {}  # messages, tools and template arguments for the worker's body
     repairs: list[str] = []

@@ -282,6 +282,19 @@ def test_embeddings_keep_the_order_of_their_inputs(router):
     assert both.data[1].embedding == alone.data[0].embedding != both.data[0].embedding
 
 
+@pytest.mark.parametrize("encoding", ["float", "base64"])
+def test_batched_embeddings_equal_single_ones(router, worker, encoding):
+    texts = [f"text {n} " + "word " * (CONTEXT_TOKENS // 4) * (n % 50 == 7) for n in range(300)]
+    asked, count = {"model": "sim", "encoding_format": encoding}, worker.request_count()
+    batched = router.post("/v1/embeddings", asked | {"input": texts}).json()
+    assert 3 <= worker.request_count() - count < 20
+    singles = [router.post("/v1/embeddings", asked | {"input": text}).json() for text in texts]
+    assert batched["data"] == [each["data"][0] | {"index": n} for n, each in enumerate(singles)]
+    assert batched["usage"]["prompt_tokens"] == sum(each["usage"]["prompt_tokens"] for each in singles)
+    too_long = router.post("/v1/embeddings", asked | {"input": ["short", "word " * (CONTEXT_TOKENS + 1)]})
+    assert too_long.json()["error"]["code"] == "context_length_exceeded"
+
+
 def test_both_sdks_list_the_models(router):
     for client in (openai_client(router), anthropic_client(router)):
         assert [model.id for model in client.models.list()] == ["sim"]

@@ -8,6 +8,7 @@ import msgspec
 from warmroute.api.unread_fields import name_hints
 from warmroute.errors import RequestError
 from warmroute.gateway.context import RequestContext
+from warmroute.gateway.inference.batches import in_batches
 from warmroute.gateway.inference.delivery import Delivery
 from warmroute.gateway.inference.generation import Generation
 from warmroute.gateway.inference.rendered import RenderedRequest, render
@@ -16,7 +17,7 @@ from warmroute.gateway.inference.workers import WorkerGeneration
 from warmroute.gateway.models.catalog import Choice
 from warmroute.gateway.models.upstream_pool import UpstreamPool
 from warmroute.repairs import named
-from warmroute.request import PromptMode, Request
+from warmroute.request import PlainPrompts, PromptMode, Request, WorkerRoute
 from warmroute.settings import Price
 from warmroute.tenants.billing import RequestedWork
 
@@ -45,6 +46,8 @@ def prepare(ctx: RequestContext, choice: Choice, request: Request, *, counting: 
         rendered.request = _for_one_token(request)
     else:
         rendered.check_fit()
+        if request.route is WorkerRoute.EMBEDDINGS:
+            rendered.prompts = in_batches(rendered.prompts)
         rendered.hash_blocks()
     return rendered
 
@@ -56,6 +59,8 @@ def requested_work(prepared: PreparedRequest) -> RequestedWork:
     room_tokens = None
     if isinstance(prepared, RenderedRequest):
         price = price or Price()
+        if prepared.prompts[0].is_batch and isinstance(request.input, PlainPrompts):
+            prompt_count = len(request.input.prompts)
         if context_tokens := prepared.pool.context_tokens:
             room_tokens = max(context_tokens - min(len(prompt.ids) for prompt in prepared.prompts), 1)
     return RequestedWork(

@@ -107,14 +107,19 @@ class RenderedRequest(msgspec.Struct, kw_only=True):
 
     def hash_blocks(self) -> None:
         """Hashes the first prompt in the executor, so that the scheduler need not on the event loop."""
-        self.first_prefix = self.pool.prefix(self.prompts[0], self.adapter, self.salt)
+        self.first_prefix = self._prefix(self.prompts[0])
+
+    def _prefix(self, prompt: Prompt) -> TokenPrefix:
+        if prompt.is_batch:  # no worker caches these ids end to end, so the index must not take them as exact
+            prompt = msgspec.structs.replace(prompt, mode=PromptMode.WORKER)
+        return self.pool.prefix(prompt, self.adapter, self.salt)
 
     def job(
         self, prompt: Prompt, max_tokens: int | None, excluded: set[str], only: frozenset[str] | None
     ) -> Job:
         prefix = self.first_prefix if prompt is self.prompts[0] else None
         return Job(
-            prefix=prefix or self.pool.prefix(prompt, self.adapter, self.salt),
+            prefix=prefix or self._prefix(prompt),
             max_tokens=max_tokens,
             choice_count=self.request.choice_count,
             priority=self.tenant.priority_for(self.request.priority),
