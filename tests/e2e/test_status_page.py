@@ -305,6 +305,21 @@ def test_the_shown_shares_add_up_to_100_percent_and_to_the_hit_rate(page, router
         assert (sum(points.values()), len(points)) == (100, len(sources))
 
 
+def test_estimated_hits_are_marked(page, router, answers):
+    page.goto(router.url)
+    page.get_by_role("button", name="Pause").click()
+    window = router.get("/admin/status").json()["window"]
+    for tokens in (0, 500):
+        window["estimated_prompt_tokens"] = tokens
+        page.evaluate("async (sums) => (await import('./status/summary.js')).showSummary(sums)", window)
+        for place, mark in (
+            ("#hit-rate h2", "estimated"),
+            ("#hit-rate strong", "~"),
+            ("#causes", "estimates"),
+        ):
+            assert (mark in page.locator(place).text_content()) == bool(tokens)
+
+
 @pytest.mark.parametrize("page", [PHONE], indirect=True)
 def test_a_phone_shows_costs_headings_and_whole_reasons(page, router, answers):
     page.goto(router.url)

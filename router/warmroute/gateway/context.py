@@ -122,7 +122,7 @@ class RequestContext:
         record = self.record
         record.fallbacks.append(Fallback(model, error.reason))
         record.worker = record.predicted_cached_tokens = record.cached_tokens = record.first_token_s = None
-        record.kv_move = record.kv_source = None
+        record.kv_move = record.kv_source = record.estimated_cached_tokens = None
         record.costs, record.missed_tokens, record.tier_tokens = [], {}, {}
         record.charged_prompt_tokens = record.completion_tokens = 0
         for name in [name for name in self.reply_headers if name.startswith("x-warmroute-")]:
@@ -135,7 +135,7 @@ class RequestContext:
         record = self.record
         predicted_tokens = min(lease.predicted_cached_tokens, prompt.billed_tokens())
         self.note_worker(lease.target.worker)
-        if record.cached_tokens is None:
+        if not record.has_cache_use:
             record.predicted_cached_tokens = predicted_tokens
         record.costs = [Candidate.of(cost, lease) for cost in lease.costs]
         record.tier_tokens = _tier_tokens(lease) if predicted_tokens else {}

@@ -71,6 +71,7 @@ class Record(Struct, kw_only=True):
     prompt_tokens: int = 0
     predicted_cached_tokens: int | None = None
     cached_tokens: int | None = None
+    estimated_cached_tokens: int | None = None  # the prediction, where the worker gave no count
     ahead_tokens: int = 0  # the part of `cached_tokens` that was computed ahead, and so counts as missed
     completion_tokens: int = 0
     render_s: float | None = None
@@ -117,7 +118,7 @@ class Record(Struct, kw_only=True):
         """
         if not self.is_answered:
             return {}
-        if self.cached_tokens is None:
+        if not self.has_cache_use:
             return {"unreported": self.prompt_tokens}
         cached, uncached = self.hit_tokens, self.prompt_tokens - self.hit_tokens
         if self.predicted_cached_tokens is None:
@@ -138,13 +139,25 @@ class Record(Struct, kw_only=True):
     @property
     def hit_tokens(self) -> int:
         """What the hit rate counts."""
-        return (self.cached_tokens or 0) - self.ahead_tokens
+        return (self.cached_tokens or 0) + (self.estimated_cached_tokens or 0) - self.ahead_tokens
 
-    def add_cache_use(self, predicted_tokens: int, cached_tokens: int, miss: Miss) -> None:
+    @property
+    def has_cache_use(self) -> bool:
+        return self.cached_tokens is not None or self.estimated_cached_tokens is not None
+
+    @property
+    def estimated_prompt_tokens(self) -> int:
+        """Those whose hits and causes rest on the prediction."""
+        return self.prompt_tokens if self.is_answered and self.estimated_cached_tokens is not None else 0
+
+    def add_cache_use(self, predicted_tokens: int, cached_tokens: int | None, miss: Miss) -> None:
         """Adds one prompt's figures. The first call replaces the prediction that was noted at placement."""
-        earlier_tokens = 0 if self.cached_tokens is None else self.predicted_cached_tokens or 0
+        earlier_tokens = (self.predicted_cached_tokens or 0) if self.has_cache_use else 0
         self.predicted_cached_tokens = earlier_tokens + predicted_tokens
-        self.cached_tokens = (self.cached_tokens or 0) + cached_tokens
+        if cached_tokens is None:
+            self.estimated_cached_tokens = (self.estimated_cached_tokens or 0) + predicted_tokens
+        else:
+            self.cached_tokens = (self.cached_tokens or 0) + cached_tokens
         for cause, tokens in miss.tokens.items():
             self.missed_tokens[cause] = self.missed_tokens.get(cause, 0) + tokens
         self.diverged_at_message = miss.diverged_at_message

@@ -22,7 +22,7 @@ _request_log = logging.getLogger("warmroute.request")
 # Requests are logged in batches, which keeps this code in the processor's caches and halves its cost.
 _DELAY_S = 0.025
 _REFUSALS_A_MINUTE, _REFUSALS_OF_ONE_CALLER = 30, 5
-_LOGGED_AT_ZERO = ("cached_tokens", "diverged_at_message")
+_LOGGED_AT_ZERO = ("cached_tokens", "estimated_cached_tokens", "diverged_at_message")
 
 
 class RequestLog:

@@ -41,6 +41,7 @@ class Outcome(Protocol):
     charged_prompt_tokens: int  # sent to a worker, whether or not it answered
     predicted_cached_tokens: int | None
     cached_tokens: int | None
+    estimated_cached_tokens: int | None
     completion_tokens: int
     missed_tokens: dict[str, int]
 
@@ -149,11 +150,11 @@ class Bill:
         was_served = record.charged_prompt_tokens and record.outcome in ("ok", "hung_up")
         if record.model is None or not (was_served or record.completion_tokens):
             return
-        cached_tokens = record.cached_tokens
-        if cached_tokens is None and not self.has_usage:
-            cached_tokens = record.predicted_cached_tokens
+        cached_tokens = (record.cached_tokens or 0) + (record.estimated_cached_tokens or 0)
+        if record.cached_tokens is None and not self.has_usage:
+            cached_tokens = record.predicted_cached_tokens or 0
         group = UsageGroup(day_of(time.time()), tenant.name, tenant.key_id, record.model)
-        tokens = record.charged_prompt_tokens, cached_tokens or 0, record.completion_tokens
+        tokens = record.charged_prompt_tokens, cached_tokens, record.completion_tokens
         cost = accounts.ledger.add(group, self._price, *tokens, record.missed_tokens)
         for account in group.accounts:
             accounts.budgets.spend(account, cost, group.day)

@@ -116,24 +116,28 @@ class WorkerGeneration(Generation[Lease]):
                 worker.note_served_elsewhere(error.health_changes)
         if pool.scheduler.works_ahead:
             self._look_ahead(lease, usage)
+        predicted_tokens = min(lease.predicted_cached_tokens, usage.prompt_tokens)
+        worker, counted_tokens = pool.fleet.workers.get(lease.target.worker), usage.cached_tokens
+        if counted_tokens is None and worker and worker.info and not worker.info.cache.prefix_caching:
+            counted_tokens = 0
+        cached_tokens = predicted_tokens if counted_tokens is None else counted_tokens
         # Tokens that were computed ahead count as missed, with the cause that they would have had.
-        hit_tokens = usage.cached_tokens and usage.cached_tokens - lease.ahead_tokens
+        hit_tokens = max(cached_tokens - lease.ahead_tokens, 0)
         miss = None
-        if self._sighting and usage.cached_tokens is not None:
+        if self._sighting:
             starts = partial(prepared.message_starts, self._original)
-            explain = partial(self._sighting.explain, lease, usage.prompt_tokens, hit_tokens or 0, starts)
+            explain = partial(self._sighting.explain, lease, usage.prompt_tokens, hit_tokens, starts)
             is_slow = len(prepared.messages) > _MESSAGES_EXPLAINED_INLINE and self._sighting.may_have_changed
             miss = await asyncio.to_thread(explain) if is_slow else explain()
-            predicted_tokens = min(lease.predicted_cached_tokens, usage.prompt_tokens)
-            self._ctx.record.add_cache_use(predicted_tokens, usage.cached_tokens, miss)
-            self._ctx.record.ahead_tokens += lease.ahead_tokens
+            self._ctx.record.add_cache_use(predicted_tokens, counted_tokens, miss)
+            self._ctx.record.ahead_tokens += cached_tokens - hit_tokens
         if pool.capture and prepared.reads_cache:
             pool.capture.record(
                 pool.name,
                 pool.scheduler.targets,
                 lease,
                 output_tokens=usage.completion_tokens,
-                cached_tokens=hit_tokens,
+                cached_tokens=None if counted_tokens is None else hit_tokens,
                 finish_reason=self._buffer.finish_reason if self._buffer else None,
                 miss=miss,
                 messages=prepared.messages,

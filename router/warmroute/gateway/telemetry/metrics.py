@@ -69,6 +69,9 @@ class Metrics:
         self._cached_tokens = self._counter("cached_tokens", "Those that were cached.", "model", "tenant")
         self._output_tokens = self._counter("completion_tokens", "Tokens generated.", "model", "tenant")
         self._predicted = self._counter("predicted_cached_tokens", "Cached tokens foreseen.", "model")
+        self._estimated = self._counter(
+            "estimated_prompt_tokens", "Prompt tokens whose hits and misses are estimates.", "model"
+        )
         self._mispredicted = self._counter(
             "mispredicted_tokens", "How far predictions were over or under.", "model", "direction"
         )
@@ -169,9 +172,10 @@ class Metrics:
         if (predicted := record.predicted_cached_tokens) is None:  # an upstream's cache is not known
             return
         count(self._predicted, model).inc(predicted)
+        count(self._estimated, model).inc(record.estimated_prompt_tokens)
         for tier, tokens in record.tier_tokens.items():
             count(self._tier_tokens, model, tier).inc(tokens)
-        if record.cached_tokens is not None and (error := predicted - record.cached_tokens):
+        if record.has_cache_use and (error := predicted - record.hit_tokens - record.ahead_tokens):
             count(self._mispredicted, model, "over" if error > 0 else "under").inc(abs(error))
         for cause, tokens in record.missed_tokens.items():
             count(self._missed, model, cause).inc(tokens)

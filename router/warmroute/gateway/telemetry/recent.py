@@ -35,6 +35,7 @@ class Sample(Struct, array_like=True, gc=False):
     first_token_s: float | None
     token_sources: dict[str, int]  # empty unless it was answered
     cached_tokens: int
+    estimated_prompt_tokens: int
     was_foreseen: bool | None  # None without both a prediction and a worker's count
     move_outcome: str | None
 
@@ -45,7 +46,8 @@ class Sample(Struct, array_like=True, gc=False):
         was_foreseen = None if predicted is None or cached is None else predicted == cached
         return cls(
             ended_unix_s(record), failed, record.worker, record.first_token_s, sources,
-            record.hit_tokens if sources else 0, was_foreseen, record.move_outcome,
+            record.hit_tokens if sources else 0, record.estimated_prompt_tokens, was_foreseen,
+            record.move_outcome,
         )  # fmt: skip
 
 
@@ -141,6 +143,7 @@ def _summarize(samples: list[Sample]) -> JsonObject:
         "errors": sum(sample.failed for sample in samples),
         "prompt_tokens": prompt_tokens,
         "cached_tokens": cached_tokens,
+        "estimated_prompt_tokens": sum(sample.estimated_prompt_tokens for sample in samples),
         "hit_rate": cached_tokens / prompt_tokens if is_any_reported else None,
         "exact_prediction_rate": sum(foreseen) / len(foreseen) if foreseen else None,
         "first_token_p50_s": _percentile(first_token_s, 0.5),

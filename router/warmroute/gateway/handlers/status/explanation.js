@@ -20,6 +20,9 @@ const MOVES = { pull: { name: "Pull", done: "KV pulled from" }, split: { name: "
 const sumOfTerms = (cost) => TERMS.reduce((sum, [term]) => sum + cost[term], 0);
 const byTotal = (a, b) => a.total_s - b.total_s;
 
+const cachedCount = ({ cached_tokens: counted, estimated_cached_tokens: estimated }) =>
+  (estimated == null ? count(counted) : `~${count(estimated + (counted ?? 0))}`);
+
 export function decision(record, longestTokens, models) {
   const segments = tokenSegments(record.outcome === "ok" ? record.token_sources : { unreported: record.prompt_tokens });
   const policy = models.find((model) => model.name === record.model)?.policy;
@@ -27,7 +30,7 @@ export function decision(record, longestTokens, models) {
   const details = element("details", element("summary.decision",
     element("span.id", { title: record.id }, record.id),
     bar(segments, longestTokens),
-    element("span.number", record.prompt_tokens > 0 && [count(record.cached_tokens), element("span.quiet", ` / ${count(record.prompt_tokens)}`)]),
+    element("span.number", record.prompt_tokens > 0 && [cachedCount(record), element("span.quiet", ` / ${count(record.prompt_tokens)}`)]),
     element("span.number", duration(record.first_token_s)),
     element("span.address", record.worker && workerName(record.worker)),
     verdict(record, choice)));
@@ -93,7 +96,7 @@ function explanation(record, choice) {
     ["Hit from", tiers.some(([tier]) => tier !== "gpu") && tiers.map(([tier, name]) => `${name}: ${count(record.token_sources[tier])}`).join(", ")],
     [moveLabel(record), record.kv_source && workerName(record.kv_source)],
     ["Failed KV moves", record.failed_moves && count(record.failed_moves)],
-    ["Missed", missed.join(", ")],
+    [record.estimated_cached_tokens == null ? "Missed" : "Missed, estimated", missed.join(", ")],
     ["Prefilled ahead", record.ahead_tokens && count(record.ahead_tokens)],
     ["Hit foreseen", record.predicted_cached_tokens != null && count(record.predicted_cached_tokens)],
     ["Arrived", clock(record.started_unix_s)],

@@ -32,6 +32,9 @@ const classOf = (source) => (source === "gpu" ? "cached" : source);
 /** [class, tokens] pairs, for one request or for a window of them. */
 export const tokenSegments = (sources) => [...HITS, ...OTHERS].map(([source]) => [classOf(source), sources[source] ?? 0]);
 
+/** A tilde marks a rate that rests on the router's prediction, wholly or in part. */
+export const hitRate = (sums) => `${sums?.estimated_prompt_tokens ? "~" : ""}${percent(sums?.hit_rate)}`;
+
 export function showSummary(sums, aheadTokens) {
   const trend = (name) => sums.steps.map((step) => step[name]);
   const rate = sums.requests / sums.length_s;
@@ -40,7 +43,7 @@ export function showSummary(sums, aheadTokens) {
   update(byId("window"), `Figures cover the last ${duration(sums.length_s)}.`);
   update(
     byId("tiles"),
-    tile("hit-rate", "Cache hit rate", percent(sums.hit_rate), [cached, unreported], sparkline(trend("hit_rate"), 1)),
+    tile("hit-rate", `Cache hit rate${sums.estimated_prompt_tokens ? ", estimated" : ""}`, hitRate(sums), [cached, unreported], sparkline(trend("hit_rate"), 1)),
     tile("latency", "Time to first token", duration(sums.first_token_p50_s),
       `median; p99 is ${duration(sums.first_token_p99_s)}`, sparkline(trend("first_token_p50_s"))),
     tile("rate", "Requests a second", rate.toFixed(rate < 100 ? 1 : 0),
@@ -80,9 +83,10 @@ function sourceTable({ token_sources: sources, prompt_tokens: total, cached_toke
   return element("table", element("tbody", rows));
 }
 
-function footnote({ kv_moves: { pull, split, failed }, token_sources: sources }, { used = 0, wasted = 0 }) {
+function footnote({ kv_moves: { pull, split, failed }, token_sources: sources, estimated_prompt_tokens: estimated }, { used = 0, wasted = 0 }) {
   const told = [
-    (sources.cpu || sources.disk || sources.peer) && "Workers count the hits; their places are as the router expected.",
+    estimated && `Hits and causes are estimates for ${roughly(estimated)} prompt tokens, whose workers report no cached tokens.`,
+    !estimated && (sources.cpu || sources.disk || sources.peer) && "Workers count the hits; their places are as the router expected.",
     pull && `${plural(pull, "request")} pulled KV from a peer.`,
     split && `${plural(split, "prompt")} went to a prefill worker.`,
     failed && `${plural(failed, "move")} of KV failed.`,

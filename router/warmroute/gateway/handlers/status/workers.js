@@ -2,6 +2,7 @@
 
 import { bar, byId, element, glossary, update } from "./elements.js";
 import { count, percent, plural, roughly, workerName } from "./format.js";
+import { hitRate } from "./summary.js";
 
 const TONES = { ready: "good", starting: "warn", paused: "warn", draining: "warn", limited: "warn" };
 const toneOf = (worker) => TONES[worker.state] ?? "bad";
@@ -66,7 +67,7 @@ function rows(worker, sums) {
       figure("Open", count(worker.inflight)),
       figure("Waiting", count(isHeard ? sumOverRanks(worker, "waiting") : null)),
       figure("Served", count(sums?.served ?? 0)),
-      figure("Hit rate", percent(sums?.hit_rate))),
+      figure("Hit rate", hitRate(sums))),
     worker.reason && note(toneOf(worker), worker.reason),
     worker.warnings.map((warning) => note("warn", warning)));
 }
