@@ -14,9 +14,9 @@ from warmroute.config import load_section, load_settings, variable_name
 from warmroute.errors import RequestError, SetupError
 from warmroute.fleet.client.probe import ProbeError, Prober, one_line
 from warmroute.fleet.discovery.roster import Entry, Roster
-from warmroute.fleet.discovery.served_model import ModelLearner, load_workers_renderer
 from warmroute.fleet.engines.detect import read_info
 from warmroute.fleet.engines.info import WorkerInfo
+from warmroute.fleet.served_model import ModelLearner, load_workers_renderer
 from warmroute.fleet.verify.cache_check import check_cache
 from warmroute.fleet.verify.uniformity import mixed_settings, other_models
 from warmroute.fleet.verify.verification import GREETING, Finding, Level, Verdict, Verifier

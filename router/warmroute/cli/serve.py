@@ -24,7 +24,7 @@ def command(**flags: Any) -> None:
     Without --model, it asks the workers which model they run. Each option is also a variable, such as
     WARMROUTE_API_KEY, and a key of the TOML file.
     """
-    from warmroute.fleet.discovery.served_model import ModelLearner
+    from warmroute.fleet.served_model import ModelLearner
     from warmroute.gateway.http.cors import check_origins
     from warmroute.gateway.process.supervisor import run_processes
     from warmroute.gateway.server import serve

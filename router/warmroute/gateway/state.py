@@ -12,7 +12,7 @@ import msgspec
 from warmroute.cluster.replication import Replication
 from warmroute.errors import SetupError
 from warmroute.fleet.discovery.roster import check_workers
-from warmroute.fleet.discovery.served_model import commit_to_follow, load_workers_renderer
+from warmroute.fleet.served_model import commit_to_follow, load_workers_renderer
 from warmroute.gateway.capture import Capture
 from warmroute.gateway.context import RequestContext
 from warmroute.gateway.conversation_cache.cache import ConversationCache

@@ -35,7 +35,7 @@ export const tokenSegments = (sources) => [...HITS, ...OTHERS].map(([source]) =>
 /** A tilde marks a rate that rests on the router's prediction, wholly or in part. */
 export const hitRate = (sums) => `${sums?.estimated_prompt_tokens ? "~" : ""}${percent(sums?.hit_rate)}`;
 
-export function showSummary(sums, aheadTokens) {
+export function showSummary(sums, aheadTokens = {}) {
   const trend = (name) => sums.steps.map((step) => step[name]);
   const rate = sums.requests / sums.length_s;
   const cached = `${roughly(sums.cached_tokens)} of ${roughly(sums.prompt_tokens)} prompt tokens`;
