@@ -1,5 +1,6 @@
 """What a session records, against a teacher-forced pass on real vLLM with real weights."""
 
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -9,6 +10,9 @@ from tests.support.real import REAL_MODEL
 from tests.support.rollouts import GENERATE, open_session, rollout, traces_of
 
 pytestmark = [pytest.mark.vllm, pytest.mark.slow]
+
+# On a GPU the model has 16 bits, in which a prefill and a decode step round differently.
+TOLERANCE = 0.25 if shutil.which("nvidia-smi") else 1e-3
 
 
 @pytest.fixture(scope="module")
@@ -42,11 +46,9 @@ def test_recorded_logprobs_are_those_of_the_recorded_ids(router, worker):
     for trace in traces:
         prompt_ids, sampled_ids = trace["prompt_token_ids"], trace["completion_token_ids"]
         expected = teacher_forced(worker, prompt_ids, sampled_ids)
-        print("largest difference", max(abs(a - b) for a, b in zip(trace["logprobs"], expected, strict=True)))
-        # In 16 bits, a prefill and a decode step round differently.
-        assert trace["logprobs"] == pytest.approx(expected, abs=0.25)
+        assert trace["logprobs"] == pytest.approx(expected, abs=TOLERANCE)
         assert trace["logprobs"] != pytest.approx(
-            teacher_forced(worker, prompt_ids[:-1], sampled_ids), abs=0.25
+            teacher_forced(worker, prompt_ids[:-1], sampled_ids), abs=TOLERANCE
         )
 
 

@@ -1,17 +1,20 @@
 """A prompt that extends sampled ids is never wrong, on any template.
 
-The oracle is the ordinary render. Where a model samples a reply just as history shows it, the extended prompt
-must be that render. Where it samples other ids, all after them must still be the same.
+The oracle is the ordinary render, in which every text has a mark. The tail must be the end of that render,
+from the id that closes the reply on, with all of the new messages and nothing else.
 """
 
 import functools
 import json
 import random
 import re
+import shutil
 from array import array
+from pathlib import Path
 
 import msgspec
 import pytest
+from tokenizers import Tokenizer
 
 from tests.support.models import tiny_model
 from tests.support.rendering import (
@@ -47,6 +50,7 @@ STOP_STRINGS = (
     ),
 )
 OWN_STOP_STRINGS = {"glm": ("<|user|>", "<|observation|>"), "phi": ("<|end|>",)}
+MISSING_EOS = {"more/laguna": "</assistant>", "more/hy3": "<\uff5chy_eos:opensource\uff5c>"}
 NATIVE = {
     "harmony": harmony_renderer,
     "kimi-k3": functools.partial(shared_renderer, "kimi"),
@@ -60,22 +64,32 @@ START_ANEW = {
     **dict.fromkeys(
         ("llama-3.1", "llama-3.2", "llama-3.3", "more/llama-3.1-json", "gpt-oss", "harmony"), ("calls",)
     ),
-    # The calls do not show in history.
+    # A result's form depends on whether any came before it.
     **dict.fromkeys(("deepseek-v3", "deepseek-r1", "more/deepseek-r1-distill"), CALLS),
-    **dict.fromkeys(("phi-4-mini", "smollm2", "smollm3", "granite-3.3"), CALLS),
+    "gemma-4": CALLS,  # only with a text beside them, which it shows after their results
     # The tools move to the last user message.
     **dict.fromkeys(("mistral-nemo", "mistral"), ("chat", "system")),
     # A later system message changes the start of the prompt.
     "more/olmo-3-instruct": ("system",),
     "muse-glimmer": ("calls", "system"),
-    **dict.fromkeys(("more/laguna", "more/hy3"), KINDS),  # the tiny vocabulary lacks their stop tokens
 }
 MARK = re.compile(r"T\d+X")
+
+
+def with_eos(renderer, text):
+    folder = Path(shutil.copytree(renderer.settings.model, f"{renderer.settings.model}-with-eos"))
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.add_special_tokens([text])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": tokenizer.token_to_id(text)}))
+    return renderer_for(folder)
 
 
 @functools.cache
 def renderer_named(name):
     plain = NATIVE[name]() if name in NATIVE else template_renderer(name)
+    if name in MISSING_EOS:
+        plain = with_eos(plain, MISSING_EOS[name])
     added = plain.checkpoint.vocabulary.added_tokens
     strings = [*STOP_STRINGS, *OWN_STOP_STRINGS.get(name[:3], ())]
     if name in ("kimi-k3", "mistral"):
@@ -96,7 +110,8 @@ def exchange(kind, generator, marks, id_form):
     if kind in ("chat", "system"):
         return assistant(text(), **thought), [user(text()), *[system(text())] * (kind == "system")]
     ids = [id_form.format(next(marks)) for _ in range(2 if kind == "calls" else 1)]
-    reply = assistant("", *(call(each, json.dumps({"path": text()})) for each in ids), **thought)
+    said = text() if generator.random() < 0.5 else ""
+    reply = assistant(said, *(call(each, json.dumps({"path": text()})) for each in ids), **thought)
     return reply, [*(result(text(), each) for each in ids), *[user(text())] * (kind == "call, then user")]
 
 
@@ -123,7 +138,8 @@ def outcomes(name, seed):
             # It begins at the first id after the reply's last word with which a model can end.
             text = decode(head.tolist())
             rest = text[list(MARK.finditer(text))[-1].end() :].replace(" <|im_end|>", "", 1)
-            assert not [each for each in renderer.stop_ids if decode([each]) in rest]
+            if any(mark in json.dumps(reply) for mark in shown):
+                assert not [each for each in renderer.stop_ids if decode([each]) in rest]
             assert find_tail(renderer, conversation, len(messages), usual, tail[0]) == tail[1:]
         messages += [reply, *later]
 

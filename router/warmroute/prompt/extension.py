@@ -32,8 +32,12 @@ def find_tail(
     blank = [_blank(message) for message in later]
     try:
         closer = _closer(renderer)
-        first, second = (_stand_in(renderer, conversation, _dummy(reply, word), blank) for word in _WORDS)
-        whole = _stand_in(renderer, conversation, _dummy(reply, _WORDS[0]), later)
+        for has_text in (False, True):  # some templates show no calls, so only a text can differ
+            dummies = [_dummy(reply, word, has_text=has_text) for word in _WORDS]
+            first, second = (_stand_in(renderer, conversation, each, blank) for each in dummies)
+            if first != second:
+                break
+        whole = _stand_in(renderer, conversation, dummies[0], later)
     except RequestError:
         return None
     ends = {*renderer.stop_ids, closer}
@@ -89,13 +93,15 @@ def _dummy_function(function: JsonObject) -> JsonObject:
     return {"name": function["name"], "description": "", "parameters": {"type": "object", "properties": {}}}
 
 
-def _dummy(reply: JsonObject, word: str) -> JsonObject:
+def _dummy(reply: JsonObject, word: str, *, has_text: bool = True) -> JsonObject:
     """The reply without its thought, and with the word as its text or in its first call."""
     calls = [
         call | {"function": call["function"] | {"arguments": f'{{"word": "{_WORDS[0] if index else word}"}}'}}
         for index, call in enumerate(reply.get("tool_calls") or ())
     ]
-    return {"role": "assistant"} | ({"content": "", "tool_calls": calls} if calls else {"content": word})
+    return {"role": "assistant"} | (
+        {"content": word * has_text, "tool_calls": calls} if calls else {"content": word}
+    )
 
 
 def _blank(message: JsonObject) -> JsonObject:
