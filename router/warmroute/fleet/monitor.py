@@ -89,7 +89,6 @@ class Monitor:
             except Exception:
                 _log.exception("probing worker %s failed", self.worker.url)
             self._log_new_warnings()
-            await asyncio.sleep(_SHORTEST_PAUSE_S)
             await self._pause()
 
     async def _pause(self) -> None:
@@ -99,9 +98,14 @@ class Monitor:
             self.worker.info is None and self._needs_verifying
         ):  # it is loading its model, and someone is waiting
             pause_s /= 4
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(pause_s):
-                await self.worker.probe_now.wait()
+        earliest = time.monotonic() + _SHORTEST_PAUSE_S
+        timer = asyncio.get_running_loop().call_later(pause_s, self.worker.probe_now.set)
+        try:
+            await self.worker.probe_now.wait()
+        finally:
+            timer.cancel()
+        if (early_s := earliest - time.monotonic()) > 0:
+            await asyncio.sleep(early_s)
         self.worker.probe_now.clear()
         self._run_watchdogs()
 

@@ -22,7 +22,7 @@ _decode = msgspec.json.Decoder(
 def merge(bodies: Sequence[bytes], context: ReplyContext, usage: Usage) -> bytes:
     """The workers' replies, in the order of the prompts, as one reply with our model name and usage."""
     try:
-        replies = [_decode(body) for body in bodies]
+        replies: list[JsonObject] = [_decode(body) for body in bodies]
         field = next((name for name in ("data", "results") if name in replies[0]), "choices")
         entries = [entry for reply in replies for entry in _entries(reply, field)]
     except (ValueError, KeyError, TypeError, RecursionError):
