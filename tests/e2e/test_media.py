@@ -157,6 +157,13 @@ def test_no_spelling_does(router, private, host, model):
     assert answer.status == 400 and b"media URL" in answer.body
 
 
+def test_no_route_hands_a_private_address_to_an_upstream(cluster, router, private):
+    count = len(cluster.upstream.requests)
+    for path, body in requests_with(private.url):
+        answer = router.post(path, body | {"model": "hosted"})
+        assert (answer.status, len(cluster.upstream.requests)) == (400, count), path
+
+
 def test_an_upstream_gets_the_url(cluster, router, public):
     assert router.post("/v1/chat/completions", chat(image(public.url), model="hosted")).status == 200
     assert public.url in str(cluster.upstream.requests)

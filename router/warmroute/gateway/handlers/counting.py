@@ -88,11 +88,11 @@ async def _ask_for_one_token(gateway: Gateway, ctx: RequestContext, prepared: Pr
 
     vLLM's own /tokenize will not do, since its result can differ from that of its chat route.
     """
+    await media.resolve_urls(gateway, ctx, prepared)
     if not isinstance(prepared, RenderedRequest):  # its provider charges for the prompt
         await pipeline.charge(gateway, ctx, prepared)
         _, [body] = await pipeline.generate(gateway, ctx, prepared, None)
         return body
-    await media.resolve_urls(gateway, ctx, prepared)
     [generation] = backend.generations(ctx, prepared, None)
     ctx.record.prompt_tokens = (await gateway.drain.within(generation.run())).prompt_tokens
     return generation.body
