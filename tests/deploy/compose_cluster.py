@@ -36,7 +36,7 @@ class ComposeCluster:
     def start(self, *arguments, **settings):
         self.settings = {
             "WARMROUTE_API_KEY": "client",
-            "WARMROUTE_ADMIN_KEY": "admin",
+            "WARMROUTE_ADMIN_KEY": "the-first-admin-key",
             "WARMROUTE_SERVED_MODEL_NAME": "model",
             "FILES": str(self.root / "files"),
             "GATEWAY_PORT": str(free_port()),

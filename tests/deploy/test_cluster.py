@@ -87,7 +87,11 @@ class TestSimulatedWorkers:
         assert replaced_by(cluster) == {}
 
     def test_a_new_worker_an_alias_and_keys_leave_the_workers_alone(self, cluster):
-        edits = {"WARMROUTE_ALIAS": "gpt-*", "WARMROUTE_ADMIN_KEY": "new", "WARMROUTE_VIEWER_KEY": "viewer"}
+        edits = {
+            "WARMROUTE_ALIAS": "gpt-*",
+            "WARMROUTE_ADMIN_KEY": "the-second-admin-key",
+            "WARMROUTE_VIEWER_KEY": "the-first-viewer-key",
+        }
         assert replaced_by(cluster, WORKERS="3", **edits) == {"router": 2, "prometheus": 1}
         assert cluster.gateway().post("/v1/completions", {"model": "gpt-5", "prompt": "a"}).status == 200
 

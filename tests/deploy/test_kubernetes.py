@@ -13,7 +13,7 @@ from tests.support.models import tiny_model
 OBJECTS = [
     each for path in sorted(DEPLOY.glob("kubernetes/*")) for each in yaml.safe_load_all(path.read_text())
 ]
-SECRET = {"api-key": "client", "admin-key": "root", "redis-password": "ab/c+d=@ %41#?"}
+SECRET = {"api-key": "client", "admin-key": "the-first-admin-key", "redis-password": "ab/c+d=@ %41#?"}
 
 
 def of_kind(kind):

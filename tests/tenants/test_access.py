@@ -122,9 +122,9 @@ def test_every_salt_is_one_that_vllm_takes(client_salt):
 
 
 def test_only_the_admin_key_opens_admin():
-    access = Access(settings(api_key=["client"], admin_key="root", host="0.0.0.0"))
-    access.check_admin(CIMultiDict({"Authorization": "Bearer root", "Host": "gateway.example"}))
-    access.check_admin(CIMultiDict({"x-api-key": "root"}))
+    access = Access(settings(api_key=["client"], admin_key="root" * 4, host="0.0.0.0"))
+    access.check_admin(CIMultiDict({"Authorization": "Bearer " + "root" * 4, "Host": "gateway.example"}))
+    access.check_admin(CIMultiDict({"x-api-key": "root" * 4}))
     assert fault_of(access.check_admin, {"x-api-key": "client"}) is Fault.UNAUTHENTICATED
     assert fault_of(access.check_admin, {"Host": "localhost"}) is Fault.UNAUTHENTICATED
 
@@ -165,6 +165,15 @@ def test_an_open_port_must_be_asked_for(host):
         check_exposure(settings(host=host, admin_key="root"))
     check_exposure(settings(host=host, allow_unauthenticated=True))
     check_exposure(settings(declared("red"), host=host))
+
+
+@pytest.mark.parametrize(
+    "keys", [{"admin_key": "abc"}, {"viewer_key": "abc"}, {"named_admin_keys": {"ana": "abc"}}]
+)
+def test_a_short_key_for_admin_is_taken_only_on_loopback(keys):
+    check_exposure(settings(api_key=["k"], **keys))
+    with pytest.raises(SetupError, match="could be guessed"):
+        check_exposure(settings(api_key=["k"], host="0.0.0.0", **keys))
 
 
 def test_a_reload_cannot_open_the_port_that_is_bound():

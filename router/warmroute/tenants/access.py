@@ -29,6 +29,7 @@ DEFAULT_TENANT = "default"
 _DERIVED_SALT_PREFIX = "warmroute1-"
 _SALT_THAT_VLLM_TAKES = re.compile(r"[^@/\\\x00]{1,128}")
 _SENDABLE_KEY = re.compile(r"[!-~]+")
+_LEAST_OPERATOR_KEY_CHARS = 16
 _TOKEN = re.compile(r"[\w-]+\.[\w-]+\.[\w-]*", re.ASCII)
 _API, _ADMIN = "the API", "/admin"
 _PROXY_HEADERS = ("Forwarded", "X-Forwarded-For", "X-Real-IP")
@@ -248,6 +249,11 @@ def _check_keys(settings: Settings, host: str) -> None:
     for name, key in operators:
         if not is_sendable(key):
             raise SetupError(f"{name}_key {NOT_SENDABLE}")
+        if len(key) < _LEAST_OPERATOR_KEY_CHARS and not is_loopback(host):
+            raise SetupError(
+                f"{name}_key could be guessed: beyond loopback it needs {_LEAST_OPERATOR_KEY_CHARS} "
+                "characters or more. Make one with: openssl rand -hex 24"
+            )
     if any(len(set(column)) < len(operators) for column in zip(*operators, strict=True)):
         raise SetupError("admin_key, viewer_key and named_admin_keys have a key or a name in common")
     if VIEWER in server.named_admin_keys:
