@@ -133,6 +133,7 @@ def test_a_half_written_call_that_the_client_never_saw_is_made_again(site):
     ("options", "reply", "cause"),
     [
         ({"n": 2}, Reply(text="word " * 60), "several choices"),
+        ({"presence_penalty": 1.5}, Reply(text="word " * 60), "penalties"),
         ({"response_format": {"type": "json_object"}}, Reply(text="word " * 60), "grammar"),
         ({"tools": TOOLS}, Reply(tool_calls=[ToolCall("read", {"file": "word " * 60})]), "tool call"),
     ],

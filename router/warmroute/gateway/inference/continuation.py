@@ -70,6 +70,8 @@ def obstacle(prepared: RenderedRequest, received: Received) -> str | None:
         return "its output follows a grammar"
     if options.get("logprobs") is not None and options["logprobs"] is not False:
         return "it has logprobs"
+    if options.get("presence_penalty") or options.get("frequency_penalty"):
+        return "its penalties would forget the text so far"  # they count only a worker's own output
     if name := prepared.pool.fleet.engine.stateful_option(options):
         return f"it has {name}"
     if _ends_inside_a_stop("".join(received.content or received.reasoning), options.get("stop") or []):
