@@ -82,8 +82,8 @@ class ContextOverflowError(RequestError):
 class LongWaitError(RequestError):
     """The request goes to a fallback, though its own model might still answer it."""
 
-    def __init__(self) -> None:
-        super().__init__("The wait for a worker is longer than `fallback_after_s`.", Fault.OVERLOADED)
+    def __init__(self, message: str = "The wait for a worker is longer than `fallback_after_s`.") -> None:
+        super().__init__(message, Fault.OVERLOADED)
 
 
 class PausedError(RequestError):

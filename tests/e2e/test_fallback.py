@@ -113,6 +113,11 @@ def router(cluster, start):
         yield router
 
 
+@pytest.fixture(autouse=True)
+def forget_time_outs(router):
+    assert router.post("/admin/reload", {}, router.admin_headers).status == 200
+
+
 def ask(router, dialect="chat", text="Hi", **options):
     return router.post(*question(dialect, text, **{"stream": False, **options}))
 
@@ -179,6 +184,19 @@ def test_a_hung_worker_needs_no_setting(cluster, start):
 def test_every_slow_endpoint_is_tried_and_then_the_stream_ends_in_one_error(router):
     answer = ask(router, "responses", stream=True, model="slow-endpoints")
     assert check_response_events(answer.events())["error"]["message"].count("sent no token in 0.3 s") == 3
+
+
+def test_an_upstream_that_hangs_is_asked_last(cluster, start, slow, monkeypatch):
+    with endpoint() as spare, start(cluster.workers[0], spare=spare.url) as router:
+        records = [record_of(router, ask(router, model="slow")) for _ in range(3)]
+        assert [(each["model"], len(each["failures"])) for each in records] == [
+            ("spare", 1),
+            ("spare", 1),
+            ("spare", 0),
+        ]
+        monkeypatch.setattr(slow, "opening", {"reasoning_content": "Hm."})
+        spare.replies.append(refusal(500, "Down."))
+        assert [ask(router, model="slow").headers[MODEL] for _ in range(2)] == ["slow", "slow"]
 
 
 def test_reasoning_is_a_first_token(router, slow, monkeypatch):

@@ -57,6 +57,7 @@ class Upstream:
         self._limited_until: dict[Sender, float] = {}
         self._cooldown_until = -math.inf
         self._failures_in_a_row = 0
+        self._timed_out: set[Sender] = set()  # who has waited in vain for a token, since it last sent one
         self._reason = ""
 
     def limited_for_s(self, sender: Sender) -> float:
@@ -64,12 +65,20 @@ class Upstream:
         return max(self._limited_until.get(sender, -math.inf) - time.monotonic(), 0.0)
 
     def forget_limits(self) -> None:
-        self._limited_until = {}
+        self._limited_until, self._timed_out = {}, set()
 
     @property
     def is_cooling_down(self) -> bool:
         """Whether it has just failed, so that other endpoints are tried first."""
         return time.monotonic() < self._cooldown_until
+
+    def seems_hung(self, sender: Sender) -> bool:
+        """Whether to ask elsewhere first. After the cool-down, one request at a time finds out if it is back.
+
+        Only the sender's own time-outs count, since a huge prompt can cause one.
+        """
+        is_tried = self.is_cooling_down or self.inflight > 0
+        return sender in self._timed_out and self._failures_in_a_row > 1 and is_tried
 
     def describe(self) -> JsonObject:
         is_limited = any(map(self.limited_for_s, self._limited_until))
@@ -98,6 +107,7 @@ class Upstream:
         finally:
             self.inflight -= 1
         self._failures_in_a_row, self._cooldown_until = 0, -math.inf
+        self._timed_out.clear()
 
     async def _post(
         self, session: aiohttp.ClientSession, sent: Body, reply: UpstreamReader, first_token_s: float
@@ -127,6 +137,7 @@ class Upstream:
                         break
                     if first_token.when() is not None and reply.normalizer.estimated_tokens:
                         first_token.reschedule(None)
+                        self._timed_out.clear()
                 reply.on_end(response.status)
         except (aiohttp.ClientProxyConnectionError, aiohttp.ClientHttpProxyError):
             raise WorkerError(FailureKind.UNREACHABLE, "cannot be reached through the proxy") from None
@@ -135,6 +146,7 @@ class Upstream:
             raise WorkerError(FailureKind.UNREACHABLE, f"cannot be reached ({cause})") from None
         except (aiohttp.ClientError, TimeoutError):
             if first_token.expired():
+                self._timed_out.add(sent.sender)
                 raise WorkerError(FailureKind.UNREACHABLE, f"sent no token in {first_token_s:g} s") from None
             raise broken("broke off its reply") from None
         if failure := reply.outcome.result():

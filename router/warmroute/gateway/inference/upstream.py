@@ -6,7 +6,7 @@ import time
 import msgspec
 
 from warmroute.api.truncation import with_fewer_turns
-from warmroute.errors import Fault, RequestError
+from warmroute.errors import Fault, LongWaitError, RequestError
 from warmroute.fleet.client.failures import FailureKind, WorkerError
 from warmroute.fleet.engines.openai.engine import Sender
 from warmroute.fleet.engines.openai.remedies import Remedy, cap_of, ran_out_of_tokens, remedies_for
@@ -77,10 +77,14 @@ class UpstreamGeneration(Generation[Upstream]):
 
     async def _choose(self) -> tuple[str, Upstream]:
         sender, endpoints = self._sent.sender, self._pool.in_order(self._conversation_key)
-        for endpoint in endpoints:
-            if endpoint.url not in self._failures and not endpoint.limited_for_s(sender):
-                self._ctx.note_worker(endpoint.url)
-                return endpoint.url, endpoint
+        if left := [
+            each for each in endpoints if each.url not in self._failures and not each.limited_for_s(sender)
+        ]:
+            endpoint = min(left, key=lambda each: each.seems_hung(sender))
+            if self._ctx.has_fallback and endpoint.seems_hung(sender):
+                raise LongWaitError(f"The upstream of {self._pool.name} has lately sent no token in time.")
+            self._ctx.note_worker(endpoint.url)
+            return endpoint.url, endpoint
         waits_s = [wait_s for each in endpoints if (wait_s := each.limited_for_s(sender))]
         if waits_s or self._has_failed_as(FailureKind.BUSY):
             message = f"The upstream of {self._pool.name} is full, or limits our rate."
