@@ -39,7 +39,7 @@ async def bench(tmp_path, redis, caplog):
     assert not [record for record in logged if "s3cret" in record.getMessage() or record.exc_info]
 
 
-async def replica(bench, url, *workers, **server):
+async def replica(bench, url, *workers, model="tiny", **server):
     """With workers, it has a fleet and a scheduler too."""
     tenant = TenantSettings(name="red", keys=["k"], max_concurrency=1)
     settings = Settings(server=ServerSettings(redis=url, **server), models=[], tenants=[tenant])
@@ -48,7 +48,7 @@ async def replica(bench, url, *workers, **server):
     made = SimpleNamespace(shared=shared, store=shared.store, quotas=quotas, settings=settings)
     if workers:
         made.fleet, made.scheduler = await bench.fleet(*workers), bench.scheduler
-        shared.attach("tiny", made.scheduler, made.fleet, lambda: None)
+        shared.attach(model, made.scheduler, made.fleet, lambda: None)
     await shared.start()
     bench.push_async_callback(shared.close)
     return made
@@ -119,6 +119,17 @@ async def test_admin_changes_reach_every_replica_and_outlive_an_emptied_redis(be
     await reaches(first.fleet.workers[drained.url], "ready")
     with pytest.raises(RequestError, match="not one of the workers"):
         await late.shared.change_worker("tiny", "drain", removed.url, None)
+
+
+async def test_a_drain_outlasts_a_rename_for_late_replicas_too(bench, redis):
+    kept, drained = await bench.stock(), await bench.stock()
+    first = await replica(bench, redis.url, kept, drained)
+    await first.shared.change_worker("tiny", "drain", drained.url, None)
+    first.shared.rename("tiny", "stable")
+    late = await replica(bench, redis.url, kept, drained, model="stable")
+    await until(lambda: states(first) == states(late) == {kept.url: "ready", drained.url: "draining"})
+    await late.shared.change_worker("stable", "undrain", drained.url, None)
+    await reaches(first.fleet.workers[drained.url], "ready")
 
 
 async def test_a_reload_lifts_a_removal_for_late_replicas_too(bench, redis):

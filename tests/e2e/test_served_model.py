@@ -20,6 +20,15 @@ def doctor(cluster, *workers):
     return process.popen.wait(60), process.output()
 
 
+def on_a_new_machine(hub, folder):
+    places = {"HF_ENDPOINT": hub.url, "HF_HOME": str(folder / "home"), "HF_HUB_CACHE": str(folder / "hub")}
+    return places | {
+        "HF_HUB_OFFLINE": "0",
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+        "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1",
+    }
+
+
 @pytest.fixture
 def cluster(tmp_path):
     with Cluster(tiny_model(tmp_path / "model")) as cluster:
@@ -59,16 +68,7 @@ def test_a_new_commit_on_the_hub_does_not_take_the_service_down(tmp_path, monkey
     ):
         worker, drained = cluster.add_workers(2)
         hub.commits["b" * 40] = tiny_model(tmp_path / "new", template="Now. " + TINY_TEMPLATE)
-        fresh = {
-            "HF_ENDPOINT": hub.url,
-            "HF_HOME": str(tmp_path / "home"),
-            "HF_HUB_CACHE": str(tmp_path / "hub"),
-        }
-        fresh |= {
-            "HF_HUB_OFFLINE": "0",
-            "HF_HUB_DISABLE_TELEMETRY": "1",
-            "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1",
-        }
+        fresh = on_a_new_machine(hub, tmp_path)
         router = serve(
             cluster, f"--worker={worker.url}", f"--worker={drained.url}", *flags, environment=fresh
         )
@@ -83,3 +83,15 @@ def test_a_new_commit_on_the_hub_does_not_take_the_service_down(tmp_path, monkey
         assert router.post("/v1/chat/completions", HELLO).json()["usage"]["prompt_tokens"] > old_tokens
         assert router.workers()[drained.url]["state"] == "draining"
         assert router.post("/admin/reload").status == 200
+
+
+def test_a_commit_that_the_hub_has_dropped_gives_way_to_the_newest(tmp_path, monkeypatch):
+    with (
+        serving_hub(tiny_model(tmp_path / "old"), tmp_path / "cache", monkeypatch) as hub,
+        Cluster("maker/model") as cluster,
+    ):
+        worker = cluster.add_worker()
+        hub.commits = {"b" * 40: tmp_path / "old"}
+        router = serve(cluster, f"--worker={worker.url}", environment=on_a_new_machine(hub, tmp_path))
+        router.wait_for([worker])
+        assert "trying the newest commit" in router.process.output()

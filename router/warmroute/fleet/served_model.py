@@ -60,7 +60,10 @@ def load_workers_renderer(settings: ModelSettings) -> Renderer:
         infos, _ = asyncio.run(_ask_workers(settings))
         if commit := _commonest_commit(settings, infos):
             _log.info("%s: taking commit %s, which its workers run", settings.served_name, commit)
-            settings = replace(settings, revision=commit)
+            try:
+                return load_renderer(replace(settings, revision=commit))
+            except SetupError as error:  # verification will show whether the other commit fits
+                _log.warning("%s: trying the newest commit instead, since %s", settings.served_name, error)
     return load_renderer(settings)
 
 

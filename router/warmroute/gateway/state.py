@@ -20,6 +20,7 @@ from warmroute.gateway.executor import Executor
 from warmroute.gateway.http.body_reader import BodyReader
 from warmroute.gateway.http.drain import Drain
 from warmroute.gateway.models.catalog import Catalog, check_catalog
+from warmroute.gateway.models.changes import FIXED_MODEL_KEYS, UsableModels, kept_pools
 from warmroute.gateway.models.pool import Pool
 from warmroute.gateway.process.ipc import ProcessGroup
 from warmroute.gateway.sessions.store import SessionStore
@@ -27,9 +28,9 @@ from warmroute.gateway.telemetry.metrics import Metrics
 from warmroute.gateway.telemetry.recent import RecentRecords
 from warmroute.prompt.renderer import Renderer, load_renderer
 from warmroute.request import JsonObject
-from warmroute.settings import ModelSettings, RenderSettings, ServerSettings, Settings, TenantSettings
+from warmroute.settings import ServerSettings, Settings, TenantSettings
 from warmroute.storage.rows import AuditEntry, Caller
-from warmroute.tenants.access import DEFAULT_TENANT, Access, Tenant
+from warmroute.tenants.access import DEFAULT_TENANT, Access
 from warmroute.tenants.billing import Bill
 from warmroute.tenants.budgets import day_of
 from warmroute.tenants.quotas import Quotas
@@ -53,8 +54,6 @@ _FIXED_SERVER_KEYS = (
     "log_format",
     "otlp_endpoint",
 )
-# A change to rendering would make every running worker mismatch at once, so it needs new routers.
-_FIXED_MODEL_KEYS = tuple(name for name in RenderSettings.__struct_fields__ if name != "served_model_name")
 _COMMIT_CHECK_S = 1.0
 _COMMIT_RETRY_S = 30.0
 
@@ -182,9 +181,9 @@ class Gateway:
             try:
                 settings = await asyncio.to_thread(self._read_settings)  # it may ask the workers
                 self._check_change(settings)
-                kept = self._kept_pools(settings)
+                kept = kept_pools(self.catalog, settings)
                 renderers = await asyncio.to_thread(load_renderers, settings, set(kept))
-                usable = [(each, set(self.catalog.names(Tenant.of(each)))) for each in self._tenants()]
+                usable = UsableModels(self.catalog, self._tenants())
                 self._follow_keys(settings)
             except Exception as error:  # a broken file can upset a parser in any way
                 refusal = (
@@ -205,7 +204,9 @@ class Gateway:
             self.replication.reconfigure(settings.server)
             logging.getLogger("warmroute").setLevel(settings.server.log_level.upper())
             await self._follow_models(settings, renderers, kept)
-            warnings = self._warn_of_lost_models(usable)
+            warnings = usable.losses(self.catalog, self._tenants())
+            for warning in warnings:
+                _log.warning("%s", warning)
             await self.agree_on_keys()
             self.metrics.count_reload(ok=True)
             if caller:
@@ -244,36 +245,11 @@ class Gateway:
         _refuse_change(self.settings.server, settings.server, _FIXED_SERVER_KEYS, "")
         for model in settings.models:
             if pool := self.catalog.pools.get(model.served_name):
-                _refuse_change(pool.settings, model, _FIXED_MODEL_KEYS, f" of {pool.name}")
+                _refuse_change(pool.settings, model, FIXED_MODEL_KEYS, f" of {pool.name}")
             check_workers(model)
 
     def _tenants(self) -> list[TenantSettings]:
         return list(self.accounts.keyring.tenant_settings() if self.accounts else self.settings.tenants)
-
-    def _kept_pools(self, settings: Settings) -> dict[str, Pool]:
-        """The running pools that go on, by their names in `settings`. One may have been renamed."""
-        pools, names = self.catalog.pools, {model.served_name for model in settings.models}
-        kept = {name: pool for name, pool in pools.items() if name in names}
-        for model in settings.models:
-            for pool in pools.values():
-                if pool not in kept.values() and _is_same_model(pool.settings, model):
-                    kept.setdefault(model.served_name, pool)
-        return kept
-
-    def _warn_of_lost_models(self, usable: list[tuple[TenantSettings, set[str]]]) -> list[str]:
-        """`usable` has the names that each tenant had. A change to its own `models` is meant."""
-        served, warnings = self.catalog.names(Tenant(name=DEFAULT_TENANT)).keys(), []
-        patterns = {tenant.name: tenant.models for tenant in self._tenants()}
-        for tenant, had in usable:
-            has = self.catalog.names(Tenant.of(tenant)).keys()
-            lost = (had & served) - has if has else had
-            if lost and patterns.get(tenant.name) == tenant.models:
-                warnings.append(
-                    f"tenant {tenant.name} can no longer use {', '.join(sorted(lost))}: its models must name "
-                    f"one of {', '.join([*self.catalog.pools, *self.catalog.upstreams])}, not an alias"
-                )
-                _log.warning("%s", warnings[-1])
-        return warnings
 
     async def _follow_commits(self) -> None:
         """Once all of a model's workers have restarted on a newer commit of it, so must its renderer."""
@@ -322,11 +298,6 @@ def load_renderers(settings: Settings, loaded: set[str]) -> dict[str, Renderer]:
     for model in models:
         check_workers(model)
     return {model.served_name: load_workers_renderer(model) for model in models}
-
-
-def _is_same_model(old: ModelSettings, new: ModelSettings) -> bool:
-    shares_workers = old.worker == new.worker or not set(old.worker).isdisjoint(new.worker)
-    return shares_workers and all(getattr(old, key) == getattr(new, key) for key in _FIXED_MODEL_KEYS)
 
 
 def _refuse_change(old: msgspec.Struct, new: msgspec.Struct, keys: tuple[str, ...], owner: str) -> None:
