@@ -10,7 +10,7 @@ from tests.support.cluster import Cluster, Router, free_port, wait_until
 from tests.support.dialects import DIALECTS, hear, question
 from tests.support.models import tiny_model
 from tests.support.redis import RedisServer
-from tests.support.upstream import endpoint
+from tests.support.upstream import endpoint, refusal
 from warmroute_workers.sim.server.script import Reply
 
 CONFIG = """
@@ -177,3 +177,15 @@ def test_processes_share_one_budget(cluster, worker):
         answers = payer.ask_at_once(30, max_tokens=1000)
         assert sorted(answer.status for answer in answers) == [200] + [402] * 29
         assert router.process.terminate() == 0
+
+
+def test_the_ledger_tells_of_no_hit_in_a_cache_that_tenants_share(cluster, router):
+    def cached_tokens():
+        payer = Payer(router, 100)
+        assert payer.ask(model="hosted").status == 200
+        return [row["cached_tokens"] for row in router.get("/v1/usage", payer.headers).json()]
+
+    cluster.hosted.reset()
+    assert cached_tokens() == [8]
+    cluster.hosted.replies = [refusal(400, "Unrecognized request argument supplied: prompt_cache_key")]
+    assert cached_tokens() == [0]

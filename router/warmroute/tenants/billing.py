@@ -67,6 +67,7 @@ class Bill:
         on_change: Callable[[], None],
     ) -> None:
         self.has_usage = False  # the model's server has reported it, which it does only at the end
+        self.hides_cached_tokens = False  # then they cost the full price, or the cost would tell their count
         self._tenant = tenant
         self._record = record
         self._ticket = ticket
@@ -80,6 +81,7 @@ class Bill:
     async def charge(self, work: RequestedWork) -> int | None:
         """Fixes the price, and returns the token cap to use. It may refuse. A later call replaces it."""
         self._release()
+        self.has_usage = self.hides_cached_tokens = False
         self._price, cap = work.price or Price(), work.max_tokens
         if self._accounts and self._accounts.budgets.of(self._tenant):
             cap = await self._wait_for_budget(self._accounts.budgets, work)
@@ -153,6 +155,8 @@ class Bill:
         cached_tokens = (record.cached_tokens or 0) + (record.estimated_cached_tokens or 0)
         if record.cached_tokens is None and not self.has_usage:
             cached_tokens = record.predicted_cached_tokens or 0
+        if self.hides_cached_tokens:
+            cached_tokens = 0
         group = UsageGroup(day_of(time.time()), tenant.name, tenant.key_id, record.model)
         tokens = record.charged_prompt_tokens, cached_tokens, record.completion_tokens
         cost = accounts.ledger.add(group, self._price, *tokens, record.missed_tokens)

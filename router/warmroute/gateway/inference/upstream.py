@@ -73,7 +73,11 @@ class UpstreamGeneration(Generation[Upstream]):
 
     async def run(self) -> Usage:
         usage = await super().run()
-        return msgspec.structs.replace(usage, cached_tokens=None) if self._hides_cached_tokens else usage
+        if not self._hides_cached_tokens:
+            return usage
+        assert self._ctx.bill is not None
+        self._ctx.bill.hides_cached_tokens = True
+        return msgspec.structs.replace(usage, cached_tokens=None)
 
     async def _choose(self) -> tuple[str, Upstream]:
         sender, endpoints = self._sent.sender, self._pool.in_order(self._conversation_key)
