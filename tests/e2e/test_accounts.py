@@ -267,8 +267,11 @@ def test_responses_and_usage_outlive_a_router_that_stops_while_its_database_is_l
 
 def test_a_response_that_cannot_be_stored_says_so(cluster):
     router = cluster.add_router("--response-store-mib=1")
-    item = {"role": "user", "content": "Hi.", "note": "x" * 2**20}
-    for stream in (False, True):
-        answer = router.post("/v1/responses", {"model": "sim", "input": [item], "stream": stream})
-        assert b"too big" in answer.body and hear("responses", answer.body).endings == ["error"]
+    # The first is too big only with its reply. The second never reaches a worker.
+    for size_bytes, is_sent in ((2**20 - 200, True), (2**20, False)):
+        item = {"role": "user", "content": "Hi.", "note": "x" * size_bytes}
+        for stream in (False, True):
+            answer = router.post("/v1/responses", {"model": "sim", "input": [item], "stream": stream})
+            assert b"too big" in answer.body and hear("responses", answer.body).endings == ["error"]
+            assert bool(answer.headers.get("x-warmroute-worker")) == is_sent
     router.kill()

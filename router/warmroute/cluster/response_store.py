@@ -62,6 +62,11 @@ def tenant_of(key: str) -> str:
     return key[: max(key.find(":"), 0)]
 
 
+def too_big_to_store() -> RequestError:
+    message = "This conversation is too big for the router to store. Send it with `store: false`."
+    return RequestError(message, Fault.TOO_LARGE, param="store")
+
+
 class ResponseCache:
     """Records go when they expire. To make room, the tenant that holds most loses its oldest."""
 
@@ -81,8 +86,7 @@ class ResponseCache:
         """Returns the keys that were evicted. Refuses a record that is too big for the whole cache."""
         self.discard(key)
         if _size(record) + sum(_size(turn.items) for turn in turns) > self.capacity_bytes:
-            message = "This conversation is too big for the router to store. Send it with `store: false`."
-            raise RequestError(message, Fault.TOO_LARGE, param="store")
+            raise too_big_to_store()
         share = self._shares.get(tenant_of(key)) or self._shares.setdefault(tenant_of(key), _TenantShare())
         self._entries[key] = StoredRecord(record, now + self.ttl_s, self._keep(share, turns))
         share.keys[key] = None

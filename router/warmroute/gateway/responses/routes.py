@@ -23,7 +23,10 @@ async def create(gateway: Gateway, ctx: RequestContext) -> bytes:
     body, earlier = await read_body(gateway, ctx, dialects.RESPONSES), list[StoredTurn]()
     if previous_id := responses.previous_response_id(body.fields):
         _, earlier = await store.stored_conversation(gateway, ctx, previous_id)
-    parsed, last_bytes = await pipeline.run(gateway, ctx, await parser_of(gateway, ctx, body, earlier))
+    parse = await parser_of(gateway, ctx, body, earlier)
+    parsed, last_bytes = await pipeline.run(
+        gateway, ctx, partial(store.parse_if_storable, gateway, ctx, parse)
+    )
     await store.store_reply(gateway, ctx, parsed)
     return last_bytes
 

@@ -11,6 +11,7 @@ import msgspec
 from warmroute.api.openai import responses_history as history
 from warmroute.api.openai.responses import ResponseCall
 from warmroute.api.openai.responses_history import StoredTurn
+from warmroute.cluster.response_store import too_big_to_store
 from warmroute.errors import Fault, RequestError
 from warmroute.gateway.context import RequestContext
 from warmroute.gateway.state import Gateway
@@ -29,6 +30,19 @@ async def among_own(
         if found := await look_up(owner, response_id):
             return found
     return None
+
+
+def parse_if_storable(
+    gateway: Gateway, ctx: RequestContext, parse: Callable[[], ResponseCall]
+) -> ResponseCall:
+    """Refuses a conversation that is too big to store before its reply is paid for. A database takes any."""
+    parsed, room_bytes = parse(), gateway.settings.server.response_store_mib << 20
+    may_be_too_big = parsed.store and not gateway.accounts and ctx.body_bytes > room_bytes
+    if may_be_too_big and parsed.outlasting is None:  # a compaction stores only what outlasts it
+        size_bytes = history.size_bytes(parsed.earlier) + len(msgspec.json.encode(parsed.items))
+        if size_bytes > room_bytes:
+            raise too_big_to_store()
+    return parsed
 
 
 async def store_reply(gateway: Gateway, ctx: RequestContext, parsed: ResponseCall) -> None:

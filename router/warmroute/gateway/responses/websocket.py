@@ -229,7 +229,8 @@ class _Connection:
         if earlier:
             new_bytes = ctx.body_bytes - history.size_bytes(earlier)
             await gateway.executor.run_if_huge(new_bytes, partial(_check_results, body, earlier))
-        parse = partial(turn.parse, await parser_of(gateway, ctx, body, earlier, self._remembered))
+        parser = await parser_of(gateway, ctx, body, earlier, self._remembered)
+        parse = partial(turn.parse, partial(store.parse_if_storable, gateway, ctx, parser))
 
         def new_stream(encoder: Encoder) -> FrameStream:
             ctx.stream = stream = self._new_stream(turn, encoder)
