@@ -360,3 +360,15 @@ def test_a_template_that_refuses_short_call_ids_renders_a_loop():
 def test_tools_and_documents_that_a_template_does_not_show_are_named(name, left_out):
     prompt = render(template_renderer(name), user("Hi"), tools=[TOOL], documents=[{"text": "Zulu"}])
     assert prompt.repairs == [f"skipped_field:{field}" for field in left_out]
+
+
+@pytest.mark.parametrize("name", ["qwen3", "deepseek-v3", "llama-3.1", "granite-3.3"])
+@pytest.mark.parametrize("beside", ["", "Yankee"])
+def test_past_calls_and_their_text_are_named_if_a_template_does_not_show_them(name, beside):
+    renderer, loop = (
+        template_renderer(name),
+        (user("Hi"), assistant(beside, call("c1", arguments='{"a": "Zulu"}')), result("Found", "c1")),
+    )
+    text, repairs = render_text(renderer, *loop), render(renderer, *loop).repairs
+    sent = {"tool_calls": "Zulu", "content": beside}
+    assert repairs == [f"skipped_field:messages.{field}" for field in sent if sent[field] not in text]

@@ -188,6 +188,11 @@ class Renderer:
         was_cut_short = conversation.truncation_side == "right" and len(kept.ids) < len(whole.ids)
         keeps_ending = not was_cut_short and kept.ids[-1:] == whole.ids[-1:]
         unshown = [name for name in sorted(format_.unshown) if getattr(conversation, name)]
+        unshown += [
+            f"messages.{field}"
+            for field in format_.unshown_of_calls
+            if any(each.get("tool_calls") and each[field] for each in chat.messages)
+        ]
         return Prompt(
             mode=PromptMode.IDS if has_ids else PromptMode.WORKER,
             ids=kept.ids,

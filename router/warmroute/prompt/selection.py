@@ -170,6 +170,7 @@ class Selection:
         templated = TemplatedFormat(
             template, fit.traits, self._checkpoint.vocabulary, self.encoder, prepare, fit.known_flaws
         )
+        templated.unshown_of_calls = fit.unshown_of_calls
         if template.thoughts or thinking.prefill_skips_thought or has_strong_default:
             templated.revision = _THOUGHTS_REVISION
         elif fit.changes_prompts or thinking != traits:

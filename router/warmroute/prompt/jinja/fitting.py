@@ -49,6 +49,9 @@ class Fit(NamedTuple):
     gaps: list[str]  # what no remedy fixed, in words for the operator
     known_flaws: frozenset[FlawKind]  # the flaws that remain silently, so each request must be checked
     changes_prompts: bool  # whether fitting changed the text of a conversation that rendered before
+    unshown_of_calls: tuple[
+        str, ...
+    ] = ()  # which fields of a past message with calls the template leaves out
 
 
 class _Outcome(NamedTuple):
@@ -107,7 +110,9 @@ class _Fitting:
         # the operator accepted with --system-messages.
         known_flaws -= {flaw.kind for flaw in greeting.flaws} & {FlawKind.REPEATED}
         known_flaws -= {FlawKind.MOVED} if self._fixed_roles else set()
-        return Fit(self._traits, gaps, frozenset(known_flaws), self._changes_prompts(tried))
+        return Fit(
+            self._traits, gaps, frozenset(known_flaws), self._changes_prompts(tried), self._unshown_of_calls()
+        )
 
     def _fit_to(self, names: dict[str, str]) -> None:
         """Applies remedies until each of these conversations passes, or no remedy helps."""
@@ -158,6 +163,11 @@ class _Fitting:
     def _shows_text_beside_calls(self) -> bool:
         question, call, result = histories.messages_of(histories.RESULT)
         return "Beside" in self._text([question, call | {"content": "Beside"}, result], self._traits)
+
+    def _unshown_of_calls(self) -> tuple[str, ...]:
+        shows_calls = "Echo0" in self._text(histories.messages_of(histories.RESULT), self._traits)
+        is_shown = {"tool_calls": shows_calls, "content": self._shows_text_beside_calls()}
+        return tuple(field for field in is_shown if not is_shown[field])
 
     def _fit_spacing(self) -> None:
         """Some templates put a space after each part of the system message, or trim each part."""

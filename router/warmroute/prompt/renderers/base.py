@@ -33,6 +33,7 @@ class Format(ABC):
     finds_literals = False  # whether it can tell that a worker would make a control token of some content
     fingerprint = ""  # whatever else decides the ids, such as a template
     unshown: frozenset[str] = frozenset({"documents"})  # which of tools and documents its prompts leave out
+    unshown_of_calls: tuple[str, ...] = ()  # the same for the fields of a past message with calls
 
     @abstractmethod
     def encode(self, chat: Chat, options: EncodeOptions) -> Encoded:
