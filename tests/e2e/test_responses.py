@@ -422,3 +422,16 @@ def test_a_drain_finishes_the_turn_and_then_sends_the_client_elsewhere(router, w
             socket.recv(60)
     assert router.process.popen.wait(60) == 0
     assert "Traceback" not in router.process.output()
+
+
+def test_a_response_repeats_the_sampling_that_its_model_defaults_to(tmp_path):
+    model = tiny_model(tmp_path)
+    file = tmp_path / "generation_config.json"
+    given = json.loads(file.read_text()) if file.exists() else {}
+    file.write_text(json.dumps(given | {"temperature": 0.6, "top_p": 0.95}))
+    with Cluster(model) as cluster:
+        cluster.add_worker()
+        router = cluster.add_router()
+        for asked, echoed in (({}, (0.6, 0.95)), ({"temperature": 1, "top_p": 0.5}, (1, 0.5))):
+            reply = router.post("/v1/responses", {"model": "sim", "input": "Hi", **asked}).json()
+            assert (reply["temperature"], reply["top_p"]) == echoed

@@ -19,6 +19,7 @@ class ReplyContext(msgspec.Struct, kw_only=True):
     prompt_count: int = 1
     max_tokens: int | None = None  # the limit on the whole reply, after it was fitted into the context
     context_limited: bool = False  # that limit comes from the context's size, not from the client
+    sampling_defaults: dict[str, float] = {}  # the model's own, where they are known
 
 
 class ErrorReply(msgspec.Struct):

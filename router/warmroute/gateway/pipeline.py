@@ -152,14 +152,15 @@ def _first_error(ctx: RequestContext, models: ModelChain, last: RequestError) ->
 
 
 def _reply_context(ctx: RequestContext, prepared: PreparedRequest, *, is_fallback: bool) -> ReplyContext:
-    max_tokens, context_limited = prepared.reply_cap
+    pool, (max_tokens, context_limited) = prepared.pool, prepared.reply_cap
     return ReplyContext(
         request_id=ctx.reply_id,
-        model=prepared.pool.name if is_fallback else prepared.request.model or prepared.pool.name,
+        model=pool.name if is_fallback else prepared.request.model or pool.name,
         worker_model=prepared.worker_model,
         created_s=int(ctx.record.started_unix_s),
         prompt_tokens=prepared.billed_tokens,
         prompt_count=len(prepared.prompts),
         max_tokens=max_tokens,
         context_limited=context_limited,
+        sampling_defaults=pool.renderer.checkpoint.sampling_defaults if isinstance(pool, Pool) else {},
     )

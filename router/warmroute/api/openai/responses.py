@@ -219,7 +219,9 @@ def _parse(body: JsonObject, history: list[JsonObject], carries_instructions: bo
     writers: list[ResponseWriter] = []
 
     def new_encoder(context: ReplyContext) -> Encoder:
-        writer = ResponseWriter(context, with_defaults_of(request, echoed), table, style)
+        writer = ResponseWriter(
+            context, with_defaults_of(request, context.sampling_defaults, echoed), table, style
+        )
         writers.append(writer)
         if wants_summary:
             return BlockEncoder(request, context, SummaryWriter(writer, instructions))

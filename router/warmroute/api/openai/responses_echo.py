@@ -43,11 +43,12 @@ def echo(body: JsonObject) -> JsonObject:
     }
 
 
-def with_defaults_of(request: Request, echoed: JsonObject) -> JsonObject:
-    """Updates the echo with the defaults that a model's alias added to the request after parsing."""
+def with_defaults_of(request: Request, model_defaults: dict[str, float], echoed: JsonObject) -> JsonObject:
+    """Updates the echo with the model's defaults, and those that its alias added to the request."""
     effort = request.input.reasoning_effort if isinstance(request.input, Conversation) else None
     return {
         **echoed,
+        **{name: value for name, value in model_defaults.items() if echoed[name] == _DEFAULTS[name]},
         **{name: request.options[name] for name in _SAMPLING if name in request.options},
         "max_output_tokens": request.max_tokens,
         "reasoning": {**echoed["reasoning"], "effort": effort},

@@ -26,6 +26,7 @@ class Checkpoint(msgspec.Struct, kw_only=True, frozen=True):
     processor_template: str | None
     special_tokens: dict[str, str]  # bos_token, eos_token and the like, as templates see them
     stop_ids: tuple[int, ...]
+    sampling_defaults: dict[str, float]  # what a worker uses if the request says nothing
     context_tokens: int | None  # a worker's own limit takes precedence
     attention_chunk_tokens: int | None  # of a model with chunked local attention
     vocabulary: Vocabulary
@@ -57,7 +58,8 @@ def load_checkpoint(settings: RenderSettings) -> Checkpoint:
             raise SetupError(f"{error}, or pass --trust-remote-code to run its {code_file}") from error
         vocabulary = OwnVocabulary(settings, embedding_rows)
 
-    stop_values = _configured_stop_values(config_files, config)
+    generation = config_files.json("generation_config.json") or {}
+    stop_values = _configured_stop_values(config_files, config, generation)
     if isinstance(tokenizer, TokenizerFolder):
         stop_values[f"tokenizer_config.json of {tokenizer_files.name}"] = tokenizer.stop_values(vocabulary)
     stop_values |= {str(s.path): s.stop_values() for s in (gguf, tokenizer) if isinstance(s, GgufFile)}
@@ -72,6 +74,11 @@ def load_checkpoint(settings: RenderSettings) -> Checkpoint:
         processor_template=_processor_template(tokenizer_files),
         special_tokens={**vocabulary.named_tokens, **tokenizer.special_tokens()},
         stop_ids=tuple(sorted(set(_checked_ids(stop_values, vocabulary.size)))),
+        sampling_defaults={
+            name: generation[name]
+            for name in ("temperature", "top_p")
+            if isinstance(generation.get(name), int | float)
+        },
         context_tokens=_context_tokens(config),
         attention_chunk_tokens=_positive(config, "attention_chunk_size"),
         vocabulary=vocabulary,
@@ -117,8 +124,9 @@ def _processor_template(files: ModelFiles) -> str | None:
     return None
 
 
-def _configured_stop_values(files: ModelFiles, config: JsonObject) -> dict[str, Mapping[str, object]]:
-    generation = files.json("generation_config.json") or {}
+def _configured_stop_values(
+    files: ModelFiles, config: JsonObject, generation: JsonObject
+) -> dict[str, Mapping[str, object]]:
     return {
         f"config.json of {files.name}": {
             "eos_token_id": config.get("eos_token_id"),
