@@ -31,6 +31,12 @@ outdated() {
     containers "$1" | only "$(echo "$plan" | sed -n -E 's/.*Container ([^ ]+) +Recreate.*/\1/p')"
 }
 
+# Broken ones serve nobody, and the newest have the least in their caches.
+least_useful_first() {
+    containers "$1" | except "$(containers "$1" health=healthy)"
+    containers "$1" health=healthy | sort -rV
+}
+
 address() {
     docker inspect --format "{{(index .NetworkSettings.Networks \"${project}_private\").IPAddress}}" "$1"
 }
@@ -68,13 +74,13 @@ await() {
         [ "$state" = "running starting $restarts" ]; do
         sleep 1
     done
-    if [ "$state" != "running healthy $restarts" ]; then
+    if [ "$state" = "running healthy $restarts" ]; then
+        if [ "$1" = router ] || ask "$(new_routers)" admit "$(address "$2")"; then return; fi
+    else
         docker logs --tail 20 "$2" >&2
-        docker rm --force "$2" >/dev/null
-        fail "$2 did not start, for the reason above. The others go on serving: mend .env, and run this again"
     fi
-    [ "$1" = router ] || ask "$(new_routers)" admit "$(address "$2")" ||
-        fail "$2 gets no traffic, for the reason above. The others go on serving"
+    docker rm --force "$2" >/dev/null # or a second run would count on it, and go on to the next
+    fail "$2 cannot serve, for the reason above. The others go on: mend .env, and run this again"
 }
 
 # Docker sends SIGTERM, and waits for stop_grace_period.
@@ -85,7 +91,7 @@ remove() {
 
 retire_old_routers() {
     [ "$old_routers" ] || return 0
-    ask "$(new_routers)" ready || fail "the new routers are not ready, for the reason above. The old ones go on serving"
+    ask "$(new_routers)" ready || fail "the new routers are not ready, for the reason above. The old ones go on"
     sleep 3 # until the gateway has seen that too
     for router in $old_routers; do
         echo "Stopping $router, once its requests have ended"
@@ -106,6 +112,7 @@ retire_worker() {
     fi
     remove "$1"
     end_drain
+    old_workers=$(echo "$old_workers" | except "$1") # Compose may give its name to the next new one
 }
 
 end_drain() {
@@ -145,14 +152,13 @@ roll() {
 
     for service in prefill worker; do
         surplus=$(($(count $(containers $service)) - $(wanted $service)))
-        for leaving in $(containers $service | sort -rV | awk "NR <= $surplus"); do retire_worker "$leaving"; done
+        for leaving in $(least_useful_first $service | awk "NR <= $surplus"); do retire_worker "$leaving"; done
     done
     for service in prefill worker; do
         grow $service "$(wanted $service)"
     done
     for service in prefill worker; do
-        serving=$(containers $service health=healthy | only "$old_workers")
-        for leaving in $(containers $service | only "$old_workers" | except "$serving") $serving; do # broken ones first
+        for leaving in $(least_useful_first $service | only "$old_workers"); do
             # Old routers go when half of the workers are new, since each kind of router gets half of the requests.
             total=$(count $(containers worker)) old=$(count $(containers worker | only "$old_workers"))
             [ $((old * 2)) -gt "$total" ] || retire_old_routers
