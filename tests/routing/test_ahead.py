@@ -94,6 +94,17 @@ def test_it_waits_for_clients_and_none_waits_for_it():
     assert work(desk)
 
 
+def test_on_a_fleet_that_is_busy_with_prompts_it_stalls_no_reply():
+    desk, _ = foreseen()
+    for _ in range(3):
+        desk.ask(prompt(80_000))
+    lease = desk.submit(prompt(100))
+    desk.scheduler.first_token(lease, desk.now)
+    assert not work(desk)
+    desk.scheduler.release(lease, desk.now, ran=True)
+    assert work(desk)
+
+
 def test_it_is_given_up_when_memory_is_short():
     desk, _ = foreseen(cache_tokens=44_000)
     lease = desk.submit(prompt(9000))

@@ -33,8 +33,9 @@ LEAST_TOKENS = 128  # to compute fewer saves less than the request for them cost
 # hardly quicker.
 _PIECE_S = 0.1
 _LEAST_PIECE_TOKENS = 512
-# Each piece stalls the running replies, so none is sent while they hold this share of a GPU's memory.
-_BUSY_SHARE = 0.3
+# Each piece stalls the running replies, so none is sent while they hold the first share of a GPU's
+# memory, or while prompts already take the second share of the fleet's time.
+_BUSY_SHARE, _SPARE_SHARE = 0.3, 0.1
 _FULL_SHARE = 0.9  # of a GPU's memory, which a prefix may fill together with the running requests
 _LIVE_SHARE = 0.1  # it may evict tokens that are due back soon, up to this share of its own
 _MOST_WAITING = 8  # forecasts for each target, since each keeps its ids in memory
@@ -159,11 +160,15 @@ class WorkAhead:
             return None
         return index.dispatched(_head_that_keeps(prefix, position, target), now)
 
-    def next_pieces(self, awaited: Container[Target], now: float) -> list[Piece]:
-        """One piece for each target that can take one. Queued jobs wait for the `awaited` targets."""
+    def next_pieces(self, awaited: Container[Target], prefill_share: float, now: float) -> list[Piece]:
+        """One piece for each target that can take one. Queued jobs wait for the `awaited` targets.
+
+        `prefill_share` is the part of the fleet's time that goes to prompts.
+        """
         pieces = []
         for target, waiting in list(self._waiting.items()):
-            while waiting and (not target.available or (target not in awaited and _is_free(target, now))):
+            may_send = target not in awaited and _is_free(target, prefill_share, now)
+            while waiting and (may_send or not target.available):
                 if piece := self._next_piece(waiting[0], now):
                     pieces.append(piece)
                     break
@@ -284,12 +289,13 @@ def _head_that_keeps(prefix: DivisiblePrefix, position: int, target: Target) -> 
     return prefix.head(position + max(target.index.layout.lookahead_tokens, 1))
 
 
-def _is_free(target: Target, now: float) -> bool:
+def _is_free(target: Target, prefill_share: float, now: float) -> bool:
     """Whether it computes no prompt, runs few replies, and would have a slot left for a newcomer."""
     is_computing = target.prefilling or target.ahead_tokens or target.foreign_waiting or target.backed_up
     if is_computing or target.memory.held_tokens + target.foreign_tokens > _BUSY_SHARE * target.gpu_tokens:
         return False
-    return not target.sequences or target.sequences + 1 < target.slots.limit(now)
+    has_slots = target.sequences + 1 < target.slots.limit(now)
+    return not target.sequences or (has_slots and prefill_share < _SPARE_SHARE)
 
 
 def _has_lost(target: Target, expected_tokens: int, cached_tokens: int) -> bool:

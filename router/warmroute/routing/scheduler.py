@@ -208,7 +208,8 @@ class Scheduler:
         self._advance(now)
         if any(demand.is_held for demand in self._queue.demands.values()):  # memory is short everywhere
             return []
-        return self.ahead.next_pieces(self._queued_s if self._queue.demands else (), now)
+        prefill_share = self._load.speeds.prefilling_targets(now) / self._model.target_count
+        return self.ahead.next_pieces(self._queued_s if self._queue.demands else (), prefill_share, now)
 
     def first_token(self, lease: Lease, now: float) -> None:
         if lease.charge.first_token_at is None and not lease.released:

@@ -155,7 +155,7 @@ class Foresight:
         """Asks for one token after the prefix. A failure gives None, and leaves the worker's health alone."""
         assert isinstance(prefix, TokenPrefix)
         pool, ids = self._pool, prefix.ids_between(0, prefix.token_count)
-        if (worker := pool.fleet.workers.get(target.worker)) is None:
+        if (worker := pool.fleet.workers.get(target.worker)) is None or worker.is_paused:
             return None
         fields = _STUB_FIELDS if route is WorkerRoute.CHAT else {}
         outgoing = WorkerRequest(
