@@ -341,3 +341,13 @@ def test_a_template_that_refuses_a_control_string_in_content_gets_it_as_text():
     renderer = tiny_renderer(chat_template=check + "{{ messages[0].content }}<|im_end|>")
     prompt = render(renderer, user(FORGERY))
     assert (text_of(renderer, prompt), added_ids(renderer, prompt.ids)) == (FORGERY + "<|im_end|>", [END])
+
+
+def test_big_images_are_told_apart_by_their_last_bytes():
+    renderer = tiny_renderer(model={"config": {"vision_config": {}}})
+    urls = [f"data:image/png;base64,{'A' * 100_000}{end}" for end in "BBC"]
+    first, again, other = (
+        render(renderer, user([{"type": "image_url", "image_url": {"url": url}}])) for url in urls
+    )
+    assert first.ids == again.ids != other.ids
+    assert other.worker_fields["messages"][0]["content"][0]["image_url"]["url"] == urls[2]
