@@ -333,9 +333,10 @@ def test_a_frame_counts_against_the_routers_memory_while_it_arrives(router):
     with open_socket(router) as socket:
         with contextlib.suppress(OSError):
             for fragment in range(20):
-                socket.socket.sendall(
-                    struct.pack("!BBQI", fragment == 0, 0xFF, 1 << 20, 0) + b" " * (1 << 20)
-                )
+                with socket.protocol_mutex:  # or the answer to a ping could land inside the frame
+                    socket.socket.sendall(
+                        struct.pack("!BBQI", fragment == 0, 0xFF, 1 << 20, 0) + b" " * (1 << 20)
+                    )
         assert events_until(socket)[0]["error"]["code"] == "overloaded"
     wait_until(lambda: router.metric("warmroute_open_body_bytes") == 0)
 
