@@ -64,6 +64,7 @@ class Ledger:
         input_cost = uncached_tokens * price.input + cached_tokens * cached_price
         cost = (input_cost + output_tokens * price.output) / 1e6
         miss_price = max(price.input - cached_price, 0.0) / 1e6
+        missed = _paid_misses(missed, uncached_tokens)
         # A changed prompt is the client's doing, new text is no miss, and every other miss is the fleet's.
         by_client = missed.get("changed", 0)
         by_fleet = sum(missed.values()) - by_client - missed.get("new", 0)
@@ -113,3 +114,12 @@ class Ledger:
             _log.error("usage is being lost: the buffer is full, and the database does not take it")
         self._is_dropping = True
         self.dropped_requests += 1
+
+
+def _paid_misses(missed: Mapping[str, int], uncached_tokens: int) -> dict[str, int]:
+    """Leaves out the first missed tokens if they were computed ahead, since those are billed as cached."""
+    paid = {}
+    for cause, tokens in reversed(list(missed.items())):
+        paid[cause] = min(tokens, uncached_tokens)
+        uncached_tokens -= paid[cause]
+    return paid
