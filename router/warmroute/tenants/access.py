@@ -174,7 +174,8 @@ class Access:
 
     def _tenant_of_user(self, user: str, names: list[str]) -> Tenant:
         known = self._keyring.tenant_named if self._keyring else self._in_file.get
-        found = {name: each[1] for name in names if (each := known(name))}
+        # The holders of `api_key` have no limits, and a group that is named `default` must not join them.
+        found = {name: each[1] for name in names if (each := known(name)) and each[1].is_declared}
         tenants = [
             found[name] for name in found if name not in self._in_file or self._in_file[name][0].keys != []
         ]
