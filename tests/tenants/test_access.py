@@ -240,7 +240,7 @@ def test_a_database_always_needs_a_key_and_a_budget_needs_a_database():
 
 def test_a_group_named_default_does_not_join_the_holders_of_api_key():
     server = ServerSettings(api_key=["plain"])
-    access = Access(Settings(server=server, models=[], tenants=[TenantSettings(name="blue")]))
+    access = Access(Settings(server=server, models=[], tenants=[TenantSettings(name="blue", keys=["b"])]))
     assert access._tenant_of_user("ana", ["default", "blue"]).name == "blue"
     with pytest.raises(RequestError, match="no tenant"):
         access._tenant_of_user("ana", ["default"])
