@@ -148,7 +148,7 @@ class KimiK3Format(Format):
         if not chat.add_generation_prompt or bool(reasoning) != thinking:
             return None
         if reasoning and content:
-            return [reasoning, self._close, "think", self._sep, *self._tag("response"), content]
+            return [reasoning, self._close, "think", self._sep, self._open, "response", self._sep, content]
         return [reasoning or content]
 
     def suits_canary(self, chat: Chat) -> bool:

@@ -35,12 +35,12 @@ class MistralFormat(Format):
         except Exception as error:
             raise SetupError(f"mistral-common cannot read {tokenizer_file.name}") from error
         self._version = int(self._tokenizer.instruct_tokenizer.tokenizer.version.value.removeprefix("v"))
-        layout = self._tokenizer.instruct_tokenizer
+        layout: Any = self._tokenizer.instruct_tokenizer
         self._tokenize = partial(layout.tokenizer.encode, bos=False, eos=False)
         layout.tokenizer.encode = _note_text
         layout.decode = lambda **_: ""  # it would decode the whole prompt, for a text that we do not read
         # Checking schemas is slow, so `encode` does it only for tools that the previous turn did not have.
-        validator = self._tokenizer._chat_completion_request_validator
+        validator: Any = self._tokenizer._chat_completion_request_validator
         self._check_tools, validator._validate_tools = validator._validate_tools, lambda _: None
         self._encoder = encoder
 
