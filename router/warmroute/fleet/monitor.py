@@ -9,7 +9,6 @@ trainer has paused runs nothing, so it is neither verified nor watched until it 
 import asyncio
 import contextlib
 import logging
-import random
 import time
 
 from msgspec.structs import replace
@@ -92,14 +91,13 @@ class Monitor:
             await self._pause()
 
     async def _pause(self) -> None:
-        # Jitter keeps the probes of many workers from landing together.
-        pause_s = self._settings.probe_interval_s * random.uniform(0.9, 1.1)
+        pause_s = self._settings.probe_interval_s
         if (
             self.worker.info is None and self._needs_verifying
         ):  # it is loading its model, and someone is waiting
             pause_s /= 4
         earliest = time.monotonic() + _SHORTEST_PAUSE_S
-        timer = asyncio.get_running_loop().call_later(pause_s, self.worker.probe_now.set)
+        timer = asyncio.get_running_loop().call_later(_until_beat_s(pause_s), self.worker.probe_now.set)
         try:
             await self.worker.probe_now.wait()
         finally:
@@ -113,7 +111,8 @@ class Monitor:
         """Runs the watchdogs, and ends the requests of a dead worker. A sick one can hold up the probes."""
         progress_count, progress_at = self.worker.progress_count, time.monotonic()
         while True:
-            await asyncio.sleep(min(self._settings.probe_interval_s, self._settings.stall_timeout_s / 4))
+            period_s = min(self._settings.probe_interval_s, self._settings.stall_timeout_s / 4)
+            await asyncio.sleep(period_s if self.worker.exchanges else _until_beat_s(period_s))
             self._run_watchdogs()
             now = time.monotonic()
             if self.worker.progress_count != progress_count or not self.worker.exchanges:
@@ -312,3 +311,12 @@ class Monitor:
             if warning not in self._logged_warnings and warning not in self.worker.fleet_warnings:
                 _log.warning("worker %s: %s", self.worker.url, warning)
         self._logged_warnings = warnings
+
+
+def _until_beat_s(period_s: float) -> float:
+    """All monitors keep one beat, since waking the process for each costs more than the work that it does.
+
+    A timer may fire a little early, so a beat that is very near counts as past.
+    """
+    margin_s = period_s / 10
+    return period_s + margin_s - (time.monotonic() + margin_s) % period_s
