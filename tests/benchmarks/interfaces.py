@@ -28,6 +28,7 @@ UPSTREAM = "upstream"
 _BARE = "aiohttp proxy"
 _DIMENSIONS = 1024
 _IDLE_S = 10
+_AHEAD_S = 0.4  # long enough for all of the work that is done ahead after a turn
 
 
 class Row(NamedTuple):
@@ -37,6 +38,8 @@ class Row(NamedTuple):
     bodies: Callable  # takes the workloads and the size factor, and yields requests without end
     count: int  # requests in a round
     is_paced: bool = False  # the worker takes 18 ms for a token, and a round's requests go at once
+    pause_s: float = 0.0  # after each reply
+    settle_s: float = measures.SETTLE_S  # after a round
 
 
 def _agent_turns(workloads, size, images=(), **fields):
@@ -85,16 +88,16 @@ def _embeddings(count, encoding, **fields):
 
 
 _ROLLOUTS = _questions(CHAT, 500, 200, n=8, logprobs=True, return_token_ids=True, ignore_eos=True)
+_ANSWERS = partial(_agent_turns, max_tokens=20)
 ROWS = {
     "short": Row("Short chat", "qwen3", CHAT, _questions(CHAT, 190), 100),
     "cold": Row("Cold 27k prompt", "qwen3", CHAT, _cold_prompts, 6),
     "qwen": Row("140k turn, Qwen3", "qwen3", MESSAGES, _agent_turns, 8),
     "answer": Row(
-        "The same, ending in an answer, with prefill ahead",
-        "qwen3",
-        MESSAGES,
-        partial(_agent_turns, max_tokens=20),
-        4,
+        "The same, ending in an answer, with prefill ahead", "qwen3", MESSAGES, _ANSWERS, 4, pause_s=_AHEAD_S
+    ),
+    "no-pause": Row(
+        "The same, but only every fourth turn has a pause", "qwen3", MESSAGES, _ANSWERS, 4, settle_s=_AHEAD_S
     ),
     "mistral": Row("140k turn, Mistral's format", "mistral", MESSAGES, _agent_turns, 8),
     "kimi": Row("140k turn, Kimi-K3", "kimi-k3", MESSAGES, _agent_turns, 8),
@@ -165,7 +168,8 @@ async def _cpu_ms(client, contender, row, bodies):
     before_s = contender.cpu_s()
     for wave in [bodies] if row.is_paced else [[each] for each in bodies]:
         replies = await asyncio.gather(*(measures.post(client, contender, row.path, each) for each in wave))
-    await asyncio.sleep(measures.SETTLE_S)
+        await asyncio.sleep(row.pause_s)
+    await asyncio.sleep(row.settle_s)
     return (contender.cpu_s() - before_s) * 1e3 / len(bodies), replies[-1][1]
 
 
@@ -226,14 +230,16 @@ async def _measure(rows, size, round_count, trees):
             )
 
 
-def _idle(size):
+def _idle(size, trees):
     count = round(64 * size)
     with Arena("smollm2") as arena:
         workers = arena.cluster.add_workers(count)
-        routers = ours, _ = arena.ours(workers), arena.smg_over_http([worker.url for worker in workers])
+        ours = [arena.ours(workers, name=name, tree=tree) for name, tree in trees.items()]
+        routers = [*ours, arena.smg_over_http([worker.url for worker in workers])]
         for router in routers:
             router.await_answers()
-        Router(ours.port, ours.process).wait_for(workers, timeout_s=240)
+        for router in ours:
+            Router(router.port, router.process).wait_for(workers, timeout_s=240)
         time.sleep(2)
         before_s = [router.cpu_s() for router in routers]
         time.sleep(_IDLE_S)
@@ -280,7 +286,7 @@ def main(names, size, rounds, beside):
     _print(["---", "---:", "---:", "---", "---:"])
     uvloop.run(_run(names, size, rounds, trees))
     if "idle" in names:
-        _print(_idle(size))
+        _print(_idle(size, trees))
 
 
 if __name__ == "__main__":

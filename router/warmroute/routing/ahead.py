@@ -124,8 +124,12 @@ class WorkAhead:
         forecast = Forecast(client, target, prefix, owner, now)
         if self._register(forecast, prefix):
             self._enqueue(forecast)
-        else:  # the real turn has come first
-            self._reward(client, 1.0)
+        else:
+            self.refund(client)
+
+    def refund(self, client: Hashable) -> None:
+        """A forecast was wanted, but the real turn has come first."""
+        self._reward(client, 1.0)
 
     def keep_checkpoint(
         self,

@@ -1,5 +1,9 @@
 """The start of a next user turn, as foreseen, against the prompt that then comes."""
 
+import asyncio
+from array import array
+from unittest.mock import Mock
+
 import pytest
 
 from tests.support.rendering import (
@@ -15,7 +19,9 @@ from tests.support.rendering import (
     template_renderer,
     user,
 )
-from warmroute.gateway.models.foresight import next_turn_start
+from warmroute.errors import RequestError
+from warmroute.gateway.models.foresight import Answered, Foresight, next_turn_start
+from warmroute.request import Prompt, PromptMode
 
 QUESTION = "Zap it."
 
@@ -35,7 +41,12 @@ def test_all_of_the_next_prompt_is_foreseen_up_to_the_users_words(client):
         asked = conversation_of(
             *earlier, *loop(2, has_thoughts=client != "drops thoughts")[:-1], tools=[TOOL]
         )
-        foreseen = next_turn_start(renderer, asked, loop(2, has_thoughts=True)[-1])
+        reply, ending = loop(2, has_thoughts=True)[-1], array("I")
+        foreseen = next_turn_start(renderer, asked, reply, array("I"))
+        # What another conversation has taught about the ending changes nothing.
+        next_turn_start(renderer, conversation_of(user("Hello.")), assistant("Hi."), ending)
+        assert ending, name
+        assert next_turn_start(renderer, asked, reply, ending) == foreseen, name
 
         def prompt_ids(text, renderer=renderer, earlier=earlier):
             history = [*earlier, *loop(2, has_thoughts=client == "returns thoughts"), user(text)]
@@ -44,3 +55,29 @@ def test_all_of_the_next_prompt_is_foreseen_up_to_the_users_words(client):
         real, other = prompt_ids(QUESTION), prompt_ids("Why?")
         assert real[: len(foreseen)] == foreseen, name
         assert real[: len(foreseen) + 2] != other[: len(foreseen) + 2], name
+
+
+@pytest.mark.parametrize(
+    ("tenant", "messages", "is_foreseen"),
+    [
+        ("one", [system("At noon."), user("Hello."), assistant("Hi."), user("Go on.")], False),
+        ("other", [system("At ten."), user("Hello."), assistant("Hi."), user("Go on.")], True),
+        ("one", [system("At ten."), user("Good day."), assistant("Hi."), user("Go on.")], True),
+        ("one", [system("At ten."), user("Hello.")], True),
+    ],
+)
+def test_nothing_is_rendered_for_a_conversation_that_goes_on_at_once(tenant, messages, is_foreseen):
+    pool = Mock(**{"renderer.runs_model_code": False, "renderer.render.side_effect": RequestError("No.")})
+    prompt = Prompt(mode=PromptMode.IDS, ids=array("I"), ids_json=b"")
+    asked = conversation_of(system("At ten."), user("Hello."))
+
+    async def run():
+        foresight = Foresight(pool)
+        foresight.note_reply(Answered(asked, prompt, assistant("Hi."), 999, Mock(), "one", Mock()))
+        foresight.note_request(tenant, messages)
+        await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()})
+        foresight.close()
+
+    asyncio.run(run())
+    assert pool.renderer.render.called == is_foreseen
+    assert pool.scheduler.ahead.refund.called != is_foreseen

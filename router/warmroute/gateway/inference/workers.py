@@ -51,6 +51,7 @@ class WorkerGeneration(Generation[Lease]):
         max_tokens, _ = prepared.token_cap(self._prompt, self._generated_tokens)
         if prepared.adapter:
             await pool.fleet.adapters.place(prepared.adapter, self._failures)
+        pool.foresight.note_request(prepared.tenant.owners[0], prepared.messages)
         job = prepared.job(self._prompt, max_tokens, set(self._failures), only)
         wait_limit = self._ctx.wait_limit
         try:

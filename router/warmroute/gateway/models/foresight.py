@@ -9,8 +9,7 @@ import asyncio
 import os
 import time
 from array import array
-from bisect import bisect_left
-from collections.abc import Coroutine, Hashable
+from collections.abc import Coroutine, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import Context
 from itertools import islice
@@ -37,6 +36,8 @@ if TYPE_CHECKING:
 _THOUGHT_FIELDS = ("reasoning", "reasoning_content")
 # Rendering waits this long, so as not to compete with the reply's last bytes and its KV events.
 _HEAD_START_S = 0.02
+# A program that answers at once leaves no pause to work in, so a turn's end must be followed by this silence.
+_QUIET_S = 0.1
 _MOST_RENDERING = 16  # each keeps a whole request in memory until the thread has got to it
 # The chat route needs a message, but the worker runs the ids that come with it.
 _STUB_FIELDS: JsonObject = {"messages": [{"role": "user", "content": "."}]}
@@ -67,6 +68,8 @@ class Foresight:
         self._thread = ThreadPoolExecutor(1, "foresight")  # of its own, so that no request queues behind it
         self._tasks: set[asyncio.Task[None]] = set()
         self._rendering_count = 0
+        self._quiet: dict[int, Answered] = {}  # by id, the turns that wait for `_QUIET_S` to pass
+        self._known_ending = array("I")
 
     def note_reply(self, turn: Answered) -> None:
         pool, messages, ahead = self._pool, turn.conversation.messages, self._pool.scheduler.ahead
@@ -85,7 +88,15 @@ class Foresight:
             is_wanted = (loop_steps > 0 or turn.reply_tokens >= LEAST_TOKENS) and ahead.wants_forecast(client)
         if is_wanted:
             self._rendering_count += 1
+            if turn.reply is not None:  # a tool loop's checkpoint is needed however soon the loop goes on
+                self._quiet[id(turn)] = turn
             self._spawn(self._foresee(client, turn))
+
+    def note_request(self, tenant: str, messages: Sequence[JsonObject]) -> None:
+        """A conversation that has gone on already needs no forecast."""
+        for key, turn in list(self._quiet.items()):
+            if turn.tenant == tenant and _continues(messages, turn.conversation.messages):
+                del self._quiet[key]
 
     def send_pieces(self) -> None:
         for piece in self._pool.scheduler.next_pieces(time.monotonic()):
@@ -107,7 +118,10 @@ class Foresight:
 
     async def _foresee(self, client: Hashable, turn: Answered) -> None:
         try:
-            await asyncio.sleep(_HEAD_START_S)
+            await asyncio.sleep(_HEAD_START_S if turn.reply is None else _QUIET_S)
+            if turn.reply is not None and not self._quiet.pop(id(turn), None):
+                self._pool.scheduler.ahead.refund(client)
+                return
             rewrite = await asyncio.wrap_future(self._thread.submit(self._rewrite, turn))
         finally:
             self._rendering_count -= 1
@@ -124,7 +138,7 @@ class Foresight:
         """The next user turn's start, and where it parts from the prompt. None if there is nothing to do."""
         pool, sent = self._pool, turn.prompt.ids
         try:
-            ids = next_turn_start(pool.renderer, turn.conversation, turn.reply)
+            ids = next_turn_start(pool.renderer, turn.conversation, turn.reply, self._known_ending)
         except RequestError:
             return None
         parting_tokens = _shared_tokens(ids, sent)
@@ -184,10 +198,14 @@ class Foresight:
         task.add_done_callback(self._tasks.discard)
 
 
-def next_turn_start(renderer: Renderer, conversation: Conversation, reply: JsonObject | None) -> "array[int]":
+def next_turn_start(
+    renderer: Renderer, conversation: Conversation, reply: JsonObject | None, known_ending: "array[int]"
+) -> "array[int]":
     """The ids that the prompt will start with once a user speaks, whatever they say. Raises RequestError.
 
-    A template rewrites the history only if a user message follows, so this renders two different ones.
+    A template rewrites the history only if a user message follows, so this renders one, and cuts the ids where
+    its text starts. A second one with another text shows that place. What is cut off is left in
+    `known_ending`, which spares the second rendering for as long as prompts end that way.
     """
     messages = conversation.messages
     history, loop_start = [*messages, *filter(None, [reply])], _loop_start(messages)
@@ -208,11 +226,24 @@ def next_turn_start(renderer: Renderer, conversation: Conversation, reply: JsonO
         return renderer.render(turn, writes_json=False).ids
 
     ids = ids_before("a")
-    return ids[: _shared_tokens(ids, ids_before("1"))]
+    if not known_ending or ids[-len(known_ending) :] != known_ending:
+        known_ending[:] = ids[_shared_tokens(ids, ids_before("1")) :]
+    return ids[: len(ids) - len(known_ending)]
 
 
 def _shared_tokens(one: "array[int]", other: "array[int]") -> int:
-    return bisect_left(range(len(one)), True, key=lambda at: one[: at + 1] != other[: at + 1])
+    """A bisection that compares only the part in doubt, so that it reads each id about once."""
+    low, high = 0, min(len(one), len(other))
+    while low < high:
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if one[low:middle] == other[low:middle] else (low, middle - 1)
+    return low
+
+
+def _continues(messages: Sequence[JsonObject], earlier: list[JsonObject]) -> bool:
+    # Some clients change the system message with each request.
+    start = int(len(earlier) > 1 and earlier[0].get("role") == "system")
+    return len(messages) > len(earlier) and messages[start : len(earlier)] == earlier[start:]
 
 
 def _is_foreseeable(turn: Answered, renderer: Renderer) -> bool:
