@@ -165,6 +165,8 @@ class _Fitting:
         return "Beside" in self._text([question, call | {"content": "Beside"}, result], self._traits)
 
     def _unshown_of_calls(self) -> tuple[str, ...]:
+        if not self._traits.shows_results:  # such a conversation is refused
+            return ()
         shows_calls = "Echo0" in self._text(histories.messages_of(histories.RESULT), self._traits)
         is_shown = {"tool_calls": shows_calls, "content": self._shows_text_beside_calls()}
         return tuple(field for field in is_shown if not is_shown[field])
