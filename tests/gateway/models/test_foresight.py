@@ -1,6 +1,7 @@
 """The start of a next user turn, as foreseen, against the prompt that then comes."""
 
 import asyncio
+import json
 from array import array
 from unittest.mock import Mock
 
@@ -42,11 +43,13 @@ def test_all_of_the_next_prompt_is_foreseen_up_to_the_users_words(client):
             *earlier, *loop(2, has_thoughts=client != "drops thoughts")[:-1], tools=[TOOL]
         )
         reply, ending = loop(2, has_thoughts=True)[-1], array("I")
-        foreseen = next_turn_start(renderer, asked, reply, array("I"))
+        start = next_turn_start(renderer, asked, reply, array("I"), writes_json=True)
+        foreseen = start.ids
+        assert json.loads(start.ids_json) == foreseen.tolist(), name
         # What another conversation has taught about the ending changes nothing.
-        next_turn_start(renderer, conversation_of(user("Hello.")), assistant("Hi."), ending)
+        next_turn_start(renderer, conversation_of(user("Hello."), tools=[TOOL]), assistant("Hi."), ending)
         assert ending, name
-        assert next_turn_start(renderer, asked, reply, ending) == foreseen, name
+        assert next_turn_start(renderer, asked, reply, ending).ids == foreseen, name
 
         def prompt_ids(text, renderer=renderer, earlier=earlier):
             history = [*earlier, *loop(2, has_thoughts=client == "returns thoughts"), user(text)]

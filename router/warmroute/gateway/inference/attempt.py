@@ -76,7 +76,7 @@ class Attempt:
         try:
             if self._lease.primer:
                 await pool.foresight.send_primer(
-                    self._lease, self._prepared.request.route, self._prepared.scope
+                    self._lease, prompt, self._prepared.request.route, self._prepared.scope
                 )
             worker = pool.worker_of(self._lease)
             outgoing = self._request_for(worker, prompt, generated_tokens, request_id)

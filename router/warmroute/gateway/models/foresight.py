@@ -15,6 +15,7 @@ from contextvars import Context
 from itertools import islice
 from typing import TYPE_CHECKING, NamedTuple
 
+import msgspec
 from msgspec.structs import replace
 
 from warmroute.errors import RequestError
@@ -25,7 +26,7 @@ from warmroute.prompt.renderer import Renderer
 from warmroute.reply import WorkerUsage
 from warmroute.request import Conversation, JsonObject, Prompt, PromptMode, Request, WorkerRoute
 from warmroute.routing.ahead import LEAST_TOKENS, Piece
-from warmroute.routing.cache.keys import Prefix, TokenPrefix
+from warmroute.routing.cache.keys import TokenPrefix
 from warmroute.routing.job import AHEAD_PRIORITY
 from warmroute.routing.lease import Lease
 from warmroute.routing.target import Target
@@ -102,11 +103,12 @@ class Foresight:
         for piece in self._pool.scheduler.next_pieces(time.monotonic()):
             self._spawn(self._send_piece(piece))
 
-    async def send_primer(self, lease: Lease, route: WorkerRoute, scope: CacheScope) -> None:
+    async def send_primer(self, lease: Lease, prompt: Prompt, route: WorkerRoute, scope: CacheScope) -> None:
         """The lease's client would wait for these tokens anyway, so they go at its priority."""
         assert lease.primer is not None
+        start = _head(prompt, lease.primer.prefix.token_count)
         route = WorkerRoute.COMPLETIONS if route.passes_ids else route
-        usage = await self._compute(lease.primer.prefix, lease.target, route, scope, lease.job.priority)
+        usage = await self._compute(start, lease.target, route, scope, lease.job.priority)
         cached_tokens = usage.cached_tokens if usage else None
         self._pool.scheduler.primed(lease, time.monotonic(), ran=bool(usage), cached_tokens=cached_tokens)
 
@@ -127,20 +129,28 @@ class Foresight:
             self._rendering_count -= 1
         if rewrite is None:
             return
-        (prefix, parting_tokens), ahead, now = rewrite, self._pool.scheduler.ahead, time.monotonic()
+        (prompt, prefix, parting_tokens), ahead = rewrite, self._pool.scheduler.ahead
+        owner, now = (prompt, turn.scope), time.monotonic()
         if turn.reply is None:
-            ahead.keep_checkpoint(client, prefix, parting_tokens, turn.target, turn.scope, now)
+            ahead.keep_checkpoint(client, prefix, parting_tokens, turn.target, owner, now)
         else:
-            ahead.foresee(client, prefix, turn.target, turn.scope, now)
+            ahead.foresee(client, prefix, turn.target, owner, now)
         self.send_pieces()
 
-    def _rewrite(self, turn: Answered) -> tuple[TokenPrefix, int] | None:
+    def _rewrite(self, turn: Answered) -> tuple[Prompt, TokenPrefix, int] | None:
         """The next user turn's start, and where it parts from the prompt. None if there is nothing to do."""
         pool, sent = self._pool, turn.prompt.ids
         try:
-            ids = next_turn_start(pool.renderer, turn.conversation, turn.reply, self._known_ending)
+            prompt = next_turn_start(
+                pool.renderer,
+                turn.conversation,
+                turn.reply,
+                self._known_ending,
+                writes_json=bool(turn.prompt.ids_json),
+            )
         except RequestError:
             return None
+        ids = prompt.ids
         parting_tokens = _shared_tokens(ids, sent)
         if turn.reply is None:
             is_kept = len(sent) - parting_tokens < LEAST_TOKENS
@@ -148,14 +158,13 @@ class Foresight:
             is_kept = parting_tokens == len(sent) <= len(ids) - turn.reply_tokens
         if is_kept or (pool.context_tokens and len(ids) >= pool.context_tokens):
             return None
-        return pool.prefix(Prompt(mode=PromptMode.IDS, ids=ids, ids_json=b""), *turn.scope), parting_tokens
+        return prompt, pool.prefix(prompt, *turn.scope), parting_tokens
 
     async def _send_piece(self, piece: Piece) -> None:
-        usage = None
+        usage, (prompt, scope) = None, piece.owner
         try:
-            usage = await self._compute(
-                piece.prefix, piece.target, WorkerRoute.CHAT, piece.owner, AHEAD_PRIORITY
-            )
+            start = _head(prompt, piece.prefix.token_count)
+            usage = await self._compute(start, piece.target, WorkerRoute.CHAT, scope, AHEAD_PRIORITY)
         finally:
             cached_tokens = usage.cached_tokens if usage else None
             self._pool.scheduler.ahead.end_piece(
@@ -164,17 +173,16 @@ class Foresight:
             self.send_pieces()
 
     async def _compute(
-        self, prefix: Prefix, target: Target, route: WorkerRoute, scope: CacheScope, priority: int
+        self, prompt: Prompt, target: Target, route: WorkerRoute, scope: CacheScope, priority: int
     ) -> WorkerUsage | None:
-        """Asks for one token after the prefix. A failure gives None, and leaves the worker's health alone."""
-        assert isinstance(prefix, TokenPrefix)
-        pool, ids = self._pool, prefix.ids_between(0, prefix.token_count)
+        """Asks for one token after the prompt. A failure gives None, and leaves the worker's health alone."""
+        pool = self._pool
         if (worker := pool.fleet.workers.get(target.worker)) is None or worker.is_paused:
             return None
         fields = _STUB_FIELDS if route is WorkerRoute.CHAT else {}
         outgoing = WorkerRequest(
             request=Request(route=route, model=None, input=Conversation(messages=[])),
-            prompt=Prompt(mode=PromptMode.IDS, ids=ids, ids_json=b"", worker_fields=fields),
+            prompt=replace(prompt, worker_fields=fields),
             model_name=worker.model_name,
             request_id=f"{os.urandom(12).hex()}-ahead",
             render_version=pool.renderer.render_version,
@@ -190,7 +198,7 @@ class Foresight:
             usage = await pool.exchange(worker, 1, None).run(call.path, call.headers, call.body)
         except (RequestError, WorkerError):
             return None
-        return usage if usage.prompt_tokens == len(ids) else None
+        return usage if usage.prompt_tokens == len(prompt.ids) else None
 
     def _spawn(self, work: Coroutine[None, None, None]) -> None:
         task = asyncio.create_task(work, context=Context())  # it is no part of the request that led to it
@@ -199,12 +207,17 @@ class Foresight:
 
 
 def next_turn_start(
-    renderer: Renderer, conversation: Conversation, reply: JsonObject | None, known_ending: "array[int]"
-) -> "array[int]":
+    renderer: Renderer,
+    conversation: Conversation,
+    reply: JsonObject | None,
+    known_ending: "array[int]",
+    *,
+    writes_json: bool = False,
+) -> Prompt:
     """The ids that the prompt will start with once a user speaks, whatever they say. Raises RequestError.
 
-    A template rewrites the history only if a user message follows, so this renders one, and cuts the ids where
-    its text starts. A second one with another text shows that place. What is cut off is left in
+    A template rewrites the history only if a user message follows, so this renders one, and cuts the ids
+    where its text starts. A second one with another text shows that place. What is cut off is left in
     `known_ending`, which spares the second rendering for as long as prompts end that way.
     """
     messages = conversation.messages
@@ -220,15 +233,26 @@ def next_turn_start(
     fields = {name: getattr(conversation, name) for name in Conversation.__struct_fields__}
     base = RememberedConversation(**fields, memory=None, settled_count=len(history), keep=states.append)
 
-    def ids_before(text: str) -> "array[int]":
+    def prompt_with(text: str) -> Prompt:
         asked = [*history, {"role": "user", "content": text}]
         turn = replace(base, messages=asked, memory=states[-1] if states else None)
-        return renderer.render(turn, writes_json=False).ids
+        return renderer.render(turn, writes_json=writes_json)
 
-    ids = ids_before("a")
+    prompt = prompt_with("a")
+    ids = prompt.ids
     if not known_ending or ids[-len(known_ending) :] != known_ending:
-        known_ending[:] = ids[_shared_tokens(ids, ids_before("1")) :]
-    return ids[: len(ids) - len(known_ending)]
+        known_ending[:] = ids[_shared_tokens(ids, prompt_with("1").ids) :]
+    return _head(prompt, len(ids) - len(known_ending))
+
+
+def _head(prompt: Prompt, token_count: int) -> Prompt:
+    """Its first tokens. Their JSON is cut from the prompt's, if the rest is less work to write."""
+    ids, rest, ids_json = prompt.ids[:token_count], prompt.ids[token_count:], b""
+    if prompt.ids_json and len(rest) < len(ids):
+        # With its brackets, the rest is as long as with the comma before it and the prompt's closing bracket.
+        rest_bytes = len(msgspec.json.encode(rest.tolist())) if rest else 1
+        ids_json = prompt.ids_json[:-rest_bytes] + b"]"
+    return Prompt(mode=PromptMode.IDS, ids=ids, ids_json=ids_json)
 
 
 def _shared_tokens(one: "array[int]", other: "array[int]") -> int:
