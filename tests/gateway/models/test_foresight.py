@@ -72,7 +72,8 @@ def test_all_of_the_next_prompt_is_foreseen_up_to_the_users_words(client):
 def test_nothing_is_rendered_for_a_conversation_that_goes_on_at_once(tenant, messages, is_foreseen):
     pool = Mock(**{"renderer.runs_model_code": False, "renderer.render.side_effect": RequestError("No.")})
     prompt = Prompt(mode=PromptMode.IDS, ids=array("I"), ids_json=b"")
-    asked = conversation_of(system("At ten."), user("Hello."))
+    marked = {"type": "text", "text": "Hello.", "cache_control": {"type": "ephemeral"}}
+    asked = conversation_of(system("At ten."), user([marked]))
 
     async def run():
         foresight = Foresight(pool)

@@ -50,3 +50,12 @@ def test_a_turn_hashes_only_its_new_blocks_until_the_cache_has_to_forget(monkeyp
     assert blocks_hashed(1, 32_768 + 512) == 32
     assert blocks_hashed(2, 65_536) == 4096
     assert blocks_hashed(1, 32_768) == 2048
+
+
+def test_a_head_has_the_keys_that_it_would_have_alone():
+    whole = KeyCache().prefix(7, array("I", range(50)))
+    for lookahead_tokens in (0, 1, 3):
+        whole.keys(4, lookahead_tokens)
+        for count in range(53):
+            alone = KeyCache().prefix(7, array("I", range(min(count, 50))))
+            assert whole.head(count).keys(4, lookahead_tokens) == alone.keys(4, lookahead_tokens)

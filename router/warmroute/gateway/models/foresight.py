@@ -22,6 +22,7 @@ from warmroute.errors import RequestError
 from warmroute.fleet.client.failures import WorkerError
 from warmroute.fleet.engines.worker_request import WorkerRequest
 from warmroute.prompt.incremental.state import RememberedConversation, RenderState
+from warmroute.prompt.messages.content import texts_of
 from warmroute.prompt.renderer import Renderer
 from warmroute.reply import WorkerUsage
 from warmroute.request import Conversation, JsonObject, Prompt, PromptMode, Request, WorkerRoute
@@ -39,6 +40,7 @@ _THOUGHT_FIELDS = ("reasoning", "reasoning_content")
 _HEAD_START_S = 0.02
 # A program that answers at once leaves no pause to work in, so a turn's end must be followed by this silence.
 _QUIET_S = 0.1
+_COMPARED_MESSAGES = 4
 _MOST_RENDERING = 16  # each keeps a whole request in memory until the thread has got to it
 # The chat route needs a message, but the worker runs the ids that come with it.
 _STUB_FIELDS: JsonObject = {"messages": [{"role": "user", "content": "."}]}
@@ -265,9 +267,12 @@ def _shared_tokens(one: "array[int]", other: "array[int]") -> int:
 
 
 def _continues(messages: Sequence[JsonObject], earlier: list[JsonObject]) -> bool:
-    # Some clients change the system message with each request.
-    start = int(len(earlier) > 1 and earlier[0].get("role") == "system")
-    return len(messages) > len(earlier) and messages[start : len(earlier)] == earlier[start:]
+    """Goes by the texts of the last few messages, since clients move cache markers and drop thoughts."""
+    return len(messages) > len(earlier) and all(
+        texts_of(messages[at]) == texts_of(earlier[at])
+        for at in range(len(earlier))[-_COMPARED_MESSAGES:]
+        if earlier[at].get("role") != "system"  # some clients change it with each request
+    )
 
 
 def _is_foreseeable(turn: Answered, renderer: Renderer) -> bool:

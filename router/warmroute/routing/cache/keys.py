@@ -85,7 +85,12 @@ class TokenPrefix:
         return keys
 
     def head(self, token_count: int) -> TokenPrefix:
-        return TokenPrefix(self._cache, self.root, self._ids[:token_count], self.exact)
+        head = TokenPrefix(self._cache, self.root, self._ids[:token_count], self.exact)
+        head._keys = {
+            (block_tokens, lookahead_tokens): keys[: max(token_count - lookahead_tokens, 0) // block_tokens]
+            for (block_tokens, lookahead_tokens), keys in self._keys.items()
+        }
+        return head
 
     def ids_between(self, start: int, stop: int) -> array[int]:
         return self._ids[start:stop]
