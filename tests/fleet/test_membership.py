@@ -1,5 +1,6 @@
 import asyncio
 import socket
+from types import SimpleNamespace
 
 import pytest
 
@@ -48,6 +49,18 @@ async def test_drain_and_undrain(bench):
     )
     fleet.undrain(stock.url)
     assert (fleet.ready, worker.targets[0].available) == (True, True)
+
+
+async def test_a_worker_whose_events_ended_during_a_drain_returns_only_after_a_probe(bench):
+    stock = await bench.stock()
+    fleet = await bench.fleet(stock)
+    worker = await reaches(fleet.workers[stock.url], "ready")
+    fleet.drain(stock.url)
+    worker.ranks[0].feed = SimpleNamespace(was_lost=True)
+    fleet.undrain(stock.url)
+    worker.ranks[0].feed = None
+    assert (worker.state, worker.targets[0].available) == ("down", False)
+    await reaches(worker, "ready")
 
 
 async def test_a_removed_worker_finishes_its_requests(bench):

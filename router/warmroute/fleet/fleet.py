@@ -182,7 +182,7 @@ class Fleet:
         monitor = self._monitors[key]
         monitor.configure(self._settings, entry)
         monitor.worker.prefill_only = entry.prefill_only
-        monitor.worker.drained_because = "drained by the operator" if key in self._drained else entry.leaving
+        monitor.worker.set_drained("drained by the operator" if key in self._drained else entry.leaving)
 
     def _remove_when_idle(self, key: str) -> None:
         worker = self._monitors[key].worker

@@ -198,6 +198,12 @@ class Worker:
             found.append("it offers its KV on its own loopback only, so no peer pulls from it")
         return found + self.fleet_warnings
 
+    def set_drained(self, reason: str | None) -> None:
+        """A worker is often stopped during a drain, and probes take seconds to notice a host that is gone."""
+        is_returning, self.drained_because = self.drained_because and not reason, reason
+        if is_returning and self.health is WorkerState.READY and any(feed.was_lost for feed in self.feeds):
+            self.set_health(WorkerState.DOWN, "its KV events ended while it was drained")
+
     def note_success(self) -> None:
         self.failures_in_a_row = self._proven_failures = 0
 
