@@ -12,6 +12,7 @@ Every call here blocks, and the servers run elsewhere, so it serves plain and as
 import asyncio
 import contextlib
 import http.client
+import itertools
 import json
 import os
 import signal
@@ -41,13 +42,22 @@ __all__ = ["WARMROUTE", "Cluster", "Process", "Reply", "Server", "ToolCall", "fr
 WARMROUTE = [sys.executable, "-m", "warmroute_workers"]
 
 
+# A server binds its port a moment after we chose it. So each test process has a range of its own, below
+# the ports that the system gives out.
+_FIRST_PORT = 30_000 + int(os.environ.get("PYTEST_XDIST_WORKER", "gw8")[2:]) % 9 * 300
+_port_numbers = itertools.count(os.getpid())
+
+
 def free_port():
-    return claim_ports("127.0.0.1", [0])[0]
+    for number in itertools.islice(_port_numbers, 300):
+        with contextlib.suppress(SetupError):
+            return claim_ports("127.0.0.1", [_FIRST_PORT + number % 300])[0]
+    raise AssertionError("no port is free")
 
 
 def free_port_run(count):
     """The first of consecutive ports. They lie below the range from which other tests' sockets get theirs."""
-    for first in range(20_000 + os.getpid() % 1000 * 10, 32_000, count):
+    for first in range(20_000 + os.getpid() % 1000 * 10, 30_000, count):
         with contextlib.suppress(SetupError):
             return claim_ports("127.0.0.1", list(range(first, first + count)))[0]
     raise AssertionError(f"no {count} consecutive ports are free")
