@@ -97,9 +97,9 @@ class TestSimulatedWorkers:
 
     def test_prometheus_sees_each_router_and_the_tenants(self, cluster):
         for name in ("warmroute_redis_up", "warmroute_database_up"):
-            wait_until(
-                lambda name=name: [each["value"][1] for each in cluster.prometheus(name)] == ["1", "1"]
-            )
+            # Prometheus was restarted too, so it goes on showing the old routers' last values for minutes.
+            query = f"last_over_time({name}[15s])"
+            wait_until(lambda q=query: [each["value"][1] for each in cluster.prometheus(q)] == ["1", "1"])
         wait_until(lambda: cluster.prometheus('warmroute_prompt_tokens_total{tenant!=""}'))
 
     def test_a_worker_leaves_warm(self, cluster):
