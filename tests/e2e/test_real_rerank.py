@@ -1,4 +1,4 @@
-"""A real vLLM that only reranks: it passes verification, and its scores reach the client unchanged."""
+"""Real vLLMs that only rerank or embed: they pass verification, and their results reach the client."""
 
 import pytest
 
@@ -12,13 +12,28 @@ MODEL = "cross-encoder/ms-marco-MiniLM-L6-v2"
 QUERY, DOCUMENTS = "What do bees make?", ["Trains run on rails.", "Bees make honey."]
 
 
-def test_rerank_and_score():
-    command = [vllm_command(), "serve", MODEL, "--host=127.0.0.1", "--dtype=float32", "--enforce-eager"]
+def stock_worker(model):
+    command = [vllm_command(), "serve", model, "--host=127.0.0.1", "--dtype=float32", "--enforce-eager"]
     command += ["--gpu-memory-utilization=0.2", "--kv-cache-memory-bytes=128M"]
-    with (
-        running(lambda port: [*command, f"--port={port}"], 1, QUIET) as (worker,),
-        Cluster(MODEL, served_model_name=None) as cluster,
-    ):
+    return running(lambda port: [*command, f"--port={port}"], 1, QUIET)
+
+
+def test_batched_embeddings_equal_single_ones():
+    model, texts = (
+        "sentence-transformers/all-MiniLM-L6-v2",
+        [f"Hive {at} " * (1 + at % 5) for at in range(140)],
+    )
+    with stock_worker(model) as (worker,), Cluster(model, served_model_name=None) as cluster:
+        router = cluster.add_router(workers=[worker])
+        rows = router.post("/v1/embeddings", {"model": model, "input": texts}).json()["data"]
+        assert [row["index"] for row in rows] == list(range(140))
+        for at in 0, 1, 127, 128, 139:
+            [single] = worker.post("/v1/embeddings", {"model": model, "input": texts[at]}).json()["data"]
+            assert rows[at]["embedding"] == pytest.approx(single["embedding"], abs=1e-4)
+
+
+def test_rerank_and_score():
+    with stock_worker(MODEL) as (worker,), Cluster(MODEL, served_model_name=None) as cluster:
         router = cluster.add_router(workers=[worker])
         for path, body, key, field in (
             ("/v1/rerank", {"query": QUERY, "documents": DOCUMENTS}, "results", "relevance_score"),
