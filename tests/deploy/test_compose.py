@@ -182,7 +182,7 @@ def model_variables(tmp_path):
 def test_the_cluster_runs_and_survives_the_loss_of_a_router(tmp_path):
     require("haproxy", "redis-server", "prometheus", "wget")
     moves = {"WARMROUTE_CPU_TIER_GIB": "1", "WARMROUTE_PEER_PULL": "true", "PREFILL_WORKERS": "1"}
-    keys = {"WARMROUTE_WORKER_API_KEY": "worker-key", "WARMROUTE_VIEWER_KEY": "viewer-key"}
+    keys = {"WARMROUTE_WORKER_API_KEY": "worker-key", "WARMROUTE_VIEWER_KEY": "the-long-viewer-key"}
     cluster = config(SIMULATED, **model_variables(tmp_path), **moves, **keys)
     with container_engine(tmp_path) as engine:
         gateway = Server(f"http://{start(engine, cluster, 'gateway', tmp_path).address}:8000")

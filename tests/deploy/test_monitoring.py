@@ -59,6 +59,7 @@ def watched(tmp_path_factory):
     with RedisServer() as redis, Cluster(tiny_model(folder / "model")) as cluster:
         cluster.add_workers(2)
         flags = ["--redis", redis.url, "--processes=2", f"--database={folder}/accounts.db", "--api-key=key"]
+        flags.append(f"--capture={folder}/capture.jsonl")
         router, port = cluster.add_router(*flags, admin_key="root"), free_port()
         router.headers["x-api-key"] = "key"
         job = {"job_name": "warmroute", "static_configs": [{"targets": [f"127.0.0.1:{router.port}"]}]}

@@ -77,7 +77,10 @@ def test_only_templates_whose_prompts_have_changed_have_a_new_revision():
     """The changelog lists them for operators, who must restart those models' workers."""
     changelog = (REPOSITORY / "CHANGELOG.md").read_text()
     listed = {}
-    for revision, pattern in (("2", r"\| Jinja templates \| ([^|]*) \|"), ("3", r"rises to 3 for ([^:]*):")):
+    for revision, pattern in (
+        ("2", r"\| Jinja templates \| ([^|]*) \|"),
+        ("3", r"rises to 3 for ([^:]*?) and templates like them"),
+    ):
         listed |= dict.fromkeys(re.findall("`(.+?)`", re.search(pattern, changelog)[1]), revision)
     revisions = {name: template_renderer(name).render_version[0] for name in all_template_names()}
     assert {name.removeprefix("more/"): each for name, each in revisions.items() if each != "1"} == listed
