@@ -85,7 +85,7 @@ def test_a_router_follows_the_pods_and_scaling_down_takes_the_cheapest(plane, tm
             pods = worker_pods(plane, "llm")
             return [int(pods[name]["metadata"]["annotations"].get(DELETION_COST, 0)) for name in names]
 
-        wait_until(lambda: [cost > 0 for cost in costs()] == [False, True, True])
+        wait_until(lambda: [cost > 0 for cost in costs()] == [False, True, True], describe=costs)
 
         plane.api_server.kill()
         router.process.wait_until(lambda: "cannot watch" in router.process.output())

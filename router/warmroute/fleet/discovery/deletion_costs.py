@@ -1,6 +1,7 @@
 """When a pod's deletion cost is worth a write. Kubernetes scales down by removing the cheapest pod."""
 
 from collections.abc import Iterable
+from math import ceil
 
 from warmroute.fleet.discovery.pods import Pod
 
@@ -11,7 +12,7 @@ _LEARNING_S = 120.0  # a new router knows few conversations, so at first it lowe
 
 
 class DeletionCosts:
-    """A cost is the milliseconds of computing that the loss of a pod's cache would cause."""
+    """A cost is the milliseconds of computing that the loss of a pod's cache would cause, rounded up."""
 
     def __init__(self, now_s: float) -> None:
         self._started_s = now_s
@@ -22,7 +23,7 @@ class DeletionCosts:
         """The pods whose cost should be written now, each with its new cost."""
         seen, due = {}, []
         for pod, loss_s in losses_s:
-            uid, cost = pod.metadata.uid, round(min(loss_s * 1000, _MAX_COST))
+            uid, cost = pod.metadata.uid, ceil(min(loss_s * 1000, _MAX_COST))
             old_cost, changed_s = self._seen.get(uid, (pod.deletion_cost, now_s - _REST_S))
             if old_cost != pod.deletion_cost:
                 old_cost, changed_s = pod.deletion_cost, now_s
