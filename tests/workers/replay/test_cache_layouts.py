@@ -71,8 +71,12 @@ def test_a_capture_replays_the_hits_that_its_worker_had(tmp_path, layout, block_
     path, cached = tmp_path / "traffic.jsonl", []
     prompts = {len(prompt): prompt for prompt, _ in agent_traffic(0, 64, 80)}  # known again by their lengths
     with Cluster(tiny_model(tmp_path / "model")) as cluster:
-        cluster.add_worker(cache_layout=layout, block_count=block_count)
+        worker = cluster.add_worker(cache_layout=layout, block_count=block_count)
         router = cluster.add_router("--capture", str(path))
+        # A request that is captured before the first events is hashed in whole blocks, not in match units.
+        assert worker.post("/v1/completions", {"prompt": [7] * 150, "max_tokens": 1}).status == 200
+        router.process.wait_until(lambda: router.workers()[worker.url]["ranks"][0]["indexed_blocks"] > 3, 10)
+        assert worker.post("/reset_prefix_cache").json() == {"success": True}
         for prompt in prompts.values():
             usage = router.post("/v1/completions", {"prompt": prompt, "max_tokens": 1}).json()["usage"]
             cached.append(usage["prompt_tokens_details"]["cached_tokens"])
