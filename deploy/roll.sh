@@ -92,8 +92,8 @@ remove() {
 retire_old_routers() {
     [ "$old_routers" ] || return 0
     ask "$(new_routers)" ready || fail "the new routers are not ready, for the reason above. The old ones go on"
-    sleep 3 # until the gateway has seen that too
     for router in $old_routers; do
+        sleep 3 # until the gateway has seen the new routers, and the loss of the last old one
         echo "Stopping $router, once its requests have ended"
         remove "$router"
     done

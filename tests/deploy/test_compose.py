@@ -1,11 +1,14 @@
 """The Compose files as the real docker-compose reads them, and their commands run as local processes."""
 
+import contextlib
 import json
+import os
 import re
 import shutil
 import signal
 import socket
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -221,6 +224,32 @@ def test_the_cluster_runs_and_survives_the_loss_of_a_router(tmp_path):
                 getattr(signal, cluster["services"][name].get("stop_signal", "SIGTERM"))
             )
             assert container.process.wait(60) == 0
+
+
+def test_the_gateway_finds_the_last_router_when_the_others_end_together(tmp_path):
+    """A dead router has the fewest connections, so retries would go to and fro between two of them."""
+    require("haproxy")
+    (tmp_path / "ready").touch()
+    (tmp_path / "health").touch()
+    os.mkfifo(tmp_path / "slow")  # a stand-in never answers for this file
+    with container_engine(tmp_path) as engine, contextlib.ExitStack() as stack:
+
+        def add_router():
+            command = ["python3", "-m", "http.server", "8000"]
+            return engine.run(Container("router", command, {}, ["front"], {}))
+
+        add_router()
+        address = start(engine, config(SIMULATED), "gateway", tmp_path).address
+        gateway = Server(f"http://{address}:8000")
+        wait_until(lambda: gateway.get("/ready").status == 200)
+        for _ in range(4):
+            stack.enter_context(socket.create_connection((address, 8000))).send(b"GET /slow HTTP/1.0\r\n\r\n")
+        leaving = [add_router(), add_router()]
+        time.sleep(4)  # the gateway asks DNS, and then checks each router, once a second
+        for router in leaving:
+            router.process.kill()
+            router.process.wait()
+        assert [gateway.get("/ready").status for _ in range(4)] == [200] * 4
 
 
 def chat(server, key=SECRETS["WARMROUTE_API_KEY"]):
