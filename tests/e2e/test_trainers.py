@@ -137,6 +137,20 @@ def test_render_and_tokenizer_info_are_relayed(router, worker):
     assert router.post("/finish_session?session_id=a").status == 200
 
 
+def test_render_keeps_nothing_of_its_requests(cluster):
+    cluster.add_worker()
+    router = cluster.add_router()
+
+    def memory_after(numbers):
+        for number in numbers:
+            chat = {"messages": [{"role": "user", "content": "go"}], str(number) + "x" * (2 << 20): None}
+            assert router.post("/v1/chat/completions/render", chat).status == 200
+        return router.metric("warmroute_process_resident_memory_bytes")
+
+    before = memory_after(range(5))
+    assert memory_after(range(5, 45)) - before < 40 << 20  # half of what was sent
+
+
 def test_a_long_pause_is_not_a_hang(cluster, threads):
     workers = cluster.add_workers(2, time_scale=1)
     router = cluster.add_router("--stall-timeout-s=0.15")  # a silent reply is lost after 20 times that

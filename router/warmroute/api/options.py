@@ -103,7 +103,12 @@ def forward_sampling(body: JsonObject, known: frozenset[str], repairs: list[str]
     return _with_greedy_top_p(options, 1)
 
 
-@cache
+def without_router_fields(body: JsonObject) -> JsonObject:
+    """A whole body that has been parsed already, as a worker may get it."""
+    return _with_greedy_top_p(_filtered(body, frozenset(body), []), body.get("n"))
+
+
+@cache  # so its arguments must be constants, and never a client's field names
 def _all_known(*dialects_own: frozenset[str]) -> frozenset[str]:
     return _SAMPLING.union(_ROUTER_ONLY, *dialects_own)
 

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from warmroute.api import generate
 from warmroute.api.openai import chat
-from warmroute.api.options import forward_all
+from warmroute.api.options import without_router_fields
 from warmroute.errors import Fault, RequestError
 from warmroute.fleet.client.probe import Answer, ProbeError, Prober
 from warmroute.gateway import media, pipeline
@@ -48,9 +48,7 @@ async def generate_ids(route: WorkerRoute, gateway: Gateway, ctx: RequestContext
 
 
 async def render_chat(gateway: Gateway, ctx: RequestContext) -> web.Response:
-    """Relays the request to a worker, since only vLLM can give an image's features and its own sampling
-    fields.
-    """
+    """Relays it to a worker, since only vLLM can give an image's features and its own sampling fields."""
     body = await read_json(gateway, ctx)
     request = (await gateway.executor.run(ctx.work_bytes, partial(chat.parse, body))).request
     model, adapter = gateway.catalog.choose(request, ctx.tenant)
@@ -59,8 +57,7 @@ async def render_chat(gateway: Gateway, ctx: RequestContext) -> web.Response:
     assert isinstance(request.input, Conversation)
     if request.input.chat_template and not pool.settings.trust_request_chat_template:
         raise RequestError("This server does not take a request's own template.", param="chat_template")
-    fields = forward_all(body, frozenset({"model"}), frozenset(body), [])
-    answer = await _relay(ctx, pool, await media.inline_urls(gateway, ctx, fields))
+    answer = await _relay(ctx, pool, await media.inline_urls(gateway, ctx, without_router_fields(body)))
     if adapter and (rendered := answer.decode_if_possible(dict[str, msgspec.Raw])):
         # The reply is a body for the generate route, and must not send that to the base model.
         answer = replace(answer, body=msgspec.json.encode({**rendered, "model": adapter}))
