@@ -194,6 +194,17 @@ def test_a_long_tool_name_is_shortened_there_and_whole_here(site, streamed):
     assert (call["namespace"], call["name"]) == (tools[0]["name"], "weather")
 
 
+@pytest.mark.parametrize("streamed", [False, True])
+@pytest.mark.parametrize("agent_type", AGENTS)
+def test_two_calls_with_one_id_stay_two_calls(site, agent_type, streamed):
+    functions = [{"name": "weather", "arguments": json.dumps({"city": city})} for city in CITIES]
+    calls = [{"index": at, "id": "call_0", "function": each} for at, each in enumerate(functions)]
+    site.hosted.usual = both_forms({"tool_calls": calls}, "tool_calls")
+    agent = agent_type(site, "xai", "How is the weather?", stream=streamed)
+    agent.counts_first = False
+    assert agent.turn().called() == [("weather", {"city": city}) for city in CITIES]
+
+
 def test_what_one_tenant_gives_up_another_keeps(site):
     site.hosted.replies = [refusal(400, "Unrecognized request argument supplied: reasoning_effort")]
     answers = [site.ask("deepseek", reasoning_effort="high", key=key) for key in ("unused", "unused", "b")]

@@ -62,23 +62,30 @@ class _Results(msgspec.Struct):
 
 
 class _Calls:
-    """One choice's calls. Some endpoints give each the index 0, or none, and tell them apart by their ids."""
+    """Numbers one choice's calls, and gives each an id of its own.
+
+    Some endpoints give every call the index 0, or none, and tell them apart by their ids. Others give them
+    all one id, and tell them apart by their indexes.
+    """
 
     def __init__(self) -> None:
         self.count = 0
-        self._by_id: dict[str, int] = {}
-        self._by_index: dict[int | None, int] = {}  # the latest call under each of the endpoint's indexes
+        # The latest call under each of the endpoint's ids and indexes. The index None stands for any.
+        self._by_id: dict[str, dict[int | None, int]] = {}
+        self._by_index: dict[int | None, int] = {}
 
     def number(self, call: JsonObject) -> None:
         call_id, index, function = call.get("id"), call.get("index"), call.get("function") or {}
-        if call_id:
-            known = self._by_id.get(call_id)
-        else:  # with neither an id nor an index, only a name shows that another call begins
+        same_id = self._by_id.setdefault(call_id, {}) if call_id else {}
+        if call_id:  # under a new index, only a name shows that another call begins
+            known = same_id.get(index, None if function.get("name") else same_id.get(None))
+        else:  # likewise with neither an id nor an index
             known = None if index is None and function.get("name") else self._by_index.get(index)
         if known is None:
             known, self.count = self.count, self.count + 1
-            call["id"], call["type"] = call_id or f"call_{secrets.token_hex(12)}", "function"
-            self._by_id[call["id"]] = known
+            call["id"] = call_id if call_id and not same_id else f"call_{secrets.token_hex(12)}"
+            call["type"] = "function"
+            same_id[index] = same_id[None] = known
         call["index"] = self._by_index[index] = self._by_index[None] = known
 
 
