@@ -66,7 +66,6 @@ START_ANEW = {
     ),
     # A result's form depends on whether any came before it.
     **dict.fromkeys(("deepseek-v3", "deepseek-r1", "more/deepseek-r1-distill"), CALLS),
-    "gemma-4": CALLS,  # only with a text beside them, which it shows after their results
     # The tools move to the last user message.
     **dict.fromkeys(("mistral-nemo", "mistral"), ("chat", "system")),
     # A later system message changes the start of the prompt.

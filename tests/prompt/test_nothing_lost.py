@@ -178,6 +178,26 @@ def test_a_result_that_comes_after_another_turn_is_shown(name, between):
     assert re.findall(r"T\dX", text) == ["T1X", "T2X", "T3X"]
 
 
+@pytest.mark.parametrize("name", [name for name in all_template_names() if name not in WITHOUT_RESULTS])
+@pytest.mark.parametrize("thinks", [False, True])
+def test_text_beside_a_call_does_not_change_how_the_next_reply_opens(name, thinks):
+    def after_result(said):
+        history = [user("a"), assistant(said, call()), result("T1X")]
+        fields = {"tools": [TOOL], "chat_template_kwargs": {"enable_thinking": thinks}}
+        return render_text(template_renderer(name), *history, **fields).partition("T1X")[2]
+
+    assert after_result("Let me look.") == after_result(parts("Let me", "look.")) == after_result("")
+
+
+def test_gemma_4_gets_a_turn_in_the_order_that_it_was_written():
+    history = [user("a"), assistant("Let me look.", call(), reasoning="Hm"), result("found")]
+    assert render_text(template_renderer("gemma-4"), *history, tools=[TOOL]).endswith(
+        "<|turn>model\n<|channel>thought\nHm\n<channel|>Let me look."
+        '<|tool_call>call:read{path:<|"|>a.py<|"|>}<tool_call|>'
+        '<|tool_response>response:read{value:<|"|>found<|"|>}<tool_response|>'
+    )
+
+
 def test_kimi_gets_its_own_form_of_call_id():
     name = "kimi-k2.5"
 

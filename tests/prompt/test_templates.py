@@ -76,7 +76,9 @@ def agent_request(name, texts, arguments, *, with_tools=True):
 
 
 def as_the_template_needs(name, request):
-    """Nemo shows a system message only in a final user turn, and Kimi names a tool only in a call's id."""
+    """Nemo shows a system message only in a final user turn, Kimi names a tool only in a call's id, and
+    Gemma 4 ends its turn at a text beside calls.
+    """
     first, *others = messages = copy.deepcopy(request["messages"])
     if name == "mistral-nemo" and first["role"] == "system":
         others[0]["content"] = f"{first['content']}\n\n{others[0]['content']}"
@@ -85,6 +87,9 @@ def as_the_template_needs(name, request):
         for message, answer in pairwise(messages):
             for made in message.get("tool_calls", ()):
                 made["id"] = answer["tool_call_id"] = f"functions.{made['function']['name']}:0"
+    if name == "gemma-4" and len(messages) > 2 and messages[2].get("tool_calls") and messages[2]["content"]:
+        calls = messages[2].pop("tool_calls")
+        messages.insert(3, assistant("", *calls))
     return request | {"messages": messages}
 
 

@@ -31,7 +31,8 @@ _log = logging.getLogger(__name__)
 _CHAT_VARIABLES = frozenset({"messages", "tools", "documents", "add_generation_prompt"})
 _INLINE_ROLES = {"keep": frozenset({"system", "developer"}), "fold": frozenset[str]()}
 _FITTED_REVISION = 2  # of a template whose prompts are changed by fitting.py or thinking.py
-_THOUGHTS_REVISION = 3  # of one for which a thought is sought in a reply, or with a strong default effort
+# Of one with thoughts sought in replies, text put before calls, or a strong default effort.
+_REFITTED_REVISION = 3
 
 
 class Selection:
@@ -171,8 +172,9 @@ class Selection:
             template, fit.traits, self._checkpoint.vocabulary, self.encoder, prepare, fit.known_flaws
         )
         templated.unshown_of_calls = fit.unshown_of_calls
-        if template.thoughts or thinking.prefill_skips_thought or has_strong_default:
-            templated.revision = _THOUGHTS_REVISION
+        seeks_thoughts = template.thoughts or thinking.prefill_skips_thought
+        if seeks_thoughts or has_strong_default or fit.traits.text_before_calls:
+            templated.revision = _REFITTED_REVISION
         elif fit.changes_prompts or thinking != traits:
             templated.revision = _FITTED_REVISION
         if self._code:

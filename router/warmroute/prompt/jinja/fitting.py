@@ -28,7 +28,7 @@ from msgspec.structs import replace
 
 from warmroute.errors import RequestError
 from warmroute.prompt.jinja import histories
-from warmroute.prompt.jinja.probes import SAMPLE_TOOL, probe_text, probe_variables
+from warmroute.prompt.jinja.probes import SAMPLE_TOOL, in_order, probe_text, probe_variables
 from warmroute.prompt.jinja.template import ChatTemplate
 from warmroute.prompt.jinja.tracing import Flaw, FlawKind, Trace
 from warmroute.prompt.messages import places
@@ -99,6 +99,7 @@ class _Fitting:
         else:
             self._fit_calls()
             self._fit_to(histories.WITH_CALLS)
+            self._fit_text_beside_calls()
             self._avoid_name_searches()
             tried |= histories.WITH_CALLS
         known_flaws: set[FlawKind] = set()
@@ -161,8 +162,24 @@ class _Fitting:
             yield {"no_result_after": traits.no_result_after | {role}}
 
     def _shows_text_beside_calls(self) -> bool:
+        return "Beside" in self._loop_with_text(self._traits)
+
+    def _fit_text_beside_calls(self) -> None:
+        """Gemma 4's template takes that text for the answer to the results, and ends the turn after it.
+
+        The model would then have no turn to write in.
+        """
+        parted = replace(self._traits, text_before_calls=True)
+        if (
+            in_order(self._loop_with_text(self._traits), "Outcome", "Beside")
+            and in_order(self._loop_with_text(parted), "Beside", "Outcome")
+            and not any(self._try(passing, parted).flaw_count for passing in self._passing)
+        ):
+            self._traits = parted
+
+    def _loop_with_text(self, traits: TemplateTraits) -> str:
         question, call, result = histories.messages_of(histories.RESULT)
-        return "Beside" in self._text([question, call | {"content": "Beside"}, result], self._traits)
+        return self._text([question, call | {"content": "Beside"}, result | {"content": "Outcome"}], traits)
 
     def _unshown_of_calls(self) -> tuple[str, ...]:
         if not self._traits.shows_results:  # such a conversation is refused

@@ -64,7 +64,7 @@ def find_traits(template: ChatTemplate) -> TemplateTraits:
 
     needs_parts = False
     listed = render([{"role": "user", "content": [text_part("Alpha"), text_part("Bravo")]}])
-    takes_parts = _in_order(listed, "Alpha", "Bravo") and "'Alpha'" not in listed
+    takes_parts = in_order(listed, "Alpha", "Bravo") and "'Alpha'" not in listed
     needs_parts = takes_parts and "Alpha" not in render([_message("user", "Alpha")])
     has_developer_role = quotes(template.source, "developer")
     arguments, call_id = _call_shape(render)
@@ -99,7 +99,7 @@ def _message(role: str, text: str) -> JsonObject:
     return {"role": role, "content": text}
 
 
-def _in_order(text: str, *words: str) -> bool:
+def in_order(text: str, *words: str) -> bool:
     places = [text.find(word) for word in words]
     return min(places) >= 0 and places == sorted(places)
 
@@ -135,9 +135,9 @@ def _shows_in_place(render: _Render, role: str, tool_turn: list[JsonObject]) -> 
     """Whether such a message stays where it is, wherever it stands, and a reply can still follow it."""
     head, note = _message("system", "Foxtrot"), _message(role, "Golf")
     question, answer = _message("user", "Alpha"), _message("assistant", "Bravo")
-    if not _in_order(render([head, note, question]), "Foxtrot", "Golf", "Alpha"):
+    if not in_order(render([head, note, question]), "Foxtrot", "Golf", "Alpha"):
         return False
-    if not _in_order(
+    if not in_order(
         render([head, question, answer, note, _message("user", "Hotel")]), "Bravo", "Golf", "Hotel"
     ):
         return False
@@ -146,7 +146,7 @@ def _shows_in_place(render: _Render, role: str, tool_turn: list[JsonObject]) -> 
         after = render([*history, note], tools=[SAMPLE_TOOL])
         closed = render(history, tools=[SAMPLE_TOOL], add_generation_prompt=False)
         opener = before[len(commonprefix([before, closed])) :]  # noqa: RUF071 (these are not paths)
-        if before and not (_in_order(after, last_word, "Golf") and after.endswith(opener)):
+        if before and not (in_order(after, last_word, "Golf") and after.endswith(opener)):
             return False
     return True
 

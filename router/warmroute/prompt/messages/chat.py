@@ -45,6 +45,7 @@ class TemplateTraits(Struct, frozen=True, kw_only=True):
     filler: str = ""  # the text of a user message that we add only because the template needs one
     joins_replies: bool = False  # merge two replies in a row
     joins_calls: bool = False  # merge a message with calls into the reply before it
+    text_before_calls: bool = False  # the text beside calls becomes a reply of its own, before them
     separates_calls: bool = False  # put a user message between calls and an assistant message beside them
     alternates_past_calls: bool = False  # user messages and replies must alternate, not counting calls
     results_before: frozenset[str] = frozenset()  # before these roles, add a result for each open call

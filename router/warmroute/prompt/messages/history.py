@@ -178,11 +178,16 @@ class History:
         self._unanswered_count = len(given_calls)
         if given_calls:
             message["tool_calls"] = self._last_calls
+        first = message  # of the messages that this one becomes
+        if given_calls and message["content"] and self._traits.text_before_calls:
+            first, message["content"] = {"role": "assistant", "content": message["content"]}, ""
         reasoning = given.get("reasoning_content") or given.get("reasoning", given.get("reasoning_content"))
         if isinstance(reasoning, str):
-            message["reasoning"] = message["reasoning_content"] = message["thinking"] = reasoning
+            first["reasoning"] = first["reasoning_content"] = first["thinking"] = reasoning
             if given_calls and message["content"] and not self._traits.text_beside_reasoned_calls:
                 del message["thinking"]
+        if first is not message:
+            self._place_reply(first)
         self._place_reply(message)
         self._reply_is_due &= bool(given_calls)
         self._in_preamble = False
