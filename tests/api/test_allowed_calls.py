@@ -35,6 +35,31 @@ def test_a_tool_that_is_deferred_or_declared_in_a_message_may_be_called():
     assert b"erase" in play(chat.parse({"messages": [declaring, *HI]}), ERASE)
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_name_that_the_model_made_up_arrives_for_the_agent_to_correct(stream):
+    asked = {"messages": HI, "stream": stream}
+    deferred = [{"name": "read"}, {"name": "erase", "defer_loading": True}]
+    beside_hosted = [*TOOLS["responses"]["tools"], {"type": "web_search"}]
+    for parsed in (
+        *in_blocks(stream),
+        chat.parse(asked | TOOLS["chat"]),
+        messages.parse(asked | {"max_tokens": 50, "tools": deferred}),
+        responses.parse({"input": HI, "stream": stream, "tools": beside_hosted}, []),
+    ):
+        assert b"made_up" in play(parsed, [call(0, "made_up", "c1", "{}"), end("tool_calls")])
+
+
+def test_a_tool_that_only_code_may_call_is_forbidden():
+    tools = [{"name": "read"}, {"name": "erase", "allowed_callers": ["code_execution"]}]
+    for parsed in (
+        messages.parse({"messages": HI, "max_tokens": 50, "tools": tools}),
+        responses.parse({"input": HI, "tools": [{"type": "function", **each} for each in tools]}, []),
+    ):
+        assert b"read" in play(parsed, [call(0, "read", "c1", "{}"), end("tool_calls")])
+        with pytest.raises(RequestError, match="not allow"):
+            play(parsed, ERASE)
+
+
 def test_each_choice_may_make_one_call():
     parsed = chat.parse({"messages": HI, "n": 2, "parallel_tool_calls": False, **TOOLS["chat"]})
     made = {"index": 0, "id": "c1", "function": {"name": "read", "arguments": "{}"}}

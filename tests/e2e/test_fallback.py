@@ -16,7 +16,8 @@ from tests.support.dialects import DIALECTS, hear, question
 from tests.support.models import tiny_model
 from tests.support.sdks import anthropic_client, openai_client
 from tests.support.strict import check_message_events, check_response_events
-from tests.support.upstream import chunk, endpoint, refusal
+from tests.support.upstream import USAGE, chunk, endpoint, refusal
+from tests.support.upstream import stream as stream_of
 
 MODEL = "x-warmroute-model"
 CONFIG = """
@@ -48,6 +49,22 @@ fallback = ["spare"]
 served_model_name = "slow-endpoints"
 upstream = ["{slow}/a", "{slow}/b", "{slow}/c"]
 first_token_timeout_s = 0.3
+"""
+TWO_UPSTREAMS = """
+admin_key = "root"
+api_key = ["unused"]
+database = "{database}"
+
+[[models]]
+served_model_name = "rash"
+upstream = ["{rash}"]
+price = {{ output = 1e6 }}
+fallback = ["spare"]
+
+[[models]]
+served_model_name = "spare"
+upstream = ["{spare}"]
+price = {{ output = 1e7 }}
 """
 _numbers = itertools.count()
 
@@ -157,6 +174,34 @@ def test_the_sdks_read_one_reply_which_is_stored_and_billed_as_the_fallbacks(rou
     assert client.retrieve(created.id).model == "spare"
     usage = router.get("/admin/usage?group_by=model", router.admin_headers).body
     assert b'"spare"' in usage and b'"slow"' not in usage
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_forbidden_call_falls_back_and_is_billed(cluster, stream):
+    call = {"index": 0, "id": "c1", "function": {"name": "erase", "arguments": "{}"}}
+    events = chunk({"role": "assistant"}), chunk({"tool_calls": [call]}), chunk({}, "tool_calls", usage=USAGE)
+    with endpoint() as rash, endpoint() as spare:
+        rash.reset(stream_of(*events, "[DONE]"))
+        port = free_port()
+        file = cluster.folder / f"{port}.toml"
+        file.write_text(TWO_UPSTREAMS.format(database=f"{file}.db", rash=rash.url, spare=spare.url))
+        router = Router(port, cluster.run("serve", f"--port={port}", "--config", file), "root")
+        router.headers["Authorization"] = "Bearer unused"
+        router.process.wait_until(lambda: router.get("/ready").status == 200)
+        for dialect in ("chat", "messages", "responses"):
+            path, body = question(dialect, "Hi", stream=stream)
+            answer = router.post(path, body | {"model": "rash"})
+            assert (answer.status, answer.headers[MODEL], b"erase" in answer.body) == (200, "spare", False)
+            assert hear(dialect, answer.body).text == "Hello"
+        spare.reset(refusal(503, "Down."))
+        assert router.post(path, body | {"model": "rash"}).status == 502
+
+        def billed():
+            rows = router.get("/admin/usage?group_by=model", router.admin_headers).json()
+            return {row["model"]: (row["completion_tokens"], row["cost"]) for row in rows}
+
+        wait_until(lambda: billed() == {"rash": (8, 8.0), "spare": (6, 60.0)})
+        router.kill()
 
 
 def test_a_websocket_falls_back_and_remembers_the_id_that_it_gave_first(router):

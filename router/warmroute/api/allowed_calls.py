@@ -1,12 +1,15 @@
 """Keeps a tool call that the request forbids from reaching the client, whose agent would run it.
 
-A request forbids a tool that it does not offer or that its `tool_choice` rules out, and a second call if it
-turns parallel calls off. Not every server enforces that. And the prompt lists every tool, since a shorter
+A request forbids every call if it has no tools, a tool that its `tool_choice` rules out, and a second call if
+it turns parallel calls off. Not every server enforces that. And the prompt lists every tool, since a shorter
 list would change its start and lose the cached prefix.
+
+Where the choice is the model's, a name that it made up passes, as it does at OpenAI and Anthropic. An agent
+answers such a call with an error, and the model corrects itself.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import cached_property
 
 import msgspec
@@ -30,22 +33,21 @@ class _Rule:
         """What is wrong with a call that is its choice's `call_count`th, in words for the client."""
         if not name:
             return "The model made a tool call with no name."
-        if name not in self._names:
+        if self._names is not None and name not in self._names:
             return "The model called a tool that `tools` and `tool_choice` do not allow."
         if call_count > 1 and self._request.options.get("parallel_tool_calls") is False:
             return "The model made a second tool call, and the request allows only one."
         return None
 
     @cached_property
-    def _names(self) -> Collection[str]:
+    def _names(self) -> Collection[str] | None:
+        """The only names that may be called, or None if any may."""
         asked = self._request.input
         if not isinstance(asked, Conversation) or asked.tool_choice in (None, "none"):
             return ()
         if isinstance(asked.tool_choice, dict):
             return {asked.tool_choice["function"]["name"]}
-        if asked.allowed_tools is not None:
-            return set(asked.allowed_tools)
-        return {tool["function"]["name"] for tool in asked.offered_tools()}
+        return None if asked.allowed_tools is None else set(asked.allowed_tools)
 
 
 def guarding_calls(
@@ -70,6 +72,17 @@ def check_whole(request: Request, bodies: Sequence[bytes]) -> None:
             for count, call in enumerate(choice.message.tool_calls or (), 1):
                 if breach := rule.breach(call.function.name if call.function else None, count):
                     raise RequestError(breach, Fault.WORKER_FAILED)
+
+
+def opening_breach(request: Request, chunks: Iterable[Chunk]) -> RequestError | None:
+    """The error for a stream whose first events name a forbidden tool, and so need never be sent."""
+    for chunk in chunks:
+        for choice in chunk.choices:
+            for call in (choice.delta and choice.delta.tool_calls) or ():
+                name = call.function and call.function.name
+                if name and (breach := _Rule(request).breach(name, 1)):
+                    return RequestError(breach, Fault.WORKER_FAILED)
+    return None
 
 
 class _Guard:

@@ -118,8 +118,10 @@ class RequestContext:
         self.reply_headers["x-warmroute-render-version"] = render_version
 
     def note_fallback(self, model: str, error: RequestError) -> None:
-        """Clears what the record and headers say of this model, except its workers' failures."""
+        """Bills this model's reply, and clears the record and headers of all but its workers' failures."""
         record = self.record
+        if self.bill:
+            self.bill.pay_for_rejected_reply()
         record.fallbacks.append(Fallback(model, error.reason))
         record.worker = record.predicted_cached_tokens = record.cached_tokens = record.first_token_s = None
         record.kv_move = record.kv_source = record.estimated_cached_tokens = None

@@ -89,6 +89,12 @@ class Bill:
         self._on_change()
         return cap
 
+    def pay_for_rejected_reply(self) -> None:
+        """Call it before a fallback. A reply that was written to its end is paid for, fit or not."""
+        if self._accounts and self.has_usage:
+            self._enter_in_ledger(self._accounts)
+        self.has_usage = False
+
     def settle(self) -> None:
         """Call it when the record has its outcome. Only the first call counts."""
         if self._is_settled:

@@ -23,8 +23,13 @@ class Tool(Struct):
     allowed_callers: list[str] | None = None
 
     @property
+    def is_for_hosted_code(self) -> bool:
+        """Whether the client forbids the model to call it directly."""
+        return bool(self.allowed_callers and "direct" not in self.allowed_callers)
+
+    @property
     def is_hosted(self) -> bool:
-        if self.allowed_callers and "direct" not in self.allowed_callers:  # only hosted code may call it
+        if self.is_for_hosted_code:
             return True
         is_builtin = self.input_schema is None and self.type not in (None, "custom")
         return is_builtin and not is_run_by_client(self.type or "")
@@ -57,6 +62,7 @@ class Toolbox:
         forced = choice.name if choice else None
         self._deferred: dict[str, JsonObject] = {}
         self._removed: set[str] = set()
+        self._has_tool_for_code = any(tool.is_for_hosted_code for tool in tools)
         self.listed: list[JsonObject] = []
         self.loaded: dict[str, JsonObject] = {}
         for index, tool in enumerate(tools):
@@ -85,6 +91,7 @@ class Toolbox:
 
     def define(self, tool: Tool, where: str) -> list[str]:
         """Adds a tool that a message defines. Returns the text, if any, that replaces the definition."""
+        self._has_tool_for_code |= tool.is_for_hosted_code
         if tool.is_hosted:
             self._repairs.append(named("skipped_hosted_tool", tool.name or str(tool.type)))
             return []
@@ -104,8 +111,8 @@ class Toolbox:
         return resolve_choice(choice, self._shown() - self._removed, self._hosted)
 
     def allowed(self) -> list[str] | None:
-        """None if only the tools shown may be called. A deferred one may be too, as it was offered."""
-        if not (self._removed or self._deferred):
+        """None if no tool is forbidden. A deferred one may be called, as it was offered."""
+        if not (self._removed or self._has_tool_for_code):
             return None
         return sorted((self._shown() | self._deferred.keys()) - self._removed)
 

@@ -91,6 +91,7 @@ class ToolTable:
     def __init__(self, repairs: list[str]) -> None:
         self._repairs = repairs
         self._hosted: list[str] = []
+        self._has_tool_for_code = False  # one that the client forbids the model to call directly
         self._flat_names: dict[tuple[str | None, str], str] = {}
         self._origins: dict[str, Origin] = {}
         self._listed: dict[str, JsonObject] = {}
@@ -133,7 +134,7 @@ class ToolTable:
         choice: ToolChoice
         if not isinstance(given, Choice):
             choice = given
-            if len(usable) < len(self._origins):
+            if len(usable) < len(self._origins) or self._has_tool_for_code:
                 choice, self.allowed = resolve_allowed(given or "auto", usable, self._origins)
         elif given.type == "allowed_tools":
             chosen = usable.intersection(self._all_referred(given.tools))
@@ -186,6 +187,7 @@ class ToolTable:
             tool = read(given, _Tool, where)
             if tool.allowed_callers and "direct" not in tool.allowed_callers:  # only hosted code may call it
                 self._hosted.append(tool.name)
+                self._has_tool_for_code = True
                 return None
             if tool.format and tool.format.definition:  # the model is shown the grammar, and may break it
                 self._repairs.append(named("skipped_grammar", tool.name))

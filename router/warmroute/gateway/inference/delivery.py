@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 
+from warmroute.api.allowed_calls import opening_breach
 from warmroute.api.dialect import Encoder, ParsedRequest, ReplyContext
+from warmroute.errors import RequestError
 from warmroute.fleet.reply_reader import Events
 from warmroute.gateway.reply_stream import ReplyStream
 from warmroute.reply import Usage
@@ -21,6 +23,7 @@ class Delivery:
         self.context = context
         self._new_encoder = parsed.encoder
         self._encoder = parsed.encoder(context)
+        self._breach: RequestError | None = None  # if set, nothing is sent, so that a fallback can answer
         self.stream = stream
         if stream is not None:
             stream.switch_to(self._encoder)
@@ -33,6 +36,9 @@ class Delivery:
         """`first_index` is the number that the client knows this prompt's first choice by."""
         stream, feed = self.stream, self._encoder.feed
         if stream is not None and not stream.has_tokens:
+            self._breach = self._breach or opening_breach(self.request, (chunk for _, chunk in events))
+            if self._breach:
+                return
             stream.has_tokens = True
             if not stream.is_open:
                 stream.open()
@@ -54,4 +60,6 @@ class Delivery:
 
     def finish(self, usage: Usage) -> bytes:
         """The whole reply, or the end of the stream."""
+        if self._breach:
+            raise self._breach
         return self._encoder.finish(usage)
