@@ -251,7 +251,7 @@ async def test_the_routers_own_lack_of_descriptors_judges_no_worker(bench, monke
     judgements = worker.health_changes
     with monkeypatch.context() as patch:
         patch.setattr(socket.socket, "__init__", no_descriptor)
-        await worker.prober.aclose()
+        worker.prober.close()
         with pytest.raises(RequestError, match="overloaded") as raised:
             await Exchange(worker, ConnectionPool(worker.address), 1, None, 60).run(CHAT, {}, [b"{}"])
         worker.failures_in_a_row = 2  # so that the watchdog tries it too

@@ -9,27 +9,18 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Struct
 
+from warmroute.api import wire
 from warmroute.api.dialect import ParsedRequest, ReplyContext
-from warmroute.api.errors import openai_error_body
 from warmroute.api.options import Envelope, forward_all
 from warmroute.api.shapes import FEW_PARTS, ChoiceCount, Positive, TokenId, field_names, read
-from warmroute.api.wire import decode_reply, usage_object
 from warmroute.errors import RequestError
-from warmroute.repairs import named
 from warmroute.reply import Chunk, Usage
 from warmroute.request import JsonObject, PlainPrompts, WorkerRoute
-
-_DONE = b"data: [DONE]\n\n"
 
 
 class _Sampling(Struct):
     n: ChoiceCount = 1
     max_tokens: Positive | None = None
-
-
-class _StreamOptions(Struct):
-    include_usage: bool | None = None
-    continuous_usage_stats: bool | None = None
 
 
 class _Features(Struct):
@@ -44,7 +35,7 @@ class _Part(Struct):
 class _Body(Struct):
     token_ids: Annotated[list[TokenId], Meta(min_length=1)]
     sampling_params: _Sampling
-    stream_options: _StreamOptions | None = None
+    stream_options: wire.StreamOptions | None = None
     features: _Features | None = None
     content_parts: Annotated[list[_Part], FEW_PARTS] | None = None
 
@@ -66,10 +57,7 @@ def parse(route: WorkerRoute, body: JsonObject) -> ParsedRequest:
     request = read(body, Envelope).request(route, prompts, options, repairs)
     request.max_tokens, request.choice_count = asked.sampling_params.max_tokens, asked.sampling_params.n
     request.unstreamable = not request.stream
-    stream_options = asked.stream_options or _StreamOptions()
-    if stream_options.continuous_usage_stats:
-        repairs.append(named("skipped_field", "stream_options.continuous_usage_stats"))
-    return ParsedRequest(request, partial(_Stream, bool(stream_options.include_usage)))
+    return ParsedRequest(request, partial(_Stream, wire.wants_usage(asked.stream_options, repairs)))
 
 
 class _Stream:
@@ -88,13 +76,13 @@ class _Stream:
         """Never called, since a stream of ids is not continued."""
 
     def keep_alive(self) -> bytes:
-        return b": keep-alive\n\n"
+        return wire.KEEP_ALIVE
 
     def finish(self, usage: Usage) -> bytes:
         if not self._include_usage:
-            return _DONE
-        event: JsonObject = {"request_id": decode_reply(self._last).get("request_id"), "choices": []}
-        return b"data: %b\n\n%b" % (msgspec.json.encode(event | {"usage": usage_object(usage)}), _DONE)
+            return wire.DONE
+        event: JsonObject = {"request_id": wire.decode_reply(self._last).get("request_id"), "choices": []}
+        return wire.frame(event | {"usage": wire.usage_object(usage)}) + wire.DONE
 
     def fail(self, error: RequestError) -> bytes:
-        return b"data: %b\n\n%b" % (msgspec.json.encode(openai_error_body(error)), _DONE)
+        return wire.failed_ending(error)

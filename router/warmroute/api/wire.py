@@ -3,11 +3,35 @@
 import msgspec
 
 from warmroute.api.dialect import ReplyContext
+from warmroute.api.errors import openai_error_body
 from warmroute.errors import Fault, RequestError
+from warmroute.repairs import named
 from warmroute.reply import Usage
 from warmroute.request import JsonObject, Request
 
+DONE = b"data: [DONE]\n\n"
+KEEP_ALIVE = b": keep-alive\n\n"
 _OBJECT = msgspec.json.Decoder(JsonObject)
+
+
+class StreamOptions(msgspec.Struct):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+def wants_usage(asked: StreamOptions | None, repairs: list[str]) -> bool:
+    """Whether a stream ends with its usage. No earlier event has one, whatever the client asks."""
+    if asked and asked.continuous_usage_stats:
+        repairs.append(named("skipped_field", "stream_options.continuous_usage_stats"))
+    return bool(asked and asked.include_usage)
+
+
+def frame(event: JsonObject) -> bytes:
+    return b"data: %b\n\n" % msgspec.json.encode(event)
+
+
+def failed_ending(error: RequestError) -> bytes:
+    return frame(openai_error_body(error)) + DONE
 
 
 def decode_reply(payload: bytes) -> JsonObject:

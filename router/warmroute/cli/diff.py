@@ -15,7 +15,7 @@ from warmroute.cli.options import load_section, settings_options
 from warmroute.cli.request_files import read_requests
 from warmroute.config import variable_name
 from warmroute.errors import RequestError, SetupError
-from warmroute.fleet.verify.parity import shared_length
+from warmroute.prompt.comparing import shared_length
 from warmroute.prompt.messages.chat import Chat, TemplateTraits
 from warmroute.prompt.messages.normalize import normalize
 from warmroute.prompt.renderer import Renderer, load_renderer

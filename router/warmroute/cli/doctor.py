@@ -140,7 +140,7 @@ async def _examine_worker(entry: Entry, settings: ModelSettings, verifier: Verif
     except ProbeError as error:
         report.findings.append(Finding(Level.FAULT, str(error)))
     finally:
-        await prober.aclose()
+        prober.close()
     return report
 
 

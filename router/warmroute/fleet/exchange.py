@@ -11,11 +11,12 @@ from warmroute.fleet.client.failures import (
     FailureKind,
     WorkerError,
     WorkerPausedError,
+    broken,
     classify_connect_error,
 )
 from warmroute.fleet.client.probe import Answer
 from warmroute.fleet.engines.worker_request import WorkerCall
-from warmroute.fleet.reply_reader import OnEvents, ReplyReader, broken, is_possible
+from warmroute.fleet.reply_reader import OnEvents, ReplyReader, is_possible
 from warmroute.fleet.worker import Worker
 from warmroute.reply import WorkerUsage
 from warmroute.request import Prompt, PromptMode, WorkerRoute

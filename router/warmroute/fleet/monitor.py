@@ -2,7 +2,7 @@
 
 Each round of probes checks that the worker is alive. Some rounds also read its load, or look for signs of
 a restart. A worker that is new, has restarted or was down is verified before it gets traffic, and one that
-was ejected is verified again after a growing pause. A watchdog for each rank notices hangs. A worker that a
+was ejected is verified again after a growing wait. A watchdog for each rank notices hangs. A worker that a
 trainer has paused runs nothing, so it is neither verified nor watched until it resumes.
 """
 
@@ -39,7 +39,7 @@ _HEALTH_TIMEOUT_S = 4.0
 _SILENCE_WHEN_DOWN_S = 2.0  # a worker that shuts down gracefully closes its port but finishes its streams
 _PAUSE_TIMEOUT_S = 4.0
 _FEED_CONNECT_S = 1.0
-_SHORTEST_PAUSE_S = 0.02
+_SHORTEST_WAIT_S = 0.02
 
 
 class Monitor:
@@ -77,7 +77,7 @@ class Monitor:
             task.cancel()
         await self._drop_ranks()
         await asyncio.gather(*self._tasks, return_exceptions=True)
-        await self._prober.aclose()
+        self._prober.close()
 
     async def _probe_forever(self) -> None:
         while True:
@@ -88,16 +88,14 @@ class Monitor:
             except Exception:
                 _log.exception("probing worker %s failed", self.worker.url)
             self._log_new_warnings()
-            await self._pause()
+            await self._wait_for_round()
 
-    async def _pause(self) -> None:
-        pause_s = self._settings.probe_interval_s
-        if (
-            self.worker.info is None and self._needs_verifying
-        ):  # it is loading its model, and someone is waiting
-            pause_s /= 4
-        earliest = time.monotonic() + _SHORTEST_PAUSE_S
-        timer = asyncio.get_running_loop().call_later(_until_beat_s(pause_s), self.worker.probe_now.set)
+    async def _wait_for_round(self) -> None:
+        wait_s = self._settings.probe_interval_s
+        if self.worker.info is None and self._needs_verifying:
+            wait_s /= 4  # it is loading its model, and someone is waiting
+        earliest = time.monotonic() + _SHORTEST_WAIT_S
+        timer = asyncio.get_running_loop().call_later(_until_beat_s(wait_s), self.worker.probe_now.set)
         try:
             await self.worker.probe_now.wait()
         finally:

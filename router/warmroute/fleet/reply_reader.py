@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import msgspec
 
 from warmroute.errors import RequestError
-from warmroute.fleet.client.failures import FailureKind, WorkerError
+from warmroute.fleet.client.failures import WorkerError, broken
 from warmroute.reply import Chunk, WorkerUsage
 from warmroute.request import JsonObject
 
@@ -165,10 +165,6 @@ class ReplyReader:
     def _end(self, error: Exception | None) -> None:
         if not self.outcome.done():
             self.outcome.set_result(error)
-
-
-def broken(reason: str) -> WorkerError:
-    return WorkerError(FailureKind.BROKEN, reason)
 
 
 def _aborted(usage_event: bytes, indexes: set[int]) -> bytes:

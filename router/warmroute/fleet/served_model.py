@@ -137,4 +137,4 @@ async def _ask(entry: Entry, settings: ModelSettings) -> WorkerInfo | str:
     except (ProbeError, TimeoutError) as error:
         return f"{entry.address.url}: {str(error) or 'it did not answer in time'}"
     finally:
-        await prober.aclose()
+        prober.close()

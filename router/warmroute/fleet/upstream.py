@@ -11,10 +11,9 @@ import aiohttp
 
 from warmroute.errors import RequestError, SetupError
 from warmroute.fleet.client.address import parse_address
-from warmroute.fleet.client.failures import FailureKind, WorkerError
+from warmroute.fleet.client.failures import FailureKind, WorkerError, broken
 from warmroute.fleet.client.proxy import proxy_for
 from warmroute.fleet.engines.openai.engine import Body, Sender
-from warmroute.fleet.reply_reader import broken
 from warmroute.fleet.upstream_reader import UpstreamReader
 from warmroute.request import JsonObject
 

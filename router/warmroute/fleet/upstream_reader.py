@@ -6,11 +6,11 @@ from collections.abc import Iterable, Iterator
 import msgspec
 
 from warmroute.errors import RequestError
-from warmroute.fleet.client.failures import WorkerError
+from warmroute.fleet.client.failures import WorkerError, broken
 from warmroute.fleet.engines.openai.engine import Body
 from warmroute.fleet.engines.openai.errors import classify_error
 from warmroute.fleet.engines.openai.reply import Normalizer, events_of
-from warmroute.fleet.reply_reader import Events, OnEvents, ReplyReader, broken
+from warmroute.fleet.reply_reader import Events, OnEvents, ReplyReader
 from warmroute.reply import Chunk
 from warmroute.request import JsonObject
 

@@ -183,9 +183,7 @@ class Capture:
         return True
 
     def _fill_in(self, line: RequestLine, keys: Sequence[int]) -> None:
-        """Gives the line its id, and its blocks: a reference to those that the file has, and hashes of the
-        rest.
-        """
+        """Gives the line its id, a reference to the blocks that the file has, and hashes of the rest."""
         model_key = root_key(line.model, None, None)  # two models share no KV, even for equal ids
         keys = array("Q", [key ^ model_key for key in keys])
         self._count += 1

@@ -101,8 +101,7 @@ def _with_urls(fields: JsonObject, replace: Callable[[str], str]) -> JsonObject:
         return [in_text(name, each) for each in value] if isinstance(value, list) else in_text(name, value)
 
     def in_text(name: str, text: Any) -> Any:
-        # Some engines read a file path in a URL field, or fetch a URL in a base64 field, so both count as
-        # URLs.
+        # Some engines read a file path in a URL field, or fetch a URL in a base64 field, so both count.
         is_url = isinstance(text, str) and text and (name.endswith("url") or _SCHEME.match(text))
         return replace(text) if is_url and text[:5].lower() != "data:" else text
 

@@ -59,9 +59,7 @@ class RequestLog:
             self._gateway.audit("admin.refuse", record.route, {"reason": record.reason}, ctx.caller)
 
     def _may_audit(self, caller: Caller) -> bool:
-        """Limits the refusals that are audited. Anyone can cause one, and must not be able to fill the
-        database.
-        """
+        """Limits the refusals that are audited, since anyone could fill the database with them."""
         if (minute := int(time.monotonic() // 60)) != self._minute:
             self._minute, self._refused = minute, Counter()
         if self._refused.total() >= _REFUSALS_A_MINUTE or self._refused[caller] >= _REFUSALS_OF_ONE_CALLER:

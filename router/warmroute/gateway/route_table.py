@@ -12,7 +12,16 @@ from warmroute.api.anthropic import messages
 from warmroute.api.openai import chat, completions, embeddings, scoring
 from warmroute.gateway.context import RequestContext
 from warmroute.gateway.conversation_cache import dialects
-from warmroute.gateway.handlers import accounts, adapters, admin, counting, inference, sessions, trainers
+from warmroute.gateway.handlers import (
+    accounts,
+    adapters,
+    admin,
+    counting,
+    inference,
+    monitoring,
+    sessions,
+    trainers,
+)
 from warmroute.gateway.responses import routes as responses
 from warmroute.gateway.responses.websocket import ServeTurn, serve_socket
 from warmroute.gateway.state import Gateway
@@ -75,15 +84,15 @@ ROUTES = {
     "/sessions/": Route(Guard.COUNTING, {"GET": sessions.traces, "DELETE": sessions.delete}),
     "/workers": Route(Guard.ADMIN, {"GET": trainers.list_workers, "POST": trainers.add_worker}),
     "/workers/": Route(Guard.ADMIN, {"DELETE": trainers.remove_worker}),
-    "": Route(Guard.OPEN, {"GET": admin.home}),
-    "/health": Route(Guard.OPEN, {"GET": admin.health}),
-    "/ready": Route(Guard.OPEN, {"GET": admin.ready}),
-    "/metrics": Route(Guard.OPEN, {"GET": admin.metrics}),
-    "/status": Route(Guard.OPEN, {"GET": admin.status_page}),
-    "/status/": Route(Guard.OPEN, {"GET": admin.status_page}),
-    "/admin/status": Route(Guard.ADMIN, {"GET": admin.status}),
-    "/admin/requests": Route(Guard.ADMIN, {"GET": admin.list_requests}),
-    "/admin/requests/": Route(Guard.ADMIN, {"GET": admin.explain_request}),
+    "": Route(Guard.OPEN, {"GET": monitoring.home}),
+    "/health": Route(Guard.OPEN, {"GET": monitoring.health}),
+    "/ready": Route(Guard.OPEN, {"GET": monitoring.ready}),
+    "/metrics": Route(Guard.OPEN, {"GET": monitoring.metrics}),
+    "/status": Route(Guard.OPEN, {"GET": monitoring.status_page}),
+    "/status/": Route(Guard.OPEN, {"GET": monitoring.status_page}),
+    "/admin/status": Route(Guard.ADMIN, {"GET": monitoring.status}),
+    "/admin/requests": Route(Guard.ADMIN, {"GET": monitoring.list_requests}),
+    "/admin/requests/": Route(Guard.ADMIN, {"GET": monitoring.explain_request}),
     "/admin/tenants": Route(Guard.ADMIN, {"GET": accounts.list_tenants, "POST": accounts.create_tenant}),
     "/admin/tenants/": Route(
         Guard.ADMIN,

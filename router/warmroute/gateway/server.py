@@ -17,7 +17,7 @@ from warmroute.errors import SetupError
 from warmroute.fleet.worker import WorkerState
 from warmroute.gateway.dispatch import Dispatcher
 from warmroute.gateway.gauges import StateCollector
-from warmroute.gateway.handlers.admin import process_answers
+from warmroute.gateway.handlers.process_answers import process_answers
 from warmroute.gateway.http.connections import Connections
 from warmroute.gateway.process.ipc import ProcessGroup
 from warmroute.gateway.request_log import RequestLog

@@ -83,25 +83,26 @@ class Gateway:
             self._open_database(settings.server.database)
         self.replication = _replication(settings.server, self.quotas, self.accounts, processes.router_id)
         self._durable_responses = self.accounts and self.replication.keep_responses_in(self.accounts.database)
+        # Of the models at the start only, so that one which a reload adds does not make the router unready.
         self._first_fleets_known: list[asyncio.Event] = []
         self._read_settings = read_settings
         self._reloading = asyncio.Lock()
-        self._reloads: set[asyncio.Task[None]] = set()
+        self._tasks: set[asyncio.Task[None]] = set()
 
-    @property
-    def is_ready(self) -> bool:
-        if self.drain.has_begun or (self.accounts and not self.accounts.keyring.is_loaded):
-            return False
-        if not self.are_workers_known:
-            return False
-        return bool(self.catalog.upstreams) or any(pool.fleet.ready for pool in self.catalog.pools.values())
-
-    @property
-    def are_workers_known(self) -> bool:
-        """Whether the workers of the models present at the start are known. Models added by a reload do not
-        count.
-        """
-        return all(event.is_set() for event in self._first_fleets_known)
+    def why_not_ready(self) -> str | None:
+        """In words that anyone may read, since /ready needs no key."""
+        pools = self.catalog.pools.values()
+        if self.drain.has_begun:
+            return "The router is shutting down."
+        if self.accounts and not self.accounts.keyring.is_loaded:
+            return "The router has not been able to read its database yet."
+        if not all(event.is_set() for event in self._first_fleets_known):
+            return "The router is still finding and checking its workers."
+        if self.catalog.upstreams or any(pool.fleet.ready for pool in pools):
+            return None
+        if self.access.requires_key:
+            return "No worker can take traffic. /admin/workers says why."
+        return " ".join(pool.fleet.refusal().message for pool in pools)
 
     def tenant_names(self) -> set[str]:
         return {DEFAULT_TENANT, *(tenant.name for tenant in self._tenants())}
@@ -131,12 +132,12 @@ class Gateway:
         await self._follow_models(self.settings, renderers, {})
         self._first_fleets_known = [pool.fleet.is_known for pool in self.catalog.pools.values()]
         await self.replication.start()
-        self._reloads.add(asyncio.create_task(self._follow_commits()))
+        self._tasks.add(asyncio.create_task(self._follow_commits()))
         if self._durable_responses:
             self._durable_responses.start()
 
     async def close(self) -> None:
-        for task in self._reloads:
+        for task in self._tasks:
             task.cancel()
         unwritten_count = await self._durable_responses.close() if self._durable_responses else 0
         self.access.close()
@@ -178,6 +179,7 @@ class Gateway:
         Returns warnings. Of several processes, only one gets the `caller`, and writes the audit entry.
         """
         async with self._reloading:
+            old_cache_mib = self.settings.server.conversation_cache_mib
             try:
                 settings = await asyncio.to_thread(self._read_settings)  # it may ask the workers
                 self._check_change(settings)
@@ -194,10 +196,7 @@ class Gateway:
                 self.metrics.count_reload(ok=False)
                 _log.error("reload refused, the running configuration stays: %s", refusal)
                 raise refusal from None
-            is_resized = (
-                settings.server.conversation_cache_mib != self.body_reader.settings.conversation_cache_mib
-            )
-            if is_resized or len(kept) < len(self.catalog.pools):
+            if settings.server.conversation_cache_mib != old_cache_mib or len(kept) < len(self.catalog.pools):
                 # The cache's entries would keep a removed model's renderer in memory.
                 self.conversations = ConversationCache(settings.server.conversation_cache_mib << 20)
             self.body_reader.settings = settings.server
@@ -220,8 +219,8 @@ class Gateway:
                 await self.reload(caller)
 
         task = asyncio.create_task(reload())
-        self._reloads.add(task)
-        task.add_done_callback(self._reloads.discard)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
 
     def _open_database(self, location: str) -> None:
         # Imported late, since SQLAlchemy and Alembic cost half a second and tens of megabytes.

@@ -10,18 +10,13 @@ from warmroute.api.dialect import ParsedRequest
 from warmroute.api.openai.aggregate import Aggregator
 from warmroute.api.openai.relay import Relay
 from warmroute.api.shapes import ChoiceCount, Positive, TokenId, invalid, missing
-from warmroute.repairs import named
+from warmroute.api.wire import StreamOptions, wants_usage
 from warmroute.request import JsonObject, Request
-
-
-class _StreamOptions(Struct):
-    include_usage: bool | None = None
-    continuous_usage_stats: bool | None = None
 
 
 class Generation(Struct, kw_only=True):
     n: ChoiceCount | None = None
-    stream_options: _StreamOptions | None = None
+    stream_options: StreamOptions | None = None
     echo: bool | None = None
     prompt_logprobs: int | None = None
     use_beam_search: bool | None = None
@@ -63,8 +58,5 @@ def is_unstreamable(generation: Generation, stream: bool) -> bool:
 def generation_call(request: Request, generation: Generation) -> ParsedRequest:
     if not request.stream:
         return ParsedRequest(request, guarding_calls(request, partial(Aggregator, request)))
-    asked = generation.stream_options or _StreamOptions()
-    if asked.continuous_usage_stats:
-        request.repairs.append(named("skipped_field", "stream_options.continuous_usage_stats"))
-    include_usage = bool(asked.include_usage)
+    include_usage = wants_usage(generation.stream_options, request.repairs)
     return ParsedRequest(request, guarding_calls(request, partial(Relay, request, include_usage)))

@@ -3,14 +3,11 @@
 from msgspec.json import encode
 
 from warmroute.api.dialect import ReplyContext
-from warmroute.api.errors import openai_error_body
 from warmroute.api.openai.chunks import ChunkRewriter
-from warmroute.api.wire import closing_fields, decode_reply
+from warmroute.api.wire import DONE, KEEP_ALIVE, closing_fields, decode_reply, failed_ending, frame
 from warmroute.errors import RequestError
 from warmroute.reply import Chunk, Usage
-from warmroute.request import JsonObject, Request
-
-_DONE = b"data: [DONE]\n\n"
+from warmroute.request import Request
 
 
 class Relay:
@@ -45,16 +42,16 @@ class Relay:
         self._is_verbatim = False
 
     def keep_alive(self) -> bytes:
-        return b": keep-alive\n\n"
+        return KEEP_ALIVE
 
     def finish(self, usage: Usage) -> bytes:
-        events = b"".join(map(_frame, self._rewriter.held(usage)))
+        events = b"".join(map(frame, self._rewriter.held(usage)))
         if self._include_usage:
-            events += _frame({**self._rewriter.head, "choices": [], **closing_fields(usage)})
-        return events + _DONE
+            events += frame({**self._rewriter.head, "choices": [], **closing_fields(usage)})
+        return events + DONE
 
     def fail(self, error: RequestError) -> bytes:
-        return _frame(openai_error_body(error)) + _DONE
+        return failed_ending(error)
 
     def _rewritten(self, payload: bytes, chunk: Chunk, first_index: int) -> bytes:
         event = decode_reply(payload)
@@ -64,8 +61,4 @@ class Relay:
             if theirs != ours:
                 self._rename = b'"model":' + encode(theirs), b'"model":' + encode(ours)
         rewritten = self._rewriter.rewrite(event, chunk, first_index)
-        return b"" if rewritten is None else _frame(rewritten)
-
-
-def _frame(event: JsonObject) -> bytes:
-    return b"data: %b\n\n" % encode(event)
+        return b"" if rewritten is None else frame(rewritten)

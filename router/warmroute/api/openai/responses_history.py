@@ -170,8 +170,7 @@ def input_items_reply(record: bytes, turns: Sequence[StoredTurn], query: Mapping
     if page.order == "desc":
         items.reverse()
     if page.after is not None:
-        # Continue after the last item with that id. If a client repeated an id, paging would otherwise never
-        # end.
+        # Go on after the last item with that id, or paging would never end if a client repeated one.
         places = [index for index, item in enumerate(items) if item["id"] == page.after]
         if not places:
             raise RequestError(

@@ -38,6 +38,10 @@ class WorkerPausedError(WorkerError):
         self.refusal = refusal
 
 
+def broken(reason: str) -> WorkerError:
+    return WorkerError(FailureKind.BROKEN, reason)
+
+
 def classify_status(
     status: int, error: Any, read_overflow: Callable[[str], ContextOverflowError | None]
 ) -> RequestError | WorkerError:

@@ -98,7 +98,7 @@ class Prober:
         self._was_reused = False
         self._pool = ConnectionPool(address)
 
-    async def aclose(self) -> None:
+    def close(self) -> None:
         self._pool.close()
 
     async def ask(

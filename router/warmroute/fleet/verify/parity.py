@@ -10,6 +10,7 @@ import xxhash
 
 from warmroute.fleet.client.probe import Prober
 from warmroute.fleet.engines.base import Engine
+from warmroute.prompt.comparing import shared_length
 from warmroute.prompt.renderer import Renderer
 from warmroute.request import Conversation, Prompt
 
@@ -91,10 +92,10 @@ class Parity:
     ) -> Difference | None:
         fields = {name: value for name, value in prompt.worker_fields.items() if value is not None}
         chat = {**fields, "messages": conversation.messages}
-        return self._difference(prompt.ids, await engine.render(prober, model_name, chat, timeout_s))
+        return self._difference(prompt.ids.tolist(), await engine.render(prober, model_name, chat, timeout_s))
 
-    def _difference(self, ours: Sequence[int], theirs: Sequence[int]) -> Difference | None:
-        if list(ours) == list(theirs):
+    def _difference(self, ours: list[int], theirs: list[int]) -> Difference | None:
+        if ours == theirs:
             return None
         our_text, their_text = self._text(ours), self._text(theirs)
         same_text = our_text == their_text or self._unspaced(our_text) == self._unspaced(their_text)
@@ -133,12 +134,6 @@ class Parity:
         if all(0 <= token < self._vocabulary.size for token in ids):
             return self._vocabulary.decode(list(ids))
         return "".join(self._text([i]) if 0 <= i < self._vocabulary.size else f"<id {i}>" for i in ids)
-
-
-def shared_length(ours: Sequence[object], theirs: Sequence[object]) -> int:
-    """The length of the start that both have in common."""
-    pairs = enumerate(zip(ours, theirs, strict=False))
-    return next((at for at, (our, their) in pairs if our != their), min(len(ours), len(theirs)))
 
 
 def _digest(text: str) -> int:

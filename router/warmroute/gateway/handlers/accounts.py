@@ -114,9 +114,7 @@ async def _changed(gateway: Gateway, answer: JsonObject) -> JsonObject:
 
 
 async def _wait_for_processes(gateway: Gateway, step: str) -> None:
-    """Waits briefly until every process has done the `step`: "read" the accounts anew, or "written" its
-    usage.
-    """
+    """Waits briefly until every process has "read" the accounts anew, or "written" its usage."""
     asked = f"{step} {time.monotonic()}"
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(_PROCESS_PATIENCE_S):

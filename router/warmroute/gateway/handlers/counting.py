@@ -33,8 +33,7 @@ async def count_tokens(gateway: Gateway, ctx: RequestContext, parse: Callable[[]
     try:
         await _ask_for_one_token(gateway, ctx, prepared)
     except ContextOverflowError as error:
-        # A worker's refusal has the prompt's length, unless that is the context plus one, where vLLM stops
-        # counting.
+        # A worker's refusal has the prompt's length, but vLLM stops counting at the context plus one.
         if not isinstance(prepared, RenderedRequest) or error.prompt_tokens == error.context_tokens + 1:
             raise
         return prepared.prompts[0].billed_tokens(error.prompt_tokens)

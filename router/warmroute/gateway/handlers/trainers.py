@@ -103,7 +103,7 @@ async def _relay(ctx: RequestContext, pool: Pool, body: JsonObject | None) -> An
         except ProbeError as error:
             failure = RequestError(f"Worker {worker.url} failed: {error}.", Fault.WORKER_FAILED)
         finally:
-            await prober.aclose()
+            prober.close()
     raise failure
 
 

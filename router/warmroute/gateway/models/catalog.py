@@ -76,9 +76,7 @@ class Catalog:
         return Choice(self._models[name])
 
     def fallbacks(self, choice: Choice, tenant: Tenant) -> list[Choice]:
-        """The model's own fallbacks. Theirs are not followed, as that could send prompts where nobody meant
-        to.
-        """
+        """The model's own fallbacks. To follow theirs too could send prompts where nobody meant to."""
         if choice.adapter or not choice.model.settings.fallback:  # no other model has the adapter's weights
             return []
         models, names = self._models, dict.fromkeys(choice.model.settings.fallback)

@@ -20,8 +20,7 @@ class ModelChain:
         self._tenant = tenant
         self._falls_back = falls_back
         self._choices: list[Choice] = []
-        # Models that were passed over for a long wait. They are tried again last, since waiting beats no
-        # answer.
+        # Models that were left for a long wait. They are tried again last, since waiting beats no answer.
         self._busy: list[Choice] = []
 
     @property

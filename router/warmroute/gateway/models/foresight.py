@@ -21,6 +21,7 @@ from msgspec.structs import replace
 from warmroute.errors import RequestError
 from warmroute.fleet.client.failures import WorkerError
 from warmroute.fleet.engines.worker_request import WorkerRequest
+from warmroute.prompt.comparing import shared_length
 from warmroute.prompt.incremental.state import RememberedConversation, RenderState
 from warmroute.prompt.messages.content import texts_of
 from warmroute.prompt.renderer import Renderer
@@ -153,7 +154,7 @@ class Foresight:
         except RequestError:
             return None
         ids = prompt.ids
-        parting_tokens = _shared_tokens(ids, sent)
+        parting_tokens = shared_length(ids, sent)
         if turn.reply is None:
             is_kept = len(sent) - parting_tokens < LEAST_TOKENS
         else:
@@ -243,7 +244,7 @@ def next_turn_start(
     prompt = prompt_with("a")
     ids = prompt.ids
     if not known_ending or ids[-len(known_ending) :] != known_ending:
-        known_ending[:] = ids[_shared_tokens(ids, prompt_with("1").ids) :]
+        known_ending[:] = ids[shared_length(ids, prompt_with("1").ids) :]
     return _head(prompt, len(ids) - len(known_ending))
 
 
@@ -255,15 +256,6 @@ def _head(prompt: Prompt, token_count: int) -> Prompt:
         rest_bytes = len(msgspec.json.encode(rest.tolist())) if rest else 1
         ids_json = prompt.ids_json[:-rest_bytes] + b"]"
     return Prompt(mode=PromptMode.IDS, ids=ids, ids_json=ids_json)
-
-
-def _shared_tokens(one: "array[int]", other: "array[int]") -> int:
-    """A bisection that compares only the part in doubt, so that it reads each id about once."""
-    low, high = 0, min(len(one), len(other))
-    while low < high:
-        middle = (low + high + 1) // 2
-        low, high = (middle, high) if one[low:middle] == other[low:middle] else (low, middle - 1)
-    return low
 
 
 def _continues(messages: Sequence[JsonObject], earlier: list[JsonObject]) -> bool:

@@ -12,9 +12,7 @@ _MAX_CONFINED = 1024
 
 
 class Quarantine:
-    """Such a request may go only to the workers that it failed on. If it was harmless, it succeeds once they
-    recover.
-    """
+    """Keeps such a request to the workers that it failed on. A harmless one succeeds once they recover."""
 
     def __init__(self) -> None:
         self._confined: dict[int, tuple[float, frozenset[str]]] = {}  # oldest first

@@ -162,8 +162,7 @@ class _Supervisor:
         return _Child(process, pipe)
 
     def _run_child(self, number: int, supervisor: Connection, supervisor_pid: int) -> None:
-        # In a process group of its own, it gets Ctrl-C only from the supervisor, and not from the terminal
-        # too.
+        # In a process group of its own, it gets Ctrl-C from the supervisor, and not from the terminal too.
         os.setpgid(0, 0)
         for signal_number in _FORWARDED_SIGNALS:
             signal.signal(signal_number, signal.SIG_DFL)

@@ -23,9 +23,7 @@ _Found = TypeVar("_Found")
 async def among_own(
     ctx: RequestContext, look_up: Callable[[str, str], Awaitable[_Found]], response_id: str
 ) -> _Found | None:
-    """The first result of `look_up`, a method of the store, for any of the owners whose responses the caller
-    may read.
-    """
+    """Calls a method of the store for each owner whose responses the caller may read, until one finds it."""
     for owner in ctx.tenant.owners:
         if found := await look_up(owner, response_id):
             return found

@@ -13,6 +13,7 @@ from warmroute.gateway.record import TIERS, Record
 from warmroute.request import JsonObject
 from warmroute.routing.misses import Cause
 
+RECORDS_SHOWN = 25  # on the status page
 _KEPT_RECORDS = 2048
 _KEPT_FAILURES = 1024
 _STEP_S = 2.0

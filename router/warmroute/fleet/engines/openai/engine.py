@@ -34,8 +34,7 @@ class Body(msgspec.Struct):
 
 class OpenAiEngine:
     def __init__(self, model_name: str, *, prefers_whole: bool = False) -> None:
-        # The request field by which the endpoint keeps its users' caches apart, once a reply has shown which
-        # it is.
+        # The request field by which the endpoint keeps its users' caches apart. A reply shows which it is.
         self.cache_field: str | None = None
         self._model_name = model_name
         self._prefers_whole = prefers_whole

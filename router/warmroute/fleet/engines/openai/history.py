@@ -91,8 +91,8 @@ def _call_id(call_id: str, is_short: bool) -> str:
 
 def _rewrite_function(function: JsonObject) -> None:
     function["name"] = sent_name(function["name"])
-    # An escaped `<` would hide a control string from our escaping, and reappear when the server parses the
-    # arguments.
+    # `encode` looks for control strings in the text. A `\u003c` would hide one from it, and the server would
+    # turn that back into `<`. So the arguments are written again without such escapes.
     if "\\u" in function["arguments"]:
         function["arguments"] = msgspec.json.encode(calls.parse_arguments(function["arguments"])).decode()
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from warmroute.fleet.client.failures import FailureKind, WorkerError
+from warmroute.fleet.client.failures import broken
 from warmroute.fleet.engines.detect import REPLY_MARKS
 from warmroute.fleet.engines.openai.request import BYTES_PER_TOKEN
 from warmroute.reply import CompletionDetails, PromptDetails, WorkerUsage
@@ -118,21 +118,21 @@ class Normalizer:
             self._answer_bytes // BYTES_PER_TOKEN + self._empty_count > self._most_tokens
             or self._reasoning_bytes // BYTES_PER_TOKEN > _LONGEST_REPLY_TOKENS + self._most_tokens
         ):
-            raise _broken("went far past the reply's token cap")
+            raise broken("went far past the reply's token cap")
         return event | {"choices": choices} if choices else None
 
     def whole(self, reply: JsonObject) -> JsonObject:
         self._take_usage(reply)
         choices = reply.get("choices") or ()
         if len(choices) != self._prompt_count * self._request.choice_count:
-            raise _broken("sent a reply that lacks results, or has too many")
+            raise broken("sent a reply that lacks results, or has too many")
         for position, choice in enumerate(choices):
             choice.setdefault("index", position)
             for call_position, call in enumerate(choice.get("message", {}).get("tool_calls") or ()):
                 call["index"] = call_position
             self._choice(choice, choice["message"] if self._request.route is WorkerRoute.CHAT else {})
             if not choice["finish_reason"]:
-                raise _broken("sent a reply that is not finished")
+                raise broken("sent a reply that is not finished")
         return reply
 
     def results(self, body: bytes) -> bytes:
@@ -140,11 +140,11 @@ class Normalizer:
         reply = msgspec.json.decode(body, type=_Results)
         self._take_usage({"usage": reply.usage})
         if reply.data is None and reply.results is None:
-            raise _broken("sent a reply that holds no result")
+            raise broken("sent a reply that holds no result")
         entries = reply.data or []
         vector_count = sum("embedding" in entry for entry in entries)
         if self._request.route is WorkerRoute.EMBEDDINGS and vector_count != self._prompt_count:
-            raise _broken("sent another number of vectors than there are inputs")
+            raise broken("sent another number of vectors than there are inputs")
         if all("index" in entry for entry in entries):
             return body
         numbered = [{"index": position} | entry for position, entry in enumerate(entries)]  # Gemini omits a 0
@@ -157,7 +157,7 @@ class Normalizer:
         index, delta = choice.setdefault("index", 0), choice.get("delta") or {}
         if index in self._finished:  # an empty choice may come again with the usage
             if choice.get("text") or delta.get("content") or delta.get("tool_calls"):
-                raise _broken("went on after the end of its reply")
+                raise broken("went on after the end of its reply")
             return False
         is_first = index not in self._calls
         self._choice(choice, delta)
@@ -247,7 +247,7 @@ def _finish_reason(given: str | None, *, has_calls: bool) -> str | None:
         return None
     word = found[0].lower() if (found := _WORD.match(given)) else ""  # Gemini adds a colon and its own word
     if (reason := _FINISH_REASONS.get(word)) is None:
-        raise _broken(f"gave up on the request ({word})")
+        raise broken(f"gave up on the request ({word})")
     return "tool_calls" if reason == "stop" and has_calls else reason
 
 
@@ -272,7 +272,3 @@ def _text_of(parts: list[JsonObject], kind: str) -> str:
 
 def _size(text: str | None) -> int:
     return len(text.encode()) if text else 0
-
-
-def _broken(reason: str) -> WorkerError:
-    return WorkerError(FailureKind.BROKEN, reason)

@@ -35,15 +35,7 @@ OPTIONAL_FIELDS = frozenset(
     }
 )
 _SAFE_OPTIONS = OPTIONAL_FIELDS.difference(CACHE_FIELDS) | {
-    *(
-        "logprobs",
-        "top_logprobs",
-        "prompt_logprobs",
-        "logprob_token_ids",
-        "echo",
-        "suffix",
-        "response_format",
-    ),
+    *("logprobs", "top_logprobs", "prompt_logprobs", "logprob_token_ids", "echo", "response_format"),
     *("structured_outputs", "allowed_token_ids", "use_beam_search", "length_penalty", "return_token_ids"),
     *("guided_json", "guided_regex", "guided_choice", "guided_grammar", "grammar", "json_schema"),
     *("return_tokens_as_token_ids", "encoding_format", "dimensions", "input_type", "task", "use_activation"),

@@ -31,18 +31,8 @@ INTERVAL_SAFE_TOOL_PARSERS = frozenset(
 # Likewise, olmo3's reasoning parser drops the answer that shares an event with the end of the thought.
 INTERVAL_SAFE_REASONING_PARSERS = frozenset(
     {
-        *(
-            None,
-            "sim",
-            "deepseek_r1",
-            "deepseek_v3",
-            "deepseek_v4",
-            "deepseek_v41",
-            "gemma4",
-            "glm45",
-            "hy_v3",
-        ),
-        *("kimi_k2", "ling3", "minimax_m2", "minimax_m3", "mistral", "muse_glimmer", "nemotron_v3"),
+        *(None, "sim", "deepseek_r1", "deepseek_v3", "deepseek_v4", "deepseek_v41", "gemma4", "glm45"),
+        *("hy_v3", "kimi_k2", "ling3", "minimax_m2", "minimax_m3", "mistral", "muse_glimmer", "nemotron_v3"),
         *("openai_gptoss", "poolside_v1", "qwen3"),
     }
 )
