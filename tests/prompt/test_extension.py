@@ -58,19 +58,15 @@ NATIVE = {
 }
 NAMES = [*all_template_names(), *NATIVE]
 KINDS = ("chat", "call", "calls", "call, then user", "system")
-CALLS = ("call", "calls", "call, then user")
 START_ANEW = {
     # Each call gets a turn of its own.
     **dict.fromkeys(
         ("llama-3.1", "llama-3.2", "llama-3.3", "more/llama-3.1-json", "gpt-oss", "harmony"), ("calls",)
     ),
-    # A result's form depends on whether any came before it.
-    **dict.fromkeys(("deepseek-v3", "deepseek-r1", "more/deepseek-r1-distill"), CALLS),
     # The tools move to the last user message.
     **dict.fromkeys(("mistral-nemo", "mistral"), ("chat", "system")),
-    # A later system message changes the start of the prompt.
-    "more/olmo-3-instruct": ("system",),
-    "muse-glimmer": ("calls", "system"),
+    # A later system message repeats the tools, or replaces the default one at the start.
+    **dict.fromkeys(("more/olmo-3-instruct", "muse-glimmer"), ("system",)),
 }
 MARK = re.compile(r"T\d+X")
 
@@ -91,6 +87,8 @@ def renderer_named(name):
         plain = with_eos(plain, MISSING_EOS[name])
     added = plain.checkpoint.vocabulary.added_tokens
     strings = [*STOP_STRINGS, *OWN_STOP_STRINGS.get(name[:3], ())]
+    if name == "muse-glimmer":  # there it ends a thought or a call, and the reply goes on
+        strings.remove("<|eom|>")
     if name in ("kimi-k3", "mistral"):
         return plain
     stop_ids = (*plain.stop_ids, *(added[each].id for each in strings if each in added))

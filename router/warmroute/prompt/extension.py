@@ -6,7 +6,7 @@ found by rendering short stand-ins for the conversation, and so needs no code fo
 """
 
 from array import array
-from collections.abc import Sequence
+from itertools import pairwise
 from weakref import WeakKeyDictionary
 
 from msgspec.structs import replace
@@ -29,15 +29,15 @@ def find_tail(
     None if the template's form of the later messages depends on more than the reply, or is not at the end.
     """
     reply, later = conversation.messages[reply_index], conversation.messages[reply_index + 1 :]
-    blank = [_blank(message) for message in later]
+    past, blank = _short_past(conversation.messages[:reply_index]), [_blank(message) for message in later]
     try:
         closer = _closer(renderer)
         for has_text in (False, True):  # some templates show no calls, so only a text can differ
             dummies = [_dummy(reply, word, has_text=has_text) for word in _WORDS]
-            first, second = (_stand_in(renderer, conversation, each, blank) for each in dummies)
+            first, second = (_stand_in(renderer, conversation, [*past, each, *blank]) for each in dummies)
             if first != second:
                 break
-        whole = _stand_in(renderer, conversation, dummies[0], later)
+        whole = _stand_in(renderer, conversation, [*past, dummies[0], *later])
     except RequestError:
         return None
     ends = {*renderer.stop_ids, closer}
@@ -68,7 +68,7 @@ def _learn_closer(renderer: Renderer) -> int | None:
 
     def ending(*later: JsonObject) -> "array[int]":
         asked = Conversation(messages=[], add_generation_prompt=bool(later))
-        first, second = (_stand_in(renderer, asked, _dummy({}, word), later) for word in _WORDS)
+        first, second = (_stand_in(renderer, asked, [_QUESTION, _dummy({}, word), *later]) for word in _WORDS)
         return first[len(first) - _common_length(first[::-1], second[::-1]) :]
 
     as_last = ending()
@@ -78,15 +78,23 @@ def _learn_closer(renderer: Renderer) -> int | None:
     return next((in_history for each, in_history in pairs if each in ends), None)
 
 
-def _stand_in(
-    renderer: Renderer, like: Conversation, reply: JsonObject, later: Sequence[JsonObject]
-) -> "array[int]":
+def _short_past(messages: list[JsonObject]) -> list[JsonObject]:
+    """Stands for the messages before the reply. It has a result if they do, since DeepSeek-V3's template
+    gives the first one another form.
+    """
+    for call, result in pairwise(messages):
+        if call.get("tool_calls") and result["role"] == "tool":
+            made = call["tool_calls"][0]
+            answer = _blank(result) | {"tool_call_id": made.get("id")}
+            return [_QUESTION, _dummy({"tool_calls": [made]}, "past", has_text=False), answer]
+    return [_QUESTION]
+
+
+def _stand_in(renderer: Renderer, like: Conversation, messages: list[JsonObject]) -> "array[int]":
     plain = like.plain() if isinstance(like, RememberedConversation) else like
     # One short tool stands for them all, since an agent's tools can take 100,000 tokens.
     tools = like.tools and [{"type": "function", "function": _dummy_function(like.tools[0]["function"])}]
-    return renderer.render(
-        replace(plain, messages=[_QUESTION, reply, *later], tools=tools), writes_json=False
-    ).ids
+    return renderer.render(replace(plain, messages=messages, tools=tools), writes_json=False).ids
 
 
 def _dummy_function(function: JsonObject) -> JsonObject:
