@@ -6,18 +6,11 @@ from functools import partial
 import pytest
 
 from tests.support.fleets import until
-from tests.support.postgres import PostgresServer
 from warmroute.api.openai.responses_history import StoredTurn
 from warmroute.cluster.durable_response_store import DurableResponseStore
 from warmroute.cluster.response_store import ResponseCache, ResponseStore
 from warmroute.errors import Fault, RequestError
 from warmroute.storage.database import Database, migrate
-
-
-@pytest.fixture(scope="module")
-def postgres():
-    with PostgresServer() as server:
-        yield server
 
 
 @pytest.fixture(params=["sqlite", "postgresql"])

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.cluster import Cluster, Router, free_port, wait_until
+from tests.support.cluster import Cluster, wait_until
 from tests.support.dialects import DIALECTS, hear, question
 from tests.support.models import tiny_model
 from tests.support.redis import RedisServer
@@ -58,10 +58,8 @@ def configure(cluster, price=1000):
 
 def start(cluster, *flags):
     configure(cluster)
-    port = free_port()
-    arguments = ["serve", f"--port={port}", "--config", cluster.folder / "router.toml", *flags]
-    router = Router(port, cluster.run(*arguments, environment={"TMPDIR": str(cluster.folder)}), "root")
-    router.process.wait_until(lambda: router.get("/health").status == 200)
+    flags = "--config", cluster.folder / "router.toml", *flags
+    router = cluster.serve(*flags, admin_key="root", environment={"TMPDIR": str(cluster.folder)})
     router.wait_for(cluster.workers)
     return router
 

@@ -10,7 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from tests.e2e.test_responses import events_until, open_socket, send
-from tests.support.cluster import Cluster, Reply, Router, Server, free_port, wait_until
+from tests.support.cluster import Cluster, Reply, Server, free_port, wait_until
 from tests.support.delay import delaying
 from tests.support.dialects import DIALECTS, hear, question
 from tests.support.models import tiny_model
@@ -107,11 +107,10 @@ def cluster(tmp_path_factory):
 def start(cluster, slow):
     @contextlib.contextmanager
     def start(worker, limit="", spare=f"{cluster.workers[0].url}/v1", wait=True):
-        port = free_port()
-        file = cluster.folder / f"{port}.toml"
-        places = {"model": cluster.settings.model, "database": cluster.folder / f"{port}.db"}
+        file = cluster.folder / f"{next(_numbers)}.toml"
+        places = {"model": cluster.settings.model, "database": file.with_suffix(".db")}
         file.write_text(CONFIG.format(worker=worker.url, limit=limit, spare=spare, slow=slow.url, **places))
-        router = Router(port, cluster.run("serve", f"--port={port}", "--config", file), "root")
+        router = cluster.serve("--config", file, admin_key="root")
         router.headers["Authorization"] = "Bearer unused"
         router.process.wait_until(lambda: router.get("/ready" if wait else "/health").status == 200)
         yield router
@@ -125,7 +124,7 @@ def router(cluster, start):
     """Its worker stands still, and is left before the router would judge it hung."""
     worker = cluster.add_worker()
     with start(worker, "fallback_after_s = 0.3\nstall_timeout_s = 600") as router:
-        assert ask(router).headers[MODEL] == "sim"
+        wait_until(lambda: ask(router).headers[MODEL] == "sim")  # a first reply may take over 0.3 s
         worker.faults(hang=True)
         yield router
 
@@ -182,10 +181,9 @@ def test_a_forbidden_call_falls_back_and_is_billed(cluster, stream):
     events = chunk({"role": "assistant"}), chunk({"tool_calls": [call]}), chunk({}, "tool_calls", usage=USAGE)
     with endpoint() as rash, endpoint() as spare:
         rash.reset(stream_of(*events, "[DONE]"))
-        port = free_port()
-        file = cluster.folder / f"{port}.toml"
+        file = cluster.folder / f"{next(_numbers)}.toml"
         file.write_text(TWO_UPSTREAMS.format(database=f"{file}.db", rash=rash.url, spare=spare.url))
-        router = Router(port, cluster.run("serve", f"--port={port}", "--config", file), "root")
+        router = cluster.serve("--config", file, admin_key="root")
         router.headers["Authorization"] = "Bearer unused"
         router.process.wait_until(lambda: router.get("/ready").status == 200)
         for dialect in ("chat", "messages", "responses"):
@@ -303,12 +301,12 @@ def test_a_router_that_has_just_started_is_not_ready_and_does_not_overflow(clust
     with delaying(cluster.add_worker().url, b"/v1/models") as worker:
         worker.passes.clear()
         with start(worker, "fallback_after_s = 0.1", wait=False) as router:
-            with router.open("POST", *question("chat", "Hi", stream=True)) as response:
+            text = "tell me more " * 500  # its prefill may take seconds, so only the start could overflow it
+            with router.open("POST", *question("chat", text, stream=True)) as response:
                 assert router.get("/ready").status == 503
                 worker.passes.set()
-                assert b'"spare"' not in (body := response.read()) and hear("chat", body).endings == [
-                    "finished"
-                ]
+                body = response.read()
+            assert b'"spare"' not in body and hear("chat", body).endings == ["finished"]
             assert router.get("/ready").status == 200
 
 

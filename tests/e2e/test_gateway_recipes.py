@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 from tests.e2e.test_fleet_recipes import shell, steps
-from tests.support.cluster import Cluster, Router, free_port, wait_until
+from tests.support.cluster import Cluster, wait_until
 from tests.support.dialects import question
 from tests.support.models import tiny_model
 from tests.support.postgres import PostgresServer
@@ -30,12 +30,11 @@ class Recipe:
         self.workers, self.hosted = cluster.add_workers(2, **options), hosted
         config = re.sub(r"Qwen/[\w.-]+", cluster.settings.model, self.block("toml"))
         config = re.sub(r"http://gpu-(\d):8000", lambda found: self.workers[int(found[1]) - 1].url, config)
-        self.file, port = cluster.folder / "warmroute.toml", free_port()
+        self.file = cluster.folder / "warmroute.toml"
         self.config = config.replace("https://api.example.com/v1", hosted.url)
         self.config = self.config.replace("accounts.db", str(cluster.folder / "accounts.db"))
         self.file.write_text(self.config)
-        flags = f"--port={port}", "--probe-interval-s=0.1", "--config", self.file
-        self.router = Router(port, cluster.run("serve", *flags, environment=SECRETS))
+        self.router = cluster.serve("--probe-interval-s=0.1", "--config", self.file, environment=SECRETS)
         self.router.process.wait_until(
             lambda: self.router.metric("warmroute_worker_state", state="ready") == config.count("127.0.0.1")
         )

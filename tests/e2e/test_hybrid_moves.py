@@ -52,19 +52,6 @@ def cluster(request, tmp_path_factory):
 
 
 @pytest.fixture
-def start_router(cluster):
-    routers = []
-
-    def start(*flags, workers):
-        routers.append(cluster.add_router(*flags, workers=workers))
-        return routers[-1]
-
-    yield start
-    for router in routers:
-        router.kill()
-
-
-@pytest.fixture
 def salt():
     return secrets.token_hex()
 

@@ -9,21 +9,13 @@ from pathlib import Path
 import pytest
 from websockets.sync.client import connect
 
-from tests.support.cluster import Cluster, free_port, wait_until
-from tests.support.models import tiny_model
+from tests.support.cluster import free_port, wait_until
 
 MESSAGES = [{"role": "user", "content": "Read this with care. " * 40}]
 CHAT = {"model": "sim", "messages": MESSAGES, "max_tokens": 1}
 RESPONSE = {"model": "sim", "input": MESSAGES, "max_output_tokens": 16}
 BROWSER = {"User-Agent": "Mozilla/5.0 (X11; Linux x86_64) AppleWebKit/537.36 (KHTML, like Gecko) Chrome/140"}
 REBOUND = {"Host": "evil.example:8000", "Origin": "http://evil.example:8000"}
-
-
-@pytest.fixture(scope="module")
-def cluster(tmp_path_factory):
-    with Cluster(tiny_model(tmp_path_factory.mktemp("model"))) as cluster:
-        cluster.add_worker()
-        yield cluster
 
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,7 @@ import pytest
 from websockets.sync.client import connect
 
 from tests.api.streams import offering
-from tests.support.cluster import Cluster, Reply, Router, ToolCall, free_port
+from tests.support.cluster import Cluster, Reply, ToolCall
 from tests.support.dialects import hear, question
 from tests.support.models import tiny_model
 from tests.support.upstream import USAGE, chunk, endpoint, refusal, stream
@@ -41,11 +41,11 @@ everywhere = pytest.mark.parametrize(
 class Site:
     def __init__(self, cluster, hosted):
         self.hosted, self.worker = hosted, cluster.add_worker()
-        file, port = cluster.folder / "warmroute.toml", free_port()
+        file = cluster.folder / "warmroute.toml"
         file.write_text(
             CONFIG.format(model=cluster.settings.model, worker=self.worker.url, hosted=hosted.url)
         )
-        self.router = Router(port, cluster.run("serve", f"--port={port}", "--config", file), "root")
+        self.router = cluster.serve("--config", file, admin_key="root")
         self.router.wait_for([self.worker])
 
     def ask(self, dialect, model, streams, text="Hi", **fields):

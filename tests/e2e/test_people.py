@@ -216,7 +216,7 @@ def test_other_tokens_are_refused(router, changes):
 
 
 def test_a_token_ends_on_an_open_socket(router):
-    url, expires_s = f"ws://127.0.0.1:{router.port}/responses", time.time() + 2
+    url, expires_s = f"ws://127.0.0.1:{router.port}/responses", int(time.time()) + 3
     with connect(url, additional_headers=bearer(token(exp=expires_s)), proxy=None) as socket:
         time.sleep(max(expires_s - time.time(), 0))
         socket.send(json.dumps({"type": "response.create", "model": "sim", "input": "Hello."}))

@@ -132,12 +132,20 @@ def pieces(worker, since=0):
     return [each for each in requests if each["headers"].get("x-request-id", "").endswith("-ahead")]
 
 
-def pause(worker, since):
+def pause(worker, router, since):
     """Until the pieces have begun and ended."""
     wait_until(lambda: pieces(worker, since), timeout_s=20)
     count = None
     while count != (count := worker.request_count()) or worker.open_requests():
         time.sleep(0.3)
+        router.get("/health")  # a router that has stood still meanwhile first sends its next piece
+
+
+def wait_for_hybrid_layout(router):
+    """The router learns it from the events of a first prompt."""
+    wait_until(
+        lambda: any(len(row["ranks"][0]["cache_layout"]["groups"]) > 1 for row in router.workers().values())
+    )
 
 
 @pytest.mark.parametrize("kind", [Chat, Messages, Responses, StoredResponses, Socket])
@@ -146,7 +154,7 @@ def test_a_user_turn_computes_little_more_than_its_message(site, kind):
     for _ in range(2):  # the second loop starts with a turn that was foreseen
         since, used = worker.request_count(), router.metric(AHEAD, outcome="used")
         run_loop(worker, client)
-        pause(worker, since)
+        pause(worker, client.router, since)
         worker.script(Reply(reasoning="think", text="yes"))
         assert client.say("thanks") < QUESTION_TOKENS
         assert router.metric(AHEAD, outcome="used") - used > 2400
@@ -178,7 +186,7 @@ def test_it_keeps_the_salt_and_adapter_and_goes_last(site):
     since = worker.request_count()
     worker.script(Reply(reasoning=THOUGHT, text=ANSWER))
     client.say("hello")
-    pause(worker, since)
+    pause(worker, client.router, since)
     (piece,) = pieces(worker, since)
     sent = {name: piece["body"][name] for name in ("model", "cache_salt", "max_tokens", "priority")}
     assert sent == {"model": "poet", "cache_salt": "pepper", "max_tokens": 1, "priority": 2}
@@ -196,7 +204,7 @@ def test_no_figure_of_the_traffic_counts_it(site):
     since = worker.request_count()
     run_loop(worker, client)
     before = figures()
-    pause(worker, since)
+    pause(worker, client.router, since)
     assert figures() == before
     client.say("thanks")
     requests, prompt_tokens, hit_tokens, changed_tokens = (
@@ -242,7 +250,7 @@ def test_a_reply_is_foreseen_without_the_thoughts_that_its_client_drops(keeping)
     worker, router = keeping
     since, client = worker.request_count(), Chat(router, returns_thoughts=False)
     run_loop(worker, client)
-    pause(worker, since)
+    pause(worker, client.router, since)
     assert client.say("thanks") < QUESTION_TOKENS
 
 
@@ -252,14 +260,15 @@ def test_a_hybrid_model_gets_a_checkpoint_where_the_next_user_turn_will_part(dro
     call = Reply(reasoning=THOUGHT, tool_calls=[ToolCall("read")])
     worker.script(call, call)
     question_tokens = client.say("question " * 100)
+    wait_for_hybrid_layout(client.router)
     client.give_result()
-    pause(worker, 0)
+    pause(worker, client.router, 0)
     (piece,) = pieces(worker)
     assert 0 < len(piece["body"]["kv_transfer_params"]["prompt_token_ids"]) - question_tokens <= 17
     since = worker.request_count()
     worker.script(Reply(reasoning=THOUGHT, text=ANSWER))
     client.give_result()
-    pause(worker, since)
+    pause(worker, client.router, since)
     assert client.say("thanks") < QUESTION_TOKENS
 
 
@@ -272,7 +281,8 @@ def test_a_hybrid_model_computes_a_prefix_once_for_requests_that_wait_together(d
         asked = {"messages": [{"role": "user", "content": text}]} if "chat" in path else {"prompt": text}
         return router.post(path, {"model": "sim", "max_tokens": 1, **asked}).json()["usage"]["prompt_tokens"]
 
-    ask("hello " * 100)  # from its events, the router learns that the model is hybrid
+    ask("hello " * 100)
+    wait_for_hybrid_layout(router)
     worker.faults(hang=True)
     with ThreadPoolExecutor(5) as threads:
         threads.submit(ask, "hi")
@@ -292,5 +302,7 @@ def test_it_backs_off_from_clients_that_do_not_come_back(dropping):
     worker.script(Reply(reasoning=THOUGHT, text=ANSWER, repeat=True))
     for number in range(40):
         Chat(router).say(f"question {number}")
-    pause(worker, 0)
+        if number < 16:  # forecasts that pile up behind a slow worker are dropped
+            wait_until(lambda number=number: len(pieces(worker)) > number, timeout_s=20)
+    pause(worker, router, 0)
     assert len(pieces(worker)) == 16

@@ -10,8 +10,7 @@ import socket
 import psutil
 import pytest
 
-from tests.support.cluster import Cluster, free_port, wait_until
-from tests.support.models import tiny_model
+from tests.support.cluster import free_port, wait_until
 from tests.support.redis import RedisServer
 
 BODY = {"model": "sim", "messages": [{"role": "user", "content": "Hello."}], "max_tokens": 2}
@@ -22,13 +21,6 @@ name = "slow"
 keys = ["slow"]
 requests_per_minute = 1
 """
-
-
-@pytest.fixture(scope="module")
-def cluster(tmp_path_factory):
-    with Cluster(tiny_model(tmp_path_factory.mktemp("model"))) as cluster:
-        cluster.add_worker()
-        yield cluster
 
 
 @pytest.fixture

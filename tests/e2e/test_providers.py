@@ -3,6 +3,7 @@
 import base64
 import http.client
 import json
+import threading
 import time
 
 import pytest
@@ -459,7 +460,8 @@ def test_an_image_counts_as_an_image_and_not_as_its_bytes(site):
 
 
 def test_a_client_that_hangs_up_on_a_whole_reply_pays_for_the_time(site):
-    site.hosted.replies = [lambda body: time.sleep(2) or whole({"content": "Hi"})]
+    has_left, started_s = threading.Event(), time.monotonic()
+    site.hosted.replies = [lambda body: has_left.wait(60) and whole({"content": "Hi"})]
     connection = http.client.HTTPConnection(site.url.removeprefix("http://"))
     path, body = question("chat", "Hi", stream=False, model="xai")
     connection.request("POST", path, json.dumps(body), JSON | site.headers | {"x-request-id": "gone"})
@@ -469,7 +471,8 @@ def test_a_client_that_hangs_up_on_a_whole_reply_pays_for_the_time(site):
     record = wait_until(
         lambda: site.get("/admin/requests/gone", site.admin_headers).json().get("completion_tokens")
     )
-    assert 10 <= record <= 100
+    has_left.set()
+    assert 10 <= record <= 50 * (time.monotonic() - started_s)  # a model is taken to write 50 tokens a second
 
 
 def test_an_endpoint_that_only_streams_is_asked_for_a_stream(site):

@@ -11,7 +11,7 @@ import numpy
 import pytest
 from huggingface_hub import hf_hub_download
 
-from tests.support.cluster import Cluster, Router, free_port
+from tests.support.cluster import Cluster
 from tests.support.dialects import DIALECTS, hear, question
 from tests.support.real import REAL_MODEL, running
 from tests.support.shared import missing
@@ -94,8 +94,7 @@ def site(tmp_path_factory):
             f'[[models]]\nserved_model_name = "sim"\nupstream_api_key = "theirs"\n'
             f"upstream = {[f'{server.url}/v1' for server in servers]}\n"
         )
-        port = free_port()
-        router = Router(port, cluster.run("serve", f"--port={port}", "--config", file))
+        router = cluster.serve("--config", file)
         router.process.wait_until(lambda: router.get("/ready").status == 200)
         servers[0].headers["authorization"] = "Bearer theirs"
         yield router, servers[0]

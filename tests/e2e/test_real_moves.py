@@ -150,19 +150,6 @@ def test_a_hand_over_that_is_read_late_is_discarded(cluster, pair, plain, salt):
         assert_same(complete(decoder, salt + "unchecked", kv_transfer_params=unchecked), plain)
 
 
-@pytest.fixture
-def start_router(cluster):
-    routers = []
-
-    def start(*flags, workers):
-        routers.append(cluster.add_router(*flags, workers=workers))
-        return routers[-1]
-
-    yield start
-    for router in routers:
-        router.kill()
-
-
 def test_the_router_predicts_a_tier_hit(start_router, pair, plain, salt):
     worker = pair[1]
     router = start_router(workers=[worker])

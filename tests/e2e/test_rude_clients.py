@@ -10,20 +10,12 @@ import subprocess
 
 import pytest
 
-from tests.support.cluster import WARMROUTE, Cluster, Router, Server, free_port, wait_until
+from tests.support.cluster import WARMROUTE, Router, Server, free_port, wait_until
 from tests.support.cluster import Process as Command
-from tests.support.models import tiny_model
 from tests.support.redis import RedisServer
 
 COMPLETION = {"prompt": "hello", "max_tokens": 4}
 TENANTS = '[[tenants]]\nname = "a"\nkeys = ["a"]\n[[tenants]]\nname = "b"\nkeys = ["b"]\n'
-
-
-@pytest.fixture(scope="module")
-def cluster(tmp_path_factory):
-    with Cluster(tiny_model(tmp_path_factory.mktemp("model"))) as cluster:
-        cluster.add_worker()
-        yield cluster
 
 
 @pytest.fixture

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.cluster import Cluster, Router, free_port
+from tests.support.cluster import Cluster, free_port
 from tests.support.hub import serving_hub
 from tests.support.models import TINY_TEMPLATE, tiny_model
 
@@ -10,9 +10,7 @@ HELLO = {"model": "sim", "messages": [{"role": "user", "content": "Hello."}], "m
 
 
 def serve(cluster, *flags, environment=()):
-    port = free_port()
-    flags = ["serve", f"--port={port}", "--probe-interval-s=0.2", *flags]
-    return Router(port, cluster.run(*flags, environment=environment))
+    return cluster.serve("--probe-interval-s=0.2", *flags, environment=environment)
 
 
 def doctor(cluster, *workers):

@@ -10,19 +10,11 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support.browser import ADMIN_KEY, HOSTILE, assert_readable_at_every_width
-from tests.support.cluster import Cluster, wait_until
-from tests.support.models import tiny_model
+from tests.support.cluster import wait_until
 from tests.support.postgres import PostgresServer
 from tests.support.redis import RedisServer
 
 PRICE = '--price={"input": 1e6, "cached": 0, "output": 0}'  # a computed token costs 1
-
-
-@pytest.fixture(scope="module")
-def cluster(tmp_path_factory):
-    with Cluster(tiny_model(tmp_path_factory.mktemp("model"))) as cluster:
-        cluster.add_worker()
-        yield cluster
 
 
 @pytest.fixture(scope="module")

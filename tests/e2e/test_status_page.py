@@ -8,7 +8,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support.browser import ADMIN_KEY, FAINT_TEXT, HOSTILE, PHONE, overflow_px
-from tests.support.cluster import Cluster, Router, free_port, wait_until
+from tests.support.cluster import Cluster, free_port, wait_until
 from tests.support.dialects import DIALECTS, question
 from tests.support.models import tiny_model
 from tests.support.redis import RedisServer
@@ -230,8 +230,7 @@ def test_it_shows_upstream_endpoints_and_fallbacks(page, cluster, tmp_path):
         upstream = ["{cluster.workers[0].url}/v1"]
         upstream_model = "sim"
     """)
-    port = free_port()
-    router = Router(port, cluster.run("serve", "--config", file, f"--port={port}"))
+    router = cluster.serve("--config", file)
     router.process.wait_until(lambda: router.get("/health").status == 200)
     body = {"model": "gone", "messages": [{"role": "user", "content": "Hello."}], "max_tokens": 1}
     assert router.post("/v1/chat/completions", body, {"x-request-id": "moved"}).status == 200
@@ -365,9 +364,7 @@ def test_upstreams_and_a_model_without_workers_are_told_apart(page, cluster, tmp
             served_model_name = "hosted"
             upstream = ["{hosted.url}"]
         """)
-        port = free_port()
-        router = Router(port, cluster.run("serve", "--config", file, f"--port={port}"))
-        router.process.wait_until(lambda: router.get("/health").status == 200)
+        router = cluster.serve("--config", file)
         router.wait_for(cluster.workers[:1])
         page.goto(router.url)
         expect(page.locator("#badges .warn")).to_have_text("1 of 1 worker ready")
@@ -403,11 +400,9 @@ def test_a_cache_is_as_full_as_its_worker_says_and_a_guess_is_marked(page, clust
     expect(row_of(page, eventless).locator(".fill")).to_have_text("unknown")
     expect(row_of(page, forgetful).locator(".fill")).to_contain_text("partial")
     host = row_of(page, tiered).locator(".fill small").last
-    wholes = [
-        router.metric("warmroute_worker_index_complete", worker=each.url)
-        for each in (tiered, eventless, forgetful)
-    ]
-    assert wholes == [1, 0, 0]
+    complete_index = "warmroute_worker_index_complete"
+    wait_until(lambda: router.metric(complete_index, worker=tiered.url) == 1)
+    assert [router.metric(complete_index, worker=each.url) for each in (eventless, forgetful)] == [0, 0]
 
     for worker in (eventless, forgetful):
         router.post("/admin/workers/drain", {"url": worker.url})

@@ -153,14 +153,15 @@ def test_render_keeps_nothing_of_its_requests(cluster):
 
 def test_a_long_pause_is_not_a_hang(cluster, threads):
     workers = cluster.add_workers(2, time_scale=1)
-    router = cluster.add_router("--stall-timeout-s=0.15")  # a silent reply is lost after 20 times that
+    # With less, a busy machine would get a worker judged down, or hung before a probe has seen its pause.
+    router = cluster.add_router("--stall-timeout-s=0.6", "--probe-interval-s=0.1")
     pending = [threads.submit(router.post, GENERATE, rollout([20 + n] * 30, 300)) for n in range(4)]
     wait_until(lambda: running_count(workers) == 4)
     for worker in workers:
         worker.post("/pause?mode=keep")
     router.wait_for(workers, "paused")
     pending.append(threads.submit(router.post, GENERATE, rollout([30] * 30, 300)))
-    time.sleep(4)
+    time.sleep(13)  # a silent reply is lost after 20 times the stall timeout
     assert {row["state"] for row in router.workers().values()} == {"paused"}
     assert router.get("/ready").status == 200
     for worker in workers:

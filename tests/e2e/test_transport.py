@@ -7,21 +7,12 @@ import ssl
 import threading
 import urllib.request
 
-import pytest
 import trustme
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
-from tests.support.cluster import Cluster, free_port, wait_until
-from tests.support.models import tiny_model
+from tests.support.cluster import free_port, wait_until
 
 COMPLETION = {"prompt": "hello", "max_tokens": 4}
-
-
-@pytest.fixture(scope="module")
-def cluster(tmp_path_factory):
-    with Cluster(tiny_model(tmp_path_factory.mktemp("model"))) as cluster:
-        cluster.add_worker()
-        yield cluster
 
 
 def start_post(router, body, length=None):

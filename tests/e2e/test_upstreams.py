@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.cluster import Cluster, Router, free_port, wait_until
+from tests.support.cluster import Cluster, free_port, wait_until
 from tests.support.dialects import DIALECTS, hear, question
 from tests.support.models import tiny_model
 from tests.support.upstream import USAGE, chunk, endpoint, refusal, stream
@@ -83,8 +83,7 @@ class Site:
             "closed_port": free_port(),
         }
         self.write()
-        port = free_port()
-        self.router = Router(port, cluster.run("serve", f"--port={port}", "--config", self.file), "root")
+        self.router = cluster.serve("--config", self.file, admin_key="root")
         self.router.headers["authorization"] = "Bearer client-secret"
         self.router.admin_headers = {"authorization": "Bearer root"}
         self.router.wait_for([self.worker])
@@ -188,10 +187,10 @@ def test_a_count_is_free_on_a_worker_and_charged_where_a_provider_bills_it(site,
 
     image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"}}
     body = {"model": model, "messages": [{"role": "user", "content": [image]}]}
-    before, asked_count = used(), len(site.worker.requests())
+    before, asked_count = used(), site.worker.request_count()
     answer = site.router.post("/v1/messages/count_tokens", body)
     assert answer.json()["input_tokens"] > 0, answer.body
-    assert len(site.worker.requests()) == asked_count + 1
+    assert site.worker.request_count() == asked_count + 1
     assert list(map(operator.eq, used(), before)) == [is_free, is_free]
     assert site.ask(model).status == 200 and all(map(operator.ne, used(), before))
 

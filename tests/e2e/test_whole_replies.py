@@ -6,19 +6,11 @@ from http.client import HTTPConnection
 
 import pytest
 
-from tests.support.cluster import Cluster, Reply, ToolCall, wait_until
+from tests.support.cluster import Reply, ToolCall, wait_until
 from tests.support.dialects import DIALECTS, hear, question
-from tests.support.models import tiny_model
 
 PARSED = ("chat", "messages", "responses")
 JSON = '{"city": "Oslo", "rain": true}'
-
-
-@pytest.fixture(scope="module")
-def cluster(tmp_path_factory):
-    with Cluster(tiny_model(tmp_path_factory.mktemp("model"))) as cluster:
-        cluster.add_worker()
-        yield cluster
 
 
 @pytest.fixture(scope="module")

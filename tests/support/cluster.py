@@ -296,15 +296,22 @@ class Cluster:
     ):
         """`warmroute serve FLAGS` before `workers` (by default, all so far), which `wait` sees ready."""
         workers = list(self.workers if workers is None else workers)
-        port = port or free_port()
-        arguments = [f"--port={port}", "--probe-interval-s=0.2", *self._render_flags(render)]
+        arguments = ["--probe-interval-s=0.2", *self._render_flags(render)]
         arguments += [f"--worker={worker.url}" for worker in workers]
         arguments += [f"--admin-key={admin_key}"] if admin_key else []
-        router = Router(port, self.run("serve", *arguments, *flags, environment=environment), admin_key)
+        router = self.serve(*arguments, *flags, port=port, admin_key=admin_key, environment=environment)
         router.process.wait_until(lambda: router.get("/health").status == 200)
         if wait:
             router.wait_for(workers)
         return router
+
+    def serve(self, *flags, port=None, admin_key=None, environment=()):
+        """`warmroute serve FLAGS` with nothing but a port added, and not waited for.
+
+        `admin_key` is the one that its flags or its file give it.
+        """
+        port = port or free_port()
+        return Router(port, self.run("serve", f"--port={port}", *flags, environment=environment), admin_key)
 
     def run(self, *arguments, environment=()):
         """`warmroute ARGUMENTS` as a Process, killed when the cluster closes."""

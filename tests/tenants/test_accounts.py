@@ -19,7 +19,7 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
 from tests.support.cluster import free_port
-from tests.support.postgres import PASSWORD, PostgresServer
+from tests.support.postgres import PASSWORD
 from warmroute.errors import Fault, RequestError, SetupError
 from warmroute.gateway.record import Record
 from warmroute.routing.misses import Cause
@@ -79,12 +79,6 @@ class Replica:
         await self.accounts.database.new_thread().run(
             lambda connection: connection.exec_driver_sql(statement).close()
         )
-
-
-@pytest.fixture(scope="module")
-def postgres():
-    with PostgresServer() as server:
-        yield server
 
 
 @pytest.fixture(params=["sqlite", "postgresql"])
