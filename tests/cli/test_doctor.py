@@ -1,9 +1,12 @@
+import asyncio
+
 import pytest
 from click.testing import CliRunner
 
 from tests.support.cluster import Cluster, free_port
 from tests.support.models import TINY_TEMPLATE, tiny_model
 from warmroute.cli.doctor import command
+from warmroute.fleet.discovery.pods import Place
 from warmroute.fleet.verify import cache_check
 
 
@@ -126,3 +129,20 @@ def test_an_upstream_that_would_stop_the_router(tmp_path):
     )
     result = CliRunner().invoke(command, [f"--config={tmp_path / 'fleet.toml'}"])
     assert result.exit_code != 0 and "upstream: each value must be a URL" in str(result.exception)
+
+
+@pytest.mark.parametrize(
+    ("has_pod", "last_line"), [(True, "0 faults, 0 warnings."), (False, "1 fault, 0 warnings.")]
+)
+def test_a_services_pods_are_waited_for(cluster, monkeypatch, has_pod, last_line):
+    worker = cluster.add_worker()
+
+    async def watch(self):
+        await asyncio.sleep(0.1)
+        self._on_answer([Place("127.0.0.1", worker.port)] if has_pod else [])
+
+    monkeypatch.setattr("warmroute.fleet.discovery.kubernetes.PodWatch._keep_watching", watch)
+    arguments = [f"--model={cluster.settings.model}", "--served-model-name=sim"]
+    output = CliRunner().invoke(command, [*arguments, "--worker=k8s+http://vllm.models:8000"]).output
+    assert output.splitlines()[-1] == last_line
+    assert (f"Worker {worker.url}" in output) == has_pod

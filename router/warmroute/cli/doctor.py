@@ -78,14 +78,14 @@ async def _examine(settings: ModelSettings) -> list[_Report]:
         renderer = await asyncio.to_thread(load_workers_renderer, settings)
     except SetupError as error:
         return [_Report(subject, [Finding(Level.FAULT, str(error))])]
-    await roster.resolve()
+    await roster.resolve_once()
     verifier = Verifier(renderer)
     workers = await asyncio.gather(
         *(_examine_worker(entry, settings, verifier) for entry in roster.members().values())
     )
     names = [
         _Report(f"Worker {name}", [Finding(Level.FAULT, "the name has no address")])
-        for name in roster.unresolved_names()
+        for name in roster.names_without_address()
     ]
     return [_Report(subject, _examine_model(renderer)), *workers, *names, *_compare(workers)]
 

@@ -23,7 +23,7 @@ from warmroute.settings import ModelSettings
 
 _log = logging.getLogger(__name__)
 
-_TIMEOUT_S = 5.0  # for finding the workers, and again for their answers
+_TIMEOUT_S = 5.0  # for a worker's answer
 _RETRY_S = 1.0
 _COMMIT = re.compile("[0-9a-f]{40}")
 # An offline vLLM names its model by the folder in the hub's cache.
@@ -118,11 +118,8 @@ def _origin(info: WorkerInfo) -> tuple[str, str | None]:
 
 async def _ask_workers(settings: ModelSettings) -> tuple[list[WorkerInfo], list[str]]:
     """The answers, and why there are no more."""
-    roster, deadline_s = Roster(settings), time.monotonic() + _TIMEOUT_S
-    await roster.resolve()
-    while roster.awaits_first_answer and time.monotonic() < deadline_s:
-        await asyncio.sleep(0.02)
-    await roster.close()
+    roster = Roster(settings)
+    await roster.resolve_once()
     answers = await asyncio.gather(*(_ask(entry, settings) for entry in roster.members().values()))
     failures = [each for each in answers if isinstance(each, str)]
     failures += [f"{name} has no address" for name in roster.unresolved_names()]

@@ -8,6 +8,7 @@ import importlib
 import logging
 import re
 import socket
+import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 _log = logging.getLogger(__name__)
 
 _LOOK_UP_TIMEOUT_S = 10.0
+_FIRST_PODS_TIMEOUT_S = 5.0
 _SERVICE_NAME = re.compile(r"[a-z0-9-]+\.[a-z0-9-]+(\.svc(\..*)?)?")
 
 
@@ -115,6 +117,10 @@ class Roster:
     def unresolved_names(self) -> list[str]:
         return [name.url for name in self._names() if name.base_url not in self._resolved]
 
+    def names_without_address(self) -> list[str]:
+        """The unresolved names, and Services of which no pod is ready."""
+        return [name.url for name in self._names() if not self._resolved.get(name.base_url)]
+
     @property
     def awaits_first_answer(self) -> bool:
         return any(name.base_url not in (*self._resolved, *self._failing) for name in self._names())
@@ -125,6 +131,14 @@ class Roster:
                 self._watches[name.base_url] = self._watch(name)
         await asyncio.gather(*(self._resolve(name) for name in self._names() if name.by_dns))
         self._forget_unlisted()
+
+    async def resolve_once(self) -> None:
+        """For a caller that wants the workers of this moment, and does not follow them."""
+        deadline_s = time.monotonic() + _FIRST_PODS_TIMEOUT_S
+        await self.resolve()
+        while self.awaits_first_answer and time.monotonic() < deadline_s:
+            await asyncio.sleep(0.02)
+        await self.close()
 
     async def close(self) -> None:
         tasks = [watch.task for watch in self._watches.values()]
