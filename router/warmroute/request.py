@@ -107,9 +107,8 @@ class Prompt(msgspec.Struct, kw_only=True):
     mode: PromptMode
     ids: array[int]  # type code "I"
     ids_json: bytes  # `ids` as a JSON array; empty in worker mode, or if no worker was expected to need it
-    is_batch: bool = (
-        False  # of embedding inputs: `ids` has them end to end, and `ids_json` is a list of lists
-    )
+    # In a batch of embedding inputs, `ids` has them end to end, and `ids_json` is a list of lists.
+    is_batch: bool = False
     unbilled_tokens: int = 0  # tokens at the prompt's end that usage does not count (Kimi-K3)
     worker_fields: JsonObject = {}  # messages, tools and template arguments for the worker's body
     repairs: list[str] = []

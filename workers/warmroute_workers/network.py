@@ -2,7 +2,6 @@
 
 import contextlib
 import http.client
-import ipaddress
 import random
 import socket
 import ssl
@@ -59,13 +58,6 @@ def free_run_of_ports(host: str, count: int, taken: Set[int] = frozenset()) -> l
         except SetupError as error:
             problem = error
     raise problem
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 @contextlib.contextmanager

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from warmroute.errors import SetupError
-from warmroute_workers.network import free_run_of_ports, is_loopback
+from warmroute.loopback import is_loopback
+from warmroute_workers.network import free_run_of_ports
 from warmroute_workers.vllm import addon, cpu_tier
 from warmroute_workers.vllm.flags import VllmFlags
 

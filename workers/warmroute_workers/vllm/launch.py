@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from warmroute.cli.options import to_flags
 from warmroute.errors import SetupError
+from warmroute.loopback import is_loopback
 from warmroute.settings import RenderSettings, WorkerSettings
-from warmroute_workers.network import is_loopback
 from warmroute_workers.vllm import addon, connectors, cpu_tier, lease_check, state_models
 from warmroute_workers.vllm.connectors import Moves
 from warmroute_workers.vllm.flags import VllmFlags
