@@ -33,6 +33,16 @@ def test_a_waiting_job_goes_to_whichever_worker_frees_first():
         assert lease.target is leases[first].target
 
 
+def test_a_job_expects_to_wait_as_long_as_the_prompts_ahead_of_it_take():
+    desk = Desk(1)
+    for _ in range(20):  # from which it learns the worker's speed
+        desk.ask(prompt(30_000))
+    prompt_s, jobs = desk.now / 20, [Job(prompt(30_000)) for _ in range(7)]
+    for job in jobs:
+        desk.scheduler.submit(job, desk.now)
+    assert desk.scheduler.expected_wait_s(jobs[-1]) == pytest.approx(6 * prompt_s, rel=0.05)
+
+
 def test_cached_and_short_work_goes_first():
     desk = Desk(1)
     desk.ask(prompt((90_000, 1)))

@@ -40,7 +40,6 @@ class Demand(Struct, eq=False):
     # The rest is set while it waits.
     rank: float = 0.0  # the lowest goes first
     choice: Cost | None = None  # the cheapest at its last review
-    expected_wait_s: float = 0.0  # for `choice`, behind the jobs that wait ahead of it
     is_held: bool = False  # it waits for memory on any target, and not for its turn on `choice`
     reviewed_at: float = 0.0
     review_at: float = 0.0

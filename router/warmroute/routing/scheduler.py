@@ -175,7 +175,8 @@ class Scheduler:
 
     def expected_wait_s(self, job: Job) -> float:
         """A queued job's expected wait, or 0 while the fleet's speed is still a guess."""
-        return self._queue.demands[job].expected_wait_s if self._load.speeds.prefill.samples else 0.0
+        choice = self._queue.demands[job].choice
+        return choice.wait_s if choice and self._load.speeds.prefill.samples else 0.0
 
     def withdraw(self, job: Job) -> None:
         """Takes a job out of the queue. Does nothing if it is not there."""
@@ -410,7 +411,6 @@ class Scheduler:
             lease.target.note_overflow(lease.charge, demand.job.priority)
             return lease
         demand.choice, demand.reviewed_at = best, now
-        demand.expected_wait_s = best.wait_s + ahead_s.get(best.prefill_target, 0.0)
         if not demand.is_held:
             # The cached tokens that the job waits for now count as wanted, however long they have been idle.
             demand.awaited = best.target.memory.await_path(demand.prefix_path.tip)
