@@ -12,6 +12,7 @@ from weakref import WeakKeyDictionary
 from msgspec.structs import replace
 
 from warmroute.errors import RequestError
+from warmroute.prompt.comparing import shared_length
 from warmroute.prompt.incremental.state import RememberedConversation
 from warmroute.prompt.renderer import Renderer
 from warmroute.request import Conversation, JsonObject
@@ -41,7 +42,7 @@ def find_tail(
     except RequestError:
         return None
     ends = {*renderer.stop_ids, closer}
-    shared_from = len(first) - _common_length(first[::-1], second[::-1])
+    shared_from = len(first) - shared_length(first[::-1], second[::-1])
     cut = next((index for index in range(shared_from, len(first)) if first[index] in ends), None)
     # The later messages must change nothing before the cut, or the tail would lack some of them.
     if cut is None or first == second or whole[: cut + 1] != first[: cut + 1]:
@@ -69,7 +70,7 @@ def _learn_closer(renderer: Renderer) -> int | None:
     def ending(*later: JsonObject) -> "array[int]":
         asked = Conversation(messages=[], add_generation_prompt=bool(later))
         first, second = (_stand_in(renderer, asked, [_QUESTION, _dummy({}, word), *later]) for word in _WORDS)
-        return first[len(first) - _common_length(first[::-1], second[::-1]) :]
+        return first[len(first) - shared_length(first[::-1], second[::-1]) :]
 
     as_last = ending()
     added_ids = {token.id for token in renderer.checkpoint.vocabulary.added_tokens.values()}
@@ -115,8 +116,3 @@ def _dummy(reply: JsonObject, word: str, *, has_text: bool = True) -> JsonObject
 def _blank(message: JsonObject) -> JsonObject:
     kept = {name: message[name] for name in ("role", "tool_call_id", "name") if name in message}
     return kept | {"content": "blank"}
-
-
-def _common_length(first: "array[int]", second: "array[int]") -> int:
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((index for index, (one, other) in pairs if one != other), min(len(first), len(second)))

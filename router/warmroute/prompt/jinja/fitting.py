@@ -49,9 +49,7 @@ class Fit(NamedTuple):
     gaps: list[str]  # what no remedy fixed, in words for the operator
     known_flaws: frozenset[FlawKind]  # the flaws that remain silently, so each request must be checked
     changes_prompts: bool  # whether fitting changed the text of a conversation that rendered before
-    unshown_of_calls: tuple[
-        str, ...
-    ] = ()  # which fields of a past message with calls the template leaves out
+    unshown_of_calls: tuple[str, ...] = ()  # the fields that the template leaves out of a message with calls
 
 
 class _Outcome(NamedTuple):
