@@ -53,7 +53,7 @@ def with_named_results(messages: list[JsonObject]) -> Iterator[tuple[JsonObject,
 
 
 def split_arguments(arguments: Any, *, keep_source_text: bool) -> list[Member] | None:
-    """None if they are not an object. With `keep_spelling`, `1e2` stays as the model wrote it."""
+    """None if they are not an object. With `keep_source_text`, `1e2` stays as the model wrote it."""
     if isinstance(arguments, str) and arguments and keep_source_text:
         try:
             return _scan(arguments)

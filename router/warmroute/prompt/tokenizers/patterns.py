@@ -51,9 +51,8 @@ FALCON_DIGITS = "[0-9][0-9][0-9]"
 _WORD_ENDS = "0-9A-Za-zа-яぁ-ん\u4e00-\u9fa5가-힣"
 _MARKS = ' \n,."/，。'
 SYMBOLS = '!"#$%&()*+,-./:;<=>?@[\\]^_`{|}~'  # those of ASCII, but for the apostrophe
-_SYMBOL_CLASS = re.escape(
-    SYMBOLS.replace("/", "")
-)  # some patterns also take slashes after a word's line ends
+# Without the slash, which some patterns also take after a word's line ends.
+_SYMBOL_CLASS = re.escape(SYMBOLS.replace("/", ""))
 # For each pattern that splits words: the classes of characters in whose runs a match could start anywhere and
 # still end at the same place. See CutRule.word_classes.
 _WORD_PATTERNS: dict[str, tuple[str, ...]] = {
