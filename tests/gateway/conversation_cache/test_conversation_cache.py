@@ -30,6 +30,8 @@ from warmroute.gateway.conversation_cache import dialects
 from warmroute.gateway.conversation_cache.cache import ConversationCache
 from warmroute.prompt.encoding.encoder import PromptEncoder
 
+OTHER_TOOL = {"type": "function", "function": {"name": "other"}}
+
 
 @pytest.fixture(autouse=True)
 def small_bodies_are_kept(monkeypatch):
@@ -116,6 +118,7 @@ def test_a_turn_decodes_and_encodes_only_what_is_new(dialect, monkeypatch):
     )
     turn = cache.find("a", CACHE_DIALECTS[dialect], raw)
     assert len(turn.decode()[0][CACHE_DIALECTS[dialect].field]) < 20
+    assert turn.decode()[0]["tools"] is turn.decode()[0]["tools"]
     assert turn.work_bytes < 4096
     prompt, *_ = outcome(cache, renderer, dialect, raw)
     assert sum(lengths) < 3 * 4096 < len(prompt.ids) / 2
@@ -201,6 +204,23 @@ def test_a_body_that_only_looks_like_a_known_one(tiny, spoil):
     for raw in (session.raw(), spoil(session.raw()), spoil(session.raw()), session.raw()):
         assert outcome(cache, tiny, "chat", raw) == outcome(None, tiny, "chat", raw)
     assert cache.hit_count == 3
+
+
+@pytest.mark.parametrize(
+    "changed",
+    [
+        lambda body: body | {"tools": [*body["tools"], OTHER_TOOL]},
+        lambda body: {"metadata": {"tools": body["tools"]}} | body | {"tools": [OTHER_TOOL]},
+        lambda body: {"metadata": {"tools": body.pop("tools")}} | body,
+        lambda body: {"metadata": {"tools": body["tools"]}} | body,
+    ],
+)
+def test_the_known_tools_count_only_in_their_own_place(tiny, changed):
+    session, cache = grown("chat"), unchecked_cache()
+    session.style = {}
+    for raw in (session.raw(), json.dumps(changed(json.loads(session.raw()))).encode(), session.raw()):
+        assert outcome(cache, tiny, "chat", raw) == outcome(None, tiny, "chat", raw)
+    assert cache.hit_count == 2
 
 
 def test_items_that_the_handler_fills_in_are_not_kept(tiny):

@@ -20,8 +20,16 @@ _RESULT_ITEMS = tuple(f"{kind}_output" for kind in _OUTPUT_ITEMS[1:])
 _TOOL_ITEMS = ("additional_tools", "tool_search_call", "tool_search_output", "configuration_update")
 
 
+class Context(NamedTuple):
+    """The other fields of a body that affect how its items are parsed, as they were sent."""
+
+    tools: bytes
+    tool_choice: bytes
+    previous_response_id: bytes
+
+
 class RawBody(Struct, rename={"items": "messages"}):
-    """A body's items as bytes, and the other fields that affect how the items are parsed."""
+    """A body's items and context, not yet decoded."""
 
     items: list[Raw]
     tools: Raw = Raw()
@@ -29,8 +37,8 @@ class RawBody(Struct, rename={"items": "messages"}):
     previous_response_id: Raw = Raw()
 
     @property
-    def context(self) -> list[bytes]:
-        return [bytes(self.tools), bytes(self.tool_choice), bytes(self.previous_response_id)]
+    def context(self) -> Context:
+        return Context(bytes(self.tools), bytes(self.tool_choice), bytes(self.previous_response_id))
 
 
 class _RawInputBody(RawBody, rename={"items": "input"}):

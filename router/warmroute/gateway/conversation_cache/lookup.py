@@ -16,7 +16,8 @@ with a random text:
 The dividers come out of the parser as messages, and so show which messages came from which items. The
 cached messages replace the first part, and the second part is added to them for the next turn's entry.
 An item is *plain* if it has no effect beyond its own messages. Any other, such as one that declares tools,
-must be parsed again on every turn for that effect (see dialects.py).
+must be parsed again on every turn for that effect (see dialects.py). The body's tools, which an agent also
+resends, are cut out in the same way, and the entry's decoded ones take their place.
 
 The cache must never change a result. If anything is unusual or fails, the whole body is parsed instead,
 which also gives the client the right error. Some hits are checked against a whole parse (see cache.py).
@@ -47,7 +48,8 @@ from warmroute.request import Conversation, JsonObject, Request
 _Parsed = TypeVar("_Parsed", bound=ParsedRequest)
 
 _DIVIDER = {"role": "user", "content": secrets.token_hex(16)}
-_DIVIDER_BYTES = msgspec.json.encode(_DIVIDER) + b","
+_DIVIDER_BYTES = msgspec.json.encode(_DIVIDER)
+_SOUGHT_BYTES = 256
 _NO_SEPARATOR = re.compile(rb"[^ \t\r\n,]")
 # The limits on a body's JSON are checked only on the new part, so a body that could come near one is not
 # cached.
@@ -86,6 +88,7 @@ class CacheLookup:
         self._new_bytes = len(raw) - (len(entry.raw) if entry else 0)
         self._raw_body: RawBody | None = None  # on a hit, with only the new items
         self._items: list[Any] | None = None  # the new ones; None if they cannot be kept
+        self._tools: object = None
 
     @property
     def work_bytes(self) -> int:
@@ -105,7 +108,7 @@ class CacheLookup:
             self._entry = None
             decoded = decode_counting(self._raw)
         body, repairs, value_count = decoded
-        items = body.get(self._dialect.field)
+        items, self._tools = body.get(self._dialect.field), body.get("tools")
         if isinstance(items, list) and not repairs and value_count <= _MOST_VALUES:
             self._items = items[1:] if self._entry else items
         return decoded
@@ -134,7 +137,11 @@ class CacheLookup:
 
     def _decode_new(self, entry: Entry) -> tuple[JsonObject, list[str], int] | None:
         raw, field = memoryview(self._raw), self._dialect.field
-        shortened = b"".join((raw[: self._start], _DIVIDER_BYTES, raw[self._start + len(entry.raw) :]))
+        shortened = b"".join((raw[: self._start], _DIVIDER_BYTES, b",", raw[self._start + len(entry.raw) :]))
+        context = entry.context
+        if entry.tools:
+            shortened = _with_divider_for(context.tools, shortened)
+            context = context._replace(tools=_DIVIDER_BYTES)
         try:
             body, _, value_count = decoded = decode_counting(shortened)
             raw_body = self._dialect.split(shortened)
@@ -145,10 +152,12 @@ class CacheLookup:
             isinstance(items, list)
             and items[:1] == [_DIVIDER]  # or the bytes were cut from a nested list of the same name
             and all(isinstance(item, dict) and not self._dialect.looks_back(item) for item in items)
-            and raw_body.context == entry.context
+            and raw_body.context == context
             and entry.value_count + value_count <= _MOST_VALUES
         ):
             return None
+        if entry.tools:
+            body["tools"] = entry.tools
         self._raw_body = replace(raw_body, items=raw_body.items[1:])
         self._new_bytes = sum(map(len, raw_body.items))
         return decoded
@@ -196,10 +205,11 @@ class CacheLookup:
         next_entry = Entry(
             raw=memoryview(self._raw)[self._start : cut_offset],
             context=context,
+            tools=self._tools,
             messages=kept_messages,
             replayed=replayed,
             repairs=repairs + new_repairs,
-            value_count=(entry.value_count if entry else 0) + _value_count(settled),
+            value_count=(entry.value_count if entry else _value_count([self._tools])) + _value_count(settled),
             size_bytes=len(self._raw) + sum(map(len, context)) + deep_size_bytes(replayed),
         )
         request.input = RememberedConversation(
@@ -236,6 +246,14 @@ class CacheLookup:
                 return None
             at += len(item)
         return _after_separator(self._raw, at)
+
+
+def _with_divider_for(value: bytes, raw: bytes) -> bytes:
+    """Looks only for the value's start, since a search for all of it would take as long as decoding it."""
+    at = raw.find(value[:_SOUGHT_BYTES])
+    if at < 0 or not raw.startswith(value, at):
+        return raw
+    return b"".join((raw[:at], _DIVIDER_BYTES, raw[at + len(value) :]))
 
 
 def _after_separator(raw: bytes, at: int) -> int:

@@ -6,6 +6,7 @@ from collections.abc import Hashable
 
 import msgspec
 
+from warmroute.gateway.conversation_cache.dialects import Context
 from warmroute.prompt.incremental.state import RenderState
 from warmroute.request import JsonObject
 
@@ -24,7 +25,8 @@ class Entry(msgspec.Struct, eq=False, kw_only=True):
     """A conversation up to its cut: the start of the last assistant turn, which clients no longer change."""
 
     raw: memoryview  # the items before the cut as they were sent, each with the comma after it
-    context: list[bytes]  # see RawBody.context
+    context: Context
+    tools: object  # those of the context, decoded
     messages: list[JsonObject]  # what the dialect made of those items
     replayed: list[JsonObject]  # the items among them that are not plain
     repairs: Counter[str]  # the repairs that the plain items needed
