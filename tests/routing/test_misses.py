@@ -59,11 +59,10 @@ class Client:
             best_cached_tokens=max(cached, elsewhere),
         )
 
-        def message_starts():
-            self.slow_calls += 1
-            return self.renderer.message_starts(chat, prompt)
-
-        miss = self.analyst.observe(lease, messages).explain(lease, len(prompt.ids), cached, message_starts)
+        sighting = self.analyst.observe(lease, messages)
+        self.slow_calls += sighting.may_have_changed
+        starts = self.renderer.message_starts(chat, prompt) if sighting.may_have_changed else []
+        miss = sighting.explain(lease, len(prompt.ids), cached, starts)
         assert sum(miss.tokens.values()) == len(prompt.ids) - cached
         return miss
 
@@ -206,7 +205,7 @@ class Fleet:
         sighting.note_placement(lease)
         meanwhile()
         self.scheduler.release(lease, 0, ran=True, cached_tokens=0)
-        return sighting.explain(lease, 61, 0, list).tokens
+        return sighting.explain(lease, 61, 0, []).tokens
 
 
 @pytest.mark.parametrize(("tier_blocks", "others", "cause"), [(0, 2, "evicted"), (40, 3, "tier_evicted")])

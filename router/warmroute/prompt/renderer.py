@@ -43,7 +43,7 @@ from warmroute.request import Conversation, JsonObject, PlainPrompts, Prompt, Pr
 from warmroute.settings import RenderSettings
 
 _TAIL_TOKENS = 8
-_MAX_SOUGHT_MESSAGES = 600  # about 20 ms of work, on the event loop, to explain a cache miss
+_MAX_SOUGHT_MESSAGES = 600  # about 20 ms of work, to explain a cache miss
 
 
 def load_renderer(settings: RenderSettings) -> "Renderer":

@@ -10,7 +10,7 @@ import weakref
 from array import array
 from bisect import bisect_right
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import takewhile
 from operator import eq
 
@@ -93,7 +93,7 @@ class Sighting(Struct):
 
     @property
     def may_have_changed(self) -> bool:
-        """If not, `explain` is quick. If so, it takes time for each message, and may run in a thread."""
+        """Whether earlier content may differ from what was sent before."""
         return bool(self.previous_tokens or self.history or self.varied_instructions)
 
     def note_placement(self, lease: Lease) -> None:
@@ -112,9 +112,9 @@ class Sighting(Struct):
             self.moving_tokens = lease.predicted_cached_tokens
 
     def explain(
-        self, lease: Lease, prompt_tokens: int, cached_tokens: int, message_starts: Callable[[], list[int]]
+        self, lease: Lease, prompt_tokens: int, cached_tokens: int, message_starts: list[int]
     ) -> Miss:
-        """`message_starts` is slow, and is called only if earlier content may have changed."""
+        """`message_starts`, the token at which each message starts, is needed only if `may_have_changed`."""
         covered = min(cached_tokens, prompt_tokens)
         gone = self.former_home.cause_of_miss() if self.former_home else Cause.EVICTED
         if self.home:  # a reset that was announced meanwhile came before this prompt
@@ -136,16 +136,15 @@ class Sighting(Struct):
                 covered += count
         return Miss(tokens, message if Cause.CHANGED in tokens else None)
 
-    def _change(self, explained: int, message_starts: Callable[[], list[int]]) -> tuple[int, int | None]:
+    def _change(self, explained: int, starts: list[int]) -> tuple[int, int | None]:
         """How far the prompt would have been cached but for a change, and the message that has it."""
+        message = max(bisect_right(starts, self.parted_at) - 1, 0)
         if self.previous_tokens > explained:
-            return self.previous_tokens, max(bisect_right(message_starts(), self.parted_at) - 1, 0)
+            return self.previous_tokens, message
         # A hit beyond the point where the prompts part shows that nothing changed: the previous turn went
         # through another replica, so we never saw it.
-        if not (self.history or self.varied_instructions) or explained > self.parted_at:
+        if explained > self.parted_at:
             return 0, None
-        starts = message_starts()
-        message = max(bisect_right(starts, self.parted_at) - 1, 0)
         if message < self.varied_instructions:
             return starts[self.varied_instructions], message
         if self.history:

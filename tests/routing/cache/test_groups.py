@@ -180,7 +180,7 @@ def test_a_missing_checkpoint_is_its_own_cause(goes_home):
         sighting.note_placement(lease)
         tell(lease.target.index, *events)
         scheduler.release(lease, 0, ran=True, cached_tokens=0, output_tokens=1)
-        return sighting.explain(lease, length + 1, 0, list).tokens
+        return sighting.explain(lease, length + 1, 0, []).tokens
 
     assert miss(32, other, state(8), stored(range(1, 9), TOKENS, **FULL)) == {"new": 33}
     assert miss(21, other if goes_home else home) == {"checkpoint": 20, "new": 2}

@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from functools import partial
 
 from warmroute.errors import Fault, PausedError, RequestError
 from warmroute.fleet.client.failures import FailureKind, WorkerError, WorkerPausedError
@@ -18,8 +17,6 @@ from warmroute.request import PromptMode
 from warmroute.routing.lease import Lease
 from warmroute.routing.misses import Sighting
 
-_MESSAGES_EXPLAINED_INLINE = 64  # finding the message that changed costs some 40 µs for each
-
 
 class WorkerGeneration(Generation[Lease]):
     _server_word = "worker"
@@ -33,6 +30,7 @@ class WorkerGeneration(Generation[Lease]):
         self._original = prepared.prompts[position]
         self._prompt = self._original  # after a broken stream, followed by the reply so far
         self._sighting: Sighting | None = None
+        self._message_starts: asyncio.Future[list[int]] | None = None
         tool_names = [tool["function"]["name"] for tool in self._prompt.worker_fields.get("tools", ())]
         super().__init__(ctx, position, delivery, tool_names)
 
@@ -70,6 +68,10 @@ class WorkerGeneration(Generation[Lease]):
             self._ctx.record.is_follow_up = any(each.get("role") == "assistant" for each in prepared.messages)
         if self._sighting is None and prepared.reads_cache:
             self._sighting = pool.misses.observe(lease, prepared.messages)
+            if self._sighting.may_have_changed:  # the search is slow, so it runs while the worker does
+                self._message_starts = asyncio.get_running_loop().run_in_executor(
+                    None, prepared.message_starts, self._original
+                )
         if self._sighting:
             self._sighting.note_placement(lease)
         return lease.target.worker, lease
@@ -126,10 +128,8 @@ class WorkerGeneration(Generation[Lease]):
         hit_tokens = max(cached_tokens - lease.ahead_tokens, 0)
         miss = None
         if self._sighting:
-            starts = partial(prepared.message_starts, self._original)
-            explain = partial(self._sighting.explain, lease, usage.prompt_tokens, hit_tokens, starts)
-            is_slow = len(prepared.messages) > _MESSAGES_EXPLAINED_INLINE and self._sighting.may_have_changed
-            miss = await asyncio.to_thread(explain) if is_slow else explain()
+            starts = await self._message_starts if self._message_starts else []
+            miss = self._sighting.explain(lease, usage.prompt_tokens, hit_tokens, starts)
             self._ctx.record.add_cache_use(predicted_tokens, counted_tokens, miss)
             self._ctx.record.ahead_tokens += cached_tokens - hit_tokens
         if pool.capture and prepared.reads_cache:
