@@ -1,5 +1,6 @@
 import json
 
+import msgspec
 import pytest
 
 from tests.support.models import TINY_MARKERS, TINY_TEMPLATE, tiny_model
@@ -203,7 +204,7 @@ def test_the_worker_gets_a_skeleton_and_what_its_parsers_read(tiny):
     fields = render(
         tiny, *history, tools=[TOOL], tool_choice="required", reasoning_effort="none"
     ).worker_fields
-    assert fields == {
+    assert msgspec.json.decode(msgspec.json.encode(fields)) == {
         "messages": [assistant("", call(arguments="{}"), call("c2", "{}")), result("last", "c2")],
         "tools": [TOOL],
         "tool_choice": "required",

@@ -7,6 +7,7 @@ import os
 import subprocess
 from pathlib import Path
 
+import msgspec
 import pytest
 
 from tests.support import newest_vllm
@@ -49,7 +50,7 @@ def runs(tmp_path_factory):
         chosen, _ = parsers.choose_parsers(renderer)
         cases = families.cases(name, renderer, chosen)
         models[name] = {"folder": renderer.settings.model, "parsers": chosen, "cases": cases}
-    (folder / "models.json").write_text(json.dumps(models))
+    (folder / "models.json").write_bytes(msgspec.json.encode(models))
     script = Path(__file__).with_name("parse_replies.py")
     pythons = (vllm_command().with_name("python"), newest_vllm.python_command())
     for version, python in zip((install.CPU_VERSION, newest_vllm.VERSION), pythons, strict=True):

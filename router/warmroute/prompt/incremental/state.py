@@ -82,7 +82,7 @@ def normalize_new(
         kept = KeptHistory([], History(traits, media, Repairs(strict)), 0)
     history, start = kept.history.fork(repairs), len(kept.given)
     history.take(messages, start, settled_count)
-    new = [*messages[start:settled_count], *history.messages[len(kept.history.messages) :]]
+    new: list[object] = [*messages[start:settled_count], *history.messages[len(kept.history.messages) :]]
     new += history.call_stubs[len(kept.history.call_stubs) :]
     size_bytes = kept.size_bytes + deep_size_bytes(new) + _MESSAGE_BYTES * len(new)
     kept = KeptHistory(messages[:settled_count], history.fork(Repairs(strict)), size_bytes)

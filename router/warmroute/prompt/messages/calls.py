@@ -59,13 +59,13 @@ def short_call_id(call_id: str) -> str:
     return call_id if _SHORT_ID.fullmatch(call_id) else xxhash.xxh3_64_hexdigest(call_id.encode())[:9]
 
 
-def call_stub(call: JsonObject) -> JsonObject:
-    """A past call without its arguments, which a worker does not need unless it renders."""
-    return {
-        "id": call["id"],
-        "type": "function",
-        "function": {"name": call["function"]["name"], "arguments": "{}"},
-    }
+def call_stub(call: JsonObject) -> msgspec.Raw:
+    """A past call without its arguments, which a worker does not need unless it renders.
+
+    It is encoded at once, since every later turn of the conversation sends it again.
+    """
+    function = {"name": call["function"]["name"], "arguments": "{}"}
+    return msgspec.Raw(msgspec.json.encode({"id": call["id"], "type": "function", "function": function}))
 
 
 def kimi_call_id(call_id: str, name: str, number: int) -> str:

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Raw, Struct
 
 from warmroute.errors import RequestError
 from warmroute.repairs import kind_of
@@ -74,7 +74,7 @@ class Chat(Struct, kw_only=True):
     continue_final_message: bool = False
     has_media: bool = False
     repairs: list[str] = []
-    call_stubs: list[JsonObject] = []  # the id and name of every call in the messages
+    call_stubs: list[Raw] = []  # the id and name of every call in the messages
 
 
 class Repairs:

@@ -7,6 +7,8 @@ conversation grows, and stays cached.
 import copy
 from typing import Any
 
+from msgspec import Raw
+
 from warmroute.errors import RequestError
 from warmroute.pacing import pace
 from warmroute.prompt.messages import calls, content, places
@@ -25,7 +27,7 @@ class History:
     def __init__(self, traits: TemplateTraits, media: frozenset[str], repairs: Repairs) -> None:
         self.messages: list[JsonObject] = []
         self.has_media = False
-        self.call_stubs: list[JsonObject] = []
+        self.call_stubs: list[Raw] = []
         self._traits = traits
         self._media = media
         self._repairs = repairs

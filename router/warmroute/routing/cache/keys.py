@@ -11,8 +11,8 @@ from typing import Protocol
 from xxhash import xxh3_64_intdigest
 
 TOKEN_BYTES = array("I").itemsize
-_SPAN_TOKENS = 1024
-_SPAN_BYTES = 750  # the keys of one span in 16-token blocks, with their cache entry
+_SPAN_TOKENS = 2048
+_SPAN_BYTES = 1260  # the keys of one span in 16-token blocks, with their cache entry
 
 # A fleet serves one model, so its keys need no name. They outlast a rename, and replicas still agree on them.
 ANY_MODEL = ""
@@ -101,7 +101,7 @@ class TokenPrefix:
 
 
 class KeyCache:
-    """Remembers keys for spans of about 1,024 tokens, so that a repeated span costs one hash, and not one for
+    """Remembers keys for spans of about 2,048 tokens, so that a repeated span costs one hash, and not one for
     each block.
 
     Threads may share it: each step on the table is atomic, and a lost entry is only computed again.
