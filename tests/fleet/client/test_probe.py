@@ -25,7 +25,7 @@ async def answering(*connections):
         prober = Prober(
             parse_address(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/a/v1"), "Bearer k"
         )
-        async with contextlib.aclosing(prober):
+        with contextlib.closing(prober):
             yield prober, heads
 
 
