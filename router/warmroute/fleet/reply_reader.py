@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import io
 from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
@@ -58,7 +59,7 @@ class ReplyReader:
         self._unfinished = set(range(choice_count))
         self._choice_count = choice_count
         self._on_events = on_events
-        self._pending = bytearray()
+        self._pending = io.BytesIO()  # unlike a bytearray, it becomes `bytes` without a copy
         self._keeps_aborted = False  # whether a reply that the worker aborts counts as complete
 
     @property
@@ -70,16 +71,15 @@ class ReplyReader:
         if self.outcome.done():
             return
         if status != 200 or self._on_events is None or _NEWLINE not in data:
-            self._pending += data
-            if len(self._pending) > _MAX_EVENT_BYTES:
+            self._pending.write(data)
+            if self._pending.tell() > _MAX_EVENT_BYTES:
                 self._end(broken("sent an endless reply"))
             return
-        if self._pending:
-            data = bytes(self._pending) + data
-            self._pending.clear()
+        if self._pending.tell():
+            data, self._pending = self._pending.getvalue() + data, io.BytesIO()
         lines = data.split(b"\n")
         if rest := lines.pop():
-            self._pending += rest
+            self._pending.write(rest)
         events: Events = []
         try:
             try:
@@ -141,7 +141,7 @@ class ReplyReader:
         return False
 
     def _read_whole(self, status: int) -> RequestError | WorkerError | None:
-        self.body = bytes(self._pending)
+        self.body = self._pending.getvalue()
         try:
             reply = msgspec.json.decode(self.body, type=_WholeReply)
         except _UNDECODABLE:

@@ -53,7 +53,7 @@ class UpstreamReader(ReplyReader):
                 yield _line(normal)
 
     def _read_whole(self, status: int) -> RequestError | WorkerError | None:
-        body = bytes(self._pending)
+        body = self._pending.getvalue()
         if status != 200:
             with contextlib.suppress(ValueError, RecursionError):
                 return classify_error(status, msgspec.json.decode(body))
@@ -71,7 +71,8 @@ class UpstreamReader(ReplyReader):
 
     def _read_result(self, body: bytes, events: Events) -> None:
         if not self._generates:
-            self.body = self.normalizer.results(body)
+            self.normalizer.check_results(body)
+            self.body = body
         elif (reply := _decode_object(body)).get("error"):  # OpenRouter sends its status before it knows
             super()._read_lines([_line({"error": reply["error"]})], events)
         elif self._on_whole:

@@ -1,4 +1,5 @@
 import json
+import random
 
 import openai
 import pytest
@@ -191,7 +192,29 @@ def test_whole_replies_are_merged_in_prompt_order():
     assert (reply.model, reply.usage.total_tokens) == ("m", 4)
 
 
-@pytest.mark.parametrize("body", [b"<html>", b"[]", b"{}", b'{"choices": [{}]}'])
+@pytest.mark.parametrize("style", [{}, {"indent": 2}, {"separators": (",", ":")}])
+def test_vectors_keep_their_inputs_and_their_numbers(style):
+    rng = random.Random(0)
+    vectors = [[rng.gauss(0, 10**-power) for power in range(9)] for _ in range(4)]
+    vectors += [[1], [0], [], [[0.5, 1], [2]], "AAAA"]
+    quoted = '"embedding":[1]'
+    data = [{"embedding": each, "index": index, "object": quoted} for index, each in enumerate(vectors)]
+    body = json.dumps({"data": data[::-1], "other": {"embedding": [2, 3]}}, **style).encode()
+    reply = json.loads(unstreamed.merge([body, body], context(), USAGE))
+    assert reply["data"] == [entry | {"index": index} for index, entry in enumerate(data * 2)]
+    assert reply["other"] == {"embedding": [2, 3]}
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        *(b"<html>", b"[]", b"{}", b'{"choices": [{}]}'),
+        *(
+            b'{"data": [{"index": 0, "embedding": [%b}]}' % each
+            for each in (b"1, NaN]", b"NaN]", b"1,]", b"1")
+        ),
+    ],
+)
 def test_an_unreadable_whole_reply_is_the_workers_fault(body):
     with pytest.raises(RequestError) as caught:
         unstreamed.merge([body], context(), USAGE)

@@ -11,6 +11,7 @@ from warmroute.api.wire import add_refusal_logprobs, unreadable_reply, usage_obj
 from warmroute.pacing import pace
 from warmroute.reply import Usage
 from warmroute.request import JsonObject
+from warmroute.vectors import Vectors
 
 _Scalar = str | int | float | bool | None
 # The fields of each entry stay as the worker wrote them, since nearly all of their bytes are numbers.
@@ -21,12 +22,17 @@ _decode = msgspec.json.Decoder(
 
 def merge(bodies: Sequence[bytes], context: ReplyContext, usage: Usage) -> bytes:
     """The workers' replies, in the order of the prompts, as one reply with our model name and usage."""
+    vectors = Vectors()
     try:
-        replies: list[JsonObject] = [_decode(body) for body in bodies]
-        field = next((name for name in ("data", "results") if name in replies[0]), "choices")
-        entries = [entry for reply in replies for entry in _entries(reply, field)]
-    except (ValueError, KeyError, TypeError, RecursionError):
+        replies = [_decode(vectors.take_from(body)) for body in bodies]
+        return vectors.put_into(_merged(replies, context, usage))
+    except (ValueError, LookupError, TypeError, RecursionError):
         raise unreadable_reply() from None
+
+
+def _merged(replies: list[JsonObject], context: ReplyContext, usage: Usage) -> bytes:
+    field = next((name for name in ("data", "results") if name in replies[0]), "choices")
+    entries = [entry for reply in replies for entry in _entries(reply, field)]
     billed = usage_object(usage)
     if field != "choices":
         del billed["completion_tokens"]
@@ -42,7 +48,9 @@ def merge(bodies: Sequence[bytes], context: ReplyContext, usage: Usage) -> bytes
 def _entries(reply: JsonObject, field: str) -> list[JsonObject]:
     pace()
     entries = msgspec.convert(reply.get(field), list[JsonObject])
-    for entry in entries:
+    for position, entry in enumerate(entries):
+        if field == "data":
+            entry.setdefault("index", b"%d" % position)  # Gemini omits a 0
         if "logprobs" in entry:
             entry["logprobs"] = msgspec.json.decode(entry["logprobs"])
     return sorted(entries, key=lambda entry: msgspec.json.decode(entry["index"], type=int))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from array import array
+from itertools import chain
 
 import msgspec
 
@@ -13,6 +14,9 @@ from warmroute.routing.job import NORMAL_PRIORITY
 RANK_HEADER = "x-data-parallel-rank"
 
 Body = list[bytes | memoryview]  # in pieces, so that the ids are never copied
+
+_LARGE_PART_BYTES = 64 << 10
+_GAP = b"\0"  # JSON never holds this byte
 
 
 class Pull(msgspec.Struct, frozen=True):
@@ -98,6 +102,25 @@ class WorkerRequest(msgspec.Struct, kw_only=True):
         if self.request.route.generates and not fields.get("ignore_eos"):
             stop_ids = [*self.stop_ids, *(fields.get("stop_token_ids") or ())]
             fields["stop_token_ids"] = list(dict.fromkeys(stop_ids))
+
+    def encode_without_ids(self, fields: JsonObject) -> Body:
+        """Each large part of a message is a piece, since one call for many images would hold the GIL."""
+        large_parts: list[bytes] = []
+
+        def encoded(part: object) -> msgspec.Raw:
+            if len(text := msgspec.json.encode(part)) < _LARGE_PART_BYTES:
+                return msgspec.Raw(text)
+            large_parts.append(text)
+            return msgspec.Raw(_GAP)
+
+        def with_parts_encoded(message: JsonObject) -> JsonObject:
+            content = message.get("content")
+            return message | {"content": list(map(encoded, content))} if type(content) is list else message
+
+        if messages := self.prompt.worker_fields.get("messages"):
+            fields = fields | {"messages": list(map(with_parts_encoded, messages))}
+        first, *others = msgspec.json.encode(fields).split(_GAP)
+        return [first, *chain.from_iterable(zip(large_parts, others, strict=True))]
 
 
 class WorkerCall(msgspec.Struct):

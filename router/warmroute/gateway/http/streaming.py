@@ -24,6 +24,7 @@ async def send_whole(ctx: RequestContext, body: bytes, timeout_s: float) -> web.
     response = web.Response(body=body, headers=ctx.reply_headers, content_type="application/json")
     if len(body) > _NEVER_WAITS_BYTES:
         await response.prepare(ctx.http)
+        ctx.http.writer.send_headers()  # or aiohttp would copy the body, to join the two
         await _end_reply(ctx.http, response, b"", timeout_s)
     return response
 

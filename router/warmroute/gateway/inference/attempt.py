@@ -1,5 +1,6 @@
 """One try of one prompt on one leased worker. Whatever happens, the lease is released here."""
 
+import asyncio
 import time
 
 import msgspec
@@ -17,10 +18,11 @@ from warmroute.gateway.inference.stray_mark import StrayMark
 from warmroute.gateway.inference.stream_buffer import StreamBuffer
 from warmroute.gateway.inference.swallowed import was_swallowed
 from warmroute.reply import WorkerUsage
-from warmroute.request import Prompt, WorkerRoute
+from warmroute.request import Prompt, PromptMode, WorkerRoute
 from warmroute.routing.lease import Lease
 
 _REFUSALS = (FailureKind.UNREACHABLE, FailureKind.BUSY, FailureKind.OTHER_VERSION)
+_SLOW_TO_WRITE_BYTES = 4 << 20  # a worker that renders gets all of the request, with its images
 
 
 class Attempt:
@@ -81,7 +83,7 @@ class Attempt:
             worker = pool.worker_of(self._lease)
             outgoing = self._request_for(worker, prompt, generated_tokens, request_id)
             usage = self._move and await self._with_moved_kv(worker, outgoing, self._move)
-            usage = usage or await self._exchange(worker, outgoing, worker.engine.write(outgoing))
+            usage = usage or await self._exchange(worker, outgoing, await self._write(worker, outgoing))
             if (
                 buffer
                 and (unseen := buffer.unseen)
@@ -124,6 +126,11 @@ class Attempt:
             trace_headers=self._ctx.trace_headers,
         )
 
+    async def _write(self, worker: Worker, outgoing: WorkerRequest) -> WorkerCall:
+        if outgoing.prompt.mode is PromptMode.WORKER and self._ctx.body_bytes > _SLOW_TO_WRITE_BYTES:
+            return await asyncio.to_thread(worker.engine.write, outgoing)
+        return worker.engine.write(outgoing)
+
     async def _with_moved_kv(self, worker: Worker, plain: WorkerRequest, move: KvMove) -> WorkerUsage | None:
         """Returns None if the move failed before the client saw a token. The worker then computes it all."""
         if (source := await move.begin(plain)) is None:
@@ -155,7 +162,7 @@ class Attempt:
         """The worker's stream parser let nothing through, so use its parser of whole replies."""
         self._ctx.note_repair("swallowed_reply")
         outgoing = msgspec.structs.replace(streamed, whole_reply=True)
-        usage = await self._exchange(worker, outgoing, worker.engine.write(outgoing))
+        usage = await self._exchange(worker, outgoing, await self._write(worker, outgoing))
         conversation = self._prepared.conversation
         events = as_events(
             self.body, continues_text=bool(conversation and conversation.continue_final_message)

@@ -145,3 +145,21 @@ def test_a_hand_over_is_left_out_after_half_its_lease():
 @pytest.mark.parametrize("reply", [b"", b"{}", b'{"kv_transfer_params": {"do_remote_prefill": true}}', b"[]"])
 def test_a_reply_that_holds_no_hand_over(reply):
     assert engine().read_hand_over(ask(), reply) is None
+
+
+def test_large_images_are_pieces_of_their_own_and_the_body_is_the_same():
+    def image(letter, count):
+        return {"type": "image_url", "image_url": {"url": "data:," + letter * count}}
+
+    text = {"type": "text", "text": "\0 and \\u0000"}
+    contents = [
+        [image("a", 1 << 20), text, image("b", 9), image("c", 1 << 20)],
+        "\0",
+        [image("d", 1 << 20)],
+        [],
+    ]
+    outgoing = ask(mode=PromptMode.WORKER)
+    outgoing.prompt.worker_fields = {"messages": [{"role": "user", "content": each} for each in contents]}
+    call = engine().write(outgoing)
+    assert [message["content"] for message in body(call)["messages"]] == contents
+    assert max(map(len, call.body)) < 1.1 * (1 << 20)

@@ -13,6 +13,7 @@ from warmroute.fleet.engines.detect import REPLY_MARKS
 from warmroute.fleet.engines.openai.request import BYTES_PER_TOKEN
 from warmroute.reply import CompletionDetails, PromptDetails, WorkerUsage
 from warmroute.request import JsonObject, PlainPrompts, Request, WorkerRoute
+from warmroute.vectors import Vectors
 
 # Any other reason is a failure, such as DeepSeek's `insufficient_system_resource`.
 _FINISH_REASONS = {
@@ -135,22 +136,15 @@ class Normalizer:
                 raise broken("sent a reply that is not finished")
         return reply
 
-    def results(self, body: bytes) -> bytes:
-        """Embeddings, scores or a ranking."""
-        reply = msgspec.json.decode(body, type=_Results)
+    def check_results(self, body: bytes) -> None:
+        """For embeddings, scores or a ranking, which need no rewriting."""
+        reply = msgspec.json.decode(Vectors().take_from(body), type=_Results)
         self._take_usage({"usage": reply.usage})
         if reply.data is None and reply.results is None:
             raise broken("sent a reply that holds no result")
-        entries = reply.data or []
-        vector_count = sum("embedding" in entry for entry in entries)
+        vector_count = sum("embedding" in entry for entry in reply.data or ())
         if self._request.route is WorkerRoute.EMBEDDINGS and vector_count != self._prompt_count:
             raise broken("sent another number of vectors than there are inputs")
-        if all("index" in entry for entry in entries):
-            return body
-        numbered = [{"index": position} | entry for position, entry in enumerate(entries)]  # Gemini omits a 0
-        return msgspec.json.encode(
-            msgspec.json.decode(body, type=dict[str, msgspec.Raw]) | {"data": numbered}
-        )
 
     def _streamed_choice(self, choice: JsonObject) -> bool:
         """Returns False for a choice that should be left out."""

@@ -58,10 +58,9 @@ def write_request(outgoing: WorkerRequest, info: WorkerInfo) -> WorkerCall:
         if request.choice_count == 1:  # `rid` becomes the reply's id, by which an operator finds the request
             kind = "chatcmpl" if request.route is WorkerRoute.CHAT else "cmpl"
             fields["rid"] = f"{kind}-{outgoing.request_id}"
-    encoded = msgspec.json.encode(fields)
     if prompt.mode is PromptMode.WORKER:
-        return WorkerCall(request.route, outgoing.headers(), [encoded])
-    body: Body = [encoded[:-1], _ID_FIELDS[request.route], prompt.serialized_ids(), b"}"]
+        return WorkerCall(request.route, outgoing.headers(), outgoing.encode_without_ids(fields))
+    body: Body = [msgspec.json.encode(fields)[:-1], _ID_FIELDS[request.route], prompt.serialized_ids(), b"}"]
     return WorkerCall(request.route, outgoing.headers(), body)
 
 

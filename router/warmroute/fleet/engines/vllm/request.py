@@ -78,7 +78,7 @@ def write_request(outgoing: WorkerRequest, abilities: Abilities) -> WorkerCall:
         if interval != 1:
             fields["stream_interval"] = interval
     if outgoing.prompt.mode is PromptMode.WORKER:
-        return WorkerCall(route, headers, [msgspec.json.encode(fields)], tokens_per_event=interval)
+        return WorkerCall(route, headers, outgoing.encode_without_ids(fields), tokens_per_event=interval)
     move = _move_fields(outgoing) if outgoing.kv_move is not None and route.generates else None
     # The ids are spliced between pieces of JSON, so that a long prompt is neither encoded nor copied again.
     if route is WorkerRoute.CHAT:
