@@ -262,6 +262,9 @@ class Gateway:
             except SetupError as error:
                 _log.error("cannot take the commit that the workers run: %s", error)
                 await asyncio.sleep(_COMMIT_RETRY_S)
+            except Exception:
+                _log.exception("cannot take the commit that the workers run")
+                await asyncio.sleep(_COMMIT_RETRY_S)
 
     async def _change_commit(self, old: Pool, commit: str) -> None:
         _log.warning("%s: no worker fits, so taking commit %s, which they run", old.name, commit)

@@ -36,7 +36,7 @@ def _require_defaults_at_work(router):
 
 
 def _others_of_ours(arena, add_workers, other_tree):
-    return [arena.ours(add_workers(), name=OTHER_TREE, tree=other_tree)] if other_tree else []
+    return [arena.ours(add_workers(other_tree), name=OTHER_TREE, tree=other_tree)] if other_tree else []
 
 
 async def requests(model_name, round_count, other_tree=None, only_rows=()):
@@ -44,7 +44,9 @@ async def requests(model_name, round_count, other_tree=None, only_rows=()):
     figures = _figures()
     with Arena(model_name) as arena:
         # Each of ours has workers to itself, so that its prompts are new to them and bring their KV events.
-        add_workers = partial(arena.cluster.add_workers, 2)
+        def add_workers(tree=None):
+            return [arena.worker(0, tree), arena.worker(0, tree)] if tree else arena.cluster.add_workers(2)
+
         ours = [arena.ours(add_workers()), *_others_of_ours(arena, add_workers, other_tree)]
         ours.append(arena.with_accounts(add_workers()))
         peers = arena.peers(add_workers(), 0)
@@ -84,8 +86,8 @@ async def requests(model_name, round_count, other_tree=None, only_rows=()):
 def _streaming_contenders(arena, worker_count, time_scale, reply_tokens, other_tree):
     """Ours with and without its interval, each before workers of its own, and the peers."""
 
-    def add_workers():
-        workers = [arena.cluster.add_worker_process(time_scale=time_scale) for _ in range(worker_count)]
+    def add_workers(tree=None):
+        workers = [arena.worker(time_scale, tree) for _ in range(worker_count)]
         for worker in workers:
             worker.script(Reply(text=" word" * (reply_tokens + 50), repeat=True))  # as the gRPC stand-ins
         return workers

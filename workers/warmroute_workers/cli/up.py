@@ -26,7 +26,7 @@ from warmroute.settings import (
 from warmroute.tenants.access import check_exposure
 from warmroute_workers.children import interrupt_on_signals
 from warmroute_workers.local_fleet import LocalFleet, say
-from warmroute_workers.network import claim_ports, http_url
+from warmroute_workers.network import claim_ports, free_run_of_ports, http_url
 from warmroute_workers.traffic import Traffic
 from warmroute_workers.vllm import connectors, gpus, launch
 from warmroute_workers.vllm.connectors import Moves
@@ -76,7 +76,7 @@ def _run(given: dict[str, Any], flags: VllmFlags) -> None:
     environments = _worker_environments(engine, up, flags, moves)
     decoders = len(environments) - up.prefill_workers
     roles = [moves.role] * decoders + ["prefill"] * up.prefill_workers
-    ports = claim_ports("127.0.0.1", [0] * len(environments))
+    ports = free_run_of_ports("127.0.0.1", len(environments))
     urls = [http_url("127.0.0.1", port) for port in ports]
     if key := model.worker_api_key:  # not on a command line, which other users can read
         os.environ["WARMROUTE_WORKER_API_KEY"] = key
