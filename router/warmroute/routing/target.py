@@ -293,9 +293,9 @@ class Target:
         """Catches up with the index, drops a stale report, and ends the prefill of unstreamed requests."""
         index = self.index
         self.gpu_tokens = index.gpu_capacity_tokens
-        self.memory.capacity_tokens = _retained_tokens(index)
+        self.memory.capacity_tokens = _retained_tokens(index) if index.has_tiers else self.gpu_tokens
         gpu_tokens = index.gpu_tokens
-        tier_tokens = max(index.cpu_tier_tokens, index.disk_tier_tokens)
+        tier_tokens = max(index.cpu_tier_tokens, index.disk_tier_tokens) if index.has_tiers else 0
         self.has_unknown_blocks = max(gpu_tokens, tier_tokens) > self._sent_tokens
         self.memory.limit_idle(gpu_tokens + tier_tokens)
         if now - self._reported_at > _REPORT_TTL_S:

@@ -54,10 +54,10 @@ class Run:
     def shared(self, keys: Sequence[int], depth: int, offset: int = 0) -> int:
         """Where this run parts from `keys`, given that its block `offset` is `keys[depth]`."""
         own, shift = self.keys, depth - offset
-        low, high = offset + 1, min(len(own), len(keys) - shift)
+        high = len(own) if len(own) + shift < len(keys) else len(keys) - shift  # `min` is slower
         if own[high - 1] == keys[high - 1 + shift]:
             return high
-        at = self.last_branch
+        low, at = offset + 1, self.last_branch
         if low <= at < high and own[at - 1] == keys[at - 1 + shift] and own[at] != keys[at + shift]:
             return at
         while low < high:

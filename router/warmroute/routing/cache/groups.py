@@ -63,7 +63,7 @@ class CacheLayout(Struct, frozen=True, omit_defaults=True, dict=True):
     def plain(cls, block_tokens: int) -> "CacheLayout":
         return cls((CacheGroup("full", block_tokens),))
 
-    @property
+    @cached_property
     def is_hybrid(self) -> bool:
         return bool(self.other_groups)
 

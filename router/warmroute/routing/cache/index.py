@@ -116,6 +116,10 @@ class CacheIndex:
         return 2 * self.block_count < self.usable_blocks
 
     @property
+    def has_tiers(self) -> bool:
+        return self._tiers.exist or self._tiers.told_blocks > 0
+
+    @property
     def has_cpu_tier(self) -> bool:
         return self._tiers.cpu_capacity_blocks > 0
 
