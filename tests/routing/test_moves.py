@@ -95,6 +95,19 @@ def test_a_conversation_stays_at_an_idle_home_and_is_pulled_from_a_swamped_one()
     assert desk.submit(prompt((65_000, 1))).plan.source is home
 
 
+def test_a_conversation_waits_for_its_home_rather_than_being_pulled_to_a_full_worker():
+    desk, home = drained()
+    for _ in range(8):
+        desk.scheduler.first_token(desk.submit(prompt(100)), desk.now + 0.01)
+    desk.scheduler.set_draining(home, False)
+    desk.scheduler.set_available(home, True)
+    ahead = desk.submit(prompt(60_000), allowed=frozenset([home.worker]))
+    assert desk.submit(prompt(NEXT_TURN)) is None
+    desk.finish(ahead)
+    [(_, lease)] = desk.scheduler.poll(desk.now)
+    assert (lease.target, lease.plan) == (home, None)
+
+
 def test_a_sibling_waits_for_the_pull_that_it_counts_on():
     desk, _ = drained()
     first = desk.submit(prompt((64_000, 1), 64_100))

@@ -22,8 +22,9 @@ _DECODE_WEIGHT = 0.15
 # The share of a new conversation's prefill that is charged for a full target, and for each conversation
 # that has just begun there. A higher one spreads conversations more evenly, and copies their shared starts.
 _CROWDING_WEIGHT = 0.1
-# A pulled conversation leaves a copy behind, so each second of the pull is charged this many times more.
-# A lower weight shortens the slowest first tokens, and uses more memory.
+# A pulled conversation leaves a copy behind, which pushes paused ones out of the tier. So each second of the
+# pull is charged this many times more, and once more for each running request that their prefill will stall.
+# With a lower weight, a full fleet moves conversations for each small gap between its queues.
 _PULL_WEIGHT = 2.0
 # A conversation leaves the target that has its cache only to gain at least this much. This margin and the
 # next guard against rough estimates, and were not tuned.
@@ -111,7 +112,7 @@ class CostModel:
             eviction_s = token_s * wanted
             at_home = has_home and own_tokens == best_cached
             if move_s and not at_home:
-                delay_s += _PULL_WEIGHT * pull_s
+                delay_s += (_PULL_WEIGHT + batch) * pull_s
                 delay_s += move_s * (best_cached - max(own_tokens, common_tokens)) / prompt_tokens
             crowding_s = 0.0 if at_home else crowding_unit_s * self._crowding(target)
             total_s = wait_s + prefill_s + delay_s + decode_s + eviction_s + crowding_s
