@@ -74,6 +74,16 @@ def test_the_search_ends_between_too_few_and_enough(seed):
     assert needed == 1 or needed - 1 in search.runs
 
 
+@pytest.mark.parametrize("guess", [22, 27, 40, 50])
+def test_a_search_on_a_usual_curve_takes_few_runs(guess):
+    def run(workers):
+        return SimpleNamespace(ttft_p95_s=(31.5 / workers) ** 4.5)
+
+    search = fewest_workers(run, 1.0, guess=guess, most=100, longest_wait_s=120)
+    assert search.workers == 32
+    assert len(search.runs) <= 4
+
+
 def invoke(*arguments):
     return CliRunner().invoke(main, list(map(str, arguments)))
 

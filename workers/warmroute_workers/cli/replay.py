@@ -30,6 +30,7 @@ from warmroute_workers.sim.layouts import parse_layout
 from warmroute_workers.sim.step_times import KV_TOKEN_BYTES, StepTimes
 
 _GENERATED_REQUESTS = 3000
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000  # at Python's default, the collector takes a sixth of the time
 _CHART_LOADS = (0.5, 0.75, 1.0, 1.25, 1.5)
 _CHART_PANELS = {
     "ttft_mean_s": "Mean time to first token",
@@ -131,6 +132,7 @@ def build_setup(settings: ReplaySettings) -> Setup:
 
 
 def load_traffic(trace: str, settings: ReplaySettings) -> list[Conversation]:
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     if Path(trace).exists():
         conversations = read_trace(Path(trace), settings.seed, fan_out=True, model=settings.served_model_name)
     elif trace in GENERATORS:
@@ -158,7 +160,8 @@ def load_traffic(trace: str, settings: ReplaySettings) -> list[Conversation]:
 
 
 def simulate(conversations: list[Conversation], setup: Setup, policy: str) -> Summary:
-    # The workload lives as long as the run; without this the collector walks it again and again.
+    # The workload outlives the run, so the collector need not walk it again. An earlier run is freed first.
+    gc.collect()
     gc.freeze()
     with _progress(policy, conversations) as on_answer:
         return Simulation(conversations, setup, policy).run(on_answer)
