@@ -52,7 +52,7 @@ class WorksAhead(Routed):
         scheduler, turn = self._scheduler, lease.job.owner
         if lease.primer:
             cached_tokens = self._compute(lease.primer.prefix)
-            scheduler.primed(lease, self._now, ran=True, cached_tokens=cached_tokens)
+            scheduler.ahead.end_primer(lease, self._now, ran=True, cached_tokens=cached_tokens)
         cached_tokens = self._compute(lease.job.prefix)
         scheduler.first_token(lease, self._now)
         scheduler.release(

@@ -26,6 +26,8 @@ from warmroute.routing.cache.claim import Claim
 from warmroute.routing.cache.keys import Prefix, shared_blocks
 from warmroute.routing.estimates.lineage import Lineage, Span
 from warmroute.routing.estimates.speeds import prefill_work
+from warmroute.routing.job import Job
+from warmroute.routing.lease import Cost, Lease
 from warmroute.routing.target import STEP_TOKENS, Target
 
 LEAST_TOKENS = 128  # to compute fewer saves less than the request for them costs
@@ -149,13 +151,16 @@ class WorkAhead:
             self._register(forecast, head)
             self._enqueue(forecast)
 
-    def primer(self, prefix: Prefix, waiting: Iterable[Prefix], target: Target, now: float) -> Claim | None:
-        """Claims the new start that a prompt shares with waiting ones, if they would compute it again."""
+    def primer(self, job: Job, cost: Cost, waiting: Iterable[Job], now: float) -> Claim | None:
+        """Claims the new start that a job shares with waiting ones, if they would compute it again."""
+        prefix, target = job.prefix, cost.target
+        if not target.index.layout.is_hybrid or cost.source is not None or not job.may_move:
+            return None
         if not isinstance(prefix, DivisiblePrefix):
             return None
         index, step = target.index, target.index.layout.step_tokens
         keys = prefix.keys(step)
-        others = [other for each in waiting if keys and (other := each.keys(step))]
+        others = [other for each in waiting if keys and each is not job and (other := each.prefix.keys(step))]
         position = step * max([shared_blocks(other, keys, 0) for other in others], default=0)
         hit = index.hit(prefix)
         # Where full attention has the start already, vLLM keeps a checkpoint at its end unasked.
@@ -163,6 +168,15 @@ class WorkAhead:
         if not is_new or position >= index.layout.reusable_tokens(prefix.token_count):
             return None
         return index.dispatched(_head_that_keeps(prefix, position, target), now)
+
+    def end_primer(self, lease: Lease, now: float, *, ran: bool, cached_tokens: int | None = None) -> None:
+        """The lease's own prompt is sent next. Does nothing if it has no primer."""
+        if (primer := lease.primer) is not None:
+            lease.primer = None
+            lease.target.index.settled(primer, now, ran=ran, cached_tokens=cached_tokens, output_tokens=1)
+            if ran:
+                lease.ahead_tokens = lease.predicted_cached_tokens - primer.hit.tokens
+                self.tokens["used"] += lease.ahead_tokens
 
     def next_pieces(self, awaited: Container[Target], prefill_share: float, now: float) -> list[Piece]:
         """One piece for each target that can take one. Queued jobs wait for the `awaited` targets.

@@ -80,7 +80,7 @@ class Lease(Struct, eq=False):
     charge: Charge
     released: bool = False
     plan: Plan | None = None  # None if its own target does everything
-    primer: Claim | None = None  # a start of its prompt to send first, until `primed` (see ahead.py)
+    primer: Claim | None = None  # a start of its prompt to send first, until it ends (see ahead.py)
     ahead_tokens: int = 0  # known at its release: the part of its hit that was computed ahead for it
 
     @property

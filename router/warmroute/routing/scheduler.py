@@ -33,7 +33,6 @@ from random import Random
 from warmroute.errors import Fault, RequestError
 from warmroute.routing import admission
 from warmroute.routing.ahead import Piece
-from warmroute.routing.cache.claim import Claim
 from warmroute.routing.cache.index import CacheIndex
 from warmroute.routing.capabilities import Capabilities
 from warmroute.routing.cost import CostModel
@@ -216,15 +215,6 @@ class Scheduler:
         if lease.charge.first_token_at is None and not lease.released:
             self._load.first_token(lease, now)
 
-    def primed(self, lease: Lease, now: float, *, ran: bool, cached_tokens: int | None = None) -> None:
-        """The lease's primer has ended, and its own prompt is sent now."""
-        if (primer := lease.primer) is not None:
-            lease.primer = None
-            lease.target.index.settled(primer, now, ran=ran, cached_tokens=cached_tokens, output_tokens=1)
-            if ran:
-                lease.ahead_tokens = lease.predicted_cached_tokens - primer.hit.tokens
-                self.ahead.tokens["used"] += lease.ahead_tokens
-
     def prefilled(self, lease: Lease, now: float, cached_tokens: int | None = None) -> None:
         """The first leg of the lease's split has answered, and the second is sent now."""
         if (first_leg := lease.open_first_leg) is not None:
@@ -249,7 +239,7 @@ class Scheduler:
         finish_reason: str | None = None,
     ) -> None:
         """`ran` says whether the worker computed the prompt. A first leg that is still open ends too."""
-        self.primed(lease, now, ran=False)
+        self.ahead.end_primer(lease, now, ran=False)
         if lease.plan is not None:
             self._end_first_leg(lease, now, ran=False)
         if self._queue.demands and lease.target.sequences >= lease.target.slots.limit(now):
@@ -443,7 +433,10 @@ class Scheduler:
 
     def _dispatch(self, demand: Demand, cost: Cost, costs: list[Cost], now: float) -> Lease:
         if cost.first_leg is None:
-            primer = self._primer(demand, cost, now)  # first, so that the lease's own claim counts on it
+            primer = None
+            if self._queue.demands and self.works_ahead:  # first, so that the lease's own claim counts on it
+                waiting = islice(self._queue.demands, self._queue.front_length)
+                primer = self.ahead.primer(demand.job, cost, waiting, now)
             lease = self._load.open(demand, cost.target, cost.cached_tokens, now, cost.source)
             if primer is not None:
                 lease.primer, lease.predicted_cached_tokens = primer, lease.claim.hit.tokens
@@ -463,15 +456,6 @@ class Scheduler:
         self._queue.note_served(demand.job.tenant, cost.prefill_s)
         self._queue.note_running(demand.job.tenant, demand.job.choice_count)
         return lease
-
-    def _primer(self, demand: Demand, cost: Cost, now: float) -> Claim | None:
-        job, queued = demand.job, self._queue.demands
-        if not (queued and cost.target.index.layout.is_hybrid and self.works_ahead):
-            return None
-        if cost.source is not None or not job.may_move:
-            return None
-        waiting = [each.prefix for each in islice(queued, self._queue.front_length) if each is not job]
-        return self.ahead.primer(job.prefix, waiting, cost.target, now)
 
     def _end_first_leg(
         self, lease: Lease, now: float, *, ran: bool, cached_tokens: int | None = None

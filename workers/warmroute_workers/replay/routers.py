@@ -222,7 +222,7 @@ class SchedulerRouter:
 
     def _primed(self, flight: Flight, cached_tokens: int | None) -> None:
         scheduler, lease = flight.routing
-        scheduler.primed(lease, self._clock.now, ran=True, cached_tokens=cached_tokens)
+        scheduler.ahead.end_primer(lease, self._clock.now, ran=True, cached_tokens=cached_tokens)
         self._clock.at(self._clock.now + _ROUND_TRIP_S, partial(self._act, scheduler, flight), lease)
 
     def _poll_with_events(self, scheduler: Scheduler) -> None:

@@ -113,7 +113,9 @@ class Foresight:
         route = WorkerRoute.COMPLETIONS if route.passes_ids else route
         usage = await self._compute(start, lease.target, route, scope, lease.job.priority)
         cached_tokens = usage.cached_tokens if usage else None
-        self._pool.scheduler.primed(lease, time.monotonic(), ran=bool(usage), cached_tokens=cached_tokens)
+        self._pool.scheduler.ahead.end_primer(
+            lease, time.monotonic(), ran=bool(usage), cached_tokens=cached_tokens
+        )
 
     def close(self) -> None:
         self._pool.scheduler.prefill_ahead = False
