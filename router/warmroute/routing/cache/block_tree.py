@@ -54,10 +54,10 @@ class Run:
     def shared(self, keys: Sequence[int], depth: int, offset: int = 0) -> int:
         """Where this run parts from `keys`, given that its block `offset` is `keys[depth]`."""
         own, shift = self.keys, depth - offset
-        high = len(own) if len(own) + shift < len(keys) else len(keys) - shift  # `min` is slower
+        low, high = offset + 1, min(len(own), len(keys) - shift)
         if own[high - 1] == keys[high - 1 + shift]:
             return high
-        low, at = offset + 1, self.last_branch
+        at = self.last_branch
         if low <= at < high and own[at - 1] == keys[at - 1 + shift] and own[at] != keys[at + shift]:
             return at
         while low < high:
@@ -96,6 +96,16 @@ class BlockTree:
         """How many leading blocks are present. A run in `doomed` counts only up to that length."""
         depth, total, runs = 0, len(keys), self._runs
         while depth < total and (run := runs.get(keys[depth])):
+            end = depth + len(run.keys)
+            # Most runs on the way are whole and present, and every decision walks them for several workers.
+            if (
+                end <= total
+                and run.keys[-1] == keys[end - 1]
+                and _ABSENT not in run.states
+                and run not in doomed
+            ):
+                depth = end
+                continue
             shared = run.shared(keys, depth)
             kept = doomed.get(run, shared)
             hole = run.states.find(_ABSENT, 0, shared if shared < kept else kept)
