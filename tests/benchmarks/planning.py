@@ -2,7 +2,7 @@
 
 python -m tests.benchmarks.planning TRACE_FOLDER
 
-Each capture is recorded from a simulated fleet first, which takes about a minute.
+Each capture is recorded from a simulated fleet first. It all takes about three minutes.
 """
 
 import argparse
