@@ -441,6 +441,7 @@ def test_each_input_gets_its_vector(site):
     data = embed({"embedding": [0.5]}, {"index": 1, "embedding": [1.5]}).json()["data"]
     assert data == [{"index": 0, "embedding": [0.5]}, {"index": 1, "embedding": [1.5]}]
     assert embed({"index": 0, "embedding": [0.5]}).status == 502
+    assert embed({"embedding": [0.5]}, {"index": 1, "embedding": [1.5, float("nan")]}).status == 502
 
 
 @every_way

@@ -211,7 +211,7 @@ def test_vectors_keep_their_inputs_and_their_numbers(style):
         *(b"<html>", b"[]", b"{}", b'{"choices": [{}]}'),
         *(
             b'{"data": [{"index": 0, "embedding": [%b}]}' % each
-            for each in (b"1, NaN]", b"NaN]", b"1,]", b"1")
+            for each in (b"1, NaN]", b"NaN]", b"1, -Infinity]", b"1")
         ),
     ],
 )
