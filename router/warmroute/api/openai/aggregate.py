@@ -1,16 +1,24 @@
 """Builds a whole chat or completions reply from the stream, as vLLM would have sent it."""
 
 from collections import defaultdict
+from typing import Any
 
-from msgspec.json import encode
+from msgspec import Raw
+from msgspec.json import Decoder, decode, encode
 
 from warmroute.api.dialect import ReplyContext
 from warmroute.api.errors import openai_error_body
 from warmroute.api.openai.chunks import ChunkRewriter
-from warmroute.api.wire import closing_fields, decode_reply
+from warmroute.api.wire import closing_fields, unreadable_reply
 from warmroute.errors import RequestError
 from warmroute.reply import Chunk, Usage
 from warmroute.request import JsonObject, Request, WorkerRoute
+
+_Scalar = str | int | float | bool | None
+# The items of the lists in a choice's objects stay as the worker wrote them. Logprobs are most of a reply.
+_Object = dict[str, list[Raw] | JsonObject | _Scalar]
+_WrittenChoice = dict[str, _Object | list[Any] | _Scalar]
+_EVENT = Decoder(dict[str, list[_WrittenChoice | list[Any] | _Scalar] | JsonObject | _Scalar])
 
 
 class _DeltaObject:
@@ -79,7 +87,7 @@ class Aggregator:
         return b""
 
     def feed(self, payload: bytes, chunk: Chunk, first_index: int = 0) -> bytes:
-        if event := self._rewriter.rewrite(decode_reply(payload), chunk, first_index):
+        if event := self._rewriter.rewrite(_decode(payload), chunk, first_index):
             self._add(event)
         return b""
 
@@ -113,6 +121,17 @@ class Aggregator:
         for name, value in event.items():
             if self._fields.get(name) is None:
                 self._fields[name] = value
+
+
+def _decode(payload: bytes) -> JsonObject:
+    try:
+        event: JsonObject = _EVENT.decode(payload)
+    except (ValueError, RecursionError):
+        raise unreadable_reply() from None
+    for choice in event.get("choices", ()):
+        if (delta := choice.get("delta")) and delta.get("tool_calls"):
+            delta["tool_calls"] = list(map(decode, delta["tool_calls"]))
+    return event
 
 
 def _merge_all(into: JsonObject, fields: JsonObject) -> None:
