@@ -60,7 +60,7 @@ _MARKED_ITEMS = 6
 _NEW_BYTES_PER_WORK_BYTE, _KEPT_BYTES_PER_WORK_BYTE = 4, 256
 # Some formats take long over the whole history, however little is new. Their turns count as too much work for
 # the event loop.
-_SLOW_RENDER_S, _SLOW_WORK_BYTES = 0.004, 16 << 10
+_SLOW_RENDER_S, _SLOW_WORK_BYTES = 0.0025, 16 << 10
 
 
 class CacheLookup:
