@@ -56,7 +56,7 @@ def fill(location, day_count):
             [{"name": f"t{n}", "settings": settings % n, "revision": 0} for n in range(TENANTS)],
         )
         keys = [
-            KeyRow(f"key_{n:016x}", key_digest(f"k{n}"), f"t{n % TENANTS}", f"user {n}", 0)
+            KeyRow(f"key_{n:016x}", key_digest(f"k{n}"), f"t{n % TENANTS}", f"user {n}", time.time())
             for n in range(KEYS)
         ]
         connection.execute(api_keys.insert(), [key._asdict() | {"revision": 0} for key in keys])

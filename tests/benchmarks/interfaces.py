@@ -169,6 +169,8 @@ async def _cpu_ms(client, contender, row, bodies):
     for wave in [bodies] if row.is_paced else [[each] for each in bodies]:
         replies = await asyncio.gather(*(measures.post(client, contender, row.path, each) for each in wave))
         await asyncio.sleep(row.pause_s)
+    if row.is_paced:
+        assert replies[-1][1].count(b'"finish_reason":"length"') == 8, "the rollouts were shorter than asked"
     await asyncio.sleep(row.settle_s)
     return (contender.cpu_s() - before_s) * 1e3 / len(bodies), replies[-1][1]
 
@@ -189,9 +191,10 @@ def _contenders(arena, row, endpoint, trees):
     if row.model == UPSTREAM:
         ours = [arena.ours_before_upstream(endpoint.url, name, tree) for name, tree in trees.items()]
         return [*ours, arena.litellm(endpoint.url)]
-    time_scale = 0.018 / STEP_S if row.is_paced else 0
+    time_scale, reply_tokens = (0.018 / STEP_S, None) if row.is_paced else (0, 50)
     return [
-        arena.ours([arena.worker(time_scale, tree)], name=name, tree=tree) for name, tree in trees.items()
+        arena.ours([arena.worker(time_scale, tree, reply_tokens)], name=name, tree=tree)
+        for name, tree in trees.items()
     ]
 
 
@@ -223,10 +226,10 @@ async def _measure(rows, size, round_count, trees):
                 endpoint.replayed = None
             stalls_ms = [
                 await _longest_stall_ms(client, routers[0], row, next(requests))
-                for _ in range(1 if row.is_paced else 3)
+                for _ in range(1 if row.is_paced else 9)
             ]
             yield _cells(
-                row.title, {name: each[1:] for name, each in figures.items()}, f"{median(stalls_ms):.0f}"
+                row.title, {name: each[1:] for name, each in figures.items()}, f"{median(stalls_ms):.1f}"
             )
 
 

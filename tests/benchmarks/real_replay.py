@@ -93,9 +93,10 @@ def contender(name, cluster, workers):
 
 
 def row(name, kind, results):
-    mean = {key: fmean(each[key] for each in results) for key in results[0]}
+    keys = ("hit_rate", "ttft_mean_s", "ttft_p99_s", "e2e_mean_s")
+    mean = {key: fmean(each[key] for each in results) for key in keys}
     hit_rates = ", ".join(f"{each['hit_rate']:.0%}" for each in results)
-    times = " | ".join(f"{mean[key]:.1f} s" for key in ("ttft_mean_s", "ttft_p99_s", "e2e_mean_s"))
+    times = " | ".join(f"{mean[key]:.1f} s" for key in keys[1:])
     failures = sum(each["failures"] for each in results)
     print(f"| {name} | {kind} | {mean['hit_rate']:.1%} ({hit_rates}) | {times} | {failures} |", flush=True)
 

@@ -87,10 +87,11 @@ class Arena(contextlib.ExitStack):
         flags += [f"--worker={worker.url}" for worker in workers]
         return self._serve(name, port, flags, tree)
 
-    def worker(self, time_scale, tree=None):
+    def worker(self, time_scale, tree=None, reply_tokens=50):
         """A checkout gets a worker of its own, since routers refuse workers with another render version."""
         worker = self.cluster.add_worker_process(time_scale=time_scale, environment=_importing_from(tree))
-        worker.script(Reply(text=" word" * 50, repeat=True))
+        if reply_tokens:  # otherwise it improvises, and a request's choices differ as real ones do
+            worker.script(Reply(text=" word" * reply_tokens, repeat=True))
         return worker
 
     def ours_before_upstream(self, url, name=OURS, tree=None):

@@ -9,7 +9,6 @@ from functools import partial
 from tests.benchmarks.overhead import measures
 from tests.benchmarks.overhead.contenders import EVENT_PER_TOKEN, OTHER_TREE, OURS, STEP_S, TOKENIZING, Arena
 from tests.benchmarks.overhead.workloads import CHAT, MESSAGES, RESPONSES, AgentSession, Workloads, body
-from tests.support.cluster import Reply
 from warmroute_workers.sim.step_times import StepTimes
 
 _REPLY_TOKENS = 400
@@ -87,10 +86,7 @@ def _streaming_contenders(arena, worker_count, time_scale, reply_tokens, other_t
     """Ours with and without its interval, each before workers of its own, and the peers."""
 
     def add_workers(tree=None):
-        workers = [arena.worker(time_scale, tree) for _ in range(worker_count)]
-        for worker in workers:
-            worker.script(Reply(text=" word" * (reply_tokens + 50), repeat=True))  # as the gRPC stand-ins
-        return workers
+        return [arena.worker(time_scale, tree, reply_tokens + 50) for _ in range(worker_count)]
 
     workers = add_workers()
     ours = [arena.ours(workers), arena.ours(add_workers(), "--stream-interval-ms=0", name=EVENT_PER_TOKEN)]
