@@ -245,7 +245,7 @@ def test_the_gateway_finds_the_last_router_when_the_others_end_together(tmp_path
         for _ in range(4):
             stack.enter_context(socket.create_connection((address, 8000))).send(b"GET /slow HTTP/1.0\r\n\r\n")
         leaving = [add_router(), add_router()]
-        time.sleep(4)  # the gateway asks DNS, and then checks each router, once a second
+        time.sleep(4)  # until the gateway has found and checked them, which no reply shows
         for router in leaving:
             router.process.kill()
             router.process.wait()
